@@ -1,0 +1,1 @@
+"""Recipes, sweeps, plans and benchmarks."""

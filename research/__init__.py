@@ -1,0 +1,1 @@
+"""Models, the training step and runs."""

@@ -1,0 +1,41 @@
+"""The `treadle` command. Each public module here is a verb, and its `command` is a function or a Typer.
+
+A verb imports JAX and other heavy libraries inside `command`, so that help and config errors are quick.
+"""
+
+import importlib
+import pkgutil
+import sys
+
+import typer
+
+from treadle.errors import TreadleError
+from treadle.terminal import say
+
+
+def application(package: str, summary: str) -> typer.Typer:
+    """A command with a verb for each public module of `package`."""
+    app = typer.Typer(
+        help=summary,
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    app.callback()(lambda: None)  # Keeps a lone verb from becoming the whole command.
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        if not module.name.startswith("_"):
+            verb = importlib.import_module(f"{package}.{module.name}")
+            if isinstance(verb.command, typer.Typer):
+                app.add_typer(verb.command, name=module.name)
+            else:
+                app.command(module.name)(verb.command)
+    return app
+
+
+def main() -> None:
+    try:
+        application(__name__, "Train language models in JAX, from raw text to a checkpoint.")(prog_name="treadle")
+    except TreadleError as error:
+        say(f"Error: {error}" if error.exit_status != 75 else str(error), "red")
+        sys.exit(error.exit_status)

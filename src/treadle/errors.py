@@ -1,0 +1,35 @@
+"""The failures that Treadle explains in a line or two. Each knows the command line's exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TreadleError(Exception):
+    """A failure whose message names the cause and the mend, so that no traceback is needed."""
+
+    exit_status = 1
+
+
+class InputError(TreadleError, ValueError):
+    """Bad input or config."""
+
+    exit_status = 2
+
+
+class Diverged(TreadleError):
+    """Several steps in a row were not finite. The last good checkpoint is intact."""
+
+    exit_status = 3
+
+
+class Preempted(TreadleError):
+    """A signal stopped the run after it saved. Repeating the command resumes it."""
+
+    exit_status = 75
+
+
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped `name`, or else lists the choices."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
