@@ -1,0 +1,1 @@
+"""Jobs of many processes: finding the others, acting together, stopping, and launching."""

@@ -1,0 +1,16 @@
+"""The `checkpoint` section of a config. It never changes the experiment, so it may differ on a resume."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: Annotated[int, Field(ge=0)] = 1000
+    """Save after each multiple of this many steps; 0 for never. The last step is always saved."""
+    minutes: Annotated[float, Field(ge=0)] = 30
+    """Also save when this long has passed since the last save; 0 for never."""
+    keep: Annotated[int, Field(ge=0)] = 3
+    """How many of the newest checkpoints to keep; 0 for all."""
