@@ -1,0 +1,159 @@
+"""Every collective in a compiled step: what it sends, how often, over which link, and behind what."""
+
+import dataclasses
+import itertools
+import re
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.parallel.compiled.groups import device_groups
+from treadle.parallel.compiled.hlo import Instruction, Module, Site
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+_ALL_TO_ALL = ("all-to-all", "ragged-all-to-all")
+_KNOWN = (
+    "all-reduce",
+    "all-gather",
+    "reduce-scatter",
+    "collective-permute",
+    "collective-broadcast",
+    *_ALL_TO_ALL,
+)
+_SOUNDS_COLLECTIVE = re.compile(r"all-|collective-|reduce-scatter|^send|^recv")
+
+
+def bus_factor(op: str, devices: int) -> float:
+    """Bytes through a device's link for each byte of the buffer, as nccl-tests defines bus bandwidth."""
+    share = (devices - 1) / devices
+    if op == "all-reduce":
+        return 2 * share
+    return share if op in ("all-gather", "reduce-scatter", *_ALL_TO_ALL) else float(devices > 1)
+
+
+@dataclass(frozen=True)
+class Collective:
+    op: str
+    axes: tuple[str, ...]
+    """The mesh axes along which the devices of a group differ."""
+    bytes: int
+    """One device's whole buffer in one run: after an all-gather, before a reduce-scatter."""
+    count: int
+    """Runs in a step."""
+    link: str
+    """The slowest that it crosses: "network" between nodes, else "nvlink" ("memory" for CPU devices)."""
+    overlapped: bool
+    """It is asynchronous, and a matmul or an attention call is scheduled between its start and its end."""
+    dtype: str
+    """XLA's name for the type of most of its bytes, such as bf16 or f32."""
+    devices: int
+    """The size of a group; 2 for a permute."""
+    nodes: int
+    """How many nodes a group spans."""
+
+    @property
+    def sent_bytes(self) -> float:
+        """What one device sends in a step, over all links."""
+        return self.bytes * self.count * bus_factor(self.op, self.devices)
+
+    @property
+    def network_bytes(self) -> float:
+        """The part of `sent_bytes` that leaves the node."""
+        if self.nodes == 1:
+            return 0.0
+        if self.op in _ALL_TO_ALL:
+            return self.bytes * self.count * (self.nodes - 1) / self.nodes
+        # A ring leaves each node once, and NCCL runs enough rings to use the NIC of every GPU in the group.
+        return self.sent_bytes * self.nodes / self.devices
+
+    @property
+    def nvlink_bytes(self) -> float:
+        return self.sent_bytes - self.network_bytes
+
+    def as_json(self) -> dict[str, Any]:
+        links = {"nvlink_bytes": round(self.nvlink_bytes), "network_bytes": round(self.network_bytes)}
+        return dataclasses.asdict(self) | {"axes": list(self.axes)} | links
+
+
+def collectives(hlo: str | Module, mesh: "Mesh", hosts: Sequence[Hashable] | None = None) -> list[Collective]:
+    """The collectives of a step compiled for `mesh`, like ones merged, most traffic first.
+
+    `hosts` names the node of each process. Without it every process is a node. Raises UnreadableProgram
+    rather than leave one out.
+    """
+    module = Module(hlo) if isinstance(hlo, str) else hlo
+    processes = [device.process_index for device in mesh.devices.flat]
+    labels = [hosts[process] for process in processes] if hosts else processes
+    numbering: dict[Hashable, int] = {}
+    node_of = np.array([numbering.setdefault(label, len(numbering)) for label in labels])
+    counts: Counter[Collective] = Counter()
+    for site in module.walk(_communicates):
+        counts[_read(module, site, mesh, node_of)] += site.runs
+    found = [dataclasses.replace(collective, count=count) for collective, count in counts.items() if count]
+    return sorted(found, key=lambda collective: -collective.sent_bytes)
+
+
+def overlapped_share(found: Sequence[Collective]) -> float:
+    """The share of the bytes sent that travel behind compute."""
+    total = sum(collective.sent_bytes for collective in found)
+    return (
+        sum(collective.sent_bytes for collective in found if collective.overlapped) / total if total else 1.0
+    )
+
+
+def _communicates(instruction: Instruction) -> bool:
+    if instruction.opcode.endswith(("-done", "-update")) or "is_host_transfer=true" in instruction.attributes:
+        return False
+    return bool(
+        _SOUNDS_COLLECTIVE.search(instruction.opcode)
+        or re.search("nccl|nvshmem|collective", instruction.target, re.IGNORECASE)
+        or "replica_groups=" in instruction.attributes
+        or "source_target_pairs=" in instruction.attributes
+    )
+
+
+def _read(module: Module, site: Site, mesh: "Mesh", node_of: np.ndarray) -> Collective:
+    op = site.instruction.opcode.removesuffix("-start")
+    if op not in _KNOWN:
+        raise site.instruction.refuse("it communicates in a way that Treadle does not know")
+    groups = device_groups(site.instruction, mesh.size)
+    # A ragged all-to-all also takes its output buffer and offsets. It sends its first operand at most.
+    inputs = site.inputs[:1] if op == "ragged-all-to-all" else site.inputs
+    places = np.unravel_index(groups, mesh.devices.shape)
+    nodes = max(len(set(group)) for group in node_of[groups].tolist())
+    inside = "memory" if mesh.devices.flat[0].platform == "cpu" else "nvlink"
+    return Collective(
+        op=op,
+        axes=tuple(axis for axis, at in zip(mesh.axis_names, places, strict=True) if (at != at[:, :1]).any()),
+        bytes=sum(array.bytes for array in inputs) * (groups.shape[1] if op == "all-gather" else 1),
+        count=0,
+        link="network" if nodes > 1 else inside,
+        overlapped=_overlapped(module, site),
+        dtype=max(inputs, key=lambda array: array.bytes).dtype,
+        devices=groups.shape[1],
+        nodes=nodes,
+    )
+
+
+def _overlapped(module: Module, site: Site) -> bool:
+    start = site.instruction
+    if not start.opcode.endswith("-start"):
+        # An asynchronous wrapper or fusion may hold a plain collective.
+        wrapped = site.caller and site.caller.instruction.opcode not in ("while", "conditional")
+        return bool(wrapped and site.caller and _overlapped(module, site.caller))
+    if '"is_sync":true' in start.attributes:
+        return False
+    later = itertools.dropwhile(lambda instruction: instruction is not start, site.computation.values())
+    handle, computes = start.name, False
+    for instruction in itertools.islice(later, 1, None):
+        if handle in instruction.operands and instruction.opcode.endswith("-done"):
+            return computes
+        if handle in instruction.operands and instruction.opcode.endswith("-update"):
+            handle = instruction.name
+        computes = computes or module.holds(instruction, lambda inner: inner.is_matmul or inner.is_attention)
+    raise start.refuse("it does not end in the computation that starts it")

@@ -1,0 +1,150 @@
+"""Reads the scheduled HLO that `compiled.as_text()` gives: its instructions, and how often each one runs."""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from treadle.errors import TreadleError
+
+_COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
+_ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<=]*)\]")
+_NAME = re.compile(r"%([\w.\-]+)")
+_CALLS = re.compile(r"\b(?:calls|body|to_apply|\w+_computations?)=(%[\w.\-]+|\{[^}]*\})")
+_METADATA = re.compile(r'\bmetadata=\{(?:[^"}]|"(?:[^"\\]|\\.)*")*\}')
+_ATTENTION = re.compile(r"fmha|attention|flash", re.IGNORECASE)
+
+
+class UnreadableProgram(TreadleError):
+    """The compiled code holds something that would make a count wrong if it were passed over."""
+
+
+class Array(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def bytes(self) -> int:
+        bits = re.match(r"[a-z]+(\d+)", self.dtype)
+        return math.ceil(math.prod(self.shape) * (int(bits[1]) if bits else 8) / 8)
+
+
+@dataclass
+class Instruction:
+    name: str
+    result: str
+    opcode: str
+    operands: list[str]
+    attributes: str
+
+    @property
+    def arrays(self) -> list[Array]:
+        """The result, with tuples flattened."""
+        found = _ARRAY.findall(self.result)
+        return [Array(dtype, numbers(sizes)) for dtype, sizes in found if dtype != "token"]
+
+    @property
+    def calls(self) -> list[str]:
+        """The computations that it runs. A reduction's function and a loop's condition are left out."""
+        if "to_apply=" in self.attributes and not self.opcode.startswith("call"):
+            return []
+        return [name for names in _CALLS.findall(self.attributes) for name in _NAME.findall(names)]
+
+    @property
+    def target(self) -> str:
+        """The library function behind a custom call, or else nothing."""
+        return self.find(r'custom_call_target="([^"]*)"') or ""
+
+    @property
+    def is_matmul(self) -> bool:
+        return self.opcode in ("dot", "ragged-dot", "scaled-dot") or bool(
+            re.search("gemm|matmul", self.target)
+        )
+
+    @property
+    def is_attention(self) -> bool:
+        return bool(_ATTENTION.search(self.target))
+
+    def find(self, pattern: str) -> str | None:
+        match = re.search(pattern, self.attributes)
+        return match[1] if match else None
+
+    def refuse(self, why: str) -> UnreadableProgram:
+        return UnreadableProgram(
+            f"Cannot account for {self.opcode} %{self.name} in the compiled step: {why}. "
+            "Report this, with your JAX version."
+        )
+
+
+def numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)))
+
+
+class Module:
+    """The computations of one program, each a dict of its instructions in the order in which they start."""
+
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, dict[str, Instruction]] = {}
+        self.entry = ""
+        current: dict[str, Instruction] = {}
+        last = None
+        for line in text.splitlines():
+            if match := _COMPUTATION.match(line):
+                current = self.computations[match[2]] = {}
+                self.entry = match[2] if match[1] else self.entry
+                last = None
+            elif match := _INSTRUCTION.match(line):
+                name, result, opcode, operands, attributes = match.groups("")
+                # Metadata holds the names of users' functions, which may look like anything.
+                attributes = _METADATA.sub("", attributes)
+                last = current[name] = Instruction(name, result, opcode, _NAME.findall(operands), attributes)
+            elif last:
+                last.attributes += line  # A kernel's settings can span lines.
+        if not self.entry:
+            raise UnreadableProgram("This text has no ENTRY computation. Pass a compiled step's as_text().")
+
+    def holds(self, instruction: Instruction, wanted: Callable[[Instruction], bool]) -> bool:
+        """Whether the instruction, or any that it calls, is `wanted`."""
+        inside = (inner for name in instruction.calls for inner in self.computations[name].values())
+        return wanted(instruction) or any(self.holds(inner, wanted) for inner in inside)
+
+    def walk(self, wanted: Callable[[Instruction], bool]) -> Iterator["Site"]:
+        """Every `wanted` instruction that a run reaches. Each branch of a conditional counts as taken."""
+
+        def visit(name: str, runs: int, caller: Site | None) -> Iterator[Site]:
+            computation = self.computations[name]
+            for instruction in computation.values():
+                site = Site(instruction, computation, runs, caller)
+                if wanted(instruction):
+                    yield site
+                elif not instruction.opcode.endswith(("-done", "-update")) and self.holds(
+                    instruction, wanted
+                ):
+                    for callee in instruction.calls:
+                        yield from visit(callee, runs * _trips(instruction), site)
+
+        return visit(self.entry, 1, None)
+
+
+class Site(NamedTuple):
+    """An instruction in its place: among its neighbours, run so many times, and called from where."""
+
+    instruction: Instruction
+    computation: dict[str, Instruction]
+    runs: int
+    caller: "Site | None"
+
+    @property
+    def inputs(self) -> list[Array]:
+        return [array for name in self.instruction.operands for array in self.computation[name].arrays]
+
+
+def _trips(instruction: Instruction) -> int:
+    if instruction.opcode != "while":
+        return 1
+    trips = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
+    if trips is None:
+        raise instruction.refuse("the compiler does not know how often this loop runs")
+    return int(trips)
