@@ -1,0 +1,139 @@
+"""Ends a whole job when one rank fails: at once, with one message and one exit status on every rank.
+
+Left to itself, the failed rank would wait in jax.distributed's shutdown while the others wait in a
+collective. So it raises an alarm, which a thread on every rank listens for. A rank that does not answer is
+dead or frozen.
+"""
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from typing import Any, NoReturn
+
+from treadle import terminal
+from treadle.errors import Preempted, TreadleError
+from treadle.parallel.cluster import group
+
+_GRACE = 4  # Seconds for a main thread to meet the same error by itself, and close its files on the way.
+_failed = threading.Event()
+_listening = threading.Event()
+
+beats = 0
+"""How far this rank has come, as the watchdog counts. After a hang, the lowest count marks the culprit."""
+
+
+def listen(exit_timeout: float) -> None:
+    """Starts to listen for the alarm, and raises it on any uncaught exception."""
+    listener = threading.Thread(target=_listen, name="treadle-alarm", daemon=True)
+    listener.start()
+    _listening.set()
+    sys.excepthook = lambda kind, error, trace: leave(error)
+    faulthandler.enable(sys.__stderr__ or 2)  # JAX aborts when heartbeats stop: show where this rank was.
+
+    @atexit.register  # Runs before JAX's own shutdown, which a thread that still waits would crash.
+    def finish() -> None:
+        if group.client() is not None:
+            try:
+                group.barrier("finished", exit_timeout)
+            except RuntimeError:
+                leave(TreadleError(f"This rank finished, and {exit_timeout:g} s later the others had not."))
+            group.announce("alarm", None)
+            listener.join()
+
+
+def leave(error: BaseException, *, hung: bool = False) -> NoReturn:
+    """Reports `error` and exits with its status, along with every other rank of the job."""
+    if isinstance(error, TreadleError):
+        status, message = error.exit_status, str(error)
+    else:
+        status, message = 1, "".join(traceback.format_exception(error)).rstrip()
+    if not _listening.is_set() or group.client() is None:
+        _report(status, message)
+        sys.exit(status)
+    alarm = {"rank": group.rank(), "host": socket.gethostname(), "status": status, "message": message}
+    if not hung:
+        _failed.set()
+
+    def raise_alarm() -> None:
+        with contextlib.suppress(RuntimeError):
+            group.announce("alarm", alarm | {"hung": hung})
+
+    threading.Thread(target=raise_alarm, daemon=True).start()  # A frozen coordinator would block this thread.
+    time.sleep(3 * _GRACE)  # The listener ends the process, unless the coordinator is lost.
+    _report(status, f"The coordinator, rank 0, does not answer: it died, froze or is cut off.\n{message}")
+    _exit(status)
+
+
+def dump_stacks() -> None:
+    """Writes where each thread is to standard error and to this rank's log."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    stacks = [
+        f"Rank {group.rank()}, thread {names.get(ident)}:\n{''.join(traceback.format_stack(frame))}"
+        for ident, frame in sys._current_frames().items()
+        if ident != threading.get_ident()
+    ]
+    logging.getLogger("treadle").info("".join(stacks))
+    print(*stacks, sep="", file=sys.stderr, flush=True)
+
+
+def _listen() -> None:
+    try:
+        alarm = group.hear("alarm")
+    except RuntimeError:  # jax.distributed has shut down, or is about to end this process.
+        return
+    if alarm is None:
+        return
+    try:
+        failed_too = not alarm["hung"] and _failed.wait(_GRACE)
+        group.post("answers", {"beats": beats, "failed": failed_too})
+        with contextlib.suppress(RuntimeError):
+            group.barrier("answered", _GRACE + 2)
+        answers = group.posted("answers")
+        silent = [rank for rank in range(group.size()) if rank not in answers]
+        if alarm["hung"] or silent:
+            dump_stacks()
+        _report(alarm["status"], _explain(alarm, answers, silent), aloud=group.rank() == 0)
+        if (
+            not silent
+        ):  # Launchers kill the rest when one rank exits, so none may exit before rank 0 has spoken.
+            group.barrier("reported", _GRACE)
+        if group.rank() == 0:  # A rank that outlives the coordinator aborts, and loses its exit status.
+            time.sleep(1)
+    except RuntimeError:
+        _report(alarm["status"], alarm["message"])
+    finally:
+        _exit(alarm["status"])
+
+
+def _explain(alarm: dict[str, Any], answers: dict[int, Any], silent: list[int]) -> str:
+    message = alarm["message"]
+    if alarm["hung"]:
+        least = min(answer["beats"] for answer in answers.values())
+        behind = [rank for rank, answer in answers.items() if answer["beats"] == least]
+        if len(behind) < len(answers):
+            message += f" Furthest behind: {group.name_ranks(behind)}."
+    elif silent or not all(answer["failed"] for answer in answers.values()):
+        message = f"On rank {alarm['rank']} ({alarm['host']}): {message}"
+    if silent:
+        # What a survivor met, such as a closed connection, is only a symptom.
+        message = f"No answer from {group.name_ranks(silent)}: dead, frozen or cut off.\n{message}"
+    return message
+
+
+def _report(status: int, message: str, aloud: bool = True) -> None:
+    terminal.console.quiet = not aloud
+    terminal.say(message if status == Preempted.exit_status else f"Error: {message}", "red")
+
+
+def _exit(status: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

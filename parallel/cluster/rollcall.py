@@ -1,0 +1,110 @@
+"""The roll call that ranks hold on the coordinator's port, just before jax.distributed takes that port.
+
+jax.distributed aborts without saying which rank is missing, and lets two jobs listen on one port.
+"""
+
+import contextlib
+import json
+import socket
+import time
+
+from treadle.errors import InputError, TreadleError
+from treadle.parallel.cluster.environment import Job, split_address
+from treadle.parallel.cluster.group import name_ranks
+
+_MEND = "Look at its log and the network between the hosts, or raise cluster.join_timeout."
+
+
+def is_loopback(host: str) -> bool:
+    return host in ("localhost", "::1") or host.startswith("127.")
+
+
+def roll_call(job: Job, seconds: float) -> str:
+    """Returns once every rank is present, with this host's address on the network that they share."""
+    host, port = split_address(job.coordinator or "")
+    return _call(job, host, port, seconds) if job.rank == 0 else _answer(job, host, port, seconds)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        if is_loopback(host):
+            return socket.create_server(
+                (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+            )
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", port))
+    except OSError as error:
+        raise InputError(
+            f"Rank 0 cannot listen on port {port}: {error.strerror}. Give the coordinator a free port."
+        ) from None
+
+
+def _call(job: Job, host: str, port: int, seconds: float) -> str:
+    deadline = time.monotonic() + seconds
+    present: dict[int, socket.socket] = {}
+    verdict: tuple[int, str] = (0, "")
+    with contextlib.ExitStack() as connections:
+        with _listen(host, port) as server:
+            answered = []
+            while len(present) < job.size - 1 and not verdict[0]:
+                server.settimeout(max(deadline - time.monotonic(), 0.001))
+                try:
+                    connection = connections.enter_context(server.accept()[0])
+                except TimeoutError:
+                    missing = name_ranks([rank for rank in range(1, job.size) if rank not in present])
+                    verdict = 1, f"After {seconds:g} s, {missing} had not joined {job.coordinator}. {_MEND}"
+                    break
+                try:
+                    rank, size = map(int, _receive(connection, 5))
+                except (OSError, ValueError, TypeError):
+                    continue  # Not a rank: a health check, say.
+                answered.append(connection)
+                if size != job.size:
+                    verdict = (
+                        2,
+                        f"Rank {rank} counts {size} ranks and rank 0 counts {job.size}. Make them agree.",
+                    )
+                elif rank in present:
+                    verdict = 2, f"Two processes claim to be rank {rank}. Give each a rank of its own."
+                present[rank] = connection
+        for connection in answered:
+            with contextlib.suppress(OSError):
+                connection.sendall(json.dumps(verdict).encode() + b"\n")
+        _raise_if_bad(*verdict)
+        # A rank on this host may have come over loopback, which the other hosts cannot reach.
+        return min(map(_own_address, answered), key=is_loopback)
+
+
+def _answer(job: Job, host: str, port: int, seconds: float) -> str:
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            with socket.create_connection((host, port), timeout=min(seconds, 10)) as connection:
+                connection.sendall(json.dumps([job.rank, job.size]).encode() + b"\n")
+                status, message = _receive(connection, seconds + 5)
+                address = _own_address(connection)
+            break
+        except (OSError, ValueError, TypeError) as error:
+            if time.monotonic() > deadline:
+                raise TreadleError(
+                    f"After {seconds:g} s, rank 0 had not answered at {job.coordinator} ({error}). {_MEND}"
+                ) from None
+            time.sleep(0.2)
+    _raise_if_bad(status, message)
+    return address
+
+
+def _receive(connection: socket.socket, seconds: float) -> list:
+    connection.settimeout(seconds)
+    with connection.makefile("rb") as stream:
+        return json.loads(stream.readline(4096))
+
+
+def _own_address(connection: socket.socket) -> str:
+    return connection.getsockname()[0].removeprefix("::ffff:")
+
+
+def _raise_if_bad(status: int, message: str) -> None:
+    if status:
+        raise (InputError if status == InputError.exit_status else TreadleError)(message)

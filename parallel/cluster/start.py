@@ -1,0 +1,161 @@
+"""Process start-up: the settings that come before JAX chooses its devices, and joining the other ranks."""
+
+import contextlib
+import functools
+import os
+import platform
+import socket
+from importlib import metadata
+
+import jax
+
+from treadle import terminal
+from treadle.errors import InputError, TreadleError
+from treadle.files import cache_folder
+from treadle.parallel import compat
+from treadle.parallel.cluster import failure, gpus
+from treadle.parallel.cluster.config import ClusterConfig
+from treadle.parallel.cluster.environment import Job, detect, split_address
+from treadle.parallel.cluster.group import agree, gather, rank, size
+from treadle.parallel.cluster.rollcall import is_loopback, roll_call
+
+__all__ = ["agree", "gather", "simulate_devices", "start", "versions"]
+
+_PACKAGES = ("treadle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
+_GPU_PACKAGES = ("nvidia-dali-cuda120", "jax-cuda12-plugin", "nvidia-nccl-cu12", "nvidia-cudnn-cu12")
+# NCCL otherwise chooses among algorithms that add in different orders, and cuBLAS among workspaces.
+_DETERMINISTIC = {"NCCL_ALGO": "Ring", "NCCL_NVLS_ENABLE": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+
+_started = False
+
+
+def simulate_devices(n: int) -> None:
+    """Makes this process see `n` CPU devices and no GPU. Call it before anything computes with JAX."""
+    if n < 1:
+        raise InputError(f"Cannot simulate {n} devices. Ask for 1 or more.")
+    if not compat.backend_started():
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", n)
+    elif (jax.default_backend(), jax.local_device_count()) != ("cpu", n):
+        raise InputError(
+            f"JAX has already started with {jax.local_device_count()} {jax.default_backend()} device(s), "
+            f"so it cannot simulate {n}. Restart Python or the kernel, and call simulate_devices({n}) first."
+        )
+
+
+def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -> None:
+    """Readies JAX, joining the other ranks if a launcher started this process. Later calls do nothing."""
+    global _started
+    if deterministic:
+        _ask_for_determinism()
+    if _started:
+        return
+    config = config or ClusterConfig()
+    late = compat.backend_started()
+    fraction_given = {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys()
+    if not (late or fraction_given):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = str(config.memory_fraction)
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
+
+    job, given = detect(), gpus.allocated()
+    ours_to_join = job.size > 1 and not jax.distributed.is_initialized()
+    if ours_to_join:
+        _join(job, config)
+    _started = True
+    if size() > 1:
+        failure.listen(config.hang_timeout)
+        terminal.console.quiet = terminal.results.quiet = rank() > 0
+        agree({"versions": versions()})
+    if ours_to_join and not _cpu_only():
+        _take_share(given)
+    _check_devices(given)
+    if late and not fraction_given and jax.default_backend() == "gpu":
+        terminal.warn(
+            "JAX started before Treadle, so cluster.memory_fraction has no effect. Make the Trainer first, "
+            "or set XLA_CLIENT_MEM_FRACTION."
+        )
+
+
+@functools.cache
+def versions() -> dict[str, str]:
+    """The versions of Python and of the installed packages that can change a result."""
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES + _GPU_PACKAGES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            found[name] = metadata.version(name)
+    return found
+
+
+def _cpu_only() -> bool:
+    return jax.config.values["jax_platforms"] == "cpu"
+
+
+def _ask_for_determinism() -> None:
+    missing = {name: value for name, value in _DETERMINISTIC.items() if name not in os.environ}
+    if missing and compat.backend_started() and jax.default_backend() == "gpu":
+        terminal.warn("JAX has already started, so NCCL may not be deterministic. Restart Python to be sure.")
+    os.environ.update(missing)
+
+
+def _join(job: Job, config: ClusterConfig) -> None:
+    if compat.backend_started():
+        raise InputError(
+            f"This is rank {job.rank} of {job.size}, but JAX has already started alone. Make the Trainer "
+            "before anything computes with JAX, or call jax.distributed.initialize() first."
+        )
+    host, _ = split_address(job.coordinator or "")
+    # gRPC would send the coordinator's traffic to http_proxy. Downloads still use the proxy.
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [os.environ.get("no_grpc_proxy"), host]))  # noqa: SIM112
+    jax.config.update("jax_check_proxy_envs", False)
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM outside training.
+    address = roll_call(job, config.join_timeout)
+    jax.distributed.initialize(
+        job.coordinator,
+        job.size,
+        job.rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=job.coordinator if is_loopback(host) else None,
+        initialization_timeout=config.join_timeout,
+        heartbeat_timeout_seconds=config.heartbeat_timeout,
+    )
+    compat.bind_cpu_collectives(address)
+
+
+def _take_share(given: list[str]) -> None:
+    share = gpus.share(gather(given), rank())
+    if share and jax.config.values["jax_cuda_visible_devices"] == "all":
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
+
+
+def _check_devices(given: list[str]) -> None:
+    """Says so if an allocated GPU or node would idle. An idle GPU stops a job of several ranks."""
+    try:
+        devices = jax.local_devices()
+    except RuntimeError as error:
+        raise TreadleError(f"JAX could not start: {error}") from None
+    kind = f"{len(devices)} x {devices[0].device_kind}"
+    agree({"devices": kind})
+    hosts, allocations = zip(*gather([socket.gethostname(), given]), strict=True)
+    allocated = len({uuid for allocation in allocations for uuid in allocation})
+    used = jax.device_count() if devices[0].platform == "gpu" else 0
+    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
+    if size() == 1 and nodes.isdecimal() and int(nodes) > 1 and "SLURM_STEP_ID" not in os.environ:
+        terminal.warn(f"This job holds {nodes} nodes and runs on one. Start the command with srun.")
+    if _cpu_only():
+        if allocated:
+            terminal.warn(f"Leaving {allocated} NVIDIA GPU(s) idle, as --devices or JAX_PLATFORMS=cpu asks.")
+    elif used < allocated:
+        problem = f"JAX USES {used} OF THE {allocated} NVIDIA GPU(S) GIVEN TO THIS JOB ON {hosts[0]}. " + (
+            "Unset JAX_LOCAL_DEVICE_IDS, or choose GPUs with CUDA_VISIBLE_DEVICES."
+            if used
+            else 'It runs on the CPU. Install the extra (pip install ".[cuda12]"), then run treadle doctor.'
+        )
+        if size() > 1:
+            raise InputError(problem)
+        terminal.say(f"Warning: {problem}", "bold red")
+    elif not used and gpus.driverless():
+        terminal.say(
+            "Warning: THIS MACHINE HAS AN NVIDIA GPU WITHOUT NVIDIA'S DRIVER, so JAX runs on the CPU.",
+            "bold red",
+        )

@@ -1,0 +1,33 @@
+"""Every use of private JAX API and every workaround for a JAX version, each with its reason."""
+
+from typing import Any
+
+import jax
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+
+
+def backend_started() -> bool:
+    """Whether JAX has chosen its devices. Every public way to ask would make it choose."""
+    return xla_bridge.backends_are_initialized()
+
+
+def coordination_client() -> Any:
+    """The key-value store and barriers of jax.distributed, or None. They work without touching a device."""
+    return distributed.global_state.client
+
+
+def rank_and_size() -> tuple[int, int]:
+    """Like jax.process_index() and jax.process_count(), which would start the backend."""
+    return distributed.global_state.process_id, distributed.global_state.num_processes
+
+
+def bind_cpu_collectives(address: str) -> None:
+    """Makes Gloo listen on `address`. It would take whatever the host's name resolves to, with no setting."""
+
+    def client() -> Any:
+        gloo = _jax.make_gloo_tcp_collectives(coordination_client(), hostname=address)
+        return xla_bridge.make_cpu_client(gloo)
+
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)

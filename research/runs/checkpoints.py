@@ -1,0 +1,273 @@
+"""A run's checkpoints: saved behind the training loop, whole or not at all, and checked before use.
+
+checkpoints/STEP/ holds an Orbax item for each part of the state (weights/, optimizer/) and checksums.json. It
+is written under a hidden name and renamed when complete, so a folder with a step's name is always a finished
+save.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import shutil
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from treadle.errors import InputError, TreadleError
+from treadle.parallel.cluster import group
+from treadle.parallel.cluster.signals import Appointment
+from treadle.research.runs import checksums
+from treadle.research.runs.config import CheckpointConfig
+from treadle.terminal import warn
+
+State = dict[str, dict[str, Any]]
+"""{"weights": {name: array}, "optimizer": {name: array}}. A part may be empty."""
+
+_CHANNEL = "save"
+# Replicas share the writing of a shard only in pieces this large: each piece's shape costs a compilation.
+_SMALLEST_PIECE = 4 << 20
+
+
+def saved_steps(run_path: str | os.PathLike[str]) -> list[int]:
+    """The steps that have a checkpoint, oldest first."""
+    names = (path.name for path in (Path(run_path) / "checkpoints").glob("*"))
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
+
+
+class Checkpoints:
+    """The checkpoints of a run that this job has claimed. Every rank makes the same calls."""
+
+    def __init__(self, run_path: str | os.PathLike[str], config: CheckpointConfig) -> None:
+        self._folder = Path(run_path).absolute() / "checkpoints"
+        self._config = config
+        self._checkpointer: Any = None
+        self._finisher: threading.Thread | None = None
+        self._error: TreadleError | None = None
+        self._timer: Appointment | None = None
+        self._timer_started = 0.0
+        # Names that no straggler from a killed job can be writing to.
+        self._tag = group.once(lambda: uuid.uuid4().hex[:8])
+        self.newest: int | None = None
+        """The step last restored or handed to `save`."""
+
+    def restore(self, like: State) -> tuple[int, State] | None:
+        """The newest sound checkpoint and its step, laid out as `like` says; None if there never was one."""
+        steps = group.once(lambda: saved_steps(self._folder.parent))
+        if not steps:
+            return None
+        step, damaged = _newest_sound(self._folder, steps, "", together=True)
+        state = _read(self._folder / str(step), like, together=True)
+
+        def set_aside() -> None:
+            for bad, reason in damaged.items():
+                aside = (self._folder / str(bad)).rename(self._folder / f"damaged-{bad}-{self._tag}")
+                warn(
+                    f"CHECKPOINT {bad} IS DAMAGED ({reason}). Moved it to {aside}; resuming from step {step}."
+                )
+
+        group.once(set_aside)
+        self.newest = step
+        return step, state
+
+    def due(self, step: int) -> bool:
+        """Whether to save after `step`, the same on every rank. It also raises a save's failure."""
+        self._raise_failure()
+        if self._config.minutes and not self._timer:
+            self._timer, self._timer_started = Appointment(), time.monotonic()
+        if self._timer and group.rank() == 0 and self._minutes_passed() >= self._config.minutes:
+            self._timer.request(True)
+        timed = bool(self._timer and self._timer.reached(step))
+        return timed or bool(self._config.every and step % self._config.every == 0)
+
+    def save(self, step: int, state: State) -> None:
+        """Returns once `state` is in host memory, and may be donated. An earlier save finishes first."""
+        self.wait()
+        self._stop_timer()
+        if step == self.newest:
+            return
+        import orbax.checkpoint as ocp  # It takes seconds to import, which the first step need not wait for.
+
+        partial = self._folder / f".saving-{step}-{self._tag}"
+        with self._saving(step, partial):
+            self._folder.mkdir(exist_ok=True)
+            self._checkpointer = self._checkpointer or _orbax(
+                ocp.AsyncCheckpointer, list(state), together=True
+            )
+            items = {name: ocp.args.PyTreeSave(part) for name, part in state.items() if part}
+            self._checkpointer.save(partial, args=ocp.args.Composite(**items))
+        self.newest = step
+        self._finisher = threading.Thread(target=self._finish, args=(step, partial), name="treadle-save")
+        self._finisher.start()
+
+    def wait(self) -> None:
+        """Returns when the last save is safe on disk, or raises its failure."""
+        if self._finisher:
+            self._finisher.join()
+            self._finisher = None
+        self._raise_failure()
+
+    def close(self) -> None:
+        self._stop_timer()
+        self.wait()
+        if self._checkpointer:
+            self._checkpointer.close()
+            self._checkpointer = None
+
+    def _minutes_passed(self) -> float:
+        return (time.monotonic() - self._timer_started) / 60
+
+    def _stop_timer(self) -> None:
+        if self._timer:
+            self._timer.close()
+            self._timer = None
+
+    def _raise_failure(self) -> None:
+        error, self._error = self._error, None
+        if error:
+            self.newest = self._checkpointer = None
+            raise error
+
+    def _finish(self, step: int, partial: Path) -> None:
+        try:
+            with self._saving(step, partial):
+                self._checkpointer.wait_until_finished()
+                checksums.record(partial, _CHANNEL)
+                if group.rank() == 0:
+                    self._commit(step, partial)
+                group.barrier(_CHANNEL)
+        except TreadleError as error:
+            self._error = error
+
+    def _commit(self, step: int, partial: Path) -> None:
+        partial.rename(self._folder / str(step))
+        descriptor = os.open(self._folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
+            os.fsync(descriptor)  # The new name must outlast a power cut before the old ones go.
+        os.close(descriptor)
+        if self._config.keep:
+            for old in saved_steps(self._folder.parent)[: -self._config.keep]:
+                # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
+                (self._folder / str(old)).rename(self._folder / f".removing-{old}-{self._tag}")
+        self._remove(".removing-*")
+        self._remove(".saving-*")
+
+    def _remove(self, pattern: str) -> None:
+        for path in self._folder.glob(pattern):
+            shutil.rmtree(path, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _saving(self, step: int, partial: Path) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._remove(f"{partial.name}*")
+            cause = "No space left on device" if "No space left" in str(error) else str(error)[:300]
+            raise TreadleError(
+                f"Could not save step {step} in {self._folder}: {cause}. Older checkpoints are whole. "
+                "Mend the cause and repeat the command."
+            ) from error
+
+
+def read_weights(
+    run_path: str | os.PathLike[str], like: dict[str, Any], step: int | None = None
+) -> tuple[int, dict[str, jax.Array]]:
+    """The step and weights of the newest sound checkpoint, or of `step`. A job may be writing the run.
+
+    `like` maps names to ShapeDtypeStructs. If their shardings span several ranks, all must call this.
+    """
+    folder = Path(run_path).absolute() / "checkpoints"
+    together = any(leaf.sharding and not leaf.sharding.is_fully_addressable for leaf in like.values())
+
+    def listing() -> list[int]:
+        return group.once(lambda: saved_steps(run_path)) if together else saved_steps(run_path)
+
+    while True:
+        steps = listing()
+        if not steps:
+            raise InputError(f"{run_path} has no checkpoint yet. Train it until it saves one.")
+        if step is not None and step not in steps:
+            raise InputError(
+                f"{run_path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}."
+            )
+        try:
+            found, damaged = _newest_sound(folder, steps if step is None else [step], "weights/", together)
+            weights = _read(folder / str(found), {"weights": like}, together)["weights"]
+        except InputError:
+            if set(steps) <= set(listing()):
+                raise
+            continue  # The job that writes this run removed the checkpoint meanwhile.
+        for bad, reason in damaged.items():
+            warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {found}.")
+        return found, weights
+
+
+def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -> tuple[int, dict[int, str]]:
+    """The newest of `steps` that passes its checksums, and what is wrong with each newer one."""
+    damaged = {}
+    for step in reversed(steps):
+        if not (reason := checksums.damage(folder / str(step), prefix, together=together)):
+            return step, damaged
+        damaged[step] = reason
+    reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())
+    raise InputError(
+        f"No sound checkpoint in {folder}:\n{reasons}Restore one from a copy, or move that folder away to "
+        "train from the start."
+    )
+
+
+def _read(path: Path, like: State, together: bool) -> State:
+    import orbax.checkpoint as ocp
+
+    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+
+    def request(leaf: Any) -> Any:
+        return ocp.ArrayRestoreArgs(sharding=leaf.sharding or here, global_shape=leaf.shape, dtype=leaf.dtype)
+
+    items = {
+        name: ocp.args.PyTreeRestore(part, restore_args=jax.tree.map(request, part))
+        for name, part in like.items()
+        if part
+    }
+    try:
+        with _orbax(ocp.Checkpointer, list(items), together) as checkpointer:
+            restored = checkpointer.restore(path, args=ocp.args.Composite(**items))
+    except Exception as error:
+        if isinstance(error, jax.errors.JaxRuntimeError):
+            raise
+        raise InputError(
+            f"{path} does not fit this model and optimizer: {str(error)[:500]}\n"
+            "Use the code and config that trained it."
+        ) from error
+    return {name: dict(restored[name]) if part else {} for name, part in like.items()}
+
+
+def _orbax(kind: type, items: list[str], together: bool) -> Any:
+    import orbax.checkpoint as ocp
+
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, then raises it.
+    # Naming the ranks makes Orbax meet through the coordinator, where it would queue a collective.
+    ranks = set(range(group.size())) if together else {group.rank()}
+    options = ocp.options.MultiprocessingOptions(primary_host=min(ranks), active_processes=ranks)
+    arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=_SMALLEST_PIECE)
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    for name in items:
+        handler = ocp.PyTreeCheckpointHandler(
+            use_compression=False,  # Weights hardly compress, and trying takes cores from the feed.
+            multiprocessing_options=options,
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
+        )
+        registry.add(name, ocp.args.PyTreeSave, handler)
+        registry.add(name, ocp.args.PyTreeRestore, handler)
+    composite = ocp.CompositeCheckpointHandler(
+        handler_registry=registry, composite_options=ocp.CompositeOptions(multiprocessing_options=options)
+    )
+    patience = (
+        {"timeout_secs": 24 * 3600} if kind is ocp.AsyncCheckpointer else {}
+    )  # The watchdog keeps time.
+    return kind(composite, multiprocessing_options=options, **patience)

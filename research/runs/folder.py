@@ -1,0 +1,219 @@
+"""A run's folder: its config, its lock, and a record of each attempt to train it."""
+
+import contextlib
+import datetime
+import logging
+import os
+import platform
+import shlex
+import socket
+import subprocess
+import sys
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError, TreadleError
+from treadle.files import read_json, write_json
+from treadle.parallel.cluster import group
+from treadle.research.runs import lock
+
+FORMAT = 1
+SHARING_TIMEOUT = 10.0
+"""Seconds for a file that rank 0 wrote to show on the other hosts."""
+
+_claims: dict[Path, "RunFolder"] = {}
+_log = logging.getLogger("treadle")
+
+
+class RunFolder:
+    """Anyone may read. To write, every rank calls `claim`, then `begin`, and at the end `release`."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.attempt: Path | None = None
+        """This attempt's folder, after `begin`."""
+        self.on_takeover: Callable[[], None] = lambda: None
+        """Called when this process claims the folder again, to stop the earlier holder's writing."""
+        self._lock: lock.Lock | None = None
+        self._made = False
+
+    def stored_config(self) -> dict[str, Any] | None:
+        return self._stored("config.json")
+
+    def stored_facts(self) -> dict[str, Any] | None:
+        return self._stored("facts.json")
+
+    def claim(self) -> None:
+        """Takes the lock on a folder that is new, empty or a run, and checks that all ranks share it."""
+        if earlier := _claims.get(self.path.resolve()):
+            try:
+                earlier.on_takeover()
+            finally:
+                earlier.release()
+        group.once(self._take_lock)
+        _claims[self.path.resolve()] = self
+        try:
+            self._check_shared()
+        except BaseException:
+            self.release()
+            raise
+
+    def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> None:
+        """Stores the config and the facts, and starts a new attempt with a log for each rank."""
+        ranks = group.gather(_describe_process())
+
+        def write() -> str:
+            with writing(self.path):
+                write_json(self.path / "config.json", {"format": FORMAT} | config)
+                write_json(self.path / "facts.json", {"format": FORMAT} | facts)
+                attempts = self.path / "attempts"
+                attempts.mkdir(exist_ok=True)
+                numbers = [int(entry.name) for entry in attempts.iterdir() if entry.name.isdecimal()]
+                attempt = attempts / str(max(numbers, default=0) + 1)
+                attempt.mkdir()
+                write_json(attempt / "attempt.json", _describe_attempt() | {"ranks": ranks, "config": config})
+                if changes := _git("diff", "HEAD"):
+                    (attempt / "uncommitted.diff").write_text(changes + "\n")
+                return attempt.name
+
+        self.attempt = self.path / "attempts" / group.once(write)
+        with writing(self.path):
+            self.attempt.mkdir(
+                parents=True, exist_ok=True
+            )  # Also refreshes what NFS remembers of the folder.
+            # Opened for each line, and never closed: the error that ends a job comes after `release`.
+            handler = _AppendingHandler(self.attempt / f"rank-{group.rank()}.log")
+        _log.handlers = [other for other in _log.handlers if not isinstance(other, _AppendingHandler)]
+        _log.addHandler(handler)
+        _log.setLevel(logging.INFO)
+        _log.propagate = False
+
+    def release(self) -> None:
+        """Gives up the lock. It waits for no other rank, and is harmless to repeat."""
+        if _claims.get(self.path.resolve()) is self:
+            del _claims[self.path.resolve()]
+        if self._lock:
+            self._lock.release()
+            self._lock = None
+            if self._made and not self.attempt:
+                with contextlib.suppress(OSError):
+                    self.path.rmdir()
+
+    def _stored(self, name: str) -> dict[str, Any] | None:
+        if not (self.path / name).exists():
+            return None
+        stored = read_json(self.path / name, newest_format=FORMAT)
+        del stored["format"]
+        return stored
+
+    def _take_lock(self) -> None:
+        try:
+            self._made = not self.path.exists()
+            self.path.mkdir(parents=True, exist_ok=True)
+            # Hidden files are locks, unfinished writes and desktop litter.
+            entries = sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith("."))
+            if set(entries) - {"lost+found"} and self.stored_config() is None:
+                raise InputError(
+                    f"{self.path} holds {entries[0]} and no config.json, so it is not a run. "
+                    "Choose a new or empty folder for --out."
+                )
+            self._lock = lock.Lock(self.path)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self.path} as a run folder: {error.strerror}. Choose another --out."
+            ) from None
+
+    def _check_shared(self) -> None:
+        if group.size() == 1:
+            return
+
+        def leave_mark() -> str:
+            name = f".shared-{uuid.uuid4().hex}"
+            with writing(self.path):
+                (self.path / name).touch()
+            return name
+
+        mark = self.path / group.once(leave_mark)
+        deadline = time.monotonic() + SHARING_TIMEOUT
+        while not mark.exists() and time.monotonic() < deadline:
+            time.sleep(0.2)
+            for folder in (self.path.parent, self.path):  # Listing makes NFS forget that a name was missing.
+                with contextlib.suppress(OSError):
+                    list(folder.iterdir())
+        blind = group.gather(None if mark.exists() else socket.gethostname())
+        if group.rank() == 0:
+            mark.unlink()
+        if ranks := [rank for rank, host in enumerate(blind) if host]:
+            raise InputError(
+                f"The run folder is not shared: {group.name_ranks(ranks)} (on {blind[ranks[0]]}) cannot see "
+                f"what rank 0 wrote in {self.path}. Put --out on a file system that every host mounts."
+            )
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turns a failure to write under `path` into a short error."""
+    try:
+        yield
+    except OSError as error:
+        raise TreadleError(
+            f"Cannot write {path}: {error.strerror or error}. Make room or mend it, then repeat the command."
+        ) from None
+
+
+class _AppendingHandler(logging.Handler):
+    def __init__(self, path: Path) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._path = path
+        path.touch()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The same words go to the terminal, so a log that cannot be written loses nothing.
+        with contextlib.suppress(OSError), self._path.open("a", errors="replace") as file:
+            print(self.format(record), file=file)
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments], capture_output=True, timeout=20, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").rstrip("\n")
+
+
+def _describe_attempt() -> dict[str, Any]:
+    from treadle.parallel.cluster.start import versions
+
+    commit = _git("rev-parse", "HEAD")
+    settings = ("JAX_", "XLA_", "NCCL_", "CUDA_", "TREADLE_", "SLURM_JOB_", "SLURM_RESTART_")
+    return {
+        "format": FORMAT,
+        "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
+        "command": shlex.join(sys.orig_argv),
+        "directory": str(Path.cwd()),
+        "versions": versions(),
+        "git": commit
+        and {"commit": commit, "changed": (_git("status", "--short", "-uno") or "").splitlines()},
+        "environment": {
+            name: value for name, value in sorted(os.environ.items()) if name.startswith(settings)
+        },
+    }
+
+
+def _describe_process() -> dict[str, Any]:
+    import jax
+
+    return {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "system": platform.platform(),
+        "cpus": os.cpu_count(),
+        "devices": jax.local_device_count(),
+        "device_kind": jax.local_devices()[0].device_kind,
+    }

@@ -1,0 +1,120 @@
+"""A run's metrics: metrics.jsonl, which is the record, and the same numbers for TensorBoard."""
+
+import json
+import math
+import os
+import socket
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from treadle.errors import InputError
+from treadle.files import write_whole
+from treadle.parallel.cluster import group
+from treadle.research.runs.folder import writing
+from treadle.terminal import warn
+
+NAME = "metrics.jsonl"
+
+
+def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The rows of a run's metrics.jsonl, which a job may be writing. A torn last line is left out."""
+    path = Path(run_path) / NAME
+    try:
+        content = path.read_bytes()
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    lines = content.decode(json.detect_encoding(content) if content[:1].strip(b"\0") else "utf-8", "replace")
+    rows, damaged = [], []
+    numbered = [(number, line) for number, line in enumerate(lines.split("\n"), 1) if line.strip()]
+    for number, line in numbered:
+        try:
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if isinstance(row, dict) and isinstance(row.get("step"), int | float):
+            rows.append(row)
+        elif number != numbered[-1][0]:
+            damaged.append(number)
+    if damaged:
+        warn(f"Leaving out {len(damaged)} damaged line(s) of {path}, the first at line {damaged[0]}.")
+    return rows
+
+
+class MetricsWriter:
+    """Appends rows after `resume_step`, having dropped any that an earlier attempt wrote past it.
+
+    Only rank 0 writes. Each row is in the file when `write` returns.
+    """
+
+    def __init__(self, run_path: str | os.PathLike[str], resume_step: int) -> None:
+        self._path = Path(run_path) / NAME
+        self._file = self._board = None
+        if group.rank() == 0:
+            kept = [row for row in read_metrics(run_path) if row["step"] <= resume_step]
+            with writing(self._path):
+                write_whole(self._path, "".join(map(_line, kept)))
+                self._file = self._path.open("ab", buffering=0)
+                self._board = _TensorBoard(self._path.with_name("tensorboard"), resume_step)
+
+    def write(self, row: dict[str, Any]) -> None:
+        """Adds a row that holds "step". A number that is not finite is stored as null."""
+        if self._file and self._board:
+            line = _line(row).encode()
+            with writing(self._path):
+                _append(self._file, line)
+                self._board.write(json.loads(line))
+
+    def close(self) -> None:
+        if self._file and self._board:
+            self._file.close()
+            self._board.file.close()
+            self._file = self._board = None
+
+
+class _TensorBoard:
+    """An event file. tensorboardX's own writer would hide a failed write in its thread, and then block."""
+
+    def __init__(self, folder: Path, resume_step: int) -> None:
+        from tensorboardX.proto import event_pb2, summary_pb2
+        from tensorboardX.record_writer import masked_crc32c
+
+        self._events, self._summary, self._checksum = event_pb2, summary_pb2.Summary, masked_crc32c
+        folder.mkdir(exist_ok=True)
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self.file = (folder / name).open("ab", buffering=0)
+        self._add(file_version="brain.Event:2")
+        # On reading this, TensorBoard forgets what it holds from this step on.
+        self._add(step=resume_step + 1, session_log=event_pb2.SessionLog(status=event_pb2.SessionLog.START))
+
+    def write(self, row: dict[str, Any]) -> None:
+        values = [
+            self._summary.Value(tag=name, simple_value=value)
+            for name, value in row.items()
+            if name != "step" and isinstance(value, int | float)
+        ]
+        self._add(step=row["step"], summary=self._summary(value=values))
+
+    def _add(self, **fields: Any) -> None:
+        event = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = len(event).to_bytes(8, "little"), event
+        _append(self.file, b"".join(part + int(self._checksum(part)).to_bytes(4, "little") for part in parts))
+
+
+def _append(file: BinaryIO, content: bytes) -> None:
+    while content:  # A disk that fills takes part of a write, and refuses only the next.
+        content = content[file.write(content) :]
+
+
+def _line(row: dict[str, Any]) -> str:
+    def plain(value: Any) -> Any:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, dict):
+            return {key: plain(inner) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [plain(inner) for inner in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(plain(row)) + "\n"
