@@ -1,0 +1,92 @@
+"""The command that starts each rank, on this machine or on another over ssh."""
+
+import os
+import random
+import re
+import shlex
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from treadle.errors import InputError
+from treadle.parallel.cluster.environment import LOOPBACK, Job
+
+# Settings that follow a command to other hosts. Tokens stay behind, since a command line is public.
+_FORWARDED = re.compile(
+    r"(TREADLE|JAX|XLA|NCCL|DALI)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|PYTHONPATH|LD_LIBRARY_PATH|WANDB_MODE"
+)
+_SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
+# ssh passes on no signals, and leaves its command running when it dies. So the remote shell takes the names of
+# signals from its input, and at the end of that input kills all that it started.
+_REMOTE = (
+    'cd "$1" || exit 2; shift; exec 3<&0; "$@" </dev/null & rank=$!; '
+    '(while read -r name; do kill -s "$name" $rank; done; kill -s KILL 0) <&3 >/dev/null 2>&1 & wait $rank'
+)
+
+
+@dataclass(frozen=True)
+class Rank:
+    number: int
+    command: list[str]
+    environment: dict[str, str] = field(default_factory=dict)
+    """Added to the launcher's own."""
+    host: str | None = None
+    """Set if `command` is ssh, which then takes the names of signals on its input."""
+
+    def __str__(self) -> str:
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        return " ".join([*settings, shlex.join(self.command)])
+
+
+def here(command: list[str], environment: dict[str, str], processes: int) -> list[Rank]:
+    """Ranks on this machine, which listen on loopback only."""
+    with socket.create_server((LOOPBACK, 0)) as probe:
+        coordinator = f"{LOOPBACK}:{probe.getsockname()[1]}"
+    return [
+        Rank(rank, command, environment | Job(rank, processes, rank, processes, coordinator).variables())
+        for rank in range(processes)
+    ]
+
+
+def over_ssh(
+    command: list[str],
+    environment: dict[str, str],
+    processes: int,
+    hosts: list[str],
+    ssh: list[str],
+    coordinator: str | None,
+) -> list[Rank]:
+    """`processes` ranks on each host, in this folder and with this Python, which the hosts must share."""
+    coordinator = coordinator or f"{hosts[0].rpartition('@')[2]}:{random.randrange(20000, 30000)}"
+    forwarded = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
+    options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
+    size = len(hosts) * processes
+    ranks = []
+    for rank in range(size):
+        host = hosts[rank // processes]
+        place = Job(rank, size, rank % processes, processes, coordinator).variables()
+        settings = [f"{name}={value}" for name, value in (forwarded | environment | place).items()]
+        remote = ["sh", "-c", _REMOTE, "treadle", str(Path.cwd()), "env", *settings, *command]
+        ranks.append(Rank(rank, [*ssh, "-T", *options, host, f"exec {shlex.join(remote)}"], host=host))
+    return ranks
+
+
+def read_hosts(given: str) -> list[str]:
+    """The hosts in a list with commas, or in a file with one a line. An MPI host file will do."""
+    text = given
+    if os.path.isfile(given):  # noqa: PTH113 (Path's raises on a list too long to be a file name.)
+        content = Path(given).read_bytes()
+        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    elif "/" in given:
+        raise InputError(f"There is no host file {given}. Give a file, or names like node1,node2.")
+    hosts = re.sub(r"#.*|\b(max[_-])?slots\s*=\s*\d+", "", text).replace(",", " ").split()
+    seen = set()
+    for host in hosts:
+        if not re.fullmatch(r"(\w[\w.-]*@)?\w[\w.-]*", host):
+            raise InputError(f"{host!r} in --hosts is not a host. Spell each one out, as NAME or USER@NAME.")
+        if host in seen:
+            raise InputError(f"--hosts names {host} twice. Name it once, and use --processes for more ranks.")
+        seen.add(host)
+    if not hosts:
+        raise InputError("--hosts names no host. Give a file, or names like node1,node2.")
+    return hosts

@@ -1,0 +1,134 @@
+"""The sbatch script for a job on whole nodes, which saves before its time limit and then queues itself again."""
+
+import re
+import shlex
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from treadle.errors import InputError
+
+WARNING = 300
+"""Seconds before the time limit at which the ranks are told to save, or a quarter of a shorter limit."""
+
+_BODY = """\
+cd {folder} || exit 2
+{exports}
+ulimit -c 0  # Ranks abort when they lose a peer, and their cores would fill the disk.
+
+# The warning before the time limit goes to the ranks alone. A signal here means that the job was cancelled, or
+# that Slurm is requeueing it itself.
+trap 'ending=1' TERM
+
+for ((restart = 0; restart <= {restarts}; restart++)); do
+    srun {options} \\
+        --cpus-per-task=$((SLURM_CPUS_ON_NODE / {processes})) \\
+        {command}
+    status=$?
+    [[ $ending ]] && break
+    case $status in
+        0 | 2 | 3) break ;;  # Done, bad input, diverged.
+        75) scontrol requeue "$SLURM_JOB_ID"; break ;;  # Saved, and stopped by a signal.
+    esac
+done
+exit $status
+"""
+
+
+@dataclass(frozen=True)
+class Allocation:
+    nodes: int = 1
+    processes: int = 1
+    """On each node."""
+    gpus: int = 8
+    """On each node."""
+    time: str = "4:00:00"
+    options: list[str] = field(default_factory=list)
+    """More options for sbatch. They come last, so they win."""
+    container: str | None = None
+    """An image for Pyxis."""
+    mounts: list[str] = field(default_factory=list)
+
+
+def script(
+    command: list[str],
+    environment: dict[str, str],
+    allocation: Allocation,
+    logs: Path,
+    restarts: int = 0,
+    *,
+    in_step: bool = True,
+) -> str:
+    """The script's text. `in_step` says that the ranks end together, as in training, so a straggler is stuck."""
+    if allocation.gpus % allocation.processes:
+        raise InputError(
+            f"{allocation.processes} processes cannot share a node's {allocation.gpus} GPUs evenly. "
+            "Change --processes or --gpus."
+        )
+    directives = [
+        "--job-name=treadle",
+        f"--nodes={allocation.nodes}",
+        f"--ntasks-per-node={allocation.processes}",
+        *([f"--gpus-per-node={allocation.gpus}"] if allocation.gpus else []),
+        "--exclusive",
+        "--mem=0",
+        f"--time={allocation.time}",
+        f"--signal=TERM@{min(WARNING, seconds(allocation.time) // 4)}",
+        "--requeue",
+        "--open-mode=append",
+        f"--output={str(logs).replace('%', '%%')}/treadle-%j.log",
+        *allocation.options,
+    ]
+    # Killing the rest when one rank exits 75 would hide that status behind the signal's.
+    options = ["--label", "--export=ALL", "--cpu-bind=none"]
+    options += ["--kill-on-bad-exit=0", "--wait=15"] if in_step else ["--kill-on-bad-exit=1", "--wait=0"]
+    if allocation.container:
+        if bad := [mount for mount in allocation.mounts if "," in mount]:
+            raise InputError(f"Pyxis cannot mount {bad[0]}, as its name holds a comma. Use another folder.")
+        mounts = dict.fromkeys(mount if ":" in mount else f"{mount}:{mount}" for mount in allocation.mounts)
+        options += [
+            f"--container-image={allocation.container}",
+            f"--container-mounts={','.join(mounts)}",
+            f"--container-workdir={Path.cwd()}",
+        ]
+    body = _BODY.format(
+        folder=shlex.quote(str(Path.cwd())),
+        exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
+        restarts=restarts,
+        options=shlex.join(options),
+        processes=allocation.processes,
+        # sbatch refuses a script that holds a DOS line break.
+        command=shlex.join(command).replace("\r", "'$'\\r''"),
+    )
+    return "\n".join(["#!/bin/bash", *map(_directive, directives), "", body])
+
+
+def submit(path: Path) -> str:
+    """Queues the script and returns the job's id."""
+    if not shutil.which("sbatch"):
+        raise InputError(f"There is no sbatch here. Launch from a login node, or submit {path} from one.")
+    done = subprocess.run(["sbatch", "--parsable", str(path)], capture_output=True, text=True)
+    if done.returncode:
+        raise InputError(f"Slurm refused {path}:\n{done.stderr.strip()}\nMend the options that it names.")
+    return done.stdout.strip().rpartition("\n")[2].partition(";")[0]
+
+
+def seconds(time: str) -> int:
+    """The length of a time limit in any of Slurm's spellings: M, M:S, H:M:S, D-H, D-H:M or D-H:M:S."""
+    if match := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", time):
+        parts = [int(part) for part in match[2].split(":")]
+        units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
+        if total := int(match[1] or 0) * 86400 + sum(p * unit for p, unit in zip(parts, units, strict=False)):
+            return total
+    raise InputError(f"--time {time} is not a time limit. Give one like 90 (minutes), 4:00:00 or 2-00:00:00.")
+
+
+def _directive(option: str) -> str:
+    if not re.fullmatch(r"--[a-z][\w-]*(=[^\n\r\\\"]*)?", option):
+        raise InputError(
+            f"{option!r} cannot go in an sbatch script. Write it as --name=value, with no line break, "
+            "backslash or double quote."
+        )
+    name, _, value = option.partition("=")
+    return f'#SBATCH {name}="{value}"' if re.search(r"[\s#']", value) else f"#SBATCH {option}"

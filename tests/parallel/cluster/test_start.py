@@ -1,0 +1,117 @@
+"""Real jobs of several processes."""
+
+import socket
+
+import jax
+import pytest
+from jobs import results, run_ranks
+
+from treadle.errors import InputError
+from treadle.parallel.cluster.start import simulate_devices
+
+
+def test_simulating_devices_too_late_is_explained_unless_nothing_would_change():
+    simulate_devices(jax.local_device_count())
+    with pytest.raises(InputError, match="Restart Python"):
+        simulate_devices(3)
+
+
+def test_a_job_reduces_over_loopback_alone_despite_a_proxy():
+    code = """
+        start()
+        import jax, psutil
+        from jax.experimental import multihost_utils
+        total = multihost_utils.process_allgather(jax.numpy.array(rank + 1)).sum()
+        sockets = {c.laddr.ip.removeprefix("::ffff:") for c in psutil.Process().net_connections()}
+        print("RESULT", total, sockets, group.once(lambda: rank), flush=True)
+    """
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        proxy = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        env = {"http_proxy": proxy, "https_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
+        assert results(run_ranks(code, env=env)) == ["3 {'127.0.0.1'} 0"] * 2
+
+
+def test_a_signal_to_one_rank_stops_all_at_one_step_however_far_apart_they_run():
+    code = """
+        start()
+        stops = []
+        for signalled in range(3):
+            with StopRequest() as stop:
+                step = 0
+                while not stop.reached(step := step + 1):
+                    time.sleep(0.001 * 4**rank)
+                    if rank == signalled and step == 10:
+                        os.kill(os.getpid(), signal.SIGTERM)
+            stops.append((step, stop.signal.name))
+        print("RESULT", stops, flush=True)
+    """
+    first, *others = results(run_ranks(code, 3))
+    assert first.count("SIGTERM") == 3
+    assert others == [first, first]
+
+
+def test_ranks_that_differ_all_exit_2_and_rank_0_names_the_rank_and_key():
+    done = run_ranks("start(); group.agree({'seed': 0, 'optim': {'lr': rank}})")
+    assert [rank.returncode for rank in done] == [2, 2]
+    assert "optim.lr: 0 on rank 0, 1 on rank 1" in done[0].stderr
+    assert "seed" not in done[0].stderr
+    assert "Error" not in done[1].stderr
+
+
+@pytest.mark.slow
+def test_one_ranks_exception_ends_the_others_and_rank_0_shows_it():
+    done = run_ranks("start(); 1 / (1 - rank); group.barrier()")
+    assert [rank.returncode for rank in done] == [1, 1]
+    assert "On rank 1" in done[0].stderr
+    assert "ZeroDivisionError" in done[0].stderr
+
+
+@pytest.mark.slow
+def test_a_stuck_rank_is_named_with_its_stack_and_a_slow_compile_is_not():
+    code = """
+        start()
+        def stuck_here():
+            time.sleep(1000)
+        with Watchdog(ClusterConfig(hang_timeout=2)) as watchdog:
+            with watchdog.patient("compiling"):
+                time.sleep(4 * (rank == 0))
+            for step in range(9):
+                if (rank, step) == (1, 5):
+                    stuck_here()
+                watchdog.beat()
+                group.barrier()
+    """
+    done = run_ranks(code)
+    assert [rank.returncode for rank in done] == [1, 1]
+    assert "Furthest behind: rank 1." in done[0].stderr
+    assert "in stuck_here" in done[1].stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("victim", "kind"), [(1, "SIGKILL"), (0, "SIGKILL"), (1, "SIGSTOP"), (0, "SIGSTOP")])
+def test_the_survivor_of_a_dead_or_frozen_rank_exits_by_itself_with_its_stack(victim, kind):
+    code = f"""
+        start(ClusterConfig(heartbeat_timeout=3))
+        group.barrier()
+        if rank == {victim}:
+            os.kill(os.getpid(), signal.{kind})
+        time.sleep(1000)
+    """
+    (survivor,) = run_ranks(code, wait_for=[1 - victim])
+    assert survivor.returncode not in (0, 75)
+    assert 'File "<string>"' in survivor.stderr
+    if victim:
+        assert "heartbeats):\n1" in survivor.stderr
+
+
+@pytest.mark.slow
+def test_a_users_own_initialize_is_respected():
+    code = """
+        import jax
+        jax.distributed.initialize(os.environ["TREADLE_COORDINATOR"], 2, rank,
+                                   coordinator_bind_address=os.environ["TREADLE_COORDINATOR"])
+        start()
+        print("RESULT", group.gather(rank), flush=True)
+        jax.distributed.shutdown()
+    """
+    assert results(run_ranks(code)) == ["[0, 1]"] * 2
