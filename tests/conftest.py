@@ -9,7 +9,10 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 
-HAS_GPU = bool(shutil.which("nvidia-smi")) and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+HAS_GPU = (
+    bool(shutil.which("nvidia-smi"))
+    and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
+)
 # Tests see 8 simulated devices from jax.devices(). Those marked `gpu` start processes with `gpu_environment`.
 USER_ENVIRONMENT = dict(os.environ)
 os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
@@ -32,7 +35,7 @@ def gpu_environment():
 
 @pytest.fixture(scope="session")
 def cli():
-    """Runs `treadle ARGS` in a process of its own, with one CPU device unless asked, and checks its exit status."""
+    """Runs `treadle ARGS` in a process of its own, on one CPU device unless asked, and checks its status."""
 
     def run(*args, status=0, env=None, **options):
         env = env or {key: value for key, value in os.environ.items() if key != "JAX_NUM_CPU_DEVICES"}

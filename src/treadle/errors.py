@@ -28,6 +28,10 @@ class Preempted(TreadleError):
     exit_status = 75
 
 
+class Interrupted(Preempted, KeyboardInterrupt):
+    """The signal was Ctrl-C, or a notebook's interrupt."""
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped `name`, or else lists the choices."""
     choices = list(choices)

@@ -1,5 +1,6 @@
 """What Treadle says to people. It goes to standard error, which leaves standard output for results."""
 
+import logging
 import re
 
 from rich.console import Console
@@ -17,6 +18,7 @@ def printable(text: str) -> str:
 
 
 def say(text: str, style: str | None = None) -> None:
+    logging.getLogger("treadle").info(text)  # A run keeps this logger's lines in its folder.
     console.print(printable(text), style=style, soft_wrap=True)
 
 

@@ -5,12 +5,11 @@ A verb imports JAX and other heavy libraries inside `command`, so that help and 
 
 import importlib
 import pkgutil
-import sys
 
 import typer
 
 from treadle.errors import TreadleError
-from treadle.terminal import say
+from treadle.parallel.cluster import failure, voice
 
 
 def application(package: str, summary: str) -> typer.Typer:
@@ -35,7 +34,9 @@ def application(package: str, summary: str) -> typer.Typer:
 
 def main() -> None:
     try:
-        application(__name__, "Train language models in JAX, from raw text to a checkpoint.")(prog_name="treadle")
+        voice.speak_from_rank_0()
+        application(__name__, "Train language models in JAX, from raw text to a checkpoint.")(
+            prog_name="treadle"
+        )
     except TreadleError as error:
-        say(f"Error: {error}" if error.exit_status != 75 else str(error), "red")
-        sys.exit(error.exit_status)
+        failure.leave(error)

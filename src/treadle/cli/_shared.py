@@ -2,12 +2,50 @@
 
 import json
 import math
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+if TYPE_CHECKING:
+    from treadle.research.config import Config
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Devices = Annotated[int | None, typer.Option(min=1, help="Simulate this many CPU devices in each process.")]
+Code = Annotated[
+    list[Path] | None, typer.Option(help="A Python file to import, for a run that uses your classes.")
+]
+
+
+def import_code(files: list[Path] | None) -> None:
+    from treadle.research.user_code import import_file
+
+    for file in files or []:
+        import_file(file)
+
+
+def config_from(
+    arguments: list[str] | None, flags: dict[str, Any] | None = None, code: list[Path] | None = None
+) -> tuple[str, "Config"]:
+    """The recipe's name and its config, from `[RECIPE] [key=value ...]` and the `flags` that were given."""
+    from treadle.experiments.recipes import recipe
+    from treadle.research.config import parse_overrides
+
+    import_code(code)
+    arguments = list(arguments or [])
+    named = arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file())
+    name = arguments.pop(0) if named else "tiny"
+    # As paths, the flags' values stay text even where they look like numbers.
+    given = {key: _Text(value) for key, value in (flags or {}).items() if value is not None}
+    return name, recipe(name).override(parse_overrides(arguments) | given)
+
+
+class _Text:
+    def __init__(self, text: str):
+        self.text = text
+
+    def __fspath__(self) -> str:
+        return self.text
 
 
 def print_json(value: dict[str, Any]) -> None:

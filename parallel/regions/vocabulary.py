@@ -1,0 +1,79 @@
+"""Embedding and cross-entropy with the vocabulary split over `tensor`. No device holds all the logits."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from treadle.parallel.mesh import divisors
+from treadle.parallel.sharding import region, spec, ways
+
+CHUNK_LOGITS = 2**28  # The most logits that a device holds at once: 1 GiB of them in fp32.
+
+
+def lookup(table_VxD: jax.Array, tokens_BxT: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    """The tokens' rows of the table, [batch, position, width]."""
+    table_VxD = _pad(table_VxD)
+    given = spec(("scored", "length"), tokens_BxT.shape)
+    scatter = tokens_BxT.shape[1] % ways(["context", "tensor"]) == 0
+    found = spec(("scored", "sequence" if scatter else "length"), tokens_BxT.shape)
+
+    def local(table: jax.Array, tokens: jax.Array) -> jax.Array:
+        table = table.astype(jnp.float32)  # A frequent token's gradient is a long sum, too long for bf16.
+        if ways(["tensor"]) == 1:
+            return table[tokens].astype(dtype)
+        rows = tokens - _first_id(table)
+        x = jnp.where(((rows >= 0) & (rows < len(table)))[..., None], table[rows], 0).astype(dtype)
+        if scatter:
+            return jax.lax.psum_scatter(x, "tensor", scatter_dimension=1, tiled=True)
+        return jax.lax.psum(x, "tensor")
+
+    return region(local, (spec(("vocab", None), table_VxD.shape), given), found)(table_VxD, tokens_BxT)
+
+
+def score(
+    x_BxTxD: jax.Array,
+    table_VxD: jax.Array,
+    targets_BxT: jax.Array,
+    project: Callable[[jax.Array, jax.Array], jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    """Each target's logit and the log of the softmax's denominator, both fp32 [batch, position].
+
+    `project(x_NxD, table_VxD)` gives fp32 logits.
+    """
+    vocab_size, split = len(table_VxD), ways(["tensor"]) > 1
+    table_VxD = _pad(table_VxD)
+    rows = spec(("scored", "length"), targets_BxT.shape)
+
+    def local(x: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def chunk(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            x, targets = part
+            ids = _first_id(table) + jnp.arange(len(table))
+            logits = jnp.where(ids < vocab_size, project(x, table), jnp.finfo(jnp.float32).min)
+            return jnp.where(ids == targets[:, None], logits, 0).sum(-1), jax.nn.logsumexp(logits, -1)
+
+        tokens = targets.size
+        chunks = next(n for n in divisors(tokens) if tokens // n * len(table) <= CHUNK_LOGITS or n == tokens)
+        if chunks == 1:
+            picked, log_z = chunk((x.reshape(tokens, -1), targets.reshape(tokens)))
+        else:
+            parts = (x.reshape(chunks, tokens // chunks, -1), targets.reshape(chunks, -1))
+            picked, log_z = jax.lax.map(jax.checkpoint(chunk), parts)
+        return picked.reshape(*targets.shape, 1), log_z.reshape(*targets.shape, 1)
+
+    # Each device scores its own slice of the vocabulary, and two numbers a token are combined outside.
+    slices = PartitionSpec(*rows, "tensor" if split else None)
+    inputs = (rows, spec(("vocab", None), table_VxD.shape), rows)
+    picked, log_z = region(local, inputs, (slices, slices))(x_BxTxD, table_VxD, targets_BxT)
+    return picked.sum(-1), jax.nn.logsumexp(log_z, -1) if split else log_z[..., 0]
+
+
+def _pad(table: jax.Array) -> jax.Array:
+    """Zero rows that make the vocabulary divide, and a large one suit tensor cores. They are never stored."""
+    multiple = ways(["tensor"]) * (8 if len(table) > 4096 else 1)
+    return jnp.pad(table, ((0, -len(table) % multiple), (0, 0)))
+
+
+def _first_id(table: jax.Array) -> jax.Array | int:
+    return jax.lax.axis_index("tensor") * len(table) if ways(["tensor"]) > 1 else 0

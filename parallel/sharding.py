@@ -1,0 +1,134 @@
+"""One table from the logical axes that models name to the axes of the mesh in force."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from treadle.errors import InputError, suggest
+
+Axes = tuple[str | None, ...]
+
+# Where each logical axis lies while it is computed on. `data` is absent: see `on_replicas`.
+RULES: dict[str, tuple[str, ...]] = {
+    "batch": ("fsdp", "expert"),
+    "scored": ("fsdp", "expert", "stage"),  # The batch outside the pipeline, where stages would sit idle.
+    "length": ("context",),  # Positions, inside attention and the MLP.
+    "sequence": ("context", "tensor"),  # Positions, in the residual stream and its norms.
+    "embed": (),
+    "heads": ("tensor",),
+    "mlp": ("tensor",),
+    "vocab": ("tensor",),
+    "experts": ("expert",),
+    "layers": ("stage",),
+}
+# Between uses, a matrix is also split over these, along "embed" where that divides.
+STORAGE = ("fsdp", "expert", "context")
+BATCH = PartitionSpec(("data", *RULES["batch"]))
+
+
+def mesh_sizes() -> Mapping[str, int]:
+    return jax.sharding.get_abstract_mesh().shape
+
+
+def ways(mesh_axes: Sequence[str]) -> int:
+    return math.prod(mesh_sizes().get(axis, 1) for axis in mesh_axes)
+
+
+def is_matrix(axes: Axes) -> bool:
+    """Whether a weight is a matrix, or a stack of them, rather than a bias or a norm's scale."""
+    return sum(axis not in ("layers", "experts") for axis in axes) >= 2
+
+
+def place(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> list[tuple[str, ...]]:
+    """The mesh axes that split each dimension. Each is used once at most, and only where it divides.
+
+    A matrix is also split over the axes in `spread`, on any dimension that will take them.
+    """
+    placed: list[tuple[str, ...]] = [() for _ in shape]
+
+    def offer(mesh_axis: str, dimension: int) -> None:
+        wanted = (*placed[dimension], mesh_axis)
+        free = ways([mesh_axis]) > 1 and not any(mesh_axis in each for each in placed)
+        if free and shape[dimension] % ways(wanted) == 0:
+            placed[dimension] = wanted
+
+    for dimension, axis in enumerate(axes):
+        if axis is not None and axis not in RULES:
+            raise InputError(f"Unknown logical axis {axis!r}. {suggest(axis, RULES)}")
+        for mesh_axis in RULES[axis] if axis else ():
+            offer(mesh_axis, dimension)
+    within = [dimension for dimension, axis in enumerate(axes) if axis not in ("layers", "experts")]
+    for mesh_axis in spread if is_matrix(axes) else ():
+        for dimension in sorted(within, key=lambda each: (axes[each] != "embed", -shape[each])):
+            offer(mesh_axis, dimension)
+    return placed
+
+
+def spec(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> PartitionSpec:
+    return PartitionSpec(*(each or None for each in place(axes, shape, spread)))
+
+
+def constrain(x: jax.Array, *axes: str | None, spread: Sequence[str] = ()) -> jax.Array:
+    """`x`, laid out by a logical axis (or None) for each dimension. It never changes a value."""
+    return jax.lax.with_sharding_constraint(x, spec(axes, x.shape, spread)) if sharded() else x
+
+
+def sharded() -> bool:
+    return ways(list(mesh_sizes())) > 1
+
+
+def region(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    """`function`, run on each device's own shards. `inputs` and `outputs` are partition specs."""
+    if not sharded():
+        return function
+    # cuDNN's kernels carry no varying-axis types, so the check is off. Tests compare with one device.
+    return jax.shard_map(function, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def on_replicas(function: Callable[[Any], Any], batch: Any, dtypes: Any = None) -> Any:
+    """The sum over `data` of `function(rows)`, where each replica takes its own rows of `batch`.
+
+    Nothing inside `function` can cross `data`, so this sum is the only traffic there, however many
+    microbatches it runs. `dtypes`, a tree like the result, gives each leaf's precision on the wire.
+    """
+    replicas = ways(["data"])
+    if replicas == 1:
+        return function(batch)
+    rows = jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[1:]), batch)
+    parts = jax.vmap(function, spmd_axis_name="data")(rows)
+    dtypes = jax.tree.map(lambda x: x.dtype, parts) if dtypes is None else dtypes
+    return jax.tree.map(lambda x, wire: x.astype(wire).sum(0, dtype=wire).astype(x.dtype), parts, dtypes)
+
+
+def split_rows(x: jax.Array, parts: int) -> jax.Array:
+    """[rows, ...] as [parts, rows / parts, ...]. Each device's rows are dealt out, so none moves."""
+    x = x.reshape(ways(RULES["batch"]), parts, -1, *x.shape[1:])
+    return jnp.swapaxes(x, 0, 1).reshape(parts, -1, *x.shape[3:])
+
+
+def join_rows(x: jax.Array) -> jax.Array:
+    """The inverse of `split_rows`."""
+    x = x.reshape(x.shape[0], ways(RULES["batch"]), -1, *x.shape[2:])
+    return jnp.swapaxes(x, 0, 1).reshape(-1, *x.shape[3:])
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def gather(weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any) -> jax.Array:
+    """A stored fp32 matrix, all-gathered in `dtype`. Its gradient is reduce-scattered in `reduce_dtype`.
+
+    A gradient has its value's type, so the result is typed `reduce_dtype`. XLA drops that cast when the
+    matmul casts back.
+    """
+    return constrain(constrain(weight.astype(dtype), *axes, spread=STORAGE), *axes).astype(reduce_dtype)
+
+
+def _scatter(axes: Axes, dtype: Any, reduce_dtype: Any, _: None, gradient: jax.Array) -> tuple[jax.Array]:
+    return (constrain(constrain(gradient, *axes), *axes, spread=STORAGE).astype(jnp.float32),)
+
+
+gather.defvjp(lambda *args: (gather(*args), None), _scatter)

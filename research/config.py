@@ -1,0 +1,137 @@
+"""The config of a whole run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from treadle.data.config import DataConfig
+from treadle.errors import InputError
+from treadle.files import read_json
+from treadle.parallel.cluster.config import ClusterConfig
+from treadle.parallel.mesh import MeshConfig
+from treadle.research import sections
+from treadle.research.model.config import ModelConfig
+from treadle.research.runs.config import CheckpointConfig
+from treadle.research.training.loss import LossConfig
+from treadle.research.training.optimizer import OptimConfig
+from treadle.research.training.schedule import ScheduleConfig
+
+FORMAT = 1
+# Derived from the devices at hand unless they are set. config.json holds their values and lists them.
+DERIVED = ("microbatches", "mesh.data")
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """The last step is always evaluated, on all of the validation data."""
+
+    every: NonNegativeInt = 1000
+    """Also evaluate after each multiple of this many steps; 0 for never."""
+    batches: PositiveInt | None = None
+    """A limit on the batches of those earlier evaluations."""
+
+
+@dataclass(frozen=True)
+class Config:
+    """Everything about a run. `model`, `optim` and `loss` may be dataclasses of your own with `build`."""
+
+    steps: PositiveInt = 1000
+    """Updates in the whole run."""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Fixes the initial weights, the sample order and dropout."""
+    batch_size: PositiveInt = 16
+    """Sequences in the global batch."""
+    seq_len: PositiveInt = 64
+    """Tokens in a sequence."""
+    microbatches: PositiveInt | None = None
+    """Parts that a device's batch is taken in. By default, the fewest that keep to `microbatch_tokens`."""
+    microbatch_tokens: PositiveInt = 65_536
+    """The most tokens on a device at once, after `context` and `tensor` have split them."""
+    clip_norm: NonNegativeFloat = 1.0
+    """The gradient's global norm is clipped to this; 0 for never."""
+    max_skips: PositiveInt = 5
+    """A step that is not finite is skipped. This many in a row end the run as diverged."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of activations and matmuls; weights stay fp32. `auto` is bf16 on a GPU, and is kept on a resume."""
+    reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    """Of the gradients that devices exchange, when `precision` is bf16."""
+    deterministic: bool = False
+    """Repeat bit for bit on GPUs too, at some cost in speed."""
+    init_from: str | None = None
+    """The run or Hugging Face model whose weights the run starts from."""
+    log_every: PositiveInt = 10
+    """Steps between rows of metrics. The host waits for the devices only then."""
+    wandb: str | None = None
+    """A Weights & Biases project to send metrics to."""
+    profile: tuple[PositiveInt, PositiveInt] | None = None
+    """The first and last step of a profiler trace."""
+    model: ModelConfig = ModelConfig()
+    optim: OptimConfig = OptimConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    loss: LossConfig = LossConfig()
+    data: DataConfig = DataConfig()
+    mesh: MeshConfig = MeshConfig()
+    eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    def override(self, changes: Mapping[str, Any]) -> Config:
+        """A validated copy with dotted keys changed: `config.override({"optim.lr": 3e-3})`."""
+        tree = sections.to_tree(self)
+        for key, value in changes.items():
+            sections.assign(tree, key, value)
+        return sections.from_tree(Config, tree)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Nested dictionaries of JSON values."""
+        return sections.to_json(sections.to_tree(self))
+
+    def check(self) -> None:
+        for key, needed in (("model", "vocab_size"), ("optim", "lr"), ("loss", None)):
+            part = getattr(self, key)
+            if not hasattr(part, "build") or (needed and not hasattr(part, needed)):
+                raise InputError(
+                    f"{key} must be a dataclass with `build`{f' and a field `{needed}`' * bool(needed)}."
+                )
+        block = getattr(self.model, "block", None)
+        if block is not None and not (dataclasses.is_dataclass(block) and hasattr(block, "build")):
+            raise InputError(
+                "model.block must be an instance of a dataclass with `build(model_config, rngs)`."
+            )
+        if self.seq_len > (rows := getattr(self.model, "learned_positions", None) or self.seq_len):
+            raise InputError(f"seq_len={self.seq_len} exceeds model.learned_positions={rows}. Change either.")
+        if getattr(self.optim, "mup_width", None) and getattr(self.model, "tie_embeddings", False):
+            raise InputError(
+                "optim.mup_width needs an output layer of its own. Set model.tie_embeddings=false."
+            )
+        if self.profile and self.profile[0] > self.profile[1]:
+            raise InputError("profile is the first step and then the last, such as profile=10,12.")
+
+
+def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
+    """What config.json holds."""
+    given = sections.flatten(asked.to_dict())
+    return {"format": FORMAT, **resolved.to_dict(), "derived": [key for key in DERIVED if given[key] is None]}
+
+
+def load_config(path: str | Path) -> Config:
+    """The config in a run's config.json, with what was derived from the devices left open again."""
+    tree = read_json(Path(path), newest_format=FORMAT)
+    del tree["format"]
+    for key in set(tree.pop("derived", [])) & set(DERIVED):
+        sections.assign(tree, key, None)
+    return sections.from_tree(Config, tree)
+
+
+def parse_overrides(arguments: list[str]) -> dict[str, str]:
+    """`key=value` arguments as a dictionary for `Config.override`."""
+    for argument in arguments:
+        if "=" not in argument:
+            raise InputError(f"{argument!r} is not of the form key=value. Data is given with --data PATH.")
+    return dict(argument.split("=", 1) for argument in arguments)

@@ -1,0 +1,1 @@
+"""The trainer, and the things that its loop calls."""

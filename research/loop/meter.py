@@ -1,0 +1,87 @@
+"""Turns the steps' results into rows of metrics, waiting for the devices only when asked to."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treadle.parallel.compiled.clusters import cluster_with
+from treadle.research.training.program import Program
+
+
+class Meter:
+    """`seconds` is the time spent on steps so far. It leaves out compiling, evaluating and saving."""
+
+    def __init__(self, program: Program, seconds: float):
+        self.program, self.seconds = program, seconds
+        self.skips_in_a_row = 0
+        self.peak_flops = peak_flops(program)
+        self._pending: list[tuple[int, dict[str, jax.Array]]] = []
+        self.restart()
+
+    def restart(self) -> None:
+        self._began, self._waited = time.perf_counter(), 0.0
+
+    @contextmanager
+    def waiting_for_data(self) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self._waited += time.perf_counter() - began
+
+    def add(self, step: int, results: dict[str, jax.Array]) -> None:
+        self._pending.append((step, results))
+        if self.program.platform == "cpu":  # Simulated devices can deadlock when steps queue without end.
+            results["loss"].block_until_ready()
+
+    def logs(self, step: int) -> bool:
+        config = self.program.config
+        return step in (1, config.steps) or step % config.log_every == 0
+
+    def read(self) -> list[dict[str, Any]]:
+        """Waits for the steps added, and gives a row for each that is due one or was skipped."""
+        pending, self._pending = self._pending, []
+        if not pending:
+            return []
+        skips = jax.device_get([results["skipped"] for _, results in pending])
+        config, elapsed = self.program.config, time.perf_counter() - self._began
+        tokens = config.batch_size * config.seq_len
+        rate = len(pending) * tokens / elapsed
+        rows = []
+        for (step, results), skipped in zip(pending, skips, strict=True):
+            self.seconds += elapsed / len(pending)
+            if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not mend it.
+                self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
+            if skipped or self.logs(step):
+                values = {name: value.item() for name, value in jax.device_get(results).items()}
+                speed = {
+                    "tokens": step * tokens,
+                    "seconds": self.seconds,
+                    "tokens_per_second": rate,
+                    "mfu": rate * self.program.flops_per_token / self.peak_flops,
+                    "data_wait": self._waited / elapsed,
+                }
+                lr = self.program.learning_rate(step - 1)
+                rows.append({"step": step, "loss": values["loss"], "lr": lr} | values | speed)
+        self.restart()
+        return rows
+
+
+def peak_flops(program: Program) -> float:
+    """FLOP/s of all the devices: the datasheet's bf16 peak for a known GPU, or else a measured matmul's."""
+    device = jax.local_devices()[0]
+    if known := cluster_with(device.device_kind):
+        return known.peak_tflops * 1e12 * program.mesh.size
+    size = 512 if program.platform == "cpu" else 4096
+    x = jax.device_put(jnp.ones((size, size), program.network.compute.dtype), device)
+    square, times = jax.jit(lambda x: x @ x), []
+    for _ in range(8):
+        began = time.perf_counter()
+        square(x).block_until_ready()
+        times.append(time.perf_counter() - began)
+    # A process's simulated devices all share its cores.
+    return (
+        2 * size**3 / min(times) * (jax.process_count() if program.platform == "cpu" else program.mesh.size)
+    )

@@ -1,0 +1,93 @@
+"""What a run says: what will happen, and its progress."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import TYPE_CHECKING, Any
+
+from rich import progress
+
+from treadle.data.corpus import Corpus
+from treadle.parallel.mesh import network_axes
+from treadle.parallel.regions.pipeline import bubble
+from treadle.research.loop.callback import Callback
+from treadle.research.training.program import Program
+from treadle.terminal import console, count, say, warn
+
+if TYPE_CHECKING:
+    from treadle.research.loop.trainer import Trainer
+
+
+def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
+    config, mesh, network = program.config, program.mesh, program.network
+    tokens = config.steps * config.batch_size * config.seq_len
+    epochs = corpus.epochs(config.steps)
+    passes = ", ".join(
+        f"{each:.3g} epochs" + f" of {name}" * (len(epochs) > 1) for name, each in epochs.items()
+    )
+    axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
+    parts = f", {program.microbatches} microbatches" * (program.microbatches > 1)
+    say(f"Model    {count(network.parameters)} parameters, {config.precision}")
+    batch = f"{config.batch_size} × {config.seq_len}"
+    say(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
+    say(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
+    if config.mesh.stage > 1:
+        idle = bubble(config.mesh.stage, program.microbatches)
+        say(
+            f"Pipeline bubble: {idle:.0%} of each step.{' More microbatches would shrink it.' * (idle > 0.2)}"
+        )
+    if "tensor" in network_axes(mesh, hosts):
+        warn("mesh.tensor crosses nodes, so every layer waits for the network. Keep it within a node's GPUs.")
+    if program.platform == "gpu" and not program.fused:
+        warn(
+            "Attention is not cuDNN's, which needs bf16 and a head width that is a multiple of 8, up to 128."
+        )
+    asked = (
+        config.mesh.fsdp * config.mesh.expert * config.mesh.context * config.mesh.tensor * config.mesh.stage
+    )
+    held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in network.weights.values())
+    if held > 1.5 * network.parameters / asked:
+        warn(
+            f"Each device stores {held / network.parameters:.0%} of the weights, not {1 / asked:.0%}, "
+            "because the mesh does not divide all of them."
+        )
+
+
+class Progress(Callback):
+    """A bar on a terminal. In a log file, a line every ten seconds."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._bar = progress.Progress(
+            progress.BarColumn(24),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=console,
+            refresh_per_second=2,
+            disable=not console.is_terminal or console.is_jupyter,
+        )
+        self._task = self._bar.add_task("compiling", total=trainer.config.steps, completed=trainer.step)
+        self._spoke = -math.inf
+        if not self._bar.disable:
+            self._bar.start()
+
+    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+        step = f"Step {row['step']:,}"
+        if "loss" not in row:
+            losses = (f"{name} {value:.4f}" for name, value in row.items() if name.startswith("eval_loss"))
+            say(f"{step}: {', '.join(losses)}")
+        elif row["skipped"]:
+            warn(f"{step} was not finite, so it was skipped.")
+        else:
+            status = f"loss {row['loss']:.4f}, {count(row['tokens_per_second'])} tokens/s"
+            self._bar.update(self._task, completed=row["step"], description=status)
+            if self._bar.disable and (
+                time.monotonic() > self._spoke + 10 or row["step"] == trainer.config.steps
+            ):
+                self._spoke = time.monotonic()
+                say(f"{step} of {trainer.config.steps:,}: {status}")
+
+    def on_end(self, trainer: Trainer) -> None:
+        if not self._bar.disable:
+            self._bar.stop()

@@ -1,0 +1,65 @@
+"""Whether a config goes on with the experiment that a run folder holds."""
+
+import shlex
+from dataclasses import replace
+from fnmatch import fnmatch
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.research.config import Config
+from treadle.research.runs.folder import RunFolder
+from treadle.research.sections import TYPE, flatten
+
+# These change rounding at most. The data's settings are judged by the tokens that they give.
+FREE = (
+    *("mesh.*", "microbatches", "microbatch_tokens", "reduce_precision", "deterministic", "derived"),
+    *("model.remat", "model.scan", "model.attention", "data.feed", "data.tokenizer", "data.train"),
+    *("data.train.*.path", "data.validation", "data.validation.*", "log_every", "wandb", "profile"),
+    *("max_skips", "eval.*", "checkpoint.*", "cluster.*"),
+)
+
+
+def with_stored_precision(config: Config, folder: RunFolder) -> Config:
+    """`auto` is resolved once, so a run keeps its precision on other hardware."""
+    stored = folder.stored_config()
+    return replace(config, precision=stored["precision"]) if stored and config.precision == "auto" else config
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys in which two configs' dictionaries describe different experiments, with both values."""
+
+    def settings(tree: dict[str, Any]) -> dict[str, Any]:
+        # A class is the same one whether its file runs as a script or is imported.
+        return {
+            key: value.rpartition(":")[2] if key.endswith(f".{TYPE}") else value
+            for key, value in flatten(tree).items()
+            if not any(fnmatch(key, pattern) for pattern in FREE)
+        }
+
+    # A key that a run does not store was added after it began, with a default that changes nothing.
+    old, new, defaults = settings(before), settings(now), settings(Config().to_dict())
+    pairs = {key: (old.get(key, defaults.get(key)), new.get(key, defaults.get(key))) for key in old | new}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> None:
+    """`data` is the corpus's identity. With `extend`, `steps` may grow."""
+    stored = folder.stored_config()
+    if stored is None:
+        return
+    changed = differences(stored, config.to_dict())
+    if extend and config.steps > stored["steps"]:
+        del changed["steps"]
+    lines = [f"  {key}: {old} → {new}" for key, (old, new) in changed.items()]
+    stored_data = (folder.stored_facts() or {}).get("data", data)
+    lines += [
+        f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
+        for part in ("tokenizer", "train", "validation")
+        if stored_data[part] != data[part]
+    ]
+    if lines:
+        raise InputError(
+            f"{folder.path} holds a different experiment:\n" + "\n".join(lines) + "\n"
+            "To start afresh, choose another --out. To train longer, raise steps and add --extend. "
+            f"To branch from its weights, use --init-from {shlex.quote(str(folder.path))} with another --out."
+        )

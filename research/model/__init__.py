@@ -1,0 +1,1 @@
+"""One decoder with options, and the pieces that a researcher builds others from."""

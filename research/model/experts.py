@@ -1,0 +1,58 @@
+"""A mixture of experts with top-k routing, as in Mixtral."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from treadle.parallel.regions.experts import through_experts
+from treadle.research.model.config import EXPERT_GROUP, ModelConfig
+from treadle.research.model.context import Context, Tally
+from treadle.research.model.layers import MLP, normal
+
+
+class Experts(nnx.Module):
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+        self.config = config
+        self.experts = MLP(config, rngs, experts=config.experts)
+        std = config.init_std or config.width**-0.5
+        self.router = normal(rngs, (config.width, config.experts), std, ("embed", None))
+        self.expert_load = Tally(jnp.zeros(config.experts))  # 1 is an even share.
+        self.expert_drops = Tally(jnp.zeros(()))
+
+    def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
+        config = self.config
+        # In fp32, because rounding here would change which experts are chosen.
+        logits_BxTxE = jnp.matmul(x_BxTxD.astype(jnp.float32), self.router[...], precision="highest")
+        probabilities_BxTxE = jax.nn.softmax(logits_BxTxE)
+        choices_BxTxK, gates_BxTxK = _top(probabilities_BxTxE, config.top_k)
+        out_BxTxD, dropped_BxTxK = through_experts(
+            self.experts,
+            x_BxTxD,
+            choices_BxTxK,
+            gates_BxTxK / gates_BxTxK.sum(-1, keepdims=True),
+            count=config.experts,
+            group=math.gcd(x_BxTxD.shape[1], EXPERT_GROUP),
+            capacity_factor=config.capacity_factor if context.penalty is not None else None,
+        )
+        # Switch's balance loss, but with the last step's global loads: it is then a plain sum over tokens,
+        # the same however the batch is split.
+        balance_BxT = probabilities_BxTxE @ jax.lax.stop_gradient(self.expert_load[...])
+        context.add_loss(config.balance_loss / config.layers * balance_BxT)
+        context.record(
+            self.expert_load, jax.nn.one_hot(choices_BxTxK, config.experts).mean(2) * config.experts
+        )
+        context.record(self.expert_drops, dropped_BxTxK.mean(2))
+        return out_BxTxD
+
+
+def _top(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """Indices and values of the k largest. XLA would gather the whole batch to run `lax.top_k`."""
+    indices, values = [], []
+    for _ in range(k):
+        indices.append(scores.argmax(-1))
+        chosen = jax.nn.one_hot(indices[-1], scores.shape[-1], dtype=bool)
+        values.append(jnp.where(chosen, scores, 0).sum(-1))
+        scores = jnp.where(chosen, -1, scores)
+    return jnp.stack(indices, -1), jnp.stack(values, -1)

@@ -1,0 +1,123 @@
+"""The arithmetic that differs by hardware: attention kernels, and matmuls in mixed precision or fp8."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import sequential_vmap
+
+from treadle.parallel.regions.attention import Kernel
+from treadle.parallel.sharding import ways
+
+
+def xla_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
+) -> jax.Array:
+    """Plain attention, which holds every head's scores. A given mask is already causal."""
+    (batch, length, heads, size), groups = q.shape, k.shape[2]
+    mask = jnp.tri(length, dtype=bool) if mask is None else mask[:, :, None]
+    q = q.reshape(batch, length, groups, heads // groups, size) * size**-0.5
+    scores = jnp.einsum("btghk,bsgk->bghts", q, k, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min)).astype(v.dtype)
+    return jnp.einsum("bghts,bsgk->btghk", weights, v).reshape(batch, length, heads, size)
+
+
+def fused(kernel: Kernel) -> Kernel:
+    """Wraps a fused kernel so that rematerialization can keep its results, and vmap never reaches it.
+
+    cuDNN's own vmap rule fails on a mask that the heads share. The step's vmaps run over mesh axes, so each
+    device sees a loop of one trip.
+    """
+
+    def linearize(causal: bool, *arrays: Any) -> tuple[jax.Array, list[Any], Any, list[int]]:
+        """The output, the backward pass's residuals and their tree, and which of them are worth keeping."""
+        q, k, v, mask = arrays
+        out, pullback = jax.vjp(lambda *qkv: kernel(*qkv, mask, causal), q, k, v)
+        residuals, tree = jax.tree.flatten(pullback)
+        mask_shape = None if mask is None else mask.shape
+        kept = [at for at, each in enumerate(residuals) if each is not out and each.shape != mask_shape]
+        return out, residuals, tree, kept
+
+    @partial(jax.custom_vjp, nondiff_argnums=(0,))
+    def attention(causal: bool, *arrays: Any) -> jax.Array:
+        return sequential_vmap(lambda *each: kernel(*each, causal))(*arrays)  # type: ignore[call-arg]
+
+    def forward(causal: bool, *arrays: Any) -> tuple[jax.Array, Any]:
+        def run(*arrays: Any) -> list[jax.Array]:
+            out, residuals, _, kept = linearize(causal, *arrays)
+            return [out, *(residuals[at] for at in kept)]
+
+        saved = [checkpoint_name(each, "attention") for each in sequential_vmap(run)(*arrays)]
+        return saved[0], (saved, arrays)
+
+    def backward(causal: bool, stored: Any, gradient: jax.Array) -> tuple[Any, ...]:
+        def run(saved: list[jax.Array], arrays: Any, gradient: jax.Array) -> Any:
+            # Only the mask is built again. The kernel's second call is dead code, which XLA removes.
+            out, residuals, tree, kept = linearize(causal, *arrays)
+            known = dict(zip(kept, saved[1:], strict=True))
+            residuals = [
+                saved[0] if each is out else known.get(at, each) for at, each in enumerate(residuals)
+            ]
+            return jax.tree.unflatten(tree, residuals)(gradient)
+
+        return (*sequential_vmap(run)(*stored, gradient), None)
+
+    attention.defvjp(forward, backward)
+    return lambda q, k, v, mask, causal: attention(causal, q, k, v, mask)
+
+
+@fused
+def cudnn_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
+) -> jax.Array:
+    """Flash attention. Its only buffer of sequence × sequence is a given mask, which the heads share."""
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="cudnn")
+
+
+def matmul(x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    """[..., in] @ [in, out], in `x`'s precision. The weight's gradient is summed in the weight's own."""
+    # XLA's CPU back end is far quicker on plain matrices, but sharded positions cannot merge with rows.
+    flat = x.reshape(-1, x.shape[-1]) if ways(["context", "tensor"]) == 1 else x
+    product = flat @ weight if x.dtype == weight.dtype and not fp8 else _mixed(flat, weight, fp8, x.dtype)
+    return product.reshape(*x.shape[:-1], -1)
+
+
+def project(x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
+    """Logits in fp32, from a matmul in `x`'s precision."""
+    if x_NxD.dtype == jnp.float32:
+        return jnp.einsum("nd,vd->nv", x_NxD, table_VxD)
+    return _mixed(x_NxD, table_VxD.T, False, jnp.float32)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def _mixed(x: jax.Array, weight: jax.Array, fp8: bool, dtype: Any) -> jax.Array:
+    return _product("...i,io->...o", x, weight.astype(x.dtype), dtype, jnp.float8_e4m3fn if fp8 else None)
+
+
+def _mixed_backward(fp8: bool, _: Any, saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    gradient, narrow = gradient.astype(x.dtype), jnp.float8_e5m2 if fp8 else None  # Gradients need range.
+    return (
+        _product("...o,io->...i", gradient, weight.astype(x.dtype), x.dtype, narrow),
+        _product("...o,...i->io", gradient, x, weight.dtype, narrow),
+    )
+
+
+_mixed.defvjp(lambda x, weight, *rest: (_mixed(x, weight, *rest), (x, weight)), _mixed_backward)
+
+
+def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any, fp8: Any) -> jax.Array:
+    """An einsum with a result of type `dtype`. Given an `fp8` type, `a` is cast to it and `b` to e4m3."""
+    if fp8 is None:
+        return jnp.einsum(formula, a, b, preferred_element_type=dtype)
+    (a, a_scale), (b, b_scale) = _quantize(a, fp8), _quantize(b, jnp.float8_e4m3fn)
+    return (jnp.einsum(formula, a, b, preferred_element_type=jnp.float32) * (a_scale * b_scale)).astype(dtype)
+
+
+def _quantize(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The scale is a power of two, so that splitting the batch another way barely changes the rounding."""
+    largest = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-20)
+    scale = jnp.ldexp(1.0, jnp.frexp(largest / float(jnp.finfo(dtype).max))[1])
+    return (x / scale).astype(dtype), scale

@@ -1,0 +1,149 @@
+"""Trees of frozen dataclasses: to and from plain dictionaries, validated, with dotted keys."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pydantic
+
+from treadle.errors import InputError, suggest
+from treadle.research.user_code import find_class
+
+TYPE = "type"  # The key that names a section's class, where that is the user's own.
+
+
+class _Typed(str):
+    """Text from an override, which may spell a number, a list or None."""
+
+
+class _Section(dict[str, Any]):
+    """A dictionary that stands for a dataclass, into which an override's dictionary is merged."""
+
+
+def to_tree(value: Any, kind: Any = None) -> Any:
+    """Nested dictionaries. A section whose class is not the one that `kind` names keeps it under "type"."""
+    if dataclasses.is_dataclass(value):
+        cls: Any = type(value)
+        tree = {name: to_tree(getattr(value, name), hint) for name, hint in field_types(cls).items()}
+        return _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
+    if isinstance(value, Mapping):
+        return {str(key): to_tree(item, _entry_type(kind)) for key, item in value.items()}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def from_tree(kind: Any, value: Any, key: str = "") -> Any:
+    """The validated value of type `kind`. Errors name its dotted `key`."""
+    if isinstance(value, dict):
+        cls = value.get(TYPE) or next(filter(dataclasses.is_dataclass, _members(kind)), None)
+        if cls is not None:
+            return _section(find_class(cls, key) if isinstance(cls, str) else cls, value, key)
+        if (entry := _entry_type(kind)) is not Any:
+            value = {name: from_tree(entry, item, f"{key}.{name}") for name, item in value.items()}
+    elif dataclasses.is_dataclass(kind):
+        raise InputError(
+            f"{key} is a section. Set one of its keys, such as {key}.{next(iter(field_types(kind)))}."
+        )
+    reason = "not true or false"
+    for reading in _readings(value):
+        if isinstance(reading, bool) and not {bool, Any} & {*_members(kind)}:
+            continue
+        try:
+            return _adapter(kind).validate_python(reading)
+        except pydantic.ValidationError as error:
+            reason = error.errors()[0]["msg"].replace("Input should be", "it should be")
+    raise InputError(f"{key} cannot be {value!r}: {reason}.")
+
+
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key in a tree from `to_tree`."""
+    *parents, name = key.split(".")
+    for parent in parents:
+        if not isinstance(tree.get(parent), dict):
+            tree[parent] = {}
+        tree = tree[parent]
+    if isinstance(value, Mapping) and isinstance(tree.get(name), _Section):
+        for inner, item in value.items():
+            assign(tree[name], inner, item)
+    else:
+        tree[name] = _Typed(value) if isinstance(value, str) else to_tree(value, Any)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """A tree's leaves by dotted key."""
+    leaves = {}
+    for name, value in tree.items():
+        nested = isinstance(value, Mapping) and value
+        leaves.update(flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value})
+    return leaves
+
+
+def to_json(tree: Any) -> Any:
+    """A tree as it reads back from JSON, with classes by name."""
+
+    def name(value: Any) -> str:
+        if not isinstance(value, type):
+            raise InputError(
+                f"A config is stored as JSON, which cannot hold {value!r}. Use a number or a name."
+            )
+        return f"{value.__module__}:{value.__name__}"
+
+    return json.loads(json.dumps(tree, default=name))
+
+
+@functools.cache
+def field_types(cls: type) -> dict[str, Any]:
+    try:
+        hints = typing.get_type_hints(cls, include_extras=True)
+    except NameError:  # A user's annotation may name something that is not imported at run time.
+        hints = {}
+    return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(cls) if field.init}
+
+
+def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
+    kinds, prefix = field_types(cls), f"{key}." * bool(key)
+    for name in tree.keys() - kinds.keys() - {TYPE}:
+        wrong = next(iter(flatten({name: tree[name]}, prefix)))
+        known = flatten({each: tree.get(each) for each in kinds}, prefix)
+        elsewhere = [each for each in known if each.endswith(f".{name}")]
+        raise InputError(f"Unknown key {wrong}. {suggest(wrong, elsewhere or known)}")
+    values = {name: from_tree(kinds[name], tree[name], prefix + name) for name in kinds if name in tree}
+    try:
+        section = cls(**values)
+    except TypeError as error:
+        raise InputError(f"{key} is incomplete: {error}.") from None
+    if hasattr(section, "check"):
+        section.check()
+    return section
+
+
+def _readings(value: Any) -> Iterator[Any]:
+    """What a value may mean, most specific first."""
+    if isinstance(value, _Typed):
+        if value.lower() in ("none", "null", "auto"):
+            yield None
+        for spelling in (value, f"[{value}]") if "," in value else (value,):
+            with contextlib.suppress(ValueError):
+                yield json.loads(spelling)
+        value = str(value)
+    yield value
+
+
+@functools.cache
+def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
+    return pydantic.TypeAdapter(kind, config={"allow_inf_nan": False, "arbitrary_types_allowed": True})
+
+
+def _members(kind: Any) -> tuple[Any, ...]:
+    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+
+
+def _entry_type(kind: Any) -> Any:
+    return next((typing.get_args(each)[1] for each in _members(kind) if typing.get_origin(each) is dict), Any)

@@ -1,0 +1,69 @@
+"""Fits a config to a number of devices, or says which nearby sizes would fit."""
+
+import math
+from dataclasses import replace
+
+from treadle.errors import InputError
+from treadle.parallel.mesh import divisors, nearest
+from treadle.research.config import Config
+from treadle.research.model.config import EXPERT_GROUP, ModelConfig
+
+
+def resolve(config: Config, devices: int, platform: str) -> Config:
+    """`config` with its mesh, microbatches and precision filled in."""
+    _check_model(config)
+    mesh = config.mesh.fit(devices)
+    shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
+    rows, rest = divmod(config.batch_size, shards)
+    if rest:
+        sizes = _either("batch_size", [size for size in (rows * shards, (rows + 1) * shards) if size])
+        raise InputError(
+            f"batch_size={config.batch_size} does not divide among {shards} devices (data × fsdp × expert). "
+            f"Use {sizes}."
+        )
+    if config.microbatches and rows % config.microbatches:
+        raise InputError(
+            f"microbatches={config.microbatches} does not divide a device's {rows} rows of the batch. "
+            f"Use {_either('microbatches', nearest(config.microbatches, divisors(rows)))}."
+        )
+    tokens = rows * config.seq_len / (mesh.context * mesh.tensor)
+    fewest = next((n for n in divisors(rows) if tokens / n <= config.microbatch_tokens), rows)
+    precision = config.precision if config.precision != "auto" else "bf16" if platform == "gpu" else "fp32"
+    return replace(config, mesh=mesh, microbatches=config.microbatches or fewest, precision=precision)
+
+
+def _check_model(config: Config) -> None:
+    mesh, model, length = config.mesh, config.model, config.seq_len
+    if mesh.context > 1:
+        _require("context", mesh.context, {f"half of seq_len={length}": 1 if length % 2 else length // 2})
+    if not isinstance(model, ModelConfig):
+        return
+    if mesh.expert > 1 and not model.experts:
+        raise InputError(
+            f"mesh.expert={mesh.expert} needs a model with experts. Use mesh.expert=1, and mesh.fsdp."
+        )
+    _require("stage", mesh.stage, {f"model.layers={model.layers}": model.layers})
+    _require("expert", mesh.expert, {f"model.experts={model.experts}": model.experts})
+    # With a capacity factor, a device must hold whole groups of tokens.
+    pieces, unit = length, "positions"
+    if model.experts and model.capacity_factor:
+        group = math.gcd(length, EXPERT_GROUP)
+        pieces, unit = length // group, f"expert groups of {group} tokens"
+        _require("context", mesh.context, {f"a sequence's {pieces} {unit}": pieces})
+    split_by_tensor = {
+        f"the {model.key_heads} key and value heads": model.key_heads,
+        f"the MLP's width of {model.mlp_size}": model.mlp_size,
+        f"a device's {pieces // mesh.context} {unit} (see seq_len)": pieces // mesh.context,
+    }
+    _require("tensor", mesh.tensor, split_by_tensor)
+
+
+def _require(axis: str, size: int, wholes: dict[str, int]) -> None:
+    for name, whole in wholes.items():
+        if whole % size:
+            sizes = _either(f"mesh.{axis}", nearest(size, divisors(math.gcd(*wholes.values()))))
+            raise InputError(f"mesh.{axis}={size} does not divide {name}. Use {sizes}.")
+
+
+def _either(key: str, sizes: list[int]) -> str:
+    return " or ".join(f"{key}={size}" for size in sizes)

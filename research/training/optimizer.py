@@ -1,0 +1,71 @@
+"""AdamW and Muon."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+if TYPE_CHECKING:
+    import optax
+
+    from treadle.research.model.network import Weight
+
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """When `build` is called, `lr` is the scheduled rate, and the float fields are traced values."""
+
+    name: Literal["adamw", "muon"] = "adamw"
+    """Muon updates the hidden matrices, scaled to AdamW's size, and leaves the other weights to AdamW."""
+    lr: NonNegativeFloat = 1e-3
+    """The peak learning rate."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Decoupled and multiplied by the learning rate, as in PyTorch. Biases and norms are spared."""
+    beta1: Decay = 0.9
+    """Adam's first-moment decay, and Muon's momentum."""
+    beta2: Decay = 0.95
+    """Adam's second-moment decay."""
+    eps: PositiveFloat = 1e-8
+    """Added to the root of Adam's second moment."""
+    mup_width: PositiveInt | None = None
+    """muP: the model width at which `lr` was tuned. Other widths scale their matrices' updates to match."""
+
+    def build(self, weights: dict[str, Weight]) -> optax.GradientTransformation:
+        import optax
+
+        from treadle.research.training.muon import scale_by_muon
+
+        def by_muon(weight: Weight) -> bool:
+            inner = "layers" in weight.axes or "embed" not in weight.axes or {"heads", "mlp"} & {*weight.axes}
+            return self.name == "muon" and weight.matrix and "vocab" not in weight.axes and bool(inner)
+
+        labels = {name: "muon" if by_muon(weight) else "adam" for name, weight in weights.items()}
+        directions = {
+            "adam": optax.scale_by_adam(self.beta1, self.beta2, self.eps),
+            "muon": scale_by_muon(self.beta1, weights),
+        }
+        scales = {name: self._mup_scale(name, weights[name], label) for name, label in labels.items()}
+        return optax.chain(
+            optax.partition(directions, labels),
+            optax.stateless(lambda updates, _: {name: x * scales[name] for name, x in updates.items()}),
+            optax.add_decayed_weights(
+                self.weight_decay, {name: each.matrix for name, each in weights.items()}
+            ),
+            optax.scale(-self.lr),
+        )
+
+    def _mup_scale(self, name: str, weight: Weight, label: str) -> float:
+        """Keeps the spectral norm of a matrix's update the same at any width. Input tables need nothing."""
+        if (
+            not self.mup_width
+            or not weight.matrix
+            or "embed" not in weight.axes
+            or name in ("embed", "positions")
+        ):
+            return 1.0
+        ratio = self.mup_width / weight.shape[weight.axes.index("embed")]
+        return ratio**0.5 if label == "muon" else ratio
