@@ -1,0 +1,72 @@
+"""The `data` section of a config."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from treadle.errors import InputError
+
+
+@dataclass(frozen=True)
+class Source:
+    """One part of a mixture."""
+
+    path: str
+    """Raw text (a file, folder or glob), a prepared dataset, or token files."""
+    weight: float | dict[int, float] = 1.0
+    """Its share of the sequences, against the others' weights. `{0: 1, 500: 3}` is 3 after 500 steps."""
+
+    def weights(self) -> dict[int, float]:
+        """Each weight, by the number of steps after which it holds."""
+        if isinstance(self.weight, dict):
+            return dict(sorted((int(step), float(weight)) for step, weight in self.weight.items()))
+        return {0: float(self.weight)}
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """What to train and validate on."""
+
+    train: str | dict[str, Source] | None = None
+    """A path or a named mixture. None is the running Python's standard library."""
+    validation: str | dict[str, str] | None = None
+    """A path or named sets. None holds some out of the training data."""
+    holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.1
+    """The fraction held out when no validation data is given, up to 4M tokens a source. 0 is none."""
+    tokenizer: str = "byte"
+    """`byte`, a tokenizer.json, a folder or a Hugging Face name. A prepared dataset brings its own."""
+    text_field: str | None = None
+    """The field of each record to train on, or `PROMPT,COMPLETION`. None finds it where it is plain."""
+    skip_bad: bool = False
+    """Skip and count broken records of raw text, where the default is to stop."""
+    pack: bool = False
+    """Keep attention and positions inside each document."""
+    feed: Literal["auto", "dali", "numpy"] = "auto"
+    """What carries batches to the devices. `auto` is DALI wherever it is installed."""
+
+    def check(self) -> None:
+        if not isinstance(self.train, dict):
+            return
+        for name, source in self.train.items():
+            weights = source.weights()
+            if not all(step >= 0 and math.isfinite(w) and w >= 0 for step, w in weights.items()):
+                raise InputError(f"data.train.{name}.weight is {source.weight}. Use numbers of 0 or more.")
+            if 0 not in weights:
+                raise InputError(
+                    f"data.train.{name}.weight gives no weight for step 0. Add one; it may be 0."
+                )
+        for step, weights_now in self.phases().items():
+            if not any(weights_now):
+                raise InputError(
+                    f"No source in data.train has any weight from step {step}. Give one a weight."
+                )
+
+    def phases(self) -> dict[int, list[float]]:
+        """The weights of the sources, in the order of their names, from each step at which one changes."""
+        if not isinstance(self.train, dict):
+            return {0: [1.0]}
+        schedules = [self.train[name].weights() for name in sorted(self.train)]
+        steps = sorted({0}.union(*schedules))
+        return {step: [w[max(s for s in w if s <= step)] for w in schedules] for step in steps}

@@ -1,0 +1,192 @@
+"""From a config to batches: the one door through which training and evaluation get their data."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.data.config import DataConfig
+from treadle.data.paths import Opener, find
+from treadle.data.prepare.account import some
+from treadle.data.read.sources import Sources
+from treadle.data.sampling.batches import Batches, Evaluation, Training
+from treadle.data.sampling.holdout import split_records, split_text
+from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, fit_records, record_spans
+from treadle.data.store.dataset import Dataset
+from treadle.data.store.foreign import has_separators
+from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.errors import InputError
+from treadle.terminal import warn
+
+__all__ = ["Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
+Found = dict[str, Dataset | Sources]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """The data of a run. A lone source or validation set has the name ""."""
+
+    tokenizer: Tokenizer
+    train: Training
+    validation: dict[str, Batches]
+    """Those that are held out have the names of their sources."""
+    identity: dict[str, Any]
+    """Hashes of the content of `tokenizer`, `train` and `validation`, which hold wherever the files move."""
+
+    @property
+    def train_tokens(self) -> int:
+        return sum(rows.tokens for rows in self.train.sources.values())
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        """How many times `steps` batches go through each source."""
+        return self.train.epochs(steps)
+
+
+def open_corpus(
+    config: DataConfig, *, seq_len: int, batch_size: int, seed: int, tokenizer: Tokenizer | None = None
+) -> Corpus:
+    """Opens the data, and prepares raw text that is not in the cache. `tokenizer` overrules the config's."""
+    opener, train, validation = _find_all(config, tokenizer)
+    tokenizer = opener.tokenizer
+    holdout = config.holdout if config.validation is None else 0
+    sources: dict[str, Rows] = {}
+    held: dict[str, Rows] = {}
+    identity: dict[str, Any] = {"tokenizer": tokenizer.identity, "train": {}, "validation": {}}
+    for name, found in train.items():
+        _warn_of_splits(found)
+        dataset = opener.open(found)
+        if config.pack:
+            _check_separators(dataset)
+        sources[name], held_rows = _training_rows(dataset, holdout, seq_len, config.pack)
+        identity["train"][name] = dataset.identity
+        if held_rows:
+            held[name], identity["validation"][name] = held_rows, f"{holdout} of {dataset.identity}"
+    for name, found in validation.items():
+        dataset = opener.open(found)
+        if config.pack:
+            _check_separators(dataset)
+        if dataset.identity in identity["train"].values():
+            warn(f"{dataset.name} is both training and validation data, so its validation loss will flatter.")
+        held[name], identity["validation"][name] = (
+            _evaluation_rows(dataset, seq_len, seq_len),
+            dataset.identity,
+        )
+    shape = {"seq_len": seq_len, "batch_size": batch_size}
+    return Corpus(
+        tokenizer,
+        Training(sources, config.phases(), tokenizer, seed=seed, **shape),
+        {name: Evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
+        identity,
+    )
+
+
+def open_evaluation(
+    path: str | Path,
+    tokenizer: Tokenizer,
+    *,
+    seq_len: int,
+    batch_size: int,
+    stride: int | None = None,
+    text_field: str | None = None,
+    skip_bad: bool = False,
+) -> Batches:
+    """Batches, in order, in which each token of `path` after the first is a target with weight 1 once.
+
+    Rows start `stride` tokens apart (by default `seq_len`), so each target after the first row has at least
+    `seq_len - stride` tokens of context. Of fine-tuning records, only the completions have weight.
+    """
+    if stride is not None and not 1 <= stride <= seq_len:
+        raise InputError(f"The stride is {stride}. It must be from 1 to the sequence length, {seq_len}.")
+    dataset = Opener(tokenizer, text_field, skip_bad).open(find(path))
+    rows = _evaluation_rows(dataset, seq_len, stride or seq_len)
+    return Evaluation(rows, tokenizer, seq_len=seq_len, batch_size=batch_size, mixed=False)
+
+
+def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None) -> int:
+    """The bytes of raw text that `open_corpus` would have to prepare now."""
+    opener, train, validation = _find_all(config, tokenizer)
+    return sum(map(opener.unprepared_bytes, [*train.values(), *validation.values()]))
+
+
+def _find_all(config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Opener, Found, Found]:
+    """Every path is looked at before any is prepared, so that a mistyped one is told at once."""
+    config.check()
+    if isinstance(config.train, dict):
+        train = {name: find(config.train[name].path) for name in sorted(config.train)}
+    else:
+        train = {"": find(config.train)}
+    paths = {"": config.validation} if isinstance(config.validation, str) else config.validation or {}
+    validation = {name: find(path) for name, path in paths.items()}
+    if tokenizer is None:
+        own = [
+            found.tokenizer for found in (*train.values(), *validation.values()) if isinstance(found, Dataset)
+        ]
+        # A dataset's own copy serves for the name that it was prepared with, with no need of the network.
+        named = own and config.tokenizer in ("byte", own[0].name) and not Path(config.tokenizer).exists()
+        tokenizer = own[0] if named else load_tokenizer(config.tokenizer)
+    return Opener(tokenizer, config.text_field, config.skip_bad), train, validation
+
+
+def _training_rows(dataset: Dataset, holdout: float, seq_len: int, pack: bool) -> tuple[Rows, Rows | None]:
+    """The rows to train on, and those held out."""
+    mend = "or give validation data of its own (--val-data)" if holdout else "or check the path"
+    if dataset.mask is not None:
+        spans = record_spans(dataset)
+        if holdout and len(spans) < 2:
+            raise InputError(
+                f"{dataset.name} has one record, and validation needs another. Add more, {mend}."
+            )
+        spans, held_spans = split_records(spans, holdout) if holdout else (spans, spans[:0])
+        rows = Records(dataset, fit_records(dataset, spans, seq_len, dataset.name), seq_len, pack)
+        held_spans = fit_records(dataset, held_spans, seq_len, f"the held-out part of {dataset.name}")
+        return rows, Records(dataset, held_spans, seq_len, pack=False) if holdout else None
+    tokens, held = split_text(dataset, holdout) if holdout else (dataset.tokens, None)
+    if len(tokens) <= seq_len or (held is not None and len(held) < 2):
+        raise InputError(
+            f"{dataset.name} is too short: it has {len(tokens):,} tokens to train on, and seq_len={seq_len} "
+            f"needs {seq_len + 1:,}. Add text, lower seq_len, {mend}."
+        )
+    return Ring(tokens, dataset.tokenizer, seq_len), held and Sliding(
+        held, dataset.tokenizer, seq_len, seq_len
+    )
+
+
+def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int) -> Rows:
+    if dataset.mask is not None:
+        return Records(
+            dataset, fit_records(dataset, record_spans(dataset), seq_len, dataset.name), seq_len, False
+        )
+    if len(dataset.tokens) < 2:
+        raise InputError(f"{dataset.name} is too short: it has no token to predict. Add text.")
+    return Sliding(dataset.tokens, dataset.tokenizer, seq_len, stride)
+
+
+def _check_separators(dataset: Dataset) -> None:
+    """The step finds documents by the separator, so packing needs it at each one's end and nowhere else."""
+    tokenizer, manifest = dataset.tokenizer, dataset.manifest
+    separator = f"{tokenizer.decode([tokenizer.eos_id])} (id {tokenizer.eos_id})"
+    if not manifest and not has_separators(dataset):
+        raise InputError(
+            f"data.pack needs each document to end with {separator}, and those of {dataset.name} do not. "
+            "Check data.tokenizer, or set data.pack=false."
+        )
+    if manifest and manifest["separators"] > manifest["documents"] * (
+        1 + (tokenizer.bos_id == tokenizer.eos_id)
+    ):
+        raise InputError(
+            f"data.pack would cut the records of {dataset.name} apart, since {separator} occurs inside them, "
+            "as when it ends each turn of a chat. Set data.pack=false, which gives each record a row."
+        )
+
+
+def _warn_of_splits(found: Dataset | Sources) -> None:
+    """A folder that holds train.bin and val.bin is easily given whole."""
+    paths = [file.path for file in found.files] if isinstance(found, Sources) else []
+    words = [set(re.split(r"[^a-z]+", path.name.lower())) for path in paths]
+    held = [
+        str(path)
+        for path, own in zip(paths, words, strict=True)
+        if own & {"val", "valid", "validation", "test"}
+    ]
+    if held and any("train" in own for own in words):
+        warn(f"The training data includes {some(held)}. For validation, give it to --val-data instead.")

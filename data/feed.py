@@ -1,0 +1,231 @@
+"""Carries batches to the devices ahead of the step, through DALI or NumPy. Each gets only its slice."""
+
+import functools
+import importlib.util
+import itertools
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from treadle.data.sampling.batches import Batches, widen
+from treadle.data.sampling.rows import Block, blank
+from treadle.errors import InputError, TreadleError
+from treadle.terminal import say
+
+DEPTH = 2  # Batches that DALI keeps in flight, and again that wait ready for the step.
+Batch = dict[str, jax.Array]
+Slice = tuple[range, range]  # Rows and columns.
+
+
+class Feed:
+    """An iterator of global batches, which a thread makes ready while the step runs. Close it after use."""
+
+    def __init__(self, name: str, batches: Generator[Batch, None, None]) -> None:
+        self.name = name
+        self._ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
+        # A True for each batch that the thread may make, and a False to end it.
+        orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        for _ in range(DEPTH):
+            orders.put(True)
+        thread = threading.Thread(target=_produce, args=(batches, orders, self._ready), daemon=True)
+        thread.start()
+        self._orders = orders
+        # It also runs at exit, where a thread left inside DALI would crash the interpreter.
+        self._finish = weakref.finalize(self, _finish, orders, thread)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Batch:
+        if not self._finish.alive:
+            raise StopIteration
+        item = self._ready.get()
+        if isinstance(item, BaseException):
+            self.close()
+            raise item
+        self._orders.put(True)
+        return item
+
+    def close(self) -> None:
+        self._finish()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _produce(batches: Generator, orders: queue.SimpleQueue, ready: queue.SimpleQueue) -> None:
+    try:
+        while orders.get():
+            ready.put(next(batches))
+    except BaseException as error:  # The end and any failure reach the consumer in their turn.
+        ready.put(error)
+    finally:
+        batches.close()
+
+
+def _finish(orders: queue.SimpleQueue, thread: threading.Thread) -> None:
+    orders.put(False)
+    if thread is not threading.current_thread():
+        thread.join()
+
+
+def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding, start: int = 0) -> Feed:
+    """A feed of `batches` from index `start`. `kind` is `dali`, `numpy` or `auto`.
+
+    It yields the arrays of `Batches.host_batch`, as global arrays [batch_size, seq_len] with `sharding`.
+    """
+    if kind != "numpy" and (problem := _dali_problem()):
+        if kind == "dali":
+            raise InputError(
+                f"data.feed=dali, but {problem}. Install nvidia-dali-cuda120, or set data.feed=numpy."
+            )
+        say(f"The NumPy feed is in use, because {problem}. Its batches are the same.")
+        kind = "numpy"
+    if kind == "numpy":
+        return Feed("numpy", _through_numpy(batches, sharding, start))
+    stream = _through_dali(batches, sharding, start)
+    if any(device.platform == "gpu" for device in sharding.addressable_devices):
+        stream = checked(stream, batches, start)
+    return Feed("dali", stream)
+
+
+def _dali_problem() -> str | None:
+    try:
+        importlib.import_module("nvidia.dali.plugin.jax")
+    except ModuleNotFoundError:
+        return "DALI is not installed"
+    except (ImportError, OSError) as error:
+        return f"DALI does not load ({error})"
+    return None
+
+
+def _slices(batches: Batches, sharding: jax.sharding.NamedSharding) -> dict[Any, Slice]:
+    """The rows and columns that each of this process's devices holds."""
+    shape = (batches.batch_size, batches.seq_len)
+    indices = sharding.addressable_devices_indices_map(shape)
+    return {device: (range(shape[0])[at[0]], range(shape[1])[at[1]]) for device, at in indices.items() if at}
+
+
+def _indices(batches: Batches, start: int) -> Iterator[int]:
+    return itertools.count(start) if batches.count is None else iter(range(start, batches.count))
+
+
+def _columns(block: Block, columns: range) -> Block:
+    tokens, weights = block
+    first, stop = columns.start, columns.stop
+    return tokens[:, first : stop + 1], None if weights is None else weights[:, first:stop]
+
+
+def _assemble(
+    parts: dict[Any, dict[str, Any]], batches: Batches, sharding: jax.sharding.NamedSharding
+) -> Batch:
+    """Global arrays from each device's part. A part that is already on its device is not copied."""
+    shape = (batches.batch_size, batches.seq_len)
+    return {
+        name: jax.make_array_from_single_device_arrays(
+            shape, sharding, [_on(device, part[name]) for device, part in parts.items()]
+        )
+        for name in next(iter(parts.values()))
+    }
+
+
+def _on(device: Any, array: Any) -> jax.Array:
+    return array if array.device == device else jax.device_put(array, device)
+
+
+def _through_numpy(
+    batches: Batches, sharding: jax.sharding.NamedSharding, start: int
+) -> Generator[Batch, None, None]:
+    slices = _slices(batches, sharding)
+    for index in _indices(batches, start):
+        blocks = {rows: batches.read(index, rows) for rows in {rows for rows, _ in slices.values()}}
+        parts = {device: widen(_columns(blocks[rows], columns)) for device, (rows, columns) in slices.items()}
+        yield _assemble(parts, batches, sharding)
+
+
+def _through_dali(
+    batches: Batches, sharding: jax.sharding.NamedSharding, start: int
+) -> Generator[Batch, None, None]:
+    """One unsharded DALI iterator for each GPU, or for each distinct slice on CPUs.
+
+    The plugin's own `sharding=` needs CUDA, takes every device to hold different rows, and deals them by
+    device id rather than by place in the mesh.
+    """
+    slices = _slices(batches, sharding)
+    failures: dict[int, Exception] = {}
+
+    @functools.lru_cache(maxsize=(DEPTH + 2) * len(slices))  # Devices that hold the same rows share a read.
+    def read(index: int, rows: range) -> Block:
+        try:
+            return batches.read(index, rows)
+        except Exception as error:  # DALI reads ahead, and would raise it before the steps that are sound.
+            failures[index] = error
+            tokens, weights = blank(len(rows), batches.seq_len, batches.tokenizer)
+            return tokens, weights if batches.masked else None
+
+    def source(rows: range, columns: range) -> Iterator[list[np.ndarray]]:
+        for index in itertools.count(start):
+            block = _columns(read(index, rows), columns)
+            yield [np.ascontiguousarray(array) for array in block if array is not None]
+
+    keys = {d: (d.local_hardware_id if d.platform == "gpu" else None, *at) for d, at in slices.items()}
+    iterators = {
+        (gpu, rows, columns): _dali_iterator(
+            source(rows, columns), gpu, len(rows), len(columns), batches.masked
+        )
+        for gpu, rows, columns in set(keys.values())
+    }
+    for index in _indices(batches, start):
+        outputs = {key: next(iterator) for key, iterator in iterators.items()}
+        if index in failures:
+            raise failures[index]
+        yield _assemble({device: outputs[key] for device, key in keys.items()}, batches, sharding)
+
+
+def _dali_iterator(
+    source: Iterator, gpu: int | None, height: int, width: int, masked: bool
+) -> Iterator[Batch]:
+    from nvidia.dali import fn, types
+    from nvidia.dali.plugin.jax import data_iterator
+
+    def pipeline() -> tuple:
+        narrow = fn.external_source(source, num_outputs=1 + masked, batch=True)
+        tokens, *weights = (array if gpu is None else array.gpu() for array in narrow)
+        wide = fn.cast(tokens, dtype=types.INT32)
+        shifted = (fn.slice(wide, start=[i], shape=[width], axes=[0]) for i in (0, 1))
+        return *shifted, *weights
+
+    names = ["inputs", "targets", "weights"][: 2 + masked]
+    build: Callable = data_iterator(pipeline, output_map=names)
+    return build(batch_size=height, num_threads=1, device_id=gpu, prefetch_queue_depth=DEPTH)
+
+
+def checked(
+    stream: Generator[Batch, None, None], batches: Batches, start: int
+) -> Generator[Batch, None, None]:
+    """`stream`, after its first batches were held past the prefetch depth and found equal to NumPy's.
+
+    If DALI reused a buffer that JAX still holds, training would only get worse, with no error.
+    """
+    held = list(itertools.islice(stream, 3 * DEPTH))
+    for index, batch in enumerate(held, start):
+        for name, array in batch.items():
+            for shard in array.addressable_shards:
+                rows, columns = shard.index
+                expected = widen(batches.read(index, range(batches.batch_size)[rows]))[name][:, columns]
+                if not np.array_equal(shard.data, expected):
+                    raise TreadleError(
+                        f"DALI gave wrong {name} on {shard.device} for step {index + 1}. "
+                        "Set data.feed=numpy, which gives the right batches without it."
+                    )
+    while held:
+        yield held.pop(0)
+    yield from stream

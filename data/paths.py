@@ -1,0 +1,77 @@
+"""Opens whatever a user may give as a PATH: a prepared dataset, token files, or raw text."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from treadle.data.prepare.account import account, some, warn_of_losses
+from treadle.data.prepare.build import fingerprint, prepare
+from treadle.data.read.sources import Sources, find_sources, standard_library
+from treadle.data.store import foreign
+from treadle.data.store.dataset import MANIFEST, Dataset, is_dataset, open_prepared
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+from treadle.files import cache_folder
+from treadle.terminal import say, warn
+
+
+@dataclass(frozen=True)
+class Opener:
+    """Opens paths for one tokenizer and one way of reading records."""
+
+    tokenizer: Tokenizer
+    text_field: str | None = None
+    skip_bad: bool = False
+
+    def open(self, found: Dataset | Sources) -> Dataset:
+        """The dataset for what `find` found. Raw text is prepared, unless the cache has it."""
+        if isinstance(found, Dataset):
+            if found.tokenizer.identity != self.tokenizer.identity:
+                raise InputError(
+                    f"{found.name} was prepared with the tokenizer {found.tokenizer.name}, not with "
+                    f"{self.tokenizer.name}. Use that tokenizer, or prepare the text again with this one."
+                )
+            return found
+        if tokens := token_files(found):
+            if others := [str(file.path) for file in found.files if file.path.suffix not in foreign.SUFFIXES]:
+                warn(f"Left out, beside token files: {some(others)}.")
+            return foreign.open_foreign(found.name, tokens, self.tokenizer)
+        folder = self._cached(found)
+        fresh = not (folder / MANIFEST).exists()
+        manifest = prepare(found, folder, self.tokenizer, text_field=self.text_field, skip_bad=self.skip_bad)
+        if fresh:
+            say(f"Prepared {found.name}: {account(manifest)}")
+        warn_of_losses(manifest | {"left_out": manifest["left_out"] | found.left_out}, self.tokenizer)
+        return open_prepared(folder, found.name)
+
+    def unprepared_bytes(self, found: Dataset | Sources) -> int:
+        if isinstance(found, Dataset) or token_files(found) or (self._cached(found) / MANIFEST).exists():
+            return 0
+        return sum(file.size for file in found.files)
+
+    def _cached(self, sources: Sources) -> Path:
+        key = fingerprint(sources.files, self.tokenizer, self.text_field, self.skip_bad)
+        return cache_folder("datasets") / key[:24]
+
+
+def find(path: str | Path | None) -> Dataset | Sources:
+    """The prepared dataset at `path`, or else its files. None is Python's standard library."""
+    if path is None:
+        return standard_library()
+    folder = Path(path).expanduser()
+    folder = folder.parent if folder.name == MANIFEST and is_dataset(folder.parent) else folder
+    return open_prepared(folder) if str(path) and is_dataset(folder) else find_sources([path])
+
+
+def token_files(sources: Sources) -> list[Path]:
+    """The token files among `sources`, unless they are strays among raw text."""
+    tokens = [file.path for file in sources.files if file.path.suffix in foreign.SUFFIXES]
+    # What nanoGPT's and others' scripts leave beside their output.
+    beside = re.compile(r"(?i)input\.txt|readme.*|license.*|.*\.(py|pkl|sh|log|ya?ml)|meta.*\.json")
+    rest = [
+        f
+        for f in sources.files
+        if f.path.suffix not in foreign.SUFFIXES and not beside.fullmatch(f.path.name)
+    ]
+    code = sum(file.path.suffix == ".py" for file in sources.files)
+    return tokens if not rest and code <= len(tokens) else []

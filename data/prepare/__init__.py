@@ -1,0 +1,1 @@
+"""Records to token shards, on every core of every host."""

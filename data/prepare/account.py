@@ -1,0 +1,47 @@
+"""Tells a person what became of every document and file."""
+
+from collections import Counter
+from typing import Any
+
+from treadle.data.tokenizer import Tokenizer
+from treadle.terminal import warn
+
+
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def account(manifest: dict[str, Any]) -> str:
+    """A line that says what was read, and what came of it."""
+    kinds = Counter((source["format"], *source["fields"]) for source in manifest["sources"])
+    read = ", ".join(
+        plural(count, f"{kind} file") + (f" ({' and '.join(map(repr, fields))})" if fields else "")
+        for (kind, *fields), count in kinds.items()
+    )
+    loss = f", {manifest['loss_tokens']:,} of them under the loss" if manifest["masked"] else ""
+    return (
+        f"{plural(manifest['documents'], 'document')} kept, {manifest['empty']:,} empty, "
+        f"{manifest['skipped']:,} skipped, from {read}: {plural(manifest['tokens'], 'token')}{loss}."
+    )
+
+
+def warn_of_losses(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
+    """Warns of all that is in the sources and not in the tokens, or in the tokens and perhaps not meant."""
+    for reason, paths in manifest["left_out"].items():
+        warn(f"Left out as {reason}: {some(paths)}.")
+    if manifest["skipped"]:
+        examples = "".join(f"\n  {example}" for example in manifest["skipped_examples"])
+        warn(f"Skipped {plural(manifest['skipped'], 'broken record')}. The first:{examples}")
+    if manifest["damaged_files"]:
+        warn(f"In {plural(manifest['damaged_files'], 'place')}, damage hides records, uncounted.")
+    if manifest["unknown"]:
+        warn(f"The tokenizer dropped or replaced {plural(manifest['unknown'], 'character')} that it lacks.")
+    if manifest["chats"] and tokenizer.chat_template is None:
+        warn("The tokenizer has no chat template, so messages are written as role, colon, newline, content.")
+    plain = [source["path"] for source in manifest["sources"] if source["format"] == "text"]
+    if 0 < len(plain) < len(manifest["sources"]):
+        warn(f"Read as plain text, beside files of records: {some(plain)}. A glob can leave them out.")
+
+
+def some(paths: list[str]) -> str:
+    return ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else "")

@@ -1,0 +1,121 @@
+"""Shares the shards among this process's workers, and among processes through the file system.
+
+A shard is done when its receipt is there. A lock on it only saves work: two processes that make the same
+shard write the same bytes, so a file system without locks gives the same dataset.
+"""
+
+import fcntl
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from rich import progress
+from rich.text import Text
+
+from treadle.data.prepare.shard import Job, Task, make_shard
+from treadle.data.prepare.worker import Worker
+from treadle.data.store.dataset import UNFINISHED
+from treadle.files import read_json, write_json
+from treadle.terminal import console, say
+
+_QUIET_BELOW = 2**24  # Bytes that are over before a progress bar could be read.
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def read_receipt(job: Job, task: Task) -> dict[str, Any] | None:
+    path = job.out / UNFINISHED / f"{task.name}.json"
+    receipt = read_json(path) if path.exists() else {}
+    return receipt if receipt.get("key") == task.key else None
+
+
+def make_shards(job: Job, tasks: list[Task], *, workers: int, rank: int, ranks: int) -> None:
+    """Returns when every shard is done, by this process or another. With no `workers`, it works alone."""
+    # Each rank starts on a share of its own, and then helps the others from the far end of theirs.
+    first, stop = len(tasks) * rank // ranks, len(tasks) * (rank + 1) // ranks
+    order = tasks[first:stop] + (tasks[stop:] + tasks[:first])[::-1]
+    pending = deque(task for task in order if not read_receipt(job, task))
+    total, left = (sum(piece.size for task in some for piece in task.pieces) for some in (tasks, pending))
+    if 0 < len(pending) < len(tasks) and not rank:
+        say(f"Going on: {len(tasks) - len(pending):,} of {len(tasks):,} shards are done already.")
+    stopped = threading.Event()
+
+    def work(make: Callable[[Task, Callable[[int], None]], dict[str, Any]]) -> None:
+        busy: set[str] = set()
+        while not stopped.is_set():
+            try:
+                task = pending.popleft()
+            except IndexError:
+                return
+            with _lock(job, task) as locked:
+                if read_receipt(job, task):
+                    advance(sum(piece.size for piece in task.pieces))
+                elif locked:
+                    write_json(job.out / UNFINISHED / f"{task.name}.json", make(task, advance))
+                else:  # Come back to it, in case the process that has it dies.
+                    pending.append(task)
+                    if task.name in busy:
+                        busy.clear()
+                        stopped.wait(0.2)
+                    busy.add(task.name)
+
+    with (
+        _progress(total, total - left, shown=not rank and left > _QUIET_BELOW) as advance,
+        ExitStack() as stack,
+    ):
+        count = min(workers, len(pending))
+        if not count:
+            return work(partial(make_shard, job))
+        # With fewer shards than cores, as from one compressed file, the tokenizer's threads use the rest.
+        team = [Worker(job, threads=workers // count) for _ in range(count)]
+        for worker in team:
+            stack.callback(worker.close)
+        pool = stack.enter_context(ThreadPoolExecutor(count))
+        try:
+            for finished in as_completed([pool.submit(work, worker.make_shard) for worker in team]):
+                finished.result()
+        finally:
+            stopped.set()
+            for worker in team:
+                worker.stop()
+    return None
+
+
+@contextmanager
+def _lock(job: Job, task: Task) -> Iterator[bool]:
+    """Whether we may make the shard. The system lets go of the lock when its process dies."""
+    with (job.out / UNFINISHED / f"{task.name}.lock").open("ab") as file:
+        free = True
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            free = False
+        except OSError:
+            pass  # This file system has no locks.
+        yield free
+
+
+@contextmanager
+def _progress(total: int, done: int, *, shown: bool) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal. In a log, a line for each tenth."""
+    amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()]
+    live = shown and (console.is_terminal or console.is_jupyter)
+    columns = ["Preparing", progress.BarColumn(), *amounts, "left"]
+    bar = progress.Progress(*columns, console=console, transient=True, disable=not live)
+    row, tenths = bar.add_task("", total=total, completed=done), {10}
+
+    def advance(size: int) -> None:
+        bar.advance(row, size)
+        if shown and not live and (tenth := int(bar.tasks[0].percentage) // 10) not in tenths and tenth:
+            tenths.add(tenth)
+            say(f"Preparing: {Text(', ').join(column.render(bar.tasks[0]) for column in amounts)} left")
+
+    with bar if live else ExitStack():
+        yield advance

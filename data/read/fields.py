@@ -1,0 +1,96 @@
+"""Which fields of a record are trained on, and the document that they make."""
+
+import re
+from typing import Any, NamedTuple
+
+from treadle.errors import InputError
+
+Fields = tuple[str, ...]
+"""One name, of text or chat messages, or two, of a prompt and its completion. A bare string has none."""
+
+
+class Completion(NamedTuple):
+    prompt: str
+    completion: str
+
+
+class Chat(NamedTuple):
+    messages: list[dict[str, Any]]
+    first_reply: int = 0
+    """Replies before this message are part of the prompt."""
+    tools: Any = None
+
+
+def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: bool = True) -> Fields:
+    """The fields to read from a file that starts with `records`. Without `typed`, numbers are strings too."""
+    objects = [record for record in records if isinstance(record, dict)]
+    if not objects:
+        return tuple(wanted.split(",")) if wanted else ()
+    names = list(dict.fromkeys(name for record in objects for name in record))
+    by_lower_case = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
+    choices = (
+        [[wanted], wanted.split(",", 1)] if wanted else [["text"], ["messages"], ["prompt", "completion"]]
+    )
+    for choice in choices:
+        found = [by_lower_case.get(name) or by_lower_case.get(name.strip().lower()) for name in choice]
+        if all(found):
+            return tuple(filter(None, found))
+    strings = [name for name in names if any(_is_text(record.get(name), typed) for record in objects)]
+    if len(strings) == 1 and not wanted:
+        if not typed and not re.fullmatch(r"[\w.-]+( [\w.-]+)?", strings[0]):
+            raise InputError(
+                f"{where} starts with {strings[0][:60]!r}, not a header. Make `text` its first row."
+            )
+        return (strings[0],)
+    listed = ", ".join(name[:40] for name in names[:30]) or "none"
+    problem = f"has no field {wanted!r}" if wanted else "has no plain text field"
+    raise InputError(
+        f"{where} {problem}. Its fields are: {listed}. Name one with --text-field (data.text_field in "
+        "a config), or two as PROMPT,COMPLETION."
+    )
+
+
+def _is_text(value: Any, typed: bool) -> bool:
+    return isinstance(value, str) and (
+        typed or not re.fullmatch(r"(?i)[-+\d.,:/\se%]*|true|false|nan", value)
+    )
+
+
+def document(record: Any, fields: Fields) -> str | Completion | Chat:
+    """What `record` holds in `fields`. A null is empty text. Raises ValueError with a reason for a person."""
+    if isinstance(record, str) and not fields:
+        return _text(record, "the record")
+    if not isinstance(record, dict) or not fields:
+        raise ValueError(f"the record is not {'an object' if fields else 'a string or an object with text'}")
+    try:
+        value, last = record[fields[0]], record[fields[-1]]
+    except KeyError as error:
+        raise ValueError(f"the record has no field {error}") from None
+    if isinstance(value, list) and len(fields) == 1:
+        return Chat(_messages(value, fields[0]), tools=record.get("tools"))
+    if isinstance(value, list):
+        return Chat(_messages(value, fields[0]) + _messages(last, fields[1]), len(value), record.get("tools"))
+    if len(fields) == 1:
+        return _text(value, fields[0])
+    return Completion(_text(value, fields[0]), _text(last, fields[1]))
+
+
+def _text(value: Any, name: str) -> str:
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        raise ValueError(f"{name!r} is {type(value).__name__}, not text")
+    if not value.isascii():
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise ValueError(f"{name!r} holds half of a surrogate pair, which is not a character") from None
+    return value
+
+
+def _messages(value: Any, name: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(one, dict) and one.get("role") for one in value):
+        raise ValueError(f"{name!r} is neither text nor a list of messages, each with a role and a content")
+    # Parquet gives every message the keys of all, with nulls, and templates test for a key's presence.
+    present = [{key: item for key, item in one.items() if item is not None} for one in value]
+    return [one | {"content": _text(one.get("content"), "content")} for one in present]

@@ -1,0 +1,134 @@
+"""A file as blocks of UTF-8, whatever its compression and encoding, and the faults found in it."""
+
+import bz2
+import codecs
+import gzip
+import lzma
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from treadle.errors import InputError
+
+BLOCK = 2**20
+RECORD_LIMIT = 64 * 2**20
+"""Bytes in one record. Plain text has no records, and no limit."""
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+}
+
+
+class Piece(NamedTuple):
+    """A stretch of a file that one worker reads: bytes, or Parquet row groups. No `stop` means to the end."""
+
+    path: Path
+    size: int
+    """Its share of the bytes on disk."""
+    start: int = 0
+    stop: int | None = None
+
+
+@dataclass
+class Fault(Exception):
+    """Something wrong at a line, which is counted from the start of the piece."""
+
+    line: int
+    reason: str
+
+    def describe(self, piece: Piece, unit: str = "line") -> str:
+        line = self.line
+        if piece.start and unit == "line":
+            line += sum(block.count(b"\n") for block in Blocks(Piece(piece.path, 0, 0, piece.start)))
+        return f"{piece.path}, {unit} {line}: {self.reason}"
+
+
+class Damaged(Exception):
+    """The rest of a file cannot be read."""
+
+
+class Blocks:
+    """Iterates over a piece as blocks of UTF-8, without a byte-order mark. They may end mid-character."""
+
+    def __init__(self, piece: Piece, size: int = BLOCK) -> None:
+        self.piece, self._size = piece, size
+        self.done = 0
+        """Bytes on disk that have been read."""
+        self.splittable = False
+        """Whether the blocks are the bytes on disk, so that a piece can start anywhere. Set by the first."""
+        self.skipped = 0
+        """The length of the byte-order mark."""
+
+    def __iter__(self) -> Iterator[bytes]:
+        try:
+            with self.piece.path.open("rb") as file:
+                yield from self._decode(file)
+        except (EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError, UnicodeError, OSError) as error:
+            if isinstance(error, OSError) and error.errno:
+                raise InputError(
+                    f"Cannot read {self.piece.path}: {error.strerror}. Check the file."
+                ) from None
+            raise Damaged(f"the file is truncated or damaged, and the rest is lost ({error})") from None
+
+    def _decode(self, file: Any) -> Iterator[bytes]:
+        _, _, start, stop = self.piece
+        stream = file if start else _decompress(file)
+        head = b"" if start else stream.peek(4096)[:4096]
+        mark, encoding = _encoding(head)
+        self.splittable, self.skipped = stream is file and encoding == "utf-8", len(mark)
+        file.seek(start + len(mark)) if stream is file else stream.read(len(mark))
+        # Lone surrogates pass into the UTF-8, where a reader refuses them and knows the line.
+        decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("surrogatepass")
+        while block := stream.read1(self._size if stop is None else min(self._size, stop - file.tell())):
+            self.done = file.tell() - start
+            yield decoder.decode(block).encode(errors="surrogatepass") if decoder else block
+        if decoder:
+            decoder.decode(b"", final=True)
+
+
+def _zstd() -> Any:
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+    return zstd
+
+
+def _decompress(file: Any) -> Any:
+    """Goes by the content, since downloads are often unpacked and keep their name."""
+    head = file.peek(10)
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.open(file)
+    if head.startswith(b"\xfd7zXZ\0"):
+        return lzma.open(file)
+    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head):
+        return bz2.open(file)
+    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
+        return _zstd().open(file, options={_zstd().DecompressionParameter.window_log_max: 31})
+    return file
+
+
+def _encoding(head: bytes) -> tuple[bytes, str]:
+    """The byte-order mark and the encoding. UTF-16 with no mark is known by the zeros beside its ASCII."""
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return mark, encoding
+    if b"\0" in head:
+        for encoding in ("utf-16-le", "utf-16-be"):
+            text = head.decode(encoding, errors="ignore")
+            if not re.search(r"[\x00-\x08\x0e-\x1a]", text) and 2 * len(re.findall("[ -~]", text)) > len(
+                text
+            ):
+                return b"", encoding
+    return b"", "utf-8"
+
+
+def undecodable(error: UnicodeDecodeError) -> str:
+    return f"byte 0x{error.object[error.start]:02x} is not UTF-8 (iconv converts other encodings)"

@@ -1,0 +1,153 @@
+"""Files of records: JSON Lines, JSON arrays, CSV and TSV.
+
+Each format has a function that finds where the next record ends, and one that parses it. So a broken
+record does not hide those after it, and a file can be divided among workers without parsing it.
+"""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import orjson
+
+from treadle.data.read.raw import RECORD_LIMIT, Damaged, Fault, undecodable
+
+Find = Callable[[bytes, int, bool], int | None]
+"""From data, a record's start and whether the data is all there is: the next one's start, if in sight."""
+_TOO_LONG = f"the record is over the limit of {RECORD_LIMIT >> 20} MiB, or a quote or bracket is not closed"
+
+
+def split(
+    blocks: Iterable[bytes], find: Find, *, by_lines: bool = False
+) -> Iterator[tuple[int, bytes] | Fault]:
+    """Each record's line and bytes. With `by_lines`, reading goes on after a record that is too long."""
+    data, line, final, blocks = b"", 1, False, iter(blocks)
+    while not final:
+        # At least doubling the data keeps the work linear when one record spans many blocks.
+        more, wanted, damage = [data], min(max(1, len(data)), RECORD_LIMIT + 1 - len(data)), None
+        try:
+            while wanted > 0:
+                more.append(next(blocks))
+                wanted -= len(more[-1])
+        except StopIteration:
+            final = True
+        except Damaged as error:
+            damage = str(error)
+        data, start = b"".join(more), 0
+        del more
+        while start < len(data) and (stop := find(data, start, final)):
+            yield (line, data[start:stop]) if stop - start <= RECORD_LIMIT else Fault(line, _TOO_LONG)
+            line += 1 if by_lines else data.count(b"\n", start, stop)
+            start = stop
+        data = data[start:]
+        if damage or (len(data) > RECORD_LIMIT and not by_lines):
+            yield Fault(line, damage or f"{_TOO_LONG}, and the rest is lost")
+            return
+        if len(data) > RECORD_LIMIT:
+            yield Fault(line, _TOO_LONG)
+            try:
+                data = next((block.partition(b"\n")[2] for block in blocks if b"\n" in block), b"")
+            except Damaged as error:
+                yield Fault(line, str(error))
+                return
+            line += 1
+
+
+def find_line(data: bytes, start: int, final: bool) -> int | None:
+    return data.find(b"\n", start) + 1 or (len(data) if final else None)
+
+
+_STRING = rb'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+'
+_TO_BRACKET = re.compile(rb'(?:[^"\[\]{}]++|' + _STRING + rb'["\n])*+([\[\]{}])')
+_BETWEEN = re.compile(rb"[\s,\[\]]*+")
+_SCALAR = re.compile(_STRING + rb'["\n]|[^,\]\n"]++(?=[,\]\n"])')
+
+
+def find_value(data: bytes, start: int, final: bool) -> int | None:
+    """The end of a value in a JSON array, or of a run of the commas, brackets and space between values."""
+    if (stop := _BETWEEN.match(data, start).end()) > start:  # type: ignore[union-attr]
+        return stop if stop < len(data) or final else None
+    depth = 0
+    if data[start] == ord("{"):
+        while match := _TO_BRACKET.match(data, stop):
+            depth, stop = depth + (1 if match[1] in b"[{" else -1), match.end()
+            if not depth:
+                return stop
+    elif match := _SCALAR.match(data, start):
+        return match.end()
+    return len(data) if final else None
+
+
+def is_between_values(raw: bytes) -> bool:
+    return bool(_BETWEEN.fullmatch(raw))
+
+
+def parse_json(raw: bytes) -> Any:
+    """Raises ValueError with a reason for a person."""
+    try:
+        return orjson.loads(raw)
+    except orjson.JSONDecodeError:
+        pass
+    try:  # Python writes NaN, and `cat` leaves byte-order marks inside a file. orjson takes neither.
+        return json.loads(raw.removeprefix(codecs.BOM_UTF8).decode())
+    except UnicodeDecodeError as error:
+        raise ValueError(undecodable(error)) from None
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        ) from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+
+
+class Table:
+    """CSV or TSV with a header row, quoted as in RFC 4180."""
+
+    def __init__(self, head: bytes, tabs: bool) -> None:
+        """`head` is the start of the file, from which the delimiter and the names of the columns are taken."""
+        hint = re.match(rb"sep=([^\r\n])\r?\n", head)  # Excel's.
+        first_line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", head.lstrip(b"\r\n"))[0])
+        usual = [b"\t", b",", b";", b"|"] if tabs else [b",", b";", b"\t", b"|"]
+        self._delimiter = hint[1] if hint else max(usual, key=first_line.count)
+        delimiter = re.escape(self._delimiter)
+        quoted = rb'"[^"]*+(?:""[^"]*+)*+'
+        # Many TSV files are not quoted at all, so a field that only starts with a quote is plain text.
+        bare_start = rb"(?!" + quoted + rb"\Z)" if self._delimiter == b"\t" else rb' *+(?!")'
+        bare = rb"(%b[^%b\r\n]*+)" % (bare_start, delimiter)
+        self._field = re.compile(rb' *+(%b)"(?=[%b\r\n]|\Z)|%b' % (quoted, delimiter, bare))
+        self._unclosed = re.compile(rb" *+" + quoted + rb"\Z")
+        self.names: list[str] = []
+        self.header_end = hint.end() if hint else 0
+        while not any(self.names) and self.header_end < len(head):
+            start, self.header_end = self.header_end, self.find(head, self.header_end, True) or len(head)
+            self.names = [name.strip() for name in self._fields(head[start : self.header_end])]
+
+    def find(self, data: bytes, start: int, final: bool) -> int | None:
+        while match := self._field.match(data, start):
+            start = match.end() + 1
+            if (after := data[start - 1 : start]) != self._delimiter:
+                stop = start + (after == b"\r" and data[start : start + 1] == b"\n")
+                return stop if stop < len(data) else len(data) if final else None
+        return find_line(data, start, final) if final or not self._unclosed.match(data, start) else None
+
+    def parse(self, raw: bytes) -> dict[str, str]:
+        """Raises ValueError with a reason for a person."""
+        fields = self._fields(raw)
+        if len(fields) < len(self.names) or any(fields[len(self.names) :]):
+            raise ValueError(f"the row has {len(fields)} fields and the header has {len(self.names)}")
+        return dict(zip(self.names, fields, strict=False))
+
+    def _fields(self, raw: bytes) -> list[str]:
+        fields, start = [], 0
+        while match := self._field.match(raw, start):
+            field = match[1][1:].replace(b'""', b'"').replace(b"\r\n", b"\n") if match[1] else match[2]
+            try:
+                fields.append(field.decode())
+            except UnicodeDecodeError as error:
+                raise ValueError(undecodable(error)) from None
+            start = match.end() + 1
+            if raw[start - 1 : start] != self._delimiter:
+                return fields
+        raise ValueError("a quoted field is not closed, or text follows its closing quote")

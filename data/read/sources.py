@@ -1,0 +1,98 @@
+"""From the paths that a user gives to the files that are read, and those that are not."""
+
+import glob
+import os
+import re
+import sysconfig
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from treadle.data.store.dataset import is_dataset
+from treadle.errors import InputError
+
+
+class File(NamedTuple):
+    path: Path
+    size: int
+    stamp: tuple[int, int]
+    """When it was last written and changed. The second moves even when a copy keeps the first."""
+    named: bool
+    """Whether the user named this very file, rather than a folder or glob."""
+
+
+@dataclass
+class Sources:
+    name: str
+    """What messages call them."""
+    files: list[File] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=dict)
+    """Paths that are not read, by the reason."""
+
+    def leave_out(self, path: Path, reason: str) -> None:
+        self.left_out.setdefault(reason, []).append(str(path))
+
+
+def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> Sources:
+    """The files of each path in turn, those of a folder or glob sorted by name. `ignore` is a folder."""
+    sources = Sources(", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else ""))
+    seen = {ignore.resolve()} if ignore else set()
+    for given in paths:
+        path = Path(given).expanduser()
+        try:
+            if not str(given):
+                matches = []
+            elif path.exists():
+                matches = [path]
+            elif Path(f"{path}.idx").exists():  # Megatron names a pair of files by their prefix.
+                matches = [Path(f"{path}.bin")]
+            else:
+                matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
+            if not matches:
+                mend = "Download it first." if re.match(r"\w+:", str(given)) else "Check the path."
+                raise InputError(f"There is no file or folder at {str(given)!r}. {mend}")
+            for match in matches:
+                sources.files += _visit(match, sources, seen, named=match == path)
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
+    if not sources.files:
+        reasons = "".join(f" Left out as {why}: {len(found)}." for why, found in sources.left_out.items())
+        raise InputError(f"{sources.name} holds no files to read.{reasons} Check the path.")
+    return sources
+
+
+def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterator[File]:
+    if not path.is_dir() and not path.is_file():
+        if named:
+            raise InputError(f"{path} is not a regular file, so it cannot be read twice. Save it to a file.")
+        return sources.leave_out(path, "broken links or not regular files")
+    # A file counts once, however many globs match it. Links to one file count apart: a hub's cache has them.
+    real = path.resolve() if path.is_dir() else path.absolute()
+    if real in seen:
+        return None
+    seen.add(real)
+    if path.is_file():
+        status = path.stat()
+        yield File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)
+    elif is_dataset(path):
+        sources.leave_out(path, "prepared datasets")
+    else:
+        for child in sorted(path.iterdir()):
+            if child.name.startswith("."):
+                sources.leave_out(child, "dot files")
+            else:
+                yield from _visit(child, sources, seen, named=False)
+    return None
+
+
+def standard_library() -> Sources:
+    """The running Python's own modules, without tests, generated tables or installed packages."""
+    unwanted = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
+    paths = []
+    for folder, children, names in os.walk(sysconfig.get_path("stdlib")):
+        children[:] = [child for child in children if child.isidentifier() and child not in unwanted]
+        paths += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfigdata")]
+    if not paths:
+        raise InputError("This Python has no source files of its standard library to train on. Give --data.")
+    return Sources("Python's standard library", find_sources(sorted(filter(Path.is_file, paths))).files)

@@ -1,0 +1,116 @@
+"""Global batches by index. Any process can read any rows of any batch, with no state to save."""
+
+import functools
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from treadle.data.sampling.order import Mixture, epoch_keys, permute
+from treadle.data.sampling.rows import Block, Rows, blank
+from treadle.data.tokenizer import Tokenizer
+
+
+class Batches(ABC):
+    """A sequence of global batches of `batch_size` rows of `seq_len` inputs and targets."""
+
+    tokenizer: Tokenizer
+    batch_size: int
+    seq_len: int
+    masked: bool
+    """Whether batches have weights."""
+    count: int | None
+    """Batches in one pass. Training has no end, and None."""
+
+    @abstractmethod
+    def read(self, index: int, rows: range) -> Block:
+        """These rows of batch `index`, narrow and not yet shifted."""
+
+    def host_batch(self, index: int) -> dict[str, np.ndarray]:
+        """The whole of batch `index`, of which 0 is the first update's. See `widen` for the arrays."""
+        return widen(self.read(index, range(self.batch_size)))
+
+
+def widen(block: Block) -> dict[str, np.ndarray]:
+    """`inputs` and `targets` as int32[n, seq_len], and with a mask, `weights` as uint8 of 0 or 1."""
+    tokens, weights = block
+    batch = {"inputs": tokens[:, :-1].astype(np.int32), "targets": tokens[:, 1:].astype(np.int32)}
+    return batch if weights is None else batch | {"weights": weights}
+
+
+class Training(Batches):
+    """Rows drawn from a mixture. Each source goes through its own epochs, each in a new order."""
+
+    def __init__(
+        self,
+        sources: dict[str, Rows],
+        phases: dict[int, list[float]],
+        tokenizer: Tokenizer,
+        *,
+        seq_len: int,
+        batch_size: int,
+        seed: int,
+    ) -> None:
+        """`phases` gives the weights of `sources`, in their order, from each step on."""
+        self.sources, self.tokenizer, self.seq_len, self.batch_size = sources, tokenizer, seq_len, batch_size
+        self.masked, self.count = any(rows.masked for rows in sources.values()), None
+        self._seed = seed
+        self._mixture = Mixture({step * batch_size: weights for step, weights in phases.items()})
+        # NumPy's cost is nearly all per call at the size of one batch, so many are worked out at once.
+        self._group = max(1, 8192 // batch_size)
+        self._plan_group = functools.lru_cache(maxsize=2)(self._plan_group)  # type: ignore[method-assign]
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        """How many times `steps` batches go through each source."""
+        drawn = self._mixture.counts(steps * self.batch_size)
+        return {name: n / rows.count for n, (name, rows) in zip(drawn, self.sources.items(), strict=True)}
+
+    def plan(self, index: int) -> np.ndarray:
+        """int64[3, batch_size]: each row's source (by its order), epoch, and place in the source."""
+        group, within = divmod(index, self._group)
+        return self._plan_group(group)[:, within * self.batch_size : (within + 1) * self.batch_size]
+
+    def read(self, index: int, rows: range) -> Block:
+        chosen, _, places = self.plan(index)[:, rows.start : rows.stop]
+        sources = list(self.sources.values())
+        if len(sources) == 1:
+            return sources[0].read(places.tolist())
+        tokens, weights = blank(len(rows), self.seq_len, self.tokenizer)
+        for source in np.unique(chosen):
+            here = chosen == source
+            tokens[here], own_weights = sources[source].read(places[here].tolist())
+            weights[here] = 1 if own_weights is None else own_weights
+        return tokens, weights if self.masked else None
+
+    def _plan_group(self, group: int) -> np.ndarray:
+        size = self._group * self.batch_size
+        chosen, draws = self._mixture.deal(np.arange(group * size, (group + 1) * size))
+        epochs, places = np.zeros_like(draws), np.zeros_like(draws)
+        for source, (name, rows) in enumerate(self.sources.items()):
+            here = chosen == source
+            epochs[here], turns = np.divmod(draws[here], rows.count)
+            keys = epoch_keys(self._seed, name, epochs[here])
+            places[here] = rows.locate(permute(turns, rows.count, keys), keys)
+        return np.stack([chosen, epochs, places])
+
+
+class Evaluation(Batches):
+    """Each row once. Rows of weight 0 fill the last batch."""
+
+    def __init__(
+        self, rows: Rows, tokenizer: Tokenizer, *, seq_len: int, batch_size: int, mixed: bool
+    ) -> None:
+        """`mixed` gives the rows in a fixed shuffled order, so that the first batches are a fair sample."""
+        self.rows, self.tokenizer, self.seq_len, self.batch_size = rows, tokenizer, seq_len, batch_size
+        self.masked, self.count = True, -(-rows.count // batch_size)
+        self._mixed, self._key = mixed, epoch_keys(0, "validation", np.zeros(1))
+
+    def read(self, index: int, rows: range) -> Block:
+        chosen = index * self.batch_size + np.arange(rows.start, rows.stop)
+        chosen = chosen[chosen < self.rows.count]
+        if self._mixed:
+            chosen = permute(chosen, self.rows.count, self._key)
+        tokens, weights = blank(len(rows), self.seq_len, self.tokenizer)
+        tokens[: len(chosen)], weights[: len(chosen)] = self.rows.read(
+            self.rows.locate(chosen, self._key).tolist()
+        )
+        return tokens, weights

@@ -1,0 +1,89 @@
+"""The sample order and the mixture, as functions of position. Changing either changes every experiment."""
+
+import hashlib
+import math
+from fractions import Fraction
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: each bit of a uint64 flips half of the result's."""
+    x = (x ^ (x >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> 27)) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> 31)
+
+
+def epoch_keys(seed: int, name: str, epochs: np.ndarray) -> np.ndarray:
+    """uint64[n]: an unrelated key for each seed, source and epoch."""
+    base = int.from_bytes(hashlib.sha256(f"{seed}/{name}".encode()).digest()[:8], "little")
+    return _mix(np.uint64(base) + epochs.astype(np.uint64) * _GOLDEN)
+
+
+def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
+    """int64[n]: where the permutation of range(size) that each key picks sends each place.
+
+    It is a Feistel network on the two digits of a place in base ceil(sqrt(size)). A result past
+    `size` goes through again until it is inside, which keeps the map one to one.
+    """
+    base = np.uint64(max(4, math.isqrt(size - 1) + 1))
+    results, keys = places.astype(np.uint64), np.broadcast_to(keys, places.shape)
+    pending = np.arange(len(places))
+    while len(pending):
+        high, low = np.divmod(results[pending], base)
+        key = keys[pending]
+        for _ in range(8):
+            key = key + _GOLDEN
+            high, low = low, (high + _mix(key ^ low) % base) % base
+        results[pending] = high * base + low
+        pending = pending[results[pending] >= size]
+    return results.astype(np.int64)
+
+
+class Mixture:
+    """Deals positions to sources, so that over any stretch each gets its share to within a few.
+
+    The first source takes a position whenever its running quota passes a whole number. The second
+    does the same among the positions left over, and so on.
+    """
+
+    def __init__(self, phases: dict[int, list[float]]) -> None:
+        """`phases` gives the sources' weights from each position on, and starts at 0."""
+        self._starts = sorted(phases)
+        self._shares = [_shares(phases[start]) for start in self._starts]
+
+    def counts(self, position: int) -> list[int]:
+        """How many of the positions before `position` each source took."""
+        counts = [0] * len(self._shares[0])
+        for start, stop, shares in zip(
+            self._starts, [*self._starts[1:], position], self._shares, strict=True
+        ):
+            left = max(0, min(stop, position) - start)
+            for source, share in enumerate(shares):
+                taken = math.floor(left * share)
+                counts[source] += taken
+                left -= taken
+        return counts
+
+    def deal(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each position (below 2**39), its source and how many that source took before it."""
+        sources, draws = np.zeros_like(positions), np.zeros_like(positions)
+        phases = np.searchsorted(self._starts, positions, side="right") - 1
+        for phase in np.unique(phases):
+            undealt = np.flatnonzero(phases == phase)
+            places = positions[undealt] - self._starts[phase]
+            earlier = self.counts(self._starts[phase])
+            for source, share in enumerate(self._shares[phase]):
+                before = places * share.numerator // share.denominator
+                taken = (places + 1) * share.numerator // share.denominator > before
+                sources[undealt[taken]], draws[undealt[taken]] = source, earlier[source] + before[taken]
+                undealt, places = undealt[~taken], (places - before)[~taken]
+        return sources, draws
+
+
+def _shares(weights: list[float]) -> list[Fraction]:
+    """Each weight as a fraction of itself and those after it."""
+    exact = [Fraction(weight) for weight in weights]
+    return [(w / sum(exact[i:])).limit_denominator(2**24) if w else w for i, w in enumerate(exact)]

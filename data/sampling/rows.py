@@ -1,0 +1,131 @@
+"""The ways in which a dataset is cut into rows of seq_len + 1 tokens."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from treadle.data.store.dataset import Dataset
+from treadle.data.store.stream import Stream
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+from treadle.terminal import warn
+
+Block = tuple[np.ndarray, np.ndarray | None]
+"""Narrow tokens [n, seq_len + 1], and uint8 weights [n, seq_len] unless every target counts."""
+
+
+class Rows(Protocol):
+    count: int
+    """Rows in an epoch."""
+    tokens: int
+    masked: bool
+
+    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        """What `read` needs to find each row, in the epoch that has the key beside it."""
+
+    def read(self, places: Sequence[int]) -> Block: ...
+
+
+class Ring:
+    """Training text. Rows tile the tokens as a ring, which each epoch turns, so that no tail is left out."""
+
+    masked = False
+
+    def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int) -> None:
+        self._stream, self._dtype, self._seq_len = stream, tokenizer.dtype, seq_len
+        self.tokens = len(stream)
+        self.count = -(-self.tokens // seq_len)
+
+    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        return (rows * self._seq_len + (keys % np.uint64(self._seq_len)).astype(np.int64)) % self.tokens
+
+    def read(self, places: Sequence[int]) -> Block:
+        return self._stream.gather(places, self._seq_len + 1, self._dtype), None
+
+
+class Sliding:
+    """Evaluation text. Rows start `stride` apart, and each token after the first is a target in just one."""
+
+    masked = True
+
+    def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int, stride: int) -> None:
+        self._stream, self._tokenizer, self._seq_len, self._stride = stream, tokenizer, seq_len, stride
+        self.tokens = len(stream)
+        self.count = 1 + -(-max(0, self.tokens - 1 - seq_len) // stride)
+
+    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        return rows * self._stride
+
+    def read(self, places: Sequence[int]) -> Block:
+        tokens, weights = blank(len(places), self._seq_len, self._tokenizer)
+        for row, start in enumerate(places):
+            length = min(self._seq_len + 1, self.tokens - start)
+            tokens[row, :length] = self._stream.read(start, length)
+            weights[row, self._seq_len - self._stride if start else 0 : length - 1] = 1
+        return tokens, weights
+
+
+class Records:
+    """Fine-tuning. A row is one record from its start, or with `pack` as many whole records as fit."""
+
+    masked = True
+
+    def __init__(self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool) -> None:
+        """`spans` is int64[records, 2]: starts and stops, from `record_spans`."""
+        assert dataset.mask is not None
+        self._dataset, self._mask, self._spans, self._seq_len = dataset, dataset.mask, spans, seq_len
+        filled = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
+        self._firsts: Sequence[int] = range(len(spans) + 1)
+        if pack:
+            self._firsts = firsts = [0]
+            while firsts[-1] < len(spans):
+                firsts.append(int(np.searchsorted(filled, filled[firsts[-1]] + seq_len + 1, "right")) - 1)
+        self.tokens, self.count = int(filled[-1]), len(self._firsts) - 1
+
+    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        return rows
+
+    def read(self, places: Sequence[int]) -> Block:
+        tokens, weights = blank(len(places), self._seq_len, self._dataset.tokenizer)
+        for row, place in enumerate(places):
+            column = 0
+            for start, stop in self._spans[self._firsts[place] : self._firsts[place + 1]].tolist():
+                length = stop - start
+                tokens[row, column : column + length] = self._dataset.tokens.read(start, length)
+                weights[row, column : column + length - 1] = self._mask.read(start + 1, length - 1)
+                column += length
+        return tokens, weights
+
+
+def blank(rows: int, seq_len: int, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of padding: separators with no weight."""
+    return np.full((rows, seq_len + 1), tokenizer.eos_id, tokenizer.dtype), np.zeros(
+        (rows, seq_len), np.uint8
+    )
+
+
+def record_spans(dataset: Dataset) -> np.ndarray:
+    """int64[records, 2]: where each record starts and stops."""
+    edges = np.concatenate([[0], *dataset.document_ends()])
+    return np.stack([edges[:-1], edges[1:]], axis=1)
+
+
+def fit_records(dataset: Dataset, spans: np.ndarray, seq_len: int, name: str) -> np.ndarray:
+    """`spans` with the end cut off each record that is longer than a row, so that no prompt is lost."""
+    assert dataset.mask is not None
+    lengths = spans[:, 1] - spans[:, 0]
+    long = np.flatnonzero(lengths > seq_len + 1)
+    if not len(long):
+        return spans
+    useless = [i for i in long.tolist() if not dataset.mask.read(int(spans[i, 0]) + 1, seq_len).any()]
+    mend = f"seq_len={lengths.max() - 1} would fit them all."
+    if len(useless) == len(spans):
+        raise InputError(f"In {name}, every prompt is longer than seq_len={seq_len}. {mend}")
+    warn(
+        f"{len(long):,} of {len(spans):,} records in {name} are longer than seq_len={seq_len}: "
+        f"{len(long) - len(useless):,} are cut short at the end, and {len(useless):,} are left out "
+        f"because the prompt fills the row. {mend}"
+    )
+    cut = np.stack([spans[:, 0], np.minimum(spans[:, 1], spans[:, 0] + seq_len + 1)], axis=1)
+    return np.delete(cut, useless, axis=0)

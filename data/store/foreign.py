@@ -1,0 +1,109 @@
+"""The token files of other tools, read in place: Megatron, llm.c, nanoGPT and NumPy."""
+
+import hashlib
+import math
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from treadle.data.store.dataset import Dataset
+from treadle.data.store.stream import Extent, Stream
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+
+SUFFIXES = (".bin", ".idx", ".npy")
+_LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # By the magic number that starts a header of 256 int32.
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, documents + 1.
+_MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+def open_foreign(name: str, files: list[Path], tokenizer: Tokenizer) -> Dataset:
+    """The files end to end. Their ids are checked against the vocabulary: a sample now, and all as read."""
+    paths = sorted({path.with_suffix(".bin") if path.suffix == ".idx" else path for path in files})
+    tokens = Stream((_extent(path.absolute(), tokenizer) for path in paths), limit=tokenizer.vocab_size)
+    if not len(tokens):
+        raise InputError(f"{name} holds no tokens. Check the path.")
+    # These files have no checksums, and reading terabytes to make one would hold up every start.
+    digest = hashlib.sha256(str(len(tokens)).encode())
+    for start in range(0, len(tokens), max(4096, len(tokens) // 256)):
+        digest.update(tokens.read(start, min(4096, len(tokens) - start)).astype("<u4").tobytes())
+    return Dataset(name, tokenizer, tokens, digest.hexdigest())
+
+
+def _extent(path: Path, tokenizer: Tokenizer) -> Extent:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            head = file.read(12).ljust(12, b"\0")
+        magic, _, count = struct.unpack("<iiI", head)
+        if path.suffix == ".bin" and path.with_suffix(".idx").exists():
+            extent = _megatron(path)
+        elif head.startswith(b"\x93NUMPY"):
+            extent = _numpy(path)
+        elif magic in _LLM_C_TYPES:
+            extent = Extent(str(path), np.dtype(_LLM_C_TYPES[magic]), count, 1024)
+        else:
+            extent = _bare(path, size, tokenizer)
+    except OSError as error:
+        raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path.") from None
+    except (ValueError, struct.error) as error:
+        raise InputError(f"Cannot read tokens from {path}: {error}. Restore or convert the file.") from None
+    if size != (expected := extent.offset + extent.length * extent.dtype.itemsize):
+        fault = "truncated" if size < expected else "too long"
+        raise InputError(f"{path} is {fault}: {size:,} bytes, not {expected:,}. Copy it again.")
+    return extent
+
+
+def _bare(path: Path, size: int, tokenizer: Tokenizer) -> Extent:
+    """nanoGPT's files have no header, so the width is the vocabulary's, or 32 bits where the data says so."""
+    dtype, head = tokenizer.dtype, np.fromfile(path, "<u2", count=4096)
+    if len(head) >= 16 and head[::2].any() and not head[1::2].any():
+        dtype = np.dtype("<u4")
+    return Extent(str(path), dtype, -(-size // dtype.itemsize))
+
+
+def _numpy(path: Path) -> Extent:
+    with path.open("rb") as file:
+        first_version = np.lib.format.read_magic(file) == (1, 0)
+        read_header = (
+            np.lib.format.read_array_header_1_0 if first_version else np.lib.format.read_array_header_2_0
+        )
+        shape, by_columns, dtype = read_header(file)
+        if dtype.kind not in "iu":
+            raise ValueError(f"it holds {dtype}, not integers")
+        if by_columns and len(shape) > 1:
+            raise ValueError("it is in Fortran order, not row by row")
+        return Extent(str(path), dtype, math.prod(shape), file.tell())
+
+
+def _megatron(path: Path) -> Extent:
+    index = path.with_suffix(".idx")
+    with index.open("rb") as file:
+        magic, version, code, sequences, _ = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
+        if magic != b"MMIDIDX\0\0" or version != 1 or code not in _MEGATRON_TYPES:
+            raise ValueError(f"{index.name} is not a version 1 Megatron index of integers")
+        dtype = np.dtype(_MEGATRON_TYPES[code])
+        if not sequences:
+            return Extent(str(path), dtype, 0)
+        # The lengths of the sequences (int32) come first, then their byte offsets (int64).
+        file.seek(_MEGATRON_HEADER.size + 4 * (sequences - 1))
+        [last_length] = struct.unpack("<i", file.read(4))
+        file.seek(_MEGATRON_HEADER.size + 4 * sequences + 8 * (sequences - 1))
+        [last_offset] = struct.unpack("<q", file.read(8))
+    return Extent(str(path), dtype, last_offset // dtype.itemsize + last_length)
+
+
+def has_separators(dataset: Dataset) -> bool:
+    """Whether the tokenizer's separator is what ends documents here, going by the start of the data."""
+    head = dataset.tokens.read(0, min(len(dataset.tokens), 2**22))
+    index = Path(dataset.tokens.extents[0].path).with_suffix(".idx")
+    if not index.exists():
+        return dataset.tokenizer.eos_id in head
+    with index.open("rb") as file:
+        *_, sequences, documents = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
+        ends = np.cumsum([0, *np.fromfile(file, "<i4", min(sequences, 2**16))])
+        file.seek(_MEGATRON_HEADER.size + 12 * sequences)
+        firsts = np.fromfile(file, "<i8", min(documents, 2**10))
+    ends = ends[firsts[firsts < len(ends)]]
+    return bool(np.all(head[ends[(ends > 0) & (ends <= len(head))] - 1] == dataset.tokenizer.eos_id))
