@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.groups import device_groups
 from treadle.parallel.compiled.hlo import Instruction, Module, Site
 
@@ -74,6 +75,14 @@ class Collective:
     @property
     def nvlink_bytes(self) -> float:
         return self.sent_bytes - self.network_bytes
+
+    def wire_seconds(self, cluster: Cluster) -> float:
+        """How long a step's runs keep the slower of the two links busy, without latency."""
+        nvlink, network = (
+            self.nvlink_bytes / cluster.nvlink_gb_per_s,
+            self.network_bytes / cluster.network_gb_per_s,
+        )
+        return max(nvlink, network) / 1e9
 
     def as_json(self) -> dict[str, Any]:
         links = {"nvlink_bytes": round(self.nvlink_bytes), "network_bytes": round(self.network_bytes)}

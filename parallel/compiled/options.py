@@ -2,9 +2,6 @@
 
 from typing import Any
 
-MEMORY_FRACTION = 0.9
-"""The share of a GPU's memory that XLA takes. NCCL's buffers, DALI and CUDA itself live in the rest."""
-
 
 def compiler_options(platform: str, deterministic: bool = False) -> dict[str, Any]:
     """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu"."""

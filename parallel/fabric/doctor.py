@@ -1,0 +1,145 @@
+"""Runs the host checks, compares hosts, and says what they and NCCL's logs show."""
+
+import dataclasses
+import itertools
+import socket
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from treadle.parallel.fabric import hardware, software
+from treadle.parallel.fabric.system import Check, System, Unanswered
+from treadle.parallel.fabric.verdict import MEANINGS, MENDS, Verdict
+from treadle.terminal import printable, results
+
+CHECKS: dict[str, Callable[[System], Check]] = {
+    "jax": software.jax,
+    "dali": software.dali,
+    "driver": software.driver,
+    "cuda": software.cuda,
+    "cudnn": software.cudnn,
+    "nccl": software.nccl,
+    "gpus": software.gpus,
+    "nvlink": hardware.nvlink,
+    "verbs": hardware.verbs,
+    "ports": hardware.ports,
+    "peer-memory": hardware.peer_memory,
+    "gpu-nic-distance": hardware.distance,
+    "acs": hardware.acs,
+    "memlock": hardware.memlock,
+    "shared-memory": hardware.shared_memory,
+    "settings": software.settings,
+}
+_WITHOUT_GPU = ("jax", "dali", "settings")
+_NOT_NEEDED = Check("unknown", "there is no NVIDIA GPU here")
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "bold red", "unknown": "dim"}
+
+
+def examine(system: System) -> dict[str, Any]:
+    """One host's checks, as JSON."""
+    has_gpu = bool(system.gpus or system.read("/proc/driver/nvidia/version"))
+    absent = _NOT_NEEDED
+    if not has_gpu:
+        system = dataclasses.replace(system, patience=min(system.patience, 3))
+        if system.which("nvidia-smi"):  # Under WSL only the tool knows of the GPU.
+            try:
+                has_gpu = "GPU " in system.run("nvidia-smi", "-L")
+            except Unanswered as error:
+                absent = Check("unknown", f"the kernel shows no NVIDIA GPU, and {error}")
+        system.patience *= 5 if has_gpu else 1
+    checks = []
+    for name, check in CHECKS.items():
+        try:
+            found = check(system) if has_gpu or name in _WITHOUT_GPU else absent
+        except (Unanswered, OSError) as error:
+            found = Check("unknown", str(error), "Mend that, and run this again.")
+        checks.append({"name": name, **found._asdict()})
+    can_plan = bool(software.plugins(system))
+    return {"host": socket.gethostname(), "has_gpu": has_gpu, "can_plan": can_plan, "checks": checks}
+
+
+def compare(hosts: list[dict[str, Any]]) -> dict[str, Any]:
+    """The report on every process's `examine`: what most hosts show, and each host that shows otherwise."""
+    checks, differences = [], []
+    for position in range(len(CHECKS)):
+        ranks_by_result = defaultdict(list)
+        for rank, host in enumerate(hosts):
+            ranks_by_result[tuple(host["checks"][position].items())].append(rank)
+        # In a tie, the host that passes is taken as the usual one.
+        usual, *others = sorted(
+            ranks_by_result.items(), key=lambda item: (-len(item[1]), dict(item[0])["status"] != "pass")
+        )
+        checks.append(dict(usual[0]))
+        for result, ranks in others:
+            names = sorted({hosts[rank]["host"] for rank in ranks})
+            differences.append(dict(result) | {"hosts": names, "ranks": ranks})
+    failed = any(host["has_gpu"] and check["status"] == "fail" for host in hosts for check in host["checks"])
+    return {"ok": not failed, "checks": checks, "differences": differences, "hosts": hosts}
+
+
+def show_hosts(report: dict[str, Any]) -> None:
+    hosts = report["hosts"]
+    any_gpu = any(host["has_gpu"] for host in hosts)
+    table = Table.grid(padding=(0, 2))
+    for _ in range(3):
+        table.add_column(overflow="fold")
+    for usual in report["checks"]:
+        others = [other for other in report["differences"] if other["name"] == usual["name"]]
+        if not (any_gpu or others or usual["name"] in _WITHOUT_GPU):
+            continue
+        for check in (usual, *others):
+            text = Text(printable(check["evidence"]))
+            if check is not usual:
+                who = f"{', '.join(check['hosts'])} (rank {spans(check['ranks'])}) differs: "
+                text = Text(printable(who), "bold") + text
+            if check["mend"]:
+                text.append(f"\n{printable(check['mend'])}", "cyan")
+            table.add_row(Text(check["status"], _COLOURS[check["status"]]), check["name"], text)
+    results.print(table)
+    lines = [""]
+    if len(hosts) > 1:
+        lines.append(f"{len(hosts)} processes answered" + ("." if report["differences"] else ", all alike."))
+    if any_gpu:
+        lines.append(
+            "These checks show what is possible. `treadle doctor --nccl-log FILE` shows what a job used."
+        )
+    else:
+        why = next(check["evidence"] for check in report["checks"] if check["name"] == "gpus")
+        plan = "works too" if hosts[0]["can_plan"] else 'needs the compiler, on Linux: pip install ".[plan]"'
+        lines.append(f"The GPU and network checks do not apply: {why}.")
+        lines.append("Training, evaluation and sampling run on the CPU, where --devices N simulates a mesh.")
+        lines.append(f"`treadle plan`, which compiles for a GPU cluster, {plan}.")
+    results.print(printable("\n".join(lines)), soft_wrap=True)
+
+
+def describe(verdict: Verdict, most_hosts: int = 8) -> str:
+    """The verdict in a few lines, with the channels that fall short first."""
+    transport = verdict.transport
+    lines = [f"NCCL transport: {transport}. {MEANINGS[transport]}"]
+    channels = sorted(verdict.channels, key=lambda each: each.path == "gdr")
+    for each in channels[:most_hosts]:
+        ranks = f", rank {spans(each.ranks)}" if each.ranks else ""
+        lines.append(f"  {each.host}{ranks}: {each.path} on {each.count} channel lines, such as")
+        lines.append(f"    {each.file}:{each.line_number}: {each.line}")
+    if len(channels) > most_hosts:
+        lines.append(
+            f"  and {len(channels) - most_hosts} more, which `treadle doctor --nccl-log FILE --json` lists"
+        )
+    if verdict.ranks_without_log:
+        lines.append(f"Ranks without a log, which were not judged: {spans(verdict.ranks_without_log)}")
+    if verdict.cut_lines:
+        lines.append(f"Channel lines cut too short to judge: {verdict.cut_lines}")
+    if transport in MENDS:
+        lines += [f"Possible cause, from {cause}" for cause in verdict.causes]
+        lines.append(MENDS[transport])
+    return "\n".join(lines)
+
+
+def spans(ranks: Iterable[int]) -> str:
+    """Ranks written as 0-3, 8."""
+    runs = itertools.groupby(enumerate(sorted(ranks)), key=lambda pair: pair[1] - pair[0])
+    groups = [[rank for _, rank in run] for _, run in runs]
+    return ", ".join(f"{group[0]}-{group[-1]}" if len(group) > 1 else str(group[0]) for group in groups)

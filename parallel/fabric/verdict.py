@@ -1,0 +1,215 @@
+"""The transport that NCCL really used, judged from the channel lines of its log (NCCL 2.4 onward)."""
+
+import dataclasses
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.parallel.fabric.log_lines import line_batches
+
+MOST_HOSTS = 4096  # Further hosts are judged too, under one name.
+
+_WORTH_READING = re.compile(rb"NET/|anks |nNodes |GDR|NCCL_|libibverbs|Direct RDMA")
+_HOST = re.compile(r"(?<![\w.-])([\w.-]{1,255}):\d+:\d+ \[\d+\] (?:\S+ )?NCCL [A-Z]+ ")
+_CHANNEL = re.compile(
+    r"(?:(?<!\d)(?P<first>\d{1,6})(?:\[\w*\])?(?: -> (?P<second>\d{1,6})(?:\[\w*\])?)? "
+    r"\[(?P<way>send|receive)\] )?"
+    r"via (?:COLL)?NET/(?P<network>[\w -]{0,40})(?P<nic>/\d+(?:\(\d+\))?)?"
+)
+_COMMUNICATOR = re.compile(r"\brank (\d{1,6}) n[rR]anks (\d{1,6}) ")
+_NODES = re.compile(r"\bnNodes (\d{1,6})\s")
+_LINE_END = re.compile(r"""[\s"',<\\]""")
+_SUFFIX_ALONE = re.compile(r"(?:^|[\s:>|\]])/GDRDMA(?:\(PCI\))?(?:/Shared)?\s*$")
+_TCP_PROVIDER = re.compile(r"NET/OFI Selected [Pp]rovider is (?:tcp|sockets)")
+# None of these decides anything. They say why, once the channel lines have said what.
+_CAUSES = re.compile(
+    r"Direct RDMA Disabled for \w{3}|NET/IB : No device found|Failed to open libibverbs|"
+    r"NCCL_(?:IB_DISABLE|IB_HCA|NET|NET_GDR_LEVEL|NET_GDR_READ|DMABUF_ENABLE) set "
+)
+
+MEANINGS = {
+    "gdr": "Every network channel goes straight between GPU memory and the NIC (GPUDirect RDMA).",
+    "partial-gdr": "Some network channels go through host memory, and the slowest sets the pace.",
+    "host-rdma": "The network channels use RDMA, but copy through host memory: GPUDirect RDMA is off.",
+    "socket": "Network channels run over TCP, which is usually several times slower than RDMA.",
+    "intra-node": "The job ran on one node, so nothing crossed a network.",
+    "unknown": "The log has no whole network channel line, and does not show a job on one node.",
+}
+MENDS = {
+    "partial-gdr": "Run `treadle doctor` on those hosts: see peer-memory, gpu-nic-distance and settings.",
+    "host-rdma": "Load nvidia-peermem or use the open kernel driver. `treadle doctor` shows what is amiss.",
+    "socket": "Run `treadle doctor` where the job runs: see verbs, ports and settings.",
+    "unknown": "Log with NCCL_DEBUG=INFO NCCL_DEBUG_SUBSYS=INIT,ENV,NET,GRAPH until a collective has run.",
+}
+
+
+@dataclass
+class Channels:
+    """The network channels of one host that take one path: "gdr", "host-rdma" or "socket"."""
+
+    host: str
+    path: str
+    file: str
+    line_number: int
+    line: str
+    """The first of them, as an example."""
+    count: int = 0
+    ranks: set[int] = field(default_factory=set)
+
+
+@dataclass
+class Verdict:
+    channels: list[Channels] = field(default_factory=list)
+    hosts: set[str] = field(default_factory=set)
+    ranks: set[int] = field(default_factory=set)
+    """Those that wrote a line."""
+    world_size: int = 0
+    """The size of the largest communicator, or 0 if no line gives one."""
+    nodes: int = 0
+    """The most nodes that a communicator says it spans, or 0 if none says."""
+    cut_lines: int = 0
+    """Channel lines that end too early to tell, and were set aside."""
+    causes: list[str] = field(default_factory=list)
+
+    @property
+    def transport(self) -> str:
+        paths = {channels.path for channels in self.channels}
+        if "socket" in paths:
+            return "socket"
+        if paths:
+            return "partial-gdr" if len(paths) > 1 else paths.pop()
+        # NCCL before 2.19 does not count nodes. There, one host that holds every rank shows one node.
+        all_here = self.nodes == 0 and self.world_size > 0 and self.hosts and not self.ranks_without_log
+        one_node = (self.nodes == 1 or all_here) and len(self.hosts) <= 1 and not self.cut_lines
+        return "intra-node" if one_node else "unknown"
+
+    @property
+    def ranks_without_log(self) -> list[int]:
+        return [rank for rank in range(self.world_size) if rank not in self.ranks]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "transport": self.transport,
+            "meaning": MEANINGS[self.transport],
+            "mend": MENDS.get(self.transport),
+            **dataclasses.asdict(self),
+            "channels": [dataclasses.asdict(each) | {"ranks": sorted(each.ranks)} for each in self.channels],
+            "hosts": sorted(self.hosts),
+            "ranks": sorted(self.ranks),
+            "ranks_without_log": self.ranks_without_log,
+        }
+
+
+def judge(paths: Iterable[str | os.PathLike[str]]) -> Verdict:
+    """The verdict on one job's logs, plain or gzipped."""
+    reader = _Reader()
+    for path in paths:
+        reader.read(Path(path))
+    return reader.verdict()
+
+
+def combine(parts: list[dict[str, Any]]) -> Verdict:
+    """One verdict from the `as_json` of each process's verdict on its own log."""
+    return Verdict(
+        channels=[
+            Channels(**each | {"ranks": set(each["ranks"])}) for part in parts for each in part["channels"]
+        ],
+        hosts={host for part in parts for host in part["hosts"]},
+        ranks={rank for part in parts for rank in part["ranks"]},
+        world_size=max(part["world_size"] for part in parts),
+        nodes=max(part["nodes"] for part in parts),
+        cut_lines=sum(part["cut_lines"] for part in parts),
+        causes=list(dict.fromkeys(cause for part in parts for cause in part["causes"]))[:10],
+    )
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.found = Verdict()
+        self.channels: dict[tuple[str, str], Channels] = {}
+        self.members: dict[int, set[int]] = defaultdict(set)  # Ranks seen, by their communicator's size.
+        self.causes: dict[str, str] = {}
+        self.highest_peer = -1
+        self.loose_suffixes = 0
+        self.libfabric_is_tcp = False
+
+    def read(self, path: Path) -> None:
+        before = 0
+        for lines in line_batches(path):
+            wanted = Counter(filter(_WORTH_READING.search, lines))
+            for line, repeats in wanted.items():
+                for channels in self._read_line(line.decode(), repeats):
+                    if not channels.file:
+                        channels.file, channels.line_number = str(path), before + lines.index(line) + 1
+            before += len(lines)
+
+    def _read_line(self, line: str, repeats: int) -> list[Channels]:
+        self.loose_suffixes += repeats * bool(_SUFFIX_ALONE.search(line))
+        self.libfabric_is_tcp |= bool(_TCP_PROVIDER.search(line))
+        # Processes that share a pipe write into each other's lines, so a line may hold several records.
+        before, *records = _HOST.split(line)
+        touched = []
+        for host, record in [("", before), *zip(records[::2], records[1::2], strict=True)]:
+            if host and (host in self.found.hosts or len(self.found.hosts) < MOST_HOSTS):
+                self.found.hosts.add(host)
+            else:
+                host = "unnamed"
+            if match := _COMMUNICATOR.search(record):
+                self.members[int(match[2])].add(int(match[1]))
+            if match := _NODES.search(record):
+                self.found.nodes = max(self.found.nodes, int(match[1]))
+            if match := _CAUSES.search(record):
+                self.causes.setdefault(match[0], f"{host}: {record.strip()[:200]}")
+            for match in _CHANNEL.finditer(record):
+                path = self._path(match, ended=record.endswith(("\n", "\r")))
+                if path is None:
+                    self.found.cut_lines += repeats
+                    continue
+                example = record[max(0, match.start() - 60) : match.end() + 30].strip()
+                channels = self.channels.setdefault((host, path), Channels(host, path, "", 0, example))
+                channels.count += repeats
+                if match["way"]:
+                    ends = [int(rank) for rank in (match["first"], match["second"]) if rank]
+                    channels.ranks.add(ends[0 if match["way"] == "send" else -1])
+                    self.highest_peer = max(self.highest_peer, *ends)
+                touched.append(channels)
+        return touched
+
+    def _path(self, match: re.Match[str], ended: bool) -> str | None:
+        """The path that a channel line shows, or None where /GDRDMA may have been cut off."""
+        network, after = match["network"], match.string[match.end() :][:20]
+        if "Socket" in network or (self.libfabric_is_tcp and re.search("Libfabric|OFI", network)):
+            return "socket"
+        if match["nic"] and after.startswith("/G"):
+            return "gdr"
+        if match["nic"] and (after.startswith("/S") or (ended and _LINE_END.match(after))):
+            return "host-rdma"
+        return None
+
+    def verdict(self) -> Verdict:
+        found, channels = self.found, list(self.channels.values())
+        bare = sum(each.count for each in channels if each.path == "host-rdma")
+        if 0 < bare <= self.loose_suffixes - found.cut_lines:  # A launcher broke them just before /GDRDMA.
+            channels = [each for each in channels if each.path != "host-rdma"]
+            found.cut_lines += bare
+        largest = max(self.members, default=0)
+        # Each communicator numbers its ranks afresh, and a channel line does not say which it belongs to.
+        owners = [each.ranks for each in channels] if len(self.members) <= 1 else []
+        return dataclasses.replace(
+            found,
+            channels=sorted(channels, key=lambda each: (each.path == "gdr", each.host)),
+            hosts=_whole_names(found.hosts),
+            ranks=self.members[largest].union(*owners),
+            world_size=max(largest, self.highest_peer + 1),
+            causes=list(self.causes.values()),
+        )
+
+
+def _whole_names(hosts: set[str]) -> set[str]:
+    """One name if all end alike: a cut line can shorten a host's name, or glue its own tail to the front."""
+    shortest = min(hosts, key=len, default="")
+    return {shortest} if hosts and all(host.endswith(shortest) for host in hosts) else hosts
