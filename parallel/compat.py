@@ -31,3 +31,11 @@ def bind_cpu_collectives(address: str) -> None:
 
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
         xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
+
+
+def pipelining_options() -> dict[str, Any]:
+    """XLA options that move a loop's collectives into the next or last trip. JAX 0.12 renamed them."""
+    kinds = ("all_gather", "reduce_scatter", "all_reduce")
+    if jax.__version_info__ >= (0, 12):
+        return {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in kinds}
+    return {f"xla_gpu_enable_pipelined_{kind}": True for kind in kinds}

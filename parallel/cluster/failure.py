@@ -31,6 +31,8 @@ beats = 0
 
 def listen(exit_timeout: float) -> None:
     """Starts to listen for the alarm, and raises it on any uncaught exception."""
+    if _listening.is_set():
+        return
     listener = threading.Thread(target=_listen, name="treadle-alarm", daemon=True)
     listener.start()
     _listening.set()
@@ -45,7 +47,7 @@ def listen(exit_timeout: float) -> None:
             except RuntimeError:
                 leave(TreadleError(f"This rank finished, and {exit_timeout:g} s later the others had not."))
             group.announce("alarm", None)
-            listener.join()
+        listener.join(_GRACE)
 
 
 def leave(error: BaseException, *, hung: bool = False) -> NoReturn:

@@ -19,7 +19,7 @@ from treadle.parallel.cluster.environment import Job, detect, split_address
 from treadle.parallel.cluster.group import agree, gather, rank, size
 from treadle.parallel.cluster.rollcall import is_loopback, roll_call
 
-__all__ = ["agree", "gather", "simulate_devices", "start", "versions"]
+__all__ = ["agree", "gather", "join", "simulate_devices", "start", "versions"]
 
 _PACKAGES = ("treadle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 _GPU_PACKAGES = ("nvidia-dali-cuda120", "jax-cuda12-plugin", "nvidia-nccl-cu12", "nvidia-cudnn-cu12")
@@ -58,23 +58,29 @@ def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
 
-    job, given = detect(), gpus.allocated()
-    ours_to_join = job.size > 1 and not jax.distributed.is_initialized()
-    if ours_to_join:
-        _join(job, config)
-    _started = True
+    join(config)
     if size() > 1:
-        failure.listen(config.hang_timeout)
-        terminal.console.quiet = terminal.results.quiet = rank() > 0
         agree({"versions": versions()})
-    if ours_to_join and not _cpu_only():
-        _take_share(given)
+    given = gpus.allocated()
+    _take_share(given)
     _check_devices(given)
+    _started = True
     if late and not fraction_given and jax.default_backend() == "gpu":
         terminal.warn(
             "JAX started before Treadle, so cluster.memory_fraction has no effect. Make the Trainer first, "
             "or set XLA_CLIENT_MEM_FRACTION."
         )
+
+
+def join(config: ClusterConfig | None = None) -> None:
+    """The part of `start` after which `gather` works. It checks nothing, and touches no device."""
+    config = config or ClusterConfig()
+    job = detect()
+    if job.size > 1 and not jax.distributed.is_initialized():
+        _initialize(job, config)
+    if size() > 1:
+        failure.listen(config.hang_timeout)
+        terminal.console.quiet = terminal.results.quiet = rank() > 0
 
 
 @functools.cache
@@ -98,7 +104,7 @@ def _ask_for_determinism() -> None:
     os.environ.update(missing)
 
 
-def _join(job: Job, config: ClusterConfig) -> None:
+def _initialize(job: Job, config: ClusterConfig) -> None:
     if compat.backend_started():
         raise InputError(
             f"This is rank {job.rank} of {job.size}, but JAX has already started alone. Make the Trainer "
@@ -106,7 +112,8 @@ def _join(job: Job, config: ClusterConfig) -> None:
         )
     host, _ = split_address(job.coordinator or "")
     # gRPC would send the coordinator's traffic to http_proxy. Downloads still use the proxy.
-    os.environ["no_grpc_proxy"] = ",".join(filter(None, [os.environ.get("no_grpc_proxy"), host]))  # noqa: SIM112
+    exempt = "no_grpc_proxy"
+    os.environ[exempt] = f"{host},{os.environ.get(exempt, '')}".rstrip(",")
     jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM outside training.
     address = roll_call(job, config.join_timeout)
@@ -123,8 +130,9 @@ def _join(job: Job, config: ClusterConfig) -> None:
 
 
 def _take_share(given: list[str]) -> None:
-    share = gpus.share(gather(given), rank())
-    if share and jax.config.values["jax_cuda_visible_devices"] == "all":
+    allocations = gather(given)
+    chosen = compat.backend_started() or _cpu_only() or jax.config.values["jax_cuda_visible_devices"] != "all"
+    if size() > 1 and not chosen and (share := gpus.share(allocations, rank())):
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
 
 

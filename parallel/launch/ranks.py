@@ -16,8 +16,8 @@ _FORWARDED = re.compile(
     r"(TREADLE|JAX|XLA|NCCL|DALI)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|PYTHONPATH|LD_LIBRARY_PATH|WANDB_MODE"
 )
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
-# ssh passes on no signals, and leaves its command running when it dies. So the remote shell takes the names of
-# signals from its input, and at the end of that input kills all that it started.
+# ssh passes on no signals, and leaves its command running when it dies. So the remote shell takes the names
+# of signals from its input, and at the end of that input kills all that it started.
 _REMOTE = (
     'cd "$1" || exit 2; shift; exec 3<&0; "$@" </dev/null & rank=$!; '
     '(while read -r name; do kill -s "$name" $rank; done; kill -s KILL 0) <&3 >/dev/null 2>&1 & wait $rank'
@@ -76,7 +76,9 @@ def read_hosts(given: str) -> list[str]:
     text = given
     if os.path.isfile(given):  # noqa: PTH113 (Path's raises on a list too long to be a file name.)
         content = Path(given).read_bytes()
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = content.decode(
+            "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+        )
     elif "/" in given:
         raise InputError(f"There is no host file {given}. Give a file, or names like node1,node2.")
     hosts = re.sub(r"#.*|\b(max[_-])?slots\s*=\s*\d+", "", text).replace(",", " ").split()

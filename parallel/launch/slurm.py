@@ -1,4 +1,4 @@
-"""The sbatch script for a job on whole nodes, which saves before its time limit and then queues itself again."""
+"""The sbatch script for a job on whole nodes, which saves before its time limit and then requeues."""
 
 import re
 import shlex
@@ -17,8 +17,8 @@ cd {folder} || exit 2
 {exports}
 ulimit -c 0  # Ranks abort when they lose a peer, and their cores would fill the disk.
 
-# The warning before the time limit goes to the ranks alone. A signal here means that the job was cancelled, or
-# that Slurm is requeueing it itself.
+# The warning before the time limit goes to the ranks alone. A signal here means that the job was cancelled,
+# or that Slurm is requeueing it itself.
 trap 'ending=1' TERM
 
 for ((restart = 0; restart <= {restarts}; restart++)); do
@@ -60,7 +60,7 @@ def script(
     *,
     in_step: bool = True,
 ) -> str:
-    """The script's text. `in_step` says that the ranks end together, as in training, so a straggler is stuck."""
+    """The script's text. `in_step` says that the ranks end together, so that a straggler is stuck."""
     if allocation.gpus % allocation.processes:
         raise InputError(
             f"{allocation.processes} processes cannot share a node's {allocation.gpus} GPUs evenly. "

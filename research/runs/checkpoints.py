@@ -6,6 +6,7 @@ save.
 """
 
 import contextlib
+import glob
 import logging
 import os
 import re
@@ -13,7 +14,7 @@ import shutil
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -224,7 +225,7 @@ def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -
 def _read(path: Path, like: State, together: bool) -> State:
     import orbax.checkpoint as ocp
 
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    here = jax.device_put(0, jax.local_devices()[0]).sharding
 
     def request(leaf: Any) -> Any:
         return ocp.ArrayRestoreArgs(sharding=leaf.sharding or here, global_shape=leaf.shape, dtype=leaf.dtype)
@@ -235,7 +236,7 @@ def _read(path: Path, like: State, together: bool) -> State:
         if part
     }
     try:
-        with _orbax(ocp.Checkpointer, list(items), together) as checkpointer:
+        with _orbax(ocp.Checkpointer, path, items, together) as checkpointer:
             restored = checkpointer.restore(path, args=ocp.args.Composite(**items))
     except Exception as error:
         if isinstance(error, jax.errors.JaxRuntimeError):
@@ -247,7 +248,7 @@ def _read(path: Path, like: State, together: bool) -> State:
     return {name: dict(restored[name]) if part else {} for name, part in like.items()}
 
 
-def _orbax(kind: type, items: list[str], together: bool) -> Any:
+def _orbax(kind: type, path: Path, items: Iterable[str], together: bool) -> Any:
     import orbax.checkpoint as ocp
 
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, then raises it.
@@ -258,6 +259,8 @@ def _orbax(kind: type, items: list[str], together: bool) -> Any:
     registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
     for name in items:
         handler = ocp.PyTreeCheckpointHandler(
+            # Orbax finds OCDBT's parts by an unescaped glob: under a path like lr=[1] it would lose them all.
+            use_ocdbt=glob.escape(str(path)) == str(path),
             use_compression=False,  # Weights hardly compress, and trying takes cores from the feed.
             multiprocessing_options=options,
             type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),

@@ -35,7 +35,9 @@ def command(
     processes: Annotated[int, _option("Ranks on each host. They split its GPUs.", min=1)] = 1,
     devices: Devices = None,
     restarts: Annotated[int, _option("Run again after a crash, this many times at most.", min=0)] = 0,
-    logs: Annotated[Path | None, _option("Folder for logs. Default: in the cache; for --slurm, here.")] = None,
+    logs: Annotated[
+        Path | None, _option("Folder for logs. Default: in the cache; for --slurm, here.")
+    ] = None,
     dry_run: Annotated[bool, _option("Print what would run, and stop.", "--dry-run")] = False,
     hosts: Annotated[str | None, _option("Start over ssh on these: a,b,c or a file with one a line.")] = None,
     ssh: Annotated[str | None, _option("With --hosts: the ssh command, such as 'ssh -p 2222'.")] = None,
@@ -76,7 +78,9 @@ def command(
             container=container,
             mounts=[str(Path.cwd()), cache, *(mount or [])],
         )
-        text = slurm.script(program, environment, allocation, logs, restarts, in_step=arguments[0] != "prepare")
+        text = slurm.script(
+            program, environment, allocation, logs, restarts, in_step=arguments[0] != "prepare"
+        )
         if dry_run:
             print(text, end="")
             return
@@ -118,7 +122,9 @@ def _python_arguments(arguments: list[str]) -> list[str]:
     if first in _VERBS:
         return ["-P", "-m", "treadle", *arguments]  # -P: files in the user's folder must not hide modules.
     if not first.endswith(".py"):
-        raise InputError(f"Cannot launch {first}: after -- comes a verb or a SCRIPT.py. {suggest(first, _VERBS)}")
+        raise InputError(
+            f"Cannot launch {first}: after -- comes a verb or a SCRIPT.py. {suggest(first, _VERBS)}"
+        )
     if not Path(first).is_file():
         raise InputError(f"There is no script {first}. Check the path.")
     return ["-u", *arguments]
@@ -137,4 +143,6 @@ def _writing_in(logs: Path) -> Iterator[None]:
         logs.mkdir(parents=True, exist_ok=True)
         yield
     except OSError as error:
-        raise InputError(f"Cannot write in {logs}: {error.strerror}. Choose another folder with --logs.") from None
+        raise InputError(
+            f"Cannot write in {logs}: {error.strerror}. Choose another folder with --logs."
+        ) from None

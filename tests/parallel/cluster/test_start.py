@@ -31,6 +31,7 @@ def test_a_job_reduces_over_loopback_alone_despite_a_proxy():
         assert results(run_ranks(code, env=env)) == ["3 {'127.0.0.1'} 0"] * 2
 
 
+@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step_however_far_apart_they_run():
     code = """
         start()

@@ -42,7 +42,14 @@ def test_a_crash_restarts_a_stop_requeues_and_the_rest_end(status, said):
 def test_the_script_asks_for_whole_nodes_and_a_warning():
     allocation = Allocation(nodes=4, processes=8, container="image.sqsh", mounts=["/data", "/a:/b"])
     text = script(["true"], {}, allocation, Path("/my logs/100%"))
-    for words in ("--nodes=4", "--gpus-per-node=8", "--exclusive", "--mem=0", "--signal=TERM@300", "--requeue"):
+    for words in (
+        "--nodes=4",
+        "--gpus-per-node=8",
+        "--exclusive",
+        "--mem=0",
+        "--signal=TERM@300",
+        "--requeue",
+    ):
         assert f"#SBATCH {words}\n" in text
     assert '#SBATCH --output="/my logs/100%%/treadle-%j.log"' in text
     assert "--container-image=image.sqsh --container-mounts=/data:/data,/a:/b" in text

@@ -10,12 +10,16 @@ import time
 import psutil
 import pytest
 
+PREAMBLE = """
+import json, os, pathlib, signal, subprocess, sys, time
+rank = int(os.environ["TREADLE_RANK"])
+"""
 AWKWARD = ["a b", "it's", '"$HOME"', "`id`; exit 9", "*", "", "line\nbreak", "é\\"]
 
 
 @pytest.fixture
 def launch(tmp_path):
-    """Starts `code` on two ranks. With `ssh`, a stand-in hands each remote command to a shell, as sshd does."""
+    """Starts `code` on two ranks. With `ssh`, a stand-in hands each command to a shell, as sshd does."""
     (tmp_path / "ssh").write_text(
         f"#!{sys.executable}\nimport subprocess, sys\n"
         "sys.exit(subprocess.call(sys.argv[-1], shell=True, cwd='/', start_new_session=True))"
@@ -24,8 +28,7 @@ def launch(tmp_path):
     started = []
 
     def start(code, *options, ssh=False, arguments=()):
-        preamble = "import json, os, pathlib, signal, subprocess, sys, time\nrank = int(os.environ['TREADLE_RANK'])\n"
-        (tmp_path / "job.py").write_text(preamble + textwrap.dedent(code))
+        (tmp_path / "job.py").write_text(PREAMBLE + textwrap.dedent(code))
         where = ["--hosts", "a,b", "--ssh", tmp_path / "ssh"] if ssh else ["--processes", "2"]
         command = [sys.executable, "-m", "treadle", "launch", *where, "--logs", "logs", *options]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -64,7 +67,9 @@ def test_arguments_arrive_intact_rank_0_speaks_and_every_rank_has_a_log(launch, 
 
 
 def test_the_first_real_error_is_shown_and_bad_input_is_not_retried(launch):
-    launcher = launch("time.sleep(1000) if rank == 0 else (print('no such file'), sys.exit(2))", "--restarts", "3")
+    launcher = launch(
+        "time.sleep(1000) if rank == 0 else (print('no such file'), sys.exit(2))", "--restarts", "3"
+    )
     said = launcher.communicate()[1]
     assert launcher.returncode == 2
     assert "Rank 1 exited with status 2" in said
@@ -87,7 +92,9 @@ def test_a_killed_rank_is_named_and_the_job_restarts_until_it_ends_well(launch, 
 
 @either_way
 @pytest.mark.parametrize(("kind", "status"), [(signal.SIGINT, 75), (signal.SIGKILL, -9)])
-def test_a_signal_to_the_launcher_reaches_the_ranks_and_leaves_no_process(launch, tmp_path, ssh, kind, status):
+def test_a_signal_to_the_launcher_reaches_the_ranks_and_leaves_no_process(
+    launch, tmp_path, ssh, kind, status
+):
     code = f"""
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
         if {kind != signal.SIGKILL or ssh}:

@@ -29,7 +29,9 @@ def placed(step, devices=4, spec=("x", None)):
 
 
 def like(**layout):
-    return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), placed(0, **layout))
+    return jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=a.sharding), placed(0, **layout)
+    )
 
 
 def save(path, *steps, keep=3):
@@ -170,7 +172,7 @@ def test_a_save_that_fails_behind_the_loop_is_raised_at_a_later_step(run, monkey
     monkeypatch.setattr(checksums, "write_json", full)
     checkpoints = Checkpoints(run, CheckpointConfig(keep=1))
     checkpoints.save(11, placed(11))
-    with pytest.raises(TreadleError, match="Could not save step 11.*No space"):
+    with pytest.raises(TreadleError, match=r"Could not save step 11.*No space"):
         for step in range(12, 3000):
             checkpoints.due(step)
             time.sleep(0.01)
@@ -182,7 +184,7 @@ def fill_the_disk(path):
     for free in (0, 8192, 24576, 49152):
         (path / "ballast").write_bytes(b"")
         (path / "ballast").write_bytes(bytes(shutil.disk_usage(path).free - free))
-        with pytest.raises(TreadleError, match="Could not save step 2.*No space left"):
+        with pytest.raises(TreadleError, match=r"Could not save step 2.*No space left"):
             save(path, 2, keep=1)
         assert_restores(path, 1)
     (path / "ballast").unlink()
@@ -193,7 +195,17 @@ def fill_the_disk(path):
 @pytest.mark.slow
 def test_a_really_full_disk_is_an_error_that_leaves_the_older_checkpoint_whole(tmp_path):
     mounted = 'mount -t tmpfs -o size=1m none "$1" && exec "$0" "$2" "$1"'
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", mounted, sys.executable, tmp_path, __file__]
+    command = [
+        "unshare",
+        "--map-root-user",
+        "--mount",
+        "sh",
+        "-c",
+        mounted,
+        sys.executable,
+        tmp_path,
+        __file__,
+    ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
 

@@ -64,9 +64,9 @@ def test_a_folder_that_is_not_our_run_is_left_alone(tmp_path, name, text, words)
 
 
 def test_a_live_job_keeps_others_out_and_a_killed_one_does_not(tmp_path):
-    code = "import sys; from treadle.research.runs.folder import *; RunFolder(sys.argv[1]).claim(); print(); input()"
+    code = "from treadle.research.runs.folder import *; RunFolder('.').claim(); print(); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-u", "-c", code, tmp_path], **pipes) as job:
+    with subprocess.Popen([sys.executable, "-u", "-c", code], cwd=tmp_path, **pipes) as job:
         job.stdout.readline()
         with pytest.raises(InputError, match=f"process {job.pid}"):
             RunFolder(tmp_path).claim()
