@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from treadle.data.batches import Batches
+from treadle.data.corpus import Batches
 from treadle.data.feed import open_feed
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.model.network import Weights

@@ -15,7 +15,7 @@ FREE = (
     *("mesh.*", "microbatches", "microbatch_tokens", "reduce_precision", "deterministic", "derived"),
     *("model.remat", "model.scan", "model.attention", "data.feed", "data.tokenizer", "data.train"),
     *("data.train.*.path", "data.validation", "data.validation.*", "log_every", "wandb", "profile"),
-    *("max_skips", "eval.*", "checkpoint.*", "cluster.*"),
+    *("data.text_field", "data.skip_bad", "max_skips", "eval.*", "checkpoint.*", "cluster.*"),
 )
 
 

@@ -108,7 +108,7 @@ class Trainer:
             suffix = f"/{name}" * bool(name)
             row |= {f"eval_loss{suffix}": score.loss, f"eval_bits_per_byte{suffix}": score.bits_per_byte}
         losses = [value for key, value in row.items() if key.startswith("eval_loss")]
-        return {"eval_loss": sum(losses) / len(losses)} | row
+        return {"eval_loss": sum(losses) / len(losses)} | row if losses else {}
 
     def close(self) -> None:
         """Waits for a save in flight and gives up the folder. The weights can still be read."""
@@ -132,7 +132,7 @@ class Trainer:
             self._log(row)
         if meter.skips_in_a_row >= (min(2, config.max_skips) if final else config.max_skips):
             raise self._diverged(f"{meter.skips_in_a_row} steps in a row were not finite")
-        if evaluates:
+        if evaluates and self.corpus.validation:
             scores = self.evaluate(None if final else config.eval.batches)
             self._log({"step": self.step} | scores)
             if final and not math.isfinite(scores["eval_loss"]):
