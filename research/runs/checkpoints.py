@@ -98,7 +98,7 @@ class Checkpoints:
         with self._saving(step, partial):
             self._folder.mkdir(exist_ok=True)
             self._checkpointer = self._checkpointer or _orbax(
-                ocp.AsyncCheckpointer, list(state), together=True
+                ocp.AsyncCheckpointer, partial, state, together=True
             )
             items = {name: ocp.args.PyTreeSave(part) for name, part in state.items() if part}
             self._checkpointer.save(partial, args=ocp.args.Composite(**items))

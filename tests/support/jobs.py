@@ -19,7 +19,7 @@ rank = int(os.environ["TREADLE_RANK"])
 
 
 def run_ranks(code, size=2, *, cwd=None, env=None, wait_for=None):
-    """Runs `code` on each rank. Returns how those in `wait_for` (by default all) ended, and kills the rest."""
+    """Runs `code` on each rank. Returns how those in `wait_for` (by default all) ended; kills the rest."""
     command = [sys.executable, "-c", PREAMBLE + textwrap.dedent(code)]
     settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": cwd}

@@ -31,16 +31,16 @@ def test_a_job_reduces_over_loopback_alone_despite_a_proxy():
         assert results(run_ranks(code, env=env)) == ["3 {'127.0.0.1'} 0"] * 2
 
 
-@pytest.mark.slow
 def test_a_signal_to_one_rank_stops_all_at_one_step_however_far_apart_they_run():
     code = """
         start()
         stops = []
         for signalled in range(3):
+            group.barrier()
             with StopRequest() as stop:
                 step = 0
                 while not stop.reached(step := step + 1):
-                    time.sleep(0.001 * 4**rank)
+                    time.sleep(0.005 * (1 + rank))
                     if rank == signalled and step == 10:
                         os.kill(os.getpid(), signal.SIGTERM)
             stops.append((step, stop.signal.name))
