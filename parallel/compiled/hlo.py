@@ -137,6 +137,14 @@ class Site(NamedTuple):
     caller: "Site | None"
 
     @property
+    def alternatives(self) -> int:
+        """How many ways a run can take through the conditionals around it."""
+        if not self.caller:
+            return 1
+        around = self.caller.instruction
+        return self.caller.alternatives * (len(around.calls) if around.opcode == "conditional" else 1)
+
+    @property
     def inputs(self) -> list[Array]:
         return [array for name in self.instruction.operands for array in self.computation[name].arrays]
 

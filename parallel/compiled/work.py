@@ -6,9 +6,13 @@ from treadle.parallel.compiled.hlo import Module, Site, numbers
 
 
 def matmul_flops(hlo: str | Module) -> int:
-    """The FLOPs of every matmul, at two a multiply-add. Fused attention is opaque and not counted."""
+    """The FLOPs of every matmul, at two a multiply-add. Fused attention is opaque and not counted.
+
+    A conditional counts as the mean of its branches.
+    """
     module = Module(hlo) if isinstance(hlo, str) else hlo
-    return sum(site.runs * _flops(site) for site in module.walk(lambda instruction: instruction.is_matmul))
+    matmuls = module.walk(lambda instruction: instruction.is_matmul)
+    return sum(site.runs * _flops(site) // site.alternatives for site in matmuls)
 
 
 def _flops(site: Site) -> int:

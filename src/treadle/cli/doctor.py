@@ -21,14 +21,12 @@ def command(
     """Check GPUs, libraries and the network, or read from NCCL's logs whether GPUDirect RDMA was used."""
     from treadle.parallel.cluster.environment import detect
     from treadle.parallel.cluster.group import gather
-    from treadle.parallel.cluster.voice import speak_from_rank_0
     from treadle.parallel.fabric import doctor
     from treadle.parallel.fabric.system import System
     from treadle.parallel.fabric.verdict import judge
 
     if nccl_log != bool(files):
         raise InputError("Logs are judged with: treadle doctor --nccl-log FILE...")
-    speak_from_rank_0()
     if files:
         verdict = judge(dict.fromkeys(log for path in files for log in _logs(path)))
         if json:

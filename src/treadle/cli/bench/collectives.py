@@ -28,11 +28,9 @@ def command(
     json: Json = False,
 ) -> None:
     """Time and check collectives on each mesh axis, and find a slow node."""
-    from treadle.parallel.cluster.voice import speak_from_rank_0
     from treadle.parallel.compiled.clusters import load_cluster
     from treadle.parallel.mesh import AXES, MeshConfig
 
-    speak_from_rank_0()
     keys = [f"mesh.{axis}" for axis in AXES]
     sizes: dict[str, Any] = {}
     for setting in axes or []:
