@@ -1,8 +1,9 @@
 """Carries batches to the devices ahead of the step, through DALI or NumPy. Each gets only its slice."""
 
 import functools
-import importlib.util
+import importlib
 import itertools
+import math
 import queue
 import threading
 import weakref
@@ -17,7 +18,7 @@ from treadle.data.sampling.rows import Block, blank
 from treadle.errors import InputError, TreadleError
 from treadle.terminal import say
 
-DEPTH = 2  # Batches that DALI keeps in flight, and again that wait ready for the step.
+DEPTH = 2  # Iterations that DALI keeps in flight, and batches that wait ready for the step.
 Batch = dict[str, jax.Array]
 Slice = tuple[range, range]  # Rows and columns.
 
@@ -25,12 +26,12 @@ Slice = tuple[range, range]  # Rows and columns.
 class Feed:
     """An iterator of global batches, which a thread makes ready while the step runs. Close it after use."""
 
-    def __init__(self, name: str, batches: Generator[Batch, None, None]) -> None:
+    def __init__(self, name: str, batches: Generator[Batch, None, None], ahead: int = DEPTH) -> None:
         self.name = name
         self._ready: queue.SimpleQueue[Batch | BaseException] = queue.SimpleQueue()
         # A True for each batch that the thread may make, and a False to end it.
         orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
-        for _ in range(DEPTH):
+        for _ in range(ahead):
             orders.put(True)
         thread = threading.Thread(target=_produce, args=(batches, orders, self._ready), daemon=True)
         thread.start()
@@ -91,10 +92,12 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
         kind = "numpy"
     if kind == "numpy":
         return Feed("numpy", _through_numpy(batches, sharding, start))
-    stream = _through_dali(batches, sharding, start)
+    device_tokens = math.prod(sharding.shard_shape((batches.batch_size, batches.seq_len)))
+    group = min(8, max(1, 2**20 // device_tokens))
+    stream = _through_dali(batches, sharding, start, group)
     if any(device.platform == "gpu" for device in sharding.addressable_devices):
-        stream = checked(stream, batches, start)
-    return Feed("dali", stream)
+        stream = checked(stream, batches, start, hold=(DEPTH + 2) * group)
+    return Feed("dali", stream, ahead=group + DEPTH)
 
 
 def _dali_problem() -> str | None:
@@ -152,47 +155,57 @@ def _through_numpy(
 
 
 def _through_dali(
-    batches: Batches, sharding: jax.sharding.NamedSharding, start: int
+    batches: Batches, sharding: jax.sharding.NamedSharding, start: int, group: int
 ) -> Generator[Batch, None, None]:
     """One unsharded DALI iterator for each GPU, or for each distinct slice on CPUs.
 
     The plugin's own `sharding=` needs CUDA, takes every device to hold different rows, and deals them by
-    device id rather than by place in the mesh.
+    device id rather than by place in the mesh. A DALI sample here is one step's slice, and a DALI batch is
+    `group` steps, because an iteration costs the host as much as reading 300,000 tokens does.
     """
     slices = _slices(batches, sharding)
     failures: dict[int, Exception] = {}
 
     @functools.lru_cache(maxsize=(DEPTH + 2) * len(slices))  # Devices that hold the same rows share a read.
-    def read(index: int, rows: range) -> Block:
-        try:
-            return batches.read(index, rows)
-        except Exception as error:  # DALI reads ahead, and would raise it before the steps that are sound.
-            failures[index] = error
-            tokens, weights = blank(len(rows), batches.seq_len, batches.tokenizer)
-            return tokens, weights if batches.masked else None
+    def read(first: int, rows: range) -> list[Block]:
+        blocks = []
+        for index in range(first, first + group):
+            try:
+                blocks.append(batches.read(index, rows))
+            except Exception as error:  # DALI reads ahead, and would raise it before steps that are sound.
+                failures[index] = error
+                tokens, weights = blank(len(rows), batches.seq_len, batches.tokenizer)
+                blocks.append((tokens, weights if batches.masked else None))
+        return blocks
 
-    def source(rows: range, columns: range) -> Iterator[list[np.ndarray]]:
-        for index in itertools.count(start):
-            block = _columns(read(index, rows), columns)
-            yield [np.ascontiguousarray(array) for array in block if array is not None]
+    def source(rows: range, columns: range) -> Iterator[list]:
+        for first in itertools.count(start, group):
+            kinds = zip(*(_columns(block, columns) for block in read(first, rows)), strict=True)
+            yield [list(map(np.ascontiguousarray, steps)) for steps in kinds if steps[0] is not None]
 
     keys = {d: (d.local_hardware_id if d.platform == "gpu" else None, *at) for d, at in slices.items()}
     iterators = {
-        (gpu, rows, columns): _dali_iterator(
-            source(rows, columns), gpu, len(rows), len(columns), batches.masked
-        )
+        (gpu, rows, columns): _dali_iterator(source(rows, columns), gpu, group, len(columns), batches.masked)
         for gpu, rows, columns in set(keys.values())
     }
     for index in _indices(batches, start):
-        outputs = {key: next(iterator) for key, iterator in iterators.items()}
+        if (index - start) % group == 0:
+            outputs = {key: next(iterator) for key, iterator in iterators.items()}
+            steps = {d: _unstack({n: _on(d, a) for n, a in outputs[key].items()}) for d, key in keys.items()}
         if index in failures:
             raise failures[index]
-        yield _assemble({device: outputs[key] for device, key in keys.items()}, batches, sharding)
+        yield _assemble({device: ready.pop(0) for device, ready in steps.items()}, batches, sharding)
+
+
+@jax.jit
+def _unstack(group: Batch) -> list[Batch]:
+    return [{name: array[step] for name, array in group.items()} for step in range(len(group["inputs"]))]
 
 
 def _dali_iterator(
-    source: Iterator, gpu: int | None, height: int, width: int, masked: bool
+    source: Iterator, gpu: int | None, group: int, width: int, masked: bool
 ) -> Iterator[Batch]:
+    """Widens and shifts on the device. Its arrays are [group, rows, width]."""
     from nvidia.dali import fn, types
     from nvidia.dali.plugin.jax import data_iterator
 
@@ -200,22 +213,20 @@ def _dali_iterator(
         narrow = fn.external_source(source, num_outputs=1 + masked, batch=True)
         tokens, *weights = (array if gpu is None else array.gpu() for array in narrow)
         wide = fn.cast(tokens, dtype=types.INT32)
-        shifted = (fn.slice(wide, start=[i], shape=[width], axes=[0]) for i in (0, 1))
+        shifted = (fn.slice(wide, start=[i], shape=[width], axes=[1]) for i in (0, 1))
         return *shifted, *weights
 
     names = ["inputs", "targets", "weights"][: 2 + masked]
     build: Callable = data_iterator(pipeline, output_map=names)
-    return build(batch_size=height, num_threads=1, device_id=gpu, prefetch_queue_depth=DEPTH)
+    return build(batch_size=group, num_threads=1, device_id=gpu, prefetch_queue_depth=DEPTH)
 
 
-def checked(
-    stream: Generator[Batch, None, None], batches: Batches, start: int
-) -> Generator[Batch, None, None]:
-    """`stream`, after its first batches were held past the prefetch depth and found equal to NumPy's.
+def checked(stream: Iterator[Batch], batches: Batches, start: int, hold: int) -> Generator[Batch, None, None]:
+    """`stream`, after its first `hold` batches were kept together and found equal to NumPy's.
 
     If DALI reused a buffer that JAX still holds, training would only get worse, with no error.
     """
-    held = list(itertools.islice(stream, 3 * DEPTH))
+    held = list(itertools.islice(stream, hold))
     for index, batch in enumerate(held, start):
         for name, array in batch.items():
             for shard in array.addressable_shards:

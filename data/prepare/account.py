@@ -11,6 +11,16 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def totals(manifest: dict[str, Any]) -> dict[str, Any]:
+    """The same, for a script."""
+    counts = ("documents", "tokens", "loss_tokens", "empty", "skipped", "unknown", "left_out", "dtype")
+    return {key: manifest[key] for key in counts} | {
+        "shards": len(manifest["shards"]),
+        "tokenizer": manifest["tokenizer"]["name"],
+        "vocab_size": manifest["tokenizer"]["vocab_size"],
+    }
+
+
 def account(manifest: dict[str, Any]) -> str:
     """A line that says what was read, and what came of it."""
     kinds = Counter((source["format"], *source["fields"]) for source in manifest["sources"])

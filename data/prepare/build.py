@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import json
+import os
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -17,6 +18,7 @@ from treadle.data.store.dataset import FORMAT, MANIFEST, UNFINISHED, is_dataset,
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.files import read_json, write_json
+from treadle.parallel.cluster.environment import Job as Place
 
 SMALLEST_SHARD = 2**23  # Bytes of input.
 _COUNTS = ("documents", "tokens", "empty", "skipped", "damaged_files", "unknown", "separators", "chats")
@@ -40,15 +42,14 @@ def prepare(
     text_field: str | None = None,
     skip_bad: bool = False,
     workers: int | None = None,
-    rank: int = 0,
-    ranks: int = 1,
+    place: Place | None = None,
 ) -> dict[str, Any]:
     """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once."""
     job = Job(out.absolute(), tokenizer, text_field, skip_bad)
     wanted = fingerprint(sources.files, tokenizer, text_field, skip_bad)
     if not (out / MANIFEST).exists():
         try:
-            _build(job, sources, wanted, workers, rank, ranks)
+            _build(job, sources, wanted, workers, place or Place())
         except (OSError, InputError) as error:
             if (out / MANIFEST).exists():
                 pass  # Another process finished, and cleared away what this one was using.
@@ -70,7 +71,7 @@ def prepare(
     return manifest
 
 
-def _build(job: Job, sources: Sources, wanted: str, workers: int | None, rank: int, ranks: int) -> None:
+def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: Place) -> None:
     out = job.out
     if out.exists() and not is_dataset(out):
         others = not out.is_dir() or any(path.name != UNFINISHED for path in out.iterdir())
@@ -83,9 +84,10 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, rank: i
     (out / "shards").mkdir(exist_ok=True)
     size = sum(file.size for file in sources.files)
     if workers is None:  # A small job is over before a worker would have started.
+        # Ranks on one host divide its cores, unless the launcher has bound each to fewer.
         quick = size <= SMALLEST_SHARD * (8 if isinstance(job.tokenizer, ByteTokenizer) else 1)
-        workers = 0 if quick else cores()
-    make_shards(job, tasks, workers=workers, rank=rank, ranks=ranks)
+        workers = 1 if quick else max(1, min(cores(), (os.cpu_count() or 1) // place.local_size))
+    make_shards(job, tasks, workers=workers, rank=place.rank, ranks=place.size)
     receipts = [receipt for task in tasks if (receipt := read_receipt(job, task))]
     if len(receipts) < len(tasks):
         raise InputError(f"Another `prepare`, with other input, is writing to {out}. Choose another --out.")

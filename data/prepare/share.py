@@ -6,11 +6,11 @@ shard write the same bytes, so a file system without locks gives the same datase
 
 import fcntl
 import os
-import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from rich import progress
 from rich.text import Text
 
 from treadle.data.prepare.shard import Job, Task, make_shard
-from treadle.data.prepare.worker import Worker
+from treadle.data.prepare.worker import Worker, tokenizer_threads
 from treadle.data.store.dataset import UNFINISHED
 from treadle.files import read_json, write_json
 from treadle.terminal import console, say
@@ -37,7 +37,7 @@ def read_receipt(job: Job, task: Task) -> dict[str, Any] | None:
 
 
 def make_shards(job: Job, tasks: list[Task], *, workers: int, rank: int, ranks: int) -> None:
-    """Returns when every shard is done, by this process or another. With no `workers`, it works alone."""
+    """Returns when every shard is done, by this process or another."""
     # Each rank starts on a share of its own, and then helps the others from the far end of theirs.
     first, stop = len(tasks) * rank // ranks, len(tasks) * (rank + 1) // ranks
     order = tasks[first:stop] + (tasks[stop:] + tasks[:first])[::-1]
@@ -45,47 +45,59 @@ def make_shards(job: Job, tasks: list[Task], *, workers: int, rank: int, ranks: 
     total, left = (sum(piece.size for task in some for piece in task.pieces) for some in (tasks, pending))
     if 0 < len(pending) < len(tasks) and not rank:
         say(f"Going on: {len(tasks) - len(pending):,} of {len(tasks):,} shards are done already.")
-    stopped = threading.Event()
+    count = max(1, min(workers, len(pending)))
+    # With fewer shards than workers, as from one compressed file, the tokenizer's threads use the rest.
+    threads, failures = workers // count, list[BaseException]()
 
     def work(make: Callable[[Task, Callable[[int], None]], dict[str, Any]]) -> None:
-        busy: set[str] = set()
-        while not stopped.is_set():
-            try:
-                task = pending.popleft()
-            except IndexError:
-                return
-            with _lock(job, task) as locked:
-                if read_receipt(job, task):
-                    advance(sum(piece.size for piece in task.pieces))
-                elif locked:
-                    write_json(job.out / UNFINISHED / f"{task.name}.json", make(task, advance))
-                else:  # Come back to it, in case the process that has it dies.
-                    pending.append(task)
-                    if task.name in busy:
-                        busy.clear()
-                        stopped.wait(0.2)
-                    busy.add(task.name)
-
-    with (
-        _progress(total, total - left, shown=not rank and left > _QUIET_BELOW) as advance,
-        ExitStack() as stack,
-    ):
-        count = min(workers, len(pending))
-        if not count:
-            return work(partial(make_shard, job))
-        # With fewer shards than cores, as from one compressed file, the tokenizer's threads use the rest.
-        team = [Worker(job, threads=workers // count) for _ in range(count)]
-        for worker in team:
-            stack.callback(worker.close)
-        pool = stack.enter_context(ThreadPoolExecutor(count))
         try:
-            for finished in as_completed([pool.submit(work, worker.make_shard) for worker in team]):
-                finished.result()
-        finally:
-            stopped.set()
-            for worker in team:
-                worker.stop()
-    return None
+            _work(job, pending, make, advance)
+        except BaseException as error:
+            failures.append(error)
+
+    def advance(size: int) -> None:
+        if failures:
+            raise CancelledError
+        show(size)
+
+    with ExitStack() as stack:
+        show = stack.enter_context(_progress(total, total - left, shown=not rank and left > _QUIET_BELOW))
+        stack.enter_context(tokenizer_threads(threads))
+        team = [stack.enter_context(closing(Worker(job, threads))) for _ in range(count - 1)]
+        pool = stack.enter_context(ThreadPoolExecutor(count))
+        for worker in team:
+            stack.callback(worker.stop)
+        helping = [pool.submit(work, worker.make_shard) for worker in team]
+        work(partial(make_shard, job))  # This process has the tokenizer loaded, so it is a worker too.
+        try:
+            while not failures and wait(helping, timeout=0.2).not_done:
+                pass
+        except KeyboardInterrupt as interrupt:
+            failures.append(interrupt)
+    if failures:
+        raise failures[0]
+
+
+def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int], None]) -> None:
+    """Takes tasks until there are none. `advance` raises when it is time to give up."""
+    busy: set[str] = set()
+    while True:
+        try:
+            task = pending.popleft()
+        except IndexError:
+            return
+        with _lock(job, task) as free:
+            if read_receipt(job, task):
+                advance(sum(piece.size for piece in task.pieces))
+            elif free:
+                write_json(job.out / UNFINISHED / f"{task.name}.json", make(task, advance))
+            else:  # Come back to it, in case the process that has it dies.
+                pending.append(task)
+                if task.name in busy:
+                    busy.clear()
+                    time.sleep(0.2)
+                busy.add(task.name)
+        advance(0)
 
 
 @contextmanager

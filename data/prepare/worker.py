@@ -9,8 +9,8 @@ import pickle
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from treadle.data.prepare.shard import Job, Task, make_shard
@@ -59,21 +59,31 @@ class Worker:
             self._process.__exit__(None, None, None)
 
 
+@contextmanager
+def tokenizer_threads(count: int) -> Iterator[None]:
+    """Limits the threads of tokenizers 1.0, whose setting is the whole process's."""
+    import tokenizers
+
+    limit = getattr(tokenizers, "set_max_threads", lambda count: None)
+    before = getattr(tokenizers, "get_max_threads", lambda: None)()
+    limit(count)
+    try:
+        yield
+    finally:
+        limit(before)
+
+
 def _send(pipe: IO[bytes], message: object) -> None:
     pickle.dump(message, pipe)
     pipe.flush()
 
 
 def _serve(threads: int) -> None:
-    import tokenizers
-
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers Ctrl-C, and ends us.
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # A library that prints must not write into the answers.
-    if hasattr(tokenizers, "set_max_threads"):
-        tokenizers.set_max_threads(threads)
-    with suppress(EOFError, pickle.UnpicklingError):
+    with suppress(EOFError, pickle.UnpicklingError), tokenizer_threads(threads):
         job = pickle.load(sys.stdin.buffer)
         while True:
             task = pickle.load(sys.stdin.buffer)

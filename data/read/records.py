@@ -106,7 +106,7 @@ class Table:
     """CSV or TSV with a header row, quoted as in RFC 4180."""
 
     def __init__(self, head: bytes, tabs: bool) -> None:
-        """`head` is the start of the file, from which the delimiter and the names of the columns are taken."""
+        """`head` is the start of the file, which gives the delimiter and the names of the columns."""
         hint = re.match(rb"sep=([^\r\n])\r?\n", head)  # Excel's.
         first_line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", head.lstrip(b"\r\n"))[0])
         usual = [b"\t", b",", b";", b"|"] if tabs else [b",", b";", b"\t", b"|"]

@@ -1,7 +1,7 @@
 """From the paths that a user gives to the files that are read, and those that are not."""
 
 import glob
-import os
+import itertools
 import re
 import sysconfig
 from collections.abc import Iterator, Sequence
@@ -87,12 +87,11 @@ def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterat
 
 
 def standard_library() -> Sources:
-    """The running Python's own modules, without tests, generated tables or installed packages."""
-    unwanted = {"site-packages", "dist-packages", "test", "tests", "idle_test", "lib2to3", "encodings"}
-    paths = []
-    for folder, children, names in os.walk(sysconfig.get_path("stdlib")):
-        children[:] = [child for child in children if child.isidentifier() and child not in unwanted]
-        paths += [Path(folder, n) for n in names if n.endswith(".py") and not n.startswith("_sysconfigdata")]
+    """The first 2 MB of the running Python's own top-level modules, by name."""
+    paths = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     if not paths:
         raise InputError("This Python has no source files of its standard library to train on. Give --data.")
-    return Sources("Python's standard library", find_sources(sorted(filter(Path.is_file, paths))).files)
+    modules = find_sources(paths).files
+    totals = itertools.accumulate(file.size for file in modules)
+    files = [file for file, total in zip(modules, totals, strict=True) if total <= 2_000_000]
+    return Sources("Python's standard library", files)

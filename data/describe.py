@@ -1,0 +1,95 @@
+"""What is in a dataset or in one batch, as plain values for `treadle inspect`."""
+
+import itertools
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from treadle.data.corpus import Corpus
+from treadle.data.prepare.account import totals
+from treadle.data.store.dataset import CHUNK, Dataset
+
+_SAMPLE_TOKENS = 256
+_SURVEY_TOKENS = 2**28  # Other tools' files have no index, so their documents are found by reading.
+
+
+def describe(dataset: Dataset, samples: int) -> dict[str, Any]:
+    """Counts, a histogram of document lengths in tokens, and the starts of `samples` documents."""
+    bins, last, longest = np.zeros(64, np.int64), 0, 0
+    wanted = [len(dataset.tokens) * i // samples for i in range(samples)]
+    spans: dict[int, int] = {}
+    for chunk, ends in enumerate(dataset.document_ends(), 1):
+        edges = np.concatenate([[last], ends])
+        lengths, last = np.diff(edges), int(edges[-1])
+        bins += np.bincount(np.frexp(lengths)[1] - 1, minlength=64)
+        longest = max(longest, int(lengths.max(initial=0)))
+        for at in np.searchsorted(edges, [p for p in wanted if edges[0] <= p < last], "right").tolist():
+            spans[int(edges[at - 1])] = int(lengths[at - 1])
+        if dataset.index is None and chunk * CHUNK >= _SURVEY_TOKENS:
+            break
+    tokenizer, used = dataset.tokenizer, np.flatnonzero(bins).tolist()
+    counts = (
+        totals(dataset.manifest)
+        if dataset.manifest
+        else {
+            "documents": int(bins.sum()) if last == len(dataset.tokens) else None,
+            "tokens": len(dataset.tokens),
+            "shards": len(dataset.tokens.extents),
+            "tokenizer": tokenizer.name,
+            "vocab_size": tokenizer.vocab_size,
+        }
+    )
+    return counts | {
+        "longest": longest,
+        "histogram": [
+            {"from": 2**k, "to": 2 ** (k + 1) - 1, "documents": int(bins[k])}
+            for k in range(min(used, default=0), max(used, default=-1) + 1)
+        ],
+        "samples": [
+            {
+                "position": start,
+                "tokens": n,
+                "text": tokenizer.decode(dataset.tokens.read(start, min(n, _SAMPLE_TOKENS))),
+            }
+            for start, n in spans.items()
+        ],
+    }
+
+
+def documents_as_json(dataset: Dataset) -> Iterator[str]:
+    """Pieces of text that make a line for each document: a JSON string, without its BOS and separator."""
+    tokenizer, start = dataset.tokenizer, 0
+    for stop in itertools.chain.from_iterable(ends.tolist() for ends in dataset.document_ends()):
+        first, last = start, stop - int(dataset.tokens.read(stop - 1, 1)[0] == tokenizer.eos_id)
+        if tokenizer.bos_id is not None and first < last:
+            first += int(dataset.tokens.read(first, 1)[0] == tokenizer.bos_id)
+        yield '"'
+        yield from (json.dumps(text)[1:-1] for text in _decode(dataset, first, last))
+        yield '"\n'
+        start = stop
+
+
+def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18) -> Iterator[str]:
+    """The text of a document of any length, in pieces."""
+    decode, before = dataset.tokenizer.decode, 0
+    while start < stop:
+        # The tokens before a piece decide whether it starts with a space. A piece ends on a whole character.
+        ids = dataset.tokens.read(start - before, before + min(size, stop - start))
+        for end in range(len(ids), len(ids) - 8, -1):
+            if start + size >= stop or not decode(ids[end - 8 : end]).endswith("\ufffd"):
+                break
+        yield decode(ids[:end])[len(decode(ids[:before])) :]
+        start, before = start + end - before, 8
+
+
+def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
+    """Each row of the batch of update `step`, which counts from 1 as metrics do."""
+    batch, names = corpus.train.host_batch(step - 1), list(corpus.train.sources)
+    rows = []
+    for row, (source, epoch, place) in enumerate(corpus.train.plan(step - 1).T.tolist()):
+        arrays = {name: array[row].tolist() for name, array in batch.items()}
+        text = corpus.tokenizer.decode([arrays["inputs"][0], *arrays["targets"]])
+        rows.append({"source": names[source], "epoch": epoch + 1, "position": place, "text": text, **arrays})
+    return {"step": step, "rows": rows}

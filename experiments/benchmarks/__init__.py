@@ -1,0 +1,1 @@
+"""What `treadle bench` measures, each beside its baseline."""

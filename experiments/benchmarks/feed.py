@@ -1,0 +1,131 @@
+"""The feeds beside a memmap loader, the wait that training sees, and the cost of opening 10¹² tokens."""
+
+import json
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.data.config import DataConfig
+from treadle.data.corpus import open_corpus
+from treadle.data.store.dataset import FORMAT, MANIFEST, shard_file
+from treadle.data.tokenizer import load_tokenizer
+from treadle.errors import TreadleError
+from treadle.files import write_json
+
+BATCH_SIZE, SEQ_LEN = 64, 2048
+
+
+def bench(batches: int, steps: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        # These come first: a child's peak memory starts at its parent's, which JAX would raise.
+        small = measure_opening(sparse_dataset(folder / "small", shards=1, tokens=10**7))
+        huge = measure_opening(sparse_dataset(folder / "huge", shards=10_000, tokens=10**8))
+        cost = _host_cost(folder, batches)
+        wait = _training_wait(folder, steps)
+    return {
+        "batch_size": BATCH_SIZE,
+        "seq_len": SEQ_LEN,
+        "cpu_ns_per_token": cost,
+        "dali_against_memmap": cost["dali"] / cost["memmap"] if "dali" in cost else None,
+        "data_wait": wait,
+        "huge_dataset": {"seconds": huge["seconds"], "extra_mb": huge["peak_mb"] - small["peak_mb"]},
+    }
+
+
+def _memmap_loader(path: Path, sharding: Any) -> Iterator[Any]:
+    """The loader of nanoGPT and its many descendants, but with the file mapped only once."""
+    import jax
+
+    tokens, random = np.memmap(path, np.uint16, "r"), np.random.default_rng(0)
+    while True:
+        starts = random.integers(len(tokens) - SEQ_LEN, size=BATCH_SIZE)
+        inputs = np.stack([tokens[i : i + SEQ_LEN].astype(np.int32) for i in starts])
+        targets = np.stack([tokens[i + 1 : i + 1 + SEQ_LEN].astype(np.int32) for i in starts])
+        yield jax.device_put((inputs, targets), sharding)
+
+
+def _host_cost(folder: Path, batches: int) -> dict[str, float]:
+    """Nanoseconds of CPU a token, in all threads, with the file in the page cache. The loaders take turns."""
+    import jax
+
+    from treadle.data.feed import open_feed
+
+    path = folder / "tokens.npy"
+    np.save(path, np.random.default_rng(0).integers(257, size=2**25, dtype=np.uint16))
+    np.load(path).tofile(folder / "tokens.bin")
+    corpus = open_corpus(DataConfig(str(path), holdout=0), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0)
+    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
+    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    with ExitStack() as stack:
+        feeds = [stack.enter_context(open_feed(kind, corpus.train, sharding)) for kind in ("auto", "numpy")]
+        loaders = {"memmap": _memmap_loader(folder / "tokens.bin", sharding)} | {f.name: f for f in feeds}
+        rounds: dict[str, list[float]] = {name: [] for name in loaders}
+        for _ in range(6):
+            for name, loader in loaders.items():
+                began = time.process_time()
+                for _ in range(batches):
+                    jax.block_until_ready(next(loader))
+                time.sleep(0.1)  # A feed refills behind us, and that is its own cost.
+                rounds[name].append((time.process_time() - began) * 1e9 / (batches * BATCH_SIZE * SEQ_LEN))
+    return {name: statistics.median(costs[1:]) for name, costs in rounds.items()}  # The first warms up.
+
+
+def _training_wait(folder: Path, steps: int) -> float:
+    """The fraction of its time that `tiny` waits for data. Its short steps are the hardest to keep fed."""
+    from treadle.experiments.recipes import recipe
+    from treadle.research.loop.trainer import Trainer
+
+    config = recipe("tiny").override({"steps": steps, "log_every": max(1, steps // 10), "data.holdout": 0})
+    with Trainer(config, folder / "run") as trainer:
+        return statistics.mean(trainer.train()["data_wait"].values())
+
+
+def sparse_dataset(folder: Path, *, shards: int, tokens: int) -> Path:
+    """A dataset of `shards` shards of `tokens` zeros each, which takes next to no room on the disk."""
+    tokenizer, names = load_tokenizer("byte"), [f"{number:05}" for number in range(shards)]
+    tokenizer.save(folder / "tokenizer")
+    (folder / "shards").mkdir()
+    for name in names:
+        with Path(shard_file(folder, name, "tokens")).open("wb") as file:
+            file.truncate(2 * tokens)
+        Path(shard_file(folder, name, "ends")).write_bytes(tokens.to_bytes(8, "little"))
+    shard = {"tokens": tokens, "documents": 1, "sha256": dict.fromkeys(["tokens", "ends"], "0" * 64)}
+    manifest = {"format": FORMAT, "dtype": "uint16", "masked": False}
+    manifest |= {"tokenizer": {"name": "byte", "identity": tokenizer.identity}}
+    write_json(folder / MANIFEST, manifest | {"shards": [{"name": name, **shard} for name in names]})
+    return folder
+
+
+def measure_opening(dataset: Path) -> dict[str, Any]:
+    """Seconds from opening `dataset` to the batch of step 10⁶, and peak memory, with 1,024 open files."""
+    done = subprocess.run([sys.executable, "-P", "-m", __name__, dataset], capture_output=True, text=True)
+    if done.returncode:
+        raise TreadleError(f"A part of the benchmark failed: {done.stderr[-500:]}")
+    return json.loads(done.stdout)
+
+
+def _open_and_read(dataset: str) -> dict[str, Any]:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
+    began = time.perf_counter()
+    train = open_corpus(DataConfig(dataset), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0).train
+    train.host_batch(10**6 - 1)
+    seconds = time.perf_counter() - began
+    for index in range(100):  # Enough to meet far more shards than can be open.
+        train.host_batch(10**6 + index)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return {"seconds": seconds, "peak_mb": peak / 1e6}
+
+
+if __name__ == "__main__":
+    print(json.dumps(_open_and_read(sys.argv[1])))

@@ -1,0 +1,42 @@
+"""`treadle bench prepare`."""
+
+from typing import Annotated
+
+import typer
+
+from treadle.cli._shared import Json, print_json
+
+
+def command(
+    megabytes: Annotated[int, typer.Option(min=1, help="Text to time, from installed files.")] = 200,
+    memory_times: Annotated[int, typer.Option(min=1, help="Measure memory again on this many copies.")] = 10,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
+    json: Json = False,
+) -> None:
+    """Time `prepare` with GPT-2's tokenizer, which it downloads, beside tiktoken and the bare tokenizer."""
+    from treadle.experiments.benchmarks.prepare import bench
+
+    report = bench(megabytes, memory_times, workers)
+    if json:
+        return print_json(report)
+    print(f"{report['megabytes']:.0f} MB, {report['workers']} workers, {report['library']}")
+    print(f"{'':<22}{'MB/s':>8}{'MB/CPU s':>10}   prepare's rate against it")
+    for key, name in (
+        ("treadle", "treadle prepare"),
+        ("tiktoken", "tiktoken script"),
+        ("bare", "bare tokenizer"),
+    ):
+        wall, cpu = report[key].values()
+        ratios = (
+            "{:.2f}x, and {:.2f}x by CPU time".format(*report[f"against_{key}"].values())
+            if key != "treadle"
+            else ""
+        )
+        print(f"{name:<22}{wall:>8.1f}{cpu:>10.1f}   {ratios}".rstrip())
+    print(
+        f"The tokens {'equal' if report['tokens_equal_bare'] else 'DIFFER from'} the bare tokenizer's. "
+        f"{report['documents_unlike_tiktoken']:,} of {report['documents']:,} differ from tiktoken's."
+    )
+    for row in report["memory"]:
+        print(f"On {row['input_mb']:,.0f} MB, the largest process peaked at {row['peak_mb']:.0f} MB.")
+    return None

@@ -1,0 +1,124 @@
+"""`treadle inspect`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treadle.cli._shared import Json, print_json
+from treadle.errors import InputError
+from treadle.terminal import printable
+
+
+def command(
+    path: Annotated[
+        str, typer.Argument(metavar="DATASET", help="A dataset or token files; with --step, a run.")
+    ],
+    documents: Annotated[
+        bool, typer.Option("--documents", help="Print each document, as a JSON string a line.")
+    ] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read every shard and check its checksum.")
+    ] = False,
+    step: Annotated[
+        int | None, typer.Option(min=1, max=10**9, help="Show the batch of this step of a run.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=0, max=1000, help="Documents to show the start of.")] = 3,
+    tokenizer: Annotated[
+        str | None, typer.Option(help="The tokenizer that made other tools' token files.")
+    ] = None,
+    json: Json = False,
+) -> None:
+    """Show what is in a dataset, or the exact batch of a step of a run."""
+    if documents and (json or step):
+        raise InputError("--documents goes with neither --json nor --step. Choose one.")
+    from treadle.data import describe
+    from treadle.data.store import dataset as store
+
+    if step:
+        report = describe.describe_step(_open_run(Path(path).expanduser()), step)
+        return print_json(report) if json else _show_step(report)
+    dataset = _open_dataset(path, tokenizer)
+    if verify:
+        store.verify(dataset)
+    if documents:
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # So that `| head` ends it quietly.
+        return sys.stdout.writelines(describe.documents_as_json(dataset))
+    report = describe.describe(dataset, samples) | {"verified": verify}
+    return print_json(report) if json else _show_dataset(report, dataset)
+
+
+def _open_dataset(path: str, tokenizer: str | None) -> Any:
+    from treadle.data.paths import Opener, find, token_files
+    from treadle.data.store.dataset import Dataset
+    from treadle.data.tokenizer import load_tokenizer
+
+    if Path(path, "config.json").is_file() and Path(path, "attempts").is_dir():
+        raise InputError(f"{path} is a run. Choose a batch to show with --step.")
+    found = find(path)
+    if isinstance(found, Dataset) and tokenizer is None:
+        return found
+    if not isinstance(found, Dataset) and not token_files(found):
+        raise InputError(f"{path} is not a dataset or token files. Make one with `treadle prepare`.")
+    return Opener(load_tokenizer(tokenizer or "byte")).open(found)
+
+
+def _open_run(folder: Path) -> Any:
+    from treadle.data.corpus import open_corpus
+    from treadle.data.tokenizer import load_tokenizer
+    from treadle.research.config import load_config
+    from treadle.research.runs.folder import RunFolder
+
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{folder} has no config.json, so it is not a run. --step needs a run's folder.")
+    config = load_config(folder / "config.json")
+    tokenizer = load_tokenizer(folder / "tokenizer") if (folder / "tokenizer").is_dir() else None
+    corpus = open_corpus(
+        config.data,
+        seq_len=config.seq_len,
+        batch_size=config.batch_size,
+        seed=config.seed,
+        tokenizer=tokenizer,
+    )
+    facts = RunFolder(folder).stored_facts() or {}
+    if facts.get("data", corpus.identity)["train"] != corpus.identity["train"]:
+        raise InputError(f"The training data of {folder} has changed since the run began. Restore it.")
+    return corpus
+
+
+def _show_dataset(report: dict[str, Any], dataset: Any) -> None:
+    from treadle.data.prepare.account import account, plural, warn_of_losses
+
+    if dataset.manifest:
+        warn_of_losses(dataset.manifest, dataset.tokenizer)
+    lines = [account(dataset.manifest) if dataset.manifest else f"{plural(report['tokens'], 'token')}."]
+    checked = ", and every checksum is right" if report["verified"] else ""
+    shards = plural(report["shards"], "shard")
+    lines += [f"Tokenizer {report['tokenizer']}, with {report['vocab_size']:,} ids. {shards}{checked}."]
+    lines += [
+        "",
+        f"{'Length in tokens':>25}  {'Documents':>11}" + ("" if report["documents"] else "  (at the start)"),
+    ]
+    most = max((row["documents"] for row in report["histogram"]), default=1)
+    for row in report["histogram"]:
+        span, bar = f"{row['from']:,} to {row['to']:,}", "#" * -(-row["documents"] * 40 // most)
+        lines.append(f"{span:>25}  {row['documents']:>11,}  {bar}")
+    for sample in report["samples"]:
+        lines += ["", f"--- at token {sample['position']:,}, {sample['tokens']:,} long", sample["text"]]
+    _print("\n".join(lines))
+
+
+def _show_step(report: dict[str, Any]) -> None:
+    for number, row in enumerate(report["rows"]):
+        source = f"{row['source']}, " if row["source"] else ""
+        loss = f", {sum(row['weights']):,} targets under the loss" if "weights" in row else ""
+        origin = f"{source}epoch {row['epoch']}, position {row['position']:,}"
+        _print(f"--- step {report['step']}, row {number}: {origin}{loss}")
+        _print(row["text"])
+
+
+def _print(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    print(printable(text).encode(encoding, errors="backslashreplace").decode(encoding))

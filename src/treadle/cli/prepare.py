@@ -1,0 +1,45 @@
+"""`treadle prepare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treadle.cli._shared import Json, print_json
+from treadle.terminal import say
+
+
+def command(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or globs.")],
+    out: Annotated[Path, typer.Option(help="The dataset's folder.")],
+    tokenizer: Annotated[
+        str, typer.Option(help="`byte`, a tokenizer.json, its folder, or a Hugging Face name.")
+    ] = "byte",
+    text_field: Annotated[
+        str | None, typer.Option(help="The field with the text or the chat messages, or PROMPT,COMPLETION.")
+    ] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
+    json: Json = False,
+) -> None:
+    """Tokenize raw text into a dataset.
+
+    It reads text, JSON Lines, JSON, CSV, TSV and Parquet, plain or compressed. Repeat the command to go on
+    after a stop, or start it on many hosts to share the work.
+    """
+    from treadle.data.prepare.account import account, totals, warn_of_losses
+    from treadle.data.prepare.build import prepare
+    from treadle.data.read.sources import find_sources
+    from treadle.data.tokenizer import load_tokenizer
+    from treadle.parallel.cluster.environment import detect
+
+    job, out = detect(), out.expanduser()
+    found, loaded = find_sources(sources, ignore=out), load_tokenizer(tokenizer)
+    manifest = prepare(
+        found, out, loaded, text_field=text_field, skip_bad=skip_bad, workers=workers, place=job
+    )
+    if job.rank == 0:
+        warn_of_losses(manifest, loaded)
+        say(f"{account(manifest)}\nThe dataset is in {out}.")
+        if json:
+            print_json({"path": str(out), **totals(manifest)})
