@@ -145,7 +145,8 @@ def rotate(x_BxTxHxK: jax.Array, positions_BxT: jax.Array, config: ModelConfig) 
         kept = np.clip((turns - scaling.low) / (scaling.high - scaling.low), 0, 1)
         frequencies *= kept + (1 - kept) / scaling.factor
     angles = positions_BxT[..., None, None] * frequencies.astype(np.float32)
-    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    # Without the barrier, XLA takes the sines again for every head.
+    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
     a, b = jnp.split(x_BxTxHxK, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BxTxHxK.dtype)
 
