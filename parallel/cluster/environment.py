@@ -21,7 +21,7 @@ class Job:
     coordinator: str | None = None
     """HOST:PORT, at which rank 0 listens."""
     launcher: str | None = None
-    """One of treadle, explicit, mpirun and slurm; None for a process alone."""
+    """One of treadle, explicit, mpirun and slurm; None if no launcher started this process."""
 
     def variables(self) -> dict[str, str]:
         """The environment in which `detect` finds this job."""
@@ -55,7 +55,7 @@ def detect(env: Mapping[str, str] = os.environ) -> Job:
         if rank >= size:
             raise InputError(f"{rank_name}={rank} must be below {size_name}={size}: ranks count from 0.")
         if size == 1:
-            return Job()
+            return Job(launcher=launcher)
         if launcher == "slurm":
             local_size = _tasks_on_node(env.get(local_size_name, "1"), _number(env, "SLURM_NODEID"))
         else:

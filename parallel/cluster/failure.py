@@ -36,7 +36,7 @@ def listen(exit_timeout: float) -> None:
     listener = threading.Thread(target=_listen, name="treadle-alarm", daemon=True)
     listener.start()
     _listening.set()
-    sys.excepthook = lambda kind, error, trace: leave(error)
+    exit_by_status()
     faulthandler.enable(sys.__stderr__ or 2)  # JAX aborts when heartbeats stop: show where this rank was.
 
     @atexit.register  # Runs before JAX's own shutdown, which a thread that still waits would crash.
@@ -48,6 +48,12 @@ def listen(exit_timeout: float) -> None:
                 leave(TreadleError(f"This rank finished, and {exit_timeout:g} s later the others had not."))
             group.announce("alarm", None)
         listener.join(_GRACE)
+
+
+def exit_by_status() -> None:
+    """Gives a launched script the command line's exit statuses, by which launchers requeue and restart."""
+    if not hasattr(sys, "ps1"):  # Not at an interactive prompt.
+        sys.excepthook = lambda kind, error, trace: leave(error)
 
 
 def leave(error: BaseException, *, hung: bool = False) -> NoReturn:

@@ -79,6 +79,15 @@ def barrier(channel: str = "main", seconds: float = FOREVER) -> None:
 
 def gather(value: Any, channel: str = "main") -> list[Any]:
     """Every rank's JSON `value`, in the order of the ranks."""
+    return _exchange(value, channel, reads=True)
+
+
+def collect(value: Any) -> list[Any]:
+    """Like `gather`, but only rank 0 gets the values, so that it stays cheap on thousands of ranks."""
+    return _exchange(value, "main", reads=rank() == 0)
+
+
+def _exchange(value: Any, channel: str, reads: bool) -> list[Any]:
     if size() == 1:
         return [json.loads(json.dumps(value))]
     number = next(_rounds[channel])
@@ -86,7 +95,7 @@ def gather(value: Any, channel: str = "main") -> list[Any]:
     barrier(channel)
     if rank() == 0:  # To reach this barrier, every rank has finished reading the round before.
         client().key_value_delete(f"treadle/{channel}/{number - 1}")
-    return list(posted(f"{channel}/{number}").values())
+    return list(posted(f"{channel}/{number}").values()) if reads else []
 
 
 def once(function: Callable[[], T], channel: str = "main") -> T:

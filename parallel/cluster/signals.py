@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import signal
+import sys
 import threading
 from types import FrameType
 from typing import Any
@@ -51,7 +52,7 @@ class Appointment:
         if self._thread:
             with contextlib.suppress(RuntimeError):  # The coordinator is lost, and the job is ending.
                 group.announce(f"{self._topic}-wanted", True)
-            self._thread.join(5)
+            self._thread.join(1 if sys.exception() else None)  # After an error, a rank may be gone.
 
     def _settle(self) -> None:
         with contextlib.suppress(RuntimeError):
@@ -90,7 +91,7 @@ class StopRequest:
 
     @property
     def signal(self) -> signal.Signals | None:
-        """The signal that some rank caught."""
+        """The signal that some rank caught. After the exit, it is the same on every rank."""
         return signal.Signals(self._appointment.reason) if self._appointment.reason else None
 
     def _catch(self, kind: int, frame: FrameType | None) -> None:

@@ -81,6 +81,8 @@ def join(config: ClusterConfig | None = None) -> None:
     if size() > 1:
         failure.listen(config.hang_timeout)
         terminal.console.quiet = terminal.results.quiet = rank() > 0
+    elif job.launcher:
+        failure.exit_by_status()
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from treadle.parallel.cluster.environment import detect
 def speak_from_rank_0() -> None:
     """In a job of several ranks, leaves standard output to rank 0's results. Errors show from any rank."""
     job = detect()
-    if job.size == 1:
+    if job.size == 1 or sys.stdout.fileno() != 1:  # The latter: this has been done already.
         return
     terminal.console.quiet = job.rank > 0
     nowhere = os.open(os.devnull, os.O_WRONLY)

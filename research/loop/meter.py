@@ -1,13 +1,16 @@
 """Turns the steps' results into rows of metrics, waiting for the devices only when asked to."""
 
+import statistics
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
+from treadle.parallel.cluster import group
 from treadle.parallel.compiled.clusters import cluster_with
 from treadle.research.training.program import Program
 
@@ -15,21 +18,22 @@ from treadle.research.training.program import Program
 class Meter:
     """`seconds` is the time spent on steps so far. It leaves out compiling, evaluating and saving."""
 
-    def __init__(self, program: Program, seconds: float):
-        self.program, self.seconds = program, seconds
+    def __init__(self, program: Program, seconds: float, beat: Callable[[], None]):
+        self.program, self.seconds, self._beat = program, seconds, beat
         self.skips_in_a_row = 0
         self.peak_flops = peak_flops(program)
         self._pending: list[tuple[int, dict[str, jax.Array]]] = []
         self.restart()
 
     def restart(self) -> None:
-        self._began, self._waited = time.perf_counter(), 0.0
+        self._began = time.perf_counter()
+        self._spent: defaultdict[str, float] = defaultdict(float)
 
     @contextmanager
-    def waiting_for_data(self) -> Iterator[None]:
+    def waiting_for(self, what: Literal["data", "devices"]) -> Iterator[None]:
         began = time.perf_counter()
         yield
-        self._waited += time.perf_counter() - began
+        self._spent[what] += time.perf_counter() - began
 
     def add(self, step: int, results: dict[str, jax.Array]) -> None:
         self._pending.append((step, results))
@@ -45,11 +49,15 @@ class Meter:
         pending, self._pending = self._pending, []
         if not pending:
             return []
-        skips = jax.device_get([results["skipped"] for _, results in pending])
+        skips = []
+        with self.waiting_for("devices"):
+            for _, results in pending:
+                skips.append(jax.device_get(results["skipped"]))
+                self._beat()
         config, elapsed = self.program.config, time.perf_counter() - self._began
         tokens = config.batch_size * config.seq_len
         rate = len(pending) * tokens / elapsed
-        rows = []
+        waits, rows = self._waits(elapsed), []
         for (step, results), skipped in zip(pending, skips, strict=True):
             self.seconds += elapsed / len(pending)
             if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not mend it.
@@ -61,12 +69,20 @@ class Meter:
                     "seconds": self.seconds,
                     "tokens_per_second": rate,
                     "mfu": rate * self.program.flops_per_token / self.peak_flops,
-                    "data_wait": self._waited / elapsed,
                 }
                 lr = self.program.learning_rate(step - 1)
-                rows.append({"step": step, "loss": values["loss"], "lr": lr} | values | speed)
+                rows.append({"step": step, "loss": values["loss"], "lr": lr} | values | speed | waits)
         self.restart()
         return rows
+
+    def _waits(self, elapsed: float) -> dict[str, float]:
+        """Shares of the time. Ranks step together, so the slow one waits least for its devices."""
+        mine = self._spent["data"] / elapsed, 1 - self._spent["devices"] / elapsed
+        data, on_host = zip(*group.collect(mine) or [mine], strict=True)
+        if len(data) == 1:
+            return {"data_wait": data[0]}
+        lag = max(on_host) - statistics.median_low(on_host)
+        return {"data_wait": max(data), "slowest_rank": on_host.index(max(on_host)), "slowest_rank_lag": lag}
 
 
 def peak_flops(program: Program) -> float:

@@ -3,11 +3,14 @@
 import shlex
 from dataclasses import replace
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import Any
 
+from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.metrics import read_metrics
 from treadle.research.sections import TYPE, flatten
 
 # These change rounding at most. The data's settings are judged by the tokens that they give.
@@ -19,9 +22,24 @@ FREE = (
 )
 
 
+def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
+    """The folder's config, unless it never took a step: then there is nothing to resume, or to lose."""
+    stored = folder.stored_config()
+    begun = stored and ((folder.path / "checkpoints").exists() or read_metrics(folder.path))
+    return stored if begun else None
+
+
+def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
+    """The run's own copy of a tokenizer that is not on this machine, so that a resume needs no network."""
+    name, stored = config.data.tokenizer, stored_experiment(folder)
+    if not stored or name != stored["data"]["tokenizer"] or name == "byte" or Path(name).exists():
+        return None
+    return load_tokenizer(folder.path) if (folder.path / "tokenizer").is_dir() else None
+
+
 def with_stored_precision(config: Config, folder: RunFolder) -> Config:
     """`auto` is resolved once, so a run keeps its precision on other hardware."""
-    stored = folder.stored_config()
+    stored = stored_experiment(folder)
     return replace(config, precision=stored["precision"]) if stored and config.precision == "auto" else config
 
 
@@ -44,7 +62,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[
 
 def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> None:
     """`data` is the corpus's identity. With `extend`, `steps` may grow."""
-    stored = folder.stored_config()
+    stored = stored_experiment(folder)
     if stored is None:
         return
     changed = differences(stored, config.to_dict())

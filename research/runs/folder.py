@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,13 +20,13 @@ from treadle.errors import InputError, TreadleError
 from treadle.files import read_json, write_json
 from treadle.parallel.cluster import group
 from treadle.research.runs import lock
+from treadle.terminal import printable
 
 FORMAT = 1
 SHARING_TIMEOUT = 10.0
 """Seconds for a file that rank 0 wrote to show on the other hosts."""
 
 _claims: dict[Path, "RunFolder"] = {}
-_log = logging.getLogger("treadle")
 
 
 class RunFolder:
@@ -38,6 +39,7 @@ class RunFolder:
         self.on_takeover: Callable[[], None] = lambda: None
         """Called when this process claims the folder again, to stop the earlier holder's writing."""
         self._lock: lock.Lock | None = None
+        self._log = _Log()
         self._made = False
 
     def stored_config(self) -> dict[str, Any] | None:
@@ -55,14 +57,15 @@ class RunFolder:
                 earlier.release()
         group.once(self._take_lock)
         _claims[self.path.resolve()] = self
+        self._log.attach()
         try:
             self._check_shared()
         except BaseException:
             self.release()
             raise
 
-    def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> None:
-        """Stores the config and the facts, and starts a new attempt with a log for each rank."""
+    def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> Path:
+        """Stores the config and the facts, and returns the folder of a new attempt, with each rank's log."""
         ranks = group.gather(_describe_process())
 
         def write() -> str:
@@ -84,12 +87,8 @@ class RunFolder:
             self.attempt.mkdir(
                 parents=True, exist_ok=True
             )  # Also refreshes what NFS remembers of the folder.
-            # Opened for each line, and never closed: the error that ends a job comes after `release`.
-            handler = _AppendingHandler(self.attempt / f"rank-{group.rank()}.log")
-        _log.handlers = [other for other in _log.handlers if not isinstance(other, _AppendingHandler)]
-        _log.addHandler(handler)
-        _log.setLevel(logging.INFO)
-        _log.propagate = False
+            self._log.write_to(self.attempt / f"rank-{group.rank()}.log")
+        return self.attempt
 
     def release(self) -> None:
         """Gives up the lock. It waits for no other rank, and is harmless to repeat."""
@@ -164,17 +163,32 @@ def writing(path: Path) -> Iterator[None]:
         ) from None
 
 
-class _AppendingHandler(logging.Handler):
-    def __init__(self, path: Path) -> None:
+class _Log(logging.Handler):
+    """Keeps all that this rank says, until the next run is claimed: the error that ends a job comes last."""
+
+    def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        self._path: Path | None = None
+        self._early: deque[str] = deque(maxlen=1000)
+
+    def attach(self) -> None:
+        logger = logging.getLogger("treadle")
+        logger.handlers = [*(other for other in logger.handlers if not isinstance(other, _Log)), self]
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+
+    def write_to(self, path: Path) -> None:
+        path.write_text("".join(self._early), errors="replace")
         self._path = path
-        path.touch()
 
     def emit(self, record: logging.LogRecord) -> None:
-        # The same words go to the terminal, so a log that cannot be written loses nothing.
+        line = printable(self.format(record)) + "\n"
+        if not self._path:
+            self._early.append(line)
+            return
         with contextlib.suppress(OSError), self._path.open("a", errors="replace") as file:
-            print(self.format(record), file=file)
+            file.write(line)  # A full disk is for the next save to report.
 
 
 def _git(*arguments: str) -> str | None:

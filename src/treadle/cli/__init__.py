@@ -3,13 +3,16 @@
 A verb imports JAX and other heavy libraries inside `command`, so that help and config errors are quick.
 """
 
+import functools
 import importlib
 import pkgutil
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
-from treadle.errors import TreadleError
-from treadle.parallel.cluster import failure, voice
+from treadle.errors import Interrupted, Preempted, TreadleError
+from treadle.parallel.cluster import failure, group, voice
 
 
 def application(package: str, summary: str) -> typer.Typer:
@@ -28,8 +31,25 @@ def application(package: str, summary: str) -> typer.Typer:
             if isinstance(verb.command, typer.Typer):
                 app.add_typer(verb.command, name=module.name)
             else:
-                app.command(module.name)(verb.command)
+                app.command(module.name)(_interruptible(verb.command))
     return app
+
+
+def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer exits with 130 on any KeyboardInterrupt, even after a save or with other ranks waiting."""
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        try:
+            command(**options)
+        except Interrupted as error:
+            raise Preempted(str(error)) from None
+        except KeyboardInterrupt:
+            if group.size() > 1:
+                raise TreadleError("Interrupted. Nothing more was saved.") from None
+            raise
+
+    return run
 
 
 def main() -> None:

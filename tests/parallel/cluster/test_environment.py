@@ -35,7 +35,6 @@ def host(job):
     [
         {},
         {"SLURM_JOB_ID": "77", "SLURM_PROCID": "0", "SLURM_NTASKS": "16"},  # A batch script, without srun.
-        {"RANK": "0", "WORLD_SIZE": "1"},
         {"RANK": "captain"},
     ],
 )

@@ -1,0 +1,124 @@
+"""Opens a run for training. Whatever can refuse the config comes before the first write or compilation."""
+
+import socket
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax
+
+from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+from treadle.parallel.cluster import group
+from treadle.parallel.cluster.start import start
+from treadle.parallel.cluster.watchdog import Watchdog
+from treadle.parallel.compiled.audit import memory_advice, record_audit
+from treadle.parallel.fabric.capture import capture_log, report_transport
+from treadle.research.config import Config, stored_form
+from treadle.research.loop import preflight, report, resume
+from treadle.research.runs.checkpoints import Checkpoints
+from treadle.research.runs.folder import RunFolder, writing
+from treadle.research.runs.metrics import MetricsWriter
+from treadle.research.training.layout import resolve
+from treadle.research.training.program import Program, State
+from treadle.terminal import say
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One job's hold on a run."""
+
+    folder: Path
+    """RUN/attempts/N."""
+    hosts: list[str]
+    """Of each rank."""
+    corpus: Corpus
+    program: Program
+    checkpoints: Checkpoints
+    metrics: MetricsWriter
+
+    def record_step(self, compiled: jax.stages.Compiled) -> None:
+        """Keeps an account of the compiled step's memory and collectives."""
+        if group.rank() == 0:
+            hosts = self.hosts if self.program.platform == "gpu" else None
+            with writing(self.folder):
+                record_audit(compiled, self.program.mesh, self.folder, hosts)
+
+    def check_network(self, state: State) -> None:
+        """Says what NCCL used between nodes to compute `state`, the first step's result."""
+        if _uses_nccl_between_nodes(self.hosts):
+            jax.block_until_ready(state)
+            report_transport(self.folder, group.rank(), group.gather, self.program.config.cluster.require_gdr)
+
+
+def open_run(
+    asked: Config, folder: RunFolder, resources: ExitStack, *, extend: bool
+) -> tuple[Attempt, int, State]:
+    """A new attempt, with the step and the state to go on from. Closing `resources` ends it."""
+    start(asked.cluster, deterministic=asked.deterministic)
+    group.agree({"config": asked.to_dict(), "extend": extend})
+    resolve(asked, jax.device_count(), jax.default_backend())  # A bad mesh is refused before data is read.
+    hosts = group.gather(socket.gethostname())
+    folder.claim()
+    resources.callback(folder.release)
+    with Watchdog(asked.cluster) as watchdog:
+        with watchdog.patient("preparing text"):
+            corpus = _open_corpus(asked, folder, hosts)
+        config = resume.with_stored_precision(fit_vocabulary(asked, corpus.tokenizer), folder)
+        program = Program(config, jax.devices(), hosts=hosts, separator=corpus.tokenizer.eos_id)
+        group.agree({"data": corpus.identity, "precision": program.config.precision})
+        group.once(
+            lambda: resume.check_same_experiment(folder, program.config, corpus.identity, extend=extend)
+        )
+        report.announce(program, corpus, hosts)
+
+        checkpoints = Checkpoints(folder.path, config.checkpoint)
+        resources.callback(checkpoints.close)
+        with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
+            restored = checkpoints.restore(program.abstract_state)
+            attempt = _begin(folder, asked, program, corpus)
+            if _uses_nccl_between_nodes(hosts):
+                capture_log(attempt, group.rank())  # NCCL reads its settings at the first collective.
+            step, state = restored or (0, program.initialize())
+        metrics = MetricsWriter(folder.path, step)
+        resources.callback(metrics.close)
+    if 0 < step < config.steps:
+        say(f"Resuming from step {step:,}.")
+    return Attempt(attempt, hosts, corpus, program, checkpoints, metrics), step, state
+
+
+def fit_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+    """`config` with a model whose vocabulary holds the tokenizer's."""
+    size = config.model.vocab_size or tokenizer.vocab_size
+    if size < tokenizer.vocab_size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens, but model.vocab_size is {size:,}. "
+            f"Set model.vocab_size={tokenizer.vocab_size}, or choose another data.tokenizer."
+        )
+    return replace(config, model=replace(config.model, vocab_size=size))
+
+
+def _open_corpus(config: Config, folder: RunFolder, hosts: list[str]) -> Corpus:
+    tokenizer = resume.stored_tokenizer(config, folder)
+    if len(set(hosts)) > 1:
+        group.once(lambda: preflight.refuse_unprepared(config.data, tokenizer))
+    shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}
+    return open_corpus(config.data, seed=config.seed, tokenizer=tokenizer, **shape)
+
+
+def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus) -> Path:
+    facts = {
+        "data": corpus.identity,
+        "parameters": program.network.parameters,
+        "flops_per_token": program.flops_per_token,
+    }
+    attempt = folder.begin(stored_form(asked, program.config), facts)
+    if group.rank() == 0:
+        with writing(folder.path):
+            corpus.tokenizer.save(folder.path / "tokenizer")
+    return attempt
+
+
+def _uses_nccl_between_nodes(hosts: list[str]) -> bool:
+    return jax.default_backend() == "gpu" and len(set(hosts)) > 1
