@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from rich import progress
@@ -18,6 +20,9 @@ from treadle.terminal import console, count, say, warn
 if TYPE_CHECKING:
     from treadle.research.loop.trainer import Trainer
 
+BRIEF = ContextVar("brief", default=False)
+"""Set for the trials of a sweep, which leave only warnings and the progress of long runs on the screen."""
+
 
 def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     config, mesh, network = program.config, program.mesh, program.network
@@ -28,10 +33,11 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     )
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     parts = f", {program.microbatches} microbatches" * (program.microbatches > 1)
-    say(f"Model    {count(network.parameters)} parameters, {config.precision}")
+    tell = logging.getLogger("treadle").info if BRIEF.get() else say
+    tell(f"Model    {count(network.parameters)} parameters, {config.precision}")
     batch = f"{config.batch_size} × {config.seq_len}"
-    say(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
-    say(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
+    tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
+    tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
     if config.mesh.stage > 1:
         idle = bubble(config.mesh.stage, program.microbatches)
         say(
@@ -55,7 +61,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
 
 
 class Progress(Callback):
-    """A bar on a terminal. In a log file, a line every ten seconds."""
+    """A bar on a terminal. Elsewhere, a line now and then."""
 
     def on_start(self, trainer: Trainer) -> None:
         self._bar = progress.Progress(
@@ -65,10 +71,12 @@ class Progress(Callback):
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=console,
             refresh_per_second=2,
+            transient=BRIEF.get(),
             disable=not console.is_terminal or console.is_jupyter,
         )
         self._task = self._bar.add_task("compiling", total=trainer.config.steps, completed=trainer.step)
-        self._spoke = -math.inf
+        self._pause = 60 if BRIEF.get() or console.is_jupyter else 10
+        self._spoke = time.monotonic() if BRIEF.get() else -math.inf
         if not self._bar.disable:
             self._bar.start()
 
@@ -76,15 +84,15 @@ class Progress(Callback):
         step = f"Step {row['step']:,}"
         if "loss" not in row:
             losses = (f"{name} {value:.4f}" for name, value in row.items() if name.startswith("eval_loss"))
-            say(f"{step}: {', '.join(losses)}")
+            if not BRIEF.get():
+                say(f"{step}: {', '.join(losses)}")
         elif row["skipped"]:
             warn(f"{step} was not finite, so it was skipped.")
         else:
             status = f"loss {row['loss']:.4f}, {count(row['tokens_per_second'])} tokens/s"
             self._bar.update(self._task, completed=row["step"], description=status)
-            if self._bar.disable and (
-                time.monotonic() > self._spoke + 10 or row["step"] == trainer.config.steps
-            ):
+            final = row["step"] == trainer.config.steps and not BRIEF.get()
+            if self._bar.disable and (final or time.monotonic() > self._spoke + self._pause):
                 self._spoke = time.monotonic()
                 say(f"{step} of {trainer.config.steps:,}: {status}")
 

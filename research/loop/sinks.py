@@ -1,0 +1,132 @@
+"""The callbacks that every run has, and those that the keys `wandb` and `profile` add."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+import uuid
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from treadle.errors import InputError, TreadleError
+from treadle.parallel.cluster import group
+from treadle.research.config import Config
+from treadle.research.loop import report
+from treadle.research.loop.callback import Callback
+from treadle.research.notebook.live import LiveDisplay, in_notebook
+from treadle.research.runs.folder import writing
+from treadle.terminal import say, warn
+
+if TYPE_CHECKING:
+    from treadle.research.loop.trainer import Trainer
+
+
+def standard_callbacks(config: Config) -> list[Callback]:
+    """They go after the user's own, so that they see the numbers which those add to a row."""
+    callbacks = [LivePlot() if in_notebook() and not report.BRIEF.get() else None, report.Progress()]
+    callbacks.append(WeightsAndBiases(config.wandb) if config.wandb else None)
+    callbacks.append(Profiler(*config.profile) if config.profile else None)
+    return list(filter(None, callbacks))
+
+
+class LivePlot(Callback):
+    """The loss so far, redrawn in the notebook's cell."""
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._display = LiveDisplay(trainer.metrics.plot)
+        self._display.update()
+
+    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+        self._display.update()
+
+    def on_end(self, trainer: Trainer) -> None:
+        self._display.update(now=True)
+
+
+class WeightsAndBiases(Callback):
+    """Sends each row from rank 0. A run's folder keeps one W&B run through all its resumes."""
+
+    def __init__(self, project: str):
+        if importlib.util.find_spec("wandb") is None:
+            raise InputError(
+                f'wandb={project} needs the wandb package. Install it (pip install ".[wandb]"), or unset the key.'
+            )
+        self._project = project
+        self._run: Any = None
+
+    def on_start(self, trainer: Trainer) -> None:
+        group.once(lambda: self._open(trainer))
+
+    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+        if self._run:
+            self._run.log(row)
+
+    def on_end(self, trainer: Trainer) -> None:
+        if self._run:
+            self._run.finish()
+            self._run = None
+
+    def _open(self, trainer: Trainer) -> None:
+        import wandb
+
+        path, identity = trainer.path, trainer.path / "wandb" / "id"
+        with writing(identity):
+            identity.parent.mkdir(exist_ok=True)
+            if not identity.exists():
+                identity.write_text(uuid.uuid4().hex[:12])
+        variant = path.parent.name if re.fullmatch(r"seed-\d+", path.name) else None
+        entity, _, project = self._project.rpartition("/")
+        try:
+            self._run = wandb.init(
+                entity=entity or None,
+                project=project,
+                id=identity.read_text().strip(),
+                name=f"{variant}/{path.name}" if variant else path.name,
+                group=variant,
+                dir=path,
+                config=trainer.config.to_dict(),
+                allow_val_change=True,
+                resume="allow",
+                reinit="create_new",
+                settings=wandb.Settings(console="off", quiet=True),
+            )
+        except wandb.Error as error:
+            raise TreadleError(
+                f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        # W&B's own step may never go back, and a resume from an older checkpoint does.
+        self._run.define_metric("*", step_metric="step")
+
+
+class Profiler(Callback):
+    """Traces updates `first` to `last`, into RUN/profile/rank-N."""
+
+    def __init__(self, first: int, last: int):
+        self._first, self._last, self._tracing = first, last, False
+
+    def on_start(self, trainer: Trainer) -> None:
+        if self._first > trainer.config.steps:
+            warn(f"Nothing will be traced: profile starts at step {self._first:,}, after the run's last.")
+        self.on_step(trainer)
+
+    def on_step(self, trainer: Trainer) -> None:
+        wanted = self._first <= trainer.step + 1 <= min(self._last, trainer.config.steps)
+        if wanted and not self._tracing:
+            jax.block_until_ready(trainer.state)  # Steps that are still queued would show in the trace.
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # It records every Python call, which slows what it measures.
+            folder = trainer.path / "profile" / f"rank-{group.rank()}"
+            jax.profiler.start_trace(folder, profiler_options=options)
+            self._tracing = True
+        elif not wanted:
+            self.on_end(trainer)
+
+    def on_end(self, trainer: Trainer) -> None:
+        if self._tracing:
+            self._tracing = False
+            try:
+                jax.block_until_ready(trainer.state)
+            finally:
+                jax.profiler.stop_trace()
+            say(f"Traced up to step {trainer.step:,} into {trainer.path / 'profile'}.")

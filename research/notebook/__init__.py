@@ -1,0 +1,1 @@
+"""Looking at a run from a notebook: tables, plots, its insides, and engines that train together."""

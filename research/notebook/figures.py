@@ -1,0 +1,29 @@
+"""Figures that need no pyplot, so that no window opens and nothing global changes."""
+
+import io
+import warnings
+from typing import Any
+
+import matplotlib.figure
+
+
+class Figure(matplotlib.figure.Figure):
+    """A matplotlib figure that a notebook shows even if pyplot was never imported."""
+
+    def __init__(self, width: float = 7, height: float = 4):
+        super().__init__(figsize=(width, height), layout="constrained")
+
+    def savefig(self, *arguments: Any, **options: Any) -> None:
+        with warnings.catch_warnings():  # Runs have names in any script, and the default font has few.
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            super().savefig(*arguments, **options)
+
+    def image(self, kind: str) -> bytes:
+        """The content of a "png" or an "svg" file."""
+        file = io.BytesIO()
+        with matplotlib.rc_context({"svg.fonttype": "none"}):
+            self.savefig(file, format=kind)
+        return file.getvalue()
+
+    def _repr_png_(self) -> bytes:
+        return self.image("png")

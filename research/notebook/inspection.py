@@ -1,0 +1,67 @@
+"""A trainer's insides. B batch, T position, D width. In a job of several ranks, every rank must ask."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle.data.corpus import Corpus
+from treadle.errors import InputError
+from treadle.research.model.context import context_for
+from treadle.research.model.network import Weights
+from treadle.research.notebook.table import Table
+from treadle.research.notebook.views import sharding_table
+from treadle.research.training.program import Program, State
+from treadle.research.training.step import Batch
+
+
+class Inspectable:
+    """The part of `Trainer` that only looks. Nothing here changes the run."""
+
+    corpus: Corpus
+    program: Program
+    state: State
+    step: int
+
+    @property
+    def model(self) -> Any:
+        """The NNX module, around a copy of the weights: the next step reuses the memory of the originals."""
+        return self.program.network.module(jax.tree.map(jnp.copy, self.state["weights"]))
+
+    @property
+    def shardings(self) -> Table:
+        """Each weight's shape, the mesh axes that split it, and what one device holds."""
+        return sharding_table(self.program.network.weights)
+
+    def batch(self, step: int | None = None) -> dict[str, np.ndarray]:
+        """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""
+        if step is not None and step < 1:
+            raise InputError(f"There is no step {step}. Steps count from 1.")
+        return self.corpus.train.host_batch(self.step if step is None else step - 1)
+
+    def gradients(self, batch: dict[str, np.ndarray] | None = None) -> Weights:
+        """Each trained weight's unclipped gradient by name, on `batch` or else the next one."""
+        _, found = self.program.gradients(self.state["weights"], self._place(batch), self.step)
+        return {name: x for name, x in found.items() if self.program.network.weights[name].trained}
+
+    def activations(self, batch: dict[str, np.ndarray] | None = None) -> list[jax.Array]:
+        """The residual stream after each block, [B, T, D] and without dropout, on `batch` or the next one."""
+        program, network = self.program, self.program.network
+
+        def capture(weights: Weights, tokens_BxT: jax.Array) -> list[jax.Array]:
+            separator = jnp.int32(program.separator) if program.config.data.pack else None
+            context = context_for(tokens_BxT, network.compute, separator)
+            context.activations = []
+            network(weights, tokens_BxT, context)
+            return context.activations
+
+        tokens_BxT = self._place(batch)["inputs"]
+        with network.tracing():
+            return jax.jit(capture)(self.state["weights"], tokens_BxT)
+
+    def _place(self, batch: dict[str, np.ndarray] | None) -> Batch:
+        return {
+            name: jax.make_array_from_callback(x.shape, self.program.batch_sharding, x.__getitem__)
+            for name, x in (batch or self.batch()).items()
+        }

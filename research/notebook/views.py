@@ -1,0 +1,77 @@
+"""How a config and a layout of weights display."""
+
+from __future__ import annotations
+
+import json
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from treadle.research.notebook.table import Table, escape_html
+from treadle.research.sections import flatten
+from treadle.terminal import count
+
+if TYPE_CHECKING:
+    from treadle.research.config import Config
+    from treadle.research.model.network import Weight
+
+MOST_DEVICES_DRAWN = 16
+
+
+def config_html(config: Config) -> str:
+    """The keys that differ from the defaults, and under a fold the rest."""
+    keys, defaults = flatten(config.to_dict()), flatten(type(config)().to_dict())
+    changed = [key for key, value in keys.items() if defaults.get(key, ...) != value]
+
+    def table(names: list[str]) -> str:
+        return Table(("key", "value"), [(key, spell(keys[key])) for key in names])._repr_html_()
+
+    rest = [key for key in keys if key not in changed]
+    return f"{table(changed)}<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"
+
+
+def spell(value: Any) -> str:
+    """A JSON value as it would be typed after `key=`."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
+def sharding_table(weights: dict[str, Weight]) -> Table:
+    rows = []
+    for name, weight in weights.items():
+        shard = weight.sharding.shard_shape(weight.shape)
+        dimensions = (
+            f"{axis or ''} {size}".strip() for axis, size in zip(weight.axes, weight.shape, strict=True)
+        )
+        splits = (
+            f"{axis or f'dimension {index}'} over {over if isinstance(over, str) else ' × '.join(over)}"
+            for index, (axis, over) in enumerate(zip(weight.axes, weight.sharding.spec, strict=False))
+            if over
+        )
+        held = f"{' × '.join(map(str, shard))}, {count(math.prod(shard) * weight.dtype.itemsize)}B"
+        rows.append((name, " × ".join(dimensions), ", ".join(splits) or "replicated", held, _Tiles(weight)))
+    return Table(("weight", "shape", "split", "on each device", ""), rows)
+
+
+@dataclass
+class _Tiles:
+    """A picture of which devices hold each piece of a weight's last two dimensions."""
+
+    weight: Weight
+
+    def __str__(self) -> str:
+        return ""
+
+    def _repr_html_(self) -> str:
+        sharding = self.weight.sharding
+        if sharding.is_fully_replicated or sharding.num_devices > MOST_DEVICES_DRAWN:
+            return ""
+        holders: dict[tuple[int, ...], list[int]] = {}
+        for number, index in enumerate(sharding.devices_indices_map(self.weight.shape).values()):
+            holders.setdefault(tuple(part.start or 0 for part in index[-2:]), []).append(number)
+        tiles = "".join(
+            f'<span style="background:hsl({360 * numbers[0] // sharding.num_devices},60%,82%);color:#000;'
+            f'padding:0 .6em;text-align:center">{escape_html(",".join(map(str, numbers)))}</span>'
+            for _, numbers in sorted(holders.items())
+        )
+        columns = len({corner[-1] for corner in holders})
+        return f'<div style="display:grid;gap:1px;grid-template-columns:repeat({columns},1fr)">{tiles}</div>'
