@@ -50,7 +50,7 @@ class WeightsAndBiases(Callback):
     def __init__(self, project: str):
         if importlib.util.find_spec("wandb") is None:
             raise InputError(
-                f'wandb={project} needs the wandb package. Install it (pip install ".[wandb]"), or unset the key.'
+                f'wandb={project} needs its package. Run pip install ".[wandb]", or set wandb=none.'
             )
         self._project = project
         self._run: Any = None

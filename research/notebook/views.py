@@ -27,7 +27,8 @@ def config_html(config: Config) -> str:
         return Table(("key", "value"), [(key, spell(keys[key])) for key in names])._repr_html_()
 
     rest = [key for key in keys if key not in changed]
-    return f"{table(changed)}<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"
+    fold = f"<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"
+    return table(changed) + fold
 
 
 def spell(value: Any) -> str:
