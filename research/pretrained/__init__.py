@@ -1,0 +1,1 @@
+"""Trained models: loading, evaluation, generation, and Hugging Face checkpoints in and out."""

@@ -1,0 +1,51 @@
+"""`treadle.load`. What can be refused without JAX is refused before it is imported."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatch
+from typing import TYPE_CHECKING, Any
+
+from treadle.errors import InputError
+from treadle.research import sections
+from treadle.research.pretrained.source import open_source
+from treadle.research.user_code import import_file
+
+if TYPE_CHECKING:
+    from treadle.research.pretrained.language_model import LanguageModel
+
+# The keys that bear on a model that is not being trained.
+_KEYS = (
+    *("mesh.*", "precision", "seq_len", "batch_size", "deterministic", "model.*", "cluster.*"),
+    *("data.tokenizer", "data.text_field", "data.skip_bad", "data.pack"),
+)
+
+
+def load(
+    model: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    code: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
+    devices: int | None = None,
+) -> LanguageModel:
+    """Loads a run's folder, one of its `checkpoints/STEP`, a Hugging Face folder, or `hf:NAME[@REVISION]`.
+
+    `overrides` are config keys, such as `{"mesh.tensor": 2, "precision": "fp32"}`. `code` names the Python
+    files that define a run's own classes. `devices` simulates that many CPU devices.
+    """
+    for file in [code] if isinstance(code, str | os.PathLike) else code:
+        import_file(os.fspath(file))
+    source = open_source(model)
+    config, given = source.config.override(overrides or {}), sections.flatten(overrides or {})
+    for key in given:
+        if not any(fnmatch(key, pattern) for pattern in _KEYS):
+            raise InputError(f"{key} has no effect on a loaded model. These do: {', '.join(_KEYS)}.")
+
+    from treadle.parallel.cluster.start import simulate_devices
+
+    if devices is not None:
+        simulate_devices(devices)
+    from treadle.research.pretrained.language_model import LanguageModel
+
+    return LanguageModel(source, config, given)

@@ -1,0 +1,130 @@
+"""What a MODEL argument names. Opening one reads its config, and leaves the weights where they are."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.errors import InputError
+from treadle.files import read_json
+from treadle.research import sections
+from treadle.research.config import FORMAT, Config
+from treadle.research.model.config import ModelConfig
+
+if TYPE_CHECKING:
+    from treadle.research.model.network import Network, Weights
+
+
+class Source(ABC):
+    """A trained model at rest."""
+
+    name: str
+    config: Config
+    """Its model, its precision and a `seq_len` to evaluate at. The other keys have their defaults."""
+    context: int
+    """The longest sequence that it was trained on."""
+
+    @property
+    @abstractmethod
+    def tokenizer(self) -> Tokenizer | None:
+        """The tokenizer that came with it, if one did."""
+
+    @abstractmethod
+    def _read(self, network: Network) -> Weights: ...
+
+    def read(self, network: Network) -> Weights:
+        """The weights, laid out as `network` stores them."""
+        self.check_fits(network.model)
+        return self._read(network)
+
+    def check_fits(self, model: Any) -> None:
+        """Refuses a config of the model that these weights cannot fill."""
+        before, now = (sections.flatten(sections.to_tree(each)) for each in (self.config.model, model))
+        changed = [key for key in now if before.get(key) != now[key]]
+        if not changed:
+            return
+        have, need = _shapes(self.config.model), _shapes(model)
+        if wrong := sorted(name for name in have | need if have.get(name) != need.get(name)):
+            keys = ", ".join(f"model.{key}" for key in changed if key not in RUNNING) or "the model"
+            raise InputError(
+                f"The weights of {self.name} do not fit the change to {keys}: {wrong[0]} is "
+                f"{have.get(wrong[0], 'absent')} there, and would be {need.get(wrong[0], 'absent')}. "
+                "Leave that override out."
+            )
+
+    def choose_tokenizer(self, asked: str | None) -> Tokenizer | None:
+        """Its own tokenizer. The one `asked` for must be the same, unless it came with none."""
+        chosen = self.tokenizer
+        if asked is not None:
+            given = load_tokenizer(asked)
+            if chosen and given.identity != chosen.identity:
+                raise InputError(
+                    f"data.tokenizer={asked} is not the tokenizer of {self.name}, whose weights know no "
+                    "other. Leave data.tokenizer out."
+                )
+            chosen = given
+        if chosen and chosen.vocab_size > (self.config.model.vocab_size or 0):
+            raise InputError(
+                f"The tokenizer has {chosen.vocab_size:,} tokens, but {self.name} has embeddings for "
+                f"{self.config.model.vocab_size:,}. Use the tokenizer that it was trained with."
+            )
+        return chosen
+
+    def no_tokenizer(self) -> InputError:
+        return InputError(f"{self.name} has no tokenizer.json. Add one, or name one with data.tokenizer.")
+
+
+# The keys of ModelConfig that say how a model is trained or run. The rest are its architecture.
+RUNNING = ("dropout", "init_std", "capacity_factor", "balance_loss", "fp8", "remat", "scan", "attention")
+
+
+class Run(Source):
+    """A run's newest checkpoint, or that of `step`."""
+
+    def __init__(self, name: str, folder: Path, step: int | None = None):
+        self.name, self._folder, self._step = name, folder, step
+        stored = read_json(folder / "config.json", newest_format=FORMAT)
+        # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
+        kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
+        config = sections.from_tree(
+            Config, kept | {"data": {"pack": stored.get("data", {}).get("pack", False)}}
+        )
+        if isinstance(config.model, ModelConfig):
+            config = replace(config, model=replace(config.model, remat="none", attention="auto"))
+        self.config = config
+        inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
+        self.context = max(config.seq_len, inherited)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._folder / "tokenizer")
+
+    def _read(self, network: Network) -> Weights:
+        from treadle.research.runs.checkpoints import read_weights
+
+        return read_weights(self._folder, network.abstract, self._step)[1]
+
+
+def open_source(model: str | os.PathLike[str]) -> Source:
+    """A run's folder, one of its `checkpoints/STEP`, a Hugging Face folder, or `hf:NAME[@REVISION]`."""
+    name = os.fspath(model)
+    folder = Path(name).expanduser().absolute()
+    if folder.is_dir() and folder.parent.name == "checkpoints" and folder.name.isdecimal():
+        return Run(name, folder.parent.parent, int(folder.name))
+    if not (folder / "config.json").is_file():
+        problem = f"{name} has no config.json" if folder.is_dir() else f"There is no folder {name}"
+        raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")
+    return Run(name, folder)
+
+
+def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    import jax
+    from flax import nnx
+
+    state = nnx.state(jax.eval_shape(lambda: model.build(nnx.Rngs(0))))
+    return {".".join(map(str, path)): each.get_value().shape for path, each in nnx.to_flat_state(state)}
