@@ -120,9 +120,23 @@ def mixtral_8x7b() -> Config:
     )
 
 
+def finetune() -> Config:
+    """Gentle AdamW for a model given by `init_from`, which brings its own architecture and tokenizer."""
+    return Config().override(
+        {
+            "steps": 200,
+            "seq_len": 512,
+            "microbatch_tokens": 4096,
+            "model": {"scan": True, "remat": "light"},
+            "optim": {"lr": 5e-5, "weight_decay": 0},
+            "eval.every": 100,
+        }
+    )
+
+
 RECIPES: dict[str, Callable[[], Config]] = {
     function.__name__.replace("_", "-"): function
-    for function in (tiny, moe_tiny, gpt2_124m, llama3_8b, llama3_70b, mixtral_8x7b)
+    for function in (tiny, moe_tiny, finetune, gpt2_124m, llama3_8b, llama3_70b, mixtral_8x7b)
 }
 
 

@@ -65,6 +65,8 @@ class Config:
     """Repeat bit for bit on GPUs too, at some cost in speed."""
     init_from: str | None = None
     """The run or Hugging Face model whose weights the run starts from."""
+    init_overrides: tuple[str, ...] = ()
+    """The keys that overrule that model's own. `override` lists those set with `init_from` or after it."""
     log_every: PositiveInt = 10
     """Steps between rows of metrics. The host waits for the devices only then."""
     wandb: str | None = None
@@ -86,6 +88,10 @@ class Config:
         tree = sections.to_tree(self)
         for key, value in changes.items():
             sections.assign(tree, key, value)
+        if tree["init_from"]:
+            keys = sections.flatten(changes)
+            named = {key for key in keys if key.split(".")[0] == "model" or key == "data.tokenizer"}
+            tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
         return sections.from_tree(Config, tree)
 
     def to_dict(self) -> dict[str, Any]:
@@ -112,6 +118,11 @@ class Config:
             )
         if self.profile and self.profile[0] > self.profile[1]:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")
+
+    def _repr_html_(self) -> str:
+        from treadle.research.notebook.views import config_html
+
+        return config_html(self)
 
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:

@@ -6,44 +6,45 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import Diverged, InputError, Preempted, TreadleError
 
 if TYPE_CHECKING:
-    from treadle.experiments.recipes import recipe
-    from treadle.parallel.cluster.start import simulate_devices
-    from treadle.parallel.sharding import constrain
-    from treadle.research.config import Config
-    from treadle.research.loop.callback import Callback
-    from treadle.research.loop.trainer import Trainer
-    from treadle.research.model.config import ModelConfig
-    from treadle.research.model.layers import Linear
-    from treadle.research.model.transformer import Block
+    from treadle.experiments.ablation.comparison import compare as compare
+    from treadle.experiments.ablation.trials import sweep as sweep
+    from treadle.experiments.ablation.variants import LogUniform as LogUniform
+    from treadle.experiments.ablation.variants import Uniform as Uniform
+    from treadle.experiments.recipes import recipe as recipe
+    from treadle.parallel.cluster.start import simulate_devices as simulate_devices
+    from treadle.parallel.sharding import constrain as constrain
+    from treadle.research.config import Config as Config
+    from treadle.research.loop.callback import Callback as Callback
+    from treadle.research.loop.metrics import Metrics as Metrics
+    from treadle.research.loop.trainer import Trainer as Trainer
+    from treadle.research.model.config import ModelConfig as ModelConfig
+    from treadle.research.model.layers import Linear as Linear
+    from treadle.research.model.transformer import Block as Block
+    from treadle.research.notebook.engines import join_engines as join_engines
+    from treadle.research.pretrained.language_model import LanguageModel as LanguageModel
+    from treadle.research.pretrained.loading import load as load
 
 # Each is imported at first use, so that `import treadle` and the command line start quickly.
 _HOMES = {
     "Block": "research.model.transformer",
     "Callback": "research.loop.callback",
     "Config": "research.config",
+    "LanguageModel": "research.pretrained.language_model",
     "Linear": "research.model.layers",
+    "LogUniform": "experiments.ablation.variants",
+    "Metrics": "research.loop.metrics",
     "ModelConfig": "research.model.config",
     "Trainer": "research.loop.trainer",
+    "Uniform": "experiments.ablation.variants",
+    "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
+    "join_engines": "research.notebook.engines",
+    "load": "research.pretrained.loading",
     "recipe": "experiments.recipes",
     "simulate_devices": "parallel.cluster.start",
+    "sweep": "experiments.ablation.trials",
 }
-
-__all__ = [
-    "Block",
-    "Callback",
-    "Config",
-    "Diverged",
-    "InputError",
-    "Linear",
-    "ModelConfig",
-    "Preempted",
-    "Trainer",
-    "TreadleError",
-    "constrain",
-    "recipe",
-    "simulate_devices",
-]
+__all__ = ["Diverged", "InputError", "Preempted", "TreadleError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

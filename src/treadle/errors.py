@@ -9,6 +9,10 @@ class TreadleError(Exception):
 
     exit_status = 1
 
+    def _render_traceback_(self) -> list[str]:
+        """What a notebook shows in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class InputError(TreadleError, ValueError):
     """Bad input or config."""

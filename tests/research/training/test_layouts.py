@@ -1,0 +1,103 @@
+"""The hardware never changes the experiment: each layout against one device."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+import small
+
+from treadle.parallel.mesh import AXES
+
+# Experiments, which the layouts take in turn. Each is (changes, whether batches have a mask).
+EXPERIMENTS = {
+    "adamw": ({}, False),
+    "muon-packed-masked": ({"optim.name": "muon", "data.pack": True, "model.window": 11}, True),
+    "gpt2-dropout-masked": (
+        {
+            "model": {"dropout": 0.1, "learned_positions": 16, "tie_embeddings": True, "qk_norm": False},
+            "model.norm": "layer",
+            "model.activation": "gelu",
+            "loss.z_loss": 1e-3,
+            "data.pack": True,
+        },
+        True,
+    ),
+}
+# Ways to run the same experiment, also taken in turn.
+MEANS = [
+    {"microbatches": 2, "model.remat": "full"},
+    {"microbatches": 1, "mesh.shard_optimizer": True},
+    {"microbatches": 2, "model.remat": "light", "mesh.shard_optimizer": True},
+    {"microbatches": 2, "model.remat": "mlp"},
+]
+MESHES = [
+    *({axis: 8} for axis in AXES),
+    *({a: 2 + 2 * (n % 2), b: 4 - 2 * (n % 2)} for n, (a, b) in enumerate(itertools.combinations(AXES, 2))),
+    {"data": 2, "fsdp": 2, "tensor": 2},
+    {"stage": 2, "data": 2, "context": 2},
+    {"expert": 2, "context": 2, "tensor": 2},
+    {"stage": 2, "expert": 2, "tensor": 2},
+]
+EIGHT_HEADS = {"model.heads": 8, "model.head_width": 4}
+
+
+@functools.cache
+def one_device(config, masked):
+    return small.train(small.Program(config, small.jax.devices()[:1]), masked)
+
+
+def assert_matches_one_device(experiment, layout, masked=False):
+    weights, moments, rows = small.train(small.program(experiment | layout), masked)
+    expected_weights, expected_moments, expected_rows = one_device(small.program(experiment).config, masked)
+    for name, expected in expected_weights.items():
+        np.testing.assert_array_equal(weights[name], expected, name)
+    # After one step, momentum is a fixed multiple of the gradient that the real step used.
+    gradients = [name for name in expected_moments if ".mu." in name or ".trace." in name]
+    assert len(gradients) == sum("expert_" not in name for name in weights)
+    for name in gradients:
+        assert small.relative_error(moments[name], expected_moments[name]) < 1e-5, name
+    losses, expected_losses = ([row["loss"] for row in each] for each in (rows, expected_rows))
+    assert losses[0] == pytest.approx(expected_losses[0], rel=1e-5)
+    np.testing.assert_allclose(losses, expected_losses, rtol=0, atol=1e-4)
+    assert losses[-1] < losses[0] - 0.1
+    return rows, expected_rows
+
+
+@pytest.mark.parametrize("layout", [{"mesh.data": 4}, {"mesh.fsdp": 4}, {"microbatches": 4}], ids=str)
+def test_data_parallelism_fsdp_and_microbatches_match_one_device(layout):
+    assert_matches_one_device({}, layout)
+
+
+@pytest.mark.parametrize("mesh", [{"stage": 2, "data": 2, "tensor": 2}, {"expert": 2, "context": 2}], ids=str)
+def test_the_other_axes_match_one_device(mesh):
+    experiment = {"model.experts": 4, "optim.name": "muon", "data.pack": True, "model.dropout": 0.1}
+    assert_matches_one_device(experiment, {"mesh": mesh, "microbatches": 2}, masked=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("turn", "mesh"), list(enumerate(MESHES)), ids=str)
+def test_every_axis_and_pair_of_axes_matches_one_device(turn, mesh):
+    experiment, masked = list(EXPERIMENTS.values())[turn % len(EXPERIMENTS)]
+    sizes = {"model.layers": max(4, mesh.get("stage", 1)), "model.experts": 8 * ("expert" in mesh)}
+    assert_matches_one_device(
+        experiment | EIGHT_HEADS | sizes, {"mesh": mesh} | MEANS[turn % len(MEANS)], masked
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{"fsdp": 3}, {"data": 2, "context": 3}, {"data": 3, "tensor": 2}], ids=str)
+def test_odd_sizes_match_one_device(mesh):
+    experiment = {"batch_size": 12, "seq_len": 12, "optim.name": "muon", "model.kv_heads": 2}
+    assert_matches_one_device(experiment, {"mesh": mesh, "model.scan": False, "mesh.shard_optimizer": True})
+
+
+@pytest.mark.slow
+def test_a_capacity_factor_drops_the_same_tokens_on_any_mesh():
+    experiment = {"model.experts": 4, "model.capacity_factor": 1.0}
+    rows, expected = assert_matches_one_device(
+        experiment, {"mesh": {"fsdp": 2, "expert": 4}, "microbatches": 2}
+    )
+    assert 0.02 < rows[0]["expert_drops_mean"] < 0.5
+    for name in ("expert_drops_mean", "expert_load_max"):
+        assert [row[name] for row in rows] == pytest.approx([row[name] for row in expected], abs=1e-6)

@@ -1,0 +1,170 @@
+"""The trainer's step, compiled by the real GPU compiler for H100s that are not here."""
+
+import functools
+import re
+import sys
+
+import jax
+import pytest
+
+import treadle
+from treadle.experiments.plan.stand_in import stand_in_attention
+from treadle.parallel.compiled.audit import audit
+from treadle.parallel.compiled.devices import cluster_devices
+from treadle.research.training.program import Program
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
+CARD = 0.9 * 80e9
+LAYERS, WIDTH, LENGTH, VOCABULARY = 32, 4096, 8192, 128_256
+PARAMETERS = 8_030_261_248
+
+
+@functools.cache
+def compiled(recipe, nodes, changes=""):
+    config = treadle.recipe(recipe).override(dict(each.split("=") for each in changes.split()))
+    program = Program(config, cluster_devices("dgx-h100", nodes), fused_kernel=stand_in_attention)
+    step = program.lower().compile(program.options)
+    return program, audit(step, program.mesh), step.as_text()
+
+
+@pytest.fixture(autouse=True)
+def no_involuntary_rematerialization(capfd):
+    yield
+    assert "involuntary" not in capfd.readouterr().err.lower()
+
+
+def moved(report, op, axis):
+    return sum(each.bytes * each.count for each in report.collectives if each.op == op and axis in each.axes)
+
+
+def work(program, report):
+    """The compiled matmuls' FLOPs, over what the active weights need."""
+    tokens = program.config.batch_size * program.config.seq_len / program.mesh.size
+    return report.matmul_flops / (6 * program.active_parameters * tokens)
+
+
+def test_llama_gathers_and_scatters_inside_a_node_and_all_reduces_across_nodes():
+    _, report, _ = compiled("llama3-8b", 2, "batch_size=16")
+    large = {(each.op, each.link, each.dtype) for each in report.collectives if each.bytes > 1e7}
+    assert large == {
+        ("all-gather", "nvlink", "bf16"),
+        ("reduce-scatter", "nvlink", "bf16"),
+        ("all-reduce", "network", "bf16"),
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("nodes", "changes"),
+    [(1, "batch_size=8"), (2, "batch_size=16"), (2, "batch_size=4 mesh.fsdp=2 mesh.tensor=4")],
+    ids=["fsdp", "hybrid", "tensor"],
+)
+def test_traffic_is_within_a_tenth_of_the_textbooks(nodes, changes):
+    program, report, _ = compiled("llama3-8b", nodes, changes)
+    _, data, fsdp, _, _, tensor = program.mesh.shape.values()
+    weights, activations = 2 * PARAMETERS / tensor, 2 * LENGTH * WIDTH
+    textbook = (
+        3 * weights * (fsdp - 1) / fsdp  # Gathered forward and backward, and scattered once.
+        + 2 * weights / fsdp * (data - 1) / data  # One all-reduce of each device's share.
+        + 10 * LAYERS * activations * (tensor - 1) / tensor  # Four forward, and six backward.
+    )
+    assert 0.9 < sum(each.sent_bytes for each in report.collectives) / textbook < 1.1
+
+
+@pytest.mark.slow
+def test_bytes_across_nodes_do_not_grow_with_microbatches():
+    plans = [compiled("llama3-8b", 2, f"batch_size={rows}") for rows in (16, 128)]
+    assert [program.microbatches for program, _, _ in plans] == [1, 8]
+    one, eight = (sum(each.network_bytes for each in report.collectives) for _, report, _ in plans)
+    assert 0 < eight <= one
+
+
+@pytest.mark.slow
+def test_the_reductions_precision_is_a_setting_and_weights_travel_in_bf16_regardless():
+    _, report, _ = compiled("llama3-8b", 2, "batch_size=16 reduce_precision=fp32")
+    large = {(each.op, each.dtype) for each in report.collectives if each.bytes > 1e7}
+    assert large == {("all-gather", "bf16"), ("reduce-scatter", "f32"), ("all-reduce", "f32")}
+
+
+@pytest.mark.slow
+def test_llama_fits_one_node_and_recomputes_under_a_tenth():
+    program, report, text = compiled("llama3-8b", 1, "batch_size=128")
+    assert report.peak_bytes < CARD
+    assert 1 <= work(program, report) < 1.1
+    assert len(re.findall(r'custom_call_target="\w*attention_forward', text)) == 1
+    assert f"{LENGTH},{VOCABULARY}]" not in text
+
+
+@pytest.mark.slow
+def test_gpt2_fits_64_sequences_on_one_gpu():
+    program, report, _ = compiled("gpt2-124m", 1)
+    assert (program.config.batch_size // 8, program.microbatches) == (64, 1)
+    assert report.peak_bytes < CARD / 2
+
+
+@pytest.mark.slow
+def test_packing_holds_no_square_buffer_for_each_head_or_layer():
+    _, report, text = compiled("llama3-8b", 2, "batch_size=16 data.pack=true")
+    assert set(re.findall(rf"\[((?:\d+,)*){LENGTH},{LENGTH}\]", text)) <= {"", "1,", "1,1,", "1,1,1,"}
+    assert report.peak_bytes < compiled("llama3-8b", 2, "batch_size=16")[1].peak_bytes + 1e9
+
+
+@pytest.mark.slow
+def test_offloading_moves_saved_activations_off_the_gpu():
+    kept, offloaded = (
+        compiled("llama3-8b", 2, f"batch_size=16{each}")[1] for each in ("", " model.remat=offload")
+    )
+    assert offloaded.peak_bytes < kept.peak_bytes - 15e9
+
+
+@pytest.mark.slow
+def test_fp8_matmuls_are_cublaslt_fp8_calls():
+    _, _, text = compiled("llama3-8b", 2, "batch_size=16 model.fp8=true")
+    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') >= 3 * 7
+
+
+@pytest.mark.slow
+def test_mixtrals_cost_follows_the_active_experts():
+    program, report, _ = compiled("mixtral-8x7b", 8, "batch_size=128 model.remat=light")
+    assert program.active_parameters < program.network.parameters / 3.5
+    assert 1 < work(program, report) < 1.3  # The capacity factor is 1.25. All eight experts would be 3.6.
+    assert moved(report, "all-to-all", "expert") > 0
+
+
+@pytest.mark.slow
+def test_muons_iteration_is_shared_among_the_devices():
+    adamw, muon = (compiled("llama3-8b", 2, f"batch_size=16{each}") for each in ("", " optim.name=muon"))
+    shapes = [sorted(each.shape[1:]) for each in muon[0].network.weights.values() if len(each.shape) == 3]
+    whole = 5 * LAYERS * sum(4 * short**2 * long + 2 * short**3 for short, long in shapes)
+    assert muon[1].matmul_flops - adamw[1].matmul_flops == pytest.approx(whole / 16, rel=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("recipe", "changes"),
+    [
+        ("llama3-8b", "mesh.fsdp=2 mesh.context=2 mesh.tensor=2 mesh.shard_optimizer=true data.pack=true"),
+        ("llama3-8b", "mesh.stage=2 mesh.fsdp=2 mesh.tensor=2 optim.name=muon"),
+        ("mixtral-8x7b", "mesh.fsdp=1 mesh.expert=2 mesh.context=2 mesh.tensor=2"),
+        ("gpt2-124m", "mesh.fsdp=2 mesh.tensor=4 model.dropout=0.1"),
+    ],
+)
+def test_mixed_layouts_compile_without_gathering_the_batch(recipe, changes):
+    _, report, _ = compiled(recipe, 2, f"batch_size=16 model.layers=4 {changes}")
+    crossing = [each for each in report.collectives if "data" in each.axes]
+    assert crossing and all(each.count == 1 for each in crossing)
+
+
+@pytest.mark.parametrize("changes", [{}, {"mesh.context": 2, "mesh.stage": 2, "data.pack": True}], ids=str)
+def test_the_real_cudnn_kernel_is_traced_once_each_way(monkeypatch, changes):
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(
+        cudnn, "check_cudnn_version", lambda: 91_300
+    )  # The library itself is not needed to lower.
+    config = treadle.recipe("llama3-8b").override({"batch_size": 16, "mesh.fsdp": 2} | changes)
+    text = Program(config, cluster_devices("dgx-h100", 2)).lower().as_text()
+    assert re.search(r"__cudnn\$fmha\w*Softmax\b", text) and re.search(
+        r"__cudnn\$fmha\w*SoftmaxBackward", text
+    )
+    assert jax.default_backend() == "cpu"
