@@ -17,7 +17,8 @@ from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.capture import capture_log, report_transport
 from treadle.research.config import Config, stored_form
 from treadle.research.loop import preflight, report, resume
-from treadle.research.runs.checkpoints import Checkpoints
+from treadle.research.pretrained.origin import Origin, inherit
+from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.training.layout import resolve
@@ -58,13 +59,15 @@ def open_run(
     """A new attempt, with the step and the state to go on from. Closing `resources` ends it."""
     start(asked.cluster, deterministic=asked.deterministic)
     group.agree({"config": asked.to_dict(), "extend": extend})
+    origin = _origin(asked, folder) if asked.init_from else None
+    asked = origin.config if origin else asked
     resolve(asked, jax.device_count(), jax.default_backend())  # A bad mesh is refused before data is read.
     hosts = group.gather(socket.gethostname())
     folder.claim()
     resources.callback(folder.release)
     with Watchdog(asked.cluster) as watchdog:
         with watchdog.patient("preparing text"):
-            corpus = _open_corpus(asked, folder, hosts)
+            corpus = _open_corpus(asked, folder, hosts, origin)
         config = resume.with_stored_precision(fit_vocabulary(asked, corpus.tokenizer), folder)
         program = Program(config, jax.devices(), hosts=hosts, separator=corpus.tokenizer.eos_id)
         group.agree({"data": corpus.identity, "precision": program.config.precision})
@@ -77,10 +80,11 @@ def open_run(
         resources.callback(checkpoints.close)
         with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
             restored = checkpoints.restore(program.abstract_state)
+            weights = origin.weights(program.network) if origin and not restored else None
             attempt = _begin(folder, asked, program, corpus)
             if _uses_nccl_between_nodes(hosts):
                 capture_log(attempt, group.rank())  # NCCL reads its settings at the first collective.
-            step, state = restored or (0, program.initialize())
+            step, state = restored or (0, program.initialize(weights))
         metrics = MetricsWriter(folder.path, step)
         resources.callback(metrics.close)
     if 0 < step < config.steps:
@@ -99,8 +103,14 @@ def fit_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
     return replace(config, model=replace(config.model, vocab_size=size))
 
 
-def _open_corpus(config: Config, folder: RunFolder, hosts: list[str]) -> Corpus:
-    tokenizer = resume.stored_tokenizer(config, folder)
+def _origin(config: Config, folder: RunFolder) -> Origin:
+    origin = inherit(config, folder.path if group.once(lambda: saved_steps(folder.path)) else None)
+    origin.source.check_fits(origin.config.model)
+    return origin
+
+
+def _open_corpus(config: Config, folder: RunFolder, hosts: list[str], origin: Origin | None) -> Corpus:
+    tokenizer = origin.tokenizer if origin else resume.stored_tokenizer(config, folder)
     if len(set(hosts)) > 1:
         group.once(lambda: preflight.refuse_unprepared(config.data, tokenizer))
     shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}

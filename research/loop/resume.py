@@ -19,6 +19,7 @@ FREE = (
     *("model.remat", "model.scan", "model.attention", "data.feed", "data.tokenizer", "data.train"),
     *("data.train.*.path", "data.validation", "data.validation.*", "log_every", "wandb", "profile"),
     *("data.text_field", "data.skip_bad", "max_skips", "eval.*", "checkpoint.*", "cluster.*"),
+    "init_overrides",  # What they change shows in `model`.
 )
 
 

@@ -5,8 +5,9 @@ import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, overload
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Literal, overload
 
 import jax
 import numpy as np
@@ -23,9 +24,13 @@ from treadle.research.model.context import context_for
 from treadle.research.model.network import Weights
 from treadle.research.model.prediction import logits_of
 from treadle.research.pretrained.generation import Generator, Sampling, bucket, round_up
+from treadle.research.pretrained.huggingface.export import write
+from treadle.research.pretrained.huggingface.families import to_settings
+from treadle.research.pretrained.huggingface.tensors import tensors_of
+from treadle.research.pretrained.huggingface.transfer import take
 from treadle.research.pretrained.prompts import Prompt, encode_prompt, is_one_prompt, text_after
 from treadle.research.pretrained.source import Source
-from treadle.research.training.program import Program
+from treadle.research.training.program import DTYPES, Program
 from treadle.terminal import count, say, warn
 
 EVALUATION_TOKENS = 8192  # On a device at once, unless `batch_size` is given.
@@ -53,7 +58,7 @@ class LanguageModel:
         mesh = config.mesh.fit(jax.device_count())
         self._shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
         program = self._program(replace(config, batch_size=self._batch_size or self._shards))
-        self.config, self._network = program.config, program.network
+        self.config, self._network = replace(program.config, seq_len=config.seq_len), program.network
         self.weights = source.read(self._network)
         self._logits = jax.jit(self._forward, out_shardings=NamedSharding(program.mesh, PartitionSpec()))
 
@@ -159,13 +164,27 @@ class LanguageModel:
             "stride": stride or config.seq_len,
         }
 
+    def export(self, out: str | os.PathLike[str], *, dtype: Literal["fp32", "bf16"] = "fp32") -> str:
+        """Writes a new folder that transformers loads, and returns the name of its architecture there."""
+        if dtype not in DTYPES:
+            raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
+        settings = to_settings(self.config.model, self.context)
+        shapes = {name: each.shape for name, each in self._network.weights.items() if each.trained}
+        tensors, stored = list(tensors_of(shapes)), np.dtype(DTYPES[dtype])
+        write(
+            Path(out), settings, self._tokenizer, tensors, partial(take, self.weights, dtype=stored), stored
+        )
+        if self._tokenizer is None:
+            warn(f"{self._source.name} has no tokenizer, so {out} has none.")
+        return settings["architectures"][0]
+
     @cached_property
     def _generator(self) -> Generator:
         return Generator(self._network, context=self.context, vocab_size=self.tokenizer.vocab_size)
 
     @property
     def _compute_weights(self) -> Weights:
-        """The blocks' matrices, rounded once instead of at every token."""
+        """The matrices, rounded once instead of at every token."""
         described, dtype = self._network.weights, self._network.compute.dtype
         return {
             name: x.astype(dtype) if described[name].matrix and described[name].trained else x
@@ -174,6 +193,10 @@ class LanguageModel:
 
     def _program(self, config: Config) -> Program:
         separator = self._tokenizer.eos_id if self._tokenizer else 0
+        # Training refuses a length that the mesh cannot split evenly. Here it is just split fewer ways.
+        config = replace(
+            config, seq_len=round_up(config.seq_len, 2 * config.mesh.context * config.mesh.tensor)
+        )
         return Program(config, jax.devices(), hosts=self._hosts, separator=separator)
 
     def _forward(self, weights: Weights, tokens_BxT: jax.Array) -> jax.Array:

@@ -5,11 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
+from treadle.files import read_json
 from treadle.research import sections
-from treadle.research.pretrained.source import open_source
+from treadle.research.pretrained.huggingface.checkpoint import Checkpoint
+from treadle.research.pretrained.source import Run, Source
 from treadle.research.user_code import import_file
 
 if TYPE_CHECKING:
@@ -41,6 +44,7 @@ def load(
     for key in given:
         if not any(fnmatch(key, pattern) for pattern in _KEYS):
             raise InputError(f"{key} has no effect on a loaded model. These do: {', '.join(_KEYS)}.")
+    source.fetch()
 
     from treadle.parallel.cluster.start import simulate_devices
 
@@ -49,3 +53,18 @@ def load(
     from treadle.research.pretrained.language_model import LanguageModel
 
     return LanguageModel(source, config, given)
+
+
+def open_source(model: str | os.PathLike[str]) -> Source:
+    """Reads the config of a model, as `load` names it. Only `hf:` reaches the network."""
+    name = os.fspath(model)
+    if name.startswith("hf:"):
+        return Checkpoint(name, None)
+    folder = Path(name).expanduser().absolute()
+    if folder.is_dir() and folder.parent.name == "checkpoints" and folder.name.isdecimal():
+        return Run(name, folder.parent.parent, int(folder.name))
+    if not (folder / "config.json").is_file():
+        problem = f"{name} has no config.json" if folder.is_dir() else f"There is no folder {name}"
+        raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")
+    is_run = {"format", "model"} <= read_json(folder / "config.json").keys()
+    return Run(name, folder) if is_run else Checkpoint(name, folder)

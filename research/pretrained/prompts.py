@@ -7,9 +7,9 @@ from treadle.data.prepare.finetuning import encode_chat
 from treadle.data.read.fields import Chat
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.research.pretrained.source import STOPS
 
 Prompt = str | Sequence[Mapping[str, str]]
-STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
 
 
 def is_one_prompt(prompts: Any) -> bool:

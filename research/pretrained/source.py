@@ -1,8 +1,7 @@
-"""What a MODEL argument names. Opening one reads its config, and leaves the weights where they are."""
+"""Trained models at rest. Opening one reads its config, and leaves the weights where they are."""
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from dataclasses import replace
 from functools import cached_property
@@ -19,9 +18,13 @@ from treadle.research.model.config import ModelConfig
 if TYPE_CHECKING:
     from treadle.research.model.network import Network, Weights
 
+# The keys of ModelConfig that say how a model is trained or run. The rest are its architecture.
+RUNNING = ("dropout", "init_std", "capacity_factor", "balance_loss", "fp8", "remat", "scan", "attention")
+STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
+
 
 class Source(ABC):
-    """A trained model at rest."""
+    """What a MODEL argument names."""
 
     name: str
     config: Config
@@ -33,6 +36,10 @@ class Source(ABC):
     @abstractmethod
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer that came with it, if one did."""
+
+    def fetch(self) -> list[Path]:
+        """Downloads what `read` will need, and returns the files of a download."""
+        return []
 
     @abstractmethod
     def _read(self, network: Network) -> Weights: ...
@@ -79,10 +86,6 @@ class Source(ABC):
         return InputError(f"{self.name} has no tokenizer.json. Add one, or name one with data.tokenizer.")
 
 
-# The keys of ModelConfig that say how a model is trained or run. The rest are its architecture.
-RUNNING = ("dropout", "init_std", "capacity_factor", "balance_loss", "fp8", "remat", "scan", "attention")
-
-
 class Run(Source):
     """A run's newest checkpoint, or that of `step`."""
 
@@ -95,7 +98,9 @@ class Run(Source):
             Config, kept | {"data": {"pack": stored.get("data", {}).get("pack", False)}}
         )
         if isinstance(config.model, ModelConfig):
-            config = replace(config, model=replace(config.model, remat="none", attention="auto"))
+            config = replace(
+                config, model=replace(config.model, remat="none", attention="auto", capacity_factor=None)
+            )
         self.config = config
         inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
         self.context = max(config.seq_len, inherited)
@@ -108,18 +113,6 @@ class Run(Source):
         from treadle.research.runs.checkpoints import read_weights
 
         return read_weights(self._folder, network.abstract, self._step)[1]
-
-
-def open_source(model: str | os.PathLike[str]) -> Source:
-    """A run's folder, one of its `checkpoints/STEP`, a Hugging Face folder, or `hf:NAME[@REVISION]`."""
-    name = os.fspath(model)
-    folder = Path(name).expanduser().absolute()
-    if folder.is_dir() and folder.parent.name == "checkpoints" and folder.name.isdecimal():
-        return Run(name, folder.parent.parent, int(folder.name))
-    if not (folder / "config.json").is_file():
-        problem = f"{name} has no config.json" if folder.is_dir() else f"There is no folder {name}"
-        raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")
-    return Run(name, folder)
 
 
 def _shapes(model: Any) -> dict[str, tuple[int, ...]]:

@@ -1,0 +1,103 @@
+"""Writes a folder that transformers loads."""
+
+import math
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError, TreadleError
+from treadle.files import write_json
+from treadle.parallel.cluster import group
+from treadle.research.pretrained.huggingface.checkpoint import INDEX, SINGLE
+from treadle.research.pretrained.huggingface.families import Settings
+from treadle.research.pretrained.huggingface.tensors import Tensor
+from treadle.research.pretrained.source import STOPS
+
+FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
+
+
+def check_destination(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
+
+
+def write(
+    out: Path,
+    settings: Settings,
+    tokenizer: Tokenizer | None,
+    tensors: list[Tensor],
+    take: Callable[[Tensor], np.ndarray],
+    dtype: np.dtype,
+) -> None:
+    """The folder appears whole or not at all. Every process calls `take`, and the first one writes."""
+    out = out.expanduser().resolve()
+    group.once(lambda: check_destination(out))
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+
+    def on_disk(action: Callable[..., Any], *arguments: Any) -> None:
+        def attempt() -> None:
+            try:
+                action(*arguments)
+            except (OSError, SafetensorError) as error:
+                raise TreadleError(
+                    f"Cannot write {out}: {error}. Make room, or choose another --out."
+                ) from None
+
+        group.once(attempt)
+
+    files = _files(tensors, dtype.itemsize)
+    try:
+        on_disk(lambda: partial.mkdir(parents=True))
+        on_disk(_describe, partial, settings | {"torch_dtype": dtype.name}, tokenizer)
+        for name, own in files.items():
+            on_disk(_save, {tensor.name: take(tensor) for tensor in own}, partial / name)
+        if len(files) > 1:
+            size = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize
+            places = {tensor.name: name for name, own in files.items() for tensor in own}
+            on_disk(write_json, partial / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        on_disk(partial.rename, out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _files(tensors: list[Tensor], itemsize: int) -> dict[str, list[Tensor]]:
+    files: list[list[Tensor]] = []
+    room = 0
+    for tensor in tensors:
+        size = math.prod(tensor.shape) * itemsize
+        if size > room:
+            files.append([])
+            room = FILE_BYTES
+        files[-1].append(tensor)
+        room -= size
+    if len(files) == 1:
+        return {SINGLE: tensors}
+    return {f"model-{at:05d}-of-{len(files):05d}.safetensors": own for at, own in enumerate(files, 1)}
+
+
+def _save(values: dict[str, np.ndarray], path: Path) -> None:
+    save_file(values, path, metadata={"format": "pt"})
+    shutil.copymode(
+        path.with_name("config.json"), path
+    )  # safetensors leaves its files private to their owner.
+
+
+def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> None:
+    ids: dict[str, Any] = {
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }  # Or transformers assumes its family's.
+    if tokenizer:
+        tokenizer.save(folder)
+        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+        ends = [tokenizer.eos_id, *tokenizer.settings.get(STOPS, [])]
+        generation = ids | {"eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": ends[0]}
+        write_json(folder / "generation_config.json", generation)
+    write_json(folder / "config.json", settings | ids)

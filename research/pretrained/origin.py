@@ -1,0 +1,70 @@
+"""`init_from`: a run takes its architecture, tokenizer and first weights from a trained model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.data.tokenizer import Tokenizer
+from treadle.research.config import Config
+from treadle.research.model.config import ModelConfig
+from treadle.research.pretrained.loading import open_source
+from treadle.research.pretrained.source import RUNNING, Run, Source
+from treadle.terminal import say, warn
+
+if TYPE_CHECKING:
+    from treadle.research.model.network import Network, Weights
+
+PRETRAINING_RATE = 1e-3
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a run starts from."""
+
+    config: Config
+    """With the source's architecture, the recipe's way of running it, and the user's overrides of both."""
+    tokenizer: Tokenizer
+    source: Source
+
+    def weights(self, network: Network) -> Weights:
+        say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")
+        if not isinstance(self.source, Run) and self.config.optim.lr > PRETRAINING_RATE:
+            warn(
+                f"optim.lr={self.config.optim.lr:g} suits training from scratch, and may undo what the model "
+                "has learned. The `finetune` recipe is gentler."
+            )
+        return self.source.read(network)
+
+
+def inherit(config: Config, begun: Path | None = None) -> Origin:
+    """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
+    assert config.init_from
+    source = Run(config.init_from, begun) if begun else open_source(config.init_from)
+    keys = [key for key in config.init_overrides if key != "data.tokenizer"]
+    model: Any = source.config.model
+    if type(config.model) is not ModelConfig:
+        model = config.model
+    elif type(model) is ModelConfig:
+        model = replace(model, **{key: getattr(config.model, key) for key in RUNNING})
+        model = replace(model, block=config.model.block or model.block)
+    changes = {key: _value(config, key) for key in keys if _value(config, key.rpartition(".")[0]) is not None}
+    model = replace(config, model=model).override(changes).model
+    model = replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)
+
+    named = "data.tokenizer" in config.init_overrides
+    tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
+    if tokenizer is None:
+        raise source.no_tokenizer()
+    tokenizer.settings["model_max_length"] = (
+        source.context
+    )  # It is saved with the run, for `load` and export.
+    data = config.data if named else replace(config.data, tokenizer=config.init_from)
+    return Origin(replace(config, model=model, data=data), tokenizer, source)
+
+
+def _value(section: Any, key: str) -> Any:
+    for name in filter(None, key.split(".")):
+        section = getattr(section, name, None)
+    return section
