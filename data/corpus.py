@@ -122,7 +122,8 @@ def _find_all(config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Opener, 
             found.tokenizer for found in (*train.values(), *validation.values()) if isinstance(found, Dataset)
         ]
         # A dataset's own copy serves for the name that it was prepared with, with no need of the network.
-        named = own and config.tokenizer in ("byte", own[0].name) and not Path(config.tokenizer).exists()
+        name = config.tokenizer
+        named = own and (name == "byte" or (name == own[0].name and not Path(name).exists()))
         tokenizer = own[0] if named else load_tokenizer(config.tokenizer)
     return Opener(tokenizer, config.text_field, config.skip_bad), train, validation
 

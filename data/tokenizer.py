@@ -61,8 +61,8 @@ class Tokenizer:
     def __repr__(self) -> str:
         return f"Tokenizer({self.name!r}, vocab_size={self.vocab_size})"
 
-    def __reduce__(self) -> tuple:
-        return type(self), (self.name, self._definition, self.settings)
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "_engine"}
 
     @property
     def dtype(self) -> np.dtype:
@@ -92,15 +92,13 @@ class Tokenizer:
                 encoded[index] = np.concatenate([*self._encode(parts[:1]), *map(self.encode_rest, parts[1:])])
         return encoded
 
-    def encode_rest(self, text: str) -> np.ndarray:
+    def encode_rest(self, text: str, *, special: bool = False) -> np.ndarray:
         """The ids of `text` as the rest of a document, without the space that some tokenizers put first."""
-        lead = "a" if text.startswith(" ") else "a\n"
-        before, both = self.encode_batch([lead, lead + text])
-        return (
-            both[len(before) :]
-            if np.array_equal(both[: len(before)], before)
-            else self.encode_batch([text])[0]
-        )
+        lead = "a" if text[:1].isspace() else "a\n"
+        before, both = self.encode_batch([lead, lead + text], special=special)
+        if np.array_equal(both[: len(before)], before):
+            return both[len(before) :]
+        return self.encode_batch([text], special=special)[0]
 
     def decode(self, ids: Iterable[int]) -> str:
         """The text of `ids`, with special tokens spelled out."""

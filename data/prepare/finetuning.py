@@ -54,7 +54,9 @@ def encode_chat(chat: Chat, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarra
         )
 
     def encode(text: str) -> list[int]:
-        return [i for part in text.split(_BREAK) for i in tokenizer.encode(part, special=True)]
+        first, *rest = text.split(_BREAK)
+        later = [i for part in rest for i in tokenizer.encode_rest(part, special=True).tolist()]
+        return tokenizer.encode(first, special=True) + later
 
     whole = _render(messages, chat.tools, tokenizer, prompt=False)
     if special.fullmatch(

@@ -65,7 +65,7 @@ def make_shard(job: Job, task: Task, advance: Callable[[int], None]) -> dict[str
                     )
                 if fault:
                     writer.counts["skipped"] += 1
-                    writer.counts["damaged_files"] += "is lost" in fault.reason
+                    writer.counts["damaged_files"] += fault.hides
                     if len(faults) < EXAMPLES:
                         faults.append([number, reader.unit, fault.line, fault.reason])
                 if reader.done - told >= BLOCK:

@@ -19,7 +19,7 @@ from rich.text import Text
 
 from treadle.data.prepare.shard import Job, Task, make_shard
 from treadle.data.prepare.worker import Worker, tokenizer_threads
-from treadle.data.store.dataset import UNFINISHED
+from treadle.data.store.dataset import MANIFEST, UNFINISHED
 from treadle.files import read_json, write_json
 from treadle.terminal import console, say
 
@@ -89,8 +89,12 @@ def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int
         with _lock(job, task) as free:
             if read_receipt(job, task):
                 advance(sum(piece.size for piece in task.pieces))
+            elif (job.out / MANIFEST).exists():  # Another process has finished, and removed the receipts.
+                return
             elif free:
-                write_json(job.out / UNFINISHED / f"{task.name}.json", make(task, advance))
+                receipt = job.out / UNFINISHED / f"{task.name}.json"
+                receipt.unlink(missing_ok=True)  # One from other input must not outlive its shard.
+                write_json(receipt, make(task, advance))
             else:  # Come back to it, in case the process that has it dies.
                 pending.append(task)
                 if task.name in busy:

@@ -36,7 +36,10 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
         if all(found):
             return tuple(filter(None, found))
     strings = [name for name in names if any(_is_text(record.get(name), typed) for record in objects)]
-    if len(strings) == 1 and not wanted:
+    # Beside a list of objects, or under such a name, a lone string is a label and the text lies deeper.
+    lists = (value for record in objects for value in record.values() if isinstance(value, list))
+    deeper = any(isinstance(item, dict) for value in lists for item in value[:1])
+    if len(strings) == 1 and not (wanted or deeper or strings[0].lower() in ("id", "uuid", "url")):
         if not typed and not re.fullmatch(r"[\w.-]+( [\w.-]+)?", strings[0]):
             raise InputError(
                 f"{where} starts with {strings[0][:60]!r}, not a header. Make `text` its first row."

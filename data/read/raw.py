@@ -37,11 +37,13 @@ class Piece(NamedTuple):
 
 
 @dataclass
-class Fault(Exception):
+class Fault:
     """Something wrong at a line, which is counted from the start of the piece."""
 
     line: int
     reason: str
+    hides: bool = False
+    """Whether an unknown number of records after it cannot be read."""
 
     def describe(self, piece: Piece, unit: str = "line") -> str:
         line = self.line
@@ -75,7 +77,7 @@ class Blocks:
                 raise InputError(
                     f"Cannot read {self.piece.path}: {error.strerror}. Check the file."
                 ) from None
-            raise Damaged(f"the file is truncated or damaged, and the rest is lost ({error})") from None
+            raise Damaged(f"the file is truncated or damaged ({error})") from None
 
     def _decode(self, file: Any) -> Iterator[bytes]:
         _, _, start, stop = self.piece

@@ -63,15 +63,7 @@ class _Records(Reader):
     typed = True
 
     def read(self, text_field: str | None) -> Iterator[Item]:
-        start = self._records(Blocks(Piece(self.piece.path, 0), 2**16), None)
-        sample, size = [], 0
-        for item in itertools.islice(start, _SAMPLE):
-            if not isinstance(item, Fault):  # Faults are told below, in their turn.
-                sample.append(item[1])
-                if (size := size + len(str(item[1]))) > BLOCK:
-                    break
-        self.fields = choose_fields(sample, text_field, str(self.piece.path), typed=self.typed)
-        del sample, start
+        self.fields = self._choose_fields(text_field)
         for item in self._records(self._blocks, self.fields):
             if isinstance(item, Fault):
                 yield item
@@ -83,6 +75,17 @@ class _Records(Reader):
                 yield Fault(self.line, str(error))
             else:
                 yield from parts(found) if isinstance(found, str) else [found]
+
+    def _choose_fields(self, wanted: str | None) -> Fields:
+        """Goes by the start of the file, so that all its pieces choose alike."""
+        blocks, sample = Blocks(Piece(self.piece.path, 0), 2**16), []
+        items = itertools.islice(self._records(blocks, None), 100 * _SAMPLE)
+        for _, record in (item for item in items if not isinstance(item, Fault)):
+            sample.append(record)
+            settled = isinstance(record, dict) and (wanted or "text") in record
+            if settled or len(sample) >= _SAMPLE or blocks.done > 4 * BLOCK:
+                break
+        return choose_fields(sample, wanted, str(self.piece.path), typed=self.typed)
 
     def _records(self, blocks: Blocks, fields: Fields | None) -> Iterator[tuple[int, Any] | Fault]:
         """The line and value of each record in `blocks`. Other fields than `fields` may be left out."""
@@ -135,7 +138,7 @@ class _Json(_Records):
         if self._head.lstrip().startswith(b"[") and blocks.piece.stop is None and not isinstance(last, Fault):
             line, raw = last
             if raw.rstrip()[-1:] in b',}"[':
-                yield Fault(line, "the array is not closed, so the file is truncated")
+                yield Fault(line, "the array is not closed, so the file is truncated", hides=True)
 
     def _cuts(self, size: int) -> Iterator[int]:
         return (cut for cut in self._scan(records.find_value, size) if cut < self.piece.size - 4096)
@@ -200,7 +203,7 @@ class _Parquet(_Records):
         try:
             file = self._open()
         except (pyarrow.ArrowException, OSError) as error:
-            yield Fault(1, f"the file is truncated or damaged, and the rest is lost ({error})")
+            yield Fault(1, f"the file is truncated or damaged ({error})", hides=True)
             return
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         firsts = list(itertools.accumulate((group.num_rows for group in groups), initial=1))
@@ -218,7 +221,7 @@ class _Parquet(_Records):
                     row, done = row + len(batch), done + len(batch)
                     self.done = blocks.piece.size * done // rows
             except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-                yield Fault(row, f"the row group is damaged, and the rest of it is lost ({error})")
+                yield Fault(row, f"the row group is damaged ({error})", hides=True)
 
 
 def _suffix(path: Path) -> str:

@@ -43,14 +43,14 @@ def split(
             start = stop
         data = data[start:]
         if damage or (len(data) > RECORD_LIMIT and not by_lines):
-            yield Fault(line, damage or f"{_TOO_LONG}, and the rest is lost")
+            yield Fault(line, damage or _TOO_LONG, hides=True)
             return
         if len(data) > RECORD_LIMIT:
             yield Fault(line, _TOO_LONG)
             try:
                 data = next((block.partition(b"\n")[2] for block in blocks if b"\n" in block), b"")
             except Damaged as error:
-                yield Fault(line, str(error))
+                yield Fault(line, str(error), hides=True)
                 return
             line += 1
 

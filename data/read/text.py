@@ -10,7 +10,7 @@ from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
 
 # Places where tokenizers end a token anyway, so that the parts give the tokens of the whole: between a word
 # and the space before the next, and after a lone newline. Each matches what comes before the cut.
-_CUTS = (r"[A-Za-z\x80-\U0010ffff](?= [A-Za-z])", r"\S\n(?=[^\s/])", r"\S(?= \S)", r"\w(?=[。，、！？])")
+_CUTS = (r"[^\W\d_](?= [A-Za-z])", r"\S\n(?=[^\s/])", r"\S(?= \S)", r"\w(?=[。，、！？])")
 _SEARCH = 2**16
 _NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
@@ -60,12 +60,15 @@ def read_text(blocks: Blocks, piece: Piece) -> Iterator[Part | Fault]:
                 text, line, first = text[cut:], line + text.count("\n", 0, cut), False
         text += decoder.decode(b"", final=True)
     except Damaged as error:
-        yield Fault(line + text.count("\n"), str(error))
+        yield Fault(line + text.count("\n"), str(error), hides=True)
     yield from _sift(Part(text, first, last=piece.stop is None), line)
 
 
 def _is_sound(text: str) -> bool:
-    return text.isascii() or not _NOT_UTF8.search(text)
+    try:
+        return text.isascii() or bool(text.encode())  # Several times faster than a search.
+    except UnicodeEncodeError:
+        return False
 
 
 def _sift(part: Part, first_line: int) -> Iterator[Part | Fault]:

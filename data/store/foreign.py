@@ -7,10 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from treadle.data.store.dataset import Dataset
+from treadle.data.store.dataset import CHUNK, Dataset
 from treadle.data.store.stream import Extent, Stream
-from treadle.data.tokenizer import Tokenizer
+from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import InputError
+from treadle.terminal import warn
 
 SUFFIXES = (".bin", ".idx", ".npy")
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # By the magic number that starts a header of 256 int32.
@@ -24,10 +25,15 @@ def open_foreign(name: str, files: list[Path], tokenizer: Tokenizer) -> Dataset:
     tokens = Stream((_extent(path.absolute(), tokenizer) for path in paths), limit=tokenizer.vocab_size)
     if not len(tokens):
         raise InputError(f"{name} holds no tokens. Check the path.")
-    # These files have no checksums, and reading terabytes to make one would hold up every start.
+    # These files have no checksums. Large ones are only sampled, or they would hold up every start.
     digest = hashlib.sha256(str(len(tokens)).encode())
-    for start in range(0, len(tokens), max(4096, len(tokens) // 256)):
-        digest.update(tokens.read(start, min(4096, len(tokens) - start)).astype("<u4").tobytes())
+    step, size = (CHUNK, CHUNK) if len(tokens) <= 2**25 else (len(tokens) // 256, 4096)
+    for start in range(0, len(tokens), step):
+        digest.update(tokens.read(start, min(size, len(tokens) - start)).astype("<u4").data)
+    if isinstance(tokenizer, ByteTokenizer):
+        warn(
+            f"{name} does not say which tokenizer made it and none was named, so its ids are taken as bytes."
+        )
     return Dataset(name, tokenizer, tokens, digest.hexdigest())
 
 

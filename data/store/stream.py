@@ -108,6 +108,6 @@ class Stream:
             wrong = numbers.min() if numbers.min() < 0 else numbers.max()
             raise InputError(
                 f"{part.path} holds token id {wrong}, and the tokenizer has only {self.limit} ids. "
-                "Name the tokenizer that made the file (data.tokenizer), or restore the file."
+                "Name the tokenizer that made the file (data.tokenizer, or --tokenizer), or restore it."
             )
         return numbers

@@ -70,14 +70,14 @@ def bench(megabytes: int, memory_times: int, workers: int | None) -> dict[str, A
         )
         prepare = ("-m", "treadle", "prepare", "--tokenizer", tokenizer, "--workers", workers, "--out")
         runs = {"treadle": _run(*prepare, folder / "small", source)}
-        memory = [{"input_mb": size, "peak_mb": runs["treadle"]["peak_mb"]}]
+        sizes = [{"input_mb": size, **runs["treadle"]}]
         if memory_times > 1:  # Memory does not depend on whether text repeats.
             with (folder / "large.jsonl").open("wb") as large:
                 for _ in range(memory_times):
                     with source.open("rb") as file:
                         large.writelines(file)
-            peak = _run(*prepare, folder / "large", folder / "large.jsonl")["peak_mb"]
-            memory.append({"input_mb": size * memory_times, "peak_mb": peak})
+            run = _run(*prepare, folder / "large", folder / "large.jsonl")
+            sizes.append({"input_mb": size * memory_times, **run})
         definition, theirs = tokenizer / "tokenizer.json", folder / "tiktoken.bin"
         runs["tiktoken"] = _run("-c", _TIKTOKEN_SCRIPT, source, definition, theirs, workers)
         dataset = open_prepared(folder / "small")
@@ -102,7 +102,7 @@ def bench(megabytes: int, memory_times: int, workers: int | None) -> dict[str, A
         **ratios,
         "tokens_equal_bare": hashlib.sha256(ours.data).hexdigest() == digest,
         "documents_unlike_tiktoken": unlike_tiktoken,
-        "memory": memory,
+        "sizes": sizes,
     }
 
 

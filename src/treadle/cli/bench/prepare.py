@@ -37,6 +37,9 @@ def command(
         f"The tokens {'equal' if report['tokens_equal_bare'] else 'DIFFER from'} the bare tokenizer's. "
         f"{report['documents_unlike_tiktoken']:,} of {report['documents']:,} differ from tiktoken's."
     )
-    for row in report["memory"]:
-        print(f"On {row['input_mb']:,.0f} MB, the largest process peaked at {row['peak_mb']:.0f} MB.")
+    for row in report["sizes"]:
+        size, cpu = row["input_mb"], row["cpu_seconds"]
+        print(
+            f"On {size:,.0f} MB: {size / cpu:.1f} MB/CPU s, and {row['peak_mb']:.0f} MB in the largest process."
+        )
     return None

@@ -1,0 +1,151 @@
+import itertools
+import sys
+import threading
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jobs import results, run_ranks
+from texts import prose
+
+from treadle.data import feed as feeds
+from treadle.data.config import DataConfig
+from treadle.data.corpus import open_corpus
+from treadle.data.feed import open_feed
+from treadle.errors import InputError, TreadleError
+
+needs_dali = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
+KINDS = [pytest.param("dali", marks=needs_dali), "numpy"]
+
+
+@pytest.fixture(scope="module")
+def text(tmp_path_factory):
+    (path := tmp_path_factory.mktemp("feed") / "a.txt").write_text(prose(1500))
+    return path
+
+
+@pytest.fixture
+def corpus(text):
+    return open_corpus(DataConfig(str(text)), seq_len=16, batch_size=8, seed=0)
+
+
+def layout(shape=(2, 1), spec=("rows",), order=1):
+    devices = np.array(jax.devices()[: np.prod(shape)][::order]).reshape(shape)
+    return NamedSharding(Mesh(devices, ("rows", "columns")), P(*spec))
+
+
+def assert_is_batch(batch, expected, sharding):
+    assert batch.keys() == expected.keys()
+    for name, array in batch.items():
+        assert (array.sharding, array.dtype) == (sharding, expected[name].dtype)
+        for shard in array.addressable_shards:
+            assert np.array_equal(shard.data, expected[name][shard.index])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"shape": (1, 1)},
+        {"shape": (4, 1), "order": -1},
+        {"shape": (2, 2)},
+        {"shape": (2, 2), "spec": ("rows", "columns")},
+        {"shape": (2, 4), "spec": (("columns", "rows"),)},
+    ],
+    ids=["one device", "devices out of order", "rows repeated", "columns sharded", "two axes"],
+)
+def test_each_device_has_exactly_its_slice_even_when_50_batches_are_held(corpus, kind, arguments):
+    sharding = layout(**arguments)
+    with open_feed(kind, corpus.train, sharding, start=37) as feed:
+        held = list(itertools.islice(feed, 50))
+    assert (feed.name, len(held)) == (kind, 50)
+    for index, batch in enumerate(held, 37):
+        assert_is_batch(batch, corpus.train.host_batch(index), sharding)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pass_with_weights_ends_after_its_last_batch(corpus, kind):
+    batches, sharding = corpus.validation[""], layout((2, 2), ("rows", "columns"))
+    fed = list(open_feed(kind, batches, sharding))
+    assert len(fed) == batches.count > 1
+    for index, batch in enumerate(fed):
+        assert_is_batch(batch, batches.host_batch(index), sharding)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_failed_read_is_raised_at_its_own_step(corpus, kind, monkeypatch):
+    def read(index, rows, read=corpus.train.read):
+        if index == 11:
+            raise InputError("a bad shard")
+        return read(index, rows)
+
+    monkeypatch.setattr(corpus.train, "read", read)
+    with open_feed(kind, corpus.train, layout()) as feed:
+        assert len(list(itertools.islice(feed, 11))) == 11
+        with pytest.raises(InputError, match="a bad shard"):
+            next(feed)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_feed_that_is_closed_or_dropped_leaves_no_thread(corpus, kind):
+    before = set(threading.enumerate())
+    open_feed(kind, corpus.train, layout()).close()
+    next(open_feed(kind, corpus.train, layout()))
+    assert set(threading.enumerate()) <= before
+
+
+def test_without_dali_the_numpy_feed_says_that_it_is_in_use(corpus, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "nvidia.dali.plugin.jax", None)
+    with open_feed("auto", corpus.train, layout()) as feed:
+        assert feed.name == "numpy"
+    assert "NumPy feed is in use, because DALI is not installed" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"set data\.feed=numpy"):
+        open_feed("dali", corpus.train, layout())
+
+
+@needs_dali
+def test_the_check_on_gpus_passes_right_batches_and_stops_at_a_wrong_one(corpus):
+    with open_feed("auto", corpus.train, layout(), start=3) as feed:
+        assert feed.name == "dali"
+        fed = list(itertools.islice(feed, 12))
+    assert list(map(id, feeds.checked(iter(fed), corpus.train, start=3, hold=8))) == list(map(id, fed))
+    fed[5] = fed[7]  # As if its buffer had been used again.
+    with pytest.raises(TreadleError, match=r"step 9\. Set data\.feed=numpy"):
+        next(feeds.checked(iter(fed), corpus.train, start=3, hold=8))
+
+
+ON_EVERY_DEVICE = """
+import itertools, jax, numpy as np
+from treadle.data.config import DataConfig
+from treadle.data.corpus import open_corpus
+from treadle.data.feed import open_feed
+devices = np.array(jax.devices())
+train = open_corpus(DataConfig(TEXT), seq_len=16, batch_size=2 * len(devices), seed=0).train
+sharding = jax.NamedSharding(jax.sharding.Mesh(np.roll(devices, 1), "rows"), jax.P("rows"))
+right = 0
+for kind in ("dali", "numpy"):
+    with open_feed(kind, train, sharding) as feed:
+        for index, batch in enumerate(list(itertools.islice(feed, 50))):
+            expected, shards = train.host_batch(index)["targets"], batch["targets"].addressable_shards
+            right += all(np.array_equal(shard.data, expected[shard.index]) for shard in shards)
+print("RESULT", right)
+"""
+
+
+@needs_dali
+@pytest.mark.slow
+def test_two_processes_prepare_one_cache_and_each_feeds_its_own_devices(text, tmp_path):
+    code = f"start(ClusterConfig())\nTEXT = {str(text)!r}\n{ON_EVERY_DEVICE}"
+    env = {"JAX_NUM_CPU_DEVICES": "2", "TREADLE_CACHE": str(tmp_path)}
+    assert results(run_ranks(code, env=env)) == ["100", "100"]
+
+
+@pytest.mark.gpu
+def test_both_feeds_are_right_on_the_gpus(text, gpu_environment):
+    import subprocess
+
+    command = [sys.executable, "-c", f"TEXT = {str(text)!r}\n{ON_EVERY_DEVICE}\nprint(jax.default_backend())"]
+    done = subprocess.run(command, env=gpu_environment, capture_output=True, text=True, timeout=500)
+    assert done.stdout.split() == ["RESULT", "100", "gpu"], done.stderr
