@@ -15,13 +15,13 @@ from treadle.parallel.mesh import network_axes
 from treadle.parallel.regions.pipeline import bubble
 from treadle.research.loop.callback import Callback
 from treadle.research.training.program import Program
-from treadle.terminal import console, count, say, warn
+from treadle.terminal import console, count, printable, say, warn
 
 if TYPE_CHECKING:
     from treadle.research.loop.trainer import Trainer
 
-BRIEF = ContextVar("brief", default=False)
-"""Set for the trials of a sweep, which leave only warnings and the progress of long runs on the screen."""
+TRIAL = ContextVar("trial", default="")
+"""The name of the sweep's trial that is running. Only warnings and a long trial's progress are shown."""
 
 
 def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
@@ -33,7 +33,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     )
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     parts = f", {program.microbatches} microbatches" * (program.microbatches > 1)
-    tell = logging.getLogger("treadle").info if BRIEF.get() else say
+    tell = logging.getLogger("treadle").info if TRIAL.get() else say
     tell(f"Model    {count(network.parameters)} parameters, {config.precision}")
     batch = f"{config.batch_size} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
@@ -65,33 +65,36 @@ class Progress(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._bar = progress.Progress(
+            progress.TextColumn("{task.fields[trial]}", markup=False),
             progress.BarColumn(24),
             progress.MofNCompleteColumn(),
             progress.TextColumn("{task.description}", markup=False),
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             console=console,
             refresh_per_second=2,
-            transient=BRIEF.get(),
+            transient=bool(TRIAL.get()),
             disable=not console.is_terminal or console.is_jupyter,
         )
-        self._task = self._bar.add_task("compiling", total=trainer.config.steps, completed=trainer.step)
-        self._pause = 60 if BRIEF.get() or console.is_jupyter else 10
-        self._spoke = time.monotonic() if BRIEF.get() else -math.inf
+        self._task = self._bar.add_task(
+            "compiling", total=trainer.config.steps, completed=trainer.step, trial=printable(TRIAL.get())
+        )
+        self._pause = 60 if TRIAL.get() or console.is_jupyter else 10
+        self._spoke = time.monotonic() if TRIAL.get() else -math.inf
         if not self._bar.disable:
             self._bar.start()
 
     def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
-        step = f"Step {row['step']:,}"
+        step = f"{f'{TRIAL.get()}, step' if TRIAL.get() else 'Step'} {row['step']:,}"
         if "loss" not in row:
             losses = (f"{name} {value:.4f}" for name, value in row.items() if name.startswith("eval_loss"))
-            if not BRIEF.get():
+            if not TRIAL.get():
                 say(f"{step}: {', '.join(losses)}")
         elif row["skipped"]:
             warn(f"{step} was not finite, so it was skipped.")
         else:
             status = f"loss {row['loss']:.4f}, {count(row['tokens_per_second'])} tokens/s"
             self._bar.update(self._task, completed=row["step"], description=status)
-            final = row["step"] == trainer.config.steps and not BRIEF.get()
+            final = row["step"] == trainer.config.steps and not TRIAL.get()
             if self._bar.disable and (final or time.monotonic() > self._spoke + self._pause):
                 self._spoke = time.monotonic()
                 say(f"{step} of {trainer.config.steps:,}: {status}")

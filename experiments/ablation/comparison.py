@@ -1,0 +1,289 @@
+"""Which variants differ from the baseline by more than the noise between seeds."""
+
+import dataclasses
+import json
+import math
+import os
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError, suggest
+from treadle.experiments.ablation.paired import Effect, paired_effect
+from treadle.experiments.ablation.results import Group, Run, Source, read_groups
+from treadle.experiments.ablation.scaling import Fit, fit_power_law
+from treadle.files import write_whole
+from treadle.research.loop.resume import differences
+from treadle.research.notebook.table import Table, escape_markdown
+from treadle.terminal import count, printable
+
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu")
+SIZES = ("flops", "parameters", "tokens")
+FORMATS = (".html", ".md", ".csv")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """One line of a comparison. A number that cannot be known is None."""
+
+    name: str
+    mean: float | None
+    """Of the metric after the last step, over the seeds that finished."""
+    difference: float | None
+    """This variant minus the baseline, averaged over the seeds that both finished."""
+    interval: tuple[float, float] | None
+    """Of the difference. All of a comparison's intervals hold together, 95 times in 100."""
+    verdict: str
+    """One of baseline, better, worse, inconclusive and failed."""
+    more_seeds: int | None
+    """About how many more would settle an inconclusive case."""
+    note: str
+    values: dict[int, float]
+    """The metric by seed."""
+    changes: dict[str, Any]
+    """The keys of the experiment that differ from the baseline's."""
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare` found. It prints as a table, and a notebook shows its curves too."""
+
+    metric: str
+    higher_is_better: bool
+    baseline: str
+    variants: list[Variant]
+    warnings: list[str]
+    groups: list[Group] = field(compare=False)
+
+    def __getitem__(self, name: str) -> Variant:
+        return self.variants[_index(name, [variant.name for variant in self.variants])]
+
+    def __repr__(self) -> str:
+        warnings = (f"Warning: {printable(each)}" for each in self.warnings)
+        return "\n".join([repr(self.table()), printable(self.caption), *warnings])
+
+    def _repr_html_(self) -> str:
+        from treadle.experiments.ablation.report import summary_html
+
+        return summary_html(self)
+
+    @property
+    def caption(self) -> str:
+        return (
+            f"Final {self.metric}; {'higher' if self.higher_is_better else 'lower'} is better. "
+            "Differences are paired by seed, and the 95% intervals hold for all variants at once."
+        )
+
+    def table(self) -> Table:
+        numbers = [abs(each.mean) for each in self.variants if each.mean] or [1]
+        decimals = max(0, 4 - math.floor(math.log10(max(min(numbers), 1e-9))))
+
+        def show(value: float | None, sign: str = "+") -> str:
+            return "" if value is None else f"{value:{sign},.{decimals}f}"
+
+        rows = [
+            (
+                each.name,
+                len(each.values),
+                show(each.mean, ""),
+                show(each.difference),
+                " to ".join(map(show, each.interval or ())),
+                each.verdict,
+                each.note,
+            )
+            for each in self.variants
+        ]
+        columns = ("variant", "seeds", self.metric, "difference", "95% interval", "verdict", "note")
+        kept = None if any(each.note for each in self.variants) else -1
+        return Table(columns[:kept], [row[:kept] for row in rows])
+
+    def to_dict(self) -> dict[str, Any]:
+        head = {"metric": self.metric, "higher_is_better": self.higher_is_better, "baseline": self.baseline}
+        return head | {"variants": [*map(dataclasses.asdict, self.variants)], "warnings": self.warnings}
+
+    def plot(self, against: str = "steps") -> Any:
+        """Mean curves, in bands that span the seeds, against steps, tokens, flops or seconds."""
+        from treadle.experiments.ablation.plots import draw_curves
+
+        return draw_curves(self, against)
+
+    def fit(self, against: str = "flops") -> Fit:
+        """A power law through the best variant of each size, in flops, parameters or tokens."""
+        if against not in SIZES:
+            raise InputError(f"Cannot fit against {against}. {suggest(against, SIZES)}")
+        points = {}
+        usable = [pair for pair in zip(self.variants, self.groups, strict=True) if pair[0].values]
+        for variant, group in sorted(usable, key=lambda pair: -(pair[0].mean or 0)):
+            size = group.runs[next(iter(variant.values))].size(against)
+            if variant.verdict != "failed" and size > 0:
+                points[size] = variant.values
+        return fit_power_law(points, self.metric, against)
+
+    def save(self, path: str | os.PathLike[str], *, fit: Fit | None = None) -> None:
+        """Writes a self-contained report (.html), which can show a `fit`, or the table (.md or .csv)."""
+        path = Path(path).expanduser()
+        kind = format_of(path)
+        if kind == ".html":
+            from treadle.experiments.ablation.report import report_html
+
+            text = report_html(self, fit)
+        elif kind == ".md":
+            notes = [self.caption, *(f"Warning: {each}" for each in self.warnings)]
+            text = self.table().markdown() + "".join(f"\n{escape_markdown(note)}\n" for note in notes)
+        else:
+            columns = ("name", "seeds", "mean", "difference", "low", "high", "verdict", "more_seeds", "note")
+            rows = [
+                (
+                    v.name,
+                    len(v.values),
+                    v.mean,
+                    v.difference,
+                    *(v.interval or (None, None)),
+                    v.verdict,
+                    v.more_seeds,
+                    v.note,
+                )
+                for v in self.variants
+            ]
+            text = Table(columns, rows).csv()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, text)
+        except OSError as error:
+            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in FORMATS:
+        raise InputError(f"Cannot tell the format of {path}. End its name with {', '.join(FORMATS)}.")
+    return path.suffix.lower()
+
+
+def compare(
+    *runs: Source | Iterable[Source],
+    metric: str = "eval_loss",
+    baseline: str | None = None,
+    higher_is_better: bool | None = None,
+) -> Comparison:
+    """Compares each variant's `metric` after the last step with the `baseline`'s, by default the first.
+
+    `runs` are what `sweep` returned, or folders of sweeps and runs. Runs that differ only in seed are one
+    variant. Lower is better, except for tokens_per_second and mfu, or if `higher_is_better` says so.
+    """
+    groups = read_groups(runs)
+    _check_metric(groups, metric)
+    higher = metric in HIGHER_IS_BETTER if higher_is_better is None else higher_is_better
+    first = 0 if baseline is None else _index(baseline, [group.name for group in groups])
+    outcomes = [_outcomes(group, metric) for group in groups]
+    reference, reference_failures = outcomes[first]
+    reference_config = _config(groups[first])
+
+    variants = []
+    for index, (group, (values, failures)) in enumerate(zip(groups, outcomes, strict=True)):
+        if failures:  # Leaving its failed seeds out would flatter it.
+            seed, how = next(iter(failures.items()))
+            effect = Effect(note=f"{len(failures)} of {len(group.runs)} failed; seed {seed} {how}")
+            verdict = "failed"
+        elif index == first:
+            effect, verdict = Effect(0.0, (0.0, 0.0)) if values else Effect(), "baseline"
+        else:
+            seeds = sorted(reference.keys() & values.keys())
+            pairs = [reference[seed] for seed in seeds], [values[seed] for seed in seeds]
+            effect = paired_effect(*pairs, comparisons=len(groups) - 1)
+            verdict = {0: "inconclusive", 1: "better", -1: "worse"}[effect.sign * (1 if higher else -1)]
+        config = _config(group)
+        changed = differences(reference_config, config) if config and reference_config else {}
+        variants.append(
+            Variant(
+                group.name,
+                statistics.fmean(values.values()) if values else None,
+                effect.difference,
+                effect.interval,
+                verdict,
+                effect.more_seeds,
+                effect.note,
+                values,
+                {key: now for key, (_, now) in changed.items() if key != "seed"},
+            )
+        )
+
+    warnings = list(_unlike(groups))
+    if missing := sum(len(group.runs) for group in groups) - sum(len(a) + len(b) for a, b in outcomes):
+        warnings.append(f"{missing} run(s) have no final {metric} yet, and are left out.")
+    if reference_failures and groups[1:]:
+        warnings.append(
+            "The baseline failed, so only its finished seeds count. Choose another with --baseline."
+        )
+    return Comparison(metric, higher, groups[first].name, variants, warnings, groups)
+
+
+def _index(name: str, names: list[str]) -> int:
+    if name not in names:
+        raise InputError(f"There is no variant {name}. {suggest(name, names)}")
+    return names.index(name)
+
+
+def _config(group: Group) -> dict[str, Any]:
+    return next((run.config for run in group.runs.values() if run.config), {})
+
+
+def _check_metric(groups: list[Group], metric: str) -> None:
+    runs = [run for group in groups for run in group.runs.values()]
+    logged = {name for run in runs for row in run.rows for name in row}
+    if metric in logged or not logged:
+        return
+    if metric != "eval_loss":
+        raise InputError(f"No run has logged {metric}. {suggest(metric, sorted(logged))}")
+    if all(run.facts.get("data", {}).get("validation") == {} for run in runs if run.rows):
+        raise InputError("These runs have no validation data, so no eval_loss. Use --metric loss.")
+
+
+def _outcomes(group: Group, metric: str) -> tuple[dict[int, float], dict[int, str]]:
+    """The finished runs' values and the failed runs' reasons, by seed."""
+    values, failures = {}, {}
+    for seed, run in sorted(group.runs.items()):
+        value = run.final(metric)
+        if run.failure or (value is not None and math.isnan(value)):
+            failures[seed] = run.failure or f"ended with no finite {metric}"
+        elif value is not None:
+            values[seed] = value
+    return values, failures
+
+
+def _unlike(groups: list[Group]) -> Iterator[str]:
+    """Warnings of what makes the runs' losses unfair to compare."""
+
+    def split(describe: Callable[[Run], Any]) -> dict[str, dict[str, None]]:
+        names: dict[str, dict[str, None]] = defaultdict(dict)
+        for group in groups:
+            for run in group.runs.values():
+                if run.config:
+                    names[json.dumps(describe(run), sort_keys=True)][group.name] = None
+        return names if len(names) > 1 else {}
+
+    def content(run: Run, part: str) -> Any:
+        return run.facts.get("data", {}).get(part, run.config.get("data", {}).get(part))
+
+    def validation(run: Run) -> Any:
+        if tokenizers:  # Hashes of tokens differ whatever the text, so only the paths can tell.
+            data = run.config.get("data", {})
+            return data.get("validation") or [data.get("train"), data.get("holdout")]
+        sets = content(run, "validation")
+        return sorted(sets.values()) if isinstance(sets, dict) else sets
+
+    def sides(names: dict[str, dict[str, None]]) -> str:
+        return " against ".join([next(iter(each)) for each in names.values()][:3])
+
+    if tokenizers := split(lambda run: content(run, "tokenizer")):
+        yield (
+            f"The runs differ in tokenizer ({sides(tokenizers)}), so their losses are in different units. "
+            "Compare eval_bits_per_byte."
+        )
+    if names := split(validation):
+        yield f"The runs differ in validation data ({sides(names)}). Give them all the same --val-data."
+    if names := split(lambda run: run.size("tokens")):
+        budgets = sorted(map(float, names))
+        yield f"The runs differ in token budget, from {count(budgets[0])} to {count(budgets[-1])} tokens."

@@ -1,0 +1,210 @@
+"""A sweep's folder, which several workers share.
+
+sweep.json              the variants in order: each one's name, folder, seeds, config and data
+VARIANT/seed-N/         an ordinary run
+VARIANT/seed-N.json     that trial's status, once a worker has taken it
+"""
+
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.files import read_json, write_json
+from treadle.research.config import Config
+from treadle.research.loop.metrics import Metrics
+from treadle.research.loop.resume import differences
+from treadle.research.runs.folder import writing
+from treadle.research.runs.lock import Lock
+
+FORMAT = 1
+INDEX = "sweep.json"
+REPORT = "report.html"
+FAILURES = ("diverged", "crashed")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One variant with one seed. It can stand wherever the path of its run can."""
+
+    variant: str
+    seed: int
+    path: Path
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"<Trial {self}: {self.status}>"
+
+    def __str__(self) -> str:
+        return f"{self.variant}, seed {self.seed}"
+
+    @property
+    def metrics(self) -> Metrics:
+        return Metrics(self.path)
+
+    @property
+    def status(self) -> str:
+        """One of waiting, started, done, diverged and crashed."""
+        status = self._stored().get("status", "waiting")
+        return "waiting" if status == "done" and not self.path.exists() else status
+
+    @property
+    def error(self) -> str | None:
+        """Why it diverged or crashed, with the traceback if there was one."""
+        return self._stored().get("error")
+
+    def started_by(self, pid: int) -> bool:
+        """Whether that process of this host took the trial and recorded no end."""
+        return self.status == "started" and self._stored().get("worker") == _worker(pid)
+
+    def record(self, status: str, error: str | None = None) -> None:
+        with writing(self.path.parent):
+            content = {"format": FORMAT, "status": status, "error": error, "worker": _worker(os.getpid())}
+            write_json(self.path.with_suffix(".json"), content)
+
+    def claim(self) -> Lock | None:
+        """The lock that makes this trial ours, or None if a live worker has it."""
+        place = self.path.with_name(f".{self.path.name}")
+        with writing(place):
+            place.mkdir(parents=True, exist_ok=True)
+            try:
+                return Lock(place)
+            except InputError:
+                return None
+
+    def _stored(self) -> dict[str, Any]:
+        file = self.path.with_suffix(".json")
+        return read_json(file, newest_format=FORMAT) if file.exists() else {}
+
+
+class SweepFolder:
+    def __init__(self, path: str | os.PathLike[str]):
+        self.path = Path(path).expanduser().absolute()
+
+    def exists(self) -> bool:
+        return (self.path / INDEX).is_file()
+
+    def trials(self) -> list[Trial]:
+        return [self._trial(entry, seed) for entry in self._entries() for seed in entry["seeds"]]
+
+    def forget_failures(self) -> None:
+        for trial in self.trials():
+            if trial.status in FAILURES:
+                trial.record("waiting")
+
+    def check_usable(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file. Choose a new or empty folder for --out.")
+        others = [entry.name for entry in self.path.glob("[!.]*") if entry.name != "lost+found"]
+        if others and not self.exists():
+            raise InputError(
+                f"{self.path} holds {min(others)} and no {INDEX}, so it is not a sweep. "
+                "Choose a new or empty folder for --out."
+            )
+
+    def register(self, variants: dict[str, Config], facts: dict[str, Any], seeds: list[int]) -> None:
+        """Adds what is new. `facts` holds what each variant's config does not say of its experiment."""
+        with self._locked():
+            stored = {entry["name"]: entry for entry in self._entries()}
+            taken = {INDEX, REPORT, *(entry["folder"].casefold() for entry in stored.values())}
+            # A variant that was swept under another name, as before a second key was varied, keeps its runs.
+            unnamed = [entry for name, entry in stored.items() if name not in variants]
+            asked = {}
+            for name, config in variants.items():
+                new = {"name": name, "config": config.to_dict() | {"seed": 0}, "facts": facts[name]}
+                twins = (
+                    each
+                    for each in unnamed
+                    if (each["config"], each["facts"]) == (new["config"], new["facts"])
+                )
+                if (old := stored.get(name)) is not None:
+                    self._check_same(old, new)
+                elif (old := next(twins, None)) is not None:
+                    unnamed.remove(old)
+                else:
+                    old = {"folder": _folder_for(name, taken), "seeds": []}
+                asked[old["folder"]] = new | {
+                    "folder": old["folder"],
+                    "seeds": sorted({*old["seeds"], *seeds}),
+                }
+            # A command that names only some of the variants leaves the baseline as it was.
+            earlier = {entry["folder"]: entry for entry in stored.values()} if unnamed else {}
+            write_json(self.path / INDEX, {"format": FORMAT, "variants": [*(earlier | asked).values()]})
+
+    def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        if not any((self.path / old["folder"]).glob("seed-*")):
+            return
+        changed = differences(old["config"], new["config"])
+        lines = [f"  {key}: {before} → {now}" for key, (before, now) in changed.items()]
+        if not lines:
+            lines = [
+                f"  {key}: not as before" for key, now in new["facts"].items() if old["facts"].get(key) != now
+            ]
+        if lines:
+            raise InputError(
+                f"{self.path} holds a different experiment as {old['name']}:\n" + "\n".join(lines) + "\n"
+                f"Choose another --out or name, or delete {self.path / old['folder']} to run it afresh."
+            )
+
+    def _entries(self) -> list[dict[str, Any]]:
+        if not self.exists():
+            return []
+        entries = read_json(self.path / INDEX, newest_format=FORMAT).get("variants")
+        kinds = {"name": str, "folder": str, "seeds": list, "config": dict, "facts": dict}
+        if not isinstance(entries, list) or not all(
+            isinstance(entry, dict)
+            and all(isinstance(entry.get(key), kind) for key, kind in kinds.items())
+            and re.fullmatch(r"\w[^/]*", entry["folder"])
+            and all(isinstance(seed, int) for seed in entry["seeds"])
+            for entry in entries
+        ):
+            raise InputError(f"{self.path / INDEX} does not list a sweep's variants. Mend or restore it.")
+        return entries
+
+    def _trial(self, entry: dict[str, Any], seed: int) -> Trial:
+        return Trial(entry["name"], seed, self.path / entry["folder"] / f"seed-{seed}")
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        deadline = time.monotonic() + 120
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            while True:
+                try:
+                    lock = Lock(self.path)
+                    break
+                except InputError:  # Another worker is registering, which takes a moment.
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.1)
+        except OSError as error:
+            raise InputError(f"Cannot use {self.path}: {error.strerror}. Choose another --out.") from None
+        try:
+            with writing(self.path):
+                yield
+        finally:
+            lock.release()
+
+
+def _folder_for(name: str, taken: set[str]) -> str:
+    """A safe and readable name that is not `taken`, even where the file system ignores case."""
+    plain = re.sub(r"[^\w.,=+-]+", "_", name.replace(" ", ",")).encode()[:100].decode(errors="ignore")
+    plain = re.sub(r"^\W", "_", plain)
+    folder, number = plain, 1
+    while folder.casefold() in taken:
+        number += 1
+        folder = f"{plain}-{number}"
+    taken.add(folder.casefold())
+    return folder
+
+
+def _worker(pid: int) -> str:
+    return f"process {pid} on {socket.gethostname()}"

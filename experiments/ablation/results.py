@@ -1,0 +1,164 @@
+"""Reads sweeps and loose runs, and groups them into variants that differ only in seed."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
+from treadle.research.loop.resume import differences
+from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.metrics import read_metrics
+
+Source = str | os.PathLike[str]
+
+
+class Run:
+    def __init__(self, path: Path, trial: Trial | None = None):
+        self.path, self._trial = path, trial
+        self.config = RunFolder(path).stored_config() or {}
+        self.facts = RunFolder(path).stored_facts() or {}
+        self.seed = trial.seed if trial else self.config.get("seed", 0)
+        self.rows = read_metrics(path)
+
+    @cached_property
+    def steps(self) -> int:
+        return self.config.get("steps") or max((row["step"] for row in self.rows), default=0)
+
+    @cached_property
+    def failure(self) -> str | None:
+        """How the run failed, if it did."""
+        if self._trial and self._trial.status in FAILURES:
+            return f"{self._trial.status}: {(self._trial.error or '').partition(os.linesep)[0]}"
+        # A run outside a sweep has no record of its end, so its last rows are judged as the trainer did.
+        limit, updates = self.config.get("max_skips", 5), [row for row in self.rows if "loss" in row]
+        last = updates[-1]["step"] if updates else 0
+        limit = min(limit, 2) if last == self.steps else limit
+        skipped = {row["step"] for row in updates if row.get("skipped")}
+        if any(skipped >= {*range(end - limit + 1, end + 1)} for end in skipped) and not self.final(
+            "eval_loss"
+        ):
+            return "diverged"
+        return None
+
+    def final(self, metric: str) -> float | None:
+        """The metric after the last step: NaN if it was not finite, and None if it is not there."""
+        for row in reversed(self.rows):
+            if row["step"] >= self.steps and metric in row:
+                return number(row[metric])
+        return None
+
+    def size(self, what: str) -> float:
+        """The run's "steps", "tokens", "flops" or "parameters"."""
+        if what == "parameters":
+            return self.facts.get("parameters", math.nan)
+        tokens = self.config.get("batch_size", math.nan) * self.config.get("seq_len", math.nan)
+        each_step = {
+            "steps": 1,
+            "tokens": tokens,
+            "flops": tokens * self.facts.get("flops_per_token", math.nan),
+        }
+        return self.steps * each_step[what]
+
+
+@dataclass
+class Group:
+    """The runs of one variant, by seed."""
+
+    name: str
+    runs: dict[int, Run] = field(default_factory=dict)
+    home: Path | None = None
+    """The sweep or the folder of runs that it came from."""
+
+
+def number(value: Any) -> float:
+    return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
+
+
+def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
+    """The variants in the order given. A source is a trial, a run, a sweep, a folder of runs, or a list."""
+    groups: dict[Any, Group] = {}
+    seen = set()
+    for source, home in _runs_in(sources):
+        path = Path(source).expanduser().absolute()
+        if path.resolve() in seen:
+            continue
+        seen.add(path.resolve())
+        if isinstance(source, Trial):
+            run = Run(path, source)
+            group = groups.setdefault(path.parent, Group(source.variant, home=path.parent.parent))
+        else:
+            run = Run(path)
+            loose = (each for each in groups.values() if not each.name and each.home == home)
+            group = next((each for each in loose if _belongs(run, each)), None) or groups.setdefault(
+                path, Group("", home=home)
+            )
+        group.runs[run.seed] = run
+    if not groups:
+        raise InputError("There is nothing to compare. Give a sweep's folder, or the folders of runs.")
+    return _with_distinct_names(list(groups.values()))
+
+
+def _runs_in(sources: Iterable[Any]) -> Iterator[tuple[Source, Path | None]]:
+    for source in sources:
+        if isinstance(source, Trial):
+            yield source, None
+        elif isinstance(source, str | os.PathLike):
+            path = Path(source).expanduser().absolute()
+            if SweepFolder(path).exists():
+                yield from ((trial, None) for trial in SweepFolder(path).trials())
+            elif (path / "config.json").is_file():
+                yield _as_trial(path), None
+            elif inside := sorted(path.glob("*/config.json")):
+                yield from ((_as_trial(file.parent), path) for file in inside)
+            else:
+                problem = "holds no run and no sweep" if path.is_dir() else "is not a folder"
+                raise InputError(f"{path} {problem}. Give the --out folder of a sweep or of a run.")
+        elif isinstance(source, Iterable):
+            yield from _runs_in(source)
+        else:
+            raise InputError(f"Cannot compare {source!r}. Give what sweep returned, or paths of folders.")
+
+
+def _as_trial(path: Path) -> Source:
+    """A sweep knows the name of a run inside it, and how it ended."""
+    trials = SweepFolder(path.parent.parent).trials()
+    return next((trial for trial in trials if trial.path == path), path)
+
+
+def _belongs(run: Run, group: Group) -> bool:
+    def data(run: Run) -> Any:
+        return run.facts.get("data", run.config.get("data"))
+
+    other = next(iter(group.runs.values()))
+    same = data(run) == data(other) and differences(other.config, run.config).keys() <= {"seed"}
+    return same and run.seed not in group.runs
+
+
+def _with_distinct_names(groups: list[Group]) -> list[Group]:
+    places = {}
+    for group in groups:
+        paths = [run.path for run in group.runs.values()]
+        if group.name:
+            places[id(group)] = (*paths[0].parent.parent.parts, group.name)
+            continue
+        # Runs such as muon-seed0 and muon-seed1, or muon/0 and muon/1, are called muon.
+        shared = os.path.commonprefix([str(path) for path in paths])  # noqa: RUF071 (Letters are meant.)
+        stem = re.sub(r"((?<![a-z])(s|seed))?[-_=]?$", "", shared).rstrip("-_.,/ ") if paths[1:] else shared
+        places[id(group)] = Path(stem).parts or paths[0].parts
+        if any(
+            group is not other and Path(stem) == next(iter(other.runs.values())).path.parent
+            for other in groups
+        ):
+            places[id(group)] = paths[0].parts
+    for group in groups:
+        own = places[id(group)]
+        others = [place for key, place in places.items() if key != id(group)]
+        depth = next((n for n in range(1, len(own)) if all(own[-n:] != each[-n:] for each in others)), 0)
+        group.name = "/".join(own[-depth:]) if depth else str(next(iter(group.runs.values())).path)
+    return groups

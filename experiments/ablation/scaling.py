@@ -1,0 +1,117 @@
+"""A ladder of model sizes, and the power law that its losses follow."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.research.config import Config
+from treadle.research.model.config import ModelConfig
+
+_EXPONENTS = (0.005, 3.0)
+
+
+def rung(config: Config, width: int | str) -> Config:
+    """`config` at another width, with the same depth, head size, and tokens for each parameter of a block.
+
+    muP carries the learning rate over from the config's own width.
+    """
+    model = config.model
+    if not isinstance(model, ModelConfig):
+        raise InputError("A ladder resizes Treadle's own model. For yours, name a variant for each size.")
+    unit = model.width // math.gcd(model.width, model.heads, model.key_heads)
+    if not str(width).isdecimal() or not int(width) or int(width) % unit:
+        raise InputError(
+            f"The ladder's width {width} holds no whole number of heads. Use multiples of {unit}."
+        )
+    ratio = int(width) / model.width
+    changes: dict[str, Any] = {"steps": max(1, round(config.steps * ratio**2))}
+    for key in ("width", "heads", "kv_heads", "mlp_width"):
+        if size := getattr(model, key):
+            changes[f"model.{key}"] = max(1, round(size * ratio))
+    if hasattr(config.optim, "mup_width"):
+        changes["optim.mup_width"] = config.optim.mup_width or model.width
+    return config.override(changes)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """metric = floor + scale × size^-exponent. Call it with a size to predict."""
+
+    metric: str
+    against: str
+    """What a size counts: "flops", "parameters" or "tokens"."""
+    floor: float
+    scale: float
+    exponent: float
+    interval: tuple[float, float] | None
+    """For the exponent, at 95%, from fitting each seed alone. It does not cover a wrong form of curve."""
+    residual: float
+    """The root mean square of what the curve misses of the sizes' means."""
+    points: dict[float, dict[int, float]]
+    """The metric by size and seed."""
+
+    def __call__(self, size: Any) -> Any:
+        return self.floor + self.scale * size**-self.exponent
+
+    def __repr__(self) -> str:
+        spread = " (95%: {:.3g} to {:.3g})".format(*self.interval) if self.interval else ""
+        return (
+            f"{self.metric} = {self.floor:.4g} + {self.scale:.4g} × {self.against}^-a, "
+            f"a = {self.exponent:.3g}{spread}; {len(self.points)} sizes from {min(self.points):.2g} "
+            f"to {max(self.points):.2g}, residual {self.residual:.2g}"
+        )
+
+    def plot(self) -> Any:
+        """Each run, and the curve."""
+        from treadle.experiments.ablation.plots import draw_fit
+
+        return draw_fit(self)
+
+    def _repr_png_(self) -> bytes:
+        return self.plot().image("png")
+
+
+def fit_power_law(points: dict[float, dict[int, float]], metric: str, against: str) -> Fit:
+    import numpy as np
+    from scipy import stats
+
+    if len(points) < 4:
+        raise InputError(
+            f"A curve has three unknowns, so it needs finished runs at four values of {against}, "
+            f"not {len(points)}. Sweep a ladder, such as --ladder 32,64,96,128."
+        )
+    sizes = sorted(points)
+    floor, scale, exponent, residual = _solve(sizes, [np.mean([*points[size].values()]) for size in sizes])
+    if not scale:
+        raise InputError(
+            f"{metric} does not fall as {against} grow, so no curve fits. Check the learning rate."
+        )
+    seeds = set.intersection(*(set(values) for values in points.values()))
+    exponents = [_solve(sizes, [points[size][seed] for size in sizes])[2] for seed in seeds]
+    interval = None
+    if len(seeds) > 1:
+        half = float(stats.t.ppf(0.975, len(seeds) - 1) * stats.sem(exponents))
+        interval = (exponent - half, exponent + half)
+    return Fit(metric, against, floor, scale, exponent, interval, residual, points)
+
+
+def _solve(sizes: Sequence[float], values: Sequence[Any]) -> tuple[float, float, float, float]:
+    """Given the exponent, the floor and the scale are linear, so only the exponent is searched for."""
+    import numpy as np
+    from scipy import optimize
+
+    relative = np.array(sizes, float) / sizes[0]
+
+    def linear(exponent: float) -> tuple[np.ndarray, float]:
+        return optimize.nnls(np.stack([np.ones_like(relative), relative**-exponent], 1), np.array(values))
+
+    exponent = optimize.minimize_scalar(lambda each: linear(each)[1], bounds=_EXPONENTS).x
+    (floor, scale), missed = linear(exponent)
+    return (
+        float(floor),
+        float(scale * sizes[0] ** exponent),
+        float(exponent),
+        float(missed) / len(sizes) ** 0.5,
+    )

@@ -1,0 +1,177 @@
+"""Runs the trials of a sweep that no other worker has."""
+
+import contextlib
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from treadle.data.corpus import Corpus, open_corpus
+from treadle.errors import Diverged, InputError, Preempted, TreadleError
+from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
+from treadle.experiments.ablation.variants import Changes, expand
+from treadle.parallel.cluster import group
+from treadle.parallel.cluster.start import start
+from treadle.research.config import Config
+from treadle.research.loop import report
+from treadle.research.loop.callback import Callback
+from treadle.research.loop.opening import fit_vocabulary
+from treadle.research.loop.sinks import standard_callbacks
+from treadle.research.loop.trainer import Trainer
+from treadle.research.training.layout import resolve
+from treadle.research.training.program import Program
+from treadle.terminal import say, warn
+
+
+def sweep(
+    config: Config,
+    grid: Changes | None = None,
+    *,
+    out: str | os.PathLike[str],
+    seeds: int | Iterable[int] = 3,
+    variants: Mapping[str, Changes | Config] | None = None,
+    samples: int | None = None,
+    ladder: Iterable[int] | None = None,
+    callbacks: Iterable[Callback] = (),
+    retry: bool = False,
+) -> list[Trial]:
+    """Trains each variant of `config` with each seed in the folder `out`, and returns the trials.
+
+    `grid` gives each dotted key a list of values. With `samples`, that many points are drawn instead, and a
+    key may have a range: "0..0.2" or "log:1e-4..1e-2". `variants` names sets of changes, and `ladder` lists
+    model widths. `seeds` counts up from `config.seed`, or lists them.
+
+    Only what is missing runs, and other processes may work on the same folder. A trial that diverges or
+    crashes is recorded as such; `retry` runs those again.
+    """
+    configs, seeds = expand(config, grid, variants=variants, samples=samples, ladder=ladder, seeds=seeds)
+    folder, callbacks = SweepFolder(out), list(callbacks)
+    folder.check_usable()
+    start(config.cluster, deterministic=any(each.deterministic for each in configs.values()))
+    with _stopping_on_sigterm():
+        facts = _examine(configs)
+        group.once(lambda: folder.register(configs, facts, seeds))
+        if retry:
+            group.once(folder.forget_failures)
+        places = group.once(lambda: [[each.variant, each.seed, str(each.path)] for each in folder.trials()])
+        paths = {(name, seed): Path(path) for name, seed, path in places}
+        trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
+        order = group.once(lambda: _missing(trials))
+        say(
+            f"{len(configs)} variant(s) × {len(seeds)} seed(s) in {out}: {len(order)} trial(s) to run."
+        )
+        for index in order:
+            with _claimed(trials[index]) as ours:
+                if ours:
+                    _run(trials[index], configs[trials[index].variant], callbacks)
+    return trials
+
+
+def _examine(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
+    """Refuses now whatever a trial would refuse later. Returns what identifies each beside its config."""
+    corpora: dict[str, Corpus] = {}
+    facts = {}
+    for name, config in configs.items():
+        try:
+            resolve(config, jax.device_count(), jax.default_backend())
+            standard_callbacks(config)
+            key = repr((config.data, config.seq_len))
+            if key not in corpora:
+                shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}
+                corpora[key] = open_corpus(config.data, seed=config.seed, **shape)
+            facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}
+            Program(fit_vocabulary(config, corpora[key].tokenizer), jax.devices())
+        except InputError as error:
+            raise InputError(f"In variant {name}: {error}") from None
+        except Exception:
+            if name not in facts:
+                raise
+            # The user's own code failed. Its trials will fail in the same way, and record that.
+    return facts
+
+
+def _missing(trials: list[Trial]) -> list[int]:
+    """Seed by seed, so that a sweep can be compared before it is whole."""
+    statuses = [trial.status for trial in trials]
+    if failed := sum(status in FAILURES for status in statuses):
+        say(f"{failed} trial(s) failed earlier. To run them again, add --retry (in Python, retry=True).")
+    order = [index for index, status in enumerate(statuses) if status in ("waiting", "started")]
+    order.sort(key=lambda index: trials[index].seed)
+    # The tasks of a Slurm array start at different trials, so that they do not all ask for one lock.
+    task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    first = int(task) % len(order) if task.isdecimal() and order else 0
+    # One that was started goes last: another worker has it, or it took its whole process down.
+    return sorted(order[first:] + order[:first], key=lambda index: statuses[index] == "started")
+
+
+@contextlib.contextmanager
+def _claimed(trial: Trial) -> Iterator[bool]:
+    with contextlib.ExitStack() as held:
+
+        def take() -> bool:
+            if trial.status in ("waiting", "started") and (lock := trial.claim()):
+                held.callback(lock.release)
+                return trial.status in ("waiting", "started")
+            return False
+
+        yield group.once(take)
+
+
+def _run(trial: Trial, config: Config, callbacks: list[Callback]) -> None:
+    def record(status: str, error: str | None = None) -> None:
+        if group.rank() == 0:
+            trial.record(status, error)
+
+    record("started")
+    label = report.TRIAL.set(str(trial))
+    try:
+        with Trainer(config.override({"seed": trial.seed}), trial.path, callbacks=callbacks) as trainer:
+            trainer.train()
+    except Diverged as error:
+        record("diverged", str(error))
+        warn(f"{trial}: {error}")
+    except (Preempted, KeyboardInterrupt, InputError):  # None of these says anything about the variant.
+        record("waiting")
+        raise
+    except Exception as error:
+        cause = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
+        record("crashed", f"{cause}\n\n{traceback.format_exc()}")
+        if group.size() > 1:  # The other ranks may be waiting in a collective, so the job must end.
+            raise
+        warn(f"{trial} crashed: {cause.splitlines()[0]} (traceback in {trial.path.name}.json)")
+    else:
+        record("done")
+        if group.rank() == 0:
+            name = "eval_loss" if trial.metrics["eval_loss"] else "loss"
+            say(f"{trial}: {name} {[*trial.metrics[name].values()][-1] or 0:.4f}")
+    finally:
+        report.TRIAL.reset(label)
+
+
+@contextlib.contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Between one trial's training and the next there is nothing to save, so the sweep just stops."""
+
+    def stop(*_: Any) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and the parent process may each send one.
+        raise _Stop
+
+    if group.size() > 1 or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    except _Stop:
+        raise Preempted("Stopped by a signal. Repeat the sweep to go on.") from None
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
+
+
+class _Stop(KeyboardInterrupt):
+    """It passes through any `except Exception` that the signal lands in."""

@@ -1,0 +1,53 @@
+"""`treadle compare`."""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from treadle.cli._shared import Json, print_json
+from treadle.terminal import printable, say, warn
+
+if TYPE_CHECKING:
+    from treadle.experiments.ablation.comparison import Comparison
+    from treadle.experiments.ablation.scaling import Fit
+
+
+def command(
+    folders: Annotated[
+        list[Path], typer.Argument(metavar="DIR...", help="Sweeps, runs, or folders of runs.")
+    ],
+    metric: Annotated[str, typer.Option(help="What to compare, after the last step.")] = "eval_loss",
+    baseline: Annotated[str | None, typer.Option(help="A variant's name. Default: the first.")] = None,
+    higher_is_better: Annotated[
+        bool, typer.Option("--higher-is-better", help="For a metric of your own that should rise.")
+    ] = False,
+    fit: Annotated[
+        str | None, typer.Option(help="Fit a power law against flops, parameters or tokens.")
+    ] = None,
+    out: Annotated[
+        list[Path] | None, typer.Option(help="Write a report (.html) or the table (.md, .csv). Repeat it.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say which variants differ from the baseline by more than the noise between seeds."""
+    from treadle.experiments.ablation.comparison import compare, format_of
+
+    for path in out or []:
+        format_of(path)
+    comparison = compare(folders, metric=metric, baseline=baseline, higher_is_better=higher_is_better or None)
+    show(comparison, comparison.fit(fit) if fit else None, out or [], as_json)
+
+
+def show(comparison: "Comparison", fit: "Fit | None", files: list[Path], as_json: bool) -> None:
+    if as_json:
+        print_json(comparison.to_dict() | ({"fit": dataclasses.asdict(fit)} if fit else {}))
+    else:
+        lines = [repr(comparison.table()), comparison.caption, *([repr(fit)] if fit else [])]
+        print(printable("\n".join(lines)), flush=True)
+    for warning in comparison.warnings:
+        warn(warning)
+    for path in files:
+        comparison.save(path, fit=fit)
+        say(f"Wrote {path}")

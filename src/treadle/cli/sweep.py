@@ -1,0 +1,131 @@
+"""`treadle sweep`."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from treadle.cli._shared import Code, Devices, Json, config_from
+from treadle.cli.compare import show
+from treadle.errors import InputError, Interrupted
+from treadle.parallel.cluster import group
+from treadle.parallel.cluster.environment import detect
+from treadle.terminal import warn
+
+
+def command(
+    out: Annotated[Path, typer.Option(help="The sweep's folder. Repeat the command to finish or add to it.")],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[RECIPE] [KEY=A,B,C]...", help="A key with several values is swept; one with one is set."
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, help="Seeds, which all variants share.")] = 3,
+    variant: Annotated[
+        list[str] | None, typer.Option(help="'NAME KEY=VALUE ...', to try against the recipe. Repeat it.")
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(min=1, help="Draw this many from KEY=A,B,C, KEY=LOW..HIGH, KEY=log:LOW..HIGH."),
+    ] = None,
+    ladder: Annotated[
+        str | None, typer.Option(help="Model widths, as 64,128,256,512, to fit a curve to.")
+    ] = None,
+    data: Annotated[str | None, typer.Option(help="Text or a prepared dataset, as for train.")] = None,
+    val_data: Annotated[
+        str | None, typer.Option(help="Validation data. Default: held out from --data.")
+    ] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Trials at once. They split this host's GPUs.")] = 1,
+    retry: Annotated[bool, typer.Option("--retry", help="Run the trials that failed again.")] = False,
+    devices: Devices = None,
+    code: Code = None,
+    as_json: Json = False,
+) -> None:
+    """Train variants of a recipe with shared seeds, and compare them."""
+    from treadle.experiments.ablation.folder import REPORT, SweepFolder
+    from treadle.experiments.ablation.variants import expand
+    from treadle.experiments.ablation.workers import WORKER, run_workers
+
+    fixed, grid = _split(arguments or [])
+    flags = {"data.train": data, "data.validation": val_data}
+    if both := [key for key, value in flags.items() if value is not None and key in grid]:
+        raise InputError(f"{both[0]} is swept, and also set by a flag. Drop --data or --val-data.")
+    _, config = config_from(fixed, flags, code)
+    design: dict[str, Any] = {"seeds": seeds, "samples": samples, "variants": _variants(variant or [])}
+    design["ladder"] = None if ladder is None else [width.strip() for width in ladder.split(",")]
+    expand(config, grid, **design)
+    folder = SweepFolder(out)
+    folder.check_usable()
+
+    is_worker, has_ranks = WORKER in os.environ, detect().size > 1
+    if has_ranks and workers > 1:
+        raise InputError("In a job of several ranks, each trial spans them all. Leave out --workers.")
+    if is_worker or has_ranks:
+        from treadle.parallel.cluster.start import simulate_devices
+
+        if devices:
+            simulate_devices(devices)
+        from treadle.experiments.ablation.trials import sweep
+
+        try:
+            sweep(config, grid, out=out, retry=retry and not is_worker, **design)
+        except KeyboardInterrupt:
+            raise Interrupted("Stopped by a signal. Repeat the sweep to go on.") from None
+        if is_worker or group.rank():
+            return
+    else:
+        if retry:
+            folder.forget_failures()
+        same = [sys.executable, "-P", "-m", "treadle", *sys.argv[1:]]
+        cpu_only = bool(devices) or os.environ.get("JAX_PLATFORMS") == "cpu"
+        if status := run_workers(same, workers, folder, cpu_only=cpu_only):
+            raise typer.Exit(status)
+
+    from treadle.experiments.ablation.comparison import compare
+
+    validates = config.data.validation or config.data.holdout
+    comparison, fit = compare(out, metric="eval_loss" if validates else "loss"), None
+    try:
+        fit = comparison.fit() if ladder else None
+    except InputError as error:
+        warn(str(error))
+    show(comparison, fit, [out / REPORT], as_json)
+
+
+def _split(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
+    """The recipe and the keys that have one value, apart from the keys that are swept."""
+    from treadle.experiments.ablation.variants import is_range, split_values
+
+    fixed, grid, seen = [], {}, set()
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        if key in seen:
+            raise InputError(f"{key} is given twice. Give it once, as {key}=A,B.")
+        seen.add(key)
+        values = split_values(text)
+        if (values[1:] or is_range(text)) and not os.path.isfile(argument):  # noqa: PTH113 (It may be long.)
+            grid[key] = values if values[1:] else text
+        else:
+            fixed.append(argument)
+    return fixed, grid
+
+
+def _variants(given: list[str]) -> dict[str, dict[str, str]]:
+    from treadle.research.config import parse_overrides
+
+    variants = {}
+    for text in given:
+        try:
+            name, *changes = shlex.split(text)
+        except ValueError:
+            name, changes = "=", []
+        if "=" in name or name in variants:
+            raise InputError(
+                f"--variant {text!r} needs a new name and then changes, as 'muon optim.name=muon'."
+            )
+        variants[name] = parse_overrides(changes)
+    return variants
