@@ -73,8 +73,8 @@ class Comparison:
     @property
     def caption(self) -> str:
         return (
-            f"Final {self.metric}; {'higher' if self.higher_is_better else 'lower'} is better. "
-            "Differences are paired by seed, and the 95% intervals hold for all variants at once."
+            f"{'Higher' if self.higher_is_better else 'Lower'} is better. "
+            "Differences are paired by seed, and the intervals hold for all variants at once."
         )
 
     def table(self) -> Table:
@@ -89,8 +89,8 @@ class Comparison:
                 each.name,
                 len(each.values),
                 show(each.mean, ""),
-                show(each.difference),
-                " to ".join(map(show, each.interval or ())),
+                "" if each.name == self.baseline else show(each.difference),
+                "" if each.name == self.baseline else " to ".join(map(show, each.interval or ())),
                 each.verdict,
                 each.note,
             )

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -34,7 +35,8 @@ class Run:
     def failure(self) -> str | None:
         """How the run failed, if it did."""
         if self._trial and self._trial.status in FAILURES:
-            return f"{self._trial.status}: {(self._trial.error or '').partition(os.linesep)[0]}"
+            cause = textwrap.shorten((self._trial.error or "").partition("\n")[0], 80, placeholder="…")
+            return f"crashed: {cause}" if self._trial.status == "crashed" else "diverged"
         # A run outside a sweep has no record of its end, so its last rows are judged as the trainer did.
         limit, updates = self.config.get("max_skips", 5), [row for row in self.rows if "loss" in row]
         last = updates[-1]["step"] if updates else 0

@@ -62,9 +62,7 @@ def sweep(
         paths = {(name, seed): Path(path) for name, seed, path in places}
         trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
         order = group.once(lambda: _missing(trials))
-        say(
-            f"{len(configs)} variant(s) × {len(seeds)} seed(s) in {out}: {len(order)} trial(s) to run."
-        )
+        say(f"{len(configs)} variant(s) × {len(seeds)} seed(s) in {out}: {len(order)} trial(s) to run.")
         for index in order:
             with _claimed(trials[index]) as ours:
                 if ours:

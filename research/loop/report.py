@@ -78,6 +78,7 @@ class Progress(Callback):
         self._task = self._bar.add_task(
             "compiling", total=trainer.config.steps, completed=trainer.step, trial=printable(TRIAL.get())
         )
+        self._skipped = False
         self._pause = 60 if TRIAL.get() or console.is_jupyter else 10
         self._spoke = time.monotonic() if TRIAL.get() else -math.inf
         if not self._bar.disable:
@@ -90,7 +91,9 @@ class Progress(Callback):
             if not TRIAL.get():
                 say(f"{step}: {', '.join(losses)}")
         elif row["skipped"]:
-            warn(f"{step} was not finite, so it was skipped.")
+            if not (TRIAL.get() and self._skipped):  # A sweep says how each trial ended.
+                warn(f"{step} was not finite, so it was skipped.")
+            self._skipped = True
         else:
             status = f"loss {row['loss']:.4f}, {count(row['tokens_per_second'])} tokens/s"
             self._bar.update(self._task, completed=row["step"], description=status)
