@@ -114,7 +114,7 @@ class Table:
         delimiter = re.escape(self._delimiter)
         quoted = rb'"[^"]*+(?:""[^"]*+)*+'
         # Many TSV files are not quoted at all, so a field that only starts with a quote is plain text.
-        bare_start = rb"(?!" + quoted + rb"\Z)" if self._delimiter == b"\t" else rb' *+(?!")'
+        bare_start = b"" if self._delimiter == b"\t" else rb' *+(?!")'
         bare = rb"(%b[^%b\r\n]*+)" % (bare_start, delimiter)
         self._field = re.compile(rb' *+(%b)"(?=[%b\r\n]|\Z)|%b' % (quoted, delimiter, bare))
         self._unclosed = re.compile(rb" *+" + quoted + rb"\Z")
@@ -125,12 +125,16 @@ class Table:
             self.names = [name.strip() for name in self._fields(head[start : self.header_end])]
 
     def find(self, data: bytes, start: int, final: bool) -> int | None:
-        while match := self._field.match(data, start):
+        while True:
+            match = self._field.match(data, start)
+            if not (final or (match and match[1])) and self._unclosed.match(data, start):
+                return None
+            if not match:
+                return find_line(data, start, final)
             start = match.end() + 1
             if (after := data[start - 1 : start]) != self._delimiter:
                 stop = start + (after == b"\r" and data[start : start + 1] == b"\n")
                 return stop if stop < len(data) else len(data) if final else None
-        return find_line(data, start, final) if final or not self._unclosed.match(data, start) else None
 
     def parse(self, raw: bytes) -> dict[str, str]:
         """Raises ValueError with a reason for a person."""

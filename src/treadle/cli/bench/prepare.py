@@ -40,6 +40,6 @@ def command(
     for row in report["sizes"]:
         size, cpu = row["input_mb"], row["cpu_seconds"]
         print(
-            f"On {size:,.0f} MB: {size / cpu:.1f} MB/CPU s, and {row['peak_mb']:.0f} MB in the largest process."
+            f"On {size:,.0f} MB: {size / cpu:.1f} MB/CPU s, {row['peak_mb']:.0f} MB in the largest process."
         )
     return None

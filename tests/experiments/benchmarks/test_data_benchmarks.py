@@ -1,0 +1,19 @@
+import json
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def test_prepare_gives_the_tokens_of_tiktoken_and_of_the_bare_library(cli):
+    report = json.loads(cli("bench", "prepare", "--megabytes", 14, "--memory-times", 2, "--json").stdout)
+    assert report["tokens_equal_bare"]
+    # The libraries' Unicode tables differ on a few rare code points.
+    assert report["documents_unlike_tiktoken"] <= report["documents"] // 100
+    assert [size["peak_mb"] < 500 for size in report["sizes"]] == [True, True]
+
+
+def test_a_trillion_tokens_open_in_little_memory_with_few_files(cli):
+    report = json.loads(cli("bench", "feed", "--batches", 8, "--steps", 10, "--json").stdout)
+    assert report["huge_dataset"]["extra_mb"] < 300
+    assert set(report["cpu_ns_per_token"]) == {"memmap", "dali", "numpy"}
