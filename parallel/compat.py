@@ -1,10 +1,32 @@
 """Every use of private JAX API and every workaround for a JAX version, each with its reason."""
 
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-import jax
-from jax._src import distributed, xla_bridge
-from jax._src.lib import _jax
+
+@contextlib.contextmanager
+def _quiet_without_a_gpu() -> Iterator[None]:
+    """JAX 0.10's CUDA plugin, which `plan` installs, complains as it is imported, and obeys no log level."""
+    if Path("/dev/nvidiactl").exists():
+        yield
+        return
+    with Path(os.devnull).open("w") as nowhere:
+        saved = os.dup(2)
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(saved, 2)
+            os.close(saved)
+
+
+with _quiet_without_a_gpu():
+    import jax
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
 
 
 def backend_started() -> bool:

@@ -7,12 +7,15 @@ import platform
 import socket
 from importlib import metadata
 
+from treadle.parallel import compat  # First, since it imports JAX quietly.
+
+# isort: split
 import jax
 
 from treadle import terminal
 from treadle.errors import InputError, TreadleError
 from treadle.files import cache_folder
-from treadle.parallel import compat
+from treadle.parallel.allocator import keep_freed_memory
 from treadle.parallel.cluster import failure, gpus
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.environment import Job, detect, split_address
@@ -62,6 +65,10 @@ def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -
     if size() > 1:
         agree({"versions": versions()})
     given = gpus.allocated()
+    if _cpu_only() or not given:
+        keep_freed_memory()
+        # Else the CUDA plugin, which `plan` installs, prints a traceback for libraries that nothing needs.
+        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     _take_share(given)
     _check_devices(given)
     _started = True

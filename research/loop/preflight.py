@@ -7,13 +7,25 @@ from treadle.data.config import DataConfig
 from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.research.config import Config
+from treadle.research.loop import resume
+from treadle.research.runs.folder import RunFolder
 
 RAW_TEXT_LIMIT = 10**9
 """Bytes of raw text that a job on several hosts will prepare by itself."""
 
 
+def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
+    """Downloads what training will need, and checks that its data exists."""
+    tokenizer = resume.stored_tokenizer(config, RunFolder(out))
+    if several_hosts:
+        refuse_unprepared(config.data, tokenizer)
+    else:
+        unprepared_bytes(config.data, tokenizer)  # On its way, it finds each path and loads the tokenizer.
+
+
 def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> None:
-    """Raises with the `prepare` commands if there is too much raw text. It also fetches the tokenizer."""
+    """Raises an InputError that gives the `prepare` commands, if there is too much raw text."""
     raw = unprepared_bytes(data, tokenizer)
     if raw <= RAW_TEXT_LIMIT:
         return

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from treadle.cli import train
 from treadle.cli._shared import Devices
 from treadle.errors import InputError, suggest
 from treadle.files import cache_folder
@@ -64,6 +65,11 @@ def command(
     environment = {"TREADLE_CACHE": cache}
     if devices:
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    if hosts is not None or use_slurm:
+        several = (nodes or 1) > 1 or (hosts is not None and len(ranks.read_hosts(hosts)) > 1)
+        _get_ready(context, arguments, several_hosts=several, dry_run=dry_run)
+        if arguments[0] in _VERBS:  # Compute nodes may be offline, and thousands should not ask at once.
+            environment["HF_HUB_OFFLINE"] = "1"
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     logs = (logs or (Path() if use_slurm else cache_folder("launches") / stamp)).absolute()
 
@@ -109,6 +115,25 @@ def command(
     with _writing_in(logs):
         (logs / "rank-0.log").touch()
     raise typer.Exit(supervise(make_ranks, logs, restarts))
+
+
+def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: bool, dry_run: bool) -> None:
+    """Meets a command's mistakes here rather than after the queue, and downloads what it names."""
+    verb, *rest = arguments
+    if verb not in ("train", "prepare", "eval"):
+        return
+    root: Any = context.find_root()
+    options = root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
+    config, out = train.configure(**options) if verb == "train" else (None, None)
+    if dry_run:
+        return
+    from treadle.data.tokenizer import load_tokenizer
+    from treadle.research.loop import preflight
+
+    if config and out:
+        preflight.get_ready(config, out, several_hosts=several_hosts)
+    elif options.get("tokenizer"):
+        load_tokenizer(options["tokenizer"])
 
 
 def _only_with(needed: str, given: bool, **options: Any) -> None:

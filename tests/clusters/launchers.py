@@ -1,0 +1,92 @@
+"""Trains one run in turn under a real sshd, mpirun and Slurm, across two nodes, and compares it with one process.
+
+sudo .venv/bin/python tests/clusters/launchers.py
+"""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import testbed
+from testbed import NODES, TREADLE, daemon, losses, on, ranks, run, train, until
+
+OUT = "it's a $run"
+SETTINGS = ["steps=300", "optim.lr=1e-3"]
+
+
+def start_slurm():
+    here = Path.cwd()
+    Path("/run/munge").mkdir(mode=0o755)
+    run("mungekey", "--create", f"--keyfile={here}/munge.key")
+    files = [f"--{kind}-file={here}/munge.{kind}" for kind in ("key", "pid", "seed")]
+    daemon("munge", "munged", "--foreground", "--force", *files)
+    until(Path("/run/munge/munge.socket.2").exists)
+    Path("slurm.conf").write_text(f"""
+        ClusterName=testbed
+        SlurmctldHost=login
+        SlurmUser=root
+        ProctrackType=proctrack/linuxproc
+        MpiDefault=none
+        SelectType=select/cons_tres
+        SlurmdParameters=config_overrides
+        StateSaveLocation={here}/slurm-state
+        SlurmdSpoolDir=/run/slurmd-%n
+        SlurmdPidFile=/run/slurmd-%n.pid
+        AuthInfo=cred_expire=5
+        SchedulerParameters=batch_sched_delay=0,sched_interval=1
+        MailProg=/bin/true
+        NodeName=node[1-2] CPUs=2 RealMemory=1000
+        PartitionName=all Nodes=ALL Default=YES State=UP
+    """)
+    os.environ["SLURM_CONF"] = str(here / "slurm.conf")
+    daemon("slurmctld", "slurmctld", "-D")
+    for node in NODES:
+        daemon(f"slurmd-{node}", *on(node), "slurmd", "-D")
+    idle = ["sinfo", "--noheader", "--format=%D %T"]
+    until(lambda: subprocess.run(idle, capture_output=True, text=True).stdout == "2 idle\n", pause=0.5)
+
+
+def job_field(job, name):
+    return run("scontrol", "show", "job", job).partition(f" {name}=")[2].split()[0]
+
+
+def check(launcher, attempts):
+    attempt = json.loads(Path(OUT, f"attempts/{attempts}/attempt.json").read_text())
+    assert [rank["host"] for rank in attempt["ranks"]] == list(NODES)
+    until(lambda: not ranks(), 10)
+    print(f"{launcher}: trained on {' and '.join(NODES)} up to step {losses(OUT)[-1][0]}")
+
+
+def main():
+    testbed.enter("mpirun", "munged", "slurmctld", "slurmd", "sbatch")
+    run(*TREADLE, "launch", "--hosts", ",".join(NODES), "--", *train(OUT, *SETTINGS), "--stop-at", "10")
+    check("ssh", 1)
+
+    passed_on = [f"-x {name}" for name in os.environ if name.startswith(("JAX_", "TREADLE_", "PYTHONPATH"))]
+    mpirun = (
+        f"mpirun --allow-run-as-root --bind-to none --host {','.join(NODES)} {' '.join(passed_on)}".split()
+    )
+    run(*on("node1"), *mpirun, *TREADLE, *train(OUT, *SETTINGS), "--stop-at", "20")
+    check("mpirun", 2)
+
+    start_slurm()
+    job = run(*TREADLE, "launch", "--slurm", "--nodes=2", "--devices=1", "--", *train(OUT, *SETTINGS)).strip()
+    until(lambda: losses(OUT)[-1][0] > 22)
+    run("scancel", "--signal=TERM", job)  # What Slurm itself does before the time limit.
+    until(lambda: job_field(job, "Restarts") == "1", pause=0.5)
+    assert f"saved step {losses(OUT)[-1][0]}." in Path(f"treadle-{job}.log").read_text()
+    check("sbatch", 3)
+    until(lambda: job_field(job, "JobState") not in ("COMPLETING", "PENDING", "RUNNING"), pause=0.5)
+    assert job_field(job, "JobState") == "COMPLETED"
+    check("requeue", 4)
+
+    run(*TREADLE, *train("alone", *SETTINGS))
+    assert [step for step, _ in losses(OUT)] == [step for step, _ in losses("alone")]
+    worst = max(abs(ours - alone) for (_, ours), (_, alone) in zip(losses(OUT), losses("alone"), strict=True))
+    print(f"The losses are within {worst:.1e} of one process's.")
+    assert worst < 1e-4
+
+
+if __name__ == "__main__":
+    main()
