@@ -3,6 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
+from treadle.data.read.raw import RECORD_LIMIT
 from treadle.errors import InputError
 
 Fields = tuple[str, ...]
@@ -83,6 +84,8 @@ def _text(value: Any, name: str) -> str:
         return ""
     if not isinstance(value, str):
         raise ValueError(f"{name!r} is {type(value).__name__}, not text")
+    if len(value) > RECORD_LIMIT:
+        raise ValueError(f"{name!r} is over the limit of {RECORD_LIMIT >> 20} MiB")
     if not value.isascii():
         try:
             value.encode()

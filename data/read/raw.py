@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from treadle.errors import InputError
 
 BLOCK = 2**20
-RECORD_LIMIT = 64 * 2**20
-"""Bytes in one record. Plain text has no records, and no limit."""
+RECORD_LIMIT = 48 * 2**20
+"""Bytes in one record: parsing takes up to eight times as many. Plain text has no records, and no limit."""
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",

@@ -11,6 +11,7 @@ from treadle.data.read.fields import Chat, Completion, Fields, choose_fields, do
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
 from treadle.data.read.text import Part, find_byte_cut, parts, read_text
 from treadle.errors import InputError
+from treadle.terminal import say
 
 Item = Part | Completion | Chat | Fault
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
@@ -103,6 +104,8 @@ class _Records(Reader):
 
     def _scan(self, find: records.Find, size: int) -> Iterator[int]:
         """Cuts for a format in which only reading from the start tells where a record begins."""
+        if self.piece.size > 2**30:
+            say(f"Finding where to divide {self.piece.path}. JSON Lines and Parquet need no such pass.")
         position = last = 0
         for item in records.split(self._blocks, find):
             if isinstance(item, Fault):

@@ -115,7 +115,8 @@ class Table:
         quoted = rb'"[^"]*+(?:""[^"]*+)*+'
         # Many TSV files are not quoted at all, so a field that only starts with a quote is plain text.
         bare_start = b"" if self._delimiter == b"\t" else rb' *+(?!")'
-        bare = rb"(%b[^%b\r\n]*+)" % (bare_start, delimiter)
+        padding = b" ?" if self._delimiter + b" " in first_line else b""  # As in `id, text`.
+        bare = rb"%b(%b[^%b\r\n]*+)" % (padding, bare_start, delimiter)
         self._field = re.compile(rb' *+(%b)"(?=[%b\r\n]|\Z)|%b' % (quoted, delimiter, bare))
         self._unclosed = re.compile(rb" *+" + quoted + rb"\Z")
         self.names: list[str] = []

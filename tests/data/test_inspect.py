@@ -53,6 +53,7 @@ def test_it_refuses_what_it_cannot_show(folder):
             inspect(*arguments)
 
 
+@pytest.mark.slow
 def test_it_shows_the_very_batch_that_a_step_trained_on(tmp_path, monkeypatch):
     from treadle.data.feed import Feed
 

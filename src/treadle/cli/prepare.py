@@ -1,6 +1,5 @@
 """`treadle prepare`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
@@ -34,8 +33,7 @@ def command(
     from treadle.data.tokenizer import load_tokenizer
     from treadle.parallel.cluster.environment import detect
 
-    # The ranks meet in the file system alone, so a launcher that names no coordinator will do.
-    job, out = detect({"TREADLE_COORDINATOR": "unused:1", **os.environ}), out.expanduser()
+    job, out = detect(), out.expanduser()
     found, loaded = find_sources(sources, ignore=out), load_tokenizer(tokenizer)
     manifest = prepare(
         found, out, loaded, text_field=text_field, skip_bad=skip_bad, workers=workers, place=job

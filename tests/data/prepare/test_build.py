@@ -228,14 +228,13 @@ def test_many_at_once_give_one_dataset_even_on_a_file_system_without_locks(sourc
     assert content(tmp_path / "out") == content(prepared(source, workers=1).folder)
 
 
-def test_a_full_disk_leaves_nothing_that_looks_complete(tmp_path, cli):
-    import resource
-
-    def limit():  # The kernel then fails the write, as it does on a full disk.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
-
+def test_a_full_disk_leaves_nothing_that_looks_complete(tmp_path):
+    # Past this limit the kernel fails a write, as it does on a full disk.
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))\n"
     source, out = write_jsonl(tmp_path / "a.jsonl", TEXTS), tmp_path / "out"
-    done = cli("prepare", source, "--out", out, status=1, preexec_fn=limit)
+    command = [sys.executable, "-c", limit + MAIN, "prepare", source, "--out", out]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 1
     assert "Cannot write" in done.stderr
     assert "Traceback" not in done.stderr
     assert not any(content(out).values())

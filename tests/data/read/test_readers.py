@@ -109,6 +109,11 @@ def test_one_large_file_is_divided_among_workers(tmp_path, name):
     assert sum(part.last for part in parts) == (1 if name == "a.txt" else 200)
 
 
+def test_a_space_after_each_delimiter_is_not_part_of_the_text(tmp_path):
+    (tmp_path / "a.csv").write_text('n, text\n1, one\n2, "two, quoted"\n')
+    assert documents(prepared(tmp_path / "a.csv")) == ["one", "two, quoted"]
+
+
 def test_a_tsv_that_is_not_quoted_keeps_its_quotes(tmp_path):
     (tmp_path / "a.tsv").write_text('n\ttext\n1\t"Stop," he said.\n2\t5" nail\n3\t"open\n')
     assert documents(prepared(tmp_path / "a.tsv")) == ['"Stop," he said.', '5" nail', '"open']
