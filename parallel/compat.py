@@ -1,10 +1,13 @@
 """Every use of private JAX API and every workaround for a JAX version, each with its reason."""
 
 import contextlib
+import importlib
+import logging
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 
 @contextlib.contextmanager
@@ -61,3 +64,17 @@ def pipelining_options() -> dict[str, Any]:
     if jax.__version_info__ >= (0, 12):
         return {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in kinds}
     return {f"xla_gpu_enable_pipelined_{kind}": True for kind in kinds}
+
+
+def load_gpu_compiler(cuda: int) -> None:
+    """Registers the CUDA compiler. Unless JAX_PLATFORMS=cpu, JAX drops a plugin that finds no GPU."""
+    logger = logging.getLogger("jax._src.xla_bridge")  # It would print that as an error, with a traceback.
+    disabled, logger.disabled = logger.disabled, not Path("/dev/nvidiactl").exists()
+    try:
+        with _quiet_without_a_gpu():
+            jax.devices()  # From here on, registering a plugin starts no backend.
+            if "cuda" not in xla_bridge._topology_factories:
+                with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+                    importlib.import_module(f"jax_plugins.xla_cuda{cuda}").initialize()
+    finally:
+        logger.disabled = disabled

@@ -10,7 +10,7 @@ from treadle.errors import TreadleError
 from treadle.files import write_json
 from treadle.parallel.compiled.collectives import Collective, collectives, overlapped_share
 from treadle.parallel.compiled.hlo import Module, UnreadableProgram
-from treadle.parallel.compiled.work import matmul_flops
+from treadle.parallel.compiled.work import Work, work
 from treadle.terminal import warn
 
 if TYPE_CHECKING:
@@ -25,14 +25,19 @@ class Audit:
     mesh: dict[str, int]
     peak_bytes: int
     """Arguments, results that do not reuse them, and the compiler's temporaries."""
-    matmul_flops: int
+    work: Work
     collectives: list[Collective]
+
+    @property
+    def matmul_flops(self) -> int:
+        return round(sum(self.work.matmul_flops.values()))
 
     def as_json(self) -> dict[str, Any]:
         return {
             "mesh": self.mesh,
             "peak_bytes": self.peak_bytes,
             "matmul_flops": self.matmul_flops,
+            "attention_flops": round(self.work.attention_flops),
             "nvlink_bytes": round(sum(each.nvlink_bytes for each in self.collectives)),
             "network_bytes": round(sum(each.network_bytes for each in self.collectives)),
             "overlapped_share": overlapped_share(self.collectives),
@@ -47,7 +52,7 @@ def audit(compiled: "Compiled", mesh: "Mesh", hosts: Sequence[Hashable] | None =
         raise UnreadableProgram("The compiler gave no account of the step's memory.")
     fresh_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     peak = memory.argument_size_in_bytes + fresh_results + memory.temp_size_in_bytes
-    return Audit(dict(mesh.shape), peak, matmul_flops(module), collectives(module, mesh, hosts))
+    return Audit(dict(mesh.shape), peak, work(module), collectives(module, mesh, hosts))
 
 
 def record_audit(

@@ -32,20 +32,28 @@ _CHIPS = {
 def cluster_devices(cluster: str | os.PathLike[str] | Cluster, nodes: int) -> list[Any]:
     """The GPUs of `nodes` nodes in order, a process to a node. Lower for them with the platform "cuda"."""
     cluster = load_cluster(cluster)
-    most_nodes = MOST_GPUS // cluster.gpus_per_node
-    if not 1 <= nodes <= most_nodes:
-        raise InputError(f"Cannot compile for {nodes} nodes. Choose from 1 to {most_nodes}.")
-    if not any(importlib.util.find_spec(f"jax_cuda{major}_plugin") for major in (12, 13)):
+    check_nodes(cluster, nodes)
+    cuda = next((major for major in (12, 13) if importlib.util.find_spec(f"jax_cuda{major}_plugin")), None)
+    if cuda is None:
         raise InputError(
             "Compiling for GPUs needs the CUDA compiler, which runs on any Linux machine. "
             'In Treadle\'s folder, run: pip install ".[plan]"'
         )
     from jax.experimental import topologies
 
+    from treadle.parallel.compat import load_gpu_compiler
+
+    load_gpu_compiler(cuda)
     shape = f"{nodes}x1x{cluster.gpus_per_node}"
     return topologies.get_topology_desc(
         platform="cuda", target_config=_target(cluster), topology=shape
     ).devices
+
+
+def check_nodes(cluster: Cluster, nodes: int) -> None:
+    most = MOST_GPUS // cluster.gpus_per_node
+    if nodes not in range(1, most + 1):
+        raise InputError(f"Cannot compile for {nodes!r} nodes. Choose a whole number from 1 to {most}.")
 
 
 def _target(cluster: Cluster) -> str:

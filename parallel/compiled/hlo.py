@@ -1,15 +1,20 @@
 """Reads the scheduled HLO that `compiled.as_text()` gives: its instructions, and how often each one runs."""
 
+import contextlib
 import math
+import operator
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from treadle.errors import TreadleError
 
+MOST_TRIPS = 1 << 16
+
+_ARITHMETIC: dict[str, Callable[..., Any]] = {"copy": int, "add": operator.add, "LT": operator.lt}
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")
-_INSTRUCTION = re.compile(r"\s+(?:ROOT )?%([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<=]*)\]")
 _NAME = re.compile(r"%([\w.\-]+)")
 _CALLS = re.compile(r"\b(?:calls|body|to_apply|\w+_computations?)=(%[\w.\-]+|\{[^}]*\})")
@@ -38,6 +43,8 @@ class Instruction:
     opcode: str
     operands: list[str]
     attributes: str
+    literal: str = ""
+    """A constant's value, or a parameter's number."""
 
     @property
     def arrays(self) -> list[Array]:
@@ -87,19 +94,22 @@ class Module:
 
     def __init__(self, text: str) -> None:
         self.computations: dict[str, dict[str, Instruction]] = {}
-        self.entry = ""
-        current: dict[str, Instruction] = {}
+        self.roots: dict[str, str] = {}
+        self.entry = current = ""
         last = None
         for line in text.splitlines():
             if match := _COMPUTATION.match(line):
-                current = self.computations[match[2]] = {}
-                self.entry = match[2] if match[1] else self.entry
-                last = None
-            elif match := _INSTRUCTION.match(line):
-                name, result, opcode, operands, attributes = match.groups("")
+                current, last = match[2], None
+                self.computations[current] = {}
+                self.entry = current if match[1] else self.entry
+            elif current and (match := _INSTRUCTION.match(line)):
+                root, name, result, opcode, operands, attributes = match.groups("")
                 # Metadata holds the names of users' functions, which may look like anything.
                 attributes = _METADATA.sub("", attributes)
-                last = current[name] = Instruction(name, result, opcode, _NAME.findall(operands), attributes)
+                last = Instruction(name, result, opcode, _NAME.findall(operands), attributes, operands[:24])
+                self.computations[current][name] = last
+                if root:
+                    self.roots[current] = name
             elif last:
                 last.attributes += line  # A kernel's settings can span lines.
         if not self.entry:
@@ -123,9 +133,45 @@ class Module:
                     instruction, wanted
                 ):
                     for callee in instruction.calls:
-                        yield from visit(callee, runs * _trips(instruction), site)
+                        yield from visit(callee, runs * self._trips(name, instruction), site)
 
         return visit(self.entry, 1, None)
+
+    def _trips(self, computation: str, loop: Instruction) -> int:
+        if loop.opcode != "while":
+            return 1
+        if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
+            return int(known)
+        # XLA drops its count when it peels a trip off a loop, so the loop's counter is run here.
+        index = loop.find(r'"known_induction_variable":\{"tuple_index":"(\d+)"')
+        body, condition = loop.calls[0], loop.find(r"condition=%([\w.\-]+)") or ""
+        with contextlib.suppress(LookupError, ValueError):
+            at = int(index or "")
+            counter = self._scalar(
+                computation, self.computations[computation][loop.operands[0]].operands[at], []
+            )
+            for trips in range(MOST_TRIPS):
+                if not self._scalar(condition, self.roots[condition], [{at: counter}]):
+                    return trips
+                counter = self._scalar(
+                    body, self.computations[body][self.roots[body]].operands[at], [{at: counter}]
+                )
+        raise loop.refuse("the compiler does not know how often this loop runs")
+
+    def _scalar(self, computation: str, name: str, parameters: list[Any]) -> Any:
+        """The value of a counter's arithmetic. Anything else raises LookupError or ValueError."""
+        instruction = self.computations[computation][name]
+        inputs = [self._scalar(computation, operand, parameters) for operand in instruction.operands]
+        match instruction.opcode:
+            case "constant":
+                return int(instruction.literal)
+            case "parameter":
+                return parameters[int(instruction.literal)]
+            case "get-tuple-element":
+                return inputs[0][int(instruction.find(r"index=(\d+)") or "")]
+            case "fusion":
+                return self._scalar(instruction.calls[0], self.roots[instruction.calls[0]], inputs)
+        return _ARITHMETIC[instruction.find(r"direction=(\w+)") or instruction.opcode](*inputs)
 
 
 class Site(NamedTuple):
@@ -147,12 +193,3 @@ class Site(NamedTuple):
     @property
     def inputs(self) -> list[Array]:
         return [array for name in self.instruction.operands for array in self.computation[name].arrays]
-
-
-def _trips(instruction: Instruction) -> int:
-    if instruction.opcode != "while":
-        return 1
-    trips = instruction.find(r'"known_trip_count":\{"n":"(\d+)"')
-    if trips is None:
-        raise instruction.refuse("the compiler does not know how often this loop runs")
-    return int(trips)

@@ -1,18 +1,52 @@
 """The arithmetic in a compiled step, for one device, with loop trips counted."""
 
 import math
+from collections import Counter
+from dataclasses import dataclass
 
 from treadle.parallel.compiled.hlo import Module, Site, numbers
 
 
-def matmul_flops(hlo: str | Module) -> int:
-    """The FLOPs of every matmul, at two a multiply-add. Fused attention is opaque and not counted.
+@dataclass(frozen=True)
+class Work:
+    """FLOPs are two for each multiply-add. A conditional counts as the mean of its branches."""
 
-    A conditional counts as the mean of its branches.
-    """
-    module = Module(hlo) if isinstance(hlo, str) else hlo
-    matmuls = module.walk(lambda instruction: instruction.is_matmul)
-    return sum(site.runs * _flops(site) // site.alternatives for site in matmuls)
+    matmul_flops: dict[str, float]
+    """By XLA's name for the type of the inputs."""
+    matmul_bytes: float
+    """The size of their results."""
+    matmul_runs: float
+    attention_flops: float
+    """Inside fused attention kernels, with a causal one counted as half."""
+
+
+def work(module: Module) -> Work:
+    flops: dict[str, float] = Counter()
+    results = matmuls = attention = 0.0
+    for site in module.walk(lambda instruction: instruction.is_matmul or instruction.is_attention):
+        runs = site.runs / site.alternatives
+        if site.instruction.is_attention:
+            attention += runs * _attention_flops(site)
+        else:
+            flops[site.inputs[0].dtype] += runs * _flops(site)
+            matmuls += runs
+            results += runs * site.instruction.arrays[0].bytes
+    return Work(dict(flops), results, matmuls, attention)
+
+
+def matmul_flops(hlo: str) -> int:
+    """The FLOPs of every matmul outside fused attention."""
+    return round(sum(work(Module(hlo)).matmul_flops.values()))
+
+
+def _attention_flops(site: Site) -> float:
+    """Two matmuls forward and five backward, on q and k of [batch, position, head, head width]."""
+    shapes = [array.shape for array in site.inputs[:2]]
+    if [len(shape) for shape in shapes] != [4, 4]:
+        raise site.instruction.refuse(f"{site.instruction.target} does not take queries and keys first")
+    q, k = shapes
+    matmuls = 5 if "backward" in site.instruction.target.lower() else 2
+    return matmuls * 2 * math.prod(q) * k[1] * (0.5 if q[1] == k[1] else 1)
 
 
 def _flops(site: Site) -> int:

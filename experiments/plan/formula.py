@@ -1,0 +1,146 @@
+"""A layout's memory and step time from the model's sizes alone. It only chooses which layouts to compile."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from treadle.experiments.plan.estimate import estimate
+from treadle.parallel.compiled.clusters import Cluster
+from treadle.parallel.compiled.collectives import Collective
+from treadle.parallel.compiled.work import Work
+from treadle.parallel.mesh import AXES
+from treadle.parallel.sharding import STORAGE
+from treadle.research.config import Config
+from treadle.research.model.network import Weight
+
+
+class Guess(NamedTuple):
+    seconds: float
+    state_bytes: float
+    temporary_bytes: float
+
+
+@dataclass
+class Sizes:
+    """Counts of numbers. Those of the stack are for all of its layers together."""
+
+    layers: int = 1
+    width: int = 1
+    tables: float = 0
+    """Weights outside the stack."""
+    head: float = 0
+    dense: float = 0
+    experts: float = 0
+    slots: float = 0
+    """An expert layer's rows for each token."""
+    used: float = 0
+    """Weights in the stack that a token is multiplied by."""
+    used_by_mlp: float = 0
+    """The part of them that widens the MLP."""
+    outputs: float = 0
+    """A token's matmul results in the stack."""
+    mlp_outputs: float = 0
+    attention: float = 0
+    """Heads × head width."""
+
+    @classmethod
+    def of(cls, config: Config, weights: dict[str, Weight]) -> "Sizes":
+        """A model without Treadle's stack counts as one layer."""
+        sizes, model = cls(), config.model
+        for weight in (each for each in weights.values() if each.trained and each.matrix):
+            named, numbers = dict(zip(weight.axes, weight.shape, strict=True)), math.prod(weight.shape)
+            sizes.layers = max(sizes.layers, named.get("layers", 1))
+            sizes.width = max(sizes.width, named.get("embed", min(weight.shape[-2:])))
+            if "vocab" in named:
+                sizes.tables, sizes.head = sizes.tables + numbers, numbers
+                continue
+            share = 1.0
+            if "experts" in named:
+                factor = getattr(model, "capacity_factor", None)
+                share = min(1, factor * model.top_k / named["experts"]) if factor else 1
+                sizes.experts, sizes.slots = sizes.experts + numbers, share * named["experts"]
+            else:
+                sizes.dense += numbers
+            used, widens = numbers * share, weight.axes[-1] == "mlp"
+            sizes.used += used
+            sizes.used_by_mlp += used * widens
+            sizes.outputs += used / weight.shape[-2]
+            sizes.mlp_outputs += used / weight.shape[-2] * widens
+        sizes.attention = sizes.layers * getattr(model, "heads", 0) * getattr(model, "head_size", 0)
+        return sizes
+
+
+def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
+    """For a config whose mesh, microbatches and precision are filled in."""
+    mesh, remat = config.mesh, getattr(config.model, "remat", "none")
+    number = 2 if config.precision == "bf16" else 4  # Bytes.
+    data, microbatches = mesh.data or 1, config.microbatches or 1
+    ticks = microbatches + mesh.stage - 1
+    tokens = config.batch_size * config.seq_len / math.prod(mesh.sizes().values()) * mesh.stage / microbatches
+    passed = tokens * ticks / mesh.stage  # Tokens through the whole stack that one device's work amounts to.
+    scored = tokens * microbatches / mesh.stage
+    gathered = ((sizes.dense + sizes.experts / mesh.expert) / mesh.stage + sizes.head) / mesh.tensor
+    stored = ((sizes.dense + sizes.experts) / mesh.stage + sizes.tables) / (
+        mesh.tensor * mesh.fsdp * mesh.expert * mesh.context
+    )
+
+    moments = 1 if getattr(config.optim, "name", "") == "muon" else 2
+    state = 4 * stored * (1 + moments / (data if mesh.shard_optimizer else 1))
+    light = sizes.outputs + 3 * sizes.attention
+    saved = {"none": 3 * light, "light": light, "mlp": light - sizes.mlp_outputs, "offload": 0}
+    held = number * tokens * saved.get(remat, sizes.layers * sizes.width)
+    if mesh.stage > 1:  # The pipeline keeps every microbatch, and what enters and leaves it.
+        held = ticks * (held / mesh.stage + 8 * number * tokens * sizes.width)
+    one_layer = number * (3 * tokens * light + 4 * gathered * mesh.stage) / sizes.layers
+    logits = 8 * min(2**28, tokens * sizes.head / sizes.width) + 8 * sizes.head / mesh.tensor
+    gradients = stored * (4 if ticks == 1 else 8)
+    temporaries = held + one_layer + logits + gradients + number * gathered * (remat == "none")
+
+    again = {"mlp": sizes.used_by_mlp, "full": sizes.used}.get(remat, 0)
+    forward_attention = 2 * passed * sizes.attention * config.seq_len
+    work = Work(
+        {"bf16" if number == 2 else "f32": passed * (6 * sizes.used + 2 * again) + 8 * scored * sizes.head},
+        number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
+        + 8 * scored * sizes.head / sizes.width,
+        20 * ticks * sizes.layers / mesh.stage,
+        forward_attention * (3.5 + (remat == "full" or mesh.context > 1)) * (1.15 if mesh.context > 1 else 1),
+    )
+    traffic = _traffic(sizes, config, cluster, number * tokens * sizes.width, stored)
+    return Guess(estimate(work, traffic, state, cluster).seconds, state, temporaries)
+
+
+def _traffic(
+    sizes: Sizes, config: Config, cluster: Cluster, stream: float, stored: float
+) -> list[Collective]:
+    """`stream` is the bytes of one microbatch's residual stream on a device, and `stored` its weights."""
+    mesh, ways, remat = config.mesh, config.mesh.sizes(), getattr(config.model, "remat", "none")
+    number = 2 if config.precision == "bf16" else 4
+    wire = number if config.reduce_precision == "bf16" else 4
+    ticks = (config.microbatches or 1) + mesh.stage - 1
+    layer_runs = ticks * sizes.layers // mesh.stage
+    found = []
+
+    def send(op: str, axes: tuple[str, ...], size: float, count: int, overlapped: bool = False) -> None:
+        devices, nodes = 1, 1
+        for axis in axes:
+            stride = math.prod(ways[inner] for inner in AXES[AXES.index(axis) + 1 :])
+            devices *= ways[axis]
+            nodes *= min(ways[axis], math.ceil(stride * ways[axis] / cluster.gpus_per_node))
+        if devices > 1 and size:
+            link = "network" if nodes > 1 else "nvlink"
+            found.append(Collective(op, axes, int(size), count, link, overlapped, "", devices, nodes))
+
+    for axes, numbers, runs in (
+        (STORAGE, sizes.dense / sizes.layers, layer_runs),
+        (("fsdp", "context"), sizes.experts / mesh.expert / sizes.layers, layer_runs),
+    ):
+        send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), True)
+        send("reduce-scatter", axes, wire * numbers / mesh.tensor, runs, True)
+    send("all-reduce", STORAGE, wire * sizes.head / mesh.tensor, ticks if mesh.stage == 1 else 1)
+    send("all-reduce", ("data",), wire * stored, 1, ticks == 1 and not mesh.shard_optimizer)
+    send("all-gather", ("data",), 4 * stored * mesh.shard_optimizer, 1)
+    send("all-gather", ("tensor",), stream * mesh.tensor, layer_runs * (12 if remat == "full" else 10))
+    send("all-to-all", ("expert",), stream * sizes.slots, layer_runs * (6 if remat != "none" else 4))
+    send("all-gather", ("context",), stream * (mesh.context + 1), layer_runs * 3)
+    send("collective-permute", ("stage",), stream, 2 * ticks)
+    return found

@@ -1,0 +1,55 @@
+"""`treadle.plan`."""
+
+import os
+from collections.abc import Collection
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from treadle.experiments.recipes import recipe
+from treadle.parallel.compiled.clusters import Cluster, load_cluster
+from treadle.parallel.compiled.devices import check_nodes, cluster_devices
+from treadle.research.config import Config
+from treadle.research.training.layout import resolve
+
+if TYPE_CHECKING:
+    from treadle.experiments.plan.forecast import Plan
+
+
+def plan(
+    config: Config | str,
+    cluster: str | os.PathLike[str] | Cluster = "dgx-h100",
+    nodes: int = 1,
+    *,
+    search: bool = False,
+    keep: Collection[str] = (),
+) -> "Plan":
+    """What `nodes` nodes of a cluster will do with a config or a recipe, found by compiling for them.
+
+    `cluster` is a built-in name or a TOML file. With `search`, the plan is that of the best layout found, and
+    `config.override(plan.best)` uses it. Keys in `keep`, such as "mesh.tensor", are not searched over.
+    """
+    config, cluster = config if isinstance(config, Config) else recipe(config), load_cluster(cluster)
+    check_nodes(cluster, nodes)
+    config = _with_model(config)
+    if not search:
+        resolve(config, nodes * cluster.gpus_per_node, "gpu")  # A bad mesh is refused before JAX loads.
+    devices = cluster_devices(cluster, nodes)
+
+    from treadle.experiments.plan.forecast import forecast
+    from treadle.experiments.plan.search import search as find_best
+
+    return find_best(config, cluster, devices, keep) if search else forecast(config, cluster, devices)
+
+
+def _with_model(config: Config) -> Config:
+    """The model as the trainer would complete it, without opening any data."""
+    if config.init_from:
+        from treadle.research.pretrained.origin import inherit
+
+        return inherit(config).config
+    if config.model.vocab_size:
+        return config
+    from treadle.data.tokenizer import load_tokenizer
+
+    size = load_tokenizer(config.data.tokenizer).vocab_size
+    return replace(config, model=replace(config.model, vocab_size=size))

@@ -1,0 +1,192 @@
+"""A plan as people read it: the same sections in a terminal and in a notebook."""
+
+import html
+import io
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+
+from treadle.parallel.compiled.collectives import overlapped_share
+from treadle.terminal import count, printable
+
+if TYPE_CHECKING:
+    from treadle.experiments.plan.forecast import Plan
+
+_BOUNDS = {"compute": "compute", "memory": "memory bandwidth", "nvlink": "NVLink", "network": "the network"}
+
+
+@dataclass
+class Section:
+    title: str
+    rows: list[list[str]] = field(default_factory=list)
+    """A table, whose first row is its heading."""
+    lines: list[str] = field(default_factory=list)
+    colour: str = ""
+
+
+def show(plan: "Plan", console: Console) -> None:
+    for number, section in enumerate(sections(plan)):
+        console.print(
+            "\n" * bool(number) + printable(section.title), style=f"bold {section.colour}", soft_wrap=True
+        )
+        if section.rows:
+            table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+            for heading, right in zip(section.rows[0], _numeric(section), strict=True):
+                table.add_column(heading, justify="right" if right else "left", overflow="fold")
+            for row in section.rows[1:]:
+                table.add_row(*row)
+            console.print(table)
+        for line in section.lines:
+            console.print(f"  {printable(line)}", soft_wrap=True)
+
+
+def as_text(plan: "Plan") -> str:
+    text = io.StringIO()
+    show(
+        plan, Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
+    )
+    return text.getvalue().rstrip()
+
+
+def as_html(plan: "Plan") -> str:
+    parts = []
+    for section in sections(plan):
+        parts.append(f'<h4 style="color: {section.colour or "inherit"}">{html.escape(section.title)}</h4>')
+        rows = []
+        for number, row in enumerate(section.rows):
+            tag = "td" if number else "th"
+            cells = (
+                f'<{tag} style="text-align: {"right" if right else "left"}">{html.escape(cell)}</{tag}>'
+                for cell, right in zip(row, _numeric(section), strict=True)
+            )
+            rows.append(f"<tr>{''.join(cells)}</tr>")
+        parts += [f"<table>{''.join(rows)}</table>"] if rows else []
+        parts += [f"<p>{html.escape(line)}</p>" for line in section.lines]
+    return f"<div>{''.join(parts)}</div>"
+
+
+def sections(plan: "Plan") -> list[Section]:
+    config = plan.config
+    title = (
+        f"{count(plan.parameters)} parameters on {plan.nodes} × {plan.cluster.name} ({plan.gpus:,} GPUs), "
+        f"{config.batch_size:,} × {config.seq_len:,} tokens a step in {config.precision}"
+    )
+    notes = ["Compiled by XLA for these GPUs, without autotuning. Nothing was run.", *plan.notes]
+    if plan.stand_in:
+        notes.insert(1, "A stand-in with the same buffers replaced cuDNN's attention kernel.")
+    found = [Section(title, lines=[brief(plan.layout), *notes]), _memory(plan), _traffic(plan), _time(plan)]
+    return [*found, _search(plan)] if plan.tried else found
+
+
+def brief(layout: dict[str, Any]) -> str:
+    """A layout's overrides, less the axes that it does not use."""
+    return _overrides(
+        {
+            key: value
+            for key, value in layout.items()
+            if key == "microbatches" or value is True or value not in (1, False)
+        }
+    )
+
+
+def _memory(plan: "Plan") -> Section:
+    sizes = (plan.weight_bytes, plan.optimizer_bytes, plan.temporary_bytes, plan.peak_bytes, plan.limit_bytes)
+    limit = f"limit ({plan.config.cluster.memory_fraction:.0%} of the card)"
+    rows = [["weights", "optimizer", "temporaries", "peak", limit], [_gib(size) for size in sizes]]
+    if plan.fits:
+        return Section("Memory per GPU: fits", rows, colour="green")
+    if plan.weight_bytes + plan.optimizer_bytes > plan.temporary_bytes:
+        advice = "Try a larger mesh.fsdp, mesh.shard_optimizer=true or more nodes"
+    else:
+        advice = "Try more microbatches, model.remat=full, or mesh.tensor or mesh.context"
+    lines = [] if plan.tried else [f"{advice}. --search looks for a layout that fits."]
+    return Section(
+        f"Memory per GPU: does not fit, by {_gib(plan.peak_bytes - plan.limit_bytes)}", rows, lines, "red"
+    )
+
+
+def _traffic(plan: "Plan") -> Section:
+    found = plan.collectives
+    if not found:
+        return Section("Collectives: none")
+    # Small ones are many. Those alike in all but size share a row.
+    small = 0.002 * sum(each.sent_bytes for each in found)
+    groups: dict[tuple[Any, ...], list[Any]] = {}
+    for each in found:
+        size = each.bytes if each.sent_bytes > small else None
+        groups.setdefault((each.op, each.axes, each.link, each.overlapped, size), []).append(each)
+    rows = [["kind", "axes", "size", "runs", "sent", "link", "overlaps"]]
+    for (op, axes, link, overlapped, _), alike in groups.items():
+        sizes = {each.bytes for each in alike}
+        size = "≤ " * (len(sizes) > 1) + _bytes(max(sizes))
+        runs, sent = sum(each.count for each in alike), sum(each.sent_bytes for each in alike)
+        rows.append(
+            [op, ",".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]
+        )
+    lines = []
+    for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):
+        total = sum(getattr(each, key) for each in found)
+        hidden = sum(getattr(each, key) for each in found if each.overlapped)
+        lines.append(
+            f"{name}: {_bytes(total)}" + (f", of which {hidden / total:.0%} overlaps" if total else "")
+        )
+    title = f"Collectives per GPU and step: {overlapped_share(found):.0%} of their bytes overlap compute"
+    return Section(title, rows, lines)
+
+
+def _time(plan: "Plan") -> Section:
+    time, rate = plan.estimate, plan.tokens_per_second_per_gpu
+    rows = [
+        ["step", "tokens/s", "per GPU", "MFU", f"GPU-hours for {plan.config.steps:,} steps"],
+        [
+            _seconds(time.seconds),
+            count(rate * plan.gpus),
+            f"{rate:,.0f}",
+            f"{plan.mfu:.0%}",
+            count(plan.gpu_hours),
+        ],
+    ]
+    lines = [
+        f"Matmuls {_seconds(time.matmuls)}, attention {_seconds(time.attention)}, "
+        f"memory traffic {_seconds(time.memory)}",
+        f"Collectives {_seconds(sum(time.overlapped.values()))} beside those, "
+        f"and {_seconds(sum(time.exposed.values()))} after them",
+    ]
+    return Section(f"Estimate, not a measurement: bound by {_BOUNDS[time.bound]}", rows, lines)
+
+
+def _search(plan: "Plan") -> Section:
+    rows = [["peak", "fits", "tokens/s/GPU", "layout"]]
+    for each in plan.tried:
+        fits, rate = "yes" if each.fits else "no", f"{each.tokens_per_second_per_gpu:,.0f}"
+        rows.append(
+            [_gib(each.peak_bytes), fits, rate, brief(each.layout).replace("mesh.", "").replace("model.", "")]
+        )
+    if plan.best is None:
+        lines = ["The smallest is shown above. Use more nodes, or a shorter seq_len."]
+        return Section("Search: no layout that was compiled fits", rows, lines, "red")
+    return Section("Search: the first is shown above", rows, ["To use it, add:", _overrides(plan.best)])
+
+
+def _overrides(layout: dict[str, Any]) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in layout.items())
+
+
+def _numeric(section: Section) -> list[bool]:
+    return [cell.lstrip("≤ ")[:1].isdigit() for cell in section.rows[1]]
+
+
+def _gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB" if size >= 2**28 else f"{size / 2**20:,.1f} MiB"
+
+
+def _bytes(size: float) -> str:
+    size = float(f"{size:.3g}")
+    power = min(4, (len(str(int(size))) - 1) // 3)
+    return f"{size / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def _seconds(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -1,0 +1,93 @@
+"""Ranks layouts by formula, compiles the best few, and keeps the fastest that is seen to fit."""
+
+import contextlib
+import itertools
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.experiments.plan.forecast import Plan, forecast, layout_of, memory_limit
+from treadle.experiments.plan.formula import Sizes, guess
+from treadle.experiments.plan.report import brief
+from treadle.parallel.compiled.clusters import Cluster
+from treadle.parallel.mesh import MeshConfig, build_mesh, divisors
+from treadle.research.config import Config
+from treadle.research.model.config import ModelConfig
+from treadle.research.model.network import Network, Weight
+from treadle.research.training.layout import resolve
+from treadle.terminal import say
+
+ENOUGH_FITTING = 3
+MOST_COMPILED = 6
+_POLICIES = ("none", "light", "mlp", "full")  # The estimate has no price for `offload`.
+
+
+def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Collection[str]) -> Plan:
+    """The best plan, or the smallest if none fits, with all in `tried`. Keys in `keep` stay as they are."""
+    weights = Network(config.model, build_mesh(MeshConfig(), devices[:1])).weights
+    sizes, limit = Sizes.of(config, weights), memory_limit(config, cluster)
+    left = [(each, guess(sizes, each, cluster)) for each in layouts(config, weights, len(devices), keep)]
+    if not left:
+        resolve(config, len(devices), "gpu")  # It names the sizes that would do.
+        raise InputError(f"No layout of {len(devices)} GPUs keeps {', '.join(keep)} as given. Leave one out.")
+    say(f"Ranked {len(left):,} layouts by formula.")
+    tried: list[Plan] = []
+    caution = 1.0  # By how much the formula has been seen to underrate temporaries, where that mattered.
+    while left and len(tried) < MOST_COMPILED and sum(each.fits for each in tried) < ENOUGH_FITTING:
+        peaks = [each.state_bytes + caution * each.temporary_bytes for _, each in left]
+        hopeful = [pair for pair, peak in zip(left, peaks, strict=True) if peak <= limit]
+        if not hopeful and any(each.fits for each in tried):
+            break
+        # The last try is the surest one, unless something has fitted already.
+        desperate = not hopeful or (len(tried) == MOST_COMPILED - 1 and not any(each.fits for each in tried))
+        choice, guessed = (
+            left[peaks.index(min(peaks))] if desperate else min(hopeful, key=lambda pair: pair[1].seconds)
+        )
+        say(f"Compiling {brief(layout_of(choice))} ...")
+        tried.append(plan := forecast(choice, cluster, devices))
+        if plan.fits:  # Its neighbours would teach little, so other meshes come next.
+            left = [pair for pair in left if pair[0].mesh.sizes() != choice.mesh.sizes()]
+        elif desperate:
+            break
+        else:
+            caution = max(caution, (plan.peak_bytes - guessed.state_bytes) / guessed.temporary_bytes)
+    tried.sort(key=lambda each: (not each.fits, each.step_seconds if each.fits else each.peak_bytes))
+    return replace(tried[0], tried=tried)
+
+
+def layouts(
+    config: Config, weights: dict[str, Weight], devices: int, keep: Collection[str]
+) -> Iterator[Config]:
+    """Every valid way to run `config` on that many devices, as a resolved config."""
+    own = isinstance(config.model, ModelConfig)
+    named = {axis for weight in weights.values() for axis in weight.axes}
+    useful = {
+        "stage": "layers" in named,
+        "expert": "experts" in named,
+        "context": own,
+        "tensor": bool(named & {"heads", "mlp", "vocab"}),
+    }
+    given = layout_of(config)
+
+    def choices(key: str, every: Sequence[Any]) -> Sequence[Any]:
+        return [given[key]] if key in keep and given.get(key) is not None else every
+
+    small = [ways for ways in divisors(devices) if ways <= 16]
+    axes = {axis: choices(f"mesh.{axis}", small if use else [1]) for axis, use in useful.items()}
+    axes["fsdp"] = choices("mesh.fsdp", divisors(devices))
+    axes["data"] = choices("mesh.data", [None])
+    axes["shard_optimizer"] = choices("mesh.shard_optimizer", [False, True])
+    models = (
+        [replace(config.model, remat=each) for each in choices("model.remat", _POLICIES)]
+        if own
+        else [config.model]
+    )
+    for values in itertools.product(*axes.values()):
+        mesh = MeshConfig(**dict(zip(axes, values, strict=True)))
+        with contextlib.suppress(InputError):
+            base = resolve(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
+            rows = config.batch_size // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
+            for parts, model in itertools.product(choices("microbatches", divisors(rows)), models):
+                if rows % parts == 0:
+                    yield replace(base, microbatches=parts, model=model)
