@@ -8,7 +8,7 @@ import time
 from treadle.errors import InputError, Preempted
 from treadle.experiments.ablation.folder import SweepFolder
 from treadle.parallel.cluster import gpus
-from treadle.parallel.launch.supervisor import _die_with_parent as die_with_parent
+from treadle.parallel.launch.supervisor import die_with_parent
 from treadle.terminal import warn
 
 WORKER = "TREADLE_SWEEP_WORKER"

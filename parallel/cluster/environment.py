@@ -19,7 +19,7 @@ class Job:
     """This process's place among those on its host, where the launcher says."""
     local_size: int = 1
     coordinator: str | None = None
-    """HOST:PORT, at which rank 0 listens."""
+    """HOST:PORT, at which rank 0 listens. None if nothing says; `prepare` does without."""
     launcher: str | None = None
     """One of treadle, explicit, mpirun and slurm; None if no launcher started this process."""
 
@@ -99,7 +99,7 @@ def _named_coordinator(env: Mapping[str, str]) -> str | None:
     return _address(*split_address(address.strip())) if address else None
 
 
-def _implied_coordinator(env: Mapping[str, str], launcher: str, one_host: bool) -> str:
+def _implied_coordinator(env: Mapping[str, str], launcher: str, one_host: bool) -> str | None:
     if launcher == "slurm" and env.get("SLURM_STEP_NODELIST"):
         first = re.sub(r"\[(\d+)[^\]]*\]", r"\1", env["SLURM_STEP_NODELIST"]).split(",")[0]
         step = f"{env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
@@ -112,10 +112,7 @@ def _implied_coordinator(env: Mapping[str, str], launcher: str, one_host: bool) 
         for host in re.findall(r"\d+\.\d+\.\d+\.\d+", env.get("OMPI_MCA_orte_hnp_uri", "")):
             if not host.startswith("127."):
                 return _address(host, port)
-    raise InputError(
-        "This job has several ranks and no coordinator. Set TREADLE_COORDINATOR=HOST:PORT on every rank, "
-        "with rank 0's host and a free port (under mpirun, with -x)."
-    )
+    return None
 
 
 def _address(host: str, port: int) -> str:

@@ -80,12 +80,12 @@ def leave(error: BaseException, *, hung: bool = False) -> NoReturn:
 
 
 def dump_stacks() -> None:
-    """Writes where each thread is to standard error and to this rank's log."""
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    """Writes where each working thread is to standard error and to this rank's log."""
+    frames = sys._current_frames()
     stacks = [
-        f"Rank {group.rank()}, thread {names.get(ident)}:\n{''.join(traceback.format_stack(frame))}"
-        for ident, frame in sys._current_frames().items()
-        if ident != threading.get_ident()
+        f"Rank {group.rank()}, {thread.name}:\n{''.join(traceback.format_stack(frames[thread.ident], 12))}"
+        for thread in threading.enumerate()
+        if thread.ident in frames and not (thread.daemon and thread.name.startswith("treadle-"))
     ]
     logging.getLogger("treadle").info("".join(stacks))
     print(*stacks, sep="", file=sys.stderr, flush=True)

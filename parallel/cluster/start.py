@@ -6,6 +6,7 @@ import os
 import platform
 import socket
 from importlib import metadata
+from pathlib import Path
 
 from treadle.parallel import compat  # First, since it imports JAX quietly.
 
@@ -19,8 +20,9 @@ from treadle.parallel.allocator import keep_freed_memory
 from treadle.parallel.cluster import failure, gpus
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.environment import Job, detect, split_address
-from treadle.parallel.cluster.group import agree, gather, rank, size
+from treadle.parallel.cluster.group import agree, gather, name_ranks, rank, size
 from treadle.parallel.cluster.rollcall import is_loopback, roll_call
+from treadle.parallel.cluster.sharing import blind_ranks
 
 __all__ = ["agree", "gather", "join", "simulate_devices", "start", "versions"]
 
@@ -58,9 +60,6 @@ def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -
     fraction_given = {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys()
     if not (late or fraction_given):
         os.environ["XLA_CLIENT_MEM_FRACTION"] = str(config.memory_fraction)
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder("xla")))
-
     join(config)
     if size() > 1:
         agree({"versions": versions()})
@@ -71,6 +70,7 @@ def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -
         os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
     _take_share(given)
     _check_devices(given)
+    _use_compilation_cache()
     _started = True
     if late and not fraction_given and jax.default_backend() == "gpu":
         terminal.warn(
@@ -114,12 +114,17 @@ def _ask_for_determinism() -> None:
 
 
 def _initialize(job: Job, config: ClusterConfig) -> None:
+    if not job.coordinator:
+        raise InputError(
+            "This job has several ranks and no coordinator. Set TREADLE_COORDINATOR=HOST:PORT on every rank, "
+            "with rank 0's host and a free port (under mpirun, with -x)."
+        )
     if compat.backend_started():
         raise InputError(
             f"This is rank {job.rank} of {job.size}, but JAX has already started alone. Make the Trainer "
             "before anything computes with JAX, or call jax.distributed.initialize() first."
         )
-    host, _ = split_address(job.coordinator or "")
+    host, _ = split_address(job.coordinator)
     # gRPC would send the coordinator's traffic to http_proxy. Downloads still use the proxy.
     exempt = "no_grpc_proxy"
     os.environ[exempt] = f"{host},{os.environ.get(exempt, '')}".rstrip(",")
@@ -136,6 +141,22 @@ def _initialize(job: Job, config: ClusterConfig) -> None:
         heartbeat_timeout_seconds=config.heartbeat_timeout,
     )
     compat.bind_cpu_collectives(address)
+
+
+def _use_compilation_cache() -> None:
+    """Only rank 0 writes the cache, and a job can deadlock if it loads a step that other ranks compile."""
+    folder = jax.config.values["jax_compilation_cache_dir"] or str(cache_folder("xla"))
+    jax.config.update("jax_compilation_cache_dir", folder)
+    if size() == 1 or "://" in folder:
+        return
+    if jax.default_backend() == "cpu":  # There, the other ranks look under keys of their own.
+        jax.config.update("jax_enable_compilation_cache", False)
+    elif blind := blind_ranks(Path(folder)):
+        jax.config.update("jax_enable_compilation_cache", False)
+        terminal.warn(
+            f"Every start will compile anew, as {name_ranks(blind)} cannot see {folder}. "
+            "Set TREADLE_CACHE to a folder that every host mounts."
+        )
 
 
 def _take_share(given: list[str]) -> None:

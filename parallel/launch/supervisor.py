@@ -66,7 +66,7 @@ class _Process:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C reaches only the launcher, and a rank's children die with it.
-            preexec_fn=_die_with_parent(),
+            preexec_fn=die_with_parent(),
         )
         self._copiers = [
             threading.Thread(target=self._copy, args=streams, daemon=True)
@@ -121,7 +121,7 @@ class _Process:
                         print(line.decode(errors="replace"), end="", file=terminal, flush=True)
 
 
-def _die_with_parent() -> Callable[[], None] | None:
+def die_with_parent() -> Callable[[], None] | None:
     """Has Linux kill a rank when the launcher dies, even by SIGKILL."""
     if sys.platform != "linux":
         return None

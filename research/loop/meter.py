@@ -1,5 +1,6 @@
 """Turns the steps' results into rows of metrics, waiting for the devices only when asked to."""
 
+import functools
 import statistics
 import time
 from collections import defaultdict
@@ -8,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from treadle.parallel.cluster import group
 from treadle.parallel.compiled.clusters import cluster_with
@@ -90,14 +91,18 @@ def peak_flops(program: Program) -> float:
     device = jax.local_devices()[0]
     if known := cluster_with(device.device_kind):
         return known.peak_tflops * 1e12 * program.mesh.size
-    size = 512 if program.platform == "cpu" else 4096
-    x = jax.device_put(jnp.ones((size, size), program.network.compute.dtype), device)
+    # A process's simulated devices all share its cores.
+    copies = jax.process_count() if program.platform == "cpu" else program.mesh.size
+    return _measured_flops(device, program.network.compute.dtype) * copies
+
+
+@functools.cache
+def _measured_flops(device: Any, dtype: Any) -> float:
+    size = 512 if device.platform == "cpu" else 4096
+    x = jax.device_put(np.ones((size, size), dtype), device)
     square, times = jax.jit(lambda x: x @ x), []
     for _ in range(8):
         began = time.perf_counter()
         square(x).block_until_ready()
         times.append(time.perf_counter() - began)
-    # A process's simulated devices all share its cores.
-    return (
-        2 * size**3 / min(times) * (jax.process_count() if program.platform == "cpu" else program.mesh.size)
-    )
+    return 2 * size**3 / min(times)

@@ -1,4 +1,4 @@
-"""What should be settled before a job holds many GPUs. `launch` calls this too, so it does not import JAX."""
+"""What should be settled before a job holds many GPUs. `launch` calls this on the login node."""
 
 import shlex
 from pathlib import Path
@@ -9,6 +9,8 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.loop import resume
+from treadle.research.pretrained.origin import inherit
+from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder
 
 RAW_TEXT_LIMIT = 10**9
@@ -18,6 +20,10 @@ RAW_TEXT_LIMIT = 10**9
 def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
     """Downloads what training will need, and checks that its data exists."""
     tokenizer = resume.stored_tokenizer(config, RunFolder(out))
+    if config.init_from:
+        origin = inherit(config, out if saved_steps(out) else None)
+        origin.source.fetch()
+        config, tokenizer = origin.config, origin.tokenizer
     if several_hosts:
         refuse_unprepared(config.data, tokenizer)
     else:

@@ -14,16 +14,19 @@ from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config import Config
-from treadle.research.loop import evaluation, report
+from treadle.research.loop import evaluation
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.meter import Meter
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
+from treadle.research.loop.sinks import standard_callbacks
+from treadle.research.notebook.inspection import Inspectable
 from treadle.research.runs.folder import RunFolder
+from treadle.research.training.program import State
 from treadle.research.training.step import Batch
 
 
-class Trainer:
+class Trainer(Inspectable):
     """Trains `config` in the folder `out`, going on from its newest checkpoint if it has one.
 
     With `extend`, `config.steps` may exceed the run's: the schedule is stretched from here on. In a job of
@@ -38,26 +41,22 @@ class Trainer:
         callbacks: Iterable[Callback] = (),
         extend: bool = False,
     ):
-        folder = RunFolder(out)
-        folder.on_takeover = self.close
-        self.path, self.metrics = folder.path, Metrics(folder.path)
-        with ExitStack() as resources:
-            self._attempt, self.step, self.state = open_run(
-                config.override({}), folder, resources, extend=extend
-            )
-            self.program, self.corpus = self._attempt.program, self._attempt.corpus
-            self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
-            self.callbacks = [*callbacks, report.Progress()]
-            self._watchdog = Watchdog(self.config.cluster)
-            seconds = [value for step, value in self.metrics["seconds"].items() if step <= self.step]
-            self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat)
-            self._first_step, self._has_evaluated = self.step + 1, False
-            self._resources: ExitStack | None = resources.pop_all()
+        self._asked, self._extend = config.override({}), extend
+        self.callbacks = [*callbacks, *standard_callbacks(self._asked)]
+        self.path = RunFolder(out).path
+        self.metrics = Metrics(self.path)
+        self._open()
 
     def train(self, steps: int | None = None) -> Metrics:
-        """Takes `steps` more steps, or all that are left, and saves. A signal saves and raises Preempted."""
+        """Takes `steps` more steps, or all that are left, and saves. A signal saves and raises Preempted.
+
+        After any other exception, the next call goes on from the newest checkpoint.
+        """
         if not self._resources:
             raise InputError(f"This Trainer is closed. Make a new one on {self.path} to go on.")
+        if self._torn:
+            self.close()
+            self._open()
         config = self.config
         end = config.steps if steps is None else min(self.step + steps, config.steps)
         group.agree({"the step to stop at": end})
@@ -72,8 +71,10 @@ class Trainer:
             for callback in self.callbacks:
                 callback.on_start(self)
                 running.callback(callback.on_end, self)
+            self._torn = True  # An exception can leave the state used up, or a step unlogged or unsaved.
             self._loop(feed, end, stop)
             self._attempt.checkpoints.wait()
+            self._torn = False
         if stop.signal:  # Even one that came during the last save: the caller may have more work queued.
             kind = Interrupted if stop.signal == signal.SIGINT else Preempted
             raise kind(f"Stopped by a signal, and saved step {self.step:,}. Train again to go on.")
@@ -105,6 +106,22 @@ class Trainer:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+    def _open(self) -> None:
+        folder = RunFolder(self.path)
+        folder.on_takeover = self.close
+        self.state: State = {}  # Frees the devices' memory before a restore.
+        with ExitStack() as resources:
+            self._attempt, self.step, self.state = open_run(
+                self._asked, folder, resources, extend=self._extend
+            )
+            self.program, self.corpus = self._attempt.program, self._attempt.corpus
+            self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
+            self._watchdog = Watchdog(self.config.cluster)
+            seconds = [value for step, value in self.metrics["seconds"].items() if step <= self.step]
+            self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat)
+            self._first_step, self._has_evaluated, self._torn = self.step + 1, False, False
+            self._resources: ExitStack | None = resources.pop_all()
 
     def _loop(self, feed: Iterator[Batch], end: int, stop: StopRequest) -> None:
         meter, batch = self._meter, next(feed)

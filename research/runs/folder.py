@@ -9,8 +9,6 @@ import shlex
 import socket
 import subprocess
 import sys
-import time
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,12 +17,11 @@ from typing import Any
 from treadle.errors import InputError, TreadleError
 from treadle.files import read_json, write_json
 from treadle.parallel.cluster import group
+from treadle.parallel.cluster.sharing import blind_ranks
 from treadle.research.runs import lock
 from treadle.terminal import printable
 
 FORMAT = 1
-SHARING_TIMEOUT = 10.0
-"""Seconds for a file that rank 0 wrote to show on the other hosts."""
 
 _claims: dict[Path, "RunFolder"] = {}
 
@@ -126,29 +123,11 @@ class RunFolder:
             ) from None
 
     def _check_shared(self) -> None:
-        if group.size() == 1:
-            return
-
-        def leave_mark() -> str:
-            name = f".shared-{uuid.uuid4().hex}"
-            with writing(self.path):
-                (self.path / name).touch()
-            return name
-
-        mark = self.path / group.once(leave_mark)
-        deadline = time.monotonic() + SHARING_TIMEOUT
-        while not mark.exists() and time.monotonic() < deadline:
-            time.sleep(0.2)
-            for folder in (self.path.parent, self.path):  # Listing makes NFS forget that a name was missing.
-                with contextlib.suppress(OSError):
-                    list(folder.iterdir())
-        blind = group.gather(None if mark.exists() else socket.gethostname())
-        if group.rank() == 0:
-            mark.unlink()
-        if ranks := [rank for rank, host in enumerate(blind) if host]:
+        if ranks := blind_ranks(self.path):
+            host = group.gather(socket.gethostname())[ranks[0]]
             raise InputError(
-                f"The run folder is not shared: {group.name_ranks(ranks)} (on {blind[ranks[0]]}) cannot see "
-                f"what rank 0 wrote in {self.path}. Put --out on a file system that every host mounts."
+                f"The run folder is not shared: {group.name_ranks(ranks)} (on {host}) cannot see what rank 0 "
+                f"wrote in {self.path}. Put --out on a file system that every host mounts."
             )
 
 

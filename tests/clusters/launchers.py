@@ -1,4 +1,4 @@
-"""Trains one run in turn under a real sshd, mpirun and Slurm, across two nodes, and compares it with one process.
+"""Trains one run in turn under a real sshd, mpirun and Slurm, on two nodes. Compares with one process.
 
 sudo .venv/bin/python tests/clusters/launchers.py
 """

@@ -19,7 +19,14 @@ import psutil
 ADDRESSES = {"login": "192.0.2.1", "node1": "192.0.2.11", "node2": "192.0.2.12"}
 NODES = ("node1", "node2")
 TREADLE = [sys.executable, "-m", "treadle"]
-MODEL = ["model.layers=1", "model.width=32", "seq_len=16", "batch_size=4", "log_every=1", "eval.every=0"]
+MODEL = [
+    "model.layers=1",
+    "model.width=32",
+    "seq_len=16",
+    "batch_size=4",
+    "log_every=1",
+    "cluster.hang_timeout=60",
+]
 PACKAGES = "slurmctld slurmd slurm-client munge openssh-server openssh-client openmpi-bin iproute2"
 
 

@@ -21,7 +21,8 @@ from treadle.parallel.launch import ranks, slurm
 from treadle.parallel.launch.supervisor import supervise
 from treadle.terminal import say
 
-_VERBS = ("train", "prepare", "eval", "doctor", "bench")
+_FETCHING = ("train", "prepare", "eval", "sample", "export")
+_VERBS = (*_FETCHING, "sweep", "doctor", "bench")
 
 
 def _option(text: str, *names: str, **settings: Any) -> Any:
@@ -67,9 +68,9 @@ def command(
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     if hosts is not None or use_slurm:
         several = (nodes or 1) > 1 or (hosts is not None and len(ranks.read_hosts(hosts)) > 1)
-        _get_ready(context, arguments, several_hosts=several, dry_run=dry_run)
-        if arguments[0] in _VERBS:  # Compute nodes may be offline, and thousands should not ask at once.
-            environment["HF_HUB_OFFLINE"] = "1"
+        if arguments[0] in _FETCHING:
+            _get_ready(context, arguments, several_hosts=several, dry_run=dry_run)
+            environment["HF_HUB_OFFLINE"] = "1"  # Compute nodes may be, and thousands should not ask at once.
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     logs = (logs or (Path() if use_slurm else cache_folder("launches") / stamp)).absolute()
 
@@ -120,8 +121,6 @@ def command(
 def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: bool, dry_run: bool) -> None:
     """Meets a command's mistakes here rather than after the queue, and downloads what it names."""
     verb, *rest = arguments
-    if verb not in ("train", "prepare", "eval"):
-        return
     root: Any = context.find_root()
     options = root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
     config, out = train.configure(**options) if verb == "train" else (None, None)
@@ -129,10 +128,13 @@ def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: b
         return
     from treadle.data.tokenizer import load_tokenizer
     from treadle.research.loop import preflight
+    from treadle.research.pretrained.loading import open_source
 
     if config and out:
         preflight.get_ready(config, out, several_hosts=several_hosts)
-    elif options.get("tokenizer"):
+    if options.get("model"):
+        open_source(options["model"]).fetch()
+    if options.get("tokenizer"):
         load_tokenizer(options["tokenizer"])
 
 

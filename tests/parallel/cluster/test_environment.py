@@ -86,10 +86,8 @@ def test_the_usual_variables_describe_a_job(env, coordinator):
     [
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK=2 must be below"),
         ({"RANK": "-1", "WORLD_SIZE": "2"}, "not a whole number"),
-        ({"RANK": "1", "WORLD_SIZE": "2"}, "no coordinator"),
         ({"WORLD_SIZE": "2", "MASTER_ADDR": "a"}, "RANK is not"),
         ({"RANK": "1", "WORLD_SIZE": "2", "TREADLE_COORDINATOR": "node1"}, "not HOST:PORT"),
-        (MPIRUN | {"OMPI_MCA_orte_hnp_uri": ""}, "with -x"),
     ],
 )
 def test_a_half_described_job_is_refused_rather_than_run_alone(env, words):

@@ -7,13 +7,20 @@ import pytest
 from jobs import results, run_ranks
 
 from treadle.errors import InputError
-from treadle.parallel.cluster.start import simulate_devices
+from treadle.parallel.cluster.start import join, simulate_devices
 
 
 def test_simulating_devices_too_late_is_explained_unless_nothing_would_change():
     simulate_devices(jax.local_device_count())
     with pytest.raises(InputError, match="Restart Python"):
         simulate_devices(3)
+
+
+def test_a_rank_that_is_told_of_no_coordinator_is_refused_rather_than_run_alone(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="TREADLE_COORDINATOR"):
+        join()
 
 
 def test_a_job_reduces_over_loopback_alone_despite_a_proxy():
