@@ -1,0 +1,67 @@
+"""How long a save holds up training, beside a bare copy to host memory and a save that blocks."""
+
+import functools
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from treadle.research.runs.checkpoints import Checkpoints, State
+from treadle.research.runs.config import CheckpointConfig
+
+_ARRAYS = 48  # Weights, each with two moments: about what a model with scanned layers has.
+
+
+def bench(gigabytes: float, folder: Path, turns: int = 5) -> dict[str, Any]:
+    """Median seconds. Each is timed through the next step, since a CPU puts off its copy until then."""
+    shape = (max(1, round(gigabytes * 1e9 / _ARRAYS / 4096)), 1024)
+    arrays = [jax.random.normal(jax.random.key(i), shape) for i in range(_ARRAYS)]
+    third = _ARRAYS // 3
+    named = [(str(i), array) for i, array in enumerate(arrays)]
+    state: State = {"weights": dict(named[:third]), "optimizer": dict(named[third:])}
+    update = jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)
+
+    def step_after(action: Callable[[], Any]) -> float:
+        nonlocal state
+        began = time.perf_counter()
+        held = action()  # Freeing a copy is no part of making it.
+        state = jax.block_until_ready(update(state))
+        seconds = time.perf_counter() - began
+        del held
+        return seconds
+
+    with tempfile.TemporaryDirectory(prefix="treadle-bench-", dir=folder) as run:
+        checkpoints = Checkpoints(run, CheckpointConfig(keep=1))
+
+        def save(step: int, block: bool) -> None:
+            checkpoints.save(step, state)
+            if block:
+                checkpoints.wait()
+
+        times = []
+        for turn in range(turns + 1):
+            actions = [
+                lambda: None,
+                lambda: jax.tree.map(np.array, state),
+                functools.partial(save, 2 * turn, block=True),
+                functools.partial(save, 2 * turn + 1, block=False),
+            ]
+            times.append([step_after(action) for action in actions])
+            checkpoints.wait()
+        checkpoints.close()
+    step, *others = map(
+        statistics.median, zip(*times[1:], strict=True)
+    )  # The first turn compiles and imports.
+    copy, blocking, stall = (seconds - step for seconds in others)
+    return {
+        "bytes": _ARRAYS * shape[0] * 4096,
+        "copy_seconds": copy,
+        "blocking_seconds": blocking,
+        "stall_seconds": stall,
+        "stall_share_beyond_copy": (stall - copy) / (blocking - copy),
+    }

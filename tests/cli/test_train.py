@@ -1,0 +1,57 @@
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+from runs import arguments, losses, write_text
+
+from treadle.research.runs.checkpoints import saved_steps
+
+
+@pytest.fixture
+def text(tmp_path):
+    return write_text(tmp_path / "text.txt")
+
+
+def test_ctrl_c_saves_and_exits_75(text, tmp_path):
+    out = tmp_path / "run"
+    command = [sys.executable, "-m", "treadle", *arguments(text, out, "steps=100000", "--devices=1")]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
+        while not losses(out) and job.poll() is None:
+            time.sleep(0.1)
+        job.send_signal(signal.SIGINT)
+        said = job.communicate()[1]
+    assert job.returncode == 75, said
+    assert saved_steps(out) == [losses(out)[-1][0]]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["stepz=3"], "Did you mean steps"),
+        (["--rank=1"], "together"),
+        (["--coordinator=a:1", "--rank=2", "--world-size=2"], "counted from 0"),
+    ],
+)
+def test_bad_arguments_exit_2(cli, tmp_path, flags, words):
+    assert words in cli("train", *flags, status=2, cwd=tmp_path).stderr
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_ranks_started_by_hand_all_exit_3_when_the_run_diverges(text, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        flags = [f"--coordinator=127.0.0.1:{probe.getsockname()[1]}", "--world-size=2", "--devices=1"]
+    command = [sys.executable, "-m", "treadle", *arguments(text, tmp_path / "run", "optim.lr=1e30", *flags)]
+    ranks = [
+        subprocess.Popen([*command, f"--rank={rank}"], stderr=subprocess.PIPE, text=True) for rank in (0, 1)
+    ]
+    try:
+        said = [rank.communicate(timeout=300)[1] for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert [rank.returncode for rank in ranks] == [3, 3], said
+    assert ["Diverged" in words for words in said] == [True, False]
