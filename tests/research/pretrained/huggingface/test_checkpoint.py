@@ -1,0 +1,71 @@
+import json
+import os
+
+import models
+import numpy as np
+import pytest
+
+import treadle
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+
+
+def refusal(folder):
+    with pytest.raises(treadle.InputError) as caught:
+        treadle.load(folder)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(DOWN), f"lacks the tensor {DOWN}"),
+        (lambda tensors: tensors.update({DOWN: tensors[DOWN].reshape(48, 32)}), f"{DOWN} has shape [48, 32]"),
+        (lambda tensors: tensors.update({DOWN: tensors[DOWN].astype(np.int8)}), f"{DOWN} is I8"),
+        (
+            lambda tensors: tensors.update({"score.weight": tensors[DOWN]}),
+            "score.weight that its model would not",
+        ),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_refused_by_name(edit, message, tmp_path):
+    assert message in refusal(models.write_model(tmp_path, edit=edit))
+
+
+def test_a_tied_model_with_another_output_layer_is_refused(tmp_path):
+    models.write_model(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(models.LLAMA | {"tie_word_embeddings": True}))
+    assert "lm_head.weight differs" in refusal(tmp_path)
+
+
+def test_pickled_weights_are_refused(tmp_path):
+    (models.write_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
+    assert "pickled weights only (pytorch_model.bin)" in refusal(tmp_path)
+
+
+def test_a_file_that_is_cut_short_or_absent_is_named(tmp_path):
+    file = models.write_model(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-4])
+    assert f"Cannot read {file}" in refusal(tmp_path)
+    file.unlink()
+    (tmp_path / "model.safetensors.index.json").write_text(
+        json.dumps({"weight_map": {DOWN: "part.safetensors"}})
+    )
+    assert "lacks part.safetensors" in refusal(tmp_path)
+
+
+def test_old_spellings_of_a_checkpoint_give_the_same_weights(tmp_path):
+    def age(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors |= {"h.0.attn.bias": np.ones((1, 1, 32, 32), bool), "lm_head.weight": tensors["wte.weight"]}
+
+    new = treadle.load(models.write_model(tmp_path / "new", models.GPT2)).weights
+    old = treadle.load(models.write_model(tmp_path / "old", models.GPT2, edit=age)).weights
+    assert all(np.array_equal(old[name], new[name]) and new[name].any() for name in new)
+
+
+def test_no_network_and_no_cached_copy_gives_a_short_message(cli, tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    said = cli("sample", "hf:openai-community/gpt2", status=2, env=offline).stderr
+    assert "no copy is cached" in said and len(said.splitlines()) == 1

@@ -1,0 +1,100 @@
+import contextlib
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from models import GPT2, LLAMA
+
+import treadle
+from treadle.experiments.recipes import RECIPES
+from treadle.research.model.config import RopeScaling
+from treadle.research.pretrained.huggingface.families import from_settings, to_settings
+
+QWEN = LLAMA | {"model_type": "qwen2", "sliding_window": 8}
+LLAMA3 = {"factor": 32, "low_freq_factor": 2, "high_freq_factor": 5, "original_max_position_embeddings": 16}
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        (LLAMA | {"model_type": "gemma", "architectures": ["GemmaForCausalLM"]}, "GemmaForCausalLM"),
+        (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        (LLAMA | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        (LLAMA | {"hidden_act": "relu"}, "hidden_act is relu"),
+        (LLAMA | {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling.rope_type is yarn"),
+        (LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling lacks factor"),
+        (
+            LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}},
+            "rope_parameters.partial_rotary_factor",
+        ),
+        (LLAMA | {"attention_bias": True}, "attention_bias"),
+        (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config"),
+        (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers cannot be 0"),
+        (QWEN | {"use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
+        (QWEN | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
+        (GPT2 | {"activation_function": "gelu"}, "activation_function is gelu"),
+        (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(settings, name):
+    with pytest.raises(treadle.InputError, match=name):
+        from_settings(settings)
+
+
+def test_an_unknown_field_is_not_ignored_in_silence(capsys):
+    from_settings(LLAMA | {"logit_scale": 2, "use_cache": True})
+    assert "Ignoring logit_scale in config.json" in capsys.readouterr().err
+
+
+def test_both_spellings_of_rope_scaling_give_the_same_model():
+    scaling = LLAMA3 | {"rope_type": "llama3"}
+    old = from_settings(LLAMA | {"rope_theta": 5e5, "rope_scaling": scaling})[0]
+    assert old == from_settings(LLAMA | {"rope_parameters": scaling | {"rope_theta": 5e5}})[0]
+    assert (old.rope_theta, old.rope_scaling) == (5e5, RopeScaling(32, 2, 5, 16))
+
+
+def test_qwen_s_window_counts_only_where_it_is_switched_on():
+    switched = [{}, {"use_sliding_window": True}, {"use_sliding_window": True, "max_window_layers": 0}]
+    assert [from_settings(QWEN | each)[0].window for each in switched] == [None, None, 8]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_has_an_equivalent(name):
+    model = treadle.recipe(name).model
+    settings = to_settings(replace(model, vocab_size=300), 64)
+    assert from_settings(settings)[0].mlp_size == model.mlp_size
+
+
+@pytest.mark.parametrize(
+    ("changes", "fault"),
+    [
+        ({"activation": "gelu"}, "Qwen3 has no model.activation=gelu"),
+        ({"experts": 4}, "Qwen3 has no model.experts=4; Mixtral has no model.qk_norm=true"),
+        ({"norm": "layer"}, "model.norm=layer"),
+        ({"block": treadle.Config()}, "model.block is your own"),
+    ],
+)
+def test_a_model_with_no_equivalent_is_refused_naming_the_option(changes, fault):
+    with pytest.raises(treadle.InputError, match=fault):
+        to_settings(replace(treadle.recipe("tiny").model, vocab_size=257, **changes), 64)
+
+
+@given(
+    st.builds(
+        treadle.ModelConfig,
+        vocab_size=st.just(257),
+        kv_heads=st.sampled_from([2, 4]),
+        qk_norm=st.booleans(),
+        bias=st.sampled_from(["none", "qkv", "all"]),
+        window=st.sampled_from([None, 9]),
+        rope_scaling=st.sampled_from([None, RopeScaling(4)]),
+        experts=st.sampled_from([0, 4]),
+        tie_embeddings=st.booleans(),
+        head_width=st.sampled_from([16, 32]),
+        mlp_width=st.just(96),
+    )
+)
+def test_a_model_is_refused_or_comes_back_whole(model):
+    with contextlib.suppress(treadle.InputError):
+        assert from_settings(to_settings(model, 64)) == (model, 64)

@@ -1,0 +1,148 @@
+import functools
+import json
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import models
+import numpy as np
+import pytest
+
+import treadle
+from treadle.research.pretrained import generation
+from treadle.research.pretrained.generation import Sampling, choose, first_seen
+
+SETTINGS = {"llama": models.LLAMA, "gpt2": models.GPT2, "mixtral": models.MIXTRAL}
+PROMPTS = ["W", "The weaver", "A prompt that is longer than the 32 positions"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return functools.cache(lambda name: models.write_model(tmp_path_factory.mktemp(name), SETTINGS[name]))
+
+
+@pytest.fixture(scope="module")
+def lm(folder):
+    return treadle.load(folder("llama"))
+
+
+def greedy(lm, prompt, count):
+    """A whole forward pass for each token, on at most the last 32."""
+    ids = lm.tokenizer.encode(prompt)
+    for _ in range(count):
+        start = next(start for start in range(0, len(ids), 16) if len(ids) - start <= 32)
+        ids.append(int(lm.logits([(ids[start:] + [0] * 32)[:32]])[0, len(ids) - start - 1].argmax()))
+    new = ids[len(prompt) :]
+    return new[: [*new, 256].index(256)]
+
+
+def generated(lm, prompts, count, stops=(256,)):
+    rows = [lm.tokenizer.encode(prompt) for prompt in prompts]
+    return lm._generator(lm.weights, rows, max_tokens=count, sampling=Sampling(0), stops=stops, seed=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [
+        ("llama", {}),
+        ("gpt2", {}),
+        pytest.param("gpt2", {"mesh.stage": 2, "mesh.context": 2}, marks=pytest.mark.slow),
+        pytest.param("mixtral", {"mesh.tensor": 2, "mesh.expert": 2}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_cache_gives_what_whole_forward_passes_give(name, mesh, folder, monkeypatch):
+    monkeypatch.setattr(generation, "CHUNK", 16)
+    lm, prompts = treadle.load(folder(name)), [*PROMPTS, "Warp and weft"]
+    expected = [greedy(lm, prompt, 36) for prompt in prompts]
+    assert len({token for row in expected for token in row}) > 8
+    with models.devices(4 if mesh else 1):
+        assert generated(treadle.load(folder(name), mesh), prompts, 36) == expected
+
+
+def test_a_row_ends_at_a_stop_and_the_others_go_on(lm, monkeypatch):
+    monkeypatch.setattr(generation, "CHUNK", 16)
+    prompts = ["A prompt of thirty-one letters.", "W"]
+    long, short = (greedy(lm, prompt, 30) for prompt in prompts)
+    assert len(short) == 30 and long[0] not in short
+    assert generated(lm, prompts, 30, stops=[long[0], 256]) == [[], short]
+
+
+def test_a_sample_depends_on_its_seed_and_place_and_not_on_other_prompts(lm):
+    sample = functools.partial(lm.generate, max_tokens=30)
+    first = sample(["W", "W", PROMPTS[2]])
+    assert first[0] != first[1]
+    assert first == sample(["W", "W", PROMPTS[2]]) != sample(["W", "W", PROMPTS[2]], seed=1)
+    assert sample(["W", "Other", "Prompts that are long"])[0] == first[0]
+
+
+def test_outgrowing_the_context_is_told(lm, capsys):
+    lm.generate(["W", "W", PROMPTS[2]], max_tokens=30, temperature=0)
+    assert "A prompt has 45 tokens" in capsys.readouterr().err
+    lm.generate(["W", "W", "Prompts that are long"], max_tokens=30, temperature=0)
+    assert "outgrew the model's context, so it went on from the last 17 to 32" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("context", [1, 2, 7, 32])
+def test_the_model_always_sees_more_than_half_of_its_context(context):
+    seen = {length - first_seen(length, context) for length in range(context, 5 * context)}
+    assert context / 2 < min(seen) <= max(seen) == context
+
+
+@pytest.mark.parametrize(
+    ("sampling", "weights"),
+    [
+        (Sampling(), [1, 4, 2, 3]),
+        (Sampling(0), [0, 1, 0, 0]),
+        (Sampling(0.5), [1, 16, 4, 9]),
+        (Sampling(top_k=3), [0, 4, 2, 3]),
+        (Sampling(top_p=0.6), [0, 4, 0, 3]),
+        (Sampling(top_k=3, top_p=0.42), [0, 1, 0, 0]),
+    ],
+)
+def test_tokens_are_drawn_in_proportion_and_never_from_beyond_the_tokenizer(sampling, weights):
+    logits = np.log(np.tile(np.float32([1, 4, 2, 3, 1000]), (4000, 1)))
+    drawn = choose(logits, np.uint32(0), np.arange(4000, dtype=np.uint32), 0, sampling, 4)
+    shares = np.bincount(drawn, minlength=5) / 4000
+    assert (shares > 0).tolist() == [weight > 0 for weight in [*weights, 0]]
+    np.testing.assert_allclose(shares[:4], np.divide(weights, sum(weights)), atol=0.03)
+
+
+def test_the_ends_that_a_generation_config_names_stop_the_text(lm, tmp_path):
+    written = greedy(lm, "W", 8)
+    models.write_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, written[3]]}))
+    expected = lm.tokenizer.decode(written[: written.index(written[3])])
+    assert treadle.load(tmp_path).generate("W", max_tokens=8, temperature=0) == expected
+
+
+class Mixing(treadle.Block):
+    def __call__(self, x, context):
+        return super().__call__(x + jnp.cumsum(x, axis=1), context)
+
+
+@dataclass(frozen=True)
+class MixingConfig:
+    def build(self, config, rngs):
+        return Mixing(config, rngs)
+
+
+def test_a_block_that_mixes_tokens_by_itself_is_run_without_the_cache(folder):
+    lm = treadle.load(folder("llama"), {"model.block": MixingConfig()})
+    assert generated(lm, PROMPTS, 8) == [greedy(lm, prompt, 8) for prompt in PROMPTS]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"top_k": 0}, "top_k"),
+        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"max_tokens": 0}, "max_tokens"),
+        ("a", {"seed": -1}, "seed"),
+        ([1, 2], {}, "A prompt is text"),
+        ([{"role": "user"}], {}, "A prompt is text"),
+        ("\udcff", {}, "UTF-8"),
+    ],
+)
+def test_bad_options_are_refused_by_name(lm, prompt, options, message):
+    with pytest.raises(treadle.InputError, match=message):
+        lm.generate(prompt, **options)
