@@ -206,7 +206,7 @@ def compare(
                 effect.more_seeds,
                 effect.note,
                 values,
-                {key: now for key, (_, now) in changed.items() if key != "seed"},
+                {key: now for key, (_, now) in changed.items() if key not in ("seed", "init_overrides")},
             )
         )
 

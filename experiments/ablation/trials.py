@@ -23,6 +23,7 @@ from treadle.research.loop.callback import Callback
 from treadle.research.loop.opening import fit_vocabulary
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
+from treadle.research.pretrained.origin import inherit
 from treadle.research.training.layout import resolve
 from treadle.research.training.program import Program
 from treadle.terminal import say, warn
@@ -71,26 +72,36 @@ def sweep(
 
 
 def _examine(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
-    """Refuses now whatever a trial would refuse later. Returns what identifies each beside its config."""
+    """Refuses now whatever a trial would refuse later. Returns the hashes of each variant's data."""
     corpora: dict[str, Corpus] = {}
     facts = {}
     for name, config in configs.items():
         try:
-            resolve(config, jax.device_count(), jax.default_backend())
             standard_callbacks(config)
+            tokenizer = None
+            if config.init_from:
+                origin = inherit(config)
+                origin.source.check_fits(origin.config.model)
+                config, tokenizer = origin.config, origin.tokenizer
+            resolve(config, jax.device_count(), jax.default_backend())
             key = repr((config.data, config.seq_len))
             if key not in corpora:
                 shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}
-                corpora[key] = open_corpus(config.data, seed=config.seed, **shape)
+                corpora[key] = open_corpus(config.data, seed=config.seed, tokenizer=tokenizer, **shape)
             facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}
-            Program(fit_vocabulary(config, corpora[key].tokenizer), jax.devices())
+            _build(fit_vocabulary(config, corpora[key].tokenizer))
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None
-        except Exception:
-            if name not in facts:
-                raise
-            # The user's own code failed. Its trials will fail in the same way, and record that.
     return facts
+
+
+def _build(config: Config) -> None:
+    try:
+        Program(config, jax.devices())
+    except InputError:
+        raise
+    except Exception:  # The user's own code failed. Its trials will fail in the same way, and record that.
+        return
 
 
 def _missing(trials: list[Trial]) -> list[int]:
