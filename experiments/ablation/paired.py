@@ -1,10 +1,11 @@
 """The paired t interval, corrected for the number of variants by Bonferroni's rule."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 ALPHA = 0.05
 """The chance that a comparison claims any difference at all, where there is none."""
@@ -36,19 +37,29 @@ def paired_effect(baseline: Sequence[float], variant: Sequence[float], compariso
         return Effect(mean, more_seeds=2, note="one seed shows no noise: add 2")
     if not identical and np.ptp(baseline) == np.ptp(variant) == 0:
         return Effect(mean, note="every seed gave the same result, so the noise is unknown")
-    deviation, tail = float(differences.std(ddof=1)), ALPHA / 2 / comparisons
-    half = float(stats.t.isf(tail, pairs - 1)) * deviation / pairs**0.5
+    deviation = float(differences.std(ddof=1))
+    half = _critical(pairs, comparisons) * deviation / pairs**0.5
     interval = (mean - half, mean + half)
     if identical:
         return Effect(mean, interval, note="identical results")
     if abs(mean) > half:
         return Effect(mean, interval, sign=int(np.sign(mean)))
     # The seeds with which a difference and a noise like those seen would be found four times in five.
-    seeds = np.arange(pairs + 1, MOST_SEEDS + 1)
-    margins = (stats.t.isf(tail, seeds - 1) + stats.t.ppf(POWER, seeds - 1)) * deviation / seeds**0.5
-    if not (enough := seeds[margins < abs(mean)]).size:
+    seeds = range(pairs + 1, MOST_SEEDS + 1)
+    enough = next((n for n in seeds if _detectable(n, comparisons) * deviation < abs(mean)), None)
+    if enough is None:
         return Effect(mean, interval, note=f"{MOST_SEEDS:,} seeds would not settle it")
-    more = int(enough[0]) - pairs
+    more = enough - pairs
     return Effect(
         mean, interval, more_seeds=more, note=f"about {more} more seed{'s' * (more > 1)} would settle it"
     )
+
+
+def _critical(seeds: int, comparisons: int) -> float:
+    return float(special.stdtrit(seeds - 1, 1 - ALPHA / 2 / comparisons))
+
+
+@functools.cache
+def _detectable(seeds: int, comparisons: int) -> float:
+    """The smallest difference, in deviations of a pair's, that is found with a chance of POWER."""
+    return (_critical(seeds, comparisons) + float(special.stdtrit(seeds - 1, POWER))) / seeds**0.5

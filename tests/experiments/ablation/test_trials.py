@@ -91,7 +91,10 @@ def test_variants_keep_their_runs_under_new_names(swept, copy):
 
 def test_a_name_that_holds_another_experiment_is_refused(swept, copy, tmp_path):
     (tmp_path / "other.txt").write_text("Some other text. " * 99)
-    for changes, message in ({"steps": 13}, "steps: 12 → 13"), ({"data.train": tmp_path / "other.txt"}, "data.train"):
+    for changes, message in (
+        ({"steps": 13}, "steps: 12 → 13"),
+        ({"data.train": tmp_path / "other.txt"}, "data.train"),
+    ):
         with pytest.raises(treadle.InputError, match=message):
             treadle.sweep(swept[0].override(changes), {"optim.lr": [5e-2, *RATES]}, out=copy)
     assert len(SweepFolder(copy).trials()) == 9
@@ -99,7 +102,13 @@ def test_a_name_that_holds_another_experiment_is_refused(swept, copy, tmp_path):
 
 @pytest.mark.parametrize(
     "changes",
-    [{"optim.rl": 1}, {"mesh.fsdp": 3}, {"data.validation": "absent.txt"}, {"model.attention": "cudnn"}, {"init_from": "absent"}],
+    [
+        {"optim.rl": 1},
+        {"mesh.fsdp": 3},
+        {"data.validation": "absent.txt"},
+        {"model.attention": "cudnn"},
+        {"init_from": "absent"},
+    ],
     ids=str,
 )
 def test_a_bad_variant_stops_the_sweep_before_its_first_trial(tmp_path, changes):

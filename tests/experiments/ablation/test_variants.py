@@ -13,7 +13,9 @@ TINY = treadle.recipe("tiny")
 
 
 def test_a_grid_is_a_product_named_by_values_however_they_were_spelled():
-    configs, seeds = expand(TINY.override({"seed": 5}), {"optim.lr": ["1e-3", 0.003], "model.norm": ("rms", "layer")})
+    configs, seeds = expand(
+        TINY.override({"seed": 5}), {"optim.lr": ["1e-3", 0.003], "model.norm": ("rms", "layer")}
+    )
     assert list(configs)[:2] == ["optim.lr=0.001 model.norm=rms", "optim.lr=0.001 model.norm=layer"]
     assert {(each.optim.lr, each.model.norm) for each in configs.values()} == {
         (lr, norm) for lr in (1e-3, 3e-3) for norm in ("rms", "layer")
@@ -73,7 +75,10 @@ def test_a_bad_design_is_refused_with_its_mend(arguments, message):
         expand(TINY, **arguments)
 
 
-JSON = st.recursive(st.integers() | st.text(), lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=4)
+TEXT = st.text(list('a, "\\[]{}'))
+JSON = st.recursive(
+    st.integers() | TEXT, lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner), max_leaves=4
+)
 
 
 @given(st.lists(JSON, min_size=1, max_size=4))

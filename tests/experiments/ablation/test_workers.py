@@ -29,7 +29,9 @@ def test_each_worker_gets_gpus_of_its_own():
 
 
 def test_the_command_refuses_a_misspelt_key(tmp_path, cli):
-    done = cli("sweep", "tiny", "optim.lr=1,2", "--variant", "a model.widht=8", "--out", tmp_path / "out", status=2)
+    done = cli(
+        "sweep", "tiny", "optim.lr=1,2", "--variant", "a model.widht=8", "--out", tmp_path / "out", status=2
+    )
     assert "Did you mean model.width" in done.stderr
     assert not (tmp_path / "out").exists()
 
@@ -40,8 +42,14 @@ def test_two_workers_run_each_trial_once_as_train_would_and_outlive_a_killed_one
     (tmp_path / "sweep").mkdir()
     common = small_arguments(tmp_path)
     variants = ["--variant", "slow optim.lr=1e-6", "--variant", "fatal loss=mine:Fatal", "--code", "mine.py"]
-    done = cli("sweep", *common, *variants, "--seeds", 2, "--workers", 2, "--out", "sweep", "--json", cwd=tmp_path)
-    assert [each["verdict"] == "failed" for each in json.loads(done.stdout)["variants"]] == [False, False, True]
+    done = cli(
+        "sweep", *common, *variants, "--seeds", 2, "--workers", 2, "--out", "sweep", "--json", cwd=tmp_path
+    )
+    assert [each["verdict"] == "failed" for each in json.loads(done.stdout)["variants"]] == [
+        False,
+        False,
+        True,
+    ]
     trials = SweepFolder(tmp_path / "sweep").trials()
     assert [trial.status for trial in trials] == ["done"] * 4 + ["crashed"] * 2
     assert "signal 9" in trials[-1].error
@@ -55,7 +63,15 @@ def test_two_workers_run_each_trial_once_as_train_would_and_outlive_a_killed_one
 
 @pytest.mark.slow
 def test_ctrl_c_saves_the_trial_and_exits_with_75(tmp_path):
-    arguments = ["sweep", "steps=100000", *small_arguments(tmp_path, ["steps"]), "--devices", "1", "--out", "out"]
+    arguments = [
+        "sweep",
+        "steps=100000",
+        *small_arguments(tmp_path, ["steps"]),
+        "--devices",
+        "1",
+        "--out",
+        "out",
+    ]
     run = tmp_path / "out/baseline/seed-0"
     with subprocess.Popen([sys.executable, "-m", "treadle", *arguments], cwd=tmp_path) as sweep:
         try:
