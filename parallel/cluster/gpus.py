@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import subprocess
+from collections.abc import Mapping
 from pathlib import Path
 
 from treadle.errors import InputError
@@ -41,6 +42,23 @@ def driverless(pci: Path = Path("/sys/bus/pci/devices")) -> int:
         and vendor.with_name("driver").resolve().name != "nvidia"
         for vendor in pci.glob("*/vendor")
     )
+
+
+def idle_in_slurm_job(hosts: int, visible: int, env: Mapping[str, str] = os.environ) -> str | None:
+    """What to say if the Slurm job holds more than the `hosts` and `visible` GPUs that its ranks can see."""
+
+    def count(name: str) -> int:
+        return (
+            int(match[1]) if (match := re.search(r"(?:^|:)(\d+)$", env.get(name, ""))) else 0
+        )  # 8, or h100:8
+
+    nodes = count("SLURM_JOB_NUM_NODES")
+    held = count("SLURM_GPUS") or hosts * (count("SLURM_GPUS_PER_NODE") or count("SLURM_GPUS_ON_NODE"))
+    if nodes > hosts:
+        return f"This Slurm job holds {nodes} nodes and runs on {hosts}. Start it with srun, on every node."
+    if 0 < visible < held:
+        return f"This Slurm job holds {held} GPUs and its ranks see {visible}. Check srun's options."
+    return None
 
 
 def share(allocations: list[list[str]], rank: int) -> list[int]:

@@ -177,9 +177,8 @@ def _check_devices(given: list[str]) -> None:
     hosts, allocations = zip(*gather([socket.gethostname(), given]), strict=True)
     allocated = len({uuid for allocation in allocations for uuid in allocation})
     used = jax.device_count() if devices[0].platform == "gpu" else 0
-    nodes = os.environ.get("SLURM_JOB_NUM_NODES", "")
-    if size() == 1 and nodes.isdecimal() and int(nodes) > 1 and "SLURM_STEP_ID" not in os.environ:
-        terminal.warn(f"This job holds {nodes} nodes and runs on one. Start the command with srun.")
+    if idle := gpus.idle_in_slurm_job(len(set(hosts)), allocated):
+        terminal.warn(idle)
     if _cpu_only():
         if allocated:
             terminal.warn(f"Leaving {allocated} NVIDIA GPU(s) idle, as --devices or JAX_PLATFORMS=cpu asks.")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.parallel.cluster.environment import LOOPBACK, Job
+from treadle.parallel.cluster.rollcall import is_loopback
 
 # Settings that follow a command to other hosts. Tokens stay behind, since a command line is public.
 _FORWARDED = re.compile(
@@ -57,7 +58,10 @@ def over_ssh(
     coordinator: str | None,
 ) -> list[Rank]:
     """`processes` ranks on each host, in this folder and with this Python, which the hosts must share."""
-    coordinator = coordinator or f"{hosts[0].rpartition('@')[2]}:{random.randrange(20000, 30000)}"
+    first, *others = (host.rpartition("@")[2] for host in hosts)
+    if is_loopback(first) and not all(map(is_loopback, others)):
+        first = socket.gethostname()
+    coordinator = coordinator or f"{first}:{random.randrange(20000, 30000)}"
     forwarded = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
     options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
     size = len(hosts) * processes

@@ -59,6 +59,8 @@ class Checkpoints:
 
     def restore(self, like: State) -> tuple[int, State] | None:
         """The newest sound checkpoint and its step, laid out as `like` says; None if there never was one."""
+        if group.rank() == 0:
+            self._remove(".saving-*")  # What a killed job left would take the next save's room.
         steps = group.once(lambda: saved_steps(self._folder.parent))
         if not steps:
             return None

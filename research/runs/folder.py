@@ -5,6 +5,7 @@ import datetime
 import logging
 import os
 import platform
+import re
 import shlex
 import socket
 import subprocess
@@ -30,6 +31,8 @@ class RunFolder:
     """Anyone may read. To write, every rank calls `claim`, then `begin`, and at the end `release`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
+        if re.match(r"\w{2,}:/", os.fspath(path)):
+            raise InputError(f"{path} is an address. A run needs a folder on a mounted file system.")
         self.path = Path(path).expanduser().absolute()
         self.attempt: Path | None = None
         """This attempt's folder, after `begin`."""
@@ -75,7 +78,7 @@ class RunFolder:
                 attempt = attempts / str(max(numbers, default=0) + 1)
                 attempt.mkdir()
                 write_json(attempt / "attempt.json", _describe_attempt() | {"ranks": ranks, "config": config})
-                if changes := _git("diff", "HEAD"):
+                if (changes := _git("diff", "HEAD")) and len(changes) < 10**6:
                     (attempt / "uncommitted.diff").write_text(changes + "\n")
                 return attempt.name
 

@@ -28,7 +28,7 @@ def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     lines = content.decode(json.detect_encoding(content) if content[:1].strip(b"\0") else "utf-8", "replace")
     rows, damaged = [], []
-    numbered = [(number, line) for number, line in enumerate(lines.split("\n"), 1) if line.strip()]
+    numbered = [(number, line) for number, line in enumerate(lines.splitlines(), 1) if line.strip()]
     for number, line in numbered:
         try:
             row = json.loads(line)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from runs import SETTINGS, arguments, losses, write_text
 
+from treadle.parallel.cluster import gpus
 from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.metrics import read_metrics
 
@@ -105,3 +106,11 @@ def test_in_a_launched_script_a_slow_rank_shows_saves_are_timed_and_each_token_c
     rows = [row for row in read_metrics(tmp_path / "run") if "loss" in row and row["step"] > 1]
     assert [(row["slowest_rank"], row["slowest_rank_lag"] > 0.1) for row in rows] == [(1, True)] * 2
     assert len(saved_steps(tmp_path / "run")) > 1
+
+
+@pytest.mark.gpu
+def test_a_process_for_each_gpu_matches_one_process_with_them_all(cli, text, tmp_path, gpu_environment):
+    for name, processes in (("one", 1), ("each", len(gpus.allocated()))):
+        run = arguments(text, tmp_path / name, "precision=fp32", "data.feed=dali")
+        cli("launch", f"--processes={processes}", "--", *run, env=gpu_environment)
+    np.testing.assert_allclose(losses(tmp_path / "each"), losses(tmp_path / "one"), rtol=0, atol=1e-4)

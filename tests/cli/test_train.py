@@ -15,6 +15,7 @@ def text(tmp_path):
     return write_text(tmp_path / "text.txt")
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_exits_75(text, tmp_path):
     out = tmp_path / "run"
     command = [sys.executable, "-m", "treadle", *arguments(text, out, "steps=100000", "--devices=1")]

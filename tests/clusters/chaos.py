@@ -90,7 +90,7 @@ def main():
     chance = random.Random(options.seed)
     steps = STEPS_A_FAULT * (min(options.faults, len(FAULTS)) + 1)
     unbroken = Run("unbroken", steps).finish()
-    assert len(unbroken) == steps + 1
+    assert {step for step, _ in unbroken} == set(range(1, steps + 1))
     for dealt in range(0, options.faults, len(FAULTS)):
         faults = list(FAULTS[: options.faults - dealt])
         chance.shuffle(faults)

@@ -50,6 +50,13 @@ def test_a_split_that_would_idle_or_double_book_a_gpu_is_refused(allocations):
         gpus.share(allocations, 0)
 
 
+def test_what_slurm_holds_and_no_rank_sees_is_reported():
+    job = {"SLURM_JOB_NUM_NODES": "2", "SLURM_GPUS_PER_NODE": "h100:8"}
+    assert gpus.idle_in_slurm_job(2, 16, job) is None
+    assert "16 GPUs and its ranks see 2" in gpus.idle_in_slurm_job(2, 2, job)
+    assert "2 nodes and runs on 1" in gpus.idle_in_slurm_job(1, 8, job)
+
+
 def test_a_gpu_without_its_driver_is_counted(tmp_path):
     for slot, (vendor, kind, driver) in enumerate(
         [("0x10de", "0x030200", "nouveau"), ("0x10de", "0x030200", "nvidia"), ("0x10de", "0x068000", "x")]

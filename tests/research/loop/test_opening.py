@@ -39,6 +39,7 @@ def begun(original, tmp_path, monkeypatch):
         ("new", {"data.train": "empty.txt"}, "empty"),
         ("new", {"data.train": "short.txt"}, "too short"),
         ("new", {"model.vocab_size": 100}, "model.vocab_size is 100"),
+        ("gs://bucket/run", {}, "mounted file system"),
         ("text.txt", {}, "as a run folder"),
         ("run", {"optim.lr": 0.5}, "optim.lr: 0.003 → 0.5"),
         ("run", {"steps": 30}, "add --extend"),
