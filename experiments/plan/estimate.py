@@ -1,19 +1,20 @@
 """Step time from a step's work and traffic. docs/plan.md explains the method and these constants."""
 
-import math
 from dataclasses import dataclass
 
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.parallel.compiled.work import Work
 
-MATMUL_SHARE = 0.85  # Of the best matmul's rate: a step has other shapes, and shares the GPU with NCCL.
+MATMUL_SHARE = 0.85  # Of the best matmul's rate: a step's matmuls have other shapes.
 ATTENTION_SHARE = 0.55  # Of the same rate, for fused attention.
 MEMORY_SHARE = 0.8  # Of the memory's bandwidth.
 PASSES_OVER_RESULTS = 3  # Norms, activations and sums move about this many times what the matmuls write.
 PASSES_OVER_STATE = 3  # The update reads weights and optimizer state, writes them, and reads gradients.
 MATMUL_SECONDS = 8e-6  # To start a matmul and the small kernels around it.
-COLLECTIVE_SECONDS = 20e-6  # To start a collective, and again for each doubling of the nodes it spans.
+COLLECTIVE_SECONDS = 20e-6  # To start a collective.
+HOP_SECONDS = 2e-6  # For each device on its ring.
+INTERFERENCE = 0.15  # The share of an overlapped collective's time that compute loses to NCCL's kernels.
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Estimate:
 
     @property
     def seconds(self) -> float:
-        return max(self.compute, sum(self.overlapped.values())) + sum(self.exposed.values())
+        hidden = sum(self.overlapped.values())
+        return max(self.compute + INTERFERENCE * hidden, hidden) + sum(self.exposed.values())
 
     @property
     def bound(self) -> str:
@@ -50,7 +52,7 @@ def estimate(work: Work, collectives: list[Collective], state_bytes: float, clus
     moved = PASSES_OVER_RESULTS * work.matmul_bytes + PASSES_OVER_STATE * state_bytes
     overlapped, exposed = ({"nvlink": 0.0, "network": 0.0} for _ in range(2))
     for each in collectives:
-        latency = each.count * COLLECTIVE_SECONDS * (1 + math.log2(each.nodes))
+        latency = each.count * (COLLECTIVE_SECONDS + HOP_SECONDS * each.devices)
         (overlapped if each.overlapped else exposed)[each.link] += each.wire_seconds(cluster) + latency
     return Estimate(
         matmuls=flops / (MATMUL_SHARE * rate) + work.matmul_runs * MATMUL_SECONDS,

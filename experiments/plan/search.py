@@ -33,7 +33,7 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
         raise InputError(f"No layout of {len(devices)} GPUs keeps {', '.join(keep)} as given. Leave one out.")
     say(f"Ranked {len(left):,} layouts by formula.")
     tried: list[Plan] = []
-    caution = 1.0  # By how much the formula has been seen to underrate temporaries, where that mattered.
+    caution = 0.9  # The formula's temporaries are scaled by this, which a layout that does not fit raises.
     while left and len(tried) < MOST_COMPILED and sum(each.fits for each in tried) < ENOUGH_FITTING:
         peaks = [each.state_bytes + caution * each.temporary_bytes for _, each in left]
         hopeful = [pair for pair, peak in zip(left, peaks, strict=True) if peak <= limit]
@@ -46,14 +46,20 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
         )
         say(f"Compiling {brief(layout_of(choice))} ...")
         tried.append(plan := forecast(choice, cluster, devices))
-        if plan.fits:  # Its neighbours would teach little, so other meshes come next.
-            left = [pair for pair in left if pair[0].mesh.sizes() != choice.mesh.sizes()]
+        if plan.fits:  # Its neighbours would teach little, so other kinds of mesh come next.
+            left = [pair for pair in left if _kind(pair[0].mesh, cluster) != _kind(choice.mesh, cluster)]
         elif desperate:
             break
         else:
             caution = max(caution, (plan.peak_bytes - guessed.state_bytes) / guessed.temporary_bytes)
     tried.sort(key=lambda each: (not each.fits, each.step_seconds if each.fits else each.peak_bytes))
     return replace(tried[0], tried=tried)
+
+
+def _kind(mesh: MeshConfig, cluster: Cluster) -> tuple[int, ...]:
+    """Of how `data` and `fsdp` share their GPUs, what matters most is whether weights cross the network."""
+    crosses = mesh.fsdp * mesh.expert * mesh.context * mesh.tensor > cluster.gpus_per_node
+    return mesh.stage, mesh.expert, mesh.context, mesh.tensor, crosses
 
 
 def layouts(

@@ -53,7 +53,7 @@ class Collective:
     dtype: str
     """XLA's name for the type of most of its bytes, such as bf16 or f32."""
     devices: int
-    """The size of a group; 2 for a permute."""
+    """The size of a group. For a permute it is 2, or 1 if each device sends only to itself."""
     nodes: int
     """How many nodes a group spans."""
 
@@ -144,7 +144,7 @@ def _read(module: Module, site: Site, mesh: "Mesh", node_of: np.ndarray) -> Coll
         link="network" if nodes > 1 else inside,
         overlapped=_overlapped(module, site),
         dtype=max(inputs, key=lambda array: array.bytes).dtype,
-        devices=groups.shape[1],
+        devices=groups.shape[1] if (groups != groups[:, :1]).any() else 1,
         nodes=nodes,
     )
 

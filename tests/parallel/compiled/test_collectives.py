@@ -1,5 +1,6 @@
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -98,6 +99,14 @@ def test_a_loop_of_unknown_length_around_a_collective_is_an_error():
         collectives(compiled(program, "cpu"), mesh_on("cpu"))
 
 
+def test_a_loop_whose_count_xla_has_dropped_is_counted_from_its_counter():
+    def program(x):
+        return lax.fori_loop(3, 10, lambda _, x: lax.psum(jnp.cos(x), "inner"), x)
+
+    text, dropped = re.subn(r'"known_trip_count":\{"n":"\d+"\},', "", compiled(program, "cuda"))
+    assert dropped and sum(each.count for each in collectives(text, mesh_on("cuda"))) == 7
+
+
 def module(*lines, before=""):
     body = "\n".join(f"  {line}" for line in ("%x = bf16[8,4]{1,0} parameter(0)", *lines))
     return f"HloModule m\n\n{before}\nENTRY %main (x: bf16[8,4]) -> bf16[8,4] {{\n{body}\n}}\n"
@@ -178,6 +187,11 @@ def test_a_start_and_done_pair_alone_does_not_prove_overlap(between, sync, expec
     )
     (found,) = collectives(text, mesh_on("cuda"))
     assert (found.overlapped, found.count) == (expected, 1)
+
+
+def test_a_permute_from_each_device_to_itself_sends_nothing():
+    text = module("%y = bf16[8,4] collective-permute(%x), source_target_pairs={{0,0},{1,1}}")
+    assert collectives(text, mesh_on("cuda"))[0].sent_bytes == 0
 
 
 def test_processes_that_share_a_host_share_a_node():

@@ -1,0 +1,144 @@
+import dataclasses
+import functools
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import treadle
+from treadle.errors import InputError
+from treadle.experiments.plan.estimate import estimate
+from treadle.experiments.plan.planner import plan
+from treadle.parallel.compiled.clusters import CLUSTERS
+from treadle.parallel.compiled.collectives import Collective, overlapped_share
+from treadle.parallel.compiled.work import Work
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
+H100 = CLUSTERS["dgx-h100"]
+SMALL = {"model.layers": 1, "optim.name": "adamw", "batch_size": 16, "mesh.fsdp": 8}
+
+
+@functools.cache
+def planned(recipe, nodes, **changes):
+    return plan(treadle.recipe(recipe).override(changes), "dgx-h100", nodes)
+
+
+def test_a_plan_splits_memory_and_its_figures_follow_from_one_another():
+    found = planned("tiny", 2, **SMALL)
+    values = json.loads(json.dumps(found.to_dict()))
+    small = 3 * 128 + 2 * 32  # Norms' scales are on every GPU.
+    weights = 4 * ((found.parameters - small) / 8 + small)
+    assert values["weight_bytes"] == weights
+    assert values["optimizer_bytes"] == 2 * weights + 4  # Adam's two moments, and its count.
+    assert values["fits"] and values["temporary_bytes"] > 0 and values["stand_in"]
+    assert values["attention_flops"] == 7 * 64 * 64 * 128  # One sequence: seven matmuls, half of each.
+    assert values["tokens_per_second_per_gpu"] * values["step_seconds"] == pytest.approx(64)
+    assert values["gpu_hours"] == pytest.approx(found.config.steps * values["step_seconds"] * 16 / 3600)
+    links = {(each["op"], *each["axes"]): each["link"] for each in values["collectives"]}
+    assert (links["all-gather", "fsdp"], links["all-reduce", "data"]) == ("nvlink", "network")
+
+
+def test_fitting_is_judged_by_xlas_share_of_the_card():
+    found = planned("tiny", 2, **SMALL)
+    card = dataclasses.replace(H100, memory_gib=found.peak_bytes / 0.95 / 2**30)
+    tight = dataclasses.replace(found, cluster=card)
+    assert not tight.fits and "does not fit" in repr(tight) and "--search" in repr(tight)
+    assert dataclasses.replace(tight, config=found.config.override({"cluster.memory_fraction": 0.96})).fits
+
+
+def test_both_reports_label_the_estimate_and_the_stand_in_and_keep_names_as_text():
+    found = dataclasses.replace(
+        planned("tiny", 2, **SMALL), cluster=dataclasses.replace(H100, name="<b>[red]\x1b")
+    )
+    for report in (repr(found), found._repr_html_()):
+        assert "Estimate, not a measurement" in report and "stand-in" in report and "reduce-scatter" in report
+    assert "<b>[red]\\x1b" in repr(found)
+    assert "&lt;b&gt;[red]" in found._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"cluster": "dgx-h1000"}, "Did you mean dgx-h100"),
+        ({"nodes": 0}, "from 1 to"),
+        ({"nodes": 10**9}, "from 1 to"),
+        ({"config": "llama3-8b", "nodes": 3}, "does not divide"),
+        ({"config": "mixtral-8x7b", "nodes": 1}, "does not fit 8 devices"),
+    ],
+)
+def test_bad_input_is_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        plan(**{"config": "tiny"} | arguments)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "overlapped", "seconds", "bound"),
+    [
+        (20, True, 1.075, "compute"),
+        (20, False, 1.5, "compute"),
+        (80, True, 2, "network"),
+        (80, False, 3, "network"),
+    ],
+)
+def test_overlapped_traffic_hides_behind_compute_and_the_rest_adds(gigabytes, overlapped, seconds, bound):
+    one_second = Work({"bf16": 0.85 * 795e12}, 0, 0, 0)
+    sent = Collective("all-reduce", ("data",), gigabytes * 10**9, 1, "network", overlapped, "bf16", 2, 2)
+    found = estimate(one_second, [sent], 0, H100)  # 40 GB/s.
+    assert (found.seconds, found.bound) == (pytest.approx(seconds, abs=1e-3), bound)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nodes", "microbatches"), [(2, 32), (64, 1)])
+def test_nine_tenths_of_llamas_bytes_overlap_compute(nodes, microbatches):
+    found = planned("llama3-8b", nodes)
+    assert found.fits and found.config.microbatches == microbatches
+    assert overlapped_share(found.collectives) >= 0.9
+    # Peeled and doubled loops still count up to every layer, for every microbatch.
+    assert found.audit.work.attention_flops == microbatches * 32 * 7 * 8192 * 8192 * 4096
+
+
+LLAMA2_7B = {"model.vocab_size": 32_000, "model.kv_heads": 32, "model.mlp_width": 11_008, "seq_len": 4096}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("nodes", "changes", "published"),
+    [
+        (1, {"batch_size": 128}, 10_682),  # NVIDIA's dgxc-benchmarking 25.04.
+        (16, {"batch_size": 2048}, 10_630),  # The same.
+        (1, {"batch_size": 16} | LLAMA2_7B, 11_362),  # MaxText, in NVIDIA's JAX-Toolbox.
+    ],
+)
+def test_estimates_are_within_a_quarter_of_other_stacks_measurements(nodes, changes, published):
+    assert planned("llama3-8b", nodes, **changes).tokens_per_second_per_gpu == pytest.approx(
+        published, rel=0.25
+    )
+
+
+@pytest.mark.slow
+def test_a_plan_that_does_not_fit_exits_0_with_json_alone(cli, tmp_path):
+    (tmp_path / "small.toml").write_text('gpu = "a100"\ngpus_per_node = 2\nmemory_gib = 0.001\n')
+    done = cli("plan", "model.layers=1", "optim.name=adamw", "--cluster", tmp_path / "small.toml", "--json")
+    values = json.loads(done.stdout)
+    assert not values["fits"] and values["gpus"] == 2
+    assert {"op", "axes", "bytes", "count", "link", "overlapped"} <= values["collectives"][0].keys()
+
+
+@pytest.mark.slow
+def test_plan_works_quietly_in_a_session_where_jax_has_already_started(tmp_path):
+    script = (
+        "import jax, treadle; jax.config.update('jax_compilation_cache_dir', 'cache'); jax.numpy.ones(1); "
+        "jax.config.update('jax_persistent_cache_min_compile_time_secs', 0); "
+        f"print(treadle.plan(treadle.recipe().override({SMALL})).fits, jax.numpy.ones(2).sum())"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    done = subprocess.run(
+        [sys.executable, "-Werror::UserWarning", "-c", script],
+        env=env,
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "True 2.0\n", done.stderr
