@@ -147,9 +147,8 @@ def _training_rows(dataset: Dataset, holdout: float, seq_len: int, pack: bool) -
             f"{dataset.name} is too short: it has {len(tokens):,} tokens to train on, and seq_len={seq_len} "
             f"needs {seq_len + 1:,}. Add text, lower seq_len, {mend}."
         )
-    return Ring(tokens, dataset.tokenizer, seq_len), held and Sliding(
-        held, dataset.tokenizer, seq_len, seq_len
-    )
+    held_rows = None if held is None else Sliding(held, dataset.tokenizer, seq_len, seq_len)
+    return Ring(tokens, dataset.tokenizer, seq_len), held_rows
 
 
 def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int) -> Rows:

@@ -23,7 +23,7 @@ def describe(dataset: Dataset, samples: int) -> dict[str, Any]:
     for chunk, ends in enumerate(dataset.document_ends(), 1):
         edges = np.concatenate([[last], ends])
         lengths, last = np.diff(edges), int(edges[-1])
-        bins += np.bincount(np.frexp(lengths)[1] - 1, minlength=64)
+        bins += np.bincount(np.frexp(lengths.clip(1))[1] - 1, minlength=64)
         longest = max(longest, int(lengths.max(initial=0)))
         for at in np.searchsorted(edges, [p for p in wanted if edges[0] <= p < last], "right").tolist():
             spans[int(edges[at - 1])] = int(lengths[at - 1])

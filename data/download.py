@@ -22,7 +22,7 @@ def download(name: str, patterns: list[str]) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     repository, _, revision = name.removeprefix("hf:").partition("@")
-    if not console.is_terminal:
+    if not (console.is_terminal or console.is_jupyter):
         disable_progress_bars()
     try:
         return Path(snapshot_download(repository, revision=revision or None, allow_patterns=patterns))

@@ -95,7 +95,7 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
     device_tokens = math.prod(sharding.shard_shape((batches.batch_size, batches.seq_len)))
     group = min(8, max(1, 2**20 // device_tokens))
     stream = _through_dali(batches, sharding, start, group)
-    if any(device.platform == "gpu" for device in sharding.addressable_devices):
+    if any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         stream = checked(stream, batches, start, hold=(DEPTH + 2) * group)
     return Feed("dali", stream, ahead=group + DEPTH)
 
@@ -212,7 +212,7 @@ def _dali_iterator(
     def pipeline() -> tuple:
         narrow = fn.external_source(source, num_outputs=1 + masked, batch=True)
         tokens, *weights = (array if gpu is None else array.gpu() for array in narrow)
-        wide = fn.cast(tokens, dtype=types.INT32)
+        wide = fn.cast(tokens, dtype=types.DALIDataType.INT32)
         shifted = (fn.slice(wide, start=[i], shape=[width], axes=[1]) for i in (0, 1))
         return *shifted, *weights
 

@@ -91,13 +91,13 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
     receipts = [receipt for task in tasks if (receipt := read_receipt(job, task))]
     if len(receipts) < len(tasks):
         raise InputError(f"Another `prepare`, with other input, is writing to {out}. Choose another --out.")
-    manifest = _manifest(job, sources, tasks, receipts) | {"fingerprint": wanted}
+    manifest = _manifest(job, sources, tasks, receipts)
     kept = {shard_file(out, shard["name"], kind) for shard in manifest["shards"] for kind in shard["sha256"]}
     for path in (out / "shards").iterdir():  # An earlier attempt, with other input, may have left more.
         if str(path) not in kept:
             path.unlink(missing_ok=True)
     job.tokenizer.save(out / "tokenizer")
-    write_json(out / MANIFEST, manifest)
+    write_json(out / MANIFEST, manifest | {"fingerprint": wanted})
 
 
 def _plan(job: Job, files: list[File]) -> list[Task]:
@@ -132,7 +132,8 @@ def _manifest(
     job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[str, Any]]
 ) -> dict[str, Any]:
     counts: Counter[str] = Counter()
-    shards, faults, left_out = [], [], dict(sources.left_out)
+    shards, left_out = [], {reason: list(paths) for reason, paths in sources.left_out.items()}
+    faults: list[str] = []
     files: dict[Path, dict[str, Any]] = {}
     for task, receipt in zip(tasks, receipts, strict=True):
         counts.update(receipt["counts"])

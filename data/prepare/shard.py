@@ -49,7 +49,8 @@ def make_shard(job: Job, task: Task, advance: Callable[[int], None]) -> dict[str
     """Writes the shard and returns its receipt. `advance` is told of each further number of bytes read."""
     with ExitStack() as cleanup:
         writer = _Writer(job, cleanup)
-        files, faults = [], []
+        files: list[dict[str, Any]] = []
+        faults: list[list] = []
         for number, piece in enumerate(task.pieces):
             reader, told = open_reader(piece), 0
             if reader is None:

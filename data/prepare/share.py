@@ -15,7 +15,6 @@ from functools import partial
 from typing import Any
 
 from rich import progress
-from rich.text import Text
 
 from treadle.data.prepare.shard import Job, Task, make_shard
 from treadle.data.prepare.worker import Worker, tokenizer_threads
@@ -123,7 +122,7 @@ def _progress(total: int, done: int, *, shown: bool) -> Iterator[Callable[[int],
     """A bar on a terminal. In a log, a line for each tenth."""
     amounts = [progress.DownloadColumn(), progress.TransferSpeedColumn(), progress.TimeRemainingColumn()]
     live = shown and (console.is_terminal or console.is_jupyter)
-    columns = ["Preparing", progress.BarColumn(), *amounts, "left"]
+    columns: list = ["Preparing", progress.BarColumn(), *amounts, "left"]
     bar = progress.Progress(*columns, console=console, transient=True, disable=not live)
     row, tenths = bar.add_task("", total=total, completed=done), {10}
 
@@ -131,7 +130,7 @@ def _progress(total: int, done: int, *, shown: bool) -> Iterator[Callable[[int],
         bar.advance(row, size)
         if shown and not live and (tenth := int(bar.tasks[0].percentage) // 10) not in tenths and tenth:
             tenths.add(tenth)
-            say(f"Preparing: {Text(', ').join(column.render(bar.tasks[0]) for column in amounts)} left")
+            say(f"Preparing: {', '.join(str(column.render(bar.tasks[0])) for column in amounts)} left")
 
     with bar if live else ExitStack():
         yield advance

@@ -59,7 +59,9 @@ def _host_cost(folder: Path, batches: int) -> dict[str, float]:
     import jax
 
     from treadle.data.feed import open_feed
+    from treadle.parallel.cluster.start import start
 
+    start()
     path = folder / "tokens.npy"
     np.save(path, np.random.default_rng(0).integers(257, size=2**25, dtype=np.uint16))
     np.load(path).tofile(folder / "tokens.bin")

@@ -69,10 +69,12 @@ def test_it_shows_the_very_batch_that_a_step_trained_on(tmp_path, monkeypatch):
         "optim.name": "adamw",
     }
     config = treadle.recipe("tiny").override(
-        sizes | {"seed": 4, "data.train": str(source), "data.holdout": 0}
+        sizes | {"seed": 4, "data.train": source.name, "data.holdout": 0}
     )
+    monkeypatch.chdir(tmp_path)
     with treadle.Trainer(config, tmp_path / "run") as trainer:
         trainer.train()
+    monkeypatch.chdir(tmp_path.parent)
     rows = json.loads(inspect(tmp_path / "run", "--step", 2, "--json"))["rows"]
     for name in ("inputs", "targets"):
         assert [row[name] for row in rows] == np.asarray(fed[1][name]).tolist()

@@ -1,5 +1,6 @@
 """`treadle inspect`."""
 
+import contextlib
 import signal
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import typer
 
 from treadle.cli._shared import Json, print_json
 from treadle.errors import InputError
+from treadle.files import read_json
 from treadle.terminal import printable
 
 
@@ -38,14 +40,15 @@ def command(
     from treadle.data.store import dataset as store
 
     if step:
-        report = describe.describe_step(_open_run(Path(path).expanduser()), step)
+        report = describe.describe_step(_open_run(Path(path).expanduser().absolute()), step)
         return print_json(report) if json else _show_step(report)
     dataset = _open_dataset(path, tokenizer)
     if verify:
         store.verify(dataset)
     if documents:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # So that `| head` ends it quietly.
-        return sys.stdout.writelines(describe.documents_as_json(dataset))
+        sys.stdout.writelines(describe.documents_as_json(dataset))
+        return None
     report = describe.describe(dataset, samples) | {"verified": verify}
     return print_json(report) if json else _show_dataset(report, dataset)
 
@@ -75,13 +78,16 @@ def _open_run(folder: Path) -> Any:
         raise InputError(f"{folder} has no config.json, so it is not a run. --step needs a run's folder.")
     config = load_config(folder / "config.json")
     tokenizer = load_tokenizer(folder / "tokenizer") if (folder / "tokenizer").is_dir() else None
-    corpus = open_corpus(
-        config.data,
-        seq_len=config.seq_len,
-        batch_size=config.batch_size,
-        seed=config.seed,
-        tokenizer=tokenizer,
-    )
+    # The run's paths may be relative to where it was started.
+    starts = [read_json(path).get("directory", ".") for path in folder.glob("attempts/1/attempt.json")]
+    with contextlib.chdir(next((start for start in starts if Path(start).is_dir()), ".")):
+        corpus = open_corpus(
+            config.data,
+            seq_len=config.seq_len,
+            batch_size=config.batch_size,
+            seed=config.seed,
+            tokenizer=tokenizer,
+        )
     facts = RunFolder(folder).stored_facts() or {}
     if facts.get("data", corpus.identity)["train"] != corpus.identity["train"]:
         raise InputError(f"The training data of {folder} has changed since the run began. Restore it.")

@@ -38,8 +38,9 @@ def command(
         f"{report['documents_unlike_tiktoken']:,} of {report['documents']:,} differ from tiktoken's."
     )
     for row in report["sizes"]:
-        size, cpu = row["input_mb"], row["cpu_seconds"]
+        rate, bare = row["input_mb"] / row["cpu_seconds"], report["bare"]["mb_per_cpu_second"]
         print(
-            f"On {size:,.0f} MB: {size / cpu:.1f} MB/CPU s, {row['peak_mb']:.0f} MB in the largest process."
+            f"On {row['input_mb']:,.0f} MB: {rate:.1f} MB/CPU s, {rate / bare:.2f}x "
+            f"the bare tokenizer. The largest process peaked at {row['peak_mb']:.0f} MB."
         )
     return None
