@@ -4,17 +4,13 @@ import ctypes
 import os
 import platform
 
-# mallopt's parameters, by the environment variables that set the same things.
-_SETTINGS = {
-    "MALLOC_TRIM_THRESHOLD_": (-1, 2**31 - 1),
-    "MALLOC_MMAP_MAX_": (-4, 0),
-    "MALLOC_ARENA_MAX": (-8, 1),
-}
+ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
+_PARAMETERS = (-1, -4, -8)  # mallopt's numbers for the same three settings.
 
 
 def keep_freed_memory() -> None:
     """Saves a page fault for each page of each buffer. The user's own MALLOC_* settings stand."""
     if platform.libc_ver()[0] == "glibc":
-        for variable, setting in _SETTINGS.items():
+        for (variable, value), parameter in zip(ENVIRONMENT.items(), _PARAMETERS, strict=True):
             if variable not in os.environ:
-                ctypes.CDLL(None).mallopt(*setting)
+                ctypes.CDLL(None).mallopt(parameter, int(value))

@@ -29,6 +29,7 @@ RULES: dict[str, tuple[str, ...]] = {
 # Between uses, a matrix is also split over these, along "embed" where that divides.
 STORAGE = ("fsdp", "expert", "context")
 BATCH = PartitionSpec(("data", *RULES["batch"]))
+_REPLICA = "replica"
 
 
 def mesh_sizes() -> Mapping[str, int]:
@@ -79,7 +80,7 @@ def constrain(x: jax.Array, *axes: str | None, spread: Sequence[str] = ()) -> ja
 
 
 def sharded() -> bool:
-    return ways(list(mesh_sizes())) > 1
+    return ways(jax.sharding.get_abstract_mesh().auto_axes) > 1
 
 
 def region(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
@@ -99,10 +100,17 @@ def on_replicas(function: Callable[[Any], Any], batch: Any, dtypes: Any = None) 
     replicas = ways(["data"])
     if replicas == 1:
         return function(batch)
+
+    def replica(rows: Any) -> Any:
+        parts = function(rows)
+        wires = jax.tree.map(lambda x: x.dtype, parts) if dtypes is None else dtypes
+        # Of a mean that `gather` took early, this sum is a multiple, and nothing is sent again.
+        return jax.tree.map(
+            lambda x, wire: jax.lax.psum(x.astype(wire), _REPLICA).astype(x.dtype), parts, wires
+        )
+
     rows = jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[1:]), batch)
-    parts = jax.vmap(function, spmd_axis_name="data")(rows)
-    dtypes = jax.tree.map(lambda x: x.dtype, parts) if dtypes is None else dtypes
-    return jax.tree.map(lambda x, wire: x.astype(wire).sum(0, dtype=wire).astype(x.dtype), parts, dtypes)
+    return jax.vmap(replica, out_axes=None, axis_name=_REPLICA, spmd_axis_name="data")(rows)
 
 
 def split_rows(x: jax.Array, parts: int) -> jax.Array:
@@ -117,18 +125,22 @@ def join_rows(x: jax.Array) -> jax.Array:
     return jnp.swapaxes(x, 0, 1).reshape(-1, *x.shape[3:])
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def gather(weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
+def gather(weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any, early: bool) -> jax.Array:
     """A stored fp32 matrix, all-gathered in `dtype`. Its gradient is reduce-scattered in `reduce_dtype`.
 
     A gradient has its value's type, so the result is typed `reduce_dtype`. XLA drops that cast when the
-    matmul casts back.
+    matmul casts back. With `early`, under `on_replicas`, the gradient is also averaged over `data` at once,
+    so that it crosses the network behind the rest of the backward pass.
     """
     return constrain(constrain(weight.astype(dtype), *axes, spread=STORAGE), *axes).astype(reduce_dtype)
 
 
-def _scatter(axes: Axes, dtype: Any, reduce_dtype: Any, _: None, gradient: jax.Array) -> tuple[jax.Array]:
-    return (constrain(constrain(gradient, *axes), *axes, spread=STORAGE).astype(jnp.float32),)
+def _scatter(axes: Axes, dtype: Any, reduce_dtype: Any, early: bool, _: None, gradient: jax.Array) -> Any:
+    gradient = constrain(constrain(gradient, *axes), *axes, spread=STORAGE)
+    if early and ways(["data"]) > 1:
+        return (jax.lax.psum(gradient, _REPLICA).astype(jnp.float32) / ways(["data"]),)
+    return (gradient.astype(jnp.float32),)
 
 
 gather.defvjp(lambda *args: (gather(*args), None), _scatter)

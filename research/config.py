@@ -116,6 +116,10 @@ class Config:
             raise InputError(
                 "optim.mup_width needs an output layer of its own. Set model.tie_embeddings=false."
             )
+        if getattr(self.optim, "mup_width", None) and getattr(self.model, "init_std", None):
+            raise InputError(
+                "optim.mup_width needs weights that start at 1/√fan-in. Set model.init_std=none."
+            )
         if self.profile and self.profile[0] > self.profile[1]:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")
 

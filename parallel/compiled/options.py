@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from treadle.parallel.compat import pipelining_options
+
 
 def compiler_options(platform: str, deterministic: bool = False) -> dict[str, Any]:
     """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu"."""
@@ -10,6 +12,19 @@ def compiler_options(platform: str, deterministic: bool = False) -> dict[str, An
         return {"xla_backend_optimization_level": 1}
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
+        # A loop over layers gathers the next one's weights and reduces the last one's gradients during this
+        # one. That takes two sets of buffers, and works best with a layer's matrices in one collective.
+        **pipelining_options(),
+        "xla_gpu_enable_while_loop_double_buffering": True,
+        "xla_gpu_all_gather_combine_threshold_bytes": 512 << 20,
+        "xla_gpu_reduce_scatter_combine_threshold_bytes": 64 << 20,  # Of the result.
+        "xla_gpu_all_reduce_combine_threshold_bytes": 64 << 20,
+        "xla_gpu_enable_all_gather_combine_by_dim": False,
+        "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
+        # The scheduler plans for 80% of the card, less 5%. XLA has 90%.
+        "xla_gpu_memory_limit_slop_factor": 110,
+        # XLA overrates what loops hold, and would recompute to save memory. `model.remat` decides that.
+        "xla_disable_hlo_passes": "rematerialization",
         # cuBLAS has the fastest large matmuls, and needs no tuning at start-up.
         "xla_gpu_enable_triton_gemm": False,
     }

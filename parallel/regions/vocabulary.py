@@ -7,29 +7,48 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from treadle.parallel.mesh import divisors
-from treadle.parallel.sharding import region, spec, ways
+from treadle.parallel.sharding import STORAGE, place, region, spec, ways
 
 CHUNK_LOGITS = 2**28  # The most logits that a device holds at once: 1 GiB of them in fp32.
 
 
-def lookup(table_VxD: jax.Array, tokens_BxT: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
-    """The tokens' rows of the table, [batch, position, width]."""
+def lookup(
+    table_VxD: jax.Array, tokens_BxT: jax.Array, dtype: jax.typing.DTypeLike, stored: bool = False
+) -> jax.Array:
+    """The tokens' rows of the table, [batch, position, width].
+
+    A `stored` table's columns are still split. Each device then looks its columns up for all the devices that
+    share the table, and an all-to-all puts the rows together.
+    """
+    columns = place(("vocab", "embed"), table_VxD.shape, STORAGE)[1] if stored else ()
     table_VxD = _pad(table_VxD)
+    split_by = {
+        axis: at for at, axes in enumerate(place(("scored", "length"), tokens_BxT.shape)) for axis in axes
+    }
     given = spec(("scored", "length"), tokens_BxT.shape)
     scatter = tokens_BxT.shape[1] % ways(["context", "tensor"]) == 0
     found = spec(("scored", "sequence" if scatter else "length"), tokens_BxT.shape)
 
     def local(table: jax.Array, tokens: jax.Array) -> jax.Array:
         table = table.astype(jnp.float32)  # A frequent token's gradient is a long sum, too long for bf16.
-        if ways(["tensor"]) == 1:
-            return table[tokens].astype(dtype)
+        for axis in columns:
+            if axis in split_by:
+                tokens = jax.lax.all_gather(tokens, axis, axis=split_by[axis], tiled=True)
         rows = tokens - _first_id(table)
         x = jnp.where(((rows >= 0) & (rows < len(table)))[..., None], table[rows], 0).astype(dtype)
+        for axis in reversed(columns):
+            if axis in split_by:
+                x = jax.lax.all_to_all(x, axis, split_by[axis], 2, tiled=True)
+            else:
+                x = jax.lax.all_gather(x, axis, axis=2, tiled=True)
+        if ways(["tensor"]) == 1:
+            return x
         if scatter:
             return jax.lax.psum_scatter(x, "tensor", scatter_dimension=1, tiled=True)
         return jax.lax.psum(x, "tensor")
 
-    return region(local, (spec(("vocab", None), table_VxD.shape), given), found)(table_VxD, tokens_BxT)
+    table = PartitionSpec(spec(("vocab", None), table_VxD.shape)[0], columns or None)
+    return region(local, (table, given), found)(table_VxD, tokens_BxT)
 
 
 def score(

@@ -23,6 +23,7 @@ class Compute:
     reduce_dtype: Any = jnp.float32
     kernel: Kernel = xla_attention
     pipeline_microbatches: int = 1
+    reduce_early: bool = False  # Each gradient crosses `data` as soon as it is known.
 
 
 @jax.tree_util.register_dataclass

@@ -87,7 +87,7 @@ def matmul(x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
 def project(x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
     """Logits in fp32, from a matmul in `x`'s precision."""
     if x_NxD.dtype == jnp.float32:
-        return jnp.einsum("nd,vd->nv", x_NxD, table_VxD)
+        return jnp.einsum("...d,vd->...v", x_NxD, table_VxD)
     return _mixed(x_NxD, table_VxD.T, False, jnp.float32)
 
 

@@ -35,11 +35,13 @@ def axes_of(variable: nnx.Variable) -> Axes:
 
 
 def for_compute(variable: nnx.Variable, compute: Compute) -> nnx.Variable:
-    """A matrix, gathered from storage in the compute precision. Small weights stay as they are, in fp32."""
+    """A matrix, gathered from storage in the compute precision. Others stay as they are, in fp32."""
     value = variable.get_value()
     axes = axes_of(variable)[-value.ndim :]
-    if isinstance(variable, nnx.Param) and is_matrix(axes):
-        return variable.replace(gather(value, axes, compute.dtype, compute.reduce_dtype))
+    if isinstance(variable, nnx.Param) and is_matrix(axes) and not variable.get_metadata().get("stays"):
+        return variable.replace(
+            gather(value, axes, compute.dtype, compute.reduce_dtype, compute.reduce_early)
+        )
     return variable
 
 

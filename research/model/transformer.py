@@ -42,6 +42,8 @@ class Transformer(nnx.Module):
         embed, positions, layers, head = (nnx.Rngs(rngs.params()) for _ in range(4))
         std = config.init_std or (config.width**-0.5 if config.tie_embeddings else 1.0)
         self.embed = normal(embed, shape, std, axes)
+        # A batch needs few of the table's rows, so unless it is the output layer too, it is never gathered.
+        self.embed.set_metadata("stays", not config.tie_embeddings)
         rows = config.learned_positions
         self.positions = normal(positions, (rows, config.width), std, (None, "embed")) if rows else None
         build = Block if config.block is None else config.block.build
@@ -50,7 +52,7 @@ class Transformer(nnx.Module):
         self.head = None if config.tie_embeddings else normal(head, shape, config.init_std or 0, axes)
 
     def __call__(self, tokens_BxT: jax.Array, context: Context) -> Readout:
-        x_BxTxD = lookup(self.embed[...], tokens_BxT, context.compute.dtype)
+        x_BxTxD = lookup(self.embed[...], tokens_BxT, context.compute.dtype, stored=self.head is not None)
         if self.positions is not None:
             x_BxTxD += lookup(self.positions[...], context.positions, context.compute.dtype)
         x_BxTxD = run_stack(self.layers, x_BxTxD, context, remat=self.config.remat, scan=self.config.scan)

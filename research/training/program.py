@@ -58,9 +58,9 @@ class Program:
         dtype = DTYPES[config.precision]
         reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
         self.fused = _use_fused(config, self.platform)
-        compute = Compute(
-            dtype, reduce_dtype, fused_kernel if self.fused else xla_attention, self.microbatches
-        )
+        kernel = fused_kernel if self.fused else xla_attention
+        one_pass = self.microbatches == config.mesh.stage == 1 and not config.mesh.shard_optimizer
+        compute = Compute(dtype, reduce_dtype, kernel, self.microbatches, reduce_early=one_pass)
         self.network = Network(config.model, self.mesh, compute)
         if config.mesh.stage > 1 and not any("layers" in each.axes for each in self.network.weights.values()):
             raise InputError("mesh.stage needs Treadle's stack of layers. Use model.block, or mesh.stage=1.")

@@ -8,8 +8,7 @@ from treadle.errors import Diverged, InputError, Preempted, TreadleError
 if TYPE_CHECKING:
     from treadle.experiments.ablation.comparison import compare as compare
     from treadle.experiments.ablation.trials import sweep as sweep
-    from treadle.experiments.ablation.variants import LogUniform as LogUniform
-    from treadle.experiments.ablation.variants import Uniform as Uniform
+    from treadle.experiments.plan.planner import plan as plan
     from treadle.experiments.recipes import recipe as recipe
     from treadle.parallel.cluster.start import simulate_devices as simulate_devices
     from treadle.parallel.sharding import constrain as constrain
@@ -31,15 +30,14 @@ _HOMES = {
     "Config": "research.config",
     "LanguageModel": "research.pretrained.language_model",
     "Linear": "research.model.layers",
-    "LogUniform": "experiments.ablation.variants",
     "Metrics": "research.loop.metrics",
     "ModelConfig": "research.model.config",
     "Trainer": "research.loop.trainer",
-    "Uniform": "experiments.ablation.variants",
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "join_engines": "research.notebook.engines",
     "load": "research.pretrained.loading",
+    "plan": "experiments.plan.planner",
     "recipe": "experiments.recipes",
     "simulate_devices": "parallel.cluster.start",
     "sweep": "experiments.ablation.trials",

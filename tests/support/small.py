@@ -45,7 +45,7 @@ def train(program, masked=False):
     for index in range(program.config.steps):
         rows_on_mesh = jax.device_put(batch(program.config, index, masked), program.batch_sharding)
         state, metrics = program.step(state, rows_on_mesh, index)
-        rows.append(jax.device_get(metrics))
+        rows.append({name: value.item() for name, value in metrics.items()})
         if index == 0:
             moments = jax.tree.map(np.array, state["optimizer"])
     return weights, moments, rows

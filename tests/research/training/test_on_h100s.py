@@ -1,6 +1,7 @@
 """The trainer's step, compiled by the real GPU compiler for H100s that are not here."""
 
 import functools
+import math
 import re
 import sys
 
@@ -11,6 +12,7 @@ import treadle
 from treadle.experiments.plan.stand_in import stand_in_attention
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.devices import cluster_devices
+from treadle.parallel.compiled.hlo import Module
 from treadle.research.training.program import Program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
@@ -49,6 +51,7 @@ def test_llama_gathers_and_scatters_inside_a_node_and_all_reduces_across_nodes()
     assert large == {
         ("all-gather", "nvlink", "bf16"),
         ("reduce-scatter", "nvlink", "bf16"),
+        ("all-to-all", "nvlink", "bf16"),  # Rows of the embedding table.
         ("all-reduce", "network", "bf16"),
     }
 
@@ -76,14 +79,18 @@ def test_bytes_across_nodes_do_not_grow_with_microbatches():
     plans = [compiled("llama3-8b", 2, f"batch_size={rows}") for rows in (16, 128)]
     assert [program.microbatches for program, _, _ in plans] == [1, 8]
     one, eight = (sum(each.network_bytes for each in report.collectives) for _, report, _ in plans)
-    assert 0 < eight <= one
+    assert one > 0 and eight == pytest.approx(one, abs=64)  # The loss and its count are a few bytes.
 
 
 @pytest.mark.slow
 def test_the_reductions_precision_is_a_setting_and_weights_travel_in_bf16_regardless():
     _, report, _ = compiled("llama3-8b", 2, "batch_size=16 reduce_precision=fp32")
     large = {(each.op, each.dtype) for each in report.collectives if each.bytes > 1e7}
-    assert large == {("all-gather", "bf16"), ("reduce-scatter", "f32"), ("all-reduce", "f32")}
+    assert large - {("all-to-all", "bf16")} == {
+        ("all-gather", "bf16"),
+        ("reduce-scatter", "f32"),
+        ("all-reduce", "f32"),
+    }
 
 
 @pytest.mark.slow
@@ -91,7 +98,8 @@ def test_llama_fits_one_node_and_recomputes_under_a_tenth():
     program, report, text = compiled("llama3-8b", 1, "batch_size=128")
     assert report.peak_bytes < CARD
     assert 1 <= work(program, report) < 1.1
-    assert len(re.findall(r'custom_call_target="\w*attention_forward', text)) == 1
+    forward = Module(text).walk(lambda instruction: instruction.target.endswith("attention_forward"))
+    assert sum(site.runs for site in forward) == LAYERS * program.microbatches
     assert f"{LENGTH},{VOCABULARY}]" not in text
 
 
@@ -146,13 +154,15 @@ def test_muons_iteration_is_shared_among_the_devices():
         ("llama3-8b", "mesh.fsdp=2 mesh.context=2 mesh.tensor=2 mesh.shard_optimizer=true data.pack=true"),
         ("llama3-8b", "mesh.stage=2 mesh.fsdp=2 mesh.tensor=2 optim.name=muon"),
         ("mixtral-8x7b", "mesh.fsdp=1 mesh.expert=2 mesh.context=2 mesh.tensor=2"),
-        ("gpt2-124m", "mesh.fsdp=2 mesh.tensor=4 model.dropout=0.1"),
+        ("gpt2-124m", "mesh.fsdp=2 mesh.tensor=4"),
     ],
 )
-def test_mixed_layouts_compile_without_gathering_the_batch(recipe, changes):
-    _, report, _ = compiled(recipe, 2, f"batch_size=16 model.layers=4 {changes}")
-    crossing = [each for each in report.collectives if "data" in each.axes]
-    assert crossing and all(each.count == 1 for each in crossing)
+def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, changes):
+    smaller = "batch_size=16 microbatches=2 model.layers=4 model.scan=true"
+    program, report, _ = compiled(recipe, 2, f"{smaller} {changes}")
+    held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in program.network.weights.values())
+    crossing = sum(each.bytes * each.count for each in report.collectives if "data" in each.axes)
+    assert 2 * held <= crossing < 1.05 * (2 + 4) * held  # Gradients in bf16, and perhaps updates in fp32.
 
 
 @pytest.mark.parametrize("changes", [{}, {"mesh.context": 2, "mesh.stage": 2, "data.pack": True}], ids=str)
