@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import re
 import uuid
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -104,6 +105,7 @@ class Profiler(Callback):
 
     def __init__(self, first: int, last: int):
         self._first, self._last, self._tracing = first, last, False
+        self._marker = ExitStack()
 
     def on_start(self, trainer: Trainer) -> None:
         if self._first > trainer.config.steps:
@@ -111,6 +113,7 @@ class Profiler(Callback):
         self.on_step(trainer)
 
     def on_step(self, trainer: Trainer) -> None:
+        self._marker.close()
         wanted = self._first <= trainer.step + 1 <= min(self._last, trainer.config.steps)
         if wanted and not self._tracing:
             jax.block_until_ready(trainer.state)  # Steps that are still queued would show in the trace.
@@ -119,10 +122,13 @@ class Profiler(Callback):
             folder = trainer.path / "profile" / f"rank-{group.rank()}"
             jax.profiler.start_trace(folder, profiler_options=options)
             self._tracing = True
-        elif not wanted:
+        if wanted:
+            self._marker.enter_context(jax.profiler.StepTraceAnnotation("train", step_num=trainer.step + 1))
+        else:
             self.on_end(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
+        self._marker.close()
         if self._tracing:
             self._tracing = False
             try:

@@ -8,10 +8,11 @@ import numpy as np
 
 from treadle.data.corpus import Corpus
 from treadle.errors import InputError
+from treadle.parallel.compiled.collectives import collectives
 from treadle.research.model.context import context_for
 from treadle.research.model.network import Weights
 from treadle.research.notebook.table import Table
-from treadle.research.notebook.views import sharding_table
+from treadle.research.notebook.views import collective_table, sharding_table
 from treadle.research.training.program import Program, State
 from treadle.research.training.step import Batch
 
@@ -33,6 +34,12 @@ class Inspectable:
     def shardings(self) -> Table:
         """Each weight's shape, the mesh axes that split it, and what one device holds."""
         return sharding_table(self.program.network.weights)
+
+    @property
+    def collectives(self) -> Table:
+        """What the devices exchange in a step, read from the compiled code, most traffic first."""
+        code = self.program.compile(self._place(None)).as_text() or ""
+        return collective_table(collectives(code, self.program.mesh))
 
     def batch(self, step: int | None = None) -> dict[str, np.ndarray]:
         """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""

@@ -12,6 +12,7 @@ from treadle.research.sections import flatten
 from treadle.terminal import count
 
 if TYPE_CHECKING:
+    from treadle.parallel.compiled.collectives import Collective
     from treadle.research.config import Config
     from treadle.research.model.network import Weight
 
@@ -51,6 +52,16 @@ def sharding_table(weights: dict[str, Weight]) -> Table:
         held = f"{' × '.join(map(str, shard))}, {count(math.prod(shard) * weight.dtype.itemsize)}B"
         rows.append((name, " × ".join(dimensions), ", ".join(splits) or "replicated", held, _Tiles(weight)))
     return Table(("weight", "shape", "split", "on each device", ""), rows)
+
+
+def collective_table(found: list[Collective]) -> Table:
+    totals: dict[tuple[str, str], tuple[int, float]] = {}
+    for each in found:
+        runs, sent = totals.get(key := (each.op, " × ".join(each.axes)), (0, 0))
+        totals[key] = runs + each.count, sent + each.sent_bytes
+    ordered = sorted(totals.items(), key=lambda item: -item[1][1])
+    rows = [(*key, runs, f"{count(sent)}B") for key, (runs, sent) in ordered]
+    return Table(("collective", "over", "times a step", "sent by each device"), rows)
 
 
 @dataclass
