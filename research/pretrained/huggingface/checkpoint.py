@@ -18,7 +18,7 @@ from treadle.files import read_json
 from treadle.research.config import Config
 from treadle.research.pretrained.huggingface.families import from_settings
 from treadle.research.pretrained.huggingface.tensors import Tensor, tensors_of
-from treadle.research.pretrained.source import STOPS, Source
+from treadle.research.pretrained.source import STOPS, Source, for_inference
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network, Weights
@@ -50,7 +50,7 @@ class Checkpoint(Source):
             raise InputError(f"Cannot load {name}. {error}") from None
         except (TypeError, ValueError, AttributeError) as error:
             raise InputError(f"The config.json of {name} is malformed ({error}). Restore it.") from None
-        self.config = Config(seq_len=min(self.context, EVALUATION_LENGTH), model=model)
+        self.config = for_inference(Config(seq_len=min(self.context, EVALUATION_LENGTH), model=model))
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

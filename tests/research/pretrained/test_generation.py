@@ -11,7 +11,11 @@ import treadle
 from treadle.research.pretrained import generation
 from treadle.research.pretrained.generation import Sampling, choose, first_seen
 
-SETTINGS = {"llama": models.LLAMA, "gpt2": models.GPT2, "mixtral": models.MIXTRAL}
+SETTINGS = {
+    "llama": models.LLAMA,
+    "gpt2": models.GPT2 | {"tie_word_embeddings": False},
+    "mixtral": models.MIXTRAL,
+}
 PROMPTS = ["W", "The weaver", "A prompt that is longer than the 32 positions"]
 
 
@@ -44,7 +48,7 @@ def generated(lm, prompts, count, stops=(256,)):
     ("name", "mesh"),
     [
         ("llama", {}),
-        ("gpt2", {}),
+        ("gpt2", {"model.scan": False}),
         pytest.param("gpt2", {"mesh.stage": 2, "mesh.context": 2}, marks=pytest.mark.slow),
         pytest.param("mixtral", {"mesh.tensor": 2, "mesh.expert": 2}, marks=pytest.mark.slow),
     ],
@@ -54,7 +58,7 @@ def test_the_cache_gives_what_whole_forward_passes_give(name, mesh, folder, monk
     lm, prompts = treadle.load(folder(name)), [*PROMPTS, "Warp and weft"]
     expected = [greedy(lm, prompt, 36) for prompt in prompts]
     assert len({token for row in expected for token in row}) > 8
-    with models.devices(4 if mesh else 1):
+    with models.devices(4 if len(mesh) > 1 else 1):
         assert generated(treadle.load(folder(name), mesh), prompts, 36) == expected
 
 

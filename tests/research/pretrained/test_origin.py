@@ -85,7 +85,7 @@ def test_the_source_gives_the_architecture_the_recipe_the_running_and_the_user_o
     model, source = origin.config.model, tuned.base.config.model
     assert model.rope_scaling.factor == 2 and origin.tokenizer.vocab_size == 257
     assert replace(model, rope_scaling=None) == replace(
-        source, remat="light", init_std=0.02, dropout=0.1, rope_theta=10_000
+        source, remat="light", scan=False, init_std=0.02, dropout=0.1, rope_theta=10_000
     )
 
 
