@@ -19,6 +19,7 @@ from treadle.research.pretrained.huggingface.checkpoint import INDEX, SINGLE
 from treadle.research.pretrained.huggingface.families import Settings
 from treadle.research.pretrained.huggingface.tensors import Tensor
 from treadle.research.pretrained.source import STOPS
+from treadle.terminal import warn
 
 FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
 
@@ -96,6 +97,11 @@ def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> 
     }  # Or transformers assumes its family's.
     if tokenizer:
         tokenizer.save(folder)
+        if settings["model_type"] == "qwen2" and "Qwen2" not in tokenizer.settings["tokenizer_class"]:
+            warn(
+                "For any Qwen2 model, AutoTokenizer in transformers 5 applies Qwen's own rules for text. "
+                "Load this tokenizer with PreTrainedTokenizerFast.from_pretrained."
+            )
         ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
         ends = [tokenizer.eos_id, *tokenizer.settings.get(STOPS, [])]
         generation = ids | {"eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": ends[0]}

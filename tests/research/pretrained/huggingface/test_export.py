@@ -50,3 +50,9 @@ def test_a_failed_export_leaves_nothing(lm, tmp_path, monkeypatch):
     with pytest.raises(treadle.TreadleError, match="No space left"):
         lm.export(tmp_path / "out", dtype="bf16")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_qwen2_whose_tokenizer_transformers_would_overrule_gets_a_warning(tmp_path, capsys):
+    qwen = models.write_model(tmp_path / "qwen", models.LLAMA | {"model_type": "qwen2"})
+    treadle.load(qwen).export(tmp_path / "out")
+    assert "PreTrainedTokenizerFast" in capsys.readouterr().err
