@@ -36,7 +36,8 @@ lint: $(STAMP)-lint
 
 gpu: $(STAMP)-test $(REFERENCE)/.made
 	$(BIN)/pytest -m gpu
-	TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" $(BIN)/treadle bench gpu
+	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" \
+		$(BIN)/treadle bench step
 
 $(STAMP):
 	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Treadle needs Python 3.11 or later: try make PYTHON=python3.12")'

@@ -25,6 +25,20 @@ def tiny() -> Config:
     )
 
 
+def speedrun_cpu() -> Config:
+    """nanoGPT's CPU loss on Tiny Shakespeare, as soon as two cores can reach it."""
+    return tiny().override(
+        {
+            "steps": 170,
+            "seq_len": 64,
+            "model.layers": 2,
+            "optim.lr": 3e-2,
+            "optim.beta1": 0.8,
+            "eval.every": 0,
+        }
+    )
+
+
 def moe_tiny() -> Config:
     """`tiny` as a Mixtral: four experts, of which each token visits two."""
     return tiny().override({"model.qk_norm": False, "model.experts": 4, "model.mlp_width": 176})
@@ -136,7 +150,7 @@ def finetune() -> Config:
 
 RECIPES: dict[str, Callable[[], Config]] = {
     function.__name__.replace("_", "-"): function
-    for function in (tiny, moe_tiny, finetune, gpt2_124m, llama3_8b, llama3_70b, mixtral_8x7b)
+    for function in (tiny, speedrun_cpu, moe_tiny, finetune, gpt2_124m, llama3_8b, llama3_70b, mixtral_8x7b)
 }
 
 

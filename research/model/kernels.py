@@ -110,14 +110,16 @@ _mixed.defvjp(lambda x, weight, *rest: (_mixed(x, weight, *rest), (x, weight)), 
 
 def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any, fp8: Any) -> jax.Array:
     """An einsum with a result of type `dtype`. Given an `fp8` type, `a` is cast to it and `b` to e4m3."""
-    if fp8 is None:
-        return jnp.einsum(formula, a, b, preferred_element_type=dtype)
-    (a, a_scale), (b, b_scale) = _quantize(a, fp8), _quantize(b, jnp.float8_e4m3fn)
-    return (jnp.einsum(formula, a, b, preferred_element_type=jnp.float32) * (a_scale * b_scale)).astype(dtype)
+    if fp8 is not None:
+        a, b = _rounded(a, fp8), _rounded(b, jnp.float8_e4m3fn)
+    return jnp.einsum(formula, a, b, preferred_element_type=dtype)
 
 
-def _quantize(x: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """The scale is a power of two, so that splitting the batch another way barely changes the rounding."""
+def _rounded(x: jax.Array, fp8: Any) -> jax.Array:
+    """`x`, scaled into fp8 and back. XLA turns a matmul of two such values into one fp8 call.
+
+    The scale is a power of two, so that splitting the batch another way barely changes the rounding.
+    """
     largest = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-20)
-    scale = jnp.ldexp(1.0, jnp.frexp(largest / float(jnp.finfo(dtype).max))[1])
-    return (x / scale).astype(dtype), scale
+    scale = jnp.ldexp(1.0, jnp.frexp(largest / float(jnp.finfo(fp8).max))[1]).astype(x.dtype)
+    return (x / scale).astype(fp8).astype(x.dtype) * scale

@@ -1,0 +1,151 @@
+"""The real training loop, taking turns with its own bare step and with a PyTorch twin."""
+
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import jax
+
+from treadle.errors import InputError
+from treadle.experiments.benchmarks.reference import twin
+from treadle.experiments.recipes import gpt2_124m, llama3_8b
+from treadle.parallel.cluster.config import ClusterConfig
+from treadle.parallel.cluster.start import start
+from treadle.parallel.compiled.audit import audit
+from treadle.research.config import Config
+from treadle.research.loop.callback import Callback
+from treadle.research.loop.meter import peak_flops
+from treadle.research.loop.trainer import Trainer
+from treadle.terminal import say
+
+MODES = ("eager", "compiled")
+
+
+def gpt(layers: int, width: int, heads: int, rows: int, length: int, vocab_size: int = 257) -> Config:
+    model = {"layers": layers, "width": width, "heads": heads, "learned_positions": length, "bias": "none"}
+    changes = {"batch_size": rows, "seq_len": length, "model.vocab_size": vocab_size, "model.remat": "none"}
+    return gpt2_124m().override({"model": model} | changes)
+
+
+def shapes(platform: str) -> dict[str, tuple[Config, int]]:
+    """Each shape's config, and the steps in a turn. Smallest first, because peak memory only rises."""
+    if platform == "cpu":
+        return {"4 × 128": (gpt(4, 128, 4, 12, 64), 20), "6 × 384": (gpt(6, 384, 6, 8, 256), 2)}
+    model = {"layers": 16, "width": 2048, "mlp_width": 8192, "tie_embeddings": True}
+    llama = llama3_8b().override({"model": model, "batch_size": 4, "seq_len": 2048, "mesh.fsdp": 1})
+    return {"gpt2-124m": (gpt(12, 768, 12, 32, 1024, 50_257), 20), "Llama 1B": (llama, 10)}
+
+
+class Turns(Callback):
+    """Stops the trainer's clock every `steps` steps, and gives each rival as many."""
+
+    def __init__(self, steps: int, rivals: dict[str, Callable[[int], float]]):
+        self.steps, self.rivals = steps, rivals
+        self.seconds: dict[str, list[float]] = defaultdict(list)
+
+    def on_start(self, trainer: Trainer) -> None:
+        self._began = time.perf_counter()
+
+    def on_step(self, trainer: Trainer) -> None:
+        if trainer.step % self.steps == 0:
+            jax.block_until_ready(trainer.state)
+            self.seconds["treadle"].append(time.perf_counter() - self._began)
+            for name, rival in self.rivals.items():
+                self.seconds[name].append(rival(self.steps))
+                time.sleep(0.05)  # Idle worker threads spin for a moment.
+            self._began = time.perf_counter()
+
+
+def measure(config: Config, steps: int, turns: int) -> dict[str, Any]:
+    """One shape. Each contender's first turn compiles, and is left out of the rates."""
+    quiet = {"data.tokenizer": "byte", "eval.every": 0, "checkpoint.every": 0, "data.holdout": 0}
+    config = config.override(quiet | {"steps": steps * (turns + 1), "cluster.hang_timeout": 3600})
+    model, platform, twin_peak = config.model, jax.default_backend(), 0.0
+    with ExitStack() as stack:
+        trainer = stack.enter_context(Trainer(config, stack.enter_context(tempfile.TemporaryDirectory())))
+        program = trainer.program
+        batch = jax.device_put(trainer.corpus.train.host_batch(0), program.batch_sharding)
+        began = time.perf_counter()
+        compiled = program.compile(batch)
+        compile_seconds = time.perf_counter() - began
+
+        def bare(steps: int) -> float:
+            began = time.perf_counter()
+            for _ in range(steps):
+                trainer.state, _ = program.step(trainer.state, batch, trainer.step)
+            jax.block_until_ready(trainer.state)
+            return time.perf_counter() - began
+
+        def rival(mode: str) -> Callable[[int], float]:
+            def turn(steps: int) -> float:
+                nonlocal twin_peak
+                answer = take(mode, steps)
+                twin_peak = answer["peak_bytes"]
+                return answer["seconds"]
+
+            return turn
+
+        clock = Turns(steps, {"bare": bare})
+        if model.activation == "gelu":  # The twin is a GPT.
+            sizes = {name: getattr(model, name) for name in ("vocab_size", "layers", "width", "heads")}
+            sizes |= {"seq_len": config.seq_len, "batch_size": config.batch_size}
+            take = stack.enter_context(twin(sizes | {"device": "cuda" if platform == "gpu" else "cpu"}))
+            clock.rivals |= {mode: rival(mode) for mode in MODES}
+        trainer.callbacks.append(clock)
+        trainer.train()
+
+    seconds = {name: each[1:] for name, each in clock.seconds.items()}
+    tokens = steps * config.batch_size * config.seq_len
+    rate = tokens / statistics.median(seconds["treadle"])
+
+    def against(name: str) -> list[float]:
+        return sorted(theirs / ours for theirs, ours in zip(seconds[name], seconds["treadle"], strict=True))
+
+    report = {
+        "batch": [config.batch_size, config.seq_len],
+        "tokens_per_second": rate,
+        "overhead": 1 / statistics.median(against("bare")) - 1,
+        "share_of_peak": rate * program.flops_per_token / peak_flops(program),
+        "compile_seconds": compile_seconds,
+        "peak_bytes": _peak_bytes(),
+        "compiled_peak_bytes": audit(compiled, program.mesh).peak_bytes,
+    }
+    if MODES[0] in seconds:
+        mode = min(MODES, key=lambda each: statistics.median(seconds[each]))
+        ratios = against(mode)
+        report |= {
+            "ratio": statistics.median(ratios),
+            "ratio_range": [ratios[0], ratios[-1]],
+            "twin": {
+                "mode": mode,
+                "tokens_per_second": tokens / statistics.median(seconds[mode]),
+                "compile_seconds": clock.seconds["compiled"][0],
+                "peak_bytes": twin_peak,
+            },
+        }
+    return report
+
+
+def bench(turns: int) -> dict[str, Any]:
+    start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
+    if jax.device_count() > 1:
+        raise InputError("This benchmark is for one device. Choose a GPU with CUDA_VISIBLE_DEVICES.")
+    jax.config.update("jax_enable_compilation_cache", False)  # Compile times are cold ones.
+    found = {}
+    for name, (config, steps) in shapes(jax.default_backend()).items():
+        say(f"Timing {name}", "bold")
+        found[name] = measure(config, steps, turns)
+    ratio = min(each["ratio"] for each in found.values() if "ratio" in each)
+    return {"device": jax.devices()[0].device_kind, "ratio": ratio, "shapes": found}
+
+
+def _peak_bytes() -> int:
+    if stats := jax.local_devices()[0].memory_stats():
+        return stats["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,0 +1,120 @@
+"""Each shard_map region against plain NumPy or unsharded JAX."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from treadle.parallel.mesh import MeshConfig, build_mesh
+from treadle.parallel.regions import vocabulary
+from treadle.parallel.regions.attention import attend
+from treadle.parallel.regions.experts import through_experts
+from treadle.parallel.regions.matrices import on_whole_matrices
+from treadle.research.model.kernels import fused, project, xla_attention
+
+
+def on(**sizes):
+    return jax.set_mesh(build_mesh(MeshConfig(**sizes), jax.devices()[: math.prod(sizes.values())]))
+
+
+def noise(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype("f")
+
+
+@pytest.mark.parametrize(
+    ("sizes", "packed", "window"), [({}, False, None), ({}, True, 5), ({"context": 4}, True, 9)]
+)
+def test_attention_is_the_formulas_even_with_more_context_shards_than_heads(sizes, packed, window):
+    q, (k, v) = noise(2, 16, 2, 4), noise(2, 2, 16, 1, 4)
+    segments = np.array([[0] * 7 + [1] * 9, [0] * 2 + [1] * 11 + [2] * 3]) * packed
+    expected = np.zeros_like(q)
+    for row, at, head in np.ndindex(2, 16, 2):
+        seen = [s for s in range(at + 1) if segments[row, s] == segments[row, at] and at - s < (window or 99)]
+        weights = np.exp(k[row, seen, 0] @ q[row, at, head] / 2)
+        expected[row, at, head] = weights / weights.sum() @ v[row, seen, 0]
+    with on(**sizes):
+        found = jax.jit(lambda: attend(q, k, v, segments if packed else None, window, xla_attention))()
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_every_context_shard_attends_to_as_many_pairs():
+    areas = []
+
+    def counting(q, k, v, mask, causal):
+        areas.append(q.shape[1] * k.shape[1])
+        return q
+
+    with on(context=4):
+        jax.eval_shape(lambda x: attend(x, x, x, None, None, counting), noise(1, 32, 1, 4))
+    assert [areas[2 * shard] + areas[2 * shard + 1] for shard in range(4)] == [4 * 4 * 9] * 4
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_fused_wrapper_keeps_values_and_gradients_under_vmap_and_rematerialization(masked):
+    q, k, v = noise(3, 2, 1, 8, 2, 4)
+    mask = (noise(2, 1, 1, 8, 8) > 0) & np.tri(8, dtype=bool) | np.eye(8, dtype=bool) if masked else None
+
+    def gradients(kernel):
+        policy = jax.checkpoint_policies.save_only_these_names("attention")
+        batched = jax.checkpoint(jax.vmap(lambda *arrays: kernel(*arrays, True)), policy=policy)
+        return jax.jit(jax.value_and_grad(lambda qkv: jnp.sin(batched(*qkv, mask)).sum()))((q, k, v))
+
+    found, expected = gradients(fused(xla_attention)), gradients(xla_attention)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "tensor": 4}], ids=str)
+def test_chunks_and_padding_leave_the_loss_and_its_gradients_alone(sizes, monkeypatch):
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 40)
+    table, tokens = noise(37, 8), np.arange(64).reshape(4, 16) * 7 % 37
+
+    def ours(table):
+        picked, log_z = vocabulary.score(vocabulary.lookup(table, tokens, "f"), table, tokens[::-1], project)
+        return (log_z - picked).mean()
+
+    def plain(table):
+        return optax.softmax_cross_entropy_with_integer_labels(table[tokens] @ table.T, tokens[::-1]).mean()
+
+    expected = jax.jit(jax.value_and_grad(plain))(table)
+    with on(**sizes):
+        found = jax.jit(jax.value_and_grad(ours))(table)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), found, expected)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"expert": 2, "fsdp": 2, "tensor": 2}], ids=str)
+@pytest.mark.parametrize("capacity_factor", [None, 1.0])
+def test_experts_get_their_tokens_and_the_latest_are_dropped_when_full(sizes, capacity_factor):
+    x, gates, kernels = noise(4, 8, 3), noise(4, 8, 2), noise(4, 3, 3)
+    choices = np.argsort(noise(4, 8, 4) + np.arange(4), -1)[..., 2:]  # Far from balanced.
+    expected, drops = np.zeros_like(x), np.zeros(choices.shape, bool)
+    for row, at, rank in np.ndindex(choices.shape):
+        expert = choices[row, at, rank]
+        earlier = (choices[row, at - at % 4 : at] == expert).sum()
+        drops[row, at, rank] = capacity_factor is not None and earlier >= 2
+        expected[row, at] += ~drops[row, at, rank] * gates[row, at, rank] * x[row, at] @ kernels[expert]
+
+    def run():
+        experts = lambda sent: jnp.einsum("ebtd,edf->ebtf", sent, kernels)  # noqa: E731
+        return through_experts(experts, x, choices, gates, count=4, group=4, capacity_factor=capacity_factor)
+
+    with on(**sizes):
+        found, dropped = jax.jit(run)()
+    assert drops.any() == bool(capacity_factor)
+    np.testing.assert_array_equal(dropped, drops)
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+
+def test_each_device_gets_its_share_of_whole_matrices():
+    x, shapes = noise(7, 4, 6), []
+
+    def transform(stack):
+        shapes.append(stack.shape)
+        return stack @ stack.mT @ stack
+
+    with on(data=2, fsdp=2, tensor=2):
+        found = jax.jit(lambda x: on_whole_matrices(transform, x, jax.P(None, "fsdp", "tensor")))(x)
+    assert shapes == [(1, 4, 6)]
+    np.testing.assert_allclose(found, x @ x.mT @ x, atol=1e-4)

@@ -1,0 +1,127 @@
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import treadle
+from treadle.research.config import load_config, parse_overrides, stored_form
+from treadle.research.sections import flatten
+from treadle.research.training.layout import resolve
+
+TINY = treadle.recipe("tiny")
+
+
+@dataclass(frozen=True)
+class Lion:
+    lr: float = 1e-4
+    b1: float = 0.9
+
+    def build(self, weights):
+        raise AssertionError("a config is read without building anything")
+
+
+def stored(config, folder, **changes):
+    (folder / "config.json").write_text(json.dumps(stored_form(config, resolve(config, 1, "cpu")) | changes))
+    return folder / "config.json"
+
+
+@pytest.mark.parametrize(
+    ("argument", "value"),
+    [
+        ("optim.lr=3e-3", 0.003),
+        ("optim.lr=1", 1.0),
+        ("steps=1e4", 10_000),
+        ("steps=10_000", 10_000),
+        ("model.scan=True", True),
+        ("model.remat=none", "none"),
+        ("microbatches=None", None),
+        ("precision=auto", "auto"),
+        ("profile=10,12", [10, 12]),
+        ("data.train=2024", "2024"),
+        ("data.train=lr=1,2.txt", "lr=1,2.txt"),
+        ("model.rope_scaling.factor=32", 32),
+        ("data.validation.code=a.txt", "a.txt"),
+    ],
+)
+def test_an_override_is_read_as_its_keys_type(argument, value):
+    config = TINY.override(parse_overrides([argument]))
+    assert flatten(config.to_dict())[argument.split("=")[0]] == value
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optim.lrr": 1}, r"Unknown key optim\.lrr\. Did you mean optim\.lr\?"),
+        ({"lr": 1}, r"Did you mean optim\.lr\?"),
+        ({"modle.layers": 1}, r"Did you mean model\.layers\?"),
+        ({"steps": "many"}, "steps cannot be 'many'.*integer"),
+        ({"steps": 1.5}, "steps cannot be 1.5"),
+        ({"steps": True}, "steps cannot be True"),
+        ({"steps": 0}, "greater than 0"),
+        ({"steps.x": 1}, "steps cannot be"),
+        ({"optim.lr": "nan"}, "optim.lr cannot be 'nan'"),
+        ({"optim.name": "sgd"}, "'adamw' or 'muon'"),
+        ({"optim": "muon"}, r"optim is a section.*optim\.name"),
+        ({"model.heads": 3}, "model.heads=2 or model.heads=4"),
+        ({"model.learned_positions": 8}, "seq_len=64 exceeds"),
+        ({"model.block": "mine"}, "model.block must be"),
+        ({"data.train.web.weight": 2}, "data.train.web is incomplete.*path"),
+    ],
+    ids=str,
+)
+def test_a_bad_override_names_its_cause_and_mend(changes, message):
+    with pytest.raises(treadle.InputError, match=message):
+        TINY.override(changes)
+
+
+def test_numpy_numbers_paths_and_dictionaries_are_taken_as_meant():
+    config = TINY.override({"seed": np.int64(3), "data.train": Path("none"), "model": {"layers": 2}})
+    assert (config.seed, config.data.train, config.model.layers) == (3, "none", 2)
+    assert config.model.qk_norm == TINY.model.qk_norm
+
+
+@given(st.sampled_from(sorted(flatten(TINY.to_dict()))), st.text(max_size=8) | st.floats().map(repr))
+def test_any_text_for_any_key_is_refused_in_words_or_survives_storage(tmp_path_factory, key, text):
+    try:
+        config = TINY.override({"precision": "fp32", key: text})
+        path = stored(config, tmp_path_factory.mktemp("run"))
+    except treadle.InputError as error:
+        assert key.rpartition(".")[2] in str(error)
+    else:
+        assert load_config(path) == config
+
+
+def test_a_stored_config_holds_what_was_derived_and_reopens_it_for_other_hardware(tmp_path):
+    config = TINY.override(
+        {"data.train": {"web": {"path": "w", "weight": {0: 1, 50: 2}}}, "optim": Lion(b1=0.8)}
+    )
+    path = stored(config, tmp_path)
+    assert json.loads(path.read_text())["mesh"]["data"] == 1
+    assert treadle.recipe(path) == config.override({"precision": "fp32"})
+
+
+def test_a_newer_format_is_refused_by_name(tmp_path):
+    with pytest.raises(treadle.InputError, match=r"format 2.*Upgrade"):
+        load_config(stored(TINY, tmp_path, format=2))
+
+
+@pytest.mark.parametrize("name", ["this:Model", "subprocess:Popen"])
+def test_opening_a_run_imports_nothing_and_builds_only_configs(tmp_path, name):
+    with pytest.raises(treadle.InputError, match="--code"):
+        load_config(stored(TINY, tmp_path, model={"type": name}))
+    assert "this" not in sys.modules
+
+
+@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "stepz=3"], 2)], ids=str)
+def test_help_and_config_errors_import_nothing_heavy(arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "treadle", *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status and "typer" in imported
+    assert not imported & {"jax", "flax", "orbax", "matplotlib", "pyarrow", "scipy", "nvidia.dali"}
