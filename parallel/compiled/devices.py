@@ -62,6 +62,7 @@ def _target(cluster: Cluster) -> str:
     return f"""
         platform_name: "CUDA"
         device_description_str: "NVIDIA {cluster.gpu.upper()}"
+        runtime_version {{ major: 12 minor: 9 }}  # CUDA's. XLA uses fp8 kernels only where it knows one.
         gpu_device_info {{
             cuda_compute_capability {{ major: {chip.compute_capability} }}
             core_count: {chip.multiprocessors}
