@@ -48,9 +48,8 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
         if (entry := _entry_type(kind)) is not Any:
             value = {name: from_tree(entry, item, f"{key}.{name}") for name, item in value.items()}
     elif dataclasses.is_dataclass(kind):
-        raise InputError(
-            f"{key} is a section. Set one of its keys, such as {key}.{next(iter(field_types(kind)))}."
-        )
+        first = dataclasses.fields(kind)[0].name
+        raise InputError(f"{key} is a section. Set one of its keys, such as {key}.{first}.")
     reason = "not true or false"
     for reading in _readings(value):
         if isinstance(reading, bool) and not {bool, Any} & {*_members(kind)}:

@@ -100,7 +100,7 @@ class Stream:
         numbers = np.empty(part.length, part.dtype)
         file, rest = _open(part.path, self._serial), numbers.view(np.uint8)
         while len(rest):
-            done = os.preadv(file.descriptor, [rest], part.offset + numbers.nbytes - len(rest))
+            done = os.preadv(file.descriptor, [rest.data], part.offset + numbers.nbytes - len(rest))
             if not done:
                 raise InputError(f"{part.path} has become shorter since it was opened. Restore the file.")
             rest = rest[done:]

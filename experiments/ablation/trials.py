@@ -59,7 +59,7 @@ def sweep(
         group.once(lambda: folder.register(configs, facts, seeds))
         if retry:
             group.once(folder.forget_failures)
-        places = group.once(lambda: [[each.variant, each.seed, str(each.path)] for each in folder.trials()])
+        places = group.once(lambda: [(each.variant, each.seed, str(each.path)) for each in folder.trials()])
         paths = {(name, seed): Path(path) for name, seed, path in places}
         trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
         order = group.once(lambda: _missing(trials))

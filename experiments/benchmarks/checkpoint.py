@@ -45,7 +45,7 @@ def bench(gigabytes: float, folder: Path, turns: int = 5) -> dict[str, Any]:
 
         times = []
         for turn in range(turns + 1):
-            actions = [
+            actions: list[Callable[[], Any]] = [
                 lambda: None,
                 lambda: jax.tree.map(np.array, state),
                 functools.partial(save, 2 * turn, block=True),
@@ -54,9 +54,8 @@ def bench(gigabytes: float, folder: Path, turns: int = 5) -> dict[str, Any]:
             times.append([step_after(action) for action in actions])
             checkpoints.wait()
         checkpoints.close()
-    step, *others = map(
-        statistics.median, zip(*times[1:], strict=True)
-    )  # The first turn compiles and imports.
+    # The first turn compiles and imports.
+    step, *others = map(statistics.median, zip(*times[1:], strict=True))
     copy, blocking, stall = (seconds - step for seconds in others)
     return {
         "bytes": _ARRAYS * shape[0] * 4096,

@@ -115,8 +115,8 @@ def _traffic(plan: "Plan") -> Section:
     small = 0.002 * sum(each.sent_bytes for each in found)
     groups: dict[tuple[Any, ...], list[Any]] = {}
     for each in found:
-        size = each.bytes if each.sent_bytes > small else None
-        groups.setdefault((each.op, each.axes, each.link, each.overlapped, size), []).append(each)
+        apart = each.bytes if each.sent_bytes > small else None
+        groups.setdefault((each.op, each.axes, each.link, each.overlapped, apart), []).append(each)
     rows = [["kind", "axes", "size", "runs", "sent", "link", "overlaps"]]
     for (op, axes, link, overlapped, _), alike in groups.items():
         sizes = {each.bytes for each in alike}

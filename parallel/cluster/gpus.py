@@ -48,9 +48,8 @@ def idle_in_slurm_job(hosts: int, visible: int, env: Mapping[str, str] = os.envi
     """What to say if the Slurm job holds more than the `hosts` and `visible` GPUs that its ranks can see."""
 
     def count(name: str) -> int:
-        return (
-            int(match[1]) if (match := re.search(r"(?:^|:)(\d+)$", env.get(name, ""))) else 0
-        )  # 8, or h100:8
+        # 8, or h100:8
+        return int(match[1]) if (match := re.search(r"(?:^|:)(\d+)$", env.get(name, ""))) else 0
 
     nodes = count("SLURM_JOB_NUM_NODES")
     held = count("SLURM_GPUS") or hosts * (count("SLURM_GPUS_PER_NODE") or count("SLURM_GPUS_ON_NODE"))

@@ -119,7 +119,8 @@ def _described(path: Path, fields: dict[str, Any]) -> Cluster:
     base = _BY_GPU[gpu]
     if "peak_tflops" in fields:
         fields.setdefault("matmul_tflops", fields["peak_tflops"] * base.matmul_tflops / base.peak_tflops)
-    cluster = dataclasses.replace(base, **{"name": path.stem} | fields)
+    fields.setdefault("name", path.stem)
+    cluster = dataclasses.replace(base, **fields)
     if cluster.matmul_tflops > cluster.peak_tflops:
         raise InputError(f"In {path}, matmul_tflops is above peak_tflops. Lower it, or raise peak_tflops.")
     return cluster

@@ -29,7 +29,8 @@ def device_groups(instruction: Instruction, devices: int) -> np.ndarray:
 
 def _parse(text: str, devices: int) -> np.ndarray:
     if match := _LISTED.match(text):  # {{0,1},{2,3}}, or {} for all devices.
-        return np.array([numbers(group) for group in re.findall(r"\{[^}]*\}", match[1])] or [range(devices)])
+        listed = [numbers(group) for group in re.findall(r"\{[^}]*\}", match[1])]
+        return np.array(listed) if listed else np.arange(devices)[None]
     if match := _IOTA.match(text):  # [2,2]<=[2,2]T(1,0)
         return _iota(match[2], match[3]).reshape(numbers(match[1]))
     if match := _MESH.match(text):  # mesh['a'=2,'b'=4], device_ids=(...) {'b':(1)2}

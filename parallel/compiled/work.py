@@ -1,7 +1,7 @@
 """The arithmetic in a compiled step, for one device, with loop trips counted."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from dataclasses import dataclass
 
 from treadle.parallel.compiled.hlo import Module, Site, numbers
@@ -21,7 +21,7 @@ class Work:
 
 
 def work(module: Module) -> Work:
-    flops: dict[str, float] = Counter()
+    flops: dict[str, float] = defaultdict(float)
     results = matmuls = attention = 0.0
     for site in module.walk(lambda instruction: instruction.is_matmul or instruction.is_attention):
         runs = site.runs / site.alternatives

@@ -54,7 +54,7 @@ def bench(
         timings += [time_collective(op, mesh, axis, size, hosts, repeats) for op in OPS for size in sizes]
     pairs = time_pairs(mesh, hosts, min(largest, 1 << 28), repeats)
     slow_nodes, slow_links = find_slow(pairs, _SLOW_SHARE.get(platform, 0.7))
-    report = {
+    report: dict[str, Any] = {
         "format": 1,
         "devices": f"{len(devices)} x {devices[0].device_kind}",
         "nodes": len(devices) // width,

@@ -137,11 +137,11 @@ def _expected(op: str, position: int, group: list[int], length: int) -> np.ndarr
 
 def _prepare(function: Callable[[jax.Array], jax.Array], mesh: Mesh, length: int) -> tuple[Any, jax.Array]:
     spec = PartitionSpec(mesh.axis_names)
-    x = jax.make_array_from_callback(
-        (mesh.size * length,),
-        NamedSharding(mesh, spec),
-        lambda at: _values((at[0].start or 0) // length, length),
-    )
+
+    def shard(at: Any) -> np.ndarray:
+        return _values((at[0].start or 0) // length, length)
+
+    x = jax.make_array_from_callback((mesh.size * length,), NamedSharding(mesh, spec), shard)
     mapped = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
     return jax.jit(mapped).lower(x).compile(), x
 

@@ -25,10 +25,13 @@ if TYPE_CHECKING:
 
 def standard_callbacks(config: Config) -> list[Callback]:
     """They go after the user's own, so that they see the numbers which those add to a row."""
-    callbacks = [LivePlot() if in_notebook() and not report.TRIAL.get() else None, report.Progress()]
-    callbacks.append(WeightsAndBiases(config.wandb) if config.wandb else None)
-    callbacks.append(Profiler(*config.profile) if config.profile else None)
-    return list(filter(None, callbacks))
+    callbacks = (
+        LivePlot() if in_notebook() and not report.TRIAL.get() else None,
+        report.Progress(),
+        WeightsAndBiases(config.wandb) if config.wandb else None,
+        Profiler(*config.profile) if config.profile else None,
+    )
+    return [each for each in callbacks if each]
 
 
 class LivePlot(Callback):

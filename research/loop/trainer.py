@@ -33,6 +33,10 @@ class Trainer(Inspectable):
     several ranks, every rank makes the same calls.
     """
 
+    _resources: ExitStack | None
+    _has_evaluated: bool
+    _torn: bool
+
     def __init__(
         self,
         config: Config,
@@ -82,7 +86,7 @@ class Trainer(Inspectable):
 
     def evaluate(self, batches: int | None = None) -> dict[str, float]:
         """Loss and bits per byte on each validation set: all of it, or its first `batches`."""
-        row = {}
+        row: dict[str, float] = {}
         for name, data in self.corpus.validation.items():
             arguments = (self.program, self.state["weights"], data, self.tokenizer)
             if not self._has_evaluated:
@@ -121,7 +125,7 @@ class Trainer(Inspectable):
             seconds = [value for step, value in self.metrics["seconds"].items() if step <= self.step]
             self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat)
             self._first_step, self._has_evaluated, self._torn = self.step + 1, False, False
-            self._resources: ExitStack | None = resources.pop_all()
+            self._resources = resources.pop_all()
 
     def _loop(self, feed: Iterator[Batch], end: int, stop: StopRequest) -> None:
         meter, batch = self._meter, next(feed)

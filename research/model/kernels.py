@@ -1,5 +1,6 @@
 """The arithmetic that differs by hardware: attention kernels, and matmuls in mixed precision or fp8."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ def xla_attention(
     return jnp.einsum("bghts,bsgk->btghk", weights, v).reshape(batch, length, heads, size)
 
 
-def fused(kernel: Kernel) -> Kernel:
+def fused(kernel: Callable[..., jax.Array]) -> Kernel:
     """Wraps a fused kernel so that rematerialization can keep its results, and vmap never reaches it.
 
     cuDNN's own vmap rule fails on a mask that the heads share. The step's vmaps run over mesh axes, so each
@@ -42,7 +43,7 @@ def fused(kernel: Kernel) -> Kernel:
 
     @partial(jax.custom_vjp, nondiff_argnums=(0,))
     def attention(causal: bool, *arrays: Any) -> jax.Array:
-        return sequential_vmap(lambda *each: kernel(*each, causal))(*arrays)  # type: ignore[call-arg]
+        return sequential_vmap(lambda *each: kernel(*each, causal))(*arrays)
 
     def forward(causal: bool, *arrays: Any) -> tuple[jax.Array, Any]:
         def run(*arrays: Any) -> list[jax.Array]:

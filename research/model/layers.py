@@ -40,7 +40,8 @@ class Linear(nnx.Module):
         fp8: bool = False,
         experts: int = 0,
     ):
-        count, self.leading = ((experts,), ("experts",)) if experts else ((), ())
+        count = (experts,) if experts else ()
+        self.leading = ("experts",) * len(count)
         self.axes, self.fp8 = axes, fp8
         std = inputs**-0.5 if std is None else std
         self.kernel = normal(rngs, (*count, inputs, outputs), std, (*self.leading, *axes))

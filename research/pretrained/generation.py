@@ -102,7 +102,8 @@ class Generator:
         longest = min(max(map(len, rows)) + max_tokens, self._context)
         chunk = min(bucket(min(max(map(len, rows)), longest)), CHUNK)
         slots = round_up(longest + chunk, min(bucket(longest), CHUNK))
-        cache, starts, filled = None, None, 0
+        cache, filled = None, 0
+        starts: list[int] = []
         for step in range(max_tokens):
             before, starts = starts, [first_seen(len(row), self._context) for row in rows]
             seen = [row[starts[index] :] if index in live else [0] for index, row in enumerate(rows)]

@@ -57,9 +57,8 @@ def inherit(config: Config, begun: Path | None = None) -> Origin:
     tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
     if tokenizer is None:
         raise source.no_tokenizer()
-    tokenizer.settings["model_max_length"] = (
-        source.context
-    )  # It is saved with the run, for `load` and export.
+    # It is saved with the run, for `load` and export.
+    tokenizer.settings["model_max_length"] = source.context
     data = config.data if named else replace(config.data, tokenizer=config.init_from)
     return Origin(replace(config, model=model, data=data), tokenizer, source)
 

@@ -212,7 +212,7 @@ def read_weights(
 
 def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -> tuple[int, dict[int, str]]:
     """The newest of `steps` that passes its checksums, and what is wrong with each newer one."""
-    damaged = {}
+    damaged: dict[int, str] = {}
     for step in reversed(steps):
         if not (reason := checksums.damage(folder / str(step), prefix, together=together)):
             return step, damaged
@@ -272,7 +272,6 @@ def _orbax(kind: type, path: Path, items: Iterable[str], together: bool) -> Any:
     composite = ocp.CompositeCheckpointHandler(
         handler_registry=registry, composite_options=ocp.CompositeOptions(multiprocessing_options=options)
     )
-    patience = (
-        {"timeout_secs": 24 * 3600} if kind is ocp.AsyncCheckpointer else {}
-    )  # The watchdog keeps time.
+    # The watchdog keeps time.
+    patience = {"timeout_secs": 24 * 3600} if kind is ocp.AsyncCheckpointer else {}
     return kind(composite, multiprocessing_options=options, **patience)

@@ -84,9 +84,8 @@ class RunFolder:
 
         self.attempt = self.path / "attempts" / group.once(write)
         with writing(self.path):
-            self.attempt.mkdir(
-                parents=True, exist_ok=True
-            )  # Also refreshes what NFS remembers of the folder.
+            # Also refreshes what NFS remembers of the folder.
+            self.attempt.mkdir(parents=True, exist_ok=True)
             self._log.write_to(self.attempt / f"rank-{group.rank()}.log")
         return self.attempt
 

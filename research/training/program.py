@@ -244,7 +244,7 @@ class Program:
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         source = hashlib.sha256(lowered.as_text().encode()).digest()
         key = (source, lowered.in_tree, lowered.out_tree, self.mesh, self.config.deterministic)
-        _executables[key] = _executables.pop(key, None) or lowered.compile(self.options)
+        _executables[key] = _executables.pop(key) if key in _executables else lowered.compile(self.options)
         if len(_executables) > 12:
             del _executables[next(iter(_executables))]
         return _executables[key]

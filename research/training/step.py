@@ -42,6 +42,7 @@ def gradients(
         context = replace(context, keys=keys, penalty=jnp.zeros_like(part["weights"]))
         prediction = Prediction(network(weights | varying, part["inputs"], context), part["targets"])
         share = part["weights"] / count
+        assert context.penalty is not None
         return ((loss(prediction) + context.penalty) * share).sum(), (prediction.cross_entropy * share).sum()
 
     def microbatch(part: Batch) -> tuple[jax.Array, Weights]:

@@ -29,9 +29,8 @@ _SMALL_FILES = [
     *("config.json", "generation_config.json", INDEX),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
 ]
-_BUFFERS = re.compile(
-    r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)"
-)  # Older versions saved these.
+# Older versions saved these.
+_BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 

@@ -85,16 +85,16 @@ def _files(tensors: list[Tensor], itemsize: int) -> dict[str, list[Tensor]]:
 
 def _save(values: dict[str, np.ndarray], path: Path) -> None:
     save_file(values, path, metadata={"format": "pt"})
-    shutil.copymode(
-        path.with_name("config.json"), path
-    )  # safetensors leaves its files private to their owner.
+    # safetensors leaves its files private to their owner.
+    shutil.copymode(path.with_name("config.json"), path)
 
 
 def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> None:
+    # Or transformers assumes its family's.
     ids: dict[str, Any] = {
         "bos_token_id": None,
         "eos_token_id": None,
-    }  # Or transformers assumes its family's.
+    }
     if tokenizer:
         tokenizer.save(folder)
         if settings["model_type"] == "qwen2" and "Qwen2" not in tokenizer.settings["tokenizer_class"]:

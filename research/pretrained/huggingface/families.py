@@ -252,7 +252,7 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
 def _write(kind: str, options: dict[str, Any], context: int) -> Settings:
     """As much of `options` as this family can say, in fields that transformers 4 and 5 both read."""
     family = FAMILIES[kind]
-    settings = {"model_type": kind, "architectures": [family.architecture]}
+    settings: Settings = {"model_type": kind, "architectures": [family.architecture]}
     settings |= {theirs: options[ours] for ours, (theirs, _) in family.fields.items()}
     if kind == "gpt2":
         return settings | {

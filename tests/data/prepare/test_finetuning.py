@@ -65,9 +65,8 @@ def test_the_loss_is_on_each_reply_and_the_end_of_its_turn(tmp_path, chatml, nam
     expected = "\n".join(f"<|im_start|>{role}\n{content.strip()}<|im_end|>" for role, content in TURNS)
     assert dataset.tokenizer.decode(tokens(dataset)) == expected
     assert learned(dataset) == "Yes<|im_end|>No<|im_end|>"
-    assert (
-        np.count_nonzero(tokens(dataset) == dataset.tokenizer.eos_id) == 5
-    )  # Not the one that the user typed.
+    # Not the one that the user typed.
+    assert np.count_nonzero(tokens(dataset) == dataset.tokenizer.eos_id) == 5
 
 
 def test_replies_inside_a_prompt_of_messages_have_no_loss(tmp_path, chatml):

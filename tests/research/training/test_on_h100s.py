@@ -169,9 +169,8 @@ def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, chang
 def test_the_real_cudnn_kernel_is_traced_once_each_way(monkeypatch, changes):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-    monkeypatch.setattr(
-        cudnn, "check_cudnn_version", lambda: 91_300
-    )  # The library itself is not needed to lower.
+    # The library itself is not needed to lower.
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_300)
     config = treadle.recipe("llama3-8b").override({"batch_size": 16, "mesh.fsdp": 2} | changes)
     text = Program(config, cluster_devices("dgx-h100", 2)).lower().as_text()
     assert re.search(r"__cudnn\$fmha\w*Softmax\b", text) and re.search(
