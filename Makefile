@@ -14,6 +14,10 @@ CUDA := $(if $(GPU),cuda12)
 STAMP := $(VENV)/.made-$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')$(CUDA)
 PYTEST := $(BIN)/pytest $(if $(GPU),,-n auto --maxprocesses 4 --dist worksteal)
 
+# pip compiles on one core, packages' own tests included, which is most of an install's time.
+install = $(1)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile $(2) \
+	&& { $(1)/bin/python -m compileall -qq -j0 -x '/tests?/' $(1)/lib || true; }
+
 .PHONY: train install test test-all lint gpu
 
 train: $(STAMP)-core
@@ -52,10 +56,10 @@ comma := ,
 extras = $(subst $() ,$(comma),$(strip $(CUDA) $(extras_$*)))
 
 $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".$(if $(extras),[$(extras)])"
+	$(call install,$(VENV),--constraint constraints.txt --editable ".$(if $(extras),[$(extras)])")
 	@touch $(STAMP)-core $@
 
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
-	$(REFERENCE)/bin/python -m pip install --quiet $$(grep -E '^(torch|transformers)==' constraints.txt)
+	$(call install,$(REFERENCE),$$(grep -E '^(torch|transformers)==' constraints.txt))
 	@touch $@
