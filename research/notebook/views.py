@@ -56,7 +56,7 @@ def sharding_table(weights: dict[str, Weight]) -> Table:
 
 def collective_table(found: list[Collective]) -> Table:
     totals: dict[tuple[str, str], tuple[int, float]] = {}
-    for each in found:
+    for each in (each for each in found if each.axes):  # XLA leaves some in whose groups are one device.
         runs, sent = totals.get(key := (each.op, " × ".join(each.axes)), (0, 0))
         totals[key] = runs + each.count, sent + each.sent_bytes
     ordered = sorted(totals.items(), key=lambda item: -item[1][1])

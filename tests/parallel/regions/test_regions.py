@@ -96,12 +96,12 @@ def test_experts_get_their_tokens_and_the_latest_are_dropped_when_full(sizes, ca
         drops[row, at, rank] = capacity_factor is not None and earlier >= 2
         expected[row, at] += ~drops[row, at, rank] * gates[row, at, rank] * x[row, at] @ kernels[expert]
 
-    def run():
+    def run(*tokens):
         experts = lambda sent: jnp.einsum("ebtd,edf->ebtf", sent, kernels)  # noqa: E731
-        return through_experts(experts, x, choices, gates, count=4, group=4, capacity_factor=capacity_factor)
+        return through_experts(experts, *tokens, count=4, group=4, capacity_factor=capacity_factor)
 
     with on(**sizes):
-        found, dropped = jax.jit(run)()
+        found, dropped = jax.jit(run)(x, choices, gates)
     assert drops.any() == bool(capacity_factor)
     np.testing.assert_array_equal(dropped, drops)
     np.testing.assert_allclose(found, expected, atol=1e-5)
