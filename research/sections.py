@@ -68,6 +68,8 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
         if not isinstance(tree.get(parent), dict):
             tree[parent] = {}
         tree = tree[parent]
+    if name == TYPE and isinstance(tree, _Section):  # Another class has other fields.
+        tree.clear()
     if isinstance(value, Mapping) and isinstance(tree.get(name), _Section):
         for inner, item in value.items():
             assign(tree[name], inner, item)

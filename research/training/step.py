@@ -83,7 +83,7 @@ def update(
     weights, moments = optax.tree.where(finite, (new_weights, new_moments), (weights, moments))
 
     metrics = {"loss": loss, "grad_norm": norm, "update_norm": update_norm, "skipped": ~finite}
-    for name in found.keys() - trained.keys():
+    for name in sorted(found.keys() - trained.keys()):  # Every rank must trace the same program.
         short = name.rpartition(".")[2]
         metrics |= {f"{short}_{how}": getattr(found[name], how)() for how in ("min", "mean", "max")}
     return weights, moments, metrics
