@@ -114,7 +114,8 @@ def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
         wrong = next(iter(flatten({name: tree[name]}, prefix)))
         known = flatten({each: tree.get(each) for each in kinds}, prefix)
         elsewhere = [each for each in known if each.endswith(f".{name}")]
-        raise InputError(f"Unknown key {wrong}. {suggest(wrong, elsewhere or known)}")
+        meant = elsewhere[0] if len(elsewhere) == 1 else wrong
+        raise InputError(f"Unknown key {wrong}. {suggest(meant, elsewhere or known)}")
     values = {name: from_tree(kinds[name], tree[name], prefix + name) for name in kinds if name in tree}
     try:
         section = cls(**values)
