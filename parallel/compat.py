@@ -58,6 +58,14 @@ def bind_cpu_collectives(address: str) -> None:
         xla_bridge.register_backend_factory("cpu", client, priority=0, fail_quietly=False)
 
 
+def forget_source_locations() -> None:
+    """JAX 0.12 tags Gloo's messages with a hash of the program that covers its callers' files and lines.
+
+    Ranks would wait for ever where those differ, as they do between notebook kernels or two installs.
+    """
+    jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
 def pipelining_options() -> dict[str, Any]:
     """XLA options that move a loop's collectives into the next or last trip. JAX 0.12 renamed them."""
     kinds = ("all_gather", "reduce_scatter", "all_reduce")

@@ -71,6 +71,8 @@ def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -
     _take_share(given)
     _check_devices(given)
     _use_compilation_cache()
+    if size() > 1 and jax.default_backend() == "cpu":
+        compat.forget_source_locations()
     _started = True
     if late and not fraction_given and jax.default_backend() == "gpu":
         terminal.warn(

@@ -23,12 +23,13 @@ def test_a_rank_that_is_told_of_no_coordinator_is_refused_rather_than_run_alone(
         join()
 
 
-def test_a_job_reduces_over_loopback_alone_despite_a_proxy():
+def test_a_job_reduces_over_loopback_alone_despite_a_proxy_and_whatever_file_calls_it():
     code = """
         start()
         import jax, psutil
         from jax.experimental import multihost_utils
-        total = multihost_utils.process_allgather(jax.numpy.array(rank + 1)).sum()
+        call = "multihost_utils.process_allgather(jax.numpy.array(rank + 1)).sum()"
+        total = eval(compile(call, f"cell-of-kernel-{rank}.py", "eval"))
         sockets = {c.laddr.ip.removeprefix("::ffff:") for c in psutil.Process().net_connections()}
         print("RESULT", total, sockets, group.once(lambda: rank), flush=True)
     """

@@ -53,6 +53,23 @@ def test_a_run_resumed_twice_and_across_an_epochs_end_equals_the_unbroken_one(te
     assert_same_run(trainer, unbroken)
 
 
+@pytest.mark.slow
+def test_a_checkpoint_resumes_on_any_other_layout(text, tmp_path):
+    model = {"layers": 2, "experts": 4, "scan": True}
+    experiment = config(text, {"model": model, "optim.name": "muon"})
+    meshes = [
+        {"stage": 2, "expert": 2, "tensor": 2},
+        {"data": 2, "fsdp": 2, "context": 2, "shard_optimizer": True},
+    ]
+    for mesh in meshes:
+        with Trainer(experiment.override({"mesh": mesh}), tmp_path / "moved") as trainer:
+            trainer.train(7)
+    for name in ("moved", "whole"):
+        with Trainer(experiment, tmp_path / name) as trainer:
+            trainer.train()
+    np.testing.assert_allclose(losses(tmp_path / "moved"), losses(tmp_path / "whole"), rtol=0, atol=1e-4)
+
+
 def test_dali_gives_the_same_run_as_numpy(text, unbroken, tmp_path):
     pytest.importorskip("nvidia.dali", reason="DALI has no wheel for this system")
     with Trainer(config(text, {"data.feed": "dali"}), tmp_path) as trainer:

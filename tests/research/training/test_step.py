@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import jax
@@ -154,3 +157,14 @@ def test_a_model_whose_state_would_depend_on_the_mesh_is_refused():
 
     with pytest.raises(treadle.InputError, match="mean changes in the forward pass"):
         small.program({"model": WithBatchNorm()})
+
+
+@pytest.mark.slow
+def test_every_process_traces_the_same_step():
+    code = "import small; print(small.program({'model.experts': 4, 'optim.name': 'muon'}).lower().as_text())"
+    where = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    texts = {
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | where | {"PYTHONHASHSEED": n})
+        for n in "012"
+    }
+    assert len(texts) == 1
