@@ -41,7 +41,7 @@ def test_two_workers_run_each_trial_once_as_train_would_and_outlive_a_killed_one
     (tmp_path / "mine.py").write_text(FATAL)
     (tmp_path / "sweep").mkdir()
     common = small_arguments(tmp_path)
-    variants = ["--variant", "slow optim.lr=1e-6", "--variant", "fatal loss.type=mine:Fatal", "--code=mine.py"]
+    variants = ["--variant=slow optim.lr=1e-6", "--variant=fatal loss.type=mine:Fatal", "--code=mine.py"]
     done = cli(
         "sweep", *common, *variants, "--seeds", 2, "--workers", 2, "--out", "sweep", "--json", cwd=tmp_path
     )
