@@ -29,11 +29,13 @@ def speedrun_cpu() -> Config:
     """nanoGPT's CPU loss on Tiny Shakespeare, as soon as two cores can reach it."""
     return tiny().override(
         {
-            "steps": 170,
+            "steps": 150,
             "seq_len": 64,
             "model.layers": 2,
-            "optim.lr": 3e-2,
+            "model.mlp_width": 256,
+            "optim.lr": 4e-2,
             "optim.beta1": 0.8,
+            "schedule.decay": 0.6,
             "eval.every": 0,
         }
     )

@@ -8,8 +8,12 @@ from treadle.parallel.compat import pipelining_options
 def compiler_options(platform: str, deterministic: bool = False) -> dict[str, Any]:
     """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu"."""
     if platform not in ("gpu", "cuda"):
-        # LLVM's higher levels double the time to compile, and give no faster step.
-        return {"xla_backend_optimization_level": 1}
+        return {
+            # LLVM's higher levels double the time to compile, and give no faster step.
+            "xla_backend_optimization_level": 1,
+            # The order that needs the least memory also finds the most in the cache.
+            "xla_cpu_enable_concurrency_optimized_scheduler": False,
+        }
     options: dict[str, Any] = {
         "xla_gpu_enable_latency_hiding_scheduler": True,
         # A loop over layers gathers the next one's weights and reduces the last one's gradients during this

@@ -19,10 +19,46 @@ def xla_attention(
     """Plain attention, which holds every head's scores. A given mask is already causal."""
     (batch, length, heads, size), groups = q.shape, k.shape[2]
     mask = jnp.tri(length, dtype=bool) if mask is None else mask[:, :, None]
-    q = q.reshape(batch, length, groups, heads // groups, size) * size**-0.5
-    scores = jnp.einsum("btghk,bsgk->bghts", q, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(jnp.float32).min)).astype(v.dtype)
-    return jnp.einsum("bghts,bsgk->btghk", weights, v).reshape(batch, length, heads, size)
+    q = (q.reshape(batch, length, groups, heads // groups, size) * size**-0.5).transpose(0, 2, 3, 1, 4)
+    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    if causal and length >= 256:  # The first half of the queries needs only the first half of the keys.
+        half = length // 2
+        early = _attend(q[..., :half, :], k[:, :, :half], v[:, :, :half], mask[..., :half, :half])
+        out = jnp.concatenate([early, _attend(q[..., half:, :], k, v, mask[..., half:, :])], axis=3)
+    else:
+        out = _attend(q, k, v, mask)
+    return out.transpose(0, 3, 1, 2, 4).reshape(batch, length, heads, size)
+
+
+@jax.custom_vjp
+def _attend(q_BxGxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxK: jax.Array, mask: jax.Array) -> jax.Array:
+    """Its gradient is written out, as in flash attention, so that it never transposes or sums scores."""
+    return _attend_forward(q_BxGxHxTxK, k_BxGxSxK, v_BxGxSxK, mask)[0]
+
+
+def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> tuple[jax.Array, Any]:
+    scores = jnp.where(mask, _wide("bghtk,bgsk->bghts", q, k), jnp.finfo(jnp.float32).min)
+    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
+    total, weights = weights.sum(-1, keepdims=True), weights.astype(v.dtype)
+    out = _wide("bghts,bgsk->bghtk", weights, v) / total
+    return out.astype(v.dtype), (q, k, v, weights, total, out)
+
+
+def _attend_backward(saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+    q, k, v, weights, total, out = saved
+    gradient = (gradient / total).astype(v.dtype)
+    mean = (gradient * out).sum(-1, keepdims=True)
+    scores = (weights * (_wide("bghtk,bgsk->bghts", gradient, v) - mean)).astype(q.dtype)
+    return (
+        jnp.einsum("bghts,bgsk->bghtk", scores, k),
+        jnp.einsum("bghtk,bghts->bgks", q, scores).mT,
+        jnp.einsum("bghtk,bghts->bgks", gradient, weights).mT,
+        None,
+    )
+
+
+_attend.defvjp(_attend_forward, _attend_backward)
+_wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def fused(kernel: Callable[..., jax.Array]) -> Kernel:

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -7,7 +8,7 @@ import pytest
 import small
 
 from treadle.research.model.context import Compute, context_for
-from treadle.research.model.kernels import matmul
+from treadle.research.model.kernels import matmul, xla_attention
 from treadle.research.model.prediction import logits_of
 
 
@@ -75,3 +76,19 @@ def test_fp8_matmuls_are_accurate_to_their_format_at_any_scale(size):
     assert 0.01 < small.relative_error(found, x @ weight) < 0.05  # Three bits of mantissa in each operand.
     for each, expected in zip(pullback(gradient), (gradient @ weight.T, x.T @ gradient), strict=True):
         assert small.relative_error(each, expected) < 0.08  # Two bits in the gradient.
+
+
+@pytest.mark.parametrize("length", [9, 257])
+@pytest.mark.parametrize("masked", [False, True])
+def test_plain_attention_has_the_values_and_gradients_of_jaxs_own(length, masked):
+    random = np.random.default_rng(0)
+    q, k, v, out = (random.normal(size=(2, length, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
+    mask = (np.tri(length, dtype=bool) & ~np.tri(length, k=-5, dtype=bool))[None, None] if masked else None
+
+    def results(attention):
+        value, pullback = jax.vjp(attention, q, k, v)
+        return value, *pullback(out)
+
+    found = jax.jit(lambda: results(lambda *qkv: xla_attention(*qkv, mask, True)))()
+    expected = jax.jit(lambda: results(partial(jax.nn.dot_product_attention, mask=mask, is_causal=True)))()
+    assert max(map(small.relative_error, found, expected)) < 1e-5
