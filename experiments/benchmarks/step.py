@@ -22,7 +22,7 @@ from treadle.research.config import Config
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.meter import peak_flops
 from treadle.research.loop.trainer import Trainer
-from treadle.terminal import say
+from treadle.terminal import console, say
 
 MODES = ("eager", "compiled")
 
@@ -98,6 +98,8 @@ def measure(config: Config, steps: int, turns: int) -> dict[str, Any]:
             take = stack.enter_context(twin(sizes | {"device": "cuda" if platform == "gpu" else "cpu"}))
             clock.rivals |= {mode: rival(mode) for mode in MODES}
         trainer.callbacks.append(clock)
+        stack.callback(setattr, console, "quiet", console.quiet)
+        console.quiet = True  # The trainer's own rates would count the rivals' turns.
         trainer.train()
 
     seconds = {name: each[1:] for name, each in clock.seconds.items()}
