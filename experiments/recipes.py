@@ -9,10 +9,10 @@ from treadle.research.user_code import import_file
 
 
 def tiny() -> Config:
-    """0.8M parameters on bytes, in under a minute on a laptop."""
+    """0.8M parameters on bytes, in about a minute on a laptop."""
     return Config().override(
         {
-            "steps": 400,
+            "steps": 300,
             "batch_size": 24,
             "seq_len": 64,
             "model.qk_norm": True,
@@ -20,7 +20,7 @@ def tiny() -> Config:
             "optim.lr": 1e-2,
             "schedule.kind": "wsd",
             "schedule.decay": 0.8,
-            "eval.every": 200,
+            "eval.every": 150,
         }
     )
 

@@ -11,8 +11,8 @@ from unittest import mock
 
 
 @contextlib.contextmanager
-def _quiet_without_a_gpu() -> Iterator[None]:
-    """JAX 0.10's CUDA plugin, which `plan` installs, complains as it is imported, and obeys no log level."""
+def quiet_without_a_gpu() -> Iterator[None]:
+    """JAX 0.10's CUDA plugin, which `plan` installs, complains as it loads, and obeys no log level."""
     if Path("/dev/nvidiactl").exists():
         yield
         return
@@ -26,7 +26,7 @@ def _quiet_without_a_gpu() -> Iterator[None]:
             os.close(saved)
 
 
-with _quiet_without_a_gpu():
+with quiet_without_a_gpu():
     import jax
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
@@ -79,7 +79,7 @@ def load_gpu_compiler(cuda: int) -> None:
     logger = logging.getLogger("jax._src.xla_bridge")  # It would print that as an error, with a traceback.
     disabled, logger.disabled = logger.disabled, not Path("/dev/nvidiactl").exists()
     try:
-        with _quiet_without_a_gpu():
+        with quiet_without_a_gpu():
             jax.devices()  # From here on, registering a plugin starts no backend.
             if "cuda" not in xla_bridge._topology_factories:
                 with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):

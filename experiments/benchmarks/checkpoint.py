@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from treadle.parallel.cluster.start import start
 from treadle.research.runs.checkpoints import Checkpoints, State
 from treadle.research.runs.config import CheckpointConfig
 
@@ -19,6 +20,7 @@ _ARRAYS = 48  # Weights, each with two moments: about what a model with scanned 
 
 def bench(gigabytes: float, folder: Path, turns: int = 5) -> dict[str, Any]:
     """Median seconds. Each is timed through the next step, since a CPU puts off its copy until then."""
+    start()
     shape = (max(1, round(gigabytes * 1e9 / _ARRAYS / 4096)), 1024)
     arrays = [jax.random.normal(jax.random.key(i), shape) for i in range(_ARRAYS)]
     third = _ARRAYS // 3

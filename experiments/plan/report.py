@@ -3,7 +3,7 @@
 import html
 import io
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from rich.console import Console
 from rich.table import Table
@@ -34,7 +34,8 @@ def show(plan: "Plan", console: Console) -> None:
         if section.rows:
             table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
             for heading, right in zip(section.rows[0], _numeric(section), strict=True):
-                table.add_column(heading, justify="right" if right else "left", overflow="fold")
+                justify: Literal["left", "right"] = "right" if right else "left"
+                table.add_column(heading, justify=justify, overflow="fold", no_wrap=heading == "kind")
             for row in section.rows[1:]:
                 table.add_row(*row)
             console.print(table)
@@ -123,7 +124,7 @@ def _traffic(plan: "Plan") -> Section:
         size = "≤ " * (len(sizes) > 1) + _bytes(max(sizes))
         runs, sent = sum(each.count for each in alike), sum(each.sent_bytes for each in alike)
         rows.append(
-            [op, ",".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]
+            [op, ", ".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]
         )
     lines = []
     for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):

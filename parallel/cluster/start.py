@@ -171,7 +171,9 @@ def _take_share(given: list[str]) -> None:
 def _check_devices(given: list[str]) -> None:
     """Says so if an allocated GPU or node would idle. An idle GPU stops a job of several ranks."""
     try:
-        devices = jax.local_devices()
+        # A rank may wait here for the others, and must be able to say so.
+        with compat.quiet_without_a_gpu() if size() == 1 else contextlib.nullcontext():
+            devices = jax.local_devices()
     except RuntimeError as error:
         raise TreadleError(f"JAX could not start: {error}") from None
     kind = f"{len(devices)} x {devices[0].device_kind}"
