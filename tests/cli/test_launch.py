@@ -79,7 +79,10 @@ class Dawdle(treadle.Callback):
         time.sleep(0.3 * jax.process_index())
 
 config = treadle.recipe("tiny").override(json.loads(sys.argv[1]))
-with treadle.Trainer(config, "run", callbacks=[Dawdle()]) as trainer:
+timed = config.override({"checkpoint.minutes": 0.01, "checkpoint.keep": 0})
+with treadle.Trainer(timed, "timed", callbacks=[Dawdle()]) as trainer:
+    trainer.train()
+with treadle.Trainer(config, "run", callbacks=[Dawdle()]) as trainer:  # Saves would shorten its windows.
     trainer.train()
     held = trainer.corpus.validation[""]
     print(evaluation.score(trainer.program, trainer.state["weights"], held, trainer.tokenizer).tokens)
@@ -98,14 +101,13 @@ def test_in_a_launched_script_a_slow_rank_shows_saves_are_timed_and_each_token_c
         "steps": 10,
         "log_every": 5,
     }
-    settings |= {"checkpoint.minutes": 0.01, "checkpoint.keep": 0}
     done = cli(
         "launch", "--processes=2", "--devices=1", "--", "script.py", json.dumps(settings), cwd=tmp_path
     )
     assert done.stdout.split()[-1] == "149"  # Each byte after the first, and the end of the text.
     rows = [row for row in read_metrics(tmp_path / "run") if "loss" in row and row["step"] > 1]
     assert [(row["slowest_rank"], row["slowest_rank_lag"] > 0.1) for row in rows] == [(1, True)] * 2
-    assert len(saved_steps(tmp_path / "run")) > 1
+    assert len(saved_steps(tmp_path / "timed")) > 1
 
 
 @pytest.mark.gpu
