@@ -12,7 +12,7 @@ def tiny() -> Config:
     """0.8M parameters on bytes, in about a minute on a laptop."""
     return Config().override(
         {
-            "steps": 300,
+            "steps": 240,
             "batch_size": 24,
             "seq_len": 64,
             "model.qk_norm": True,
@@ -20,7 +20,7 @@ def tiny() -> Config:
             "optim.lr": 1e-2,
             "schedule.kind": "wsd",
             "schedule.decay": 0.8,
-            "eval.every": 150,
+            "eval.every": 120,
         }
     )
 
