@@ -106,7 +106,7 @@ class Config:
                     f"{key} must be a dataclass with `build`{f' and a field `{needed}`' * bool(needed)}."
                 )
         block = getattr(self.model, "block", None)
-        if block is not None and not (dataclasses.is_dataclass(block) and hasattr(block, "build")):
+        if block is not None and not (dataclasses.is_dataclass(type(block)) and hasattr(block, "build")):
             raise InputError(
                 "model.block must be an instance of a dataclass with `build(model_config, rngs)`."
             )

@@ -25,10 +25,12 @@ class _Typed(str):
 class _Section(dict[str, Any]):
     """A dictionary that stands for a dataclass, into which an override's dictionary is merged."""
 
+    assigned: frozenset[str] = frozenset()  # The fields that an override has named.
+
 
 def to_tree(value: Any, kind: Any = None) -> Any:
     """Nested dictionaries. A section whose class is not the one that `kind` names keeps it under "type"."""
-    if dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         cls: Any = type(value)
         tree = {name: to_tree(getattr(value, name), hint) for name, hint in field_types(cls).items()}
         return _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
@@ -44,7 +46,7 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         cls = value.get(TYPE) or next(filter(dataclasses.is_dataclass, _members(kind)), None)
         if cls is not None:
-            return _section(find_class(cls, key) if isinstance(cls, str) else cls, value, key)
+            return _section(_class_named(cls, key), value, key)
         if (entry := _entry_type(kind)) is not Any:
             value = {name: from_tree(entry, item, f"{key}.{name}") for name, item in value.items()}
     elif dataclasses.is_dataclass(kind):
@@ -65,11 +67,15 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Sets a dotted key in a tree from `to_tree`."""
     *parents, name = key.split(".")
     for parent in parents:
+        _note(tree, parent)
         if not isinstance(tree.get(parent), dict):
             tree[parent] = {}
         tree = tree[parent]
-    if name == TYPE and isinstance(tree, _Section):  # Another class has other fields.
-        tree.clear()
+    _note(tree, name)
+    if name == TYPE and isinstance(tree, _Section):  # Another class has other fields, with its own defaults.
+        kept = tree.assigned.intersection(field_types(_class_named(value, key)) if value else ())
+        for field in tree.keys() - kept:
+            del tree[field]
     if isinstance(value, Mapping) and isinstance(tree.get(name), _Section):
         for inner, item in value.items():
             assign(tree[name], inner, item)
@@ -106,6 +112,19 @@ def field_types(cls: type) -> dict[str, Any]:
     except NameError:  # A user's annotation may name something that is not imported at run time.
         hints = {}
     return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(cls) if field.init}
+
+
+def _note(tree: dict[str, Any], field: str) -> None:
+    if isinstance(tree, _Section):
+        tree.assigned |= {field}
+
+
+def _class_named(value: Any, key: str) -> type:
+    if isinstance(value, type) and dataclasses.is_dataclass(value):
+        return value
+    if not isinstance(value, str):
+        raise InputError(f"{key} cannot be {value!r}. Name a dataclass, as module:Class.")
+    return find_class(value, key.removesuffix(f".{TYPE}"))
 
 
 def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:

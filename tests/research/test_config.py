@@ -71,6 +71,9 @@ def test_an_override_is_read_as_its_keys_type(argument, value):
         ({"model.heads": 3}, "model.heads=2 or model.heads=4"),
         ({"model.learned_positions": 8}, "seq_len=64 exceeds"),
         ({"model.block": "mine"}, "model.block must be"),
+        ({"model.block": Lion}, "model.block must be an instance"),
+        ({"optim": Lion}, "optim is a section"),
+        ({"optim.type": 3}, "optim.type cannot be 3"),
         ({"data.train.web.weight": 2}, "data.train.web is incomplete.*path"),
     ],
     ids=str,
@@ -84,6 +87,16 @@ def test_numpy_numbers_paths_and_dictionaries_are_taken_as_meant():
     config = TINY.override({"seed": np.int64(3), "data.train": Path("none"), "model": {"layers": 2}})
     assert (config.seed, config.data.train, config.model.layers) == (3, "none", 2)
     assert config.model.qk_norm == TINY.model.qk_norm
+
+
+@pytest.mark.parametrize("kind", [Lion, f"{__name__}:Lion"], ids=["class", "name"])
+def test_a_sections_keys_hold_before_or_after_its_type_and_the_recipes_do_not(kind):
+    for changes in (
+        {"optim.b1": 0.5, "optim.type": kind},
+        {"optim.type": kind, "optim.b1": 0.5},
+        {"optim": {"name": "adamw", "b1": 0.5, "type": kind}},
+    ):
+        assert TINY.override(changes).optim == Lion(b1=0.5)
 
 
 @given(st.sampled_from(sorted(flatten(TINY.to_dict()))), st.text(max_size=8) | st.floats().map(repr))
