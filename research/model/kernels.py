@@ -17,48 +17,28 @@ def xla_attention(
     q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
 ) -> jax.Array:
     """Plain attention, which holds every head's scores. A given mask is already causal."""
-    (batch, length, heads, size), groups = q.shape, k.shape[2]
-    mask = jnp.tri(length, dtype=bool) if mask is None else mask[:, :, None]
-    q = (q.reshape(batch, length, groups, heads // groups, size) * size**-0.5).transpose(0, 2, 3, 1, 4)
-    k, v = k.swapaxes(1, 2), v.swapaxes(1, 2)
+    length = q.shape[1]
+    mask = jnp.tri(length, dtype=bool) if mask is None else mask
+    bias = jnp.where(
+        mask, 0, jnp.finfo(jnp.float32).min
+    )  # Unlike a select, a sum costs the gradient nothing.
+    q, k, v = (each.swapaxes(1, 2) for each in (q * q.shape[-1] ** -0.5, k, v))
     if causal and length >= 256:  # The first half of the queries needs only the first half of the keys.
         half = length // 2
-        early = _attend(q[..., :half, :], k[:, :, :half], v[:, :, :half], mask[..., :half, :half])
-        out = jnp.concatenate([early, _attend(q[..., half:, :], k, v, mask[..., half:, :])], axis=3)
-    else:
-        out = _attend(q, k, v, mask)
-    return out.transpose(0, 3, 1, 2, 4).reshape(batch, length, heads, size)
+        early = _attend(q[:, :, :half], k[:, :, :half], v[:, :, :half], bias[..., :half, :half])
+        return jnp.concatenate([early, _attend(q[:, :, half:], k, v, bias[..., half:, :])], axis=1)
+    return _attend(q, k, v, bias)
 
 
-@jax.custom_vjp
-def _attend(q_BxGxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxK: jax.Array, mask: jax.Array) -> jax.Array:
-    """Its gradient is written out, as in flash attention, so that it never transposes or sums scores."""
-    return _attend_forward(q_BxGxHxTxK, k_BxGxSxK, v_BxGxSxK, mask)[0]
-
-
-def _attend_forward(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> tuple[jax.Array, Any]:
-    scores = jnp.where(mask, _wide("bghtk,bgsk->bghts", q, k), jnp.finfo(jnp.float32).min)
-    weights = jnp.exp(scores - scores.max(-1, keepdims=True))
-    total, weights = weights.sum(-1, keepdims=True), weights.astype(v.dtype)
-    out = _wide("bghts,bgsk->bghtk", weights, v) / total
-    return out.astype(v.dtype), (q, k, v, weights, total, out)
-
-
-def _attend_backward(saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
-    q, k, v, weights, total, out = saved
-    gradient = (gradient / total).astype(v.dtype)
-    mean = (gradient * out).sum(-1, keepdims=True)
-    scores = (weights * (_wide("bghtk,bgsk->bghts", gradient, v) - mean)).astype(q.dtype)
-    return (
-        jnp.einsum("bghts,bgsk->bghtk", scores, k),
-        jnp.einsum("bghtk,bghts->bgks", q, scores).mT,
-        jnp.einsum("bghtk,bghts->bgks", gradient, weights).mT,
-        None,
-    )
-
-
-_attend.defvjp(_attend_forward, _attend_backward)
-_wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
+def _attend(q_BxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxK: jax.Array, bias: jax.Array) -> jax.Array:
+    """[B, T, H, K]. As in flash attention, the softmax divides last, so that no gradient sums over scores."""
+    (batch, heads, _, size), groups = q_BxHxTxK.shape, k_BxGxSxK.shape[1]
+    wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
+    q_BxGxRxK = q_BxHxTxK.reshape(batch, groups, -1, size)  # A group's heads are more rows of one matmul.
+    scores = wide("bgrk,bgsk->bgrs", q_BxGxRxK, k_BxGxSxK) + jnp.tile(bias, (heads // groups, 1))
+    weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
+    out = wide("bgrs,bgsk->bgrk", weights.astype(v_BxGxSxK.dtype), v_BxGxSxK) / weights.sum(-1, keepdims=True)
+    return out.astype(v_BxGxSxK.dtype).reshape(q_BxHxTxK.shape).swapaxes(1, 2)
 
 
 def fused(kernel: Callable[..., jax.Array]) -> Kernel:
@@ -113,12 +93,51 @@ def cudnn_attention(
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="cudnn")
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def normalize(x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
+    """`x`, less its mean if `centred`, brought to a root mean square of `scale` over the last axis."""
+    y, inverse = _spread(x, eps, centred)
+    return y * inverse * scale
+
+
+@normalize.defjvp
+def _normalize_tangent(eps: float, centred: bool, values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Written so that, in the gradient, each sum over a row is a product with `scale` that stores nothing."""
+    (x, scale), (dx, dscale) = values, tangents
+    y, inverse = _spread(x, eps, centred)
+
+    def scaled(each_row: jax.Array) -> jax.Array:
+        return jnp.tensordot(each_row[..., 0], scale, 0)
+
+    change = inverse * dx * scale
+    if centred:
+        change += scaled(-inverse * dx.mean(-1, keepdims=True))
+    change += y * (scaled(-(inverse**3) * (y * dx).mean(-1, keepdims=True)) + inverse * dscale)
+    return y * inverse * scale, change
+
+
+def _spread(x: jax.Array, eps: float, centred: bool) -> tuple[jax.Array, jax.Array]:
+    y = x - x.mean(-1, keepdims=True) if centred else x
+    return y, jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps)
+
+
 def matmul(x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
     """[..., in] @ [in, out], in `x`'s precision. The weight's gradient is summed in the weight's own."""
     # XLA's CPU back end is far quicker on plain matrices, but sharded positions cannot merge with rows.
     flat = x.reshape(-1, x.shape[-1]) if ways(["context", "tensor"]) == 1 else x
+    if x.dtype == jnp.float32 and weight.shape[0] > weight.shape[1]:
+        weight = _gradient_by_output(weight)
     product = flat @ weight if x.dtype == weight.dtype and not fp8 else _mixed(flat, weight, fp8, x.dtype)
     return product.reshape(*x.shape[:-1], -1)
+
+
+@jax.custom_jvp
+def _gradient_by_output(weight: jax.Array) -> jax.Array:
+    """Has its gradient found as [out, in]. A CPU transposes the first factor, so that should be narrow."""
+    return weight
+
+
+_gradient_by_output.defjvps(lambda change, *_: jax.lax.optimization_barrier(change.T).T)
 
 
 def project(x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:

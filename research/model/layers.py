@@ -1,7 +1,9 @@
 """Linear layers, norms, attention and the MLP. B batch, T position, D width, H heads, K head width."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,10 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from treadle.parallel.regions.attention import attend
-from treadle.parallel.sharding import constrain
+from treadle.parallel.sharding import constrain, ways
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.context import Context
-from treadle.research.model.kernels import matmul, xla_attention
+from treadle.research.model.kernels import matmul, normalize, xla_attention
 
 
 def normal(rngs: nnx.Rngs, shape: tuple[int, ...], std: float, axes: tuple[str | None, ...]) -> nnx.Param:
@@ -50,7 +52,9 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         product = partial(matmul, fp8=self.fp8)
         x = self._lay_out(x, "length", self.axes[0])
-        y = (jax.vmap(product) if self.leading else product)(x, self.kernel[...])
+        return self._finish((jax.vmap(product) if self.leading else product)(x, self.kernel[...]))
+
+    def _finish(self, y: jax.Array) -> jax.Array:
         y = self._lay_out(y, "length", self.axes[1])
         if self.axes[1] == "embed":  # Back in the residual stream: the sum over `tensor` is a reduce-scatter.
             y = self._lay_out(y, "sequence", None)
@@ -63,6 +67,18 @@ class Linear(nnx.Module):
         return constrain(x, *axes) if x.ndim == len(axes) else x
 
 
+def apply_each(layers: Sequence[Any], x: jax.Array) -> list[jax.Array]:
+    """Each layer's output for the same `x`. Where that is quicker, they share one matmul."""
+    plain = all(type(each) is Linear and not (each.fp8 or each.leading) for each in layers)
+    # Joined kernels would have to move if `tensor` split them. For bf16 on a GPU, XLA decides what to join.
+    if not plain or x.dtype != jnp.float32 or ways(["tensor"]) > 1:
+        return [each(x) for each in layers]
+    kernels = [each.kernel[...] for each in layers]
+    joined = matmul(layers[0]._lay_out(x, "length", layers[0].axes[0]), jnp.concatenate(kernels, -1))
+    parts = jnp.split(joined, np.cumsum([each.shape[-1] for each in kernels[:-1]]), -1)
+    return [each._finish(part) for each, part in zip(layers, parts, strict=True)]
+
+
 class Norm(nnx.Module):
     """RMSNorm, or LayerNorm if `centred`, over the last axis. The arithmetic is fp32."""
 
@@ -72,10 +88,7 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(size)) if centred else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = x.astype(jnp.float32)
-        if self.bias is not None:
-            y -= y.mean(-1, keepdims=True)
-        y = y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.eps) * self.scale[...]
+        y = normalize(x.astype(jnp.float32), self.scale[...], self.eps, self.bias is not None)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
@@ -126,7 +139,8 @@ class Attention(nnx.Module):
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         config, rows = self.config, x_BxTxD.shape[:2]
-        q, k, v = (part(x_BxTxD).reshape(*rows, -1, config.head_size) for part in (self.q, self.k, self.v))
+        parts = apply_each((self.q, self.k, self.v), x_BxTxD)
+        q, k, v = (part.reshape(*rows, -1, config.head_size) for part in parts)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if not config.learned_positions:

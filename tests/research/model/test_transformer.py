@@ -6,9 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import small
+from flax import nnx
 
 from treadle.research.model.context import Compute, context_for
-from treadle.research.model.kernels import matmul, xla_attention
+from treadle.research.model.kernels import matmul, normalize, xla_attention
+from treadle.research.model.layers import Linear, apply_each
 from treadle.research.model.prediction import logits_of
 
 
@@ -85,10 +87,53 @@ def test_plain_attention_has_the_values_and_gradients_of_jaxs_own(length, masked
     q, k, v, out = (random.normal(size=(2, length, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
     mask = (np.tri(length, dtype=bool) & ~np.tri(length, k=-5, dtype=bool))[None, None] if masked else None
 
-    def results(attention):
-        value, pullback = jax.vjp(attention, q, k, v)
-        return value, *pullback(out)
+    theirs = partial(jax.nn.dot_product_attention, mask=mask, is_causal=True)
+    assert_same_derivatives(lambda *qkv: xla_attention(*qkv, mask, True), theirs, (q, k, v), out)
 
-    found = jax.jit(lambda: results(lambda *qkv: xla_attention(*qkv, mask, True)))()
-    expected = jax.jit(lambda: results(partial(jax.nn.dot_product_attention, mask=mask, is_causal=True)))()
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_norms_have_the_values_and_derivatives_of_their_formula(centred):
+    random = np.random.default_rng(0)
+    x, scale, out = (random.normal(1, size=shape).astype("f") for shape in [(2, 5, 16), 16, (2, 5, 16)])
+
+    def formula(x, scale):
+        y = x - centred * x.mean(-1, keepdims=True)
+        return y / jnp.sqrt((y * y).mean(-1, keepdims=True) + 0.1) * scale
+
+    assert_same_derivatives(lambda *each: normalize(*each, 0.1, centred), formula, (x, scale), out)
+
+
+@pytest.mark.parametrize("outputs", [4, 32])
+def test_a_matmul_has_plain_derivatives_whichever_side_is_narrow(outputs):
+    random = np.random.default_rng(0)
+    x, weight, out = (random.normal(size=s).astype("f") for s in [(2, 5, 16), (16, outputs), (2, 5, outputs)])
+    assert_same_derivatives(matmul, jnp.matmul, (x, weight), out)
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_layers_that_share_a_matmul_give_their_own_outputs_and_a_users_layer_is_still_called(replaced):
+    class Doubled(Linear):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    kinds, rngs = [Linear, Doubled if replaced else Linear, Linear], nnx.Rngs(0)
+    layers = [
+        kind(8, size, ("embed", "heads"), rngs, bias=True)
+        for kind, size in zip(kinds, (8, 2, 4), strict=True)
+    ]
+    layers[2].bias[...] += 1
+    x = jax.random.normal(rngs.params(), (2, 3, 8))
+    for found, layer in zip(apply_each(layers, x), layers, strict=True):
+        np.testing.assert_allclose(found, layer(x), atol=1e-6)
+
+
+def assert_same_derivatives(ours, theirs, arguments, cotangent):
+    """The value, the gradients and a forward-mode derivative."""
+
+    def results(function):
+        value, pullback = jax.vjp(function, *arguments)
+        tangents = tuple(np.flip(each) for each in arguments)
+        return value, *pullback(cotangent), jax.jvp(function, arguments, tangents)[1]
+
+    found, expected = (jax.jit(partial(results, each))() for each in (ours, theirs))
     assert max(map(small.relative_error, found, expected)) < 1e-5
