@@ -24,6 +24,7 @@ from treadle.research.model.kernels import cudnn_attention, xla_attention
 from treadle.research.model.network import Network, Weights
 from treadle.research.training import step
 from treadle.research.training.layout import resolve
+from treadle.research.training.optimizer import OptimConfig
 from treadle.research.training.step import Batch
 
 State = dict[str, dict[str, Any]]  # {"weights": {name: array}, "optimizer": {name: array}}
@@ -158,7 +159,14 @@ class Program:
             self._moments_tree, [state["optimizer"][name] for name in self._moment_names]
         )
         weights, moments, metrics = step.update(
-            self.network, optimizer, state["weights"], moments, found, loss=loss, clip_norm=floats[0]
+            self.network,
+            optimizer,
+            state["weights"],
+            moments,
+            found,
+            loss=loss,
+            clip_norm=floats[0],
+            cheap_moments=type(self.config.optim) is OptimConfig,
         )
         return self._state(weights, moments), metrics
 

@@ -70,8 +70,12 @@ def update(
     *,
     loss: jax.Array,
     clip_norm: jax.Array,
+    cheap_moments: bool = False,
 ) -> tuple[Weights, Any, dict[str, jax.Array]]:
-    """The new weights, optimizer state and metrics. If anything is not finite, the old ones come back."""
+    """The new weights, optimizer state and metrics. If anything is not finite, the old ones come back.
+
+    `cheap_moments` are worked out again once that is known, in place, which beats keeping a second copy.
+    """
     trained = {name: x for name, x in found.items() if network.weights[name].trained}
     norm = optax.tree.norm(trained)
     scale = jnp.where((clip_norm > 0) & (norm > clip_norm), clip_norm / norm, 1)
@@ -79,6 +83,9 @@ def update(
     changes, new_moments = optimizer.update(optax.tree.scale(scale, trained), moments, before)
     update_norm = optax.tree.norm(changes)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm) & jnp.isfinite(update_norm)
+    if cheap_moments:
+        finite, scale, trained, moments = jax.lax.optimization_barrier((finite, scale, trained, moments))
+        new_moments = optimizer.update(optax.tree.scale(scale, trained), moments, before)[1]
     new_weights = weights | found | {name: before[name] + changes[name] for name in trained}
     weights, moments = optax.tree.where(finite, (new_weights, new_moments), (weights, moments))
 
