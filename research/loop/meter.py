@@ -38,8 +38,10 @@ class Meter:
 
     def add(self, step: int, results: dict[str, jax.Array]) -> None:
         self._pending.append((step, results))
-        if self.program.platform == "cpu":  # Simulated devices can deadlock when steps queue without end.
-            results["loss"].block_until_ready()
+        # Simulated devices can deadlock when steps queue. A lone one works while the host readies its next.
+        ahead = int(self.program.mesh.size == 1)
+        if self.program.platform == "cpu" and len(self._pending) > ahead:
+            self._pending[-1 - ahead][1]["loss"].block_until_ready()
 
     def logs(self, step: int) -> bool:
         config = self.program.config
