@@ -25,7 +25,7 @@ ROWS: dict[str, Callable[[dict[str, Any]], str]] = {
 
 
 def command(
-    turns: Annotated[int, typer.Option(min=1, help="Timed turns for each contender.")] = 9,
+    turns: Annotated[int, typer.Option(min=1, help="Timed turns for each contender.")] = 25,
     json: Json = False,
 ) -> None:
     """Time the real training loop turn about with a PyTorch twin, on the CPU or on one GPU."""
