@@ -8,16 +8,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import jax
 
 from treadle.errors import InputError
 from treadle.experiments.benchmarks.reference import twin
+from treadle.experiments.plan.planner import plan
 from treadle.experiments.recipes import gpt2_124m, llama3_8b
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.start import start
 from treadle.parallel.compiled.audit import audit
+from treadle.parallel.compiled.clusters import cluster_with
 from treadle.research.config import Config
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.meter import peak_flops
@@ -62,7 +65,7 @@ class Turns(Callback):
             self._began = time.perf_counter()
 
 
-def measure(config: Config, steps: int, turns: int) -> dict[str, Any]:
+def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -> dict[str, Any]:
     """One shape. Each contender's first turn compiles, and is left out of the rates."""
     quiet = {"data.tokenizer": "byte", "eval.every": 0, "checkpoint.every": 0, "data.holdout": 0}
     config = config.override(quiet | {"steps": steps * (turns + 1), "cluster.hang_timeout": 3600})
@@ -92,7 +95,7 @@ def measure(config: Config, steps: int, turns: int) -> dict[str, Any]:
             return turn
 
         clock = Turns(steps, {"bare": bare})
-        if model.activation == "gelu":  # The twin is a GPT.
+        if with_twin and model.activation == "gelu":  # The twin is a GPT.
             sizes = {name: getattr(model, name) for name in ("vocab_size", "layers", "width", "heads")}
             sizes |= {"seq_len": config.seq_len, "batch_size": config.batch_size}
             take = stack.enter_context(twin(sizes | {"device": "cuda" if platform == "gpu" else "cpu"}))
@@ -134,17 +137,25 @@ def measure(config: Config, steps: int, turns: int) -> dict[str, Any]:
     return report
 
 
-def bench(turns: int) -> dict[str, Any]:
+def planned_peak(config: Config, device_kind: str) -> int | None:
+    """What `plan` expects one such GPU to need, or None for a device that it does not know."""
+    cluster = cluster_with(device_kind)
+    return plan(config, replace(cluster, gpus_per_node=1)).peak_bytes if cluster else None
+
+
+def bench(turns: int, *, with_twin: bool = True) -> dict[str, Any]:
     start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
     if jax.device_count() > 1:
         raise InputError("This benchmark is for one device. Choose a GPU with CUDA_VISIBLE_DEVICES.")
     jax.config.update("jax_enable_compilation_cache", False)  # Compile times are cold ones.
-    found = {}
+    found, kind = {}, jax.devices()[0].device_kind
     for name, (config, steps) in shapes(jax.default_backend()).items():
         say(f"Timing {name}", "bold")
-        found[name] = measure(config, steps, turns)
-    ratio = min(each["ratio"] for each in found.values() if "ratio" in each)
-    return {"device": jax.devices()[0].device_kind, "ratio": ratio, "shapes": found}
+        found[name] = measure(config, steps, turns, with_twin=with_twin)
+        if planned := planned_peak(config, kind):
+            found[name]["planned_peak_bytes"] = planned
+    ratio = min((each["ratio"] for each in found.values() if "ratio" in each), default=None)
+    return {"device": kind, "ratio": ratio, "shapes": found}
 
 
 def _peak_bytes() -> int:

@@ -2,6 +2,7 @@ import json
 import math
 import os
 import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import small
 
 import treadle
+from treadle.cli.bench.step import command
 from treadle.experiments.benchmarks import reference, speedrun, step
 
 needs_torch = pytest.mark.skipif(
@@ -60,6 +62,25 @@ def test_bench_step_reports_the_ratio_of_the_two_rates(monkeypatch):
     report = step.measure(step.gpt(1, 32, 4, 8, 16), steps=2, turns=1)
     assert report["ratio"] == pytest.approx(report["tokens_per_second"] / report["twin"]["tokens_per_second"])
     assert report["peak_bytes"] > report["compiled_peak_bytes"] > 0
+
+
+def test_bench_step_can_do_without_pytorch_and_prints_only_what_it_measured(monkeypatch, capsys):
+    monkeypatch.setenv("TREADLE_REFERENCE_PYTHON", "/no/such/python")
+    report = step.measure(step.gpt(1, 32, 4, 8, 16), steps=2, turns=1, with_twin=False)
+    monkeypatch.setattr(step, "bench", lambda *_, **__: {"device": "cpu", "shapes": {"small": report}})
+    command(twin=False)
+    table = capsys.readouterr().out
+    assert f"| Tokens/s | {report['tokens_per_second']:,.0f} |" in table
+    assert "PyTorch" not in table and "Ratio" not in table
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
+def test_bench_step_asks_plan_about_the_one_card_that_it_runs_on():
+    config = step.gpt(1, 128, 2, 1, 64)
+    state = 3 * 4 * small.Program(config, jax.devices()[:1]).network.parameters
+    assert step.planned_peak(config, "NVIDIA H100 80GB HBM3") > state
+    assert step.planned_peak(config, "cpu") is None
 
 
 @pytest.mark.slow
