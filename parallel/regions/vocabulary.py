@@ -1,6 +1,8 @@
 """Embedding and cross-entropy with the vocabulary split over `tensor`. No device holds all the logits."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,17 +69,12 @@ def score(
 
     def local(x: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
         def chunk(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            x, targets = part
-            ids = _first_id(table) + jnp.arange(len(table))
-            logits = jnp.where(ids < vocab_size, project(x, table), jnp.finfo(jnp.float32).min)
-            return jnp.where(ids == targets[:, None], logits, 0).sum(-1), jax.nn.logsumexp(logits, -1)
+            return _pick(project(part[0], table), part[1], _first_id(table), vocab_size)
 
-        tokens = targets.size
-        chunks = next(n for n in divisors(tokens) if tokens // n * len(table) <= CHUNK_LOGITS or n == tokens)
-        if chunks == 1:
-            picked, log_z = chunk((x.reshape(tokens, -1), targets.reshape(tokens)))
+        parts = _chunks(len(table), x, targets)
+        if len(parts[0]) == 1:
+            picked, log_z = chunk((parts[0][0], parts[1][0]))
         else:
-            parts = (x.reshape(chunks, tokens // chunks, -1), targets.reshape(chunks, -1))
             picked, log_z = jax.lax.map(jax.checkpoint(chunk), parts)
         return picked.reshape(*targets.shape, 1), log_z.reshape(*targets.shape, 1)
 
@@ -86,6 +83,59 @@ def score(
     inputs = (rows, spec(("vocab", None), table_VxD.shape), rows)
     picked, log_z = region(local, inputs, (slices, slices))(x_BxTxD, table_VxD, targets_BxT)
     return picked.sum(-1), jax.nn.logsumexp(log_z, -1) if split else log_z[..., 0]
+
+
+def weighted_sums(
+    x_BxTxD: jax.Array,
+    table_VxD: jax.Array,
+    targets_BxT: jax.Array,
+    shares_BxT: jax.Array,
+    project: Callable[[jax.Array, jax.Array], jax.Array],
+    terms: Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]],
+) -> tuple[jax.Array, jax.Array]:
+    """The sums, weighted by `shares`, of two `terms` of what `score` gives. Only the first has a gradient.
+
+    The terms must treat each token alone. A chunk's gradient is then found while its logits are at hand,
+    where `score` has to multiply them out again. The vocabulary must not be split.
+    """
+    vocab_size, table_VxD = len(table_VxD), _pad(table_VxD)
+    rows = spec(("scored", "length"), targets_BxT.shape)
+
+    def chunk(x: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array) -> tuple[jax.Array, Any]:
+        sums = [(each * shares).sum() for each in terms(*_pick(project(x, table), targets, 0, vocab_size))]
+        return sums[0], jnp.stack(sums)
+
+    def forward(x: jax.Array, table: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
+        def add(for_table: jax.Array, part: Any) -> tuple[jax.Array, Any]:
+            (for_x, more), sums = jax.grad(chunk, (0, 1), has_aux=True)(part[0], table, *part[1:])
+            return for_table + more, (for_x, sums)
+
+        for_table, (for_x, sums) = jax.lax.scan(add, jnp.zeros_like(table), _chunks(len(table), x, *rest))
+        return sums.sum(0)[None, None], (for_x.reshape(x.shape), for_table)
+
+    def backward(found: Any, gradient: jax.Array) -> tuple[Any, ...]:
+        return *(each * gradient[0, 0, 0].astype(each.dtype) for each in found), None, None
+
+    local = jax.custom_vjp(lambda x, table, targets, shares: forward(x, table, targets, shares)[0])
+    local.defvjp(forward, backward)
+    inputs = (rows, PartitionSpec(), rows, rows)
+    sums = region(local, inputs, rows)(x_BxTxD, table_VxD, targets_BxT, shares_BxT).sum((0, 1))
+    return sums[0], jax.lax.stop_gradient(sums[1])
+
+
+def _pick(
+    logits_NxV: jax.Array, targets_N: jax.Array, first_id: jax.Array | int, vocab_size: int
+) -> tuple[jax.Array, jax.Array]:
+    ids = first_id + jnp.arange(logits_NxV.shape[-1])
+    logits_NxV = jnp.where(ids < vocab_size, logits_NxV, jnp.finfo(jnp.float32).min)
+    return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), jax.nn.logsumexp(logits_NxV, -1)
+
+
+def _chunks(columns: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Each [batch, position, ...] as [chunk, token, ...], in the fewest chunks whose logits may be held."""
+    tokens = math.prod(arrays[0].shape[:2])
+    count = next(n for n in divisors(tokens) if tokens // n * columns <= CHUNK_LOGITS or n == tokens)
+    return tuple(each.reshape(count, -1, *each.shape[2:]) for each in arrays)
 
 
 def _pad(table: jax.Array) -> jax.Array:

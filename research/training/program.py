@@ -24,6 +24,7 @@ from treadle.research.model.kernels import cudnn_attention, xla_attention
 from treadle.research.model.network import Network, Weights
 from treadle.research.training import step
 from treadle.research.training.layout import resolve
+from treadle.research.training.loss import LossConfig
 from treadle.research.training.optimizer import OptimConfig
 from treadle.research.training.step import Batch
 
@@ -179,6 +180,7 @@ class Program:
             key=jax.random.fold_in(numbers[:2], numbers[2]),
             microbatches=self.microbatches,
             separator=numbers[3] if self.config.data.pack else None,
+            tokenwise=type(self.config.loss) is LossConfig,
         )
 
     def _evaluate(self, weights: Weights, batch: Batch, byte_lengths: jax.Array, numbers: jax.Array) -> Any:

@@ -11,7 +11,7 @@ import optax
 from treadle.parallel.sharding import STORAGE, constrain, on_replicas, split_rows, ways
 from treadle.research.model.context import context_for
 from treadle.research.model.network import Network, Weights
-from treadle.research.model.prediction import Prediction
+from treadle.research.model.prediction import Prediction, totals
 
 Batch = dict[str, jax.Array]  # "inputs", "targets" and perhaps "weights", each [batch, position]
 Loss = Callable[[Prediction], jax.Array]
@@ -26,6 +26,7 @@ def gradients(
     key: jax.Array,
     microbatches: int,
     separator: jax.Array | None,
+    tokenwise: bool = False,
 ) -> tuple[jax.Array, Weights]:
     """The mean cross-entropy, and the gradient of the mean loss. A tally's "gradient" is its value."""
     batch = _weighted(batch)
@@ -42,8 +43,9 @@ def gradients(
         context = replace(context, keys=keys, penalty=jnp.zeros_like(part["weights"]))
         prediction = Prediction(network(weights | varying, part["inputs"], context), part["targets"])
         share = part["weights"] / count
+        total, entropy = totals(prediction, loss, share, tokenwise)
         assert context.penalty is not None
-        return ((loss(prediction) + context.penalty) * share).sum(), (prediction.cross_entropy * share).sum()
+        return total + (context.penalty * share).sum(), entropy
 
     def microbatch(part: Batch) -> tuple[jax.Array, Weights]:
         found, entropy = jax.grad(objective, has_aux=True)(varying, part)

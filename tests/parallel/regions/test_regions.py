@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import small
 
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.parallel.regions import vocabulary
@@ -82,6 +83,32 @@ def test_chunks_and_padding_leave_the_loss_and_its_gradients_alone(sizes, monkey
     with on(**sizes):
         found = jax.jit(jax.value_and_grad(ours))(table)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-6), found, expected)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "context": 4}, {"fsdp": 8}], ids=str)
+def test_sums_that_find_their_gradient_chunk_by_chunk_equal_the_plain_ones(sizes, monkeypatch):
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 4 * 4104)
+    x, table, shares = noise(4, 16, 8), noise(4099, 8), np.abs(noise(4, 16))  # The table is padded.
+    targets = np.arange(64).reshape(4, 16) * 701 % 4099
+
+    def terms(picked, log_z):
+        return log_z - picked + 0.1 * log_z**2, log_z - picked
+
+    def ours(x, table):
+        total, entropy = vocabulary.weighted_sums(x, table, targets, shares, project, terms)
+        return 3 * total, entropy
+
+    def plain(x, table):
+        logits = x @ table.T
+        total, entropy = terms(
+            jnp.take_along_axis(logits, targets[..., None], -1)[..., 0], jax.nn.logsumexp(logits, -1)
+        )
+        return 3 * (total * shares).sum(), (entropy * shares).sum()
+
+    expected = jax.jit(jax.value_and_grad(plain, (0, 1), has_aux=True))(x, table)
+    with on(**sizes):
+        found = jax.jit(jax.value_and_grad(ours, (0, 1), has_aux=True))(x, table)
+    assert max(jax.tree.leaves(jax.tree.map(small.relative_error, found, expected))) < 1e-5
 
 
 @pytest.mark.parametrize("sizes", [{}, {"expert": 2, "fsdp": 2, "tensor": 2}], ids=str)
