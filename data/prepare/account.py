@@ -4,11 +4,7 @@ from collections import Counter
 from typing import Any
 
 from treadle.data.tokenizer import Tokenizer
-from treadle.terminal import warn
-
-
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+from treadle.terminal import plural, warn
 
 
 def totals(manifest: dict[str, Any]) -> dict[str, Any]:

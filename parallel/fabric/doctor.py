@@ -13,7 +13,7 @@ from rich.text import Text
 from treadle.parallel.fabric import hardware, software
 from treadle.parallel.fabric.system import Check, System, Unanswered
 from treadle.parallel.fabric.verdict import MEANINGS, MENDS, Verdict
-from treadle.terminal import printable, results
+from treadle.terminal import plural, printable, results
 
 CHECKS: dict[str, Callable[[System], Check]] = {
     "jax": software.jax,
@@ -122,7 +122,7 @@ def describe(verdict: Verdict, most_hosts: int = 8) -> str:
     channels = sorted(verdict.channels, key=lambda each: each.path == "gdr")
     for each in channels[:most_hosts]:
         ranks = f", rank {spans(each.ranks)}" if each.ranks else ""
-        lines.append(f"  {each.host}{ranks}: {each.path} on {each.count} channel lines, such as")
+        lines.append(f"  {each.host}{ranks}: {each.path} on {plural(each.count, 'channel line')}, such as")
         lines.append(f"    {each.file}:{each.line_number}: {each.line}")
     if len(channels) > most_hosts:
         lines.append(

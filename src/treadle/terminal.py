@@ -26,6 +26,10 @@ def warn(text: str) -> None:
     say(f"Warning: {text}", "yellow")
 
 
+def plural(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
 def count(number: float) -> str:
     """Three significant figures with a suffix: 812K, 1.54M, 8.03B."""
     number = float(f"{number:.3g}")

@@ -12,9 +12,9 @@ from treadle.errors import InputError
 TEXTS = ["a", "bb", "[bold]c\x1b[2J", prose(30), "é" * 300]
 
 
-def inspect(*arguments):
+def inspect(*arguments, stream="stdout"):
     app = application("treadle.cli", "")
-    return CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False).stdout
+    return getattr(CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False), stream)
 
 
 @pytest.fixture
@@ -79,6 +79,7 @@ def test_it_shows_the_very_batch_that_a_step_trained_on(tmp_path, monkeypatch):
     for name in ("inputs", "targets"):
         assert [row[name] for row in rows] == np.asarray(fed[1][name]).tolist()
     assert f"row 7: epoch 1, position {rows[7]['position']:,}\n" in inspect(tmp_path / "run", "--step", 2)
+    assert "The run has 3 steps" in inspect(tmp_path / "run", "--step", 4, stream="stderr")
     write_jsonl(source, [prose(300)])
     with pytest.raises(InputError, match="has changed"):
         inspect(tmp_path / "run", "--step", 2)

@@ -131,7 +131,9 @@ def test_opening_a_run_imports_nothing_and_builds_only_configs(tmp_path, name):
     assert "this" not in sys.modules
 
 
-@pytest.mark.parametrize(("arguments", "status"), [(["--help"], 0), (["train", "stepz=3"], 2)], ids=str)
+@pytest.mark.parametrize(
+    ("arguments", "status"), [(["--help"], 0), (["--version"], 0), (["train", "stepz=3"], 2)], ids=str
+)
 def test_help_and_config_errors_import_nothing_heavy(arguments, status):
     command = [sys.executable, "-X", "importtime", "-m", "treadle", *arguments]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -7,7 +7,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
@@ -24,15 +24,33 @@ def application(package: str, summary: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    app.callback()(lambda: None)  # Keeps a lone verb from becoming the whole command.
+    app.callback()(_options if package == __name__ else lambda: None)
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if not module.name.startswith("_"):
             verb = importlib.import_module(f"{package}.{module.name}")
             if isinstance(verb.command, typer.Typer):
                 app.add_typer(verb.command, name=module.name)
             else:
-                app.command(module.name)(_interruptible(verb.command))
+                first_line = verb.command.__doc__.splitlines()[0]  # The list of verbs would cut it short.
+                app.command(module.name, short_help=first_line)(_interruptible(verb.command))
     return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("treadle", version("treadle"))
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit."),
+    ] = False,
+) -> None:
+    """Typer takes the options that come before a verb from this signature."""
 
 
 def _interruptible(command: Callable[..., None]) -> Callable[..., None]:

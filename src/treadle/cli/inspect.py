@@ -11,7 +11,7 @@ import typer
 from treadle.cli._shared import Json, print_json
 from treadle.errors import InputError
 from treadle.files import read_json
-from treadle.terminal import printable
+from treadle.terminal import plural, printable, warn
 
 
 def command(
@@ -40,7 +40,7 @@ def command(
     from treadle.data.store import dataset as store
 
     if step:
-        report = describe.describe_step(_open_run(Path(path).expanduser().absolute()), step)
+        report = describe.describe_step(_open_run(Path(path).expanduser().absolute(), step), step)
         return print_json(report) if json else _show_step(report)
     dataset = _open_dataset(path, tokenizer)
     if verify:
@@ -68,7 +68,7 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
     return Opener(load_tokenizer(tokenizer or "byte")).open(found)
 
 
-def _open_run(folder: Path) -> Any:
+def _open_run(folder: Path, step: int) -> Any:
     from treadle.data.corpus import open_corpus
     from treadle.data.tokenizer import load_tokenizer
     from treadle.research.config import load_config
@@ -77,6 +77,8 @@ def _open_run(folder: Path) -> Any:
     if not (folder / "config.json").is_file():
         raise InputError(f"{folder} has no config.json, so it is not a run. --step needs a run's folder.")
     config = load_config(folder / "config.json")
+    if step > config.steps:
+        warn(f"The run has {config.steps:,} steps. Step {step:,} would get this batch with --extend.")
     tokenizer = load_tokenizer(folder / "tokenizer") if (folder / "tokenizer").is_dir() else None
     # The run's paths may be relative to where it was started.
     starts = [read_json(path).get("directory", ".") for path in folder.glob("attempts/1/attempt.json")]
@@ -95,7 +97,7 @@ def _open_run(folder: Path) -> Any:
 
 
 def _show_dataset(report: dict[str, Any], dataset: Any) -> None:
-    from treadle.data.prepare.account import account, plural, warn_of_losses
+    from treadle.data.prepare.account import account, warn_of_losses
 
     if dataset.manifest:
         warn_of_losses(dataset.manifest, dataset.tokenizer)
