@@ -56,4 +56,4 @@ def test_the_readmes_python_runs(tmp_path, monkeypatch, capsys):
     (example,) = re.findall(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)
     monkeypatch.chdir(tmp_path)
     exec(example, {})
-    assert list(treadle.Metrics("runs/a")["loss"])[-1] == 20 and capsys.readouterr().out
+    assert list(treadle.Metrics("runs/python")["loss"])[-1] == 20 and capsys.readouterr().out

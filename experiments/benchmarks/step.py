@@ -41,8 +41,8 @@ def shapes(platform: str) -> dict[str, tuple[Config, int]]:
     if platform == "cpu":
         return {"4 × 128": (gpt(4, 128, 4, 12, 64), 10), "6 × 384": (gpt(6, 384, 6, 8, 256), 1)}
     model = {"layers": 16, "width": 2048, "mlp_width": 8192, "tie_embeddings": True}
-    llama = llama3_8b().override({"model": model, "batch_size": 4, "seq_len": 2048, "mesh.fsdp": 1})
-    return {"gpt2-124m": (gpt(12, 768, 12, 32, 1024, 50_257), 10), "Llama 1B": (llama, 5)}
+    llama = llama3_8b().override({"model": model, "batch_size": 16, "seq_len": 2048, "mesh.fsdp": 1})
+    return {"gpt2-124m": (gpt(12, 768, 12, 32, 1024, 50_257), 10), "Llama 1B": (llama, 2)}
 
 
 class Turns(Callback):
