@@ -19,9 +19,8 @@ def xla_attention(
     """Plain attention, which holds every head's scores. A given mask is already causal."""
     length = q.shape[1]
     mask = jnp.tri(length, dtype=bool) if mask is None else mask
-    bias = jnp.where(
-        mask, 0, jnp.finfo(jnp.float32).min
-    )  # Unlike a select, a sum costs the gradient nothing.
+    # Unlike a select, a sum costs the gradient nothing.
+    bias = jnp.where(mask, 0, jnp.finfo(jnp.float32).min)
     q, k, v = (each.swapaxes(1, 2) for each in (q * q.shape[-1] ** -0.5, k, v))
     if causal and length >= 256:  # The first half of the queries needs only the first half of the keys.
         half = length // 2
@@ -36,9 +35,21 @@ def _attend(q_BxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxK: jax.Array, bi
     wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
     q_BxGxRxK = q_BxHxTxK.reshape(batch, groups, -1, size)  # A group's heads are more rows of one matmul.
     scores = wide("bgrk,bgsk->bgrs", q_BxGxRxK, k_BxGxSxK) + jnp.tile(bias, (heads // groups, 1))
-    weights = jnp.exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True))
-    out = wide("bgrs,bgsk->bgrk", weights.astype(v_BxGxSxK.dtype), v_BxGxSxK) / weights.sum(-1, keepdims=True)
+    weights = _exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True), v_BxGxSxK.dtype)
+    out = wide("bgrs,bgsk->bgrk", weights, v_BxGxSxK) / weights.sum(-1, jnp.float32, keepdims=True)
     return out.astype(v_BxGxSxK.dtype).reshape(q_BxHxTxK.shape).swapaxes(1, 2)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _exp(x: jax.Array, dtype: Any) -> jax.Array:
+    """The exponential as `dtype`. Its gradient keeps only that result, and no fp32 copy beside it."""
+    return jnp.exp(x).astype(dtype)
+
+
+@_exp.defjvp
+def _exp_tangent(dtype: Any, values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    result = _exp(*values, dtype)
+    return result, result * tangents[0].astype(dtype)
 
 
 def fused(kernel: Callable[..., jax.Array]) -> Kernel:
@@ -93,14 +104,22 @@ def cudnn_attention(
     return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=causal, implementation="cudnn")
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 def normalize(x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
-    """`x`, less its mean if `centred`, brought to a root mean square of `scale` over the last axis."""
+    """In fp32: `x`, less its mean if `centred`, brought to a root mean square of `scale` on the last axis."""
+    # A GPU fuses the plain gradient's sums, and would make separate matmuls of the ones that suit a CPU.
+    function = _normalize_by_products if x.dtype == jnp.float32 else _normalize
+    return function(x.astype(jnp.float32), scale, eps, centred)
+
+
+def _normalize(x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
     y, inverse = _spread(x, eps, centred)
     return y * inverse * scale
 
 
-@normalize.defjvp
+_normalize_by_products = jax.custom_jvp(_normalize, nondiff_argnums=(2, 3))
+
+
+@_normalize_by_products.defjvp
 def _normalize_tangent(eps: float, centred: bool, values: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     """Written so that, in the gradient, each sum over a row is a product with `scale` that stores nothing."""
     (x, scale), (dx, dscale) = values, tangents

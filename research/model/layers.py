@@ -88,7 +88,7 @@ class Norm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(size)) if centred else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = normalize(x.astype(jnp.float32), self.scale[...], self.eps, self.bias is not None)
+        y = normalize(x, self.scale[...], self.eps, self.bias is not None)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 

@@ -91,6 +91,12 @@ def test_plain_attention_has_the_values_and_gradients_of_jaxs_own(length, masked
     assert_same_derivatives(lambda *qkv: xla_attention(*qkv, mask, True), theirs, (q, k, v), out)
 
 
+def test_plain_attention_in_bf16_keeps_no_scores_in_fp32():
+    q = jnp.ones((2, 24, 4, 8), jnp.bfloat16)
+    kept = jax.tree.leaves(jax.vjp(lambda *qkv: xla_attention(*qkv, None, True), q, q, q)[1])
+    assert {x.dtype.name for x in kept if x.shape[-2:] == (24, 24)} == {"bfloat16"}
+
+
 @pytest.mark.parametrize("centred", [False, True])
 def test_norms_have_the_values_and_derivatives_of_their_formula(centred):
     random = np.random.default_rng(0)

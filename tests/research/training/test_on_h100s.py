@@ -105,7 +105,8 @@ def test_llama_fits_one_node_and_recomputes_under_a_tenth():
 
 @pytest.mark.slow
 def test_gpt2_fits_64_sequences_on_one_gpu():
-    program, report, _ = compiled("gpt2-124m", 1)
+    program, report, text = compiled("gpt2-124m", 1)
+    assert not re.search(r'= \(?f32\[\d+(,[12])?\].*custom_call_target="__cublas', text)  # Norms stay fused.
     assert 1 <= work(program, report) < 1.01  # Not even the logits, a third of the work, are found twice.
     assert (program.config.batch_size // 8, program.microbatches) == (64, 1)
     assert report.peak_bytes < CARD / 2
