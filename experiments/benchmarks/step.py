@@ -28,6 +28,7 @@ from treadle.research.loop.trainer import Trainer
 from treadle.terminal import console, say
 
 MODES = ("eager", "compiled")
+PAUSE = 0.05  # Seconds before each turn, since the last contender's idle threads spin for a moment.
 
 
 def gpt(layers: int, width: int, heads: int, rows: int, length: int, vocab_size: int = 257) -> Config:
@@ -39,7 +40,7 @@ def gpt(layers: int, width: int, heads: int, rows: int, length: int, vocab_size:
 def shapes(platform: str) -> dict[str, tuple[Config, int]]:
     """Each shape's config, and the steps in a turn. Smallest first, because peak memory only rises."""
     if platform == "cpu":
-        return {"4 × 128": (gpt(4, 128, 4, 12, 64), 10), "6 × 384": (gpt(6, 384, 6, 8, 256), 1)}
+        return {"4 × 128": (gpt(4, 128, 4, 12, 64), 20), "6 × 384": (gpt(6, 384, 6, 8, 256), 1)}
     model = {"layers": 16, "width": 2048, "mlp_width": 8192, "tie_embeddings": True}
     llama = llama3_8b().override({"model": model, "batch_size": 16, "seq_len": 2048, "mesh.fsdp": 1})
     return {"gpt2-124m": (gpt(12, 768, 12, 32, 1024, 50_257), 10), "Llama 1B": (llama, 2)}
@@ -60,8 +61,9 @@ class Turns(Callback):
             jax.block_until_ready(trainer.state)
             self.seconds["treadle"].append(time.perf_counter() - self._began)
             for name, rival in self.rivals.items():
+                time.sleep(PAUSE)
                 self.seconds[name].append(rival(self.steps))
-                time.sleep(0.05)  # Idle worker threads spin for a moment.
+            time.sleep(PAUSE)
             self._began = time.perf_counter()
 
 
