@@ -24,6 +24,7 @@ def application(package: str, summary: str) -> typer.Typer:
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
+    # A callback also keeps a lone verb from becoming the whole command.
     app.callback()(_options if package == __name__ else lambda: None)
     for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
         if not module.name.startswith("_"):
@@ -31,7 +32,8 @@ def application(package: str, summary: str) -> typer.Typer:
             if isinstance(verb.command, typer.Typer):
                 app.add_typer(verb.command, name=module.name)
             else:
-                first_line = verb.command.__doc__.splitlines()[0]  # The list of verbs would cut it short.
+                # The list of verbs would cut it short. Under `python -OO` there are no docstrings.
+                first_line = (verb.command.__doc__ or "").partition("\n")[0]
                 app.command(module.name, short_help=first_line)(_interruptible(verb.command))
     return app
 
