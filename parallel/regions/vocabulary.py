@@ -127,7 +127,8 @@ def _pick(
     logits_NxV: jax.Array, targets_N: jax.Array, first_id: jax.Array | int, vocab_size: int
 ) -> tuple[jax.Array, jax.Array]:
     ids = first_id + jnp.arange(logits_NxV.shape[-1])
-    logits_NxV = jnp.where(ids < vocab_size, logits_NxV, jnp.finfo(jnp.float32).min)
+    if len(ids) * ways(["tensor"]) > vocab_size:
+        logits_NxV = jnp.where(ids < vocab_size, logits_NxV, jnp.finfo(jnp.float32).min)
     return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), jax.nn.logsumexp(logits_NxV, -1)
 
 

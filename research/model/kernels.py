@@ -124,6 +124,7 @@ def _normalize_tangent(eps: float, centred: bool, values: Any, tangents: Any) ->
     """Written so that, in the gradient, each sum over a row is a product with `scale` that stores nothing."""
     (x, scale), (dx, dscale) = values, tangents
     y, inverse = _spread(x, eps, centred)
+    unit = y * inverse
 
     def scaled(each_row: jax.Array) -> jax.Array:
         return jnp.tensordot(each_row[..., 0], scale, 0)
@@ -131,8 +132,8 @@ def _normalize_tangent(eps: float, centred: bool, values: Any, tangents: Any) ->
     change = inverse * dx * scale
     if centred:
         change += scaled(-inverse * dx.mean(-1, keepdims=True))
-    change += y * (scaled(-(inverse**3) * (y * dx).mean(-1, keepdims=True)) + inverse * dscale)
-    return y * inverse * scale, change
+    change += unit * (scaled(-inverse * (unit * dx).mean(-1, keepdims=True)) + dscale)
+    return unit * scale, change
 
 
 def _spread(x: jax.Array, eps: float, centred: bool) -> tuple[jax.Array, jax.Array]:

@@ -86,7 +86,8 @@ def update(
     update_norm = optax.tree.norm(changes)
     finite = jnp.isfinite(loss) & jnp.isfinite(norm) & jnp.isfinite(update_norm)
     if cheap_moments:
-        finite, scale, trained, moments = jax.lax.optimization_barrier((finite, scale, trained, moments))
+        known = (finite, scale, trained, moments, changes)
+        finite, scale, trained, moments, changes = jax.lax.optimization_barrier(known)
         new_moments = optimizer.update(optax.tree.scale(scale, trained), moments, before)[1]
     new_weights = weights | found | {name: before[name] + changes[name] for name in trained}
     weights, moments = optax.tree.where(finite, (new_weights, new_moments), (weights, moments))
