@@ -50,8 +50,8 @@ class ModelConfig:
     """By default, 4 × width for GELU, and 8/3 × width rounded up to a multiple of 32 for SwiGLU."""
     activation: Literal["swiglu", "gelu"] = "swiglu"
     """GELU is GPT-2's tanh form."""
-    norm: Literal["rms", "layer"] = "rms"
-    """RMSNorm, or LayerNorm with a bias."""
+    norm: Literal["rms", "layer", "layer_no_bias"] = "rms"
+    """RMSNorm, or LayerNorm with or without a bias."""
     norm_eps: PositiveFloat = 1e-5
     """Added to the variance."""
     qk_norm: bool = False

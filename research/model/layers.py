@@ -1,5 +1,6 @@
 """Linear layers, norms, attention and the MLP. B batch, T position, D width, H heads, K head width."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -75,20 +76,23 @@ def apply_each(layers: Sequence[Any], x: jax.Array) -> list[jax.Array]:
         return [each(x) for each in layers]
     kernels = [each.kernel[...] for each in layers]
     joined = matmul(layers[0]._lay_out(x, "length", layers[0].axes[0]), jnp.concatenate(kernels, -1))
-    parts = jnp.split(joined, np.cumsum([each.shape[-1] for each in kernels[:-1]]), -1)
-    return [each._finish(part) for each, part in zip(layers, parts, strict=True)]
+    # XLA writes the parts' gradients straight into the joined one, unless they meet on the last axis.
+    rows, widths = x.shape[:-1], [each.shape[-1] for each in kernels]
+    unit = math.gcd(*widths)
+    parts = jnp.split(joined.reshape(*rows, -1, unit), np.cumsum(widths[:-1]) // unit, -2)
+    return [each._finish(part.reshape(*rows, -1)) for each, part in zip(layers, parts, strict=True)]
 
 
 class Norm(nnx.Module):
-    """RMSNorm, or LayerNorm if `centred`, over the last axis. The arithmetic is fp32."""
+    """RMSNorm, or LayerNorm if `centred`, over the last axis, in fp32. Only LayerNorm can have a `bias`."""
 
-    def __init__(self, size: int, eps: float = 1e-5, *, centred: bool = False):
-        self.eps = eps
+    def __init__(self, size: int, eps: float = 1e-5, *, centred: bool = False, bias: bool = True):
+        self.eps, self.centred = eps, centred
         self.scale = nnx.Param(jnp.ones(size))
-        self.bias = nnx.Param(jnp.zeros(size)) if centred else None
+        self.bias = nnx.Param(jnp.zeros(size)) if centred and bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        y = normalize(x, self.scale[...], self.eps, self.bias is not None)
+        y = normalize(x, self.scale[...], self.eps, self.centred)
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 

@@ -14,7 +14,7 @@ from treadle.research.model.stack import run_stack, stack
 
 
 def _norm(config: ModelConfig) -> Norm:
-    return Norm(config.width, config.norm_eps, centred=config.norm == "layer")
+    return Norm(config.width, config.norm_eps, centred=config.norm != "rms", bias=config.norm == "layer")
 
 
 class Block(nnx.Module):
