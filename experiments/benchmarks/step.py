@@ -1,5 +1,6 @@
 """The real training loop, taking turns with its own bare step and with a PyTorch twin."""
 
+import math
 import resource
 import statistics
 import sys
@@ -9,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 import jax
@@ -32,9 +34,10 @@ PAUSE = 0.05  # Seconds before each turn, since the last contender's idle thread
 
 
 def gpt(layers: int, width: int, heads: int, rows: int, length: int, vocab_size: int = 257) -> Config:
-    model = {"layers": layers, "width": width, "heads": heads, "learned_positions": length, "bias": "none"}
+    model = {"layers": layers, "width": width, "heads": heads, "learned_positions": length}
+    like_twin = {"bias": "none", "norm": "layer_no_bias"}
     changes = {"batch_size": rows, "seq_len": length, "model.vocab_size": vocab_size, "model.remat": "none"}
-    return gpt2_124m().override({"model": model} | changes)
+    return gpt2_124m().override({"model": model | like_twin} | changes)
 
 
 def shapes(platform: str) -> dict[str, tuple[Config, int]]:
@@ -114,10 +117,12 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
     def against(name: str) -> list[float]:
         return sorted(theirs / ours for theirs, ours in zip(seconds[name], seconds["treadle"], strict=True))
 
+    overheads = [1 / each - 1 for each in against("bare")]
     report = {
         "batch": [config.batch_size, config.seq_len],
         "tokens_per_second": rate,
-        "overhead": 1 / statistics.median(against("bare")) - 1,
+        "overhead": statistics.median(overheads),
+        "overhead_interval": interval(overheads),
         "share_of_peak": rate * program.flops_per_token / peak_flops(program),
         "compile_seconds": compile_seconds,
         "peak_bytes": _peak_bytes(),
@@ -128,6 +133,7 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
         ratios = against(mode)
         report |= {
             "ratio": statistics.median(ratios),
+            "ratio_interval": interval(ratios),
             "ratio_range": [ratios[0], ratios[-1]],
             "twin": {
                 "mode": mode,
@@ -137,6 +143,14 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
             },
         }
     return report
+
+
+def interval(values: list[float]) -> list[float] | None:
+    """The sign test's 95% interval for the median, from six values on. scipy.stats would add to the peak."""
+    count, ordered = len(values), sorted(values)
+    tails = accumulate(math.comb(count, below) / 2**count for below in range(count))
+    rank = sum(tail <= 0.025 for tail in tails)
+    return [ordered[rank - 1], ordered[-rank]] if rank else None
 
 
 def planned_peak(config: Config, device_kind: str) -> int | None:

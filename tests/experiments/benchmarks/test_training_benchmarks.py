@@ -51,8 +51,8 @@ def test_the_twin_trains_the_same_model(tmp_path):
     for done in range(3):
         state, metrics = program.step(state, jax.device_put(batch, program.batch_sharding), done)
         losses.append(float(metrics["loss"]))
-    assert losses[0] == pytest.approx(expected[0], abs=1e-4)
-    assert losses == pytest.approx(expected, rel=0.005)  # The twin's norms have no biases to learn.
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert program.network.parameters == sum(x.size for x in given.values())
 
 
 @pytest.mark.slow
@@ -72,6 +72,12 @@ def test_bench_step_can_do_without_pytorch_and_prints_only_what_it_measured(monk
     table = capsys.readouterr().out
     assert f"| Tokens/s | {report['tokens_per_second']:,.0f} |" in table
     assert "PyTorch" not in table and "Ratio" not in table
+
+
+def test_a_medians_interval_has_the_sign_tests_ends_and_needs_six_turns():
+    assert step.interval(list(range(25, 0, -1))) == [8, 18]
+    assert step.interval([3, 1, 4, 2, 6, 5]) == [1, 6]
+    assert step.interval([3, 1, 4, 2, 5]) is None
 
 
 @pytest.mark.slow

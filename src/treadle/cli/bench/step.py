@@ -13,8 +13,10 @@ ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Tokens/s": ("tokens_per_second", "{:,.0f}".format),
     "PyTorch's tokens/s": ("twin", "{0[tokens_per_second]:,.0f} ({0[mode]})".format),
     "Ratio": ("ratio", "{:.2f}×".format),
+    "Its 95% interval": ("ratio_interval", "{0[0]:.2f} to {0[1]:.2f}".format),
     "Its range over turns": ("ratio_range", "{0[0]:.2f} to {0[1]:.2f}".format),
     "Trainer's cost over its bare step": ("overhead", "{:+.1%}".format),
+    "That cost's 95% interval": ("overhead_interval", "{0[0]:+.1%} to {0[1]:+.1%}".format),
     "Share of peak FLOP/s": ("share_of_peak", "{:.0%}".format),
     "Peak memory, GB": ("peak_bytes", lambda size: f"{size / 1e9:.2f}"),
     "The compiler's figure for the step, GB": ("compiled_peak_bytes", lambda size: f"{size / 1e9:.2f}"),
@@ -41,6 +43,6 @@ def command(
     print("|", " | ".join([report["device"], *shapes]), "|")
     print("|---" * (len(shapes) + 1) + "|")
     for name, (field, show) in ROWS.items():
-        cells = [show(shape[field]) if field in shape else "" for shape in shapes.values()]
+        cells = ["" if shape.get(field) is None else show(shape[field]) for shape in shapes.values()]
         if any(cells):
             print("|", " | ".join([name, *cells]), "|")
