@@ -18,6 +18,7 @@ from treadle.data.sampling.rows import Block, blank
 from treadle.errors import InputError, TreadleError
 from treadle.terminal import say
 
+DALI = "nvidia.dali.plugin.jax"
 DEPTH = 2  # Iterations that DALI keeps in flight, and batches that wait ready for the step.
 Batch = dict[str, jax.Array]
 Slice = tuple[range, range]  # Rows and columns.
@@ -102,7 +103,7 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
 
 def _dali_problem() -> str | None:
     try:
-        importlib.import_module("nvidia.dali.plugin.jax")
+        importlib.import_module(DALI)
     except ModuleNotFoundError:
         return "DALI is not installed"
     except (ImportError, OSError) as error:

@@ -26,6 +26,11 @@ def import_file(path: str | Path) -> ModuleType:
     return _named[path]
 
 
+def was_imported() -> bool:
+    """Whether any file of the user's has run in this process."""
+    return bool(_named)
+
+
 def find_class(name: str, key: str) -> type:
     """The config class that a stored config calls "module:Class", among the modules already imported."""
     module, _, attribute = name.rpartition(":")

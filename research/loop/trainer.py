@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self
 
-from treadle.data.feed import open_feed
+from treadle import imports
+from treadle.data.feed import DALI, open_feed
 from treadle.errors import Diverged, InputError, Interrupted, Preempted
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
@@ -49,6 +50,7 @@ class Trainer(Inspectable):
         self.callbacks = [*callbacks, *standard_callbacks(self._asked)]
         self.path = RunFolder(out).path
         self.metrics = Metrics(self.path)
+        imports.expect("tensorboardX", *[DALI] * (self._asked.data.feed != "numpy"), "orbax.checkpoint")
         self._open()
 
     def train(self, steps: int | None = None) -> Metrics:

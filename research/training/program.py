@@ -13,6 +13,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treadle.errors import InputError
+from treadle.imports import while_importing
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.mesh import build_mesh
 from treadle.parallel.regions.attention import Kernel
@@ -254,7 +255,8 @@ class Program:
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         source = hashlib.sha256(lowered.as_text().encode()).digest()
         key = (source, lowered.in_tree, lowered.out_tree, self.mesh, self.config.deterministic)
-        _executables[key] = _executables.pop(key) if key in _executables else lowered.compile(self.options)
+        known = _executables.pop(key, None)
+        _executables[key] = known or while_importing(lambda: lowered.compile(self.options))
         if len(_executables) > 12:
             del _executables[next(iter(_executables))]
         return _executables[key]

@@ -28,6 +28,16 @@ def test_ctrl_c_saves_and_exits_75(text, tmp_path):
     assert saved_steps(out) == [losses(out)[-1][0]]
 
 
+@pytest.mark.slow
+def test_a_file_that_a_recipe_leaves_open_is_still_written(cli, text, tmp_path):
+    recipe = (
+        "import treadle\nnotes = open('notes', 'w')\nnotes.write('kept')\nmine = lambda: treadle.recipe()\n"
+    )
+    (tmp_path / "own.py").write_text(recipe)
+    cli("train", "own.py:mine", *arguments(text, "run", "steps=1")[1:], cwd=tmp_path)
+    assert (tmp_path / "notes").read_text() == "kept"
+
+
 @pytest.mark.parametrize(
     ("flags", "words"),
     [

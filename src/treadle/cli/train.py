@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from treadle import imports
+from treadle.cli._collector import lasting
 from treadle.cli._shared import Code, Devices, config_from
 from treadle.errors import InputError, Preempted
 from treadle.parallel.cluster import group, voice
@@ -52,14 +54,17 @@ def command(
     _take_place(coordinator, rank, world_size)
     config, out = configure(arguments, data, val_data, init_from, code, out)
 
-    from treadle.parallel.cluster.start import simulate_devices
+    with lasting():
+        from treadle.parallel.cluster.start import simulate_devices
 
-    if devices:
-        simulate_devices(devices)
-    from treadle.research.loop.trainer import Trainer
+        if devices:
+            simulate_devices(devices)
+        from treadle.research.loop.trainer import Trainer
 
     with Trainer(config, out, extend=extend) as trainer:
         began = trainer.step
+        if group.rank() == 0:
+            imports.expect("matplotlib.figure", "matplotlib.backends.backend_agg")
         try:
             trainer.train(None if stop_at is None else stop_at - began)
         except Preempted:
