@@ -62,15 +62,15 @@ def _host_cost(folder: Path, batches: int) -> dict[str, float]:
     from treadle.parallel.cluster.start import start
 
     start()
-    path = folder / "tokens.npy"
-    np.save(path, np.random.default_rng(0).integers(257, size=2**25, dtype=np.uint16))
-    np.load(path).tofile(folder / "tokens.bin")
-    corpus = open_corpus(DataConfig(str(path), holdout=0), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0)
+    dataset = sparse_dataset(folder / "random", shards=1, tokens=2**25)
+    path = Path(shard_file(dataset, "00000", "tokens"))
+    np.random.default_rng(0).integers(257, size=2**25, dtype=np.uint16).tofile(path)
+    corpus = open_corpus(DataConfig(str(dataset), holdout=0), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0)
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
     with ExitStack() as stack:
         feeds = [stack.enter_context(open_feed(kind, corpus.train, sharding)) for kind in ("auto", "numpy")]
-        loaders = {"memmap": _memmap_loader(folder / "tokens.bin", sharding)} | {f.name: f for f in feeds}
+        loaders = {"memmap": _memmap_loader(path, sharding)} | {f.name: f for f in feeds}
         rounds: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(6):
             for name, loader in loaders.items():
