@@ -25,11 +25,12 @@ from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.clusters import cluster_with
 from treadle.research.config import Config
 from treadle.research.loop.callback import Callback
-from treadle.research.loop.meter import peak_flops
+from treadle.research.loop.meter import matmul_seconds, peak_flops
 from treadle.research.loop.trainer import Trainer
 from treadle.terminal import console, say
 
 MODES = ("eager", "compiled")
+MATMUL_SIZE = 1024
 PAUSE = 0.05  # Seconds before each turn, since the last contender's idle threads spin for a moment.
 
 
@@ -100,6 +101,9 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
             return turn
 
         clock = Turns(steps, {"bare": bare})
+        if platform == "cpu":  # Its ceiling moves with the machine's load, so that takes turns too.
+            arguments = (jax.devices()[0], program.network.compute.dtype, MATMUL_SIZE)
+            clock.rivals["matmul"] = lambda _: matmul_seconds(*arguments)
         if with_twin and model.activation == "gelu":  # The twin is a GPT.
             sizes = {name: getattr(model, name) for name in ("vocab_size", "layers", "width", "heads")}
             sizes |= {"seq_len": config.seq_len, "batch_size": config.batch_size}
@@ -117,13 +121,14 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
     def against(name: str) -> list[float]:
         return sorted(theirs / ours for theirs, ours in zip(seconds[name], seconds["treadle"], strict=True))
 
+    ceiling = 2 * MATMUL_SIZE**3 / min(seconds["matmul"]) if platform == "cpu" else peak_flops(program)
     overheads = [1 / each - 1 for each in against("bare")]
     report = {
         "batch": [config.batch_size, config.seq_len],
         "tokens_per_second": rate,
         "overhead": statistics.median(overheads),
         "overhead_interval": interval(overheads),
-        "share_of_peak": rate * program.flops_per_token / peak_flops(program),
+        "share_of_peak": rate * program.flops_per_token / ceiling,
         "compile_seconds": compile_seconds,
         "peak_bytes": _peak_bytes(),
         "compiled_peak_bytes": audit(compiled, program.mesh).peak_bytes,

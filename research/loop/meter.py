@@ -101,10 +101,19 @@ def peak_flops(program: Program) -> float:
 @functools.cache
 def _measured_flops(device: Any, dtype: Any) -> float:
     size = 512 if device.platform == "cpu" else 4096
-    x = jax.device_put(np.ones((size, size), dtype), device)
-    square, times = jax.jit(lambda x: x @ x), []
+    return 2 * size**3 / matmul_seconds(device, dtype, size)
+
+
+def matmul_seconds(device: Any, dtype: Any, size: int) -> float:
+    """The best of eight products of two square matrices."""
+    x, times = jax.device_put(np.ones((size, size), dtype), device), []
     for _ in range(8):
         began = time.perf_counter()
-        square(x).block_until_ready()
+        _square(x).block_until_ready()
         times.append(time.perf_counter() - began)
-    return 2 * size**3 / min(times)
+    return min(times)
+
+
+@jax.jit
+def _square(x: jax.Array) -> jax.Array:
+    return x @ x
