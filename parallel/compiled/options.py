@@ -5,8 +5,11 @@ from typing import Any
 from treadle.parallel.compat import pipelining_options
 
 
-def compiler_options(platform: str, deterministic: bool = False) -> dict[str, Any]:
-    """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu"."""
+def compiler_options(platform: str, deterministic: bool = False, *, dali: bool = False) -> dict[str, Any]:
+    """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu".
+
+    `dali` says that DALI may be feeding batches while the function runs.
+    """
     if platform not in ("gpu", "cuda"):
         return {
             # LLVM's higher levels double the time to compile, and give no faster step.
@@ -32,6 +35,9 @@ def compiler_options(platform: str, deterministic: bool = False) -> dict[str, An
         # cuBLAS has the fastest large matmuls, and needs no tuning at start-up.
         "xla_gpu_enable_triton_gemm": False,
     }
+    if dali:
+        # DALI's clean-up thread synchronizes the device, which invalidates a CUDA graph in mid-capture.
+        options["xla_gpu_enable_command_buffer"] = ""
     if deterministic:
         # The first also turns autotuning off, whose choice of kernel can differ from one start to the next.
         options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_exclude_nondeterministic_ops": True}

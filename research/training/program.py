@@ -127,7 +127,9 @@ class Program:
 
     @property
     def options(self) -> dict[str, Any]:
-        return compiler_options(self.platform, self.config.deterministic)
+        return compiler_options(
+            self.platform, self.config.deterministic, dali=self.config.data.feed != "numpy"
+        )
 
     def compile(self, batch: Batch) -> jax.stages.Compiled:
         """The training step for batches like this one."""
@@ -254,7 +256,7 @@ class Program:
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         source = hashlib.sha256(lowered.as_text().encode()).digest()
-        key = (source, lowered.in_tree, lowered.out_tree, self.mesh, self.config.deterministic)
+        key = (source, lowered.in_tree, lowered.out_tree, self.mesh, *self.options.items())
         known = _executables.pop(key, None)
         _executables[key] = known or while_importing(lambda: lowered.compile(self.options))
         if len(_executables) > 12:
