@@ -7,13 +7,14 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from treadle.errors import InputError
+from treadle.keys import FREE, INFERENCE
 
 
 @dataclass(frozen=True)
 class Source:
     """One part of a mixture."""
 
-    path: str
+    path: Annotated[str, FREE]
     """Raw text (a file, folder or glob), a prepared dataset, or token files."""
     weight: float | dict[int, float] = 1.0
     """Its share of the sequences, against the others' weights. `{0: 1, 500: 3}` is 3 after 500 steps."""
@@ -27,23 +28,23 @@ class Source:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """What to train and validate on."""
+    """What to train and validate on. Paths are FREE because a resume compares the tokens that they give."""
 
-    train: str | dict[str, Source] | None = None
+    train: Annotated[str, FREE] | dict[str, Source] | None = None
     """A path or a named mixture. None is the running Python's standard library."""
-    validation: str | dict[str, str] | None = None
+    validation: Annotated[str | dict[str, str] | None, FREE] = None
     """A path or named sets. None holds some out of the training data."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """The fraction held out when no validation data is given, up to 4M tokens a source. 0 is none."""
-    tokenizer: str = "byte"
+    tokenizer: Annotated[str, FREE, INFERENCE] = "byte"
     """`byte`, a tokenizer.json, a folder or a Hugging Face name. A prepared dataset brings its own."""
-    text_field: str | None = None
+    text_field: Annotated[str | None, FREE, INFERENCE] = None
     """The field of each record to train on, or `PROMPT,COMPLETION`. None finds it where it is plain."""
-    skip_bad: bool = False
+    skip_bad: Annotated[bool, FREE, INFERENCE] = False
     """Skip and count broken records of raw text, where the default is to stop."""
-    pack: bool = False
+    pack: Annotated[bool, INFERENCE] = False
     """Keep attention and positions inside each document."""
-    feed: Literal["auto", "dali", "numpy"] = "auto"
+    feed: Annotated[Literal["auto", "dali", "numpy"], FREE] = "auto"
     """What carries batches to the devices. `auto` is DALI wherever it is installed."""
 
     def check(self) -> None:

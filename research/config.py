@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from treadle.data.config import DataConfig
 from treadle.errors import InputError
 from treadle.files import read_json
+from treadle.keys import FREE, INFERENCE
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections
@@ -45,43 +46,43 @@ class Config:
     """Updates in the whole run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the initial weights, the sample order and dropout."""
-    batch_size: PositiveInt = 16
+    batch_size: Annotated[PositiveInt, INFERENCE] = 16
     """Sequences in the global batch."""
-    seq_len: PositiveInt = 64
+    seq_len: Annotated[PositiveInt, INFERENCE] = 64
     """Tokens in a sequence."""
-    microbatches: PositiveInt | None = None
+    microbatches: Annotated[PositiveInt | None, FREE] = None
     """Parts that a device's batch is taken in. By default, the fewest that keep to `microbatch_tokens`."""
-    microbatch_tokens: PositiveInt = 65_536
+    microbatch_tokens: Annotated[PositiveInt, FREE] = 65_536
     """The most tokens on a device at once, after `context` and `tensor` have split them."""
     clip_norm: NonNegativeFloat = 1.0
     """The gradient's global norm is clipped to this; 0 for never."""
-    max_skips: PositiveInt = 5
+    max_skips: Annotated[PositiveInt, FREE] = 5
     """A step that is not finite is skipped. This many in a row end the run as diverged."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16"], INFERENCE] = "auto"
     """Of activations and matmuls; weights stay fp32. `auto` is bf16 on a GPU, and is kept on a resume."""
-    reduce_precision: Literal["fp32", "bf16"] = "fp32"
+    reduce_precision: Annotated[Literal["fp32", "bf16"], FREE] = "fp32"
     """Of the gradients that devices exchange, when `precision` is bf16."""
-    deterministic: bool = False
+    deterministic: Annotated[bool, FREE, INFERENCE] = False
     """Repeat bit for bit on GPUs too, at some cost in speed."""
     init_from: str | None = None
     """The run or Hugging Face model whose weights the run starts from."""
-    init_overrides: tuple[str, ...] = ()
+    init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys that overrule that model's own. `override` lists those set with `init_from` or after it."""
-    log_every: PositiveInt = 10
+    log_every: Annotated[PositiveInt, FREE] = 10
     """Steps between rows of metrics. The host waits for the devices only then."""
-    wandb: str | None = None
+    wandb: Annotated[str | None, FREE] = None
     """A Weights & Biases project to send metrics to."""
-    profile: tuple[PositiveInt, PositiveInt] | None = None
+    profile: Annotated[tuple[PositiveInt, PositiveInt] | None, FREE] = None
     """The first and last step of a profiler trace."""
-    model: ModelConfig = ModelConfig()
+    model: Annotated[ModelConfig, INFERENCE] = ModelConfig()
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
     data: DataConfig = DataConfig()
-    mesh: MeshConfig = MeshConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    cluster: ClusterConfig = ClusterConfig()
+    mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
+    eval: Annotated[EvalConfig, FREE] = EvalConfig()
+    checkpoint: Annotated[CheckpointConfig, FREE] = CheckpointConfig()
+    cluster: Annotated[ClusterConfig, FREE, INFERENCE] = ClusterConfig()
 
     def override(self, changes: Mapping[str, Any]) -> Config:
         """A validated copy with dotted keys changed: `config.override({"optim.lr": 3e-3})`."""

@@ -5,14 +5,15 @@ import dataclasses
 import functools
 import json
 import os
-import types
 import typing
 from collections.abc import Iterator, Mapping
+from types import GenericAlias
 from typing import Any
 
 import pydantic
 
 from treadle.errors import InputError, suggest
+from treadle.keys import OPTIONS, Mark, field_types, marked, members
 from treadle.research.user_code import find_class
 
 TYPE = "type"  # The key that names a section's class, where that is the user's own.
@@ -49,8 +50,8 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
             return _section(_class_named(cls, key), value, key)
         if (entry := _entry_type(kind)) is not Any:
             value = {name: from_tree(entry, item, f"{key}.{name}") for name, item in value.items()}
-    elif dataclasses.is_dataclass(kind):
-        first = dataclasses.fields(kind)[0].name
+    elif all(map(dataclasses.is_dataclass, _members(kind))):
+        first = dataclasses.fields(_members(kind)[0])[0].name
         raise InputError(f"{key} is a section. Set one of its keys, such as {key}.{first}.")
     reason = "not true or false"
     for reading in _readings(value):
@@ -105,13 +106,31 @@ def to_json(tree: Any) -> Any:
     return json.loads(json.dumps(tree, default=name))
 
 
-@functools.cache
-def field_types(cls: type) -> dict[str, Any]:
-    try:
-        hints = typing.get_type_hints(cls, include_extras=True)
-    except NameError:  # A user's annotation may name something that is not imported at run time.
-        hints = {}
-    return {field.name: hints.get(field.name, Any) for field in dataclasses.fields(cls) if field.init}
+def without(mark: Mark, kind: Any, value: Any) -> Any:
+    """A tree of JSON values, of type `kind`, less the keys that have `mark` and the sections left empty.
+
+    A class of the user's that is not imported counts as the class that it stands in for.
+    """
+    if isinstance(value, list):
+        return [without(mark, _item_type(kind), item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    cls: Any = next(filter(dataclasses.is_dataclass, _members(kind)), None)
+    if isinstance(value.get(TYPE), str):
+        with contextlib.suppress(InputError):
+            cls = find_class(value[TYPE], TYPE)
+    kinds = dict.fromkeys(value, _entry_type(kind))
+    dropped: tuple[str, ...] = ()
+    if cls:
+        dropped = marked(cls, mark)
+        kinds |= field_types(cls) | dict.fromkeys(marked(cls, OPTIONS), GenericAlias(list, cls))
+    kept = {}
+    for name, item in value.items():
+        # Where a key holds a value or a section, as data.train does, the value alone may have the mark.
+        alone = not isinstance(item, dict) and any(mark in marks for _, marks in members(kinds[name]))
+        if name not in dropped and not alone and ((rest := without(mark, kinds[name], item)) or rest == item):
+            kept[name] = rest
+    return kept
 
 
 def _note(tree: dict[str, Any], field: str) -> None:
@@ -162,8 +181,13 @@ def _adapter(kind: Any) -> pydantic.TypeAdapter[Any]:
     return pydantic.TypeAdapter(kind, config={"allow_inf_nan": False, "arbitrary_types_allowed": True})
 
 
-def _members(kind: Any) -> tuple[Any, ...]:
-    return typing.get_args(kind) if typing.get_origin(kind) in (typing.Union, types.UnionType) else (kind,)
+def _members(kind: Any) -> list[Any]:
+    return [member for member, _ in members(kind)]
+
+
+def _item_type(kind: Any) -> Any:
+    lists = (each for each in _members(kind) if typing.get_origin(each) in (tuple, list))
+    return next((item for each in lists for item in typing.get_args(each)), Any)
 
 
 def _entry_type(kind: Any) -> Any:

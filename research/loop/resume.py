@@ -1,26 +1,18 @@
 """Whether a config goes on with the experiment that a run folder holds."""
 
+import functools
 import shlex
 from dataclasses import replace
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
+from treadle.keys import FREE
 from treadle.research.config import Config
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.sections import TYPE, flatten
-
-# These change rounding at most. The data's settings are judged by the tokens that they give.
-FREE = (
-    *("mesh.*", "microbatches", "microbatch_tokens", "reduce_precision", "deterministic", "derived"),
-    *("model.remat", "model.scan", "model.attention", "data.feed", "data.tokenizer", "data.train"),
-    *("data.train.*.path", "data.validation", "data.validation.*", "log_every", "wandb", "profile"),
-    *("data.text_field", "data.skip_bad", "max_skips", "eval.*", "checkpoint.*", "cluster.*"),
-    "init_overrides",  # What they change shows in `model`.
-)
+from treadle.research.sections import TYPE, flatten, without
 
 
 def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
@@ -44,21 +36,33 @@ def with_stored_precision(config: Config, folder: RunFolder) -> Config:
     return replace(config, precision=stored["precision"]) if stored and config.precision == "auto" else config
 
 
+def settings(config: dict[str, Any]) -> dict[str, Any]:
+    """What a config's dictionary says of the experiment: by dotted key, the values that are not defaults.
+
+    A key that a run does not store was added after it began, with a default that changes nothing.
+    """
+    defaults = _defaults()
+    return {key: value for key, value in _fixed(config).items() if value != defaults.get(key)}
+
+
 def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The keys in which two configs' dictionaries describe different experiments, with both values."""
+    old, new = _defaults() | settings(before), _defaults() | settings(now)
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
 
-    def settings(tree: dict[str, Any]) -> dict[str, Any]:
-        # A class is the same one whether its file runs as a script or is imported.
-        return {
-            key: value.rpartition(":")[2] if key.endswith(f".{TYPE}") else value
-            for key, value in flatten(tree).items()
-            if not any(fnmatch(key, pattern) for pattern in FREE)
-        }
 
-    # A key that a run does not store was added after it began, with a default that changes nothing.
-    old, new, defaults = settings(before), settings(now), settings(Config().to_dict())
-    pairs = {key: (old.get(key, defaults.get(key)), new.get(key, defaults.get(key))) for key in old | new}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+def _fixed(config: dict[str, Any]) -> dict[str, Any]:
+    # A class is the same one whether its file runs as a script or is imported.
+    return {
+        key: str(value).rpartition(":")[2] if key.endswith(f".{TYPE}") else value
+        for key, value in flatten(without(FREE, Config, config)).items()
+        if key != "derived"
+    }
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return _fixed(Config().to_dict())
 
 
 def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> None:

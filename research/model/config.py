@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from treadle.errors import InputError
+from treadle.keys import FREE, RUNNING
 from treadle.parallel.mesh import divisors, nearest
 
 if TYPE_CHECKING:
@@ -68,26 +69,26 @@ class ModelConfig:
     """Attend to this many positions at most, the current one included."""
     tie_embeddings: bool = False
     """Use the embedding table as the output layer."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: Annotated[float, Field(ge=0, lt=1), RUNNING] = 0.0
     """On what attention and the MLP add to the residual stream."""
-    init_std: PositiveFloat | None = None
+    init_std: Annotated[PositiveFloat | None, RUNNING] = None
     """GPT-2's initialization with this deviation. By default, 1/√fan-in with output layers at zero."""
     experts: NonNegativeInt = 0
     """Makes each MLP a mixture of this many experts."""
     top_k: PositiveInt = 2
     """Experts that each token visits."""
-    capacity_factor: PositiveFloat | None = None
+    capacity_factor: Annotated[PositiveFloat | None, RUNNING] = None
     """An expert's slots, as a multiple of its even share; the excess is dropped. By default none is."""
-    balance_loss: NonNegativeFloat = 0.01
+    balance_loss: Annotated[NonNegativeFloat, RUNNING] = 0.01
     """Weight of the experts' load-balancing loss, which is averaged over layers."""
-    fp8: bool = False
+    fp8: Annotated[bool, RUNNING] = False
     """Run the blocks' matmuls in fp8, with a scale for each tensor."""
-    remat: Literal["none", "light", "mlp", "full", "offload"] = "none"
+    remat: Annotated[Literal["none", "light", "mlp", "full", "offload"], FREE, RUNNING] = "none"
     """What the backward pass recomputes: nothing, all but matmuls, the MLP too, or the whole block.
     `offload` is `light` with the saved values in host memory."""
-    scan: bool = False
+    scan: Annotated[bool, FREE, RUNNING] = False
     """Compile one block and loop over it, instead of unrolling the stack."""
-    attention: Literal["auto", "cudnn", "xla"] = "auto"
+    attention: Annotated[Literal["auto", "cudnn", "xla"], FREE, RUNNING] = "auto"
     """The attention kernel. `auto` is cuDNN's flash attention for bf16 on a GPU."""
     block: Any = None
     """Your own block: a dataclass whose `build(model_config, rngs)` returns a module."""

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
 from treadle.files import read_json
+from treadle.keys import INFERENCE, patterns
 from treadle.research import sections
+from treadle.research.config import Config
 from treadle.research.pretrained.huggingface.checkpoint import Checkpoint
 from treadle.research.pretrained.source import Run, Source
 from treadle.research.user_code import import_file
@@ -19,10 +21,7 @@ if TYPE_CHECKING:
     from treadle.research.pretrained.language_model import LanguageModel
 
 # The keys that bear on a model that is not being trained.
-_KEYS = (
-    *("mesh.*", "precision", "seq_len", "batch_size", "deterministic", "model.*", "cluster.*"),
-    *("data.tokenizer", "data.text_field", "data.skip_bad", "data.pack"),
-)
+_KEYS = patterns(Config, INFERENCE)
 
 
 def load(
