@@ -3,6 +3,7 @@
 import bz2
 import codecs
 import gzip
+import importlib
 import lzma
 import re
 import sys
@@ -17,6 +18,7 @@ from treadle.errors import InputError
 BLOCK = 2**20
 RECORD_LIMIT = 48 * 2**20
 """Bytes in one record: parsing takes up to eight times as many. Plain text has no records, and no limit."""
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -72,7 +74,7 @@ class Blocks:
         try:
             with self.piece.path.open("rb") as file:
                 yield from self._decode(file)
-        except (EOFError, zlib.error, lzma.LZMAError, _zstd().ZstdError, UnicodeError, OSError) as error:
+        except _read_errors() as error:
             if isinstance(error, OSError) and error.errno:
                 raise InputError(
                     f"Cannot read {self.piece.path}: {error.strerror}. Check the file."
@@ -96,11 +98,15 @@ class Blocks:
 
 
 def _zstd() -> Any:
-    if sys.version_info >= (3, 14):
-        from compression import zstd
-    else:
-        from backports import zstd
-    return zstd
+    try:
+        return importlib.import_module(_ZSTD)
+    except ImportError:
+        raise InputError("Reading zstd files needs a package. Run: pip install backports.zstd") from None
+
+
+def _read_errors() -> tuple[type[Exception], ...]:
+    zstd = [module.ZstdError] if (module := sys.modules.get(_ZSTD)) else []
+    return EOFError, zlib.error, lzma.LZMAError, *zstd, UnicodeError, OSError
 
 
 def _decompress(file: Any) -> Any:

@@ -57,21 +57,26 @@ class MetricsWriter:
             with writing(self._path):
                 write_whole(self._path, "".join(map(_line, kept)))
                 self._file = self._path.open("ab", buffering=0)
-                self._board = _TensorBoard(self._path.with_name("tensorboard"), resume_step)
+                try:
+                    self._board = _TensorBoard(self._path.with_name("tensorboard"), resume_step)
+                except ModuleNotFoundError:
+                    warn(f"Metrics go to {NAME} only. For TensorBoard too, run: pip install tensorboardX")
 
     def write(self, row: dict[str, Any]) -> None:
         """Adds a row that holds "step". A number that is not finite is stored as null."""
-        if self._file and self._board:
+        if self._file:
             line = _line(row).encode()
             with writing(self._path):
                 _append(self._file, line)
-                self._board.write(json.loads(line))
+                if self._board:
+                    self._board.write(json.loads(line))
 
     def close(self) -> None:
-        if self._file and self._board:
+        if self._file:
             self._file.close()
+        if self._board:
             self._board.file.close()
-            self._file = self._board = None
+        self._file = self._board = None
 
 
 class _TensorBoard:

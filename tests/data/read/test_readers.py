@@ -20,7 +20,8 @@ from treadle.data.read.readers import open_reader
 from treadle.errors import InputError
 
 TEXTS = [prose(20, seed) for seed in range(30)]
-COMPRESSORS = {"gz": gzip.compress, "xz": lzma.compress, "bz2": bz2.compress, "zst": raw._zstd().compress}
+COMPRESSORS = {"gz": gzip.compress, "xz": lzma.compress, "bz2": bz2.compress}
+COMPRESSORS["zst"] = lambda content: raw._zstd().compress(content)
 
 
 def table(texts, **dialect):
