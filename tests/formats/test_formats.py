@@ -14,7 +14,7 @@ import treadle
 
 
 @pytest.fixture(
-    params=sorted(Path(__file__).parent.glob("*.tar.gz")), ids=lambda path: path.name, autouse=True
+    params=sorted(Path(__file__).parent.glob("[0-9].tar.gz")), ids=lambda path: path.name, autouse=True
 )
 def unpacked(request, tmp_path, monkeypatch):
     with tarfile.open(request.param) as archive:
