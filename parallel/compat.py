@@ -1,6 +1,7 @@
 """Every use of private JAX API and every workaround for a JAX version, each with its reason."""
 
 import contextlib
+import functools
 import importlib
 import logging
 import os
@@ -8,6 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
+
+# DALI's clean-up thread synchronizes the device, which invalidates a CUDA graph in mid-capture.
+NO_CUDA_GRAPHS = {"xla_gpu_enable_command_buffer": ""}
 
 
 @contextlib.contextmanager
@@ -28,8 +32,9 @@ def quiet_without_a_gpu() -> Iterator[None]:
 
 with quiet_without_a_gpu():
     import jax
-    from jax._src import distributed, xla_bridge
+    from jax._src import compiler, distributed, xla_bridge
     from jax._src.lib import _jax
+    from jax._src.lib import version as jaxlib_version
 
 
 def backend_started() -> bool:
@@ -67,22 +72,57 @@ def forget_source_locations() -> None:
 
 
 def pipelining_options() -> dict[str, Any]:
-    """XLA options that move a loop's collectives into the next or last trip. JAX 0.12 renamed them."""
+    """XLA options that move a loop's collectives into the next or last trip. jaxlib 0.11.1 renamed them."""
     kinds = ("all_gather", "reduce_scatter", "all_reduce")
-    if jax.__version_info__ >= (0, 12):
+    if jaxlib_version >= (0, 11, 1):
         return {f"xla_gpu_pipeline_{kind}": "COLLECTIVE_PIPELINING_MODE_ON" for kind in kinds}
     return {f"xla_gpu_enable_pipelined_{kind}": True for kind in kinds}
 
 
+@functools.cache
+def turn_cuda_graphs_off() -> None:
+    """From now on, nothing that this process compiles captures a CUDA graph. Call it before DALI uses a GPU.
+
+    That covers eager operations and users' own functions, which take no options from us. XLA_FLAGS would
+    too, but only before JAX starts. It is never undone, since DALI frees a batch when its last user does.
+    """
+    original = compiler.get_compile_options
+
+    def without_graphs(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
+        overrides = NO_CUDA_GRAPHS | dict(env_options_overrides or {})
+        return original(*args, env_options_overrides=overrides, **kwargs)
+
+    compiler.get_compile_options = without_graphs  # type: ignore[assignment]
+    jax.clear_caches()  # Functions that have already run compile again.
+
+
+@contextlib.contextmanager
+def cuda_complaints() -> Iterator[list[str]]:
+    """Keeps back, and gives, the reasons why the CUDA plugin did not load as JAX started.
+
+    JAX prints each with a traceback and goes on without it, even on a machine that needs no GPU.
+    """
+    reasons: list[str] = []
+
+    def worth_printing(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        if record.exc_info and "xla_cuda" in text:
+            reasons.append(" ".join(str(record.exc_info[1]).split()))
+            return False
+        return not text.startswith("An NVIDIA GPU may be present")
+
+    logger = logging.getLogger(xla_bridge.__name__)
+    logger.addFilter(worth_printing)
+    try:
+        yield reasons
+    finally:
+        logger.removeFilter(worth_printing)
+
+
 def load_gpu_compiler(cuda: int) -> None:
     """Registers the CUDA compiler. Unless JAX_PLATFORMS=cpu, JAX drops a plugin that finds no GPU."""
-    logger = logging.getLogger("jax._src.xla_bridge")  # It would print that as an error, with a traceback.
-    disabled, logger.disabled = logger.disabled, not Path("/dev/nvidiactl").exists()
-    try:
-        with quiet_without_a_gpu():
-            jax.devices()  # From here on, registering a plugin starts no backend.
-            if "cuda" not in xla_bridge._topology_factories:
-                with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
-                    importlib.import_module(f"jax_plugins.xla_cuda{cuda}").initialize()
-    finally:
-        logger.disabled = disabled
+    with quiet_without_a_gpu(), cuda_complaints():
+        jax.devices()  # From here on, registering a plugin starts no backend.
+        if "cuda" not in xla_bridge._topology_factories:
+            with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+                importlib.import_module(f"jax_plugins.xla_cuda{cuda}").initialize()

@@ -9,6 +9,18 @@ from pathlib import Path
 
 from treadle.errors import InputError
 
+_COUNT, _LIST = r"(.*:)?[1-9]\d*$", r"\d|GPU-|MIG-"
+_GRANTS = {
+    "SLURM_GPUS_ON_NODE": _COUNT,
+    "SLURM_GPUS_PER_NODE": _COUNT,
+    "SLURM_GPUS_PER_TASK": _COUNT,
+    "SLURM_GPUS": _COUNT,
+    "SLURM_JOB_GPUS": _LIST,
+    "SLURM_STEP_GPUS": _LIST,
+    "CUDA_VISIBLE_DEVICES": _LIST,
+    "NVIDIA_VISIBLE_DEVICES": _LIST,  # Not "all", which CUDA's images set wherever they run.
+}
+
 
 def allocated() -> list[str]:
     """The UUIDs of the GPUs that this process may use, in the order in which CUDA numbers them."""
@@ -32,6 +44,12 @@ def allocated() -> list[str]:
         else:
             break  # As CUDA does: it ignores everything from the first entry that names no GPU.
     return chosen
+
+
+def granted(env: Mapping[str, str] = os.environ) -> str | None:
+    """The setting, as NAME=VALUE, by which a scheduler or the user gave this job GPUs, seen or not."""
+    grants = (f"{name}={env[name]}" for name, form in _GRANTS.items() if re.match(form, env.get(name, "")))
+    return next(grants, None)
 
 
 def driverless(pci: Path = Path("/sys/bus/pci/devices")) -> int:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import platform
-import socket
 from importlib import metadata
 from pathlib import Path
 
@@ -14,11 +13,12 @@ from treadle.parallel import compat  # First, since it imports JAX quietly.
 import jax
 
 from treadle import terminal
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError
 from treadle.files import cache_folder
 from treadle.parallel.allocator import keep_freed_memory
-from treadle.parallel.cluster import failure, gpus
+from treadle.parallel.cluster import failure, gpus, limits
 from treadle.parallel.cluster.config import ClusterConfig
+from treadle.parallel.cluster.devices import cpu_asked_for, start_devices
 from treadle.parallel.cluster.environment import Job, detect, split_address
 from treadle.parallel.cluster.group import agree, gather, name_ranks, rank, size
 from treadle.parallel.cluster.rollcall import is_loopback, roll_call
@@ -27,7 +27,11 @@ from treadle.parallel.cluster.sharing import blind_ranks
 __all__ = ["agree", "gather", "join", "simulate_devices", "start", "versions"]
 
 _PACKAGES = ("treadle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
-_GPU_PACKAGES = ("nvidia-dali-cuda120", "jax-cuda12-plugin", "nvidia-nccl-cu12", "nvidia-cudnn-cu12")
+_GPU_PACKAGES = tuple(
+    name.format(cuda)
+    for cuda in (12, 13)
+    for name in ("nvidia-dali-cuda{}0", "jax-cuda{}-plugin", "nvidia-nccl-cu{}", "nvidia-cudnn-cu{}")
+)
 # NCCL otherwise chooses among algorithms that add in different orders, and cuBLAS among workspaces.
 _DETERMINISTIC = {"NCCL_ALGO": "Ring", "NCCL_NVLS_ENABLE": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
@@ -64,12 +68,10 @@ def start(config: ClusterConfig | None = None, *, deterministic: bool = False) -
     if size() > 1:
         agree({"versions": versions()})
     given = gpus.allocated()
-    if _cpu_only() or not given:
+    if cpu_asked_for() or not given:
         keep_freed_memory()
-        # Else the CUDA plugin, which `plan` installs, prints a traceback for libraries that nothing needs.
-        os.environ.setdefault("JAX_SKIP_CUDA_CONSTRAINTS_CHECK", "1")
-    _take_share(given)
-    _check_devices(given)
+    limits.raise_memlock()
+    start_devices(given)
     _use_compilation_cache()
     if size() > 1 and jax.default_backend() == "cpu":
         compat.forget_source_locations()
@@ -102,10 +104,6 @@ def versions() -> dict[str, str]:
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
-
-
-def _cpu_only() -> bool:
-    return jax.config.values["jax_platforms"] == "cpu"
 
 
 def _ask_for_determinism() -> None:
@@ -158,45 +156,4 @@ def _use_compilation_cache() -> None:
         terminal.warn(
             f"Every start will compile anew, as {name_ranks(blind)} cannot see {folder}. "
             "Set TREADLE_CACHE to a folder that every host mounts."
-        )
-
-
-def _take_share(given: list[str]) -> None:
-    allocations = gather(given)
-    chosen = compat.backend_started() or _cpu_only() or jax.config.values["jax_cuda_visible_devices"] != "all"
-    if size() > 1 and not chosen and (share := gpus.share(allocations, rank())):
-        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
-
-
-def _check_devices(given: list[str]) -> None:
-    """Says so if an allocated GPU or node would idle. An idle GPU stops a job of several ranks."""
-    try:
-        # A rank may wait here for the others, and must be able to say so.
-        with compat.quiet_without_a_gpu() if size() == 1 else contextlib.nullcontext():
-            devices = jax.local_devices()
-    except RuntimeError as error:
-        raise TreadleError(f"JAX could not start: {error}") from None
-    kind = f"{len(devices)} x {devices[0].device_kind}"
-    agree({"devices": kind})
-    hosts, allocations = zip(*gather([socket.gethostname(), given]), strict=True)
-    allocated = len({uuid for allocation in allocations for uuid in allocation})
-    used = jax.device_count() if devices[0].platform == "gpu" else 0
-    if idle := gpus.idle_in_slurm_job(len(set(hosts)), allocated):
-        terminal.warn(idle)
-    if _cpu_only():
-        if allocated:
-            terminal.warn(f"Leaving {allocated} NVIDIA GPU(s) idle, as --devices or JAX_PLATFORMS=cpu asks.")
-    elif used < allocated:
-        problem = f"JAX USES {used} OF THE {allocated} NVIDIA GPU(S) GIVEN TO THIS JOB ON {hosts[0]}. " + (
-            "Unset JAX_LOCAL_DEVICE_IDS, or choose GPUs with CUDA_VISIBLE_DEVICES."
-            if used
-            else 'It runs on the CPU. Install the extra (pip install ".[cuda12]"), then run treadle doctor.'
-        )
-        if size() > 1:
-            raise InputError(problem)
-        terminal.say(f"Warning: {problem}", "bold red")
-    elif not used and gpus.driverless():
-        terminal.say(
-            "Warning: THIS MACHINE HAS AN NVIDIA GPU WITHOUT NVIDIA'S DRIVER, so JAX runs on the CPU.",
-            "bold red",
         )

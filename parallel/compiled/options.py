@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from treadle.parallel.compat import pipelining_options
+from treadle.parallel.compat import NO_CUDA_GRAPHS, pipelining_options
 
 
 def compiler_options(platform: str, deterministic: bool = False, *, dali: bool = False) -> dict[str, Any]:
@@ -36,8 +36,7 @@ def compiler_options(platform: str, deterministic: bool = False, *, dali: bool =
         "xla_gpu_enable_triton_gemm": False,
     }
     if dali:
-        # DALI's clean-up thread synchronizes the device, which invalidates a CUDA graph in mid-capture.
-        options["xla_gpu_enable_command_buffer"] = ""
+        options |= NO_CUDA_GRAPHS
     if deterministic:
         # The first also turns autotuning off, whose choice of kernel can differ from one start to the next.
         options |= {"xla_gpu_deterministic_ops": True, "xla_gpu_exclude_nondeterministic_ops": True}

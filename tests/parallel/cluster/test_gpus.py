@@ -68,10 +68,64 @@ def test_a_gpu_without_its_driver_is_counted(tmp_path):
     assert gpus.driverless(tmp_path) == 1
 
 
-def test_start_is_loud_about_gpus_that_jax_cannot_use_and_asks_for_their_memory(four_gpus):
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "XLA_"))}
-    env["CUDA_VISIBLE_DEVICES"] = "GPU-aa,GPU-bb"  # Names that no real driver knows.
-    code = "import os; from treadle.parallel.cluster.start import start; start(); print(dict(os.environ))"
-    done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True, check=True)
-    assert "JAX USES 0 OF THE 2 NVIDIA GPU" in done.stderr
-    assert "'XLA_CLIENT_MEM_FRACTION': '0.9'" in done.stdout
+@pytest.mark.parametrize(
+    ("setting", "holds"),
+    [
+        ("SLURM_GPUS_ON_NODE=8", True),
+        ("SLURM_GPUS=h100:16", True),
+        ("SLURM_JOB_GPUS=0", True),
+        ("CUDA_VISIBLE_DEVICES=0,1", True),
+        ("NVIDIA_VISIBLE_DEVICES=GPU-aa", True),
+        ("SLURM_GPUS_ON_NODE=0", False),
+        ("SLURM_GPUS_PER_NODE=h100:0", False),
+        ("CUDA_VISIBLE_DEVICES=", False),
+        ("CUDA_VISIBLE_DEVICES=-1", False),
+        ("CUDA_VISIBLE_DEVICES=NoDevFiles", False),
+        ("NVIDIA_VISIBLE_DEVICES=all", False),
+    ],
+)
+def test_a_grant_of_gpus_is_told_from_a_setting_that_gives_none(setting, holds):
+    assert gpus.granted(dict([setting.split("=")])) == (setting if holds else None)
+
+
+def started(**settings):
+    """`start` on a machine with the driver's device files and no usable GPU, such as a login node."""
+    code = """if True:
+        import os, resource
+        from treadle.parallel.cluster.start import start, jax
+        from jax._src import hardware_utils
+        hardware_utils.has_visible_nvidia_gpu = lambda: True
+        resource.setrlimit(resource.RLIMIT_MEMLOCK, (0, resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]))
+        start()
+        soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        print(jax.default_backend(), os.environ["XLA_CLIENT_MEM_FRACTION"], soft == hard)
+    """
+    theirs = ("JAX_", "XLA_", "SLURM_", "NVIDIA_")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+    env |= {"CUDA_VISIBLE_DEVICES": ""} | settings
+    return subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+
+
+def test_a_login_node_runs_on_its_cpu_with_no_traceback_and_all_the_locked_memory_it_may_have():
+    done = started()
+    assert done.stdout == "cpu 0.9 True\n", done.stderr
+    assert "Traceback" not in done.stderr and "may be present" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ({"SLURM_GPUS_ON_NODE": "8"}, "holds GPUs (SLURM_GPUS_ON_NODE=8), and sees none"),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-aa,GPU-bb"}, "has 2 NVIDIA GPUs"),  # No real driver knows these.
+        pytest.param({"JAX_PLATFORMS": "cuda"}, "JAX could not start", marks=pytest.mark.slow),
+    ],
+)
+def test_a_job_that_holds_gpus_and_can_use_none_stops(four_gpus, settings, said):
+    done = started(**settings)
+    assert done.returncode and said in done.stderr and "JAX_PLATFORMS=cpu" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_job_that_holds_gpus_may_ask_for_the_cpu(four_gpus):
+    done = started(SLURM_GPUS_ON_NODE="2", CUDA_VISIBLE_DEVICES="0,1", JAX_PLATFORMS="cpu")
+    assert done.stdout.startswith("cpu") and "Leaving 2 NVIDIA GPU(s) idle" in done.stderr
