@@ -16,6 +16,7 @@ import numpy as np
 from treadle.data.sampling.batches import Batches, widen
 from treadle.data.sampling.rows import Block, blank
 from treadle.errors import InputError, TreadleError
+from treadle.parallel.compat import turn_cuda_graphs_off
 from treadle.terminal import say
 
 DALI = "nvidia.dali.plugin.jax"
@@ -97,6 +98,7 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
     group = min(8, max(1, 2**20 // device_tokens))
     stream = _through_dali(batches, sharding, start, group)
     if any(device.platform == "gpu" for device in sharding.mesh.local_devices):
+        turn_cuda_graphs_off()
         stream = checked(stream, batches, start, hold=(DEPTH + 2) * group)
     return Feed("dali", stream, ahead=group + DEPTH)
 
