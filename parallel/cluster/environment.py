@@ -86,7 +86,7 @@ def port_for(job_name: str) -> int:
 def _number(env: Mapping[str, str], name: str, default: int = 0) -> int:
     text = env.get(name, "").strip()
     if text and not text.isdecimal():
-        raise InputError(f"{name}={text} is not a whole number from 0 up. Mend or unset the variable.")
+        raise InputError(f"{name}={text} is not a whole number from 0 up. Fix or unset the variable.")
     return int(text) if text else default
 
 

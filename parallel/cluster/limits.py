@@ -11,6 +11,10 @@ from treadle.terminal import plural
 
 CORES_PER_DEVICE = 2
 """One thread launches a GPU's kernels, and another polls the network for NCCL."""
+MORE_CORES = (
+    f"Give each device {CORES_PER_DEVICE} cores or more: use srun --cpus-per-task=N --cpu-bind=none, "
+    "or mpirun --bind-to none."
+)
 
 
 class Share(NamedTuple):
@@ -36,16 +40,20 @@ def own_share(devices: int) -> Share:
     return Share(socket.gethostname(), sum(1 << core for core in cores), count, devices)
 
 
+def enough_cores(cores: int, host_cores: int, devices: int) -> bool:
+    """All that a host has is enough, since there are no more to ask for."""
+    return cores >= min(CORES_PER_DEVICE * devices, host_cores)
+
+
 def too_few_cores(shares: list[Share]) -> str | None:
-    """What to say if ranks are bound to fewer cores than their devices need, on a host that has more."""
+    """What to say if ranks are bound to fewer cores than their devices need."""
     devices_on: Counter[tuple[str, int, int]] = Counter()  # Ranks that are bound alike compete for the cores.
     for host, cores, host_cores, devices in shares:
         devices_on[host, cores, host_cores] += devices
     for (host, cores, host_cores), devices in devices_on.items():
-        if cores.bit_count() < min(CORES_PER_DEVICE * devices, host_cores):
+        if not enough_cores(cores.bit_count(), host_cores, devices):
             return (
                 f"On {host}, this job drives {plural(devices, 'device')} with {cores.bit_count()} of the "
-                f"{host_cores} CPU cores, which will slow it. Give each device {CORES_PER_DEVICE} or more: "
-                "use srun --cpus-per-task=N --cpu-bind=none, or mpirun --bind-to none."
+                f"{host_cores} CPU cores, which will slow it. {MORE_CORES}"
             )
     return None

@@ -10,10 +10,10 @@ from typing import Any
 
 from treadle.errors import TreadleError
 from treadle.files import write_json
-from treadle.parallel.fabric.doctor import describe
+from treadle.parallel.fabric.doctor import describe, describe_shm
 from treadle.parallel.fabric.system import System
 from treadle.parallel.fabric.verdict import Verdict, combine, judge
-from treadle.terminal import say
+from treadle.terminal import say, warn
 
 
 def capture_log(folder: Path, rank: int) -> None:
@@ -32,11 +32,12 @@ def capture_log(folder: Path, rank: int) -> None:
 
 
 def report_transport(
-    folder: Path, rank: int, gather: Callable[[Any], list[Any]], require_gdr: bool
+    folder: Path, rank: int, gather: Callable[[Any], list[Any]], require_gdr: bool, *, one_host: bool = False
 ) -> Verdict:
     """Judges every process's log. All processes call it, once a step has finished, and all raise alike.
 
     `gather` gives each process every process's JSON value. Rank 0 prints the verdict and writes nccl.json.
+    A job on `one_host` crosses no network, even where the user's settings leave no log to show it.
     """
     settings = System().nccl_settings
     fields = {"%%": "%", "%h": socket.gethostname().partition(".")[0], "%p": str(os.getpid())}
@@ -52,11 +53,14 @@ def report_transport(
     except (OSError, TreadleError) as error:  # The other processes are waiting for this one's answer.
         mine.causes.append(f"rank {rank}: {error}")
     verdict = combine(gather(mine.as_json()))
+    verdict.nodes = verdict.nodes or int(one_host)
     good = verdict.transport in ("gdr", "intra-node")
     if rank == 0:
         write_json(folder / "nccl.json", {"format": 1, **verdict.as_json()})
         if good:
             say(describe(verdict).partition("\n")[0])
+            if verdict.shm_hosts:
+                warn(describe_shm(verdict))
         else:
             say(f"WARNING: {describe(verdict)}", "bold red")
     if require_gdr and not good:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from treadle.parallel.fabric import hardware, software
 from treadle.parallel.fabric.system import Check, System, Unanswered
-from treadle.parallel.fabric.verdict import MEANINGS, MENDS, Verdict
+from treadle.parallel.fabric.verdict import MENDS, SHM_FIX, Verdict
 from treadle.terminal import plural, printable, results
 
 CHECKS: dict[str, Callable[[System], Check]] = {
@@ -31,6 +31,7 @@ CHECKS: dict[str, Callable[[System], Check]] = {
     "acs": hardware.acs,
     "memlock": hardware.memlock,
     "shared-memory": hardware.shared_memory,
+    "cores": hardware.cores,
     "settings": software.settings,
 }
 _WITHOUT_GPU = ("jax", "dali", "settings")
@@ -55,7 +56,7 @@ def examine(system: System) -> dict[str, Any]:
         try:
             found = check(system) if has_gpu or name in _WITHOUT_GPU else absent
         except (Unanswered, OSError) as error:
-            found = Check("unknown", str(error), "Mend that, and run this again.")
+            found = Check("unknown", str(error), "Fix that, and run this again.")
         checks.append({"name": name, **found._asdict()})
     can_plan = bool(software.plugins(system))
     return {"host": socket.gethostname(), "has_gpu": has_gpu, "can_plan": can_plan, "checks": checks}
@@ -118,7 +119,7 @@ def show_hosts(report: dict[str, Any]) -> None:
 def describe(verdict: Verdict, most_hosts: int = 8) -> str:
     """The verdict in a few lines, with the channels that fall short first."""
     transport = verdict.transport
-    lines = [f"NCCL transport: {transport}. {MEANINGS[transport]}"]
+    lines = [f"NCCL transport: {transport}. {verdict.meaning}"]
     channels = sorted(verdict.channels, key=lambda each: each.path == "gdr")
     for each in channels[:most_hosts]:
         ranks = f", rank {spans(each.ranks)}" if each.ranks else ""
@@ -128,6 +129,10 @@ def describe(verdict: Verdict, most_hosts: int = 8) -> str:
         lines.append(
             f"  and {len(channels) - most_hosts} more, which `treadle doctor --nccl-log FILE --json` lists"
         )
+    if verdict.mnnvl and transport != "intra-node":
+        lines.append("Some hosts are joined by NVLink (MNNVL). Traffic between those crosses no network.")
+    if verdict.shm_hosts:
+        lines.append(describe_shm(verdict, most_hosts))
     if verdict.ranks_without_log:
         lines.append(f"Ranks without a log, which were not judged: {spans(verdict.ranks_without_log)}")
     if verdict.cut_lines:
@@ -136,6 +141,15 @@ def describe(verdict: Verdict, most_hosts: int = 8) -> str:
         lines += [f"Possible cause, from {cause}" for cause in verdict.causes]
         lines.append(MENDS[transport])
     return "\n".join(lines)
+
+
+def describe_shm(verdict: Verdict, most_hosts: int = 8) -> str:
+    hosts = sorted(verdict.shm_hosts)
+    more = f" and {len(hosts) - most_hosts} more" if len(hosts) > most_hosts else ""
+    return (
+        f"On {', '.join(hosts[:most_hosts])}{more}, GPUs talk through host memory (SHM), which is far slower "
+        f"than NVLink. {SHM_FIX}"
+    )
 
 
 def spans(ranks: Iterable[int]) -> str:

@@ -6,11 +6,14 @@ import struct
 from collections import Counter
 from pathlib import Path
 
+from treadle.parallel.cluster.environment import detect
+from treadle.parallel.cluster.limits import MORE_CORES, enough_cores
 from treadle.parallel.fabric.system import Check, System
+from treadle.terminal import plural
 
 # nvidia-smi's names for PCI paths, nearest first. NCCL counts NODE as PHB.
 _DISTANCES = {"LOC": 0, "PIX": 1, "PXB": 2, "PHB": 3, "NODE": 3, "SYS": 4}
-_NO_NIC = Check("unknown", "there is no active RDMA port to judge it by", "Mend the ports first.")
+_NO_NIC = Check("unknown", "there is no active RDMA port to judge it by", "Fix the ports first.")
 
 
 def nvlink(system: System) -> Check:
@@ -140,6 +143,22 @@ def shared_memory(system: System) -> Check:
     if usage.free < 2**29:
         return Check("warn", f"/dev/shm has {usage.free >> 20} MiB free", mend)
     return Check("pass", f"/dev/shm holds {usage.total / 2**30:.0f} GiB")
+
+
+def cores(system: System) -> Check:
+    mask = re.search(r"^Cpus_allowed:\s*([\da-f,]+)", system.read("/proc/self/status"), re.MULTILINE)
+    on_host = len(re.findall(r"^processor\b", system.read("/proc/cpuinfo"), re.MULTILINE))
+    if not (mask and on_host):
+        return Check("unknown", "/proc does not say which cores this process may use", "Run: nproc")
+    # Ranks that see the same GPUs split them.
+    gpus = max(1, len(_topology(system)) // detect(system.env).local_size)
+    allowed = min(int(mask[1].replace(",", ""), 16).bit_count(), on_host)
+    evidence = f"{allowed} of {on_host} CPU cores for {plural(gpus, 'GPU')}"
+    return (
+        Check("pass", evidence)
+        if enough_cores(allowed, on_host, gpus)
+        else Check("warn", evidence, MORE_CORES)
+    )
 
 
 def _active_ports(system: System) -> list[Path]:

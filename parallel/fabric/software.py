@@ -37,6 +37,12 @@ def jax(system: System) -> Check:
     compiled = {version for name, version in versions.items() if name != "jax"}
     if len(compiled) > 1 or versions["jax"].split(".")[:2] != versions["jaxlib"].split(".")[:2]:
         return Check("fail", evidence, f"Install one version of all of these: {', '.join(names)}.")
+    treadle = system.package("treadle")
+    for wanted in map(Requirement, (treadle and treadle.requires) or []):
+        package = system.package(wanted.name) if wanted.name in ("jax", "flax") else None
+        if package and not wanted.specifier.contains(package.version, prereleases=True):
+            evidence += f"; Treadle is not tested with {wanted.name} {package.version}"
+            return Check("warn", evidence, f'Run: pip install "{wanted.name}{wanted.specifier}"')
     return Check("pass", evidence)
 
 
@@ -141,6 +147,7 @@ _HARMFUL_NCCL = [
     ("NCCL_DMABUF_ENABLE", _OFF, "leaves GPUDirect RDMA to peermem alone"),
     ("NCCL_P2P_DISABLE", _ON, "turns NVLink off"),
     ("NCCL_P2P_LEVEL", "(?i)0|LOC", "turns NVLink off"),
+    ("NCCL_MNNVL_ENABLE", _OFF, "turns NVLink between hosts off"),
     ("NCCL_SHM_DISABLE", _ON, "sends over the network where peer-to-peer fails"),
     ("NCCL_NVLS_ENABLE", _OFF, "turns reduction in the NVSwitch off"),
     ("NCCL_ALGO", _ANY, "overrides NCCL's choice for every size"),

@@ -13,13 +13,17 @@ from treadle.parallel.fabric.log_lines import line_batches
 
 MOST_HOSTS = 4096  # Further hosts are judged too, under one name.
 
-_WORTH_READING = re.compile(rb"NET/|anks |nNodes |GDR|NCCL_|libibverbs|Direct RDMA")
+_WORTH_READING = re.compile(
+    rb"NET/|anks |nNodes |GDR|NCCL_|libibverbs|Direct RDMA|MNNVL|via SHM|shared memory"
+)
 _HOST = re.compile(r"(?<![\w.-])([\w.-]{1,255}):\d+:\d+ \[\d+\] (?:\S+ )?NCCL [A-Z]+ ")
 _CHANNEL = re.compile(
     r"(?:(?<!\d)(?P<first>\d{1,6})(?:\[\w*\])?(?: -> (?P<second>\d{1,6})(?:\[\w*\])?)? "
     r"\[(?P<way>send|receive)\] )?"
     r"via (?:COLL)?NET/(?P<network>[\w -]{0,40})(?P<nic>/\d+(?:\(\d+\))?)?"
 )
+_SHM = re.compile(r"via (?:SHM/|direct shared memory)")  # The second is how older versions say it.
+_MNNVL = re.compile(r"via P2P/MNNVL|\bMNNVL 1\b")
 _COMMUNICATOR = re.compile(r"\brank (\d{1,6}) n[rR]anks (\d{1,6}) ")
 _NODES = re.compile(r"\bnNodes (\d{1,6})\s")
 _LINE_END = re.compile(r"""[\s"',<\\]""")
@@ -39,6 +43,13 @@ MEANINGS = {
     "intra-node": "The job ran on one node, so nothing crossed a network.",
     "unknown": "The log has no whole network channel line, and does not show a job on one node.",
 }
+ONE_NVLINK_DOMAIN = (
+    "NVLink joins all the job's GPUs, between hosts too (MNNVL), so nothing crossed a network."
+)
+SHM_FIX = (
+    "That is normal for GPUs without NVLink. Otherwise use --gpus-per-node rather than Slurm's "
+    "--gpus-per-task, unset NCCL_P2P_DISABLE, and see nvlink and acs in `treadle doctor`."
+)
 MENDS = {
     "partial-gdr": "Run `treadle doctor` on those hosts: see peer-memory, gpu-nic-distance and settings.",
     "host-rdma": "Load nvidia-peermem or use the open kernel driver. `treadle doctor` shows what is amiss.",
@@ -74,6 +85,10 @@ class Verdict:
     cut_lines: int = 0
     """Channel lines that end too early to tell, and were set aside."""
     causes: list[str] = field(default_factory=list)
+    mnnvl: bool = False
+    """Whether NCCL used multi-node NVLink. It counts the hosts that are joined so as one node."""
+    shm_hosts: set[str] = field(default_factory=set)
+    """Those on which some GPUs talk through host memory rather than peer to peer."""
 
     @property
     def transport(self) -> str:
@@ -84,8 +99,13 @@ class Verdict:
             return "partial-gdr" if len(paths) > 1 else paths.pop()
         # NCCL before 2.19 does not count nodes. There, one host that holds every rank shows one node.
         all_here = self.nodes == 0 and self.world_size > 0 and self.hosts and not self.ranks_without_log
-        one_node = (self.nodes == 1 or all_here) and len(self.hosts) <= 1 and not self.cut_lines
-        return "intra-node" if one_node else "unknown"
+        joined = len(self.hosts) <= 1 or self.mnnvl
+        return "intra-node" if (self.nodes == 1 or all_here) and joined and not self.cut_lines else "unknown"
+
+    @property
+    def meaning(self) -> str:
+        by_nvlink = self.mnnvl and self.transport == "intra-node"
+        return ONE_NVLINK_DOMAIN if by_nvlink else MEANINGS[self.transport]
 
     @property
     def ranks_without_log(self) -> list[int]:
@@ -94,11 +114,12 @@ class Verdict:
     def as_json(self) -> dict[str, Any]:
         return {
             "transport": self.transport,
-            "meaning": MEANINGS[self.transport],
+            "meaning": self.meaning,
             "mend": MENDS.get(self.transport),
             **dataclasses.asdict(self),
             "channels": [dataclasses.asdict(each) | {"ranks": sorted(each.ranks)} for each in self.channels],
             "hosts": sorted(self.hosts),
+            "shm_hosts": sorted(self.shm_hosts),
             "ranks": sorted(self.ranks),
             "ranks_without_log": self.ranks_without_log,
         }
@@ -124,6 +145,8 @@ def combine(parts: list[dict[str, Any]]) -> Verdict:
         nodes=max(part["nodes"] for part in parts),
         cut_lines=sum(part["cut_lines"] for part in parts),
         causes=list(dict.fromkeys(cause for part in parts for cause in part["causes"]))[:10],
+        mnnvl=any(part["mnnvl"] for part in parts),
+        shm_hosts={host for part in parts for host in part["shm_hosts"]},
     )
 
 
@@ -162,6 +185,9 @@ class _Reader:
                 self.members[int(match[2])].add(int(match[1]))
             if match := _NODES.search(record):
                 self.found.nodes = max(self.found.nodes, int(match[1]))
+            self.found.mnnvl |= bool(_MNNVL.search(record))
+            if _SHM.search(record):
+                self.found.shm_hosts.add(host)
             if match := _CAUSES.search(record):
                 self.causes.setdefault(match[0], f"{host}: {record.strip()[:200]}")
             for match in _CHANNEL.finditer(record):
@@ -203,6 +229,7 @@ class _Reader:
             found,
             channels=sorted(channels, key=lambda each: (each.path == "gdr", each.host)),
             hosts=_whole_names(found.hosts),
+            shm_hosts=_whole_names(found.shm_hosts),
             ranks=self.members[largest].union(*owners),
             world_size=max(largest, self.highest_peer + 1),
             causes=list(self.causes.values()),

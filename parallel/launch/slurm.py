@@ -16,6 +16,8 @@ _BODY = """\
 cd {folder} || exit 2
 {exports}
 ulimit -c 0  # Ranks abort when they lose a peer, and their cores would fill the disk.
+# RDMA locks its buffers in memory, and Slurm hands the login node's low limit down to the ranks.
+ulimit -l unlimited 2>/dev/null || ulimit -l "$(ulimit -Hl)"
 
 # The warning before the time limit goes to the ranks alone. A signal here means that the job was cancelled,
 # or that Slurm is requeueing it itself.
@@ -92,6 +94,12 @@ def script(
             f"--container-mounts={','.join(mounts)}",
             f"--container-workdir={Path.cwd()}",
         ]
+        # Enroot adds GPUs and CUDA only if asked, and only NVIDIA's own images ask. On a node without a
+        # driver, their asking would fail.
+        environment = environment | {
+            "NVIDIA_VISIBLE_DEVICES": "all" if allocation.gpus else "void",
+            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+        }
     body = _BODY.format(
         folder=shlex.quote(str(Path.cwd())),
         exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
@@ -110,7 +118,7 @@ def submit(path: Path) -> str:
         raise InputError(f"There is no sbatch here. Launch from a login node, or submit {path} from one.")
     done = subprocess.run(["sbatch", "--parsable", str(path)], capture_output=True, text=True)
     if done.returncode:
-        raise InputError(f"Slurm refused {path}:\n{done.stderr.strip()}\nMend the options that it names.")
+        raise InputError(f"Slurm refused {path}:\n{done.stderr.strip()}\nFix the options that it names.")
     return done.stdout.strip().rpartition("\n")[2].partition(";")[0]
 
 

@@ -47,10 +47,11 @@ class Attempt:
                 record_audit(compiled, self.program.mesh, self.folder, hosts)
 
     def check_network(self, state: State) -> None:
-        """Says what NCCL used between nodes to compute `state`, the first step's result."""
-        if _uses_nccl_between_nodes(self.hosts):
+        """Says what NCCL used to compute `state`, the first step's result."""
+        if _uses_nccl():
             jax.block_until_ready(state)
-            report_transport(self.folder, group.rank(), group.gather, self.program.config.cluster.require_gdr)
+            required, one_host = self.program.config.cluster.require_gdr, len(set(self.hosts)) == 1
+            report_transport(self.folder, group.rank(), group.gather, required, one_host=one_host)
 
 
 def open_run(
@@ -82,7 +83,7 @@ def open_run(
             restored = checkpoints.restore(program.abstract_state)
             weights = origin.weights(program.network) if origin and not restored else None
             attempt = _begin(folder, asked, program, corpus)
-            if _uses_nccl_between_nodes(hosts):
+            if _uses_nccl():
                 capture_log(attempt, group.rank())  # NCCL reads its settings at the first collective.
             step, state = restored or (0, program.initialize(weights))
         metrics = MetricsWriter(folder.path, step)
@@ -130,5 +131,5 @@ def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus) -
     return attempt
 
 
-def _uses_nccl_between_nodes(hosts: list[str]) -> bool:
-    return jax.default_backend() == "gpu" and len(set(hosts)) > 1
+def _uses_nccl() -> bool:
+    return jax.default_backend() == "gpu" and jax.device_count() > 1

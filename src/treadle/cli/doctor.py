@@ -21,6 +21,7 @@ def command(
     """Check GPUs, libraries and the network, or read from NCCL's logs whether GPUDirect RDMA was used."""
     from treadle.parallel.cluster.environment import detect
     from treadle.parallel.cluster.group import gather
+    from treadle.parallel.cluster.limits import raise_memlock
     from treadle.parallel.fabric import doctor
     from treadle.parallel.fabric.system import System
     from treadle.parallel.fabric.verdict import judge
@@ -38,6 +39,7 @@ def command(
         from treadle.parallel.cluster.start import join
 
         join()
+    raise_memlock()  # As a run does.
     report = doctor.compare(gather(doctor.examine(System())))
     (print_json if json else doctor.show_hosts)(report)
     if not report["ok"]:

@@ -58,3 +58,13 @@ def test_a_quiet_level_in_the_users_file_stands_and_the_verdict_says_why_it_is_u
     assert not [name for name in env if name.startswith("NCCL")]
     assert report_transport(tmp_path, 0, alone, require_gdr=False).transport == "unknown"
     assert "NCCL_DEBUG=WARN hides" in capsys.readouterr().err
+
+
+def test_one_host_needs_no_log_to_pass_and_is_told_of_shm(env, tmp_path, capsys):
+    capture_log(tmp_path, 0)
+    assert report_transport(tmp_path, 0, alone, require_gdr=True, one_host=True).transport == "intra-node"
+    assert "warning" not in capsys.readouterr().err.lower()
+    line = "a:1:2 [0] NCCL INFO Channel 00 : 0[0] -> 1[1] via SHM/direct/direct\n"
+    (tmp_path / "nccl-0.log").write_text(line)
+    report_transport(tmp_path, 0, alone, require_gdr=True, one_host=True)
+    assert "Warning: On a, GPUs talk through host memory" in capsys.readouterr().err

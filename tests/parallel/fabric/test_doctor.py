@@ -48,7 +48,8 @@ def jax_sees(count):
 HEALTHY = {
     "proc/driver/nvidia/version": DRIVER.format("x86_64 Kernel Module", "550.54.15"),
     "proc/sys/kernel/osrelease": "5.15.0-1042-nvidia\n",
-    "proc/cpuinfo": "flags\t\t: fpu vme\n",
+    "proc/cpuinfo": "processor\t: 0\nflags\t\t: fpu vme\n" * 40,
+    "proc/self/status": "Cpus_allowed:\tff,ffffffff\nCpus_allowed_list:\t0-39\n",
     "proc/self/limits": LIMIT.format("unlimited"),
     "sys/module/nvidia_peermem/version": "550.54.15\n",
     "dev/infiniband/uverbs0": "",
@@ -111,12 +112,21 @@ def short_of_passing(report):
 NO_PEERMEM = without("sys/module")
 OPEN_DRIVER = {"proc/driver/nvidia/version": DRIVER.format(OPEN, "570.86.15")}
 FAR_NIC = {"smi/topo": TOPOLOGY.replace("PIX", "NODE")}
-SMI_CHECKS = dict.fromkeys(["gpus", "nvlink", "gpu-nic-distance"], "unknown")
+SMI_CHECKS = dict.fromkeys(["gpus", "nvlink", "gpu-nic-distance", "cores"], "unknown")
 CASES = {
     "healthy": ({}, {}),
     "old driver": ({"proc/driver/nvidia/version": DRIVER.format(OPEN, "470.82.01")}, {"driver": "fail"}),
     "no driver": (without("proc/driver"), {"driver": "fail"}),
     "plugin of another jaxlib": (wheel("jaxlib", "0.11.2"), {"jax": "fail"}),
+    "untested jax": (wheel("treadle", "0.1", "jax<=0.11.2"), {"jax": "warn"}),
+    "tested jax": (wheel("treadle", "0.1", "jax<=0.12.1", "jax[cuda12]"), {}),
+    "bound to a core": ({"proc/self/status": "Cpus_allowed:\t00,00100001\n"}, {"cores": "warn"}),
+    "a rank and two cores for each gpu": (
+        {"proc/self/status": "Cpus_allowed:\t00,00000003\n"}
+        | {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"},
+        {},
+    ),
+    "no nvlink between hosts": ({"NCCL_MNNVL_ENABLE": "0"}, {"settings": "warn"}),
     "old cudnn": (wheel("nvidia-cudnn-cu12", "8.9.7.29"), {"cudnn": "fail"}),
     "no nccl": (without("site/nvidia_nccl"), {"nccl": "fail"}),
     "nameless nccl": (without("site/nvidia_nccl") | {"usr/lib/libnccl.so.2": ""}, {"nccl": "unknown"}),
@@ -149,7 +159,7 @@ CASES = {
     "a far nic allowed": (FAR_NIC | {"NCCL_NET_GDR_LEVEL": "PHB"}, {}),
     "acs on": ({f"{BRIDGE}/config": bridge_config(0x1D)}, {"acs": "warn"}),
     "not root": ({f"{BRIDGE}/config": bytes(64)}, {"acs": "unknown"}),
-    "virtual": ({"proc/cpuinfo": "flags\t\t: fpu hypervisor\n"}, {"acs": "unknown"}),
+    "virtual": ({"proc/cpuinfo": "processor\t: 0\nflags\t\t: fpu hypervisor\n"}, {"acs": "unknown"}),
     "memlock": ({"proc/self/limits": LIMIT.format(65536)}, {"memlock": "fail"}),
     "no shared memory": (without("dev/shm"), {"shared-memory": "warn"}),
     "ib disabled": ({"NCCL_IB_DISABLE": "1"}, {"settings": "warn"}),

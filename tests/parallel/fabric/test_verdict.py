@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from treadle.errors import InputError
 from treadle.parallel.fabric import log_lines
+from treadle.parallel.fabric.doctor import describe
 from treadle.parallel.fabric.verdict import combine, judge
 
 SPELLINGS = {
@@ -85,6 +86,34 @@ def verdict(tmp_path_factory):
 def test_channel_lines_of_every_version_decide_in_both_directions(verdict, version, send, receive, expected):
     found = verdict(rank_log(0, send, receive, version), rank_log(1, send, receive, version))
     assert (found.transport, found.ranks, found.ranks_without_log) == (expected, {0, 1}, [])
+
+
+def over_nvlink(rank, nodes):
+    communicator = f"comm 0x1 rank {rank} nRanks 2 nNodes {nodes} localRanks 2 localRank {rank} MNNVL 1"
+    return said(rank, communicator) + said(rank, f"Channel 00/0 : {rank}[0] -> {1 - rank}[0] via P2P/MNNVL")
+
+
+def test_hosts_joined_by_nvlink_cross_no_network(verdict):
+    logs = over_nvlink(0, 1), over_nvlink(1, 1)
+    for found in (verdict(*logs), combine([verdict(log).as_json() for log in logs])):
+        assert (found.transport, found.mnnvl, len(found.hosts)) == ("intra-node", True, 2)
+        assert "between hosts too" in describe(found)
+
+
+def test_nvlink_between_some_hosts_does_not_excuse_the_network_between_others(verdict):
+    assert verdict(over_nvlink(0, 2)).transport == "unknown"
+    found = verdict(over_nvlink(0, 2), rank_log(1, "Socket/0"))
+    assert found.transport == "socket" and "joined by NVLink" in describe(found)
+    assert not verdict(JOBS["gdr"]).mnnvl
+
+
+@pytest.mark.parametrize("way", ["SHM/direct/direct", "SHM/CE/direct", "direct shared memory"])
+def test_a_host_whose_gpus_talk_through_its_memory_is_named(verdict, way):
+    line = "Channel 00 : 0[0] -> 1[1] via "
+    logs = said(0, line + "P2P/IPC"), said(1, line + way)
+    found = combine([verdict(log).as_json() for log in logs])
+    assert found.as_json()["shm_hosts"] == ["node1"]
+    assert "On node1, GPUs talk through host memory" in describe(found)
 
 
 def test_collnet_lines_count(verdict):

@@ -15,11 +15,12 @@ STAND_INS = """
 srun() { while [[ $1 == --* ]]; do shift; done; "$@"; }
 scontrol() { echo "scontrol $*"; }
 SLURM_CPUS_ON_NODE=224 SLURM_JOB_ID=7
+ulimit -Sl 0  # As a login node may hand down.
 """
 
 
-def run(command, restarts=0):
-    text = script(command, {"TREADLE_CACHE": "/a b"}, Allocation(), Path("/logs"), restarts)
+def run(command, restarts=0, **fields):
+    text = script(command, {"TREADLE_CACHE": "/a b"}, Allocation(**fields), Path("/logs"), restarts)
     assert "\r" not in text
     return subprocess.run(["bash"], input=os.fsencode(STAND_INS + text), capture_output=True)
 
@@ -53,6 +54,18 @@ def test_the_script_asks_for_whole_nodes_and_a_warning():
         assert f"#SBATCH {words}\n" in text
     assert '#SBATCH --output="/my logs/100%%/treadle-%j.log"' in text
     assert "--container-image=image.sqsh --container-mounts=/data:/data,/a:/b" in text
+
+
+def test_the_ranks_may_lock_as_much_memory_as_the_node_allows():
+    done = run(["bash", "-c", "ulimit -Sl; ulimit -Hl"])
+    soft, hard = done.stdout.split()
+    assert (soft, done.stderr) == (hard, b"")
+
+
+@pytest.mark.parametrize(("gpus", "devices"), [(8, b"all"), (0, b"void")])
+def test_a_container_asks_enroot_for_the_gpus_that_the_job_holds_and_for_cuda(gpus, devices):
+    command = ["printenv", "NVIDIA_VISIBLE_DEVICES", "NVIDIA_DRIVER_CAPABILITIES"]
+    assert run(command, container="image.sqsh", gpus=gpus).stdout.split() == [devices, b"compute,utility"]
 
 
 def test_time_limits_are_read_as_slurm_reads_them():
