@@ -88,9 +88,9 @@ def turn_cuda_graphs_off() -> None:
     """
     original = compiler.get_compile_options
 
-    def without_graphs(*args: Any, env_options_overrides: Any = None, **kwargs: Any) -> Any:
-        overrides = NO_CUDA_GRAPHS | dict(env_options_overrides or {})
-        return original(*args, env_options_overrides=overrides, **kwargs)
+    def without_graphs(*args: Any, **kwargs: Any) -> Any:
+        kwargs["env_options_overrides"] = NO_CUDA_GRAPHS | dict(kwargs.get("env_options_overrides") or {})
+        return original(*args, **kwargs)
 
     compiler.get_compile_options = without_graphs  # type: ignore[assignment]
     jax.clear_caches()  # Functions that have already run compile again.
