@@ -18,12 +18,12 @@ from treadle.experiments.ablation.variants import Changes, expand
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
+from treadle.research.inference.origin import inherit
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.opening import fit_vocabulary
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
-from treadle.research.pretrained.origin import inherit
 from treadle.research.training.layout import resolve
 from treadle.research.training.program import Program
 from treadle.terminal import say, warn

@@ -44,7 +44,7 @@ def plan(
 def _with_model(config: Config) -> Config:
     """The model as the trainer would complete it, without opening any data."""
     if config.init_from:
-        from treadle.research.pretrained.origin import inherit
+        from treadle.research.inference.origin import inherit
 
         return inherit(config).config
     if config.model.vocab_size:

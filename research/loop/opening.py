@@ -16,8 +16,8 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.capture import capture_log, report_transport
 from treadle.research.config import Config, stored_form
+from treadle.research.inference.origin import Origin, inherit
 from treadle.research.loop import preflight, report, resume
-from treadle.research.pretrained.origin import Origin, inherit
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter

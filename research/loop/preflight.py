@@ -8,8 +8,8 @@ from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
+from treadle.research.inference.origin import inherit
 from treadle.research.loop import resume
-from treadle.research.pretrained.origin import inherit
 from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder
 

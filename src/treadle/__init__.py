@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from treadle.parallel.cluster.start import simulate_devices as simulate_devices
     from treadle.parallel.sharding import constrain as constrain
     from treadle.research.config import Config as Config
+    from treadle.research.inference.language_model import LanguageModel as LanguageModel
+    from treadle.research.inference.loading import load as load
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
     from treadle.research.loop.trainer import Trainer as Trainer
@@ -21,15 +23,13 @@ if TYPE_CHECKING:
     from treadle.research.model.layers import Linear as Linear
     from treadle.research.model.transformer import Block as Block
     from treadle.research.notebook.engines import join_engines as join_engines
-    from treadle.research.pretrained.language_model import LanguageModel as LanguageModel
-    from treadle.research.pretrained.loading import load as load
 
 # Each is imported at first use, so that `import treadle` and the command line start quickly.
 _HOMES = {
     "Block": "research.model.transformer",
     "Callback": "research.loop.callback",
     "Config": "research.config",
-    "LanguageModel": "research.pretrained.language_model",
+    "LanguageModel": "research.inference.language_model",
     "Linear": "research.model.layers",
     "Metrics": "research.loop.metrics",
     "ModelConfig": "research.model.config",
@@ -37,7 +37,7 @@ _HOMES = {
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "join_engines": "research.notebook.engines",
-    "load": "research.pretrained.loading",
+    "load": "research.inference.loading",
     "plan": "experiments.plan.planner",
     "recipe": "experiments.recipes",
     "simulate_devices": "parallel.cluster.start",

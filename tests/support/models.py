@@ -11,9 +11,9 @@ from scipy.special import log_softmax
 
 from treadle.data.tokenizer import load_tokenizer
 from treadle.parallel.mesh import MeshConfig, build_mesh
+from treadle.research.huggingface.families import from_settings
+from treadle.research.huggingface.tensors import tensors_of
 from treadle.research.model.network import Network
-from treadle.research.pretrained.huggingface.families import from_settings
-from treadle.research.pretrained.huggingface.tensors import tensors_of
 
 LLAMA = {
     "model_type": "llama",

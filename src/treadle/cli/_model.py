@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from treadle.research.pretrained.language_model import LanguageModel
+    from treadle.research.inference.language_model import LanguageModel
 
 Model = Annotated[
     str,
@@ -24,7 +24,7 @@ def load_model(
     model: str, overrides: list[str] | None, code: list[Path] | None, devices: int | None
 ) -> "LanguageModel":
     from treadle.errors import InputError
-    from treadle.research.pretrained.loading import load
+    from treadle.research.inference.loading import load
 
     for argument in overrides or []:
         if "=" not in argument:

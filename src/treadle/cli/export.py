@@ -25,9 +25,9 @@ def command(
     code: Code = None,
 ) -> None:
     """Write a model and its tokenizer as a folder that transformers loads."""
-    from treadle.research.pretrained.huggingface.export import check_destination
-    from treadle.research.pretrained.huggingface.families import to_settings
-    from treadle.research.pretrained.loading import open_source
+    from treadle.research.huggingface.export import check_destination
+    from treadle.research.huggingface.families import to_settings
+    from treadle.research.inference.loading import open_source
 
     # What would refuse the export is told before any weights are read.
     check_destination(out)

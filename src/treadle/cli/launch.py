@@ -127,8 +127,8 @@ def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: b
     if dry_run:
         return
     from treadle.data.tokenizer import load_tokenizer
+    from treadle.research.inference.loading import open_source
     from treadle.research.loop import preflight
-    from treadle.research.pretrained.loading import open_source
 
     if config and out:
         preflight.get_ready(config, out, several_hosts=several_hosts)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from treadle.research.huggingface.tensors import Tensor
 from treadle.research.model.network import Network, Weights
-from treadle.research.pretrained.huggingface.tensors import Tensor
 
 
 class Assembly:

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import treadle
-from treadle.research.pretrained.huggingface import export
+from treadle.research.huggingface import export
 
 
 @pytest.fixture(scope="module")

@@ -15,10 +15,10 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.files import write_json
 from treadle.parallel.cluster import group
-from treadle.research.pretrained.huggingface.checkpoint import INDEX, SINGLE
-from treadle.research.pretrained.huggingface.families import Settings
-from treadle.research.pretrained.huggingface.tensors import Tensor
-from treadle.research.pretrained.source import STOPS
+from treadle.research.huggingface.checkpoint import INDEX, SINGLE
+from treadle.research.huggingface.families import Settings
+from treadle.research.huggingface.tensors import Tensor
+from treadle.research.source import STOPS
 from treadle.terminal import warn
 
 FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.files import read_json
 from treadle.research import sections
-from treadle.research.config import FORMAT, Config
+from treadle.research.config import Config
 from treadle.research.model.config import ModelConfig
 
 if TYPE_CHECKING:
@@ -84,31 +82,6 @@ class Source(ABC):
 
     def no_tokenizer(self) -> InputError:
         return InputError(f"{self.name} has no tokenizer.json. Add one, or name one with data.tokenizer.")
-
-
-class Run(Source):
-    """A run's newest checkpoint, or that of `step`."""
-
-    def __init__(self, name: str, folder: Path, step: int | None = None):
-        self.name, self._folder, self._step = name, folder, step
-        stored = read_json(folder / "config.json", newest_format=FORMAT)
-        # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
-        kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
-        config = sections.from_tree(
-            Config, kept | {"data": {"pack": stored.get("data", {}).get("pack", False)}}
-        )
-        self.config = for_inference(config)
-        inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
-        self.context = max(config.seq_len, inherited)
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._folder / "tokenizer")
-
-    def _read(self, network: Network) -> Weights:
-        from treadle.research.runs.checkpoints import read_weights
-
-        return read_weights(self._folder, network.abstract, self._step)[1]
 
 
 def for_inference(config: Config) -> Config:

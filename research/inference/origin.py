@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.config import Config
+from treadle.research.inference.loading import open_source
 from treadle.research.model.config import ModelConfig
-from treadle.research.pretrained.loading import open_source
-from treadle.research.pretrained.source import RUNNING, Run, Source
+from treadle.research.runs.source import Run
+from treadle.research.source import RUNNING, Source
 from treadle.terminal import say, warn
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import treadle
 from treadle.cli import application
-from treadle.research.pretrained.origin import inherit
+from treadle.research.inference.origin import inherit
 
 CHAT = [{"role": "user", "content": "up"}, {"role": "assistant", "content": "down"}]
 SETTINGS = models.LLAMA | {"max_position_embeddings": 100, "rope_theta": 500}

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import treadle
-from treadle.research.pretrained import generation
-from treadle.research.pretrained.generation import Sampling, choose, first_seen
+from treadle.research.inference import generation
+from treadle.research.inference.generation import Sampling, choose, first_seen
 
 SETTINGS = {
     "llama": models.LLAMA,

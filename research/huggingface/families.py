@@ -7,7 +7,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.research import sections
 from treadle.research.model.config import ModelConfig
-from treadle.research.pretrained.source import RUNNING
+from treadle.research.source import RUNNING
 from treadle.terminal import warn
 
 Settings = dict[str, Any]  # The content of a config.json.

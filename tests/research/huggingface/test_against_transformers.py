@@ -13,8 +13,8 @@ import pytest
 
 import treadle
 from treadle.data.tokenizer import load_tokenizer
-from treadle.research.pretrained.huggingface import export
-from treadle.research.pretrained.prompts import encode_prompt
+from treadle.research.huggingface import export
+from treadle.research.inference.prompts import encode_prompt
 
 PYTHON = os.environ.get("TREADLE_REFERENCE_PYTHON")
 pytestmark = [

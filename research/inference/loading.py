@@ -13,12 +13,13 @@ from treadle.files import read_json
 from treadle.keys import INFERENCE, patterns
 from treadle.research import sections
 from treadle.research.config import Config
-from treadle.research.pretrained.huggingface.checkpoint import Checkpoint
-from treadle.research.pretrained.source import Run, Source
+from treadle.research.huggingface.checkpoint import Checkpoint
+from treadle.research.runs.source import Run
+from treadle.research.source import Source
 from treadle.research.user_code import import_file
 
 if TYPE_CHECKING:
-    from treadle.research.pretrained.language_model import LanguageModel
+    from treadle.research.inference.language_model import LanguageModel
 
 # The keys that bear on a model that is not being trained.
 _KEYS = patterns(Config, INFERENCE)
@@ -49,7 +50,7 @@ def load(
 
     if devices is not None:
         simulate_devices(devices)
-    from treadle.research.pretrained.language_model import LanguageModel
+    from treadle.research.inference.language_model import LanguageModel
 
     return LanguageModel(source, config, given)
 

@@ -16,9 +16,9 @@ from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.research.config import Config
-from treadle.research.pretrained.huggingface.families import from_settings
-from treadle.research.pretrained.huggingface.tensors import Tensor, tensors_of
-from treadle.research.pretrained.source import STOPS, Source, for_inference
+from treadle.research.huggingface.families import from_settings
+from treadle.research.huggingface.tensors import Tensor, tensors_of
+from treadle.research.source import STOPS, Source, for_inference
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network, Weights
@@ -95,7 +95,7 @@ class Checkpoint(Source):
         return InputError(f"{self.name} lacks {name}. Download or copy it again.")
 
     def _read(self, network: Network) -> Weights:
-        from treadle.research.pretrained.huggingface.transfer import Assembly
+        from treadle.research.huggingface.transfer import Assembly
 
         files = self.fetch()
         stored = {}

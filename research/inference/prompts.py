@@ -7,7 +7,7 @@ from treadle.data.prepare.finetuning import encode_chat
 from treadle.data.read.fields import Chat
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.pretrained.source import STOPS
+from treadle.research.source import STOPS
 
 Prompt = str | Sequence[Mapping[str, str]]
 

@@ -19,17 +19,17 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
-from treadle.research.loop.evaluation import score
+from treadle.research.huggingface.export import write
+from treadle.research.huggingface.families import to_settings
+from treadle.research.huggingface.tensors import tensors_of
+from treadle.research.huggingface.transfer import take
+from treadle.research.inference.generation import Generator, Sampling, bucket, round_up
+from treadle.research.inference.prompts import Prompt, encode_prompt, is_one_prompt, text_after
 from treadle.research.model.context import context_for
 from treadle.research.model.network import Weights
 from treadle.research.model.prediction import logits_of
-from treadle.research.pretrained.generation import Generator, Sampling, bucket, round_up
-from treadle.research.pretrained.huggingface.export import write
-from treadle.research.pretrained.huggingface.families import to_settings
-from treadle.research.pretrained.huggingface.tensors import tensors_of
-from treadle.research.pretrained.huggingface.transfer import take
-from treadle.research.pretrained.prompts import Prompt, encode_prompt, is_one_prompt, text_after
-from treadle.research.pretrained.source import Source
+from treadle.research.source import Source
+from treadle.research.training.evaluation import score
 from treadle.research.training.program import DTYPES, Program
 from treadle.terminal import count, say, warn
 

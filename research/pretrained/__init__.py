@@ -1,1 +1,0 @@
-"""Trained models: loading, evaluation, generation, and Hugging Face checkpoints in and out."""

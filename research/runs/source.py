@@ -1,0 +1,41 @@
+"""A run as a trained model."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.files import read_json
+from treadle.research import sections
+from treadle.research.config import FORMAT, Config
+from treadle.research.source import Source, for_inference
+
+if TYPE_CHECKING:
+    from treadle.research.model.network import Network, Weights
+
+
+class Run(Source):
+    """A run's newest checkpoint, or that of `step`."""
+
+    def __init__(self, name: str, folder: Path, step: int | None = None):
+        self.name, self._folder, self._step = name, folder, step
+        stored = read_json(folder / "config.json", newest_format=FORMAT)
+        # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
+        kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
+        config = sections.from_tree(
+            Config, kept | {"data": {"pack": stored.get("data", {}).get("pack", False)}}
+        )
+        self.config = for_inference(config)
+        inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
+        self.context = max(config.seq_len, inherited)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._folder / "tokenizer")
+
+    def _read(self, network: Network) -> Weights:
+        from treadle.research.runs.checkpoints import read_weights
+
+        return read_weights(self._folder, network.abstract, self._step)[1]
