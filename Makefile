@@ -61,5 +61,5 @@ $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
 
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
-	$(call install,$(REFERENCE),$$(grep -E '^(torch|transformers)==' constraints.txt))
+	$(call install,$(REFERENCE),$$(grep -E '^(torch|transformers|trl)==' constraints.txt))
 	@touch $@
