@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from treadle.data.chat.options import ChatConfig
 from treadle.errors import InputError
 from treadle.keys import FREE, INFERENCE
 
@@ -46,6 +47,10 @@ class DataConfig:
     """Keep attention and positions inside each document."""
     feed: Annotated[Literal["auto", "dali", "numpy"], FREE] = "auto"
     """What carries batches to the devices. `auto` is DALI wherever it is installed."""
+    chat: Annotated[ChatConfig | None, FREE, INFERENCE] = None
+    """The chat template and its variables. None is the tokenizer's own."""
+    special_tokens: Annotated[bool, FREE, INFERENCE] = False
+    """Read text that spells a special token as that token."""
 
     def check(self) -> None:
         if not isinstance(self.train, dict):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from treadle.data.chat.earlier import masks_of
+from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import some
@@ -59,12 +61,14 @@ def open_corpus(
             _check_separators(dataset)
         sources[name], held_rows = _training_rows(dataset, holdout, seq_len, config.pack)
         identity["train"][name] = dataset.identity
+        identity |= masks_of(dataset)
         if held_rows:
             held[name], identity["validation"][name] = held_rows, f"{holdout} of {dataset.identity}"
     for name, found in validation.items():
         dataset = opener.open(found)
         if config.pack:
             _check_separators(dataset)
+        identity |= masks_of(dataset)
         if dataset.identity in identity["train"].values():
             warn(f"{dataset.name} is both training and validation data, so its validation loss will flatter.")
         held[name], identity["validation"][name] = (
@@ -125,6 +129,8 @@ def _find_all(config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Opener, 
         name = config.tokenizer
         named = own and (name == "byte" or (name == own[0].name and not Path(name).exists()))
         tokenizer = own[0] if named else load_tokenizer(config.tokenizer)
+    prepared = [found for found in train.values() if isinstance(found, Dataset)]
+    tokenizer = configure(tokenizer, config.chat, config.special_tokens, prepared)
     return Opener(tokenizer, config.text_field, config.skip_bad), train, validation
 
 

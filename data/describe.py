@@ -71,9 +71,28 @@ def documents_as_json(dataset: Dataset) -> Iterator[str]:
         start = stop
 
 
-def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18) -> Iterator[str]:
-    """The text of a document of any length, in pieces."""
-    decode, before = dataset.tokenizer.decode, 0
+def loss_as_json(dataset: Dataset) -> Iterator[str]:
+    """Pieces of text that make a line for each document: a JSON list of its stretches under the loss."""
+    start = 0
+    for stop in itertools.chain.from_iterable(ends.tolist() for ends in dataset.document_ends()):
+        edges = [start, stop]
+        if dataset.mask is not None:
+            mask = dataset.mask.read(start, stop - start)
+            edges = (start + np.flatnonzero(np.diff(mask, prepend=0, append=0))).tolist()
+        yield "["
+        for number, (first, last) in enumerate(zip(edges[::2], edges[1::2], strict=True)):
+            yield ', "' if number else '"'
+            yield from (
+                json.dumps(text)[1:-1] for text in _decode(dataset, first, last, lead=min(8, first - start))
+            )
+            yield '"'
+        yield "]\n"
+        start = stop
+
+
+def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, lead: int = 0) -> Iterator[str]:
+    """The text of a document of any length, in pieces. `lead` tokens before `start` are of the same one."""
+    decode, before = dataset.tokenizer.decode, lead
     while start < stop:
         # The tokens before a piece decide whether it starts with a space. A piece ends on a whole character.
         ids = dataset.tokens.read(start - before, before + min(size, stop - start))

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from treadle.data.chat.earlier import current_entry
 from treadle.data.prepare.account import account, some, warn_of_losses
 from treadle.data.prepare.build import fingerprint, prepare
 from treadle.data.read.sources import Sources, find_sources, standard_library
@@ -51,7 +52,7 @@ class Opener:
 
     def _cached(self, sources: Sources) -> Path:
         key = fingerprint(sources.files, self.tokenizer, self.text_field, self.skip_bad)
-        return cache_folder("datasets") / key[:24]
+        return current_entry(cache_folder("datasets") / key[:24])
 
 
 def find(path: str | Path | None) -> Dataset | Sources:

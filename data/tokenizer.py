@@ -17,7 +17,14 @@ from treadle.terminal import warn
 
 END_OF_TEXT = "<|endoftext|>"
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "[EOS]", "<|eos|>", "[SEP]")
-_FILES = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    _NAMED_TEMPLATES,
+]
 
 # The character that stands for each byte in a byte-level vocabulary.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -35,6 +42,8 @@ class Tokenizer:
     """The id that starts each document, where the tokenizer calls for one."""
     identity: str
     """A hash of all that decides the ids of a text, wherever the files lie."""
+    reads_special = False
+    """Whether text that spells a special token, in documents and prompts, is read as that token."""
 
     def __init__(self, name: str, definition: bytes, settings: dict[str, Any]) -> None:
         """`definition` is the content of a tokenizer.json, and `settings` that of a tokenizer_config.json."""
@@ -71,10 +80,35 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str | None:
-        template = self.settings.get("chat_template")
-        if isinstance(template, list):
-            return next((item["template"] for item in template if item["name"] == "default"), None)
-        return template
+        return self.chat_templates.get("default")
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        return _by_name(self.settings.get("chat_template"))
+
+    @functools.cached_property
+    def special_text(self) -> re.Pattern[str]:
+        """Matches the text of a special token."""
+        return re.compile("|".join(map(re.escape, sorted(self.special, key=len, reverse=True))))
+
+    def count_special(self, texts: list[str]) -> int:
+        """How often `texts` spell a special token that is read as plain text."""
+        if self.reads_special:
+            return 0
+        # Looking for one character is many times quicker than the pattern.
+        starts = self._special_starts
+        if len(starts) == 1:
+            [start] = starts
+            texts = [text for text in texts if start in text]
+        return sum(len(self.special_text.findall(text)) for text in texts)
+
+    def unframed(self, text: str, *, start: bool = True, end: bool = True) -> str:
+        """`text` without a BOS at its `start` or a separator at its `end`, where those would be doubled."""
+        if self.reads_special and start and self.bos_id is not None:
+            text = text.removeprefix(self.decode([self.bos_id]))
+        if self.reads_special and end and text.rstrip().endswith(self.settings["eos_token"]):
+            text = text.rstrip().removesuffix(self.settings["eos_token"])
+        return text
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """The ids of `text`, with none added. Text such as `<|endoftext|>` stays text unless `special`."""
@@ -133,6 +167,10 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "tokenizer_config.json", self.settings)
         write_whole(folder / "tokenizer.json", self._definition)
+
+    @functools.cached_property
+    def _special_starts(self) -> set[str]:
+        return {token[0] for token in self.special}
 
     @functools.cached_property
     def _missing_bytes(self) -> bytes:
@@ -217,7 +255,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     if name == "byte":
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
         return ByteTokenizer(name, _byte_definition(), settings | {"clean_up_tokenization_spaces": False})
-    path = download(name, [*_FILES, "config.json"]) if is_hub_name(name) else Path(name).expanduser()
+    path = download(name, [*FILES, "config.json"]) if is_hub_name(name) else Path(name).expanduser()
     candidates = [path, path / "tokenizer.json", path / "tokenizer" / "tokenizer.json"]
     file = next((candidate for candidate in candidates if candidate.is_file()), None)
     if file is None:
@@ -246,10 +284,22 @@ def _read_settings(folder: Path) -> dict[str, Any]:
             settings |= {key: value for key, value in read_json(folder / name).items() if value is not None}
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
+    if files := sorted(folder.glob(_NAMED_TEMPLATES)):
+        named = _by_name(settings.get("chat_template")) | {
+            file.stem: file.read_text(encoding="utf-8-sig") for file in files
+        }
+        settings["chat_template"] = [{"name": name, "template": source} for name, source in named.items()]
     for key, value in settings.items():
         if key.endswith("_token") and isinstance(value, dict):
             settings[key] = value.get("content")
     return settings
+
+
+def _by_name(templates: Any) -> dict[str, str]:
+    """A `chat_template` setting is one template, or several with names."""
+    if isinstance(templates, list):
+        return {item["name"]: item["template"] for item in templates}
+    return {"default": templates} if templates and isinstance(templates, str) else dict(templates or {})
 
 
 def _settle_separator(parsed: dict[str, Any], settings: dict[str, Any], folder: Path) -> bool:

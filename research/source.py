@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # The keys of ModelConfig that say how a model is trained or run. The rest are its architecture.
 RUNNING = ("dropout", "init_std", "capacity_factor", "balance_loss", "fp8", "remat", "scan", "attention")
 STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
+GENERATION = "source_generation_config"  # And the generation_config.json that came with it.
 
 
 class Source(ABC):

@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
 
@@ -11,6 +12,7 @@ def totals(manifest: dict[str, Any]) -> dict[str, Any]:
     """The same, for a script."""
     counts = ("documents", "tokens", "loss_tokens", "empty", "skipped", "unknown", "left_out", "dtype")
     return {key: manifest[key] for key in counts} | {
+        **{key: manifest[key] for key in COUNTS if key in manifest},
         "shards": len(manifest["shards"]),
         "tokenizer": manifest["tokenizer"]["name"],
         "vocab_size": manifest["tokenizer"]["vocab_size"],
@@ -42,8 +44,7 @@ def warn_of_losses(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
         warn(f"In {plural(manifest['damaged_files'], 'place')}, damage hides records, uncounted.")
     if manifest["unknown"]:
         warn(f"The tokenizer dropped or replaced {plural(manifest['unknown'], 'character')} that it lacks.")
-    if manifest["chats"] and tokenizer.chat_template is None:
-        warn("The tokenizer has no chat template, so messages are written as role, colon, newline, content.")
+    warn_of_chats(manifest, tokenizer)
     plain = [source["path"] for source in manifest["sources"] if source["format"] == "text"]
     if 0 < len(plain) < len(manifest["sources"]):
         warn(f"Read as plain text, beside files of records: {some(plain)}. A glob can leave them out.")

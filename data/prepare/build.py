@@ -9,6 +9,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from treadle.data.chat.earlier import MASKS
+from treadle.data.chat.options import decisive
+from treadle.data.prepare import finetuning
 from treadle.data.prepare.shard import EXAMPLES, MIXED, Job, Task
 from treadle.data.prepare.share import cores, make_shards, read_receipt
 from treadle.data.read.raw import Fault, Piece
@@ -27,7 +30,8 @@ _COUNTS = ("documents", "tokens", "empty", "skipped", "damaged_files", "unknown"
 def fingerprint(files: list[File], tokenizer: Tokenizer, text_field: str | None, skip_bad: bool) -> str:
     """A hash that changes when a source, the tokenizer or an option does."""
     stamps = [(str(file.path.absolute()), file.size, file.stamp) for file in files]
-    return _hash([FORMAT, stamps, tokenizer.identity, tokenizer.chat_template, text_field, skip_bad])
+    options = [text_field, skip_bad, *decisive(tokenizer)]
+    return _hash([FORMAT, stamps, tokenizer.identity, tokenizer.chat_template, *options])
 
 
 def _hash(value: Any) -> str:
@@ -123,7 +127,7 @@ def _plan(job: Job, files: list[File]) -> list[Task]:
     tasks = []
     for number, group in enumerate(groups):
         inputs = fingerprint([file for _, file in group], job.tokenizer, job.text_field, job.skip_bad)
-        key = _hash([inputs, [(piece.start, piece.stop) for piece, _ in group]])
+        key = _hash([MASKS, inputs, [(piece.start, piece.stop) for piece, _ in group]])
         tasks.append(Task(f"{number:05}", [piece for piece, _ in group], key))
     return tasks
 
@@ -161,7 +165,8 @@ def _manifest(
         "format": FORMAT,
         "dtype": tokenizer.dtype.name,
         "masked": masked.pop(),
-        **{key: counts[key] for key in _COUNTS},
+        **{key: counts[key] for key in (*_COUNTS, *finetuning.COUNTS)},
+        "masks": MASKS,
         "loss_tokens": counts["loss_tokens"] or counts["tokens"],
         "tokenizer": {
             **{

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.prepare.finetuning import encode_chat, encode_completion
+from treadle.data.prepare.finetuning import encode_record
 from treadle.data.read.fields import Chat, Completion
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import Reader, open_reader
@@ -106,7 +106,7 @@ class _Writer:
             self._items.append(item)
         else:
             try:
-                self._items.append(self._encode_record(item))
+                self._items.append(encode_record(item, self._tokenizer, self.counts))
             except InputError:
                 raise
             except ValueError as error:
@@ -125,16 +125,6 @@ class _Writer:
             os.fsync(file.fileno())
             partial.replace(shard_file(self._job.out, name, kind))
         return {kind: digest.hexdigest() for kind, (_, _, digest) in self._files.items()}
-
-    def _encode_record(self, item: Completion | Chat) -> tuple[np.ndarray, np.ndarray]:
-        if isinstance(item, Chat):
-            ids, mask = encode_chat(item, self._tokenizer)
-            texts = [message["content"] for message in item.messages]
-            self.counts["chats"] += 1
-        else:
-            (ids, mask), texts = encode_completion(item, self._tokenizer), list(item)
-        self.counts["unknown"] += self._tokenizer.count_unknown(texts, ids)
-        return ids, mask
 
     def _flush(self) -> None:
         if not self._items:
@@ -156,13 +146,16 @@ class _Writer:
     def _encode_parts(self, parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and the position after each document that ends among them."""
         tokenizer = self._tokenizer
-        firsts = iter(tokenizer.encode_batch([part.text for part in parts if part.first]))
+        if special := tokenizer.reads_special:
+            parts = [p._replace(text=tokenizer.unframed(p.text, start=p.first, end=p.last)) for p in parts]
+        self.counts["special_as_text"] += tokenizer.count_special([part.text for part in parts])
+        firsts = iter(tokenizer.encode_batch([part.text for part in parts if part.first], special=special))
         bos, eos = np.array([tokenizer.bos_id or 0]), np.array([tokenizer.eos_id])
         arrays, lasts = [], []
         for text, first, last in parts:
             if first and tokenizer.bos_id is not None:
                 arrays.append(bos)
-            arrays.append(next(firsts) if first else tokenizer.encode_rest(text))
+            arrays.append(next(firsts) if first else tokenizer.encode_rest(text, special=special))
             if last:
                 lasts.append(len(arrays))
                 arrays.append(eos)

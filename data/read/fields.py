@@ -3,23 +3,17 @@
 import re
 from typing import Any, NamedTuple
 
+from treadle.data.chat.forms import ALPACA, NAMES, Chat, read_chat, with_input
 from treadle.data.read.raw import RECORD_LIMIT
 from treadle.errors import InputError
 
 Fields = tuple[str, ...]
-"""One name, of text or chat messages, or two, of a prompt and its completion. A bare string has none."""
+"""One name, of text or a chat; two, of a prompt and its completion; or Alpaca's three. A string has none."""
 
 
 class Completion(NamedTuple):
     prompt: str
     completion: str
-
-
-class Chat(NamedTuple):
-    messages: list[dict[str, Any]]
-    first_reply: int = 0
-    """Replies before this message are part of the prompt."""
-    tools: Any = None
 
 
 def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: bool = True) -> Fields:
@@ -29,9 +23,10 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
         return tuple(wanted.split(",")) if wanted else ()
     names = list(dict.fromkeys(name for record in objects for name in record))
     by_lower_case = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
-    choices = (
-        [[wanted], wanted.split(",", 1)] if wanted else [["text"], ["messages"], ["prompt", "completion"]]
-    )
+    usual = [["text"], [NAMES[0]], ["prompt", "completion"], *([name] for name in NAMES[1:]), list(ALPACA)]
+    choices = [[wanted], wanted.split(",", 1)] if wanted else usual
+    if not wanted:
+        by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.
     for choice in choices:
         found = [by_lower_case.get(name) or by_lower_case.get(name.strip().lower()) for name in choice]
         if all(found):
@@ -60,23 +55,24 @@ def _is_text(value: Any, typed: bool) -> bool:
     )
 
 
-def document(record: Any, fields: Fields) -> str | Completion | Chat:
+def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Completion | Chat:
     """What `record` holds in `fields`. A null is empty text. Raises ValueError with a reason for a person."""
     if isinstance(record, str) and not fields:
         return _text(record, "the record")
     if not isinstance(record, dict) or not fields:
         raise ValueError(f"the record is not {'an object' if fields else 'a string or an object with text'}")
+    if chat := read_chat(record, fields, columnar=columnar):
+        return chat
     try:
         value, last = record[fields[0]], record[fields[-1]]
     except KeyError as error:
         raise ValueError(f"the record has no field {error}") from None
-    if isinstance(value, list) and len(fields) == 1:
-        return Chat(_messages(value, fields[0]), tools=record.get("tools"))
-    if isinstance(value, list):
-        return Chat(_messages(value, fields[0]) + _messages(last, fields[1]), len(value), record.get("tools"))
     if len(fields) == 1:
         return _text(value, fields[0])
-    return Completion(_text(value, fields[0]), _text(last, fields[1]))
+    prompt = _text(value, fields[0])
+    if fields[0].lower() == ALPACA[0] and fields[1].lower() != ALPACA[1]:
+        prompt = _text(with_input(prompt, record), fields[0])
+    return Completion(prompt, _text(last, fields[1]))
 
 
 def _text(value: Any, name: str) -> str:
@@ -92,11 +88,3 @@ def _text(value: Any, name: str) -> str:
         except UnicodeEncodeError:
             raise ValueError(f"{name!r} holds half of a surrogate pair, which is not a character") from None
     return value
-
-
-def _messages(value: Any, name: str) -> list[dict[str, Any]]:
-    if not isinstance(value, list) or not all(isinstance(one, dict) and one.get("role") for one in value):
-        raise ValueError(f"{name!r} is neither text nor a list of messages, each with a role and a content")
-    # Parquet gives every message the keys of all, with nulls, and templates test for a key's presence.
-    present = [{key: item for key, item in one.items() if item is not None} for one in value]
-    return [one | {"content": _text(one.get("content"), "content")} for one in present]

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from treadle.data.chat.forms import BESIDE
 from treadle.data.read import records
 from treadle.data.read.fields import Chat, Completion, Fields, choose_fields, document
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
@@ -71,7 +72,7 @@ class _Records(Reader):
                 continue
             self.line, record = item
             try:
-                found = document(record, self.fields)
+                found = document(record, self.fields, columnar=self.unit == "row")
             except ValueError as error:
                 yield Fault(self.line, str(error))
             else:
@@ -211,7 +212,7 @@ class _Parquet(_Records):
         groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
         firsts = list(itertools.accumulate((group.num_rows for group in groups), initial=1))
         chosen = range(len(groups))[blocks.piece.start : blocks.piece.stop]
-        columns = fields and [name for name in file.schema_arrow.names if name in (*fields, "tools")]
+        columns = fields and [name for name in file.schema_arrow.names if name in (*fields, *BESIDE)]
         rows, done = sum(groups[group].num_rows for group in chosen), 0
         for group in chosen:
             row = firsts[group]

@@ -12,23 +12,20 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.data.download import download
-from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.research.config import Config
 from treadle.research.huggingface.families import from_settings
 from treadle.research.huggingface.tensors import Tensor, tensors_of
-from treadle.research.source import STOPS, Source, for_inference
+from treadle.research.source import GENERATION, STOPS, Source, for_inference
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network, Weights
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EVALUATION_LENGTH = 2048  # Papers' usual window. A model's full length is often far too much for memory.
-_SMALL_FILES = [
-    *("config.json", "generation_config.json", INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"),
-]
+_SMALL_FILES = ["config.json", "generation_config.json", INDEX, *FILES]
 # Older versions saved these.
 _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -58,7 +55,9 @@ class Checkpoint(Source):
         tokenizer, generation = load_tokenizer(self._folder), self._folder / "generation_config.json"
         if self._remote:
             tokenizer.name = self.name.removeprefix("hf:")
-        ends = (self._settings | (read_json(generation) if generation.is_file() else {})).get("eos_token_id")
+        if generation.is_file():
+            tokenizer.settings[GENERATION] = read_json(generation)
+        ends = (self._settings | tokenizer.settings.get(GENERATION, {})).get("eos_token_id")
         if others := sorted({*(ends if isinstance(ends, list) else [ends])} - {None, tokenizer.eos_id}):
             tokenizer.settings[STOPS] = others
         return tokenizer

@@ -11,6 +11,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from treadle.data.chat.encode import turn_ends
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.files import write_json
@@ -18,7 +19,7 @@ from treadle.parallel.cluster import group
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
 from treadle.research.huggingface.families import Settings
 from treadle.research.huggingface.tensors import Tensor
-from treadle.research.source import STOPS
+from treadle.research.source import GENERATION, STOPS
 from treadle.terminal import warn
 
 FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
@@ -102,8 +103,14 @@ def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> 
                 "For any Qwen2 model, AutoTokenizer in transformers 5 applies Qwen's own rules for text. "
                 "Load this tokenizer with PreTrainedTokenizerFast.from_pretrained."
             )
-        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
-        ends = [tokenizer.eos_id, *tokenizer.settings.get(STOPS, [])]
-        generation = ids | {"eos_token_id": ends if ends[1:] else ends[0], "pad_token_id": ends[0]}
-        write_json(folder / "generation_config.json", generation)
+        ends = list(
+            dict.fromkeys(
+                [tokenizer.eos_id, *tokenizer.settings.get(STOPS, []), *sorted(turn_ends(tokenizer))]
+            )
+        )
+        ids = {"bos_token_id": tokenizer.bos_id, "eos_token_id": ends if ends[1:] else ends[0]}
+        source = tokenizer.settings.get(GENERATION, {})
+        # With `_from_model_config`, transformers may take these settings for leftovers and overrule them.
+        kept = {key: source[key] for key in source if key not in ("_from_model_config", "eos_token_id")}
+        write_json(folder / "generation_config.json", ids | {"pad_token_id": ends[0]} | kept)
     write_json(folder / "config.json", settings | ids)

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
+from treadle.data.chat.options import configure
 from treadle.data.corpus import open_evaluation
 from treadle.data.sampling.batches import Evaluation
 from treadle.data.tokenizer import Tokenizer
@@ -52,6 +53,8 @@ class LanguageModel:
         self._tokenizer = source.choose_tokenizer(
             config.data.tokenizer if "data.tokenizer" in given else None
         )
+        if self._tokenizer:
+            self._tokenizer = configure(self._tokenizer, config.data.chat, config.data.special_tokens)
         self.context = config.seq_len if "seq_len" in given else source.context
         start(config.cluster, deterministic=config.deterministic)
         self._hosts = gather(socket.gethostname())

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from treadle.data.prepare.finetuning import encode_chat
-from treadle.data.read.fields import Chat
+from treadle.data.chat.encode import encode_chat_prompt, turn_ends
+from treadle.data.chat.forms import Chat, read_messages
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.source import STOPS
 
-Prompt = str | Sequence[Mapping[str, str]]
+Prompt = str | Sequence[Mapping[str, Any]]
 
 
 def is_one_prompt(prompts: Any) -> bool:
@@ -26,16 +26,17 @@ def encode_prompt(prompt: Prompt, tokenizer: Tokenizer) -> tuple[list[int], set[
             raise InputError("The prompt is not valid UTF-8. Check the terminal's encoding.") from None
         start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
         # With nothing to go on, the model starts a document: what follows a separator.
-        return start + tokenizer.encode(prompt) or [tokenizer.eos_id], stops
+        ids = tokenizer.encode(tokenizer.unframed(prompt, end=False), special=tokenizer.reads_special)
+        return start + ids or [tokenizer.eos_id], stops
     if not (isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt))):
         raise InputError('A prompt is text, or a list of messages like {"role": "user", "content": "Hello"}.')
-    # A stand-in reply shows where the template puts a real one, and which token ends it.
-    messages = [*map(dict, prompt), {"role": "assistant", "content": "Yes"}]
     try:
-        ids, mask = encode_chat(Chat(messages, first_reply=len(prompt)), tokenizer)
+        ids = encode_chat_prompt(Chat(read_messages([*map(dict, prompt)], "prompt")), tokenizer)
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"Cannot prompt with these messages: {error}. Change them.") from None
-    return ids[: mask.argmax()].tolist(), stops | ({int(ids[mask][-1])} & {*tokenizer.special.values()})
+    return ids or [tokenizer.eos_id], stops | turn_ends(tokenizer)
 
 
 def text_after(prompt: list[int], new: list[int], tokenizer: Tokenizer) -> str:
@@ -45,4 +46,4 @@ def text_after(prompt: list[int], new: list[int], tokenizer: Tokenizer) -> str:
 
 
 def _is_message(one: Any) -> bool:
-    return isinstance(one, Mapping) and all(isinstance(one.get(key), str) for key in ("role", "content"))
+    return isinstance(one, Mapping) and "role" in one and ("content" in one or "tool_calls" in one)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from treadle.data.chat import earlier
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import FREE
@@ -83,6 +84,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
     if lines:
         raise InputError(
             f"{folder.path} holds a different experiment:\n" + "\n".join(lines) + "\n"
+            f"{earlier.advice(stored_data, data)}"
             "To start afresh, choose another --out. To train longer, raise steps and add --extend. "
             f"To branch from its weights, use --init-from {shlex.quote(str(folder.path))} with another --out."
         )

@@ -24,9 +24,8 @@ class Run(Source):
         stored = read_json(folder / "config.json", newest_format=FORMAT)
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
         kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
-        config = sections.from_tree(
-            Config, kept | {"data": {"pack": stored.get("data", {}).get("pack", False)}}
-        )
+        data = {key: stored.get("data", {}).get(key, False) for key in ("pack", "special_tokens")}
+        config = sections.from_tree(Config, kept | {"data": data})
         self.config = for_inference(config)
         inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
         self.context = max(config.seq_len, inherited)

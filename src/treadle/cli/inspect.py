@@ -21,6 +21,10 @@ def command(
     documents: Annotated[
         bool, typer.Option("--documents", help="Print each document, as a JSON string a line.")
     ] = False,
+    loss: Annotated[
+        bool,
+        typer.Option("--loss", help="Print each record's stretches under the loss, as a JSON list a line."),
+    ] = False,
     verify: Annotated[
         bool, typer.Option("--verify", help="Read every shard and check its checksum.")
     ] = False,
@@ -36,6 +40,8 @@ def command(
     """Show what is in a dataset, or the exact batch of a step of a run."""
     if documents and (json or step):
         raise InputError("--documents goes with neither --json nor --step. Choose one.")
+    if loss and (documents or json or step):
+        raise InputError("--loss goes with none of --documents, --json and --step. Choose one.")
     from treadle.data import describe
     from treadle.data.store import dataset as store
 
@@ -45,9 +51,9 @@ def command(
     dataset = _open_dataset(path, tokenizer)
     if verify:
         store.verify(dataset)
-    if documents:
+    if documents or loss:
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # So that `| head` ends it quietly.
-        sys.stdout.writelines(describe.documents_as_json(dataset))
+        sys.stdout.writelines((describe.loss_as_json if loss else describe.documents_as_json)(dataset))
         return None
     report = describe.describe(dataset, samples) | {"verified": verify}
     return print_json(report) if json else _show_dataset(report, dataset)
@@ -69,6 +75,7 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
 
 def _open_run(folder: Path, step: int) -> Any:
+    from treadle.data.chat import earlier
     from treadle.data.corpus import open_corpus
     from treadle.data.tokenizer import load_tokenizer
     from treadle.research.config import load_config
@@ -92,7 +99,8 @@ def _open_run(folder: Path, step: int) -> Any:
         )
     facts = RunFolder(folder).stored_facts() or {}
     if facts.get("data", corpus.identity)["train"] != corpus.identity["train"]:
-        raise InputError(f"The training data of {folder} has changed since the run began. Restore it.")
+        masks = earlier.advice(facts["data"], corpus.identity)
+        raise InputError(f"{masks}The training data of {folder} has changed since the run began. Restore it.")
     return corpus
 
 

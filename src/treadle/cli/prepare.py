@@ -19,6 +19,16 @@ def command(
         str | None, typer.Option(help="The field with the text or the chat messages, or PROMPT,COMPLETION.")
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
+    special_tokens: Annotated[
+        bool, typer.Option("--special-tokens", help="Read text that spells a special token as that token.")
+    ] = False,
+    chat_template: Annotated[
+        str | None, typer.Option(help="The name of one of the tokenizer's chat templates, or a Jinja file.")
+    ] = None,
+    chat_variable: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="For the chat template. Repeat it for more."),
+    ] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
     json: Json = False,
 ) -> None:
@@ -27,6 +37,7 @@ def command(
     It reads text, JSON Lines, JSON, CSV, TSV and Parquet, plain or compressed. Repeat the command to go on
     after a stop, or start it on many hosts to share the work.
     """
+    from treadle.data.chat.options import configure, from_flags
     from treadle.data.prepare.account import account, totals, warn_of_losses
     from treadle.data.prepare.build import prepare
     from treadle.data.read.sources import find_sources
@@ -35,6 +46,7 @@ def command(
 
     job, out = detect(), out.expanduser()
     found, loaded = find_sources(sources, ignore=out), load_tokenizer(tokenizer)
+    loaded = configure(loaded, from_flags(chat_template, chat_variable), special_tokens)
     manifest = prepare(
         found, out, loaded, text_field=text_field, skip_bad=skip_bad, workers=workers, place=job
     )

@@ -1,0 +1,161 @@
+"""Chats to tokens: with a loss mask for training, or as a prompt for generation.
+
+Each function raises ValueError with a reason for a person.
+"""
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any, TypeVar
+
+import numpy as np
+
+from treadle.data.chat.forms import REASONING, Chat, Message, map_strings, strings
+from treadle.data.chat.options import VARIABLES, template_source
+from treadle.data.chat.paint import COLOURS
+from treadle.data.chat.positions import token_ranges
+from treadle.data.chat.spans import Rendering
+from treadle.data.chat.template import PLAIN, Refused, compiled
+from treadle.data.read.raw import RECORD_LIMIT
+from treadle.data.tokenizer import Tokenizer
+from treadle.terminal import warn
+
+Result = TypeVar("Result")
+
+
+def encode_chat(
+    chat: Chat, tokenizer: Tokenizer, counts: Counter[str] | None = None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The template's tokens, and a mask that is 1 on each reply and the token that ends its turn.
+
+    `counts` gains what the account should tell of.
+    """
+    replies = {
+        number
+        for number, one in enumerate(chat.messages)
+        if one["role"] == "assistant" and number >= max(1, chat.first_reply) and one.get("weight", 1)
+    }
+    if not replies:
+        raise ValueError(
+            "no message with the role 'assistant' and a weight follows a prompt, so there is nothing to learn"
+        )
+    job, special = _Job(chat, tokenizer), tokenizer.special_text
+    rendering = job.attempt(lambda messages: Rendering(job.template, messages, job.variables, special))
+    text, spans = rendering.text, rendering.spans(replies)
+    if any(found.end() == len(text.rstrip()) for found in list(special.finditer(text))[-1:]):
+        text = text.rstrip()  # The newline after the last turn's end would come before a second separator.
+    ids = job.encode(text)
+    edges = [min(edge, len(text)) for span in spans for edge in span]
+    ranges = token_ranges(text, ids, edges, job.encode, tokenizer.decode)
+    mask = np.zeros(len(ids) + 1, bool)
+    for start, stop in zip(edges[::2], edges[1::2], strict=True):
+        for edge, outside in ((start, start - 1), (stop, stop)):
+            if len(ranges[edge]) and (owner := rendering.owners[outside]) >= 0 and owner not in replies:
+                raise ValueError(f"the chat template lets one token join a reply to message {owner + 1}")
+        mask[ranges[start].start : ranges[stop].stop] = True
+    if not mask[1:].any():
+        raise ValueError("the chat template leaves out the assistant's replies")
+    if ids[-1] != tokenizer.eos_id:
+        mask[-1] = len(chat.messages) - 1 in replies and ids[-1] not in tokenizer.special.values()
+        ids.append(tokenizer.eos_id)
+    if counts is not None:
+        whole, partly = rendering.left_out()
+        counts["chats"] += 1
+        counts["messages_left_out"] += whole
+        counts["messages_cut"] += partly
+        counts["tools_left_out"] += bool(chat.tools) and "tools" not in job.template.variables
+        counts["special_as_text"] += job.spelled
+    return np.array(ids), mask[: len(ids)]
+
+
+def encode_chat_prompt(chat: Chat, tokenizer: Tokenizer) -> list[int]:
+    """The ids of the chat with the template's generation prompt."""
+    job = _Job(chat, tokenizer)
+    asked = job.variables | {"add_generation_prompt": True, "strftime_now": datetime.now().strftime}
+    return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
+
+
+@functools.lru_cache(maxsize=4)
+def turn_ends(tokenizer: Tokenizer) -> frozenset[int]:
+    """The special tokens with which a model that was tuned on the template ends a reply. It only warns."""
+    chat, special = (
+        Chat([{"role": role, "content": "Yes"} for role in ("user", "assistant") * 2]),
+        tokenizer.special_text,
+    )
+    try:
+        job = _Job(chat, tokenizer)
+        rendering = Rendering(job.template, job.messages, job.variables, special)
+        spans = rendering.spans({1, 3})
+    except ValueError as error:
+        warn(f"Replies may run past the end of their turn. With a plain chat of two turns, {error}.")
+        return frozenset()
+    for start, stop in reversed(spans):  # With no end of its own, the last is no guide.
+        reply = rendering.text[start:stop].rstrip()
+        if ends := [found[0] for found in special.finditer(reply) if found.end() == len(reply)]:
+            return frozenset({tokenizer.special[ends[0]]})
+    return frozenset()
+
+
+class _Job:
+    """A chat made ready for its template."""
+
+    def __init__(self, chat: Chat, tokenizer: Tokenizer) -> None:
+        self._tokenizer, source = tokenizer, template_source(tokenizer, tools=chat.tools is not None)
+        self.template = compiled(source or PLAIN)
+        messages, tools = chat.messages, chat.tools
+        texts = "\n".join(strings([messages, tools]))
+        if len(texts) > RECORD_LIMIT:
+            raise ValueError(f"the chat is over the limit of {RECORD_LIMIT >> 20} MiB")
+        try:
+            texts.encode()
+        except UnicodeEncodeError:
+            raise ValueError("a message holds half of a surrogate pair, which is not a character") from None
+        # Only the template may write special tokens. Where a message spells one, it is encoded in two parts.
+        self.spelled, self._cut = tokenizer.count_special([texts]), ""
+        if self.spelled:
+            used = set(texts)
+            self._cut = next(chr(code) for code in reversed(COLOURS) if chr(code) not in used)
+            messages, tools = map_strings(self._cut_special, [messages, tools], keys=True)
+        self.messages = list(map(_with_reasoning_names, messages))
+        names = {key: value for key, value in tokenizer.settings.items() if key.endswith("_token")}
+        if source is None:
+            names["bos_token"] = "" if tokenizer.bos_id is None else tokenizer.decode([tokenizer.bos_id])
+        own = tokenizer.settings.get(VARIABLES, {}) | (chat.variables or {})
+        self.variables = names | {"documents": None} | own | {"tools": tools, "add_generation_prompt": False}
+
+    def attempt(self, render: Callable[[list[Message]], Result]) -> Result:
+        """Most templates take a call's arguments as an object. A few add them to a string."""
+        try:
+            return render(self.messages)
+        except Refused as error:
+            if not isinstance(error.__cause__, TypeError):
+                raise
+        return render(list(map(_with_json_arguments, self.messages)))
+
+    def encode(self, text: str) -> list[int]:
+        first, *rest = text.split(self._cut) if self._cut else [text]
+        later = [i for part in rest for i in self._tokenizer.encode_rest(part, special=True).tolist()]
+        return self._tokenizer.encode(first, special=True) + later
+
+    def _cut_special(self, text: str) -> str:
+        return self._tokenizer.special_text.sub(lambda found: found[0][0] + self._cut + found[0][1:], text)
+
+
+def _with_reasoning_names(message: Message) -> Message:
+    """As in transformers, reasoning under any of its names reaches a template that knows only one."""
+    reasoning = next((message[name] for name in REASONING if name in message), None)
+    return (
+        message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    )
+
+
+def _with_json_arguments(message: Message) -> Message:
+    def as_json(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    calls = message.get("tool_calls")
+    return message | {"tool_calls": list(map(as_json, calls))} if calls else message

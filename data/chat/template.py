@@ -1,0 +1,160 @@
+"""Renders a chat template as transformers does, with a hook in each loop and `generation` tag."""
+
+import functools
+import itertools
+import json
+import re
+from datetime import datetime
+from typing import Any
+
+import jinja2
+import jinja2.ext
+import jinja2.sandbox
+from jinja2 import nodes
+
+from treadle.data.chat.forms import Message
+from treadle.data.chat.trace import Trace
+from treadle.errors import InputError
+
+PLAIN = (
+    "{{ bos_token }}{% for message in messages %}{{ message.role }}:\n{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:\n{% endif %}"
+)
+"""For a tokenizer that has no chat template."""
+_TRACE = "treadle trace"  # No template can spell this name.
+_CAPTURES = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
+
+
+class Refused(ValueError):
+    """The template raised an error."""
+
+
+class Template:
+    """Get one from `compiled`."""
+
+    variables: set[str]
+    """The names that it reads."""
+    tagged: bool
+    """Whether it has `generation` tags."""
+    literals: set[str]
+    """The strings that it may look for in a message, such as `</think>`."""
+
+    def __init__(self, source: str) -> None:
+        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, "jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = _tojson
+        # The date is fixed, so that the same records give the same tokens on any day.
+        environment.globals.update(raise_exception=_refuse, strftime_now=datetime(2025, 1, 1).strftime)
+        environment.filters[_TRACE] = _report
+        try:
+            tree = environment.parse(source)
+            self.variables = {name.name for name in tree.find_all(nodes.Name) if name.ctx == "load"}
+            self.tagged = any(one.name == _TRACE for one in tree.find_all(nodes.Filter))
+            self.literals = {
+                constant.value
+                for use in tree.find_all((nodes.Compare, nodes.Call, nodes.Filter, nodes.Assign))
+                for constant in use.find_all(nodes.Const)
+                if isinstance(constant.value, str) and constant.value.strip()
+            }
+            _hook_loops(tree, itertools.count(), captured=False)
+            self._template = environment.from_string(tree.set_environment(environment))
+        except jinja2.TemplateError as error:
+            raise InputError(f"The chat template does not compile: {error}. Fix it.") from None
+
+    def render(self, messages: list[Message], variables: dict[str, Any], trace: Trace | None = None) -> str:
+        if self._wants_parts:
+            messages = list(map(_in_parts, messages))
+        if trace:
+            messages = trace.watch(messages)
+        return self._render(variables | {"messages": messages, _TRACE: trace})
+
+    def _render(self, context: dict[str, Any]) -> str:
+        try:
+            return self._template.render(context)
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
+            raise Refused(f"the chat template refuses the messages ({error})") from error
+
+    @functools.cached_property
+    def _wants_parts(self) -> bool:
+        """Whether it writes text only from a list of parts, as some for images do."""
+
+        def writes(messages: list[Message]) -> bool:
+            try:
+                return "Probe" in self._render({"messages": messages, "bos_token": "", "eos_token": ""})
+            except Refused:
+                return False
+
+        chat = [{"role": role, "content": "Probe"} for role in ("user", "assistant")]
+        return not writes(chat) and writes(list(map(_in_parts, chat)))
+
+
+@functools.lru_cache(maxsize=8)
+def compiled(source: str) -> Template:
+    return Template(source)
+
+
+def alternatives(texts: Any) -> re.Pattern[str]:
+    """Matches the longest of `texts`, as a group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=lambda t: (-len(t), t)))) or '(?!)'})")
+
+
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _refuse(reason: str) -> None:
+    raise jinja2.TemplateError(reason)
+
+
+def _tojson(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: Any = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+@jinja2.pass_context
+def _report(context: Any, item: Any, event: str, *arguments: Any) -> str:
+    trace = context.parent.get(_TRACE)
+    return getattr(trace, event)(item, *arguments) if trace else ""
+
+
+def _hook(event: str, item: nodes.Expr, *arguments: Any) -> nodes.Node:
+    """Writes what the trace's method `event` returns. A filter is far quicker than a sandboxed call."""
+    constants = [nodes.Const(value) for value in (event, *arguments)]
+    return nodes.Output([nodes.Filter(item, _TRACE, constants, [], None, None)]).set_lineno(1)
+
+
+def _hook_loops(node: nodes.Node, numbers: Any, *, captured: bool) -> None:
+    """Has each loop that writes report its rounds and its end."""
+    captured = captured or isinstance(node, _CAPTURES)
+    for child in node.iter_child_nodes():
+        _hook_loops(child, numbers, captured=captured)
+    for field in ("body", "else_"):
+        for place, loop in reversed(list(enumerate(getattr(node, field, ())))):
+            if (
+                isinstance(loop, nodes.For)
+                and isinstance(loop.target, nodes.Name)
+                and loop.find(nodes.Output)
+            ):
+                number = next(numbers)
+                loop.body.insert(0, _hook("round", nodes.Name(loop.target.name, "load"), number, captured))
+                getattr(node, field).insert(place + 1, _hook("close", nodes.Const(number)))
+
+
+class _Generation(jinja2.ext.Extension):
+    """transformers' tags around what the model writes."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Any) -> list[nodes.Node]:
+        line = next(parser.stream).lineno
+        body = nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+        return [_hook("tag", nodes.Const(True)), body, _hook("tag", nodes.Const(False))]
