@@ -90,7 +90,7 @@ def loss_as_json(dataset: Dataset) -> Iterator[str]:
         start = stop
 
 
-def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, lead: int = 0) -> Iterator[str]:
+def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, *, lead: int = 0) -> Iterator[str]:
     """The text of a document of any length, in pieces. `lead` tokens before `start` are of the same one."""
     decode, before = dataset.tokenizer.decode, lead
     while start < stop:

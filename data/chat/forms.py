@@ -4,6 +4,7 @@ Every function raises ValueError with a reason for a person.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -43,9 +44,7 @@ def read_chat(record: dict[str, Any], fields: tuple[str, ...], *, columnar: bool
         parts = [_alpaca(record, fields)]
     elif isinstance(first := record.get(fields[0]), list):
         parts = [_field(record, name) for name in fields]
-    elif (
-        fields[0].lower() in NAMES and not fields[1:] and isinstance(first, str) and first.lstrip()[:1] == "["
-    ):
+    elif fields[0].lower() in NAMES and not fields[1:] and is_chat(first):
         parts, columnar = [_parsed(first, fields[0])], False
     else:
         return None
@@ -65,6 +64,13 @@ def read_chat(record: dict[str, Any], fields: tuple[str, ...], *, columnar: bool
     if not isinstance(variables, dict | None):
         raise ValueError("'chat_template_kwargs' is not an object")
     return Chat(prompt + rest[0] if rest else prompt, len(prompt) if rest else 0, tools, variables)
+
+
+def is_chat(value: Any) -> bool:
+    """Whether `value` is a list of objects, or starts as the JSON of one."""
+    if isinstance(value, list):
+        return any(isinstance(one, dict) for one in value[:1])
+    return isinstance(value, str) and bool(re.match(r"\s*\[\s*(\{|\]\s*$)", value))
 
 
 def with_input(instruction: str, record: dict[str, Any]) -> str:

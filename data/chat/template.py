@@ -59,7 +59,8 @@ class Template:
                 if isinstance(constant.value, str) and constant.value.strip()
             }
             _hook_loops(tree, itertools.count(), captured=False)
-            self._template = environment.from_string(tree.set_environment(environment))
+            tree.set_environment(environment)
+            self._template = environment.from_string(tree)
         except jinja2.TemplateError as error:
             raise InputError(f"The chat template does not compile: {error}. Fix it.") from None
 

@@ -3,7 +3,7 @@
 import re
 from typing import Any, NamedTuple
 
-from treadle.data.chat.forms import ALPACA, NAMES, Chat, read_chat, with_input
+from treadle.data.chat.forms import ALPACA, NAMES, Chat, is_chat, read_chat, with_input
 from treadle.data.read.raw import RECORD_LIMIT
 from treadle.errors import InputError
 
@@ -23,7 +23,8 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
         return tuple(wanted.split(",")) if wanted else ()
     names = list(dict.fromkeys(name for record in objects for name in record))
     by_lower_case = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
-    usual = [["text"], [NAMES[0]], ["prompt", "completion"], *([name] for name in NAMES[1:]), list(ALPACA)]
+    chats = [[name] for name in names if name.lower() in NAMES and any(is_chat(r.get(name)) for r in objects)]
+    usual = [["text"], ["messages"], ["prompt", "completion"], *chats, list(ALPACA)]
     choices = [[wanted], wanted.split(",", 1)] if wanted else usual
     if not wanted:
         by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.

@@ -105,3 +105,10 @@ def test_a_table_holds_chats_as_json(tmp_path):
 def test_a_chat_that_is_unclear_is_a_broken_record(tmp_path, record, reason):
     with pytest.raises(InputError, match=f"line 1: .*{reason}"):
         dataset_of(tmp_path, SIMPLE, [record])
+
+
+def test_text_under_a_chats_name_is_no_chat(tmp_path):
+    log = "[10:00] Hello"
+    assert documents(prepared(write_jsonl(tmp_path / "a.jsonl", [{"conversation": log}]))) == [log]
+    with pytest.raises(InputError, match="fields are: conversation, body"):
+        prepared(write_jsonl(tmp_path / "b.jsonl", [{"conversation": "c1", "body": log}]))

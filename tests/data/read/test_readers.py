@@ -124,7 +124,7 @@ def test_a_tsv_that_is_not_quoted_keeps_its_quotes(tmp_path):
     ("first", "listed"),
     [
         ({"title": "a", "body": "b", "n": 1}, "title, body, n"),
-        ({"name": "a", "conversations": [{"from": "human", "value": "b"}]}, "name, conversations"),
+        ({"name": "a", "turns": [{"from": "human", "value": "b"}]}, "name, turns"),
         ({"id": "a", "page": {"text": "b"}}, "id, page"),
     ],
 )
