@@ -22,6 +22,7 @@ from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.resume import differences
 from treadle.research.runs.folder import writing
 from treadle.research.runs.lock import Lock
+from treadle.research.sections import flatten
 
 FORMAT = 1
 INDEX = "sweep.json"
@@ -120,11 +121,7 @@ class SweepFolder:
             asked = {}
             for name, config in variants.items():
                 new = {"name": name, "config": config.to_dict() | {"seed": 0}, "facts": facts[name]}
-                twins = (
-                    each
-                    for each in unnamed
-                    if (each["config"], each["facts"]) == (new["config"], new["facts"])
-                )
+                twins = (each for each in unnamed if _whole(each) == _whole(new))
                 if (old := stored.get(name)) is not None:
                     self._check_same(old, new)
                 elif (old := next(twins, None)) is not None:
@@ -192,6 +189,11 @@ class SweepFolder:
                 yield
         finally:
             lock.release()
+
+
+def _whole(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A variant's facts and every key, with the defaults of those that were added after it was stored."""
+    return entry["facts"], flatten(Config().to_dict()) | flatten(entry["config"])
 
 
 def _folder_for(name: str, taken: set[str]) -> str:

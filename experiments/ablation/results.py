@@ -1,18 +1,20 @@
 """Reads sweeps and loose runs, and groups them into variants that differ only in seed."""
 
+import functools
+import json
 import math
 import os
 import re
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
-from treadle.research.loop.resume import differences
+from treadle.research.loop.resume import settings
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
 
@@ -27,11 +29,11 @@ class Run:
         self.seed = trial.seed if trial else self.config.get("seed", 0)
         self.rows = read_metrics(path)
 
-    @cached_property
+    @functools.cached_property
     def steps(self) -> int:
         return self.config.get("steps") or max((row["step"] for row in self.rows), default=0)
 
-    @cached_property
+    @functools.cached_property
     def failure(self) -> str | None:
         """How the run failed, if it did."""
         if self._trial and self._trial.status in FAILURES:
@@ -42,7 +44,7 @@ class Run:
         last = updates[-1]["step"] if updates else 0
         limit = min(limit, 2) if last == self.steps else limit
         skipped = {row["step"] for row in updates if row.get("skipped")}
-        if any(skipped >= {*range(end - limit + 1, end + 1)} for end in skipped) and not self.final(
+        if any(all(end - back in skipped for back in range(limit)) for end in skipped) and not self.final(
             "eval_loss"
         ):
             return "diverged"
@@ -86,7 +88,8 @@ def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
     """The variants in the order given. A source is a trial, a run, a sweep, a folder of runs, or a list."""
     groups: dict[Any, Group] = {}
     seen = set()
-    for source, home in _runs_in(sources):
+    repeats: Counter[Any] = Counter()
+    for source, home in _runs_in(sources, functools.cache(_trials_by_path)):
         path = Path(source).expanduser().absolute()
         if path.resolve() in seen:
             continue
@@ -96,17 +99,22 @@ def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
             group = groups.setdefault(path.parent, Group(source.variant, home=path.parent.parent))
         else:
             run = Run(path)
-            loose = (each for each in groups.values() if not each.name and each.home == home)
-            group = next((each for each in loose if _belongs(run, each)), None) or groups.setdefault(
-                path, Group("", home=home)
-            )
+            experiment = home, _experiment(run)
+            repeats[experiment, run.seed] += 1  # A second run with the same seed starts another group.
+            group = groups.setdefault((experiment, repeats[experiment, run.seed]), Group("", home=home))
         group.runs[run.seed] = run
     if not groups:
         raise InputError("There is nothing to compare. Give a sweep's folder, or the folders of runs.")
     return _with_distinct_names(list(groups.values()))
 
 
-def _runs_in(sources: Iterable[Any]) -> Iterator[tuple[Source, Path | None]]:
+def _runs_in(
+    sources: Iterable[Any], trials_of: Callable[[Path], dict[Path, Trial]]
+) -> Iterator[tuple[Source, Path | None]]:
+    def as_trial(path: Path) -> Source:
+        """A sweep knows the name of a run inside it, and how it ended."""
+        return trials_of(path.parent.parent).get(path, path)
+
     for source in sources:
         if isinstance(source, Trial):
             yield source, None
@@ -115,35 +123,32 @@ def _runs_in(sources: Iterable[Any]) -> Iterator[tuple[Source, Path | None]]:
             if SweepFolder(path).exists():
                 yield from ((trial, None) for trial in SweepFolder(path).trials())
             elif (path / "config.json").is_file():
-                yield _as_trial(path), None
+                yield as_trial(path), None
             elif inside := sorted(path.glob("*/config.json")):
-                yield from ((_as_trial(file.parent), path) for file in inside)
+                yield from ((as_trial(file.parent), path) for file in inside)
             else:
                 problem = "holds no run and no sweep" if path.is_dir() else "is not a folder"
                 raise InputError(f"{path} {problem}. Give the --out folder of a sweep or of a run.")
         elif isinstance(source, Iterable):
-            yield from _runs_in(source)
+            yield from _runs_in(source, trials_of)
         else:
             raise InputError(f"Cannot compare {source!r}. Give what sweep returned, or paths of folders.")
 
 
-def _as_trial(path: Path) -> Source:
-    """A sweep knows the name of a run inside it, and how it ended."""
-    trials = SweepFolder(path.parent.parent).trials()
-    return next((trial for trial in trials if trial.path == path), path)
+def _trials_by_path(sweep: Path) -> dict[Path, Trial]:
+    return {trial.path: trial for trial in SweepFolder(sweep).trials()}
 
 
-def _belongs(run: Run, group: Group) -> bool:
-    def data(run: Run) -> Any:
-        return run.facts.get("data", run.config.get("data"))
-
-    other = next(iter(group.runs.values()))
-    same = data(run) == data(other) and differences(other.config, run.config).keys() <= {"seed"}
-    return same and run.seed not in group.runs
+def _experiment(run: Run) -> str:
+    """The same text for runs that differ only in seed."""
+    keys = {key: value for key, value in settings(run.config).items() if key != "seed"}
+    described = json.dumps([keys, run.facts.get("data", run.config.get("data"))])
+    return json.dumps(json.loads(described, parse_int=float), sort_keys=True)  # So that 1 equals 1.0.
 
 
 def _with_distinct_names(groups: list[Group]) -> list[Group]:
     places = {}
+    parents = Counter(next(iter(group.runs.values())).path.parent for group in groups)
     for group in groups:
         paths = [run.path for run in group.runs.values()]
         if group.name:
@@ -153,14 +158,11 @@ def _with_distinct_names(groups: list[Group]) -> list[Group]:
         shared = os.path.commonprefix([str(path) for path in paths])  # noqa: RUF071 (Letters are meant.)
         stem = re.sub(r"((?<![a-z])(s|seed))?[-_=]?$", "", shared).rstrip("-_.,/ ") if paths[1:] else shared
         places[id(group)] = Path(stem).parts or paths[0].parts
-        if any(
-            group is not other and Path(stem) == next(iter(other.runs.values())).path.parent
-            for other in groups
-        ):
+        if parents[Path(stem)] > (paths[0].parent == Path(stem)):  # Another group's runs are there too.
             places[id(group)] = paths[0].parts
+    endings = Counter(place[-n:] for place in places.values() for n in range(1, len(place) + 1))
     for group in groups:
         own = places[id(group)]
-        others = [place for key, place in places.items() if key != id(group)]
-        depth = next((n for n in range(1, len(own)) if all(own[-n:] != each[-n:] for each in others)), 0)
+        depth = next((n for n in range(1, len(own)) if endings[own[-n:]] == 1), 0)
         group.name = "/".join(own[-depth:]) if depth else str(next(iter(group.runs.values())).path)
     return groups

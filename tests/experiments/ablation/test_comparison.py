@@ -1,4 +1,5 @@
 import base64
+import cProfile
 import csv
 import json
 import re
@@ -160,3 +161,15 @@ def test_the_command_prints_one_json_object(tmp_path, cli):
     ]
     assert variants[1]["interval"][0] < variants[1]["difference"] == pytest.approx(0.5)
     assert variants[2]["mean"] is None
+
+
+def test_work_grows_in_step_with_the_number_of_loose_runs(tmp_path):
+    def calls(count):
+        for index in range(count):
+            written_run(tmp_path / f"{count}/lr{index}", 2.0, changes={"optim.lr": index + 1.0})
+        with cProfile.Profile() as profile:
+            assert len(treadle.compare(tmp_path / str(count)).variants) == count
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(2)  # Imports and caches.
+    assert calls(40) < 4.4 * calls(10)
