@@ -1,5 +1,7 @@
 """From the paths that a user gives to the files that are read, and those that are not."""
 
+import contextlib
+import functools
 import glob
 import itertools
 import re
@@ -11,6 +13,7 @@ from typing import NamedTuple
 
 from treadle.data.store.dataset import is_dataset
 from treadle.errors import InputError
+from treadle.files import read_json
 
 
 class File(NamedTuple):
@@ -38,6 +41,7 @@ def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> 
     """The files of each path in turn, those of a folder or glob sorted by name. `ignore` is a folder."""
     sources = Sources(", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else ""))
     seen = {ignore.resolve()} if ignore else set()
+    is_run = functools.cache(_is_run)
     for given in paths:
         path = Path(given).expanduser()
         try:
@@ -53,7 +57,9 @@ def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> 
                 mend = "Download it first." if re.match(r"\w+:", str(given)) else "Check the path."
                 raise InputError(f"There is no file or folder at {str(given)!r}. {mend}")
             for match in matches:
-                sources.files += _visit(match, sources, seen, named=match == path)
+                # A glob that reaches into a run leaves it out, as a folder does.
+                reached = (each for each in match.parents if each not in path.parents and is_run(each))
+                sources.files += _visit(next(reached, match), sources, seen, named=match == path)
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
     if not sources.files:
@@ -77,6 +83,8 @@ def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterat
         yield File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)
     elif is_dataset(path):
         sources.leave_out(path, "prepared datasets")
+    elif _is_run(path):
+        sources.leave_out(path, "runs")
     else:
         for child in sorted(path.iterdir()):
             if child.name.startswith("."):
@@ -84,6 +92,14 @@ def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterat
             else:
                 yield from _visit(child, sources, seen, named=False)
     return None
+
+
+def _is_run(folder: Path) -> bool:
+    """Whether Treadle trains into `folder`, as when --out lies inside --data."""
+    with contextlib.suppress(InputError):
+        if (folder / "sweep.json").is_file():
+            return read_json(folder / "sweep.json").keys() >= {"format", "variants"}
+    return (folder / "config.json").is_file() and any(folder.glob("attempts/*/attempt.json"))
 
 
 def standard_library() -> Sources:
