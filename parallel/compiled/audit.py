@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import TreadleError
+from treadle.errors import TreadleError, out_of_memory
 from treadle.files import write_json
 from treadle.parallel.compiled.collectives import Collective, collectives, overlapped_share
 from treadle.parallel.compiled.hlo import Module, UnreadableProgram
@@ -72,12 +72,12 @@ def memory_advice(config_file: Path, microbatches: int) -> Iterator[None]:
     """Turns XLA's out-of-memory error into what to try next."""
     try:
         yield
-    except (RuntimeError, ValueError) as error:  # JAX raises either, by where the allocation failed.
-        said = next((line for line in str(error).splitlines() if "out of memory" in line.lower()), None)
+    except (RuntimeError, ValueError) as error:
+        said = out_of_memory(error)
         if said is None:
             raise
         raise TreadleError(
-            f"A device ran out of memory ({said.strip()[:200]})\n"
+            f"A device ran out of memory ({said})\n"
             "None of these changes the experiment, so the run resumes with them:\n"
             f"  microbatches={2 * microbatches} (now {microbatches}) or model.remat=full, to hold less\n"
             "  a larger mesh.fsdp, for smaller weights and optimizer state on each device\n"

@@ -36,6 +36,15 @@ class Interrupted(Preempted, KeyboardInterrupt):
     """The signal was Ctrl-C, or a notebook's interrupt."""
 
 
+def out_of_memory(error: Exception) -> str | None:
+    """The line of `error` that says that the host or a device had too little memory, if that is its cause."""
+    if isinstance(error, MemoryError):
+        return str(error)[:200] or "on the host"
+    # JAX raises either, by where the allocation failed.
+    lines = str(error).splitlines() if isinstance(error, RuntimeError | ValueError) else []
+    return next((line.strip()[:200] for line in lines if "out of memory" in line.lower()), None)
+
+
 def suggest(name: str, choices: Iterable[str]) -> str:
     """A sentence that offers the choice nearest to a mistyped `name`, or else lists the choices."""
     choices = list(choices)

@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.errors import Interrupted, Preempted, TreadleError
+from treadle.errors import Interrupted, Preempted, TreadleError, out_of_memory
 from treadle.parallel.cluster import failure, group, voice
 
 
@@ -56,7 +56,10 @@ def _options(
 
 
 def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer exits with 130 on any KeyboardInterrupt, even after a save or with other ranks waiting."""
+    """Explains an interrupt or a lack of memory.
+
+    Typer exits with 130 on any KeyboardInterrupt, even after a save or with other ranks waiting.
+    """
 
     @functools.wraps(command)
     def run(**options: Any) -> None:
@@ -68,6 +71,13 @@ def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
             if group.size() > 1:
                 raise TreadleError("Interrupted. Nothing more was saved.") from None
             raise
+        except Exception as error:
+            if isinstance(error, TreadleError) or not (said := out_of_memory(error)):
+                raise
+            raise TreadleError(
+                f"Out of memory ({said})\nUse a shorter sequence or a smaller batch, or split the model over "
+                "more devices with mesh.fsdp or mesh.tensor."
+            ) from None
 
     return run
 
