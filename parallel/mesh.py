@@ -7,9 +7,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from pydantic import PositiveInt
-
 from treadle.errors import InputError
+from treadle.limits import Size
 
 if TYPE_CHECKING:
     from jax.sharding import Mesh
@@ -22,17 +21,17 @@ AXES = ("stage", "data", "fsdp", "expert", "context", "tensor")
 class MeshConfig:
     """How many ways each kind of parallelism splits the job. The product is the number of devices."""
 
-    stage: PositiveInt = 1
+    stage: Size = 1
     """Pipeline stages, each holding a run of layers."""
-    data: PositiveInt | None = None
+    data: Size | None = None
     """Replicas, which meet once a step to sum gradients. By default, the devices left over."""
-    fsdp: PositiveInt = 1
+    fsdp: Size = 1
     """Splits the batch, and the weights between uses."""
-    expert: PositiveInt = 1
+    expert: Size = 1
     """Splits the experts; elsewhere in the model it acts as `fsdp` does."""
-    context: PositiveInt = 1
+    context: Size = 1
     """Splits each sequence, and the weights between uses."""
-    tensor: PositiveInt = 1
+    tensor: Size = 1
     """Splits heads, MLP columns and the vocabulary."""
     shard_optimizer: bool = False
     """Splits the optimizer's state over `data` too."""

@@ -12,20 +12,22 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from treadle.data.config import DataConfig
 from treadle.errors import InputError
-from treadle.files import read_json
 from treadle.keys import FREE, INFERENCE
+from treadle.limits import Count, Size
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections
 from treadle.research.model.config import ModelConfig
 from treadle.research.runs.config import CheckpointConfig
+from treadle.research.runs.records import CONFIG, FORMAT, read_record
 from treadle.research.training.loss import LossConfig
 from treadle.research.training.optimizer import OptimConfig
 from treadle.research.training.schedule import ScheduleConfig
 
-FORMAT = 1
-# Derived from the devices at hand unless they are set. config.json holds their values and lists them.
-DERIVED = ("microbatches", "mesh.data")
+# Derived from the devices at hand, or by `--extend`, unless they are set. config.json lists those that were.
+DERIVED = ("microbatches", "mesh.data", "schedule.warmup_steps")
+MOST_TOKENS = 2**31 - 1
+"""In a batch. The step counts them in 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class EvalConfig:
 
     every: NonNegativeInt = 1000
     """Also evaluate after each multiple of this many steps; 0 for never."""
-    batches: PositiveInt | None = None
+    batches: Size | None = None
     """A limit on the batches of those earlier evaluations."""
 
 
@@ -42,21 +44,21 @@ class EvalConfig:
 class Config:
     """Everything about a run. `model`, `optim` and `loss` may be dataclasses of your own with `build`."""
 
-    steps: PositiveInt = 1000
+    steps: Annotated[int, Field(gt=0, lt=2**31)] = 1000
     """Updates in the whole run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the initial weights, the sample order and dropout."""
-    batch_size: Annotated[PositiveInt, INFERENCE] = 16
+    batch_size: Annotated[Size, INFERENCE] = 16
     """Sequences in the global batch."""
-    seq_len: Annotated[PositiveInt, INFERENCE] = 64
+    seq_len: Annotated[Size, INFERENCE] = 64
     """Tokens in a sequence."""
-    microbatches: Annotated[PositiveInt | None, FREE] = None
+    microbatches: Annotated[Size | None, FREE] = None
     """Parts that a device's batch is taken in. By default, the fewest that keep to `microbatch_tokens`."""
     microbatch_tokens: Annotated[PositiveInt, FREE] = 65_536
     """The most tokens on a device at once, after `context` and `tensor` have split them."""
     clip_norm: NonNegativeFloat = 1.0
     """The gradient's global norm is clipped to this; 0 for never."""
-    max_skips: Annotated[PositiveInt, FREE] = 5
+    max_skips: Annotated[Count, FREE] = 5
     """A step that is not finite is skipped. This many in a row end the run as diverged."""
     precision: Annotated[Literal["auto", "fp32", "bf16"], INFERENCE] = "auto"
     """Of activations and matmuls; weights stay fp32. `auto` is bf16 on a GPU, and is kept on a resume."""
@@ -87,8 +89,7 @@ class Config:
     def override(self, changes: Mapping[str, Any]) -> Config:
         """A validated copy with dotted keys changed: `config.override({"optim.lr": 3e-3})`."""
         tree = sections.to_tree(self)
-        for key, value in changes.items():
-            sections.assign(tree, key, value)
+        sections.assign_all(tree, changes)
         if tree["init_from"]:
             keys = sections.flatten(changes)
             named = {key for key in keys if key.split(".")[0] == "model" or key == "data.tokenizer"}
@@ -121,6 +122,11 @@ class Config:
             raise InputError(
                 "optim.mup_width needs weights that start at 1/√fan-in. Set model.init_std=none."
             )
+        if self.batch_size * self.seq_len > MOST_TOKENS:
+            raise InputError(
+                f"batch_size={self.batch_size} × seq_len={self.seq_len} exceeds the {MOST_TOKENS:,} tokens "
+                "that a batch can hold. Lower either."
+            )
         if self.profile and self.profile[0] > self.profile[1]:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")
 
@@ -132,16 +138,18 @@ class Config:
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
     """What config.json holds."""
-    given = sections.flatten(asked.to_dict())
-    return {"format": FORMAT, **resolved.to_dict(), "derived": [key for key in DERIVED if given[key] is None]}
+    given, found = (sections.flatten(config.to_dict()) for config in (asked, resolved))
+    derived = [key for key in DERIVED if given.get(key) != found.get(key)]
+    return {"format": FORMAT, **resolved.to_dict(), "derived": derived}
 
 
 def load_config(path: str | Path) -> Config:
-    """The config in a run's config.json, with what was derived from the devices left open again."""
-    tree = read_json(Path(path), newest_format=FORMAT)
-    del tree["format"]
-    for key in set(tree.pop("derived", [])) & set(DERIVED):
-        sections.assign(tree, key, None)
+    """The config in a run's config.json, with what was derived left open again."""
+    tree = read_record(Path(path), CONFIG)
+    derived = tree.pop("derived", None) or []
+    for key in DERIVED:
+        if key in derived:
+            sections.assign(tree, key, None)
     return sections.from_tree(Config, tree)
 
 

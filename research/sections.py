@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import os
 import typing
@@ -15,6 +16,7 @@ import pydantic
 from treadle.errors import InputError, suggest
 from treadle.keys import OPTIONS, Mark, field_types, marked, members
 from treadle.research.user_code import find_class
+from treadle.terminal import warn
 
 TYPE = "type"  # The key that names a section's class, where that is the user's own.
 
@@ -60,8 +62,35 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
         try:
             return _adapter(kind).validate_python(reading)
         except pydantic.ValidationError as error:
-            reason = error.errors()[0]["msg"].replace("Input should be", "it should be")
+            fault = error.errors()[0]
+            reason = fault["msg"].replace("Input should be", "it should be")
+            if not fault["loc"] and fault["type"].startswith(("less_than", "greater_than")):
+                break  # It was read as a number, and another reading would hide that it is out of range.
     raise InputError(f"{key} cannot be {value!r}: {reason}.")
+
+
+def assign_all(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
+    """Sets several dotted keys, none of which may throw another's value away."""
+    before, order = flatten(tree), list(changes)
+    for key in order:
+        for outer in itertools.accumulate(key.split(".")[:-1], "{}.{}".format):
+            if outer not in changes:
+                continue
+            value = changes[outer]
+            merges = isinstance(value, Mapping) and isinstance(_at(tree, outer), _Section)
+            has_parts = value is None or isinstance(to_tree(value), dict)
+            if not merges and not (has_parts and order.index(outer) < order.index(key)):
+                raise InputError(
+                    f"{outer} and {key} are both set, and one would replace the other. "
+                    f"Drop {outer}, and give each of its parts as {key} is given."
+                )
+    for key, value in changes.items():
+        assign(tree, key, value)
+    for key, old in before.items():
+        now = _at(tree, key)
+        split = isinstance(old, str) and isinstance(now, dict) and key not in changes
+        if split and old not in flatten(now).values():
+            warn(f"{key} was {old}, and now holds only {', '.join(now)}. To keep {old}, give it a name too.")
 
 
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -133,6 +162,12 @@ def without(mark: Mark, kind: Any, value: Any) -> Any:
     return kept
 
 
+def _at(tree: Any, key: str) -> Any:
+    for name in key.split("."):
+        tree = tree.get(name) if isinstance(tree, dict) else None
+    return tree
+
+
 def _note(tree: dict[str, Any], field: str) -> None:
     if isinstance(tree, _Section):
         tree.assigned |= {field}
@@ -170,7 +205,7 @@ def _readings(value: Any) -> Iterator[Any]:
         if value.lower() in ("none", "null", "auto"):
             yield None
         for spelling in (value, f"[{value}]") if "," in value else (value,):
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 yield json.loads(spelling)
         value = str(value)
     yield value

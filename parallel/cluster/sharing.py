@@ -12,6 +12,26 @@ TIMEOUT = 10.0
 """Seconds for a file that rank 0 wrote to show on the other hosts."""
 
 
+def appears(path: Path) -> bool:
+    """Whether this host sees what another has just made. Call it before opening such a name.
+
+    NFS remembers for up to a minute that a name was missing. Listing its folder makes it forget.
+    """
+    deadline = time.monotonic() + TIMEOUT
+    while True:
+        for name in (*reversed(path.parents), path):
+            if not name.exists():
+                _list(name.parent)
+        if path.exists() or time.monotonic() >= deadline:
+            return path.exists()
+        time.sleep(0.2)
+
+
+def _list(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        list(folder.iterdir())
+
+
 def blind_ranks(folder: Path) -> list[int]:
     """The ranks that do not see a file which rank 0 writes in `folder`. Every rank calls this."""
     if group.size() == 1:
@@ -27,13 +47,8 @@ def blind_ranks(folder: Path) -> list[int]:
         return name
 
     mark = folder / group.once(leave_mark)
-    deadline = time.monotonic() + TIMEOUT
-    while not mark.exists() and time.monotonic() < deadline:
-        time.sleep(0.2)
-        for listed in (folder.parent, folder):  # Listing makes NFS forget that a name was missing.
-            with contextlib.suppress(OSError):
-                list(listed.iterdir())
-    sees = group.gather(mark.exists())
+    sees = group.gather(appears(mark))
+    _list(folder)  # An earlier job on this host may have looked for files that are there now.
     if group.rank() == 0:
         mark.unlink()
     return [rank for rank, seen in enumerate(sees) if not seen]

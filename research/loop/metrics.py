@@ -88,7 +88,11 @@ class Metrics:
         return (RunFolder(self.run).stored_config() or {}).get("steps")
 
     def _done(self) -> bool:
-        return (self.run / "checkpoints" / str(self._steps())).is_dir()
+        """The last step is saved, and then evaluated."""
+        if not (self.run / "checkpoints" / str(self._steps())).is_dir():
+            return False
+        validates = (RunFolder(self.run).stored_facts() or {}).get("data", {}).get("validation")
+        return not validates or self._steps() in self["eval_loss"]
 
     def _status(self) -> str:
         name, steps, losses = printable(self.run.name), self._steps(), self["loss"]

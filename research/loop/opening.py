@@ -21,6 +21,7 @@ from treadle.research.loop import preflight, report, resume
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
+from treadle.research.runs.storage import check_can_save
 from treadle.research.training.layout import resolve
 from treadle.research.training.program import Program, State
 from treadle.terminal import say
@@ -67,12 +68,13 @@ def open_run(
     folder.claim()
     resources.callback(folder.release)
     with Watchdog(asked.cluster) as watchdog:
+        check_can_save(folder.path)
         with watchdog.patient("preparing text"):
             corpus = _open_corpus(asked, folder, hosts, origin)
-        config = resume.with_stored_precision(fit_vocabulary(asked, corpus.tokenizer), folder)
+        config = resume.with_stored_choices(fit_vocabulary(asked, corpus.tokenizer), folder, extend=extend)
         program = Program(config, jax.devices(), hosts=hosts, separator=corpus.tokenizer.eos_id)
-        group.agree({"data": corpus.identity, "precision": program.config.precision})
-        group.once(
+        group.agree({"data": corpus.identity, "config": program.config.to_dict()})
+        earlier_steps = group.once(
             lambda: resume.check_same_experiment(folder, program.config, corpus.identity, extend=extend)
         )
         report.announce(program, corpus, hosts)
@@ -90,6 +92,8 @@ def open_run(
         resources.callback(metrics.close)
     if 0 < step < config.steps:
         say(f"Resuming from step {step:,}.")
+        if earlier_steps < config.steps:
+            report.announce_extension(config, step, earlier_steps)
     return Attempt(attempt, hosts, corpus, program, checkpoints, metrics), step, state
 
 

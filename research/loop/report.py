@@ -13,6 +13,7 @@ from rich import progress
 from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
 from treadle.parallel.regions.pipeline import bubble
+from treadle.research.config import Config
 from treadle.research.loop.callback import Callback
 from treadle.research.training.program import Program
 from treadle.terminal import console, count, printable, say, warn
@@ -58,6 +59,19 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
             f"Each device stores {held / network.parameters:.0%} of the weights, not {1 / asked:.0%}, "
             "because the mesh does not divide all of them."
         )
+
+
+def announce_extension(config: Config, step: int, earlier_steps: int) -> None:
+    """The schedule is now that of the longer run, which may put the next update at quite another rate."""
+    schedule, peak = config.schedule, config.optim.lr
+    last, following = (
+        peak * schedule.factor(step - 1, earlier_steps),
+        peak * schedule.factor(step, config.steps),
+    )
+    say(f"Extending from {earlier_steps:,} to {config.steps:,} steps. The warm-up stays as it was.")
+    if step == earlier_steps or schedule.factor(step, earlier_steps) != schedule.factor(step, config.steps):
+        tell = say if following == last else warn
+        tell(f"The learning rate goes from {last:.3g} at step {step:,} to {following:.3g} at the next.")
 
 
 class Progress(Callback):

@@ -11,16 +11,21 @@ from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import FREE
 from treadle.research.config import Config
+from treadle.research.runs.checkpoints import SAVED, saved_steps
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
 from treadle.research.sections import TYPE, flatten, without
+from treadle.research.training.schedule import ScheduleConfig
 
 
 def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
     """The folder's config, unless it never took a step: then there is nothing to resume, or to lose."""
     stored = folder.stored_config()
     begun = stored and ((folder.path / "checkpoints").exists() or read_metrics(folder.path))
-    return stored if begun else None
+    if not stored or not begun:
+        return None
+    defaults = Config().to_dict()
+    return defaults | stored | {key: defaults[key] | stored.get(key, {}) for key in ("data", "schedule")}
 
 
 def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
@@ -31,10 +36,24 @@ def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
     return load_tokenizer(folder.path) if (folder.path / "tokenizer").is_dir() else None
 
 
-def with_stored_precision(config: Config, folder: RunFolder) -> Config:
-    """`auto` is resolved once, so a run keeps its precision on other hardware."""
+def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> Config:
+    """`config` with what the run settled once: its precision, and on an extension its warm-up."""
     stored = stored_experiment(folder)
-    return replace(config, precision=stored["precision"]) if stored and config.precision == "auto" else config
+    if not stored:
+        return config
+    if config.precision == "auto":
+        config = replace(config, precision=stored["precision"])
+    extended = "schedule.warmup_steps" in (stored.get("derived") or [])
+    if config.schedule.warmup_steps is None and (extended or (extend and config.steps > stored["steps"])):
+        config = replace(config, schedule=replace(config.schedule, warmup_steps=_warmup_run(stored)))
+    return config
+
+
+def _warmup_run(stored: dict[str, Any]) -> int:
+    schedule = ScheduleConfig(
+        warmup=stored["schedule"]["warmup"], warmup_steps=stored["schedule"]["warmup_steps"]
+    )
+    return schedule.warmup_length(stored["steps"])
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -66,20 +85,28 @@ def _defaults() -> dict[str, Any]:
     return _fixed(Config().to_dict())
 
 
-def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> None:
-    """`data` is the corpus's identity. With `extend`, `steps` may grow."""
+def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> int:
+    """`data` is the corpus's identity. With `extend`, `steps` may grow. Returns the stored `steps`."""
     stored = stored_experiment(folder)
     if stored is None:
-        return
+        return config.steps
+    _check_checkpoints_remain(folder, stored["steps"])
     changed = differences(stored, config.to_dict())
     if extend and config.steps > stored["steps"]:
         del changed["steps"]
+    if config.schedule.warmup_steps == _warmup_run(stored):
+        changed.pop("schedule.warmup_steps", None)
     lines = [f"  {key}: {old} → {new}" for key, (old, new) in changed.items()]
-    stored_data = (folder.stored_facts() or {}).get("data", data)
+    stored_data = (folder.stored_facts() or {}).get("data", {})
+    if not lines and not stored_data.keys() >= {"tokenizer", "train", "validation"}:
+        raise InputError(
+            f"{folder.path} has lost the data's hashes in facts.json, so a resume might be on other data. "
+            "Restore that file. If you are sure of the data, copy it from a new run of this command."
+        )
     lines += [
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
         for part in ("tokenizer", "train", "validation")
-        if stored_data[part] != data[part]
+        if stored_data.get(part, data[part]) != data[part]
     ]
     if lines:
         raise InputError(
@@ -87,4 +114,20 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
             f"{earlier.advice(stored_data, data)}"
             "To start afresh, choose another --out. To train longer, raise steps and add --extend. "
             f"To branch from its weights, use --init-from {shlex.quote(str(folder.path))} with another --out."
+        )
+    return stored["steps"]
+
+
+def _check_checkpoints_remain(folder: RunFolder, steps: int) -> None:
+    """A run that died before its first save starts again. One whose checkpoints were deleted must not."""
+    if saved_steps(folder.path):
+        return
+    # Runs of the first release have no SAVED file, but their metrics show whether they finished.
+    last = [row for row in read_metrics(folder.path) if row["step"] == steps]
+    ended_well = last and not any(row.get("skipped") or row.get("eval_loss", 0) is None for row in last)
+    died_saving = (folder.path / "checkpoints").exists() and not any("eval_loss" in row for row in last)
+    if (folder.path / SAVED).exists() or (ended_well and not died_saving):
+        raise InputError(
+            f"The checkpoints of {folder.path} are gone, and starting again would overwrite its metrics. "
+            "Restore checkpoints/ to go on. To start afresh, choose another --out or delete the whole folder."
         )

@@ -30,8 +30,8 @@ from treadle.research.training.step import Batch
 class Trainer(Inspectable):
     """Trains `config` in the folder `out`, going on from its newest checkpoint if it has one.
 
-    With `extend`, `config.steps` may exceed the run's: the schedule is stretched from here on. In a job of
-    several ranks, every rank makes the same calls.
+    With `extend`, `config.steps` may exceed the run's: the warm-up stays, and the rest of the schedule is
+    the longer run's. In a job of several ranks, every rank makes the same calls.
     """
 
     _resources: ExitStack | None
@@ -66,19 +66,26 @@ class Trainer(Inspectable):
         config = self.config
         end = config.steps if steps is None else min(self.step + steps, config.steps)
         group.agree({"the step to stop at": end})
-        if self.step >= end:
+        # An earlier attempt may have ended between a step's checkpoint and its evaluation.
+        unevaluated = self._evaluates() and group.once(lambda: self.step not in self.metrics["eval_loss"])
+        if self.step >= end and not unevaluated:
             return self.metrics
         with ExitStack() as running:
             stop = running.enter_context(StopRequest())
             running.enter_context(self._watchdog)
             running.enter_context(memory_advice(self.path / "config.json", self.program.microbatches))
-            feed = open_feed(config.data.feed, self.corpus.train, self.program.batch_sharding, self.step)
-            running.enter_context(feed)
+            feed = None
+            if self.step < end:
+                feed = open_feed(config.data.feed, self.corpus.train, self.program.batch_sharding, self.step)
+                running.enter_context(feed)
             for callback in self.callbacks:
                 callback.on_start(self)
                 running.callback(callback.on_end, self)
             self._torn = True  # An exception can leave the state used up, or a step unlogged or unsaved.
-            self._loop(feed, end, stop)
+            if unevaluated:
+                self._log_evaluation()
+            if feed is not None:
+                self._loop(feed, end, stop)
             self._attempt.checkpoints.wait()
             self._torn = False
         if stop.signal:  # Even one that came during the last save: the caller may have more work queued.
@@ -154,26 +161,41 @@ class Trainer(Inspectable):
                 batch = next(feed)
 
     def _after_step(self, *, last: bool) -> None:
-        """Logs, evaluates and saves, where each is due. A checkpoint comes after its step's rows."""
-        config, meter, final = self.config, self._meter, self.step == self.config.steps
-        saves = self._attempt.checkpoints.due(self.step) or last
-        evaluates = final or (config.eval.every and self.step % config.eval.every == 0)
-        if not (saves or evaluates or meter.logs(self.step)):
+        """Logs, saves and evaluates, where each is due. In that order, a failed evaluation loses nothing."""
+        config, meter, checkpoints = self.config, self._meter, self._attempt.checkpoints
+        final, saves, evaluates = self.step == config.steps, checkpoints.due(self.step), self._evaluates()
+        if not (last or saves or evaluates or meter.logs(self.step)):
             return
         for row in meter.read():
             self._log(row)
         if meter.skips_in_a_row >= (min(2, config.max_skips) if final else config.max_skips):
             raise self._diverged(f"{meter.skips_in_a_row} steps in a row were not finite")
-        if evaluates and self.corpus.validation:
-            scores = self.evaluate(None if final else config.eval.batches)
-            self._log({"step": self.step} | scores)
-            if final and not math.isfinite(scores["eval_loss"]):
-                raise self._diverged("the validation loss is not finite")
-        # Weights that give no finite step must not displace a good checkpoint.
+        # Weights that give no finite step, or no finite last evaluation, must not displace a good checkpoint.
         if last or (saves and not meter.skips_in_a_row):
-            self._attempt.checkpoints.save(self.step, self.state)
+            checkpoints.save(self.step, self.state, provisional=final and evaluates)
             self._watchdog.beat()
+        if evaluates:
+            self._log_evaluation()
         meter.restart()
+
+    def _evaluates(self) -> bool:
+        every, step = self.config.eval.every, self.step
+        return bool(
+            self.corpus.validation and step and (step == self.config.steps or (every and step % every == 0))
+        )
+
+    def _log_evaluation(self) -> None:
+        final = self.step == self.config.steps
+        if final or not self._has_evaluated:  # If memory is short, the kernel may kill this process outright.
+            self._attempt.checkpoints.wait()
+            self._watchdog.beat()
+        scores = self.evaluate(None if final else self.config.eval.batches)
+        finite = math.isfinite(scores["eval_loss"])
+        if final:
+            self._attempt.checkpoints.settle(good=finite)
+        self._log({"step": self.step} | scores)
+        if final and not finite:
+            raise self._diverged("the validation loss is not finite")
 
     def _log(self, row: dict[str, Any]) -> None:
         for callback in self.callbacks:

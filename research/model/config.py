@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.errors import InputError
 from treadle.keys import FREE, RUNNING
+from treadle.limits import Count, Size
 from treadle.parallel.mesh import divisors, nearest
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class RopeScaling:
     """Wavelengths above `original_length / low` are stretched in full."""
     high: PositiveFloat = 4.0
     """Wavelengths below `original_length / high` are left alone."""
-    original_length: PositiveInt = 8192
+    original_length: Size = 8192
     """The sequence length before the stretch."""
 
 
@@ -35,19 +36,19 @@ class RopeScaling:
 class ModelConfig:
     """A pre-norm decoder."""
 
-    vocab_size: PositiveInt | None = None
+    vocab_size: Size | None = None
     """By default, the tokenizer's."""
-    layers: PositiveInt = 4
+    layers: Count = 4
     """Blocks in the stack."""
-    width: PositiveInt = 128
+    width: Size = 128
     """Size of the residual stream."""
-    heads: PositiveInt = 4
+    heads: Size = 4
     """Query heads."""
-    kv_heads: PositiveInt | None = None
+    kv_heads: Size | None = None
     """Key and value heads; by default, `heads`."""
-    head_width: PositiveInt | None = None
+    head_width: Size | None = None
     """By default, `width / heads`."""
-    mlp_width: PositiveInt | None = None
+    mlp_width: Size | None = None
     """By default, 4 × width for GELU, and 8/3 × width rounded up to a multiple of 32 for SwiGLU."""
     activation: Literal["swiglu", "gelu"] = "swiglu"
     """GELU is GPT-2's tanh form."""
@@ -59,13 +60,13 @@ class ModelConfig:
     """RMSNorm on each head's queries and keys."""
     bias: Literal["none", "qkv", "all"] = "none"
     """Which of a block's linear layers have biases."""
-    learned_positions: PositiveInt | None = None
+    learned_positions: Size | None = None
     """Rows in a learned position table, which replaces RoPE."""
     rope_theta: PositiveFloat = 10_000.0
     """RoPE's base."""
     rope_scaling: RopeScaling | None = None
     """Llama 3's: `factor`, `low`, `high` and `original_length`."""
-    window: PositiveInt | None = None
+    window: Size | None = None
     """Attend to this many positions at most, the current one included."""
     tie_embeddings: bool = False
     """Use the embedding table as the output layer."""
@@ -73,9 +74,9 @@ class ModelConfig:
     """On what attention and the MLP add to the residual stream."""
     init_std: Annotated[PositiveFloat | None, RUNNING] = None
     """GPT-2's initialization with this deviation. By default, 1/√fan-in with output layers at zero."""
-    experts: NonNegativeInt = 0
+    experts: Annotated[int, Field(ge=0, le=2**14)] = 0
     """Makes each MLP a mixture of this many experts."""
-    top_k: PositiveInt = 2
+    top_k: Count = 2
     """Experts that each token visits."""
     capacity_factor: Annotated[PositiveFloat | None, RUNNING] = None
     """An expert's slots, as a multiple of its even share; the excess is dropped. By default none is."""

@@ -22,13 +22,18 @@ import jax
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
+from treadle.parallel.cluster.sharing import appears
 from treadle.parallel.cluster.signals import Appointment
 from treadle.research.runs import checksums
 from treadle.research.runs.config import CheckpointConfig
+from treadle.research.runs.folder import writing
 from treadle.terminal import warn
 
 State = dict[str, dict[str, Any]]
 """{"weights": {name: array}, "optimizer": {name: array}}. A part may be empty."""
+
+SAVED = ".saved"
+"""An empty file beside checkpoints/. It tells a run that lost them from one that never saved."""
 
 _CHANNEL = "save"
 # Replicas share the writing of a shard only in pieces this large: each piece's shape costs a compilation.
@@ -88,25 +93,50 @@ class Checkpoints:
         timed = bool(self._timer and self._timer.reached(step))
         return timed or bool(self._config.every and step % self._config.every == 0)
 
-    def save(self, step: int, state: State) -> None:
-        """Returns once `state` is in host memory, and may be donated. An earlier save finishes first."""
+    def save(self, step: int, state: State, *, provisional: bool = False) -> None:
+        """Returns once `state` is in host memory, and may be donated. An earlier save finishes first.
+
+        A `provisional` checkpoint displaces no older one until `settle`.
+        """
         self.wait()
         self._stop_timer()
         if step == self.newest:
             return
+        partial = self._folder / f".saving-{step}-{self._tag}"
+
+        def make_folder() -> None:
+            with self._saving(step, partial):
+                self._folder.mkdir(exist_ok=True)
+
+        group.once(make_folder)
         import orbax.checkpoint as ocp  # It takes seconds to import, which the first step need not wait for.
 
-        partial = self._folder / f".saving-{step}-{self._tag}"
         with self._saving(step, partial):
-            self._folder.mkdir(exist_ok=True)
+            appears(self._folder)
             self._checkpointer = self._checkpointer or _orbax(
                 ocp.AsyncCheckpointer, partial, state, together=True
             )
             items = {name: ocp.args.PyTreeSave(part) for name, part in state.items() if part}
             self._checkpointer.save(partial, args=ocp.args.Composite(**items))
         self.newest = step
-        self._finisher = threading.Thread(target=self._finish, args=(step, partial), name="treadle-save")
+        self._finisher = threading.Thread(
+            target=self._finish, args=(step, partial, provisional), name="treadle-save"
+        )
         self._finisher.start()
+
+    def settle(self, *, good: bool) -> None:
+        """Lets the newest checkpoint displace older ones, or else removes it."""
+        self.wait()
+
+        def settle() -> int | None:
+            with writing(self._folder):
+                if good:
+                    self._prune()
+                else:
+                    self._delete(saved_steps(self._folder.parent)[-1:])
+            return max(saved_steps(self._folder.parent), default=None)
+
+        self.newest = group.once(settle)
 
     def wait(self) -> None:
         """Returns when the last save is safe on disk, or raises its failure."""
@@ -136,14 +166,17 @@ class Checkpoints:
             self.newest = self._checkpointer = None
             raise error
 
-    def _finish(self, step: int, partial: Path) -> None:
+    def _finish(self, step: int, partial: Path, provisional: bool) -> None:
         try:
             with self._saving(step, partial):
                 self._checkpointer.wait_until_finished()
                 checksums.record(partial, _CHANNEL)
                 if group.rank() == 0:
                     self._commit(step, partial)
+                    if not provisional:
+                        self._prune()
                 group.barrier(_CHANNEL)
+                appears(self._folder / str(step))
         except TreadleError as error:
             self._error = error
 
@@ -153,12 +186,18 @@ class Checkpoints:
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
             os.fsync(descriptor)  # The new name must outlast a power cut before the old ones go.
         os.close(descriptor)
-        if self._config.keep:
-            for old in saved_steps(self._folder.parent)[: -self._config.keep]:
-                # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-                (self._folder / str(old)).rename(self._folder / f".removing-{old}-{self._tag}")
-        self._remove(".removing-*")
         self._remove(".saving-*")
+
+    def _prune(self) -> None:
+        if self._config.keep:
+            self._delete(saved_steps(self._folder.parent)[: -self._config.keep])
+        self._folder.with_name(SAVED).touch()
+
+    def _delete(self, steps: list[int]) -> None:
+        for step in steps:
+            # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
+            (self._folder / str(step)).rename(self._folder / f".removing-{step}-{self._tag}")
+        self._remove(".removing-*")
 
     def _remove(self, pattern: str) -> None:
         for path in self._folder.glob(pattern):
@@ -173,7 +212,7 @@ class Checkpoints:
             cause = "No space left on device" if "No space left" in str(error) else str(error)[:300]
             raise TreadleError(
                 f"Could not save step {step} in {self._folder}: {cause}. Older checkpoints are whole. "
-                "Mend the cause and repeat the command."
+                "Fix the cause and repeat the command."
             ) from error
 
 
@@ -219,7 +258,7 @@ def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -
         damaged[step] = reason
     reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())
     raise InputError(
-        f"No sound checkpoint in {folder}:\n{reasons}Restore one from a copy, or move that folder away to "
+        f"No sound checkpoint in {folder}:\n{reasons}Restore one from a copy, or choose another --out to "
         "train from the start."
     )
 

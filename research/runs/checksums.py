@@ -7,7 +7,8 @@ from pathlib import Path
 from treadle.errors import InputError
 from treadle.files import write_json
 from treadle.parallel.cluster import group
-from treadle.research.runs.folder import FORMAT
+from treadle.parallel.cluster.sharing import appears
+from treadle.research.runs.records import FORMAT
 
 NAME = "checksums.json"
 
@@ -17,7 +18,10 @@ def record(folder: Path, channel: str) -> None:
     names = group.once(
         lambda: sorted(str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()), channel
     )
-    mine = {name: _measure(folder / name) for name in names[group.rank() :: group.size()]}
+    mine = {}
+    for name in names[group.rank() :: group.size()]:
+        appears(folder / name)  # Orbax had every rank look for `folder`, before rank 0 gave it that name.
+        mine[name] = _measure(folder / name)
     files = {name: entry for share in group.gather(mine, channel) for name, entry in share.items()}
     if group.rank() == 0:
         write_json(folder / NAME, {"format": FORMAT, "files": dict(sorted(files.items()))})
@@ -30,6 +34,8 @@ def damage(folder: Path, prefix: str = "", *, together: bool = True) -> str | No
     """
     if not together:
         return _damage(folder, prefix, slice(None))
+    if group.rank():
+        appears(folder)
     found = group.gather(_damage(folder, prefix, slice(group.rank(), None, group.size())))
     return next(filter(None, found), None)
 
@@ -50,7 +56,7 @@ def _damage(folder: Path, prefix: str, share: slice) -> str | None:
     except (FileNotFoundError, NotADirectoryError):
         return f"{name} is missing"
     except OSError as error:  # A refusal or a lost mount says nothing about the checkpoint.
-        raise InputError(f"Cannot read {folder / name}: {error.strerror}. Mend that and try again.") from None
+        raise InputError(f"Cannot read {folder / name}: {error.strerror}. Fix that and try again.") from None
     except (ValueError, KeyError, TypeError, AttributeError):
         return f"{NAME} is unreadable"
     raise InputError(

@@ -16,13 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import read_json, write_json
+from treadle.files import write_json
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.sharing import blind_ranks
+from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.runs import lock
+from treadle.research.runs.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.terminal import printable
-
-FORMAT = 1
 
 _claims: dict[Path, "RunFolder"] = {}
 
@@ -43,10 +42,14 @@ class RunFolder:
         self._made = False
 
     def stored_config(self) -> dict[str, Any] | None:
-        return self._stored("config.json")
+        return read_record(file, CONFIG) if (file := self.path / "config.json").exists() else None
 
     def stored_facts(self) -> dict[str, Any] | None:
-        return self._stored("facts.json")
+        """What facts.json holds, or else the newest attempt's copy of it."""
+        if (file := self.path / "facts.json").exists():
+            return read_record(file, FACTS)
+        copies = [file for file in self.path.glob("attempts/*/facts.json") if file.parent.name.isdecimal()]
+        return read_record(max(copies, key=lambda file: int(file.parent.name)), FACTS) if copies else None
 
     def claim(self) -> None:
         """Takes the lock on a folder that is new, empty or a run, and checks that all ranks share it."""
@@ -78,14 +81,14 @@ class RunFolder:
                 attempt = attempts / str(max(numbers, default=0) + 1)
                 attempt.mkdir()
                 write_json(attempt / "attempt.json", _describe_attempt() | {"ranks": ranks, "config": config})
+                write_json(attempt / "facts.json", {"format": FORMAT} | facts)
                 if (changes := _git("diff", "HEAD")) and len(changes) < 10**6:
                     (attempt / "uncommitted.diff").write_text(changes + "\n")
                 return attempt.name
 
         self.attempt = self.path / "attempts" / group.once(write)
         with writing(self.path):
-            # Also refreshes what NFS remembers of the folder.
-            self.attempt.mkdir(parents=True, exist_ok=True)
+            appears(self.attempt)
             self._log.write_to(self.attempt / f"rank-{group.rank()}.log")
         return self.attempt
 
@@ -99,13 +102,6 @@ class RunFolder:
             if self._made and not self.attempt:
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
-
-    def _stored(self, name: str) -> dict[str, Any] | None:
-        if not (self.path / name).exists():
-            return None
-        stored = read_json(self.path / name, newest_format=FORMAT)
-        del stored["format"]
-        return stored
 
     def _take_lock(self) -> None:
         try:
@@ -140,7 +136,7 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise TreadleError(
-            f"Cannot write {path}: {error.strerror or error}. Make room or mend it, then repeat the command."
+            f"Cannot write {path}: {error.strerror or error}. Make room or fix it, then repeat the command."
         ) from None
 
 

@@ -53,7 +53,10 @@ class MetricsWriter:
         self._path = Path(run_path) / NAME
         self._file = self._board = None
         if group.rank() == 0:
-            kept = [row for row in read_metrics(run_path) if row["step"] <= resume_step]
+            rows = read_metrics(run_path)
+            kept = [row for row in rows if row["step"] <= resume_step]
+            if rows and not resume_step:
+                warn(f"The run reached step {rows[-1]['step']:,} with no checkpoint, so it starts again.")
             with writing(self._path):
                 write_whole(self._path, "".join(map(_line, kept)))
                 self._file = self._path.open("ab", buffering=0)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -21,13 +21,26 @@ class ScheduleConfig:
     """For `wsd`, the share of `steps` that decays."""
     final: Fraction = 0.0
     """Where the decay ends, as a share of `optim.lr`."""
+    warmup_steps: NonNegativeInt | None = None
+    """The steps that warm up, in place of the share `warmup`."""
+    decay_steps: NonNegativeInt | None = None
+    """For either kind, only this many steps decay, at the end of the run. It overrules the share `decay`."""
+
+    def warmup_length(self, steps: int) -> int:
+        return round(self.warmup * steps) if self.warmup_steps is None else self.warmup_steps
+
+    def decay_length(self, steps: int) -> int:
+        """Where this overlaps the warm-up, the decay is cut short."""
+        if self.decay_steps is not None:
+            return self.decay_steps
+        return steps if self.kind == "cosine" else round(self.decay * steps)
 
     def factor(self, done: int, steps: int) -> float:
         """The share of `optim.lr` for the update that follows `done` finished ones."""
-        warmup = round(self.warmup * steps)
+        warmup = self.warmup_length(steps)
         if done < warmup:
             return (done + 1) / warmup
-        start = warmup if self.kind == "cosine" else max(warmup, steps - round(self.decay * steps))
+        start = max(warmup, steps - self.decay_length(steps))
         progress = max(done - start, 0) / max(steps - start, 1)
         left = (1 + math.cos(math.pi * progress)) / 2 if self.kind == "cosine" else 1 - progress
         return self.final + (1 - self.final) * left

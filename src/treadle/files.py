@@ -38,7 +38,7 @@ def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]
         value = json.loads(path.read_bytes())  # From bytes, json detects UTF-16 and a byte-order mark.
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Mend or restore the file.") from None
     if not isinstance(value, dict):
         raise InputError(f"{path} must hold a JSON object. Mend or restore the file.")

@@ -42,6 +42,8 @@ def test_a_file_that_a_recipe_leaves_open_is_still_written(cli, text, tmp_path):
     ("flags", "words"),
     [
         (["stepz=3"], "Did you mean steps"),
+        (["--data=a.txt", "data.train.extra.path=b.txt"], "both set"),
+        (["--data=a.txt", "data.train=b.txt"], "Drop one"),
         (["--rank=1"], "together"),
         (["--coordinator=a:1", "--rank=2", "--world-size=2"], "counted from 0"),
     ],
@@ -49,6 +51,13 @@ def test_a_file_that_a_recipe_leaves_open_is_still_written(cli, text, tmp_path):
 def test_bad_arguments_exit_2(cli, tmp_path, flags, words):
     assert words in cli("train", *flags, status=2, cwd=tmp_path).stderr
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_a_window_too_long_for_memory_is_a_short_error(cli, text, tmp_path):
+    cli(*arguments(text, tmp_path / "run", "steps=1"))
+    said = cli("eval", tmp_path / "run", "--data", text, "--seq-len", 1_000_000, status=1).stderr
+    assert "Out of memory" in said and "Traceback" not in said
 
 
 @pytest.mark.slow

@@ -74,6 +74,11 @@ def test_an_override_is_read_as_its_keys_type(argument, value):
         ({"model.block": Lion}, "model.block must be an instance"),
         ({"optim": Lion}, "optim is a section"),
         ({"optim.type": 3}, "optim.type cannot be 3"),
+        ({"batch_size": "1e12"}, "batch_size cannot be .*16777216"),
+        ({"batch_size": 2**20, "seq_len": 2**20}, "tokens that a batch can hold"),
+        ({"data.train": "a", "data.train.web.path": "b"}, "both set"),
+        ({"data.validation.web": "b", "data.validation": "a"}, "both set"),
+        ({"data.train.web.path": "b", "data.train": {"code": {"path": "a"}}}, "both set"),
         ({"data.train.web.weight": 2}, "data.train.web is incomplete.*path"),
     ],
     ids=str,
@@ -81,6 +86,26 @@ def test_an_override_is_read_as_its_keys_type(argument, value):
 def test_a_bad_override_names_its_cause_and_mend(changes, message):
     with pytest.raises(treadle.InputError, match=message):
         TINY.override(changes)
+
+
+@pytest.mark.parametrize(
+    "key", [key for key in flatten(TINY.to_dict()) if key.startswith(("model.", "mesh."))]
+)
+def test_no_size_is_without_a_limit(key):
+    try:
+        value = flatten(TINY.override({key: 10**18 + 1}).to_dict())[key]
+    except treadle.InputError as error:
+        assert key in str(error)
+    else:
+        assert isinstance(value, float)
+
+
+def test_naming_parts_of_a_mixture_says_that_the_recipes_path_is_dropped(capsys):
+    single = TINY.override({"data.train": "a.txt"})
+    single.override({"data.train.a.path": "a.txt", "data.train.b.path": "b.txt"})
+    assert not capsys.readouterr().err
+    single.override({"data.train.b.path": "b.txt"})
+    assert "data.train was a.txt" in capsys.readouterr().err
 
 
 def test_numpy_numbers_paths_and_dictionaries_are_taken_as_meant():

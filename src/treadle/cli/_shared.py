@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from treadle.errors import InputError
+
 if TYPE_CHECKING:
     from treadle.research.config import Config
 
@@ -37,7 +39,11 @@ def config_from(
     name = arguments.pop(0) if named else "tiny"
     # As paths, the flags' values stay text even where they look like numbers.
     given = {key: _Text(value) for key, value in (flags or {}).items() if value is not None}
-    return name, recipe(name).override(parse_overrides(arguments) | given)
+    changes = parse_overrides(arguments)
+    for key, flag in given.items():
+        if changes.get(key, flag.text) != flag.text:
+            raise InputError(f"{key} is both {changes[key]} and, by a flag, {flag.text}. Drop one.")
+    return name, recipe(name).override(changes | given)
 
 
 class _Text:

@@ -62,7 +62,7 @@ def command(
         from treadle.research.loop.trainer import Trainer
 
     with Trainer(config, out, extend=extend) as trainer:
-        began = trainer.step
+        began, rows = trainer.step, len(trainer.metrics.rows)
         if group.rank() == 0:
             imports.expect("matplotlib.figure", "matplotlib.backends.backend_agg")
         try:
@@ -76,6 +76,8 @@ def command(
     place = f"step {trainer.step:,} of {config.steps:,}"
     if trainer.step > began:
         say(f"Saved {place} in {out}, with the loss plotted in loss.png.")
+    elif len(trainer.metrics.rows) > rows:
+        say(f"Evaluated {place} in {out}, which was saved earlier.")
     else:
         say(f"Nothing to do: {out} is already at {place}.")
 

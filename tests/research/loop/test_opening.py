@@ -1,15 +1,22 @@
+import contextlib
+import itertools
 import json
 import shlex
 import shutil
 
+import optax
 import pytest
 from runs import config, contents, losses, write_text
 
+import treadle
 from treadle import InputError, Trainer
 from treadle.data.tokenizer import load_tokenizer
-from treadle.research.loop import preflight
+from treadle.research.loop import preflight, resume
+from treadle.research.runs.checkpoints import SAVED
+from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.lock import Lock
 from treadle.research.training.program import Program
+from treadle.research.training.schedule import ScheduleConfig
 
 
 @pytest.fixture(scope="module")
@@ -85,6 +92,100 @@ def test_extend_lets_a_run_grow_and_keeps_its_past(begun):
         trainer.train()
     assert losses("run")[:5] == past
     assert losses("run")[-1][0] == json.loads((begun / "run/config.json").read_text())["steps"] == 22
+
+
+@pytest.mark.slow
+def test_extend_keeps_the_warm_up_says_the_jump_and_can_be_repeated(begun, capsys):
+    short = config("text.txt", {"steps": 6, "schedule": {"kind": "cosine", "warmup": 0.5, "final": 0.1}})
+    with Trainer(short, "new") as trainer:
+        last = trainer.train()["lr"][6]
+    longer = short.override({"steps": 100})
+    with Trainer(longer, "new", extend=True) as trainer:
+        rates = trainer.train(2)["lr"]
+    cosine = optax.cosine_decay_schedule(3e-3, 97, 0.1)
+    assert [rates[7], rates[8]] == pytest.approx([float(cosine(3)), float(cosine(4))])
+    assert f"from {last:.3g} at step 6 to {rates[7]:.3g} at the next" in capsys.readouterr().err
+    stored = treadle.recipe("new/config.json")
+    for again, extend in (
+        (longer, True),
+        (longer, False),
+        (stored, False),
+        (stored.override({"steps": 200}), True),
+    ):
+        with Trainer(again, "new", extend=extend) as trainer:
+            assert (trainer.step, trainer.config.schedule.warmup_steps) == (8, 3)
+    with pytest.raises(InputError, match=r"schedule.warmup_steps: 3 → 4"):
+        Trainer(longer.override({"steps": 300, "schedule.warmup_steps": 4}), "new", extend=True)
+
+
+@pytest.mark.parametrize("kind", ["cosine", "wsd"])
+def test_lengths_in_steps_overrule_the_schedules_shares(kind):
+    schedule = ScheduleConfig(kind, warmup=0.9, decay=0.9, warmup_steps=2, decay_steps=2)
+    assert [schedule.factor(done, 6) for done in range(6)] == pytest.approx([0.5, 1, 1, 1, 1, 0.5])
+
+
+@pytest.mark.parametrize("first_release", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_run_whose_checkpoints_were_deleted_keeps_its_metrics(begun, first_release):
+    if first_release:  # It left no mark, so only a finished run can be told.
+        with Trainer(config("text.txt"), "run") as trainer:
+            trainer.train()
+        (begun / "run" / SAVED).unlink()
+    shutil.rmtree("run/checkpoints")
+    before = contents(begun)
+    with pytest.raises(InputError, match="are gone"):
+        Trainer(config("text.txt"), "run")
+    assert contents(begun) == before
+
+
+def test_a_run_that_died_before_its_first_save_starts_again_and_says_so(begun, capsys):
+    shutil.rmtree("run/checkpoints")
+    (begun / "run" / SAVED).unlink()
+    with Trainer(config("text.txt"), "run") as trainer:
+        assert trainer.step == 0
+    assert "reached step 5 with no checkpoint" in capsys.readouterr().err
+
+
+def test_a_run_without_its_facts_never_resumes_on_other_data(begun):
+    (begun / "run/facts.json").unlink()
+    with pytest.raises(InputError, match="not the same content"):
+        Trainer(config(write_text(begun / "other.txt", seed=1)), "run")
+    Trainer(config("text.txt"), "run").close()
+    for file in (begun / "run").rglob("facts.json"):
+        file.unlink()
+    with pytest.raises(InputError, match="lost the data's hashes"):
+        Trainer(config("text.txt"), "run")
+
+
+@pytest.mark.parametrize("file", ["config.json", "facts.json"])
+def test_no_value_in_a_runs_records_gives_a_traceback(begun, file):
+    path, settings = begun / "run" / file, config("text.txt")
+    whole = json.loads(path.read_text())
+    facts = {"tokenizer": "", "train": {}, "validation": {}}
+    for key, value in itertools.product(whole, (None, [[]], {}, "x")):
+        path.write_text(json.dumps(whole | {key: value}))
+        for use in (
+            lambda: treadle.recipe("run/config.json"),
+            lambda: treadle.compare("run", "run"),
+            lambda: repr(treadle.Metrics("run")),
+            lambda: resume.with_stored_choices(
+                settings.override({"steps": 30}), RunFolder("run"), extend=True
+            ),
+        ):
+            with contextlib.suppress(InputError):
+                use()
+        with pytest.raises(InputError):
+            resume.check_same_experiment(RunFolder("run"), settings, facts, extend=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["books", "books/**/*"])
+def test_a_run_inside_its_own_data_resumes(begun, data):
+    (begun / "books").mkdir()
+    write_text(begun / "books/a.txt")
+    for began in (0, 1):
+        with Trainer(config(data), "books/runs/a") as trainer:
+            assert trainer.step == began
+            trainer.train(1)
 
 
 def test_a_folder_whose_run_never_took_a_step_accepts_a_mended_config(begun):

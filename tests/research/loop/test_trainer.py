@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from runs import config, losses, write_text
 
-from treadle import Callback, Diverged, InputError, Preempted, Trainer
+from treadle import Callback, Diverged, InputError, Preempted, Trainer, TreadleError
 from treadle.research.runs.checkpoints import saved_steps
 
 
@@ -111,6 +111,42 @@ def test_after_a_forced_interrupt_training_goes_on_from_the_newest_checkpoint(te
             trainer.train()
         trainer.train()
     assert_same_run(trainer, unbroken)
+
+
+@pytest.mark.parametrize("step", [pytest.param(10, marks=pytest.mark.slow), 20])
+def test_running_out_of_memory_in_evaluation_loses_no_step_and_no_row(text, unbroken, tmp_path, step):
+    def exhausted(*_):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 1 bytes.")
+
+    settings = config(text, {"checkpoint.every": 10, "eval.every": 10})
+    starve = After(step, lambda trainer: setattr(trainer, "evaluate", exhausted))
+    with (
+        Trainer(settings, tmp_path, callbacks=[starve]) as trainer,
+        pytest.raises(TreadleError, match="memory"),
+    ):
+        trainer.train()
+    assert saved_steps(tmp_path)[-1] == step and "done" not in repr(trainer.metrics)
+    for _ in range(2):
+        with Trainer(settings, tmp_path) as trainer:
+            rows = trainer.train().rows
+    assert [row["step"] for row in rows if "eval_loss" in row] == [10, 20]
+    assert [each for each in losses(tmp_path) if each != (10, trainer.metrics["eval_loss"][10])] == losses(
+        unbroken.path
+    )
+
+
+@pytest.mark.slow
+def test_last_weights_that_evaluate_to_nan_displace_no_checkpoint(text, tmp_path):
+    def spoil(trainer):
+        trainer.state["weights"] = jax.tree.map(lambda array: array * np.nan, trainer.state["weights"])
+
+    settings = config(text, {"checkpoint.every": 10, "checkpoint.keep": 1})
+    with Trainer(settings, tmp_path, callbacks=[After(20, spoil)]) as trainer:
+        with pytest.raises(Diverged, match="step 10 is intact"):
+            trainer.train()
+        assert saved_steps(tmp_path) == [10]
+        trainer.train()
+    assert saved_steps(tmp_path) == [20]
 
 
 def test_a_cell_run_twice_closes_the_earlier_trainer(text, tmp_path):

@@ -1,0 +1,41 @@
+"""Reads a run's config.json and facts.json, which may have been edited, without building their classes."""
+
+from pathlib import Path
+from types import NoneType
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.files import read_json
+
+FORMAT = 1
+
+Shape = dict[str, Any]
+"""For each key that is read without a config's own validation: its type, or its section's shape."""
+
+CONFIG: Shape = {
+    **dict.fromkeys(("steps", "seed", "batch_size", "seq_len", "max_skips"), int),
+    "precision": str,
+    "derived": (list, NoneType),
+    "data": {"tokenizer": str},
+    "schedule": {"warmup": (int, float), "warmup_steps": (int, NoneType)},
+}
+FACTS: Shape = {"data": dict, "parameters": (int, float), "flops_per_token": (int, float)}
+
+
+def read_record(path: Path, shape: Shape) -> dict[str, Any]:
+    """The file's content, less its format number. A key of `shape` may be absent."""
+    record = read_json(path, newest_format=FORMAT)
+    del record["format"]
+
+    def check(section: dict[str, Any], shape: Shape, prefix: str) -> None:
+        for key in shape.keys() & section.keys():
+            kind, value = shape[key], section[key]
+            if not isinstance(value, dict if isinstance(kind, dict) else kind):
+                raise InputError(
+                    f"In {path}, {prefix}{key} cannot be {value!r:.80}. Fix or restore the file."
+                )
+            if isinstance(kind, dict):
+                check(value, kind, f"{prefix}{key}.")
+
+    check(record, shape, "")
+    return record
