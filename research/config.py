@@ -17,9 +17,10 @@ from treadle.limits import Count, Size
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections
+from treadle.research.display.table import Table
 from treadle.research.model.config import ModelConfig
+from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
-from treadle.research.runs.records import CONFIG, FORMAT, read_record
 from treadle.research.training.loss import LossConfig
 from treadle.research.training.optimizer import OptimConfig
 from treadle.research.training.schedule import ScheduleConfig
@@ -131,9 +132,16 @@ class Config:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")
 
     def _repr_html_(self) -> str:
-        from treadle.research.notebook.views import config_html
+        """The keys that differ from the defaults, and under a fold the rest."""
+        keys, defaults = sections.flatten(self.to_dict()), sections.flatten(type(self)().to_dict())
+        changed = [key for key, value in keys.items() if defaults.get(key, ...) != value]
 
-        return config_html(self)
+        def table(names: list[str]) -> str:
+            return Table(("key", "value"), [(key, sections.spell(keys[key])) for key in names])._repr_html_()
+
+        rest = [key for key in keys if key not in changed]
+        fold = f"<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"
+        return table(changed) + fold
 
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:

@@ -135,6 +135,11 @@ def to_json(tree: Any) -> Any:
     return json.loads(json.dumps(tree, default=name))
 
 
+def spell(value: Any) -> str:
+    """A JSON value as it would be typed after `key=`."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+
+
 def without(mark: Mark, kind: Any, value: Any) -> Any:
     """A tree of JSON values, of type `kind`, less the keys that have `mark` and the sections left empty.
 

@@ -1,108 +1,36 @@
 """Which variants differ from the baseline by more than the noise between seeds."""
 
-import dataclasses
 import json
 import math
 import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, suggest
+from treadle.experiments.ablation.findings import Findings, Variant, index_of
 from treadle.experiments.ablation.paired import Effect, paired_effect
 from treadle.experiments.ablation.results import Group, Run, Source, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
 from treadle.files import write_whole
+from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.resume import differences
-from treadle.research.notebook.table import Table, escape_markdown
-from treadle.terminal import count, printable
+from treadle.terminal import count
 
 HIGHER_IS_BETTER = ("tokens_per_second", "mfu")
 SIZES = ("flops", "parameters", "tokens")
 FORMATS = (".html", ".md", ".csv")
 
 
-@dataclass(frozen=True)
-class Variant:
-    """One line of a comparison. A number that cannot be known is None."""
-
-    name: str
-    mean: float | None
-    """Of the metric after the last step, over the seeds that finished."""
-    difference: float | None
-    """This variant minus the baseline, averaged over the seeds that both finished."""
-    interval: tuple[float, float] | None
-    """Of the difference. All of a comparison's intervals hold together, 95 times in 100."""
-    verdict: str
-    """One of baseline, better, worse, inconclusive and failed."""
-    more_seeds: int | None
-    """About how many more would settle an inconclusive case."""
-    note: str
-    values: dict[int, float]
-    """The metric by seed."""
-    changes: dict[str, Any]
-    """The keys of the experiment that differ from the baseline's."""
-
-
-@dataclass(frozen=True, repr=False)
-class Comparison:
+class Comparison(Findings):
     """What `compare` found. It prints as a table, and a notebook shows its curves too."""
-
-    metric: str
-    higher_is_better: bool
-    baseline: str
-    variants: list[Variant]
-    warnings: list[str]
-    groups: list[Group] = field(compare=False)
-
-    def __getitem__(self, name: str) -> Variant:
-        return self.variants[_index(name, [variant.name for variant in self.variants])]
-
-    def __repr__(self) -> str:
-        warnings = (f"Warning: {printable(each)}" for each in self.warnings)
-        return "\n".join([repr(self.table()), printable(self.caption), *warnings])
 
     def _repr_html_(self) -> str:
         from treadle.experiments.ablation.report import summary_html
 
         return summary_html(self)
-
-    @property
-    def caption(self) -> str:
-        return (
-            f"{'Higher' if self.higher_is_better else 'Lower'} is better. "
-            "Differences are paired by seed, and the intervals hold for all variants at once."
-        )
-
-    def table(self) -> Table:
-        numbers = [abs(each.mean) for each in self.variants if each.mean] or [1]
-        decimals = max(0, 4 - math.floor(math.log10(max(min(numbers), 1e-9))))
-
-        def show(value: float | None, sign: str = "+") -> str:
-            return "" if value is None else f"{value:{sign},.{decimals}f}"
-
-        rows = [
-            (
-                each.name,
-                len(each.values),
-                show(each.mean, ""),
-                "" if each.name == self.baseline else show(each.difference),
-                "" if each.name == self.baseline else " to ".join(map(show, each.interval or ())),
-                each.verdict,
-                each.note,
-            )
-            for each in self.variants
-        ]
-        columns = ("variant", "seeds", self.metric, "difference", "95% interval", "verdict", "note")
-        kept = None if any(each.note for each in self.variants) else -1
-        return Table(columns[:kept], [row[:kept] for row in rows])
-
-    def to_dict(self) -> dict[str, Any]:
-        head = {"metric": self.metric, "higher_is_better": self.higher_is_better, "baseline": self.baseline}
-        return head | {"variants": [*map(dataclasses.asdict, self.variants)], "warnings": self.warnings}
 
     def plot(self, against: str = "steps") -> Any:
         """Mean curves, in bands that span the seeds, against steps, tokens, flops or seconds."""
@@ -176,7 +104,7 @@ def compare(
     groups = read_groups(runs)
     _check_metric(groups, metric)
     higher = metric in HIGHER_IS_BETTER if higher_is_better is None else higher_is_better
-    first = 0 if baseline is None else _index(baseline, [group.name for group in groups])
+    first = 0 if baseline is None else index_of(baseline, [group.name for group in groups])
     outcomes = [_outcomes(group, metric) for group in groups]
     reference, reference_failures = outcomes[first]
     reference_config = _config(groups[first])
@@ -218,12 +146,6 @@ def compare(
             "The baseline failed, so only its finished seeds count. Choose another with --baseline."
         )
     return Comparison(metric, higher, groups[first].name, variants, warnings, groups)
-
-
-def _index(name: str, names: list[str]) -> int:
-    if name not in names:
-        raise InputError(f"There is no variant {name}. {suggest(name, names)}")
-    return names.index(name)
 
 
 def _config(group: Group) -> dict[str, Any]:

@@ -1,20 +1,15 @@
 """The figures of a comparison."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from matplotlib.ticker import FuncFormatter
 
 from treadle.errors import InputError, suggest
+from treadle.experiments.ablation.findings import Findings
 from treadle.experiments.ablation.results import Run, number
-from treadle.research.notebook.figures import Figure
-from treadle.terminal import count, printable
-
-if TYPE_CHECKING:
-    from treadle.experiments.ablation.comparison import Comparison
-    from treadle.experiments.ablation.scaling import Fit
+from treadle.research.display.figures import Figure, plain_label
+from treadle.terminal import count
 
 AXES = {"steps": "steps", "tokens": "tokens", "flops": "FLOPs", "seconds": "seconds of training"}
 MOST_CURVES = 10
@@ -22,7 +17,7 @@ MOST_POINTS = 300
 _COLOURS = {"better": "#1a7f37", "worse": "#cf222e"}
 
 
-def draw_curves(comparison: Comparison, against: str) -> Figure:
+def draw_curves(comparison: Findings, against: str) -> Figure:
     """The training loss and the compared metric, side by side."""
     if against not in AXES:
         raise InputError(f"Cannot plot against {against}. {suggest(against, AXES)}")
@@ -46,17 +41,17 @@ def draw_curves(comparison: Comparison, against: str) -> Figure:
             # The first steps, and runs that blew up, would squeeze the part that matters into a line.
             margin = (max(settled) - min(settled)) / 20
             axes.set_ylim(min(settled) - margin, max(settled) + 3 * margin)
-        axes.set(xlabel=AXES[against], ylabel=_text(metric))
+        axes.set(xlabel=AXES[against], ylabel=plain_label(metric))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda x, _: count(x)))
         axes.grid(alpha=0.3)
-    labels = [_text(comparison.variants[index].name) for index in chosen]
+    labels = [plain_label(comparison.variants[index].name) for index in chosen]
     title = f"The baseline and the best {len(chosen) - 1}" if len(chosen) < len(comparison.variants) else None
     columns = max(1, min(5, 100 // (max(map(len, labels)) + 6)))
     figure.legend(lines, labels, loc="outside lower center", ncols=columns, frameon=False, title=title)
     return figure
 
 
-def draw_differences(comparison: Comparison) -> Figure | None:
+def draw_differences(comparison: Findings) -> Figure | None:
     """Each variant's interval around the baseline's zero, with a dot for each pair of runs."""
     baseline = comparison[comparison.baseline]
     variants = [comparison.variants[index] for index in _chosen(comparison, 30)]
@@ -71,28 +66,15 @@ def draw_differences(comparison: Comparison) -> Figure | None:
         axes.plot(variant.interval or [], [row, row] if variant.interval else [], "|-", color=colour)
         axes.plot(pairs, [row] * len(pairs), "o", color=colour, alpha=0.5, markersize=5)
     axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(variants)), [_text(variant.name) for variant in variants])
-    axes.set(ylim=(len(variants) - 0.5, -0.5), xlabel=f"{_text(comparison.metric)}, minus the baseline's")
+    axes.set_yticks(range(len(variants)), [plain_label(variant.name) for variant in variants])
+    axes.set(
+        ylim=(len(variants) - 0.5, -0.5), xlabel=f"{plain_label(comparison.metric)}, minus the baseline's"
+    )
     axes.grid(axis="x", alpha=0.3)
     return figure
 
 
-def draw_fit(fit: Fit) -> Figure:
-    figure = Figure()
-    axes = figure.subplots()
-    runs = [(size, value) for size, values in fit.points.items() for value in values.values()]
-    axes.plot(*zip(*runs, strict=True), "o", alpha=0.6, label="runs")
-    low, high = min(fit.points), max(fit.points)
-    for sizes, style, label in ((low, high), "-", "fit"), ((high, 10 * high), ":", "extrapolated"):
-        axes.plot(x := np.geomspace(*sizes), fit(x), style, color="C1", label=label)
-    axes.set(xscale="log", xlabel=AXES.get(fit.against, fit.against), ylabel=_text(fit.metric))
-    axes.set_title(f"{fit.floor:.3g} + {fit.scale:.3g} $x^{{-{fit.exponent:.3g}}}$")
-    axes.grid(alpha=0.3)
-    axes.legend()
-    return figure
-
-
-def _chosen(comparison: Comparison, most: int = MOST_CURVES) -> list[int]:
+def _chosen(comparison: Findings, most: int = MOST_CURVES) -> list[int]:
     """The indices of the baseline and the best of the rest, in their order."""
 
     def rank(index: int) -> tuple[bool, bool, float]:
@@ -122,10 +104,3 @@ def _curves(runs: list[Run], metric: str, against: str) -> tuple[np.ndarray, np.
     bins = np.array_split(table, min(len(steps), MOST_POINTS), axis=1)
     table = np.stack([each.mean(1) for each in bins], 1)
     return table[0], table[1:]
-
-
-def _text(name: str) -> str:
-    """A name that matplotlib will neither typeset as mathematics nor hide for its leading underscore."""
-    name = " ".join(printable(name).split())
-    name = name if len(name) <= 60 else f"{name[:29]}…{name[-30:]}"
-    return " " * name.startswith("_") + name.replace("$", r"\$")

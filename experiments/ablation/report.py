@@ -1,18 +1,13 @@
 """A comparison as HTML. Figures are inline images and there is no script, so one file is the whole report."""
 
-from __future__ import annotations
-
 import base64
-from typing import TYPE_CHECKING
 
 from treadle.experiments.ablation import plots
-from treadle.research.notebook.figures import Figure
-from treadle.research.notebook.table import Table, escape_html
-from treadle.research.notebook.views import spell
-
-if TYPE_CHECKING:
-    from treadle.experiments.ablation.comparison import Comparison
-    from treadle.experiments.ablation.scaling import Fit
+from treadle.experiments.ablation.findings import Findings
+from treadle.experiments.ablation.scaling import Fit
+from treadle.research.display.figures import Figure
+from treadle.research.display.table import Table, escape_html
+from treadle.research.sections import spell
 
 _HEAD = """<!doctype html>
 <html lang="en">
@@ -32,11 +27,11 @@ label { margin-right: 1rem; cursor: pointer }
 """
 
 
-def summary_html(comparison: Comparison) -> str:
-    return _verdicts(comparison) + _image(comparison.plot(), "Curves against steps")
+def summary_html(comparison: Findings) -> str:
+    return _verdicts(comparison) + _image(plots.draw_curves(comparison, "steps"), "Curves against steps")
 
 
-def report_html(comparison: Comparison, fit: Fit | None = None) -> str:
+def report_html(comparison: Findings, fit: Fit | None = None) -> str:
     tabs = "\n".join(
         f"#{axis}:checked ~ img:nth-of-type({n}) {{ display: block }}" for n, axis in enumerate(plots.AXES, 1)
     )
@@ -53,7 +48,10 @@ def report_html(comparison: Comparison, fit: Fit | None = None) -> str:
         parts.append(
             f'<input type="radio" name="axis" id="{axis}"{checked}> <label for="{axis}">{label}</label>'
         )
-    parts += [_image(comparison.plot(axis), f"Curves against {label}") for axis, label in plots.AXES.items()]
+    parts += [
+        _image(plots.draw_curves(comparison, axis), f"Curves against {label}")
+        for axis, label in plots.AXES.items()
+    ]
     parts.append("</div>")
 
     if fit:
@@ -73,7 +71,7 @@ def report_html(comparison: Comparison, fit: Fit | None = None) -> str:
     return "\n".join(parts)
 
 
-def _verdicts(comparison: Comparison) -> str:
+def _verdicts(comparison: Findings) -> str:
     warnings = "".join(f"<p><b>Warning:</b> {escape_html(each)}</p>" for each in comparison.warnings)
     table = f'<div class="verdicts">{comparison.table()._repr_html_()}</div>'
     return f"{table}<p>{escape_html(comparison.caption)}</p>{warnings}"

@@ -65,9 +65,22 @@ class Fit:
 
     def plot(self) -> Any:
         """Each run, and the curve."""
-        from treadle.experiments.ablation.plots import draw_fit
+        import numpy as np
 
-        return draw_fit(self)
+        from treadle.research.display.figures import Figure, plain_label
+
+        figure = Figure()
+        axes = figure.subplots()
+        runs = [(size, value) for size, values in self.points.items() for value in values.values()]
+        axes.plot(*zip(*runs, strict=True), "o", alpha=0.6, label="runs")
+        low, high = min(self.points), max(self.points)
+        for sizes, style, label in ((low, high), "-", "fit"), ((high, 10 * high), ":", "extrapolated"):
+            axes.plot(x := np.geomspace(*sizes), self(x), style, color="C1", label=label)
+        axes.set(xscale="log", xlabel=self.against.replace("flops", "FLOPs"), ylabel=plain_label(self.metric))
+        axes.set_title(f"{self.floor:.3g} + {self.scale:.3g} $x^{{-{self.exponent:.3g}}}$")
+        axes.grid(alpha=0.3)
+        axes.legend()
+        return figure
 
     def _repr_png_(self) -> bytes:
         return self.plot().image("png")

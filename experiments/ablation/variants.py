@@ -11,8 +11,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.experiments.ablation.scaling import rung
 from treadle.research.config import Config
-from treadle.research.notebook.views import spell
-from treadle.research.sections import flatten
+from treadle.research.sections import flatten, spell
 
 BASELINE = "baseline"
 MOST_TRIALS = 10_000

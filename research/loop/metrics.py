@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, suggest
-from treadle.research.notebook.live import LiveDisplay, in_notebook
-from treadle.research.notebook.table import Table
+from treadle.research.display.live import LiveDisplay, in_notebook
+from treadle.research.display.table import Table
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
@@ -21,7 +21,7 @@ from treadle.terminal import printable, say
 if TYPE_CHECKING:
     import pandas
 
-    from treadle.research.notebook.figures import Figure
+    from treadle.research.display.figures import Figure
 
 
 class Metrics:
@@ -106,7 +106,7 @@ class Metrics:
     def _draw(rows: list[dict[str, Any]], names: Sequence[str], title: str) -> Figure:
         from matplotlib.ticker import MaxNLocator
 
-        from treadle.research.notebook.figures import Figure
+        from treadle.research.display.figures import Figure
 
         logged = list(dict.fromkeys(name for row in rows for name in row))
         for name in names:

@@ -1,12 +1,10 @@
 """What a run says: what will happen, and its progress."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import progress
 
@@ -14,12 +12,9 @@ from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
 from treadle.parallel.regions.pipeline import bubble
 from treadle.research.config import Config
-from treadle.research.loop.callback import Callback
+from treadle.research.loop.callback import Callback, Training
 from treadle.research.training.program import Program
 from treadle.terminal import console, count, printable, say, warn
-
-if TYPE_CHECKING:
-    from treadle.research.loop.trainer import Trainer
 
 TRIAL = ContextVar("trial", default="")
 """The name of the sweep's trial that is running. Only warnings and a long trial's progress are shown."""
@@ -77,7 +72,7 @@ def announce_extension(config: Config, step: int, earlier_steps: int) -> None:
 class Progress(Callback):
     """A bar on a terminal. Elsewhere, a line now and then."""
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: Training) -> None:
         self._bar = progress.Progress(
             progress.TextColumn("{task.fields[trial]}", markup=False),
             progress.BarColumn(24),
@@ -98,7 +93,7 @@ class Progress(Callback):
         if not self._bar.disable:
             self._bar.start()
 
-    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
         step = f"{f'{TRIAL.get()}, step' if TRIAL.get() else 'Step'} {row['step']:,}"
         if "loss" not in row:
             losses = (f"{name} {value:.4f}" for name, value in row.items() if name.startswith("eval_loss"))
@@ -116,6 +111,6 @@ class Progress(Callback):
                 self._spoke = time.monotonic()
                 say(f"{step} of {trainer.config.steps:,}: {status}")
 
-    def on_end(self, trainer: Trainer) -> None:
+    def on_end(self, trainer: Training) -> None:
         if not self._bar.disable:
             self._bar.stop()

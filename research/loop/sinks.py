@@ -1,26 +1,21 @@
 """The callbacks that every run has, and those that the keys `wandb` and `profile` add."""
 
-from __future__ import annotations
-
 import importlib.util
 import re
 import uuid
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
+from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.loop import report
-from treadle.research.loop.callback import Callback
-from treadle.research.notebook.live import LiveDisplay, in_notebook
+from treadle.research.loop.callback import Callback, Training
 from treadle.research.runs.folder import writing
 from treadle.terminal import say, warn
-
-if TYPE_CHECKING:
-    from treadle.research.loop.trainer import Trainer
 
 
 def standard_callbacks(config: Config) -> list[Callback]:
@@ -37,14 +32,14 @@ def standard_callbacks(config: Config) -> list[Callback]:
 class LivePlot(Callback):
     """The loss so far, redrawn in the notebook's cell."""
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: Training) -> None:
         self._display = LiveDisplay(trainer.metrics.plot)
         self._display.update()
 
-    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
         self._display.update()
 
-    def on_end(self, trainer: Trainer) -> None:
+    def on_end(self, trainer: Training) -> None:
         self._display.update(now=True)
 
 
@@ -59,19 +54,19 @@ class WeightsAndBiases(Callback):
         self._project = project
         self._run: Any = None
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: Training) -> None:
         group.once(lambda: self._open(trainer))
 
-    def on_log(self, trainer: Trainer, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
         if self._run:
             self._run.log(row)
 
-    def on_end(self, trainer: Trainer) -> None:
+    def on_end(self, trainer: Training) -> None:
         if self._run:
             self._run.finish()
             self._run = None
 
-    def _open(self, trainer: Trainer) -> None:
+    def _open(self, trainer: Training) -> None:
         import wandb
 
         path, identity = trainer.path, trainer.path / "wandb" / "id"
@@ -110,12 +105,12 @@ class Profiler(Callback):
         self._first, self._last, self._tracing = first, last, False
         self._marker = ExitStack()
 
-    def on_start(self, trainer: Trainer) -> None:
+    def on_start(self, trainer: Training) -> None:
         if self._first > trainer.config.steps:
             warn(f"Nothing will be traced: profile starts at step {self._first:,}, after the run's last.")
         self.on_step(trainer)
 
-    def on_step(self, trainer: Trainer) -> None:
+    def on_step(self, trainer: Training) -> None:
         self._marker.close()
         wanted = self._first <= trainer.step + 1 <= min(self._last, trainer.config.steps)
         if wanted and not self._tracing:
@@ -130,7 +125,7 @@ class Profiler(Callback):
         else:
             self.on_end(trainer)
 
-    def on_end(self, trainer: Trainer) -> None:
+    def on_end(self, trainer: Training) -> None:
         self._marker.close()
         if self._tracing:
             self._tracing = False

@@ -16,11 +16,11 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config import Config
 from treadle.research.loop.callback import Callback
+from treadle.research.loop.inspection import Inspectable
 from treadle.research.loop.meter import Meter
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
 from treadle.research.loop.sinks import standard_callbacks
-from treadle.research.notebook.inspection import Inspectable
 from treadle.research.runs.folder import RunFolder
 from treadle.research.training import evaluation
 from treadle.research.training.program import State

@@ -1,1 +1,1 @@
-"""Looking at a run from a notebook: tables, plots, its insides, and engines that train together."""
+"""What only a notebook needs: engines that train together."""

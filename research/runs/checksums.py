@@ -8,7 +8,7 @@ from treadle.errors import InputError
 from treadle.files import write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
-from treadle.research.runs.records import FORMAT
+from treadle.research.records import FORMAT
 
 NAME = "checksums.json"
 

@@ -19,8 +19,8 @@ from treadle.errors import InputError, TreadleError
 from treadle.files import write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
+from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.research.runs import lock
-from treadle.research.runs.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.terminal import printable
 
 _claims: dict[Path, "RunFolder"] = {}

@@ -9,10 +9,10 @@ import numpy as np
 from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
+from treadle.research.display.table import Table
+from treadle.research.loop.tables import collective_table, sharding_table
 from treadle.research.model.context import context_for
 from treadle.research.model.network import Weights
-from treadle.research.notebook.table import Table
-from treadle.research.notebook.views import collective_table, sharding_table
 from treadle.research.training.program import Program, State
 from treadle.research.training.step import Batch
 

@@ -1,40 +1,19 @@
-"""How a config and a layout of weights display."""
+"""The tables of a trainer's shardings and collectives."""
 
 from __future__ import annotations
 
-import json
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from treadle.research.notebook.table import Table, escape_html
-from treadle.research.sections import flatten
+from treadle.research.display.table import Table, escape_html
 from treadle.terminal import count
 
 if TYPE_CHECKING:
     from treadle.parallel.compiled.collectives import Collective
-    from treadle.research.config import Config
     from treadle.research.model.network import Weight
 
 MOST_DEVICES_DRAWN = 16
-
-
-def config_html(config: Config) -> str:
-    """The keys that differ from the defaults, and under a fold the rest."""
-    keys, defaults = flatten(config.to_dict()), flatten(type(config)().to_dict())
-    changed = [key for key, value in keys.items() if defaults.get(key, ...) != value]
-
-    def table(names: list[str]) -> str:
-        return Table(("key", "value"), [(key, spell(keys[key])) for key in names])._repr_html_()
-
-    rest = [key for key in keys if key not in changed]
-    fold = f"<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"
-    return table(changed) + fold
-
-
-def spell(value: Any) -> str:
-    """A JSON value as it would be typed after `key=`."""
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), ensure_ascii=False)
 
 
 def sharding_table(weights: dict[str, Weight]) -> Table:

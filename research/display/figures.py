@@ -6,6 +6,8 @@ from typing import Any
 
 import matplotlib.figure
 
+from treadle.terminal import printable
+
 
 class Figure(matplotlib.figure.Figure):
     """A matplotlib figure that a notebook shows even if pyplot was never imported."""
@@ -27,3 +29,10 @@ class Figure(matplotlib.figure.Figure):
 
     def _repr_png_(self) -> bytes:
         return self.image("png")
+
+
+def plain_label(name: str) -> str:
+    """A name that matplotlib will neither typeset as mathematics nor hide for its leading underscore."""
+    name = " ".join(printable(name).split())
+    name = name if len(name) <= 60 else f"{name[:29]}…{name[-30:]}"
+    return " " * name.startswith("_") + name.replace("$", r"\$")
