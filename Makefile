@@ -1,6 +1,7 @@
 # make train    set up, and train a tiny model        make test      set up, and run the quick tests
 # make install  only set up                           make test-all  the slow tests too
 # make lint     ruff, mypy and import-linter          make gpu       every GPU test and benchmark, on one card
+# make docs     write the docs' tables of config keys
 PYTHON ?= python3
 VENV ?= .venv
 # PyTorch and transformers, which tests and benchmarks compare with, want an older tokenizers: they live apart.
@@ -37,6 +38,10 @@ lint: $(STAMP)-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+.PHONY: docs
+docs: $(STAMP)-core
+	$(BIN)/python docs/key_tables.py
 
 gpu: $(STAMP)-test $(REFERENCE)/.made
 	$(BIN)/pytest -m gpu

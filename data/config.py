@@ -32,9 +32,9 @@ class DataConfig:
     """What to train and validate on. Paths are FREE because a resume compares the tokens that they give."""
 
     train: Annotated[str, FREE] | dict[str, Source] | None = None
-    """A path or a named mixture. None is the running Python's standard library."""
+    """A path (`--data`) or a named mixture. None is the running Python's standard library."""
     validation: Annotated[str | dict[str, str] | None, FREE] = None
-    """A path or named sets. None holds some out of the training data."""
+    """A path (`--val-data`), or sets by name: `data.validation.news=PATH`. None holds out training data."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.1
     """The fraction held out when no validation data is given, up to 4M tokens a source. 0 is none."""
     tokenizer: Annotated[str, FREE, INFERENCE] = "byte"

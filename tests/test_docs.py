@@ -1,6 +1,7 @@
 """The docs' commands, keys and links are the product's."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -34,10 +35,18 @@ def test_every_command_parses(words):
         assert treadle.recipe("tiny").override(changes)
 
 
-def test_every_key_and_recipe_is_documented():
-    text = "".join(page.read_text() for page in PAGES)
-    keys = flatten(treadle.Config().to_dict())
-    assert [name for name in [*keys, *RECIPES] if name not in text] == []
+def test_the_tables_of_keys_are_current_and_have_each_key_once():
+    pages = runpy.run_path(str(ROOT / "docs/key_tables.py"))["current_pages"]()
+    assert [page.name for page, text in pages.items() if page.read_text("utf-8") != text] == [], (
+        "run make docs"
+    )
+    listed = re.findall(r"^\| `(\S+)` \|[^|]*\| (?:free)? \|", "".join(pages.values()), re.MULTILINE)
+    assert [key for key in flatten(treadle.Config().to_dict()) if listed.count(key) != 1] == []
+
+
+def test_every_recipe_is_documented():
+    text = (ROOT / "docs/config.md").read_text("utf-8")
+    assert [name for name in RECIPES if f"| `{name}` |" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

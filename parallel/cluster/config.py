@@ -15,6 +15,7 @@ class ClusterConfig:
     hang_timeout: Annotated[int, Field(gt=0)] = 600
     """Seconds without a step after which the job ends. Compiling and preparing text do not count."""
     memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
-    """The share of each GPU's memory that XLA takes. NCCL and DALI need the rest."""
+    """The share of each GPU's memory that XLA takes. NCCL and DALI need the rest.
+    `XLA_CLIENT_MEM_FRACTION` overrules it."""
     require_gdr: bool = False
     """Stop a job on several nodes unless NCCL uses GPUDirect RDMA between them."""

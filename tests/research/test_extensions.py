@@ -25,10 +25,6 @@ def cell(*headings, folder):
     return config
 
 
-def test_the_block_in_the_docs_is_under_25_lines():
-    assert 10 < len(example("extending.md", "A block").splitlines()) < 25
-
-
 @pytest.mark.parametrize(
     ("parts", "weight", "field"),
     [

@@ -4,6 +4,7 @@ import json
 import shlex
 import shutil
 
+import jax
 import optax
 import pytest
 from runs import config, contents, losses, write_text
@@ -15,7 +16,6 @@ from treadle.research.loop import preflight, resume
 from treadle.research.runs.checkpoints import SAVED
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.lock import Lock
-from treadle.research.training.program import Program
 from treadle.research.training.schedule import ScheduleConfig
 
 
@@ -33,6 +33,22 @@ def begun(original, tmp_path, monkeypatch):
     shutil.copytree(original, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def lowered():
+    """The functions that JAX reports having lowered, which comes before compiling or a look in a cache."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    jax.jit(lambda: 0)()
+    assert names.pop()
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize(
@@ -53,16 +69,16 @@ def begun(original, tmp_path, monkeypatch):
         ("run", {"data.train": "other.txt"}, "data.train: not the same content"),
     ],
 )
-def test_bad_input_is_refused_before_compiling_with_nothing_changed(begun, monkeypatch, out, changes, words):
+def test_bad_input_is_refused_before_compiling_with_nothing_changed(begun, lowered, out, changes, words):
     (begun / "empty.txt").touch()
     (begun / "short.txt").write_text("Too short.")
     write_text(begun / "other.txt", seed=1)
     before = contents(begun)
-    monkeypatch.setattr(Program, "_compile", lambda *_: pytest.fail("It compiled."))
     with pytest.raises(InputError, match=words):
         Trainer(config("text.txt", changes), out)
     assert contents(begun) == before
     assert not (begun / "new").exists()
+    assert not lowered
 
 
 def test_a_second_job_is_kept_out_of_a_run(begun):
