@@ -1,12 +1,14 @@
 # make train    set up, and train a tiny model        make test      set up, and run the quick tests
 # make install  only set up                           make test-all  the slow tests too
-# make lint     ruff, mypy and import-linter          make gpu       every GPU test and benchmark, on one card
+# make lint     ruff, mypy and import-linter          make gpu       every GPU test and benchmark
 # make docs     write the docs' tables of config keys
+# make test-jax JAX=0.11.2  compile for H100s and rehearse `make gpu`, with that JAX and a GPU image's packages
 PYTHON ?= python3
 VENV ?= .venv
 # PyTorch and transformers, which tests and benchmarks compare with, want an older tokenizers: they live apart.
 REFERENCE_PYTHON ?= $(PYTHON)
 REFERENCE := .venv-reference
+JAX ?= 0.11.2
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
@@ -19,7 +21,25 @@ PYTEST := $(BIN)/pytest $(if $(GPU),,-n auto --maxprocesses 4 --dist worksteal)
 install = $(1)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile $(2) \
 	&& { $(1)/bin/python -m compileall -qq -j0 -x '/tests?/' $(1)/lib || true; }
 
-.PHONY: train install test test-all lint gpu
+# A GPU image brings its own JAX. `make gpu` then uses that Python as it is, and installs nothing.
+has = $(shell "$(PYTHON)" -c 'from importlib.util import find_spec as has; print(($(1)) and "yes" or "")')
+ifneq ($(call has,has("jax_cuda12_plugin") or has("jax_cuda13_plugin")),)
+GPU_PYTHON := PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONUNBUFFERED=1 "$(PYTHON)"
+TWIN = $(if $(TREADLE_REFERENCE_PYTHON)$(call has,has("torch")),,--no-twin)
+else
+GPU_PYTHON := TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" PYTHONUNBUFFERED=1 $(BIN)/python
+gpu-packages: $(STAMP)-test
+gpu-bench: $(REFERENCE)/.made
+endif
+# Only these files are collected, so that what other tests import need not be there.
+GPU_TESTS = $(GPU_PYTHON) -m pytest -v --durations=0 -m gpu $(if $(REHEARSE),--rehearse-gpu,--require-gpu) \
+	$(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
+GPU_PARTS := gpu-doctor gpu-kernels gpu-feed gpu-training gpu-bench
+KERNELS := cudnn or fp8 or kernel
+FEED := dali or feed
+
+.PHONY: train install test test-all test-jax lint gpu gpu-packages $(GPU_PARTS)
+.NOTPARALLEL:
 
 train: $(STAMP)-core
 	$(BIN)/treadle train tiny --out runs/tiny $(if $(GPU),,--devices 2)
@@ -43,10 +63,34 @@ lint: $(STAMP)-lint
 docs: $(STAMP)-core
 	$(BIN)/python docs/key_tables.py
 
-gpu: $(STAMP)-test $(REFERENCE)/.made
-	$(BIN)/pytest -m gpu
-	CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" \
-		$(BIN)/treadle bench step
+test-jax: .venv-jax-$(JAX)/.made
+	$(<D)/bin/pytest -m "not slow" tests/research/training/test_on_h100s.py tests/parallel/compiled
+	$(MAKE) gpu-doctor gpu-kernels gpu-feed gpu-training PYTHON=$(<D)/bin/python REHEARSE=1
+
+# Each part can be run alone. REHEARSE=1 runs them on the CPU.
+gpu: gpu-packages
+	@$(MAKE) --no-print-directory --keep-going --assume-old=gpu-packages $(GPU_PARTS)
+
+$(GPU_PARTS): gpu-packages
+
+gpu-packages:
+	@$(GPU_PYTHON) tests/support/packages.py
+
+gpu-doctor:
+	$(GPU_PYTHON) -m treadle doctor
+
+gpu-kernels:
+	$(GPU_TESTS) -k "$(KERNELS)"
+
+gpu-feed:
+	$(GPU_TESTS) -k "($(FEED)) and not ($(KERNELS))"
+
+gpu-training:
+	$(GPU_TESTS) -k "not ($(KERNELS) or $(FEED))"
+
+gpu-bench:
+	cards=$${CUDA_VISIBLE_DEVICES:-0}; CUDA_VISIBLE_DEVICES=$${cards%%,*} $(if $(REHEARSE),JAX_PLATFORMS=cpu) \
+		$(GPU_PYTHON) -m treadle bench step --turns $(if $(REHEARSE),1,10) $(TWIN)
 
 $(STAMP):
 	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Treadle needs Python 3.11 or later: try make PYTHON=python3.12")'
@@ -67,4 +111,12 @@ $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
 	$(call install,$(REFERENCE),$$(grep -E '^(torch|transformers|trl)==' constraints.txt))
+	@touch $@
+
+# GPU images carry tokenizers 0.2x, for transformers, and lack the packages that are taken out here.
+.venv-jax-%/.made: pyproject.toml constraints.txt
+	"$(PYTHON)" -m venv --clear $(@D)
+	grep -vE '^(jax|tokenizers|huggingface-hub)' constraints.txt > $(@D)/constraints.txt
+	$(call install,$(@D),--constraint $(@D)/constraints.txt --editable ".[test$(comma)plan]" jax==$* "tokenizers<1")
+	$(@D)/bin/python -m pip uninstall --quiet --yes nvidia-dali-cuda120 backports.zstd tensorboardX
 	@touch $@

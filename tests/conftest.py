@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -14,12 +15,29 @@ HAS_GPU = (
     and subprocess.run(["nvidia-smi", "-L"], capture_output=True).returncode == 0
 )
 # Tests see 8 simulated devices from jax.devices(). Those marked `gpu` start processes with `gpu_environment`.
-USER_ENVIRONMENT = dict(os.environ)
-os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="8")
+SIMULATED = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+# xdist's workers inherit the change, so the user's own values travel beside it.
+os.environ.setdefault("JAX_BEFORE_PYTEST", json.dumps({name: os.environ.get(name) for name in SIMULATED}))
+USER_ENVIRONMENT = {
+    name: value
+    for name, value in (dict(os.environ) | json.loads(os.environ["JAX_BEFORE_PYTEST"])).items()
+    if value is not None
+}
+os.environ.update(SIMULATED)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse-gpu", action="store_true", help="Run the tests marked gpu on the CPU.")
+    parser.addoption("--require-gpu", action="store_true", help="Stop, rather than skip, without a GPU.")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu") and not HAS_GPU:
+        raise pytest.UsageError("nvidia-smi shows no GPU. To rehearse on the CPU: make gpu REHEARSE=1")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not HAS_GPU:
+    if item.get_closest_marker("gpu") and not (HAS_GPU or item.config.getoption("--rehearse-gpu")):
         pytest.skip("needs an NVIDIA GPU")
 
 
@@ -29,8 +47,15 @@ def private_cache(tmp_path_factory):
 
 
 @pytest.fixture
-def gpu_environment():
-    return USER_ENVIRONMENT | {"TREADLE_CACHE": os.environ["TREADLE_CACHE"]}
+def gpu_platform(request):
+    """What the processes of a test marked `gpu` must run on: "gpu", or "cpu" in a rehearsal."""
+    return "cpu" if request.config.getoption("--rehearse-gpu") else "gpu"
+
+
+@pytest.fixture
+def gpu_environment(gpu_platform):
+    rehearsal = {"JAX_PLATFORMS": "cpu"} if gpu_platform == "cpu" else {}
+    return USER_ENVIRONMENT | rehearsal | {"TREADLE_CACHE": os.environ["TREADLE_CACHE"]}
 
 
 @pytest.fixture(scope="session")

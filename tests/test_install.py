@@ -1,12 +1,17 @@
 """The package as users get it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packages import PROJECT, REQUIRED
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 import treadle
 
@@ -64,6 +69,56 @@ def test_the_build_fails_when_a_link_is_not_a_link(checkout):
         [sys.executable, "setup.py", "--version"], cwd=checkout, capture_output=True, text=True
     )
     assert done.returncode == 1 and "core.symlinks=true" in done.stderr
+
+
+def pins():
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    return [Requirement(line) for line in lines if line and not line.startswith("#")]
+
+
+def bound(requirement, operator):
+    (version,) = (Version(each.version) for each in requirement.specifier if each.operator == operator)
+    return version
+
+
+def in_ci(name):
+    """The versions that CI installs: one for each Python, and those that it names to `make test-jax`."""
+    named = re.findall(
+        rf"^make test-jax .*\b{name.upper()}=(\S+)", (ROOT / ".ci/run").read_text(), re.MULTILINE
+    )
+    return {bound(pin, "==") for pin in pins() if pin.name == name} | set(map(Version, named))
+
+
+@pytest.mark.parametrize("name", ["jax", "flax"])
+def test_ci_covers_both_ends_and_every_minor_version_of_what_is_allowed(name):
+    oldest, newest = bound(REQUIRED[name], ">="), bound(REQUIRED[name], "<=")
+    assert (min(in_ci(name)), max(in_ci(name))) == (oldest, newest)
+    assert oldest.major == newest.major
+    assert {each.minor for each in in_ci(name)} == set(range(oldest.minor, newest.minor + 1))
+
+
+def test_no_extra_picks_a_cuda_plugin_apart_from_jax():
+    extras = [Requirement(text) for each in PROJECT["optional-dependencies"].values() for text in each]
+    assert not [each for each in extras if each.name.startswith("jax-")]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the CUDA plugin is built for Linux only")
+def test_the_cuda_plugin_is_pinned_with_jax_and_accepts_the_pinned_cudnn_and_nccl():
+    here = {pin.name: bound(pin, "==") for pin in pins() if not pin.marker or pin.marker.evaluate()}
+    assert here["jax-cuda12-plugin"] == here["jax-cuda12-pjrt"] == here["jaxlib"] == here["jax"]
+    wanted = {each.name: each.specifier for each in map(Requirement, metadata.requires("jax-cuda12-plugin"))}
+    for name in ("nvidia-cudnn-cu12", "nvidia-nccl-cu12", "nvidia-cuda-nvcc-cu12"):
+        assert here[name] in wanted[name]
+
+
+@pytest.mark.slow
+def test_gpu_tests_start_processes_without_the_simulated_devices_under_xdist_too(tmp_path):
+    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
+    (tmp_path / "test_it.py").write_text(
+        "def test_it(gpu_environment):\n    assert 'JAX_PLATFORMS' not in gpu_environment\n"
+    )
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("JAX_", "PYTEST_"))}
+    assert "1 passed" in run(sys.executable, "-m", "pytest", "-n", 1, cwd=tmp_path, env=env)
 
 
 def test_every_public_name_exists_and_is_documented():

@@ -1,27 +1,32 @@
-"""What only a real GPU can show. Each run is a process of its own, on the first GPU."""
+"""What only a real GPU can show. Each run is a process of its own, on the first GPU.
+
+`make gpu` sorts them into parts by the words in their names: cudnn, fp8 or kernel; dali or feed; the rest.
+"""
 
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 
 import treadle
+from treadle.parallel.cluster import gpus
 
 pytestmark = pytest.mark.gpu
 SMALL = ["steps=20", "log_every=1", "model.init_std=0.02", "optim.name=adamw", "optim.lr=1e-3", "seq_len=128"]
+SMALL += ["data.holdout=0.005"]  # The last evaluation reads all of it.
 
 
 @pytest.fixture
-def train(cli, gpu_environment, tmp_path):
+def one_gpu(gpu_environment):
+    return gpu_environment | {"CUDA_VISIBLE_DEVICES": ",".join(gpus.allocated()[:1])}
+
+
+@pytest.fixture
+def train(cli, one_gpu, tmp_path):
     def losses(name, *arguments):
-        cli(
-            "train",
-            *SMALL,
-            *arguments,
-            "--out",
-            tmp_path / name,
-            env=gpu_environment | {"CUDA_VISIBLE_DEVICES": "0"},
-        )
+        cli("train", *SMALL, *arguments, "--out", tmp_path / name, env=one_gpu)
         found = list(treadle.Metrics(tmp_path / name)["loss"].values())
         assert all(map(math.isfinite, found))
         return found
@@ -29,23 +34,71 @@ def train(cli, gpu_environment, tmp_path):
     return losses
 
 
-def test_fp32_on_a_gpu_is_fp32(train, tmp_path):
+def test_fp32_on_a_gpu_is_fp32(train, tmp_path, gpu_platform):
     assert train("gpu", "precision=fp32") == pytest.approx(train("cpu", "--devices", 1), abs=1e-4)
     attempt = json.loads((tmp_path / "gpu" / "attempts" / "1" / "attempt.json").read_text())
-    assert attempt["ranks"][0]["device_kind"] != "cpu"
+    assert (attempt["ranks"][0]["device_kind"] == "cpu") == (gpu_platform == "cpu")
 
 
 @pytest.mark.parametrize("more", [[], ["data.pack=true", "model.remat=light", "model.scan=true"]], ids=str)
-def test_cudnn_attention_follows_plain_attention(train, more):
-    fused, plain = (train(kernel, f"model.attention={kernel}", *more) for kernel in ("cudnn", "xla"))
-    assert fused == pytest.approx(plain, abs=0.02)
+def test_cudnn_attention_follows_plain_attention(train, more, gpu_platform):
+    plain = train("plain", "model.attention=xla", *more)
+    if gpu_platform == "cpu":
+        pytest.skip("the cuDNN half needs an NVIDIA GPU")
+    assert train("fused", "model.attention=cudnn", *more) == pytest.approx(plain, abs=0.02)
 
 
 def test_fp8_and_offloading_follow_bf16(train):
-    narrow = train("fp8", "model.fp8=true", "model.remat=offload", "model.scan=true")
-    assert narrow == pytest.approx(train("bf16"), abs=0.05)
+    narrow = train("fp8", "precision=bf16", "model.fp8=true", "model.remat=offload", "model.scan=true")
+    assert narrow == pytest.approx(train("bf16", "precision=bf16"), abs=0.05)
 
 
 def test_a_deterministic_run_resumes_bit_for_bit_on_either_feed(train):
     train("broken", "deterministic=true", "--stop-at", 7)
     assert train("broken", "deterministic=true", "data.feed=numpy") == train("whole", "deterministic=true")
+
+
+A_LONG_RUN = """
+import sys
+import jax, jax.numpy as jnp
+import treadle
+
+@jax.jit
+def products(x):  # XLA would capture this many library calls in a CUDA graph.
+    for _ in range(8):
+        x = jnp.tanh(x @ x)
+    return x
+
+class Busy(treadle.Callback):
+    def on_step(self, trainer):
+        products(jnp.ones((64 + trainer.step // 50 * 8,) * 2))  # It compiles anew now and then.
+
+feed, out, *changes = sys.argv[1:]
+config = treadle.recipe("tiny").override(dict(each.split("=") for each in changes) | {"data.feed": feed})
+with treadle.Trainer(config, out, callbacks=[Busy()]) as trainer:
+    trainer.train()
+print(jax.default_backend())
+"""
+
+
+def test_a_long_run_through_dali_beside_evaluation_saves_and_a_callback_equals_numpys(
+    one_gpu, gpu_platform, tmp_path
+):
+    """The first 22 batches are made ahead of the first step. Only later ones meet the running step."""
+    pytest.importorskip("nvidia.dali", reason="DALI is not installed")
+    changes = [
+        *SMALL,
+        "steps=300",
+        "deterministic=true",
+        "eval.every=50",
+        "eval.batches=2",
+        "checkpoint.every=100",
+    ]
+    changes += ["model.layers=1", "batch_size=4"]  # Short steps meet DALI's threads more often.
+    for feed in ("dali", "numpy"):
+        command = [sys.executable, "-c", A_LONG_RUN, feed, tmp_path / feed, *changes]
+        done = subprocess.run(command, env=one_gpu, capture_output=True, text=True, timeout=500)
+        assert (done.returncode, done.stdout.strip()) == (0, gpu_platform), done.stderr
+    dali, numpy = (treadle.Metrics(tmp_path / feed) for feed in ("dali", "numpy"))
+    assert len(dali["loss"]) == 300
+    assert (dali["loss"], dali["eval_loss"]) == (numpy["loss"], numpy["eval_loss"])

@@ -111,8 +111,14 @@ def test_in_a_launched_script_a_slow_rank_shows_saves_are_timed_and_each_token_c
 
 
 @pytest.mark.gpu
-def test_a_process_for_each_gpu_matches_one_process_with_them_all(cli, text, tmp_path, gpu_environment):
-    for name, processes in (("one", 1), ("each", len(gpus.allocated()))):
-        run = arguments(text, tmp_path / name, "precision=fp32", "data.feed=dali")
-        cli("launch", f"--processes={processes}", "--", *run, env=gpu_environment)
+def test_a_process_for_each_gpu_matches_one_process_with_them_all(
+    cli, text, tmp_path, gpu_environment, gpu_platform
+):
+    count = len(gpus.allocated()) if gpu_platform == "gpu" else 2
+    if count < 2:
+        pytest.skip("needs two NVIDIA GPUs")
+    for name, processes in (("one", 1), ("each", count)):
+        simulated = [f"--devices={count // processes}"] if gpu_platform == "cpu" else []
+        run = arguments(text, tmp_path / name, "precision=fp32")
+        cli("launch", f"--processes={processes}", *simulated, "--", *run, env=gpu_environment)
     np.testing.assert_allclose(losses(tmp_path / "each"), losses(tmp_path / "one"), rtol=0, atol=1e-4)

@@ -143,9 +143,13 @@ def test_two_processes_prepare_one_cache_and_each_feeds_its_own_devices(text, tm
 
 
 @pytest.mark.gpu
-def test_both_feeds_are_right_on_the_gpus(text, gpu_environment):
+@pytest.mark.parametrize("kind", ["dali", "numpy"])
+def test_both_feeds_are_right_on_the_gpus(text, gpu_environment, gpu_platform, kind):
     import subprocess
 
-    command = [sys.executable, "-c", f"TEXT = {str(text)!r}\n{ON_EVERY_DEVICE}\nprint(jax.default_backend())"]
+    if kind == "dali":
+        pytest.importorskip("nvidia.dali", reason="DALI is not installed")
+    code = ON_EVERY_DEVICE.replace('("dali", "numpy")', repr([kind]))
+    command = [sys.executable, "-c", f"TEXT = {str(text)!r}\n{code}\nprint(jax.default_backend())"]
     done = subprocess.run(command, env=gpu_environment, capture_output=True, text=True, timeout=500)
-    assert done.stdout.split() == ["RESULT", "100", "gpu"], done.stderr
+    assert done.stdout.split() == ["RESULT", "50", gpu_platform], done.stderr
