@@ -29,7 +29,7 @@ FILES = [
 # The character that stands for each byte in a byte-level vocabulary.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = [byte for byte in range(256) if byte not in _VISIBLE]
-_BYTE_CHARACTERS = [chr(byte if byte in _VISIBLE else 256 + _HIDDEN.index(byte)) for byte in range(256)]
+BYTE_CHARACTERS = [chr(byte if byte in _VISIBLE else 256 + _HIDDEN.index(byte)) for byte in range(256)]
 
 
 class Tokenizer:
@@ -174,7 +174,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _missing_bytes(self) -> bytes:
-        return bytes(byte for byte, piece in enumerate(_BYTE_CHARACTERS) if piece not in self._ids)
+        return bytes(byte for byte, piece in enumerate(BYTE_CHARACTERS) if piece not in self._ids)
 
     @functools.cached_property
     def _spells_separator(self) -> bool:
@@ -231,17 +231,17 @@ class ByteTokenizer(Tokenizer):
         return None
 
 
-def _added_token(content: str, index: int) -> dict[str, Any]:
+def added_token(content: str, index: int) -> dict[str, Any]:
     plain = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return {"id": index, "content": content, **plain, "special": True}
 
 
 def _byte_definition() -> bytes:
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    vocabulary = {piece: byte for byte, piece in enumerate(_BYTE_CHARACTERS)}
+    vocabulary = {piece: byte for byte, piece in enumerate(BYTE_CHARACTERS)}
     definition = {
         "version": "1.0",
-        "added_tokens": [_added_token(END_OF_TEXT, 256)],
+        "added_tokens": [added_token(END_OF_TEXT, 256)],
         "pre_tokenizer": level,
         "decoder": level,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
@@ -313,5 +313,5 @@ def _settle_separator(parsed: dict[str, Any], settings: dict[str, Any], folder: 
     known = [token for token in (settings.get("eos_token"), *models_own, *_USUAL_ENDS) if token in ids]
     settings["eos_token"] = known[0] if known else END_OF_TEXT
     if not known:
-        added.append(_added_token(END_OF_TEXT, max(ids.values()) + 1))
+        added.append(added_token(END_OF_TEXT, max(ids.values()) + 1))
     return not known

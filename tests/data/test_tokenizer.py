@@ -1,6 +1,5 @@
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from reference import reference
 from texts import (
     byte_level_tokenizer,
     documents,
@@ -95,16 +95,6 @@ def test_a_long_document_is_decoded_in_pieces_without_loss(tmp_path, monkeypatch
     assert (
         documents(prepared(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=make(tmp_path / "t"))) == texts
     )
-
-
-def reference(code, *arguments):
-    """What `code` prints as JSON, run where transformers and tokenizers 0.2x are."""
-    python = os.environ.get("TREADLE_REFERENCE_PYTHON") or pytest.skip("needs TREADLE_REFERENCE_PYTHON")
-    done = subprocess.run(
-        [python, "-c", f"import json, sys\n{code}", *arguments], capture_output=True, timeout=400
-    )
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 NAMES = [

@@ -1,0 +1,42 @@
+"""`treadle tokenizer`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from treadle.cli._shared import Json, print_json
+from treadle.terminal import plural, say
+
+
+def command(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or globs.")],
+    vocab_size: Annotated[int, typer.Option(help="Tokens in all, with the 256 bytes and the special ones.")],
+    out: Annotated[Path, typer.Option(help="The tokenizer's folder, new or empty.")],
+    special: Annotated[
+        list[str] | None, typer.Option(help="A special token beside <|endoftext|>. Repeat it for more.")
+    ] = None,
+    text_field: Annotated[
+        str | None, typer.Option(help="The field with the text or the chat messages, or PROMPT,COMPLETION.")
+    ] = None,
+    skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
+    json: Json = False,
+) -> None:
+    """Train a byte-level BPE tokenizer.
+
+    It reads what `prepare` reads, and writes a folder that Treadle and transformers load.
+    """
+    from treadle.data.read.sources import find_sources
+    from treadle.data.vocabulary import train_tokenizer
+
+    out = out.expanduser()
+    found = find_sources(sources, ignore=out)
+    made = train_tokenizer(
+        found, out, vocab_size, special=special or (), text_field=text_field, skip_bad=skip_bad
+    )
+    say(
+        f"Trained {plural(made['vocab_size'], 'token')} on {plural(made['characters'], 'character')}.\n"
+        f"The tokenizer is in {out}."
+    )
+    if json:
+        print_json({"path": str(out), **made})
