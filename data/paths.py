@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.data.chat.earlier import current_entry
+from treadle.data.chat.earlier import current_entry, warn_if_outdated
 from treadle.data.prepare.account import account, some, warn_of_losses
 from treadle.data.prepare.build import fingerprint, prepare
 from treadle.data.read.sources import Sources, find_sources, standard_library
@@ -32,6 +32,7 @@ class Opener:
                     f"{found.name} was prepared with the tokenizer {found.tokenizer.name}, not with "
                     f"{self.tokenizer.name}. Use that tokenizer, or prepare the text again with this one."
                 )
+            warn_if_outdated(found.manifest, found.name)
             return found
         if tokens := token_files(found):
             if others := [str(file.path) for file in found.files if file.path.suffix not in foreign.SUFFIXES]:

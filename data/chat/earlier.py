@@ -5,19 +5,31 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from treadle.data.chat.forms import NAMES
+from treadle.data.chat.forms import ALPACA, NAMES
 from treadle.data.store.dataset import MANIFEST, Dataset, open_prepared
 from treadle.errors import InputError
 from treadle.files import cache_folder, read_json
+from treadle.terminal import warn
 
 MASKS = 2  # Raise it when the same records would get other tokens or another mask.
 
 
 def is_outdated(manifest: dict[str, Any]) -> bool:
     """Whether its records might be read or masked otherwise today. Plain text never is."""
-    fields = {source["fields"][0].lower() for source in manifest["sources"] if source.get("fields")}
-    instructions = manifest["masked"] and "instruction" in fields
-    return manifest.get("masks") != MASKS and bool(manifest["chats"] or instructions or fields & {*NAMES})
+    if manifest.get("masks") == MASKS:
+        return False
+    fields = {one["fields"][0].lower() for one in manifest.get("sources", []) if one.get("fields")}
+    return bool(
+        manifest.get("chats") or fields & {*NAMES} or (manifest.get("masked") and ALPACA[0] in fields)
+    )
+
+
+def warn_if_outdated(manifest: dict[str, Any], name: str) -> None:
+    if manifest and is_outdated(manifest):
+        warn(
+            f"An earlier Treadle prepared {name}, and its loss masks for chats could be wrong. "
+            "Check them with `treadle inspect --loss`, or prepare the records again with another --out."
+        )
 
 
 def masks_of(dataset: Dataset) -> dict[str, int]:

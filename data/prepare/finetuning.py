@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.chat.earlier import is_outdated
+from treadle.data.chat.earlier import warn_if_outdated
 from treadle.data.read.fields import Chat, Completion
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
@@ -51,15 +51,11 @@ def encode_completion(record: Completion, tokenizer: Tokenizer) -> tuple[np.ndar
 
 def warn_of_chats(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     """Warns of what a template or a special token did to the text."""
-    if is_outdated(manifest):
-        warn(
-            "An earlier Treadle prepared these records, and its loss masks for chats could be wrong. "
-            "Check them with `treadle inspect --loss`, or prepare the records again with another --out."
-        )
+    warn_if_outdated(manifest, "these records")
     if manifest["chats"] and not tokenizer.chat_templates:
         warn("The tokenizer has no chat template, so messages are written as role, colon, newline, content.")
     if count := manifest.get("messages_left_out"):
-        warn(f"{plural(count, 'time')}, the template left a message out.")
+        warn(f"In {plural(count, 'place')}, the template left a message out.")
     if count := manifest.get("messages_cut"):
         warn(f"In {plural(count, 'message')}, the template left text out, such as reasoning or a tool call.")
     if count := manifest.get("tools_left_out"):

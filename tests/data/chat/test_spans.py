@@ -161,7 +161,7 @@ def test_a_token_that_joins_a_question_to_its_reply_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("source", "record", "warning"),
     [
-        (MOVES_SYSTEM, [SYSTEM, *TWO], "2 times, the template left a message out"),
+        (MOVES_SYSTEM, [SYSTEM, *TWO], "In 2 places, the template left a message out"),
         (STRIPS, [user("6 x 7?"), reply("[Count.]42")], "In 2 messages, the template left text out"),
         (SIMPLE, [user("Tide?"), reply("So:", tool_calls=[call("tide")])], "left text out"),
         (

@@ -1,0 +1,58 @@
+"""Chats that the first release prepared. Its masks are stood in for by turning a bit of today's."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+
+import pytest
+from chats import reply, user
+from texts import write_jsonl
+
+from treadle.data.chat.earlier import advice
+from treadle.data.config import DataConfig
+from treadle.data.corpus import open_corpus
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TREADLE_CACHE", str(tmp_path / "cache"))
+
+
+def identity(path):
+    return open_corpus(DataConfig(str(path)), seq_len=32, batch_size=1, seed=0).identity
+
+
+def as_first_release(tmp_path):
+    """Rewrites the cache's only entry, and returns its folder."""
+    [file] = tmp_path.glob("cache/datasets/*/manifest.json")
+    manifest = json.loads(file.read_text())
+    del manifest["masks"]
+    if manifest["masked"]:
+        mask = file.parent / "shards" / "00000.mask"
+        mask.write_bytes(b"\0\1" + mask.read_bytes()[2:])
+        manifest["shards"][0]["sha256"]["mask"] = hashlib.sha256(mask.read_bytes()).hexdigest()
+    file.write_text(json.dumps(manifest))
+    return file.parent
+
+
+def test_a_new_run_gets_new_masks_and_an_old_one_is_told_how_to_go_on(tmp_path, capsys):
+    chats = write_jsonl(
+        tmp_path / "a.jsonl", [{"messages": [user("Tree?"), reply(f"Elm {i}")]} for i in range(9)]
+    )
+    new = identity(chats)
+    entry = as_first_release(tmp_path)
+    old = identity(entry)
+    assert "An earlier Treadle prepared" in capsys.readouterr().err
+    assert identity(chats) == new != old
+    assert "earlier" not in capsys.readouterr().err
+    assert Path(re.search(r"add data.train=(\S+)\. ", advice(old, new))[1]) == entry
+    (entry / "manifest.json").unlink()
+    assert "`treadle prepare` on the same files with the Treadle that began" in advice(old, new)
+    assert not advice(new, identity(write_jsonl(chats, [{"messages": [user("a"), reply("b")]}] * 2)))
+
+
+def test_plain_text_keeps_its_entry_in_the_cache(tmp_path):
+    before = identity(text := write_jsonl(tmp_path / "a.jsonl", ["Some text. " * 9] * 9))
+    entry = as_first_release(tmp_path)
+    assert identity(text) == before and list(entry.parent.iterdir()) == [entry]
