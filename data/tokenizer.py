@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import itertools
+import os
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -89,18 +91,18 @@ class Tokenizer:
     @functools.cached_property
     def special_text(self) -> re.Pattern[str]:
         """Matches the text of a special token."""
-        return re.compile("|".join(map(re.escape, sorted(self.special, key=len, reverse=True))))
+        return any_of(self.special)
 
     def count_special(self, texts: list[str]) -> int:
         """How often `texts` spell a special token that is read as plain text."""
         if self.reads_special:
             return 0
-        # Looking for one character is many times quicker than the pattern.
-        starts = self._special_starts
-        if len(starts) == 1:
-            [start] = starts
-            texts = [text for text in texts if start in text]
-        return sum(len(self.special_text.findall(text)) for text in texts)
+        return sum(
+            len(pattern.findall(text))
+            for start, pattern in self._special_by_start.items()
+            for text in texts
+            if start[0] in text and start in text  # Each test is many times quicker than the next.
+        )
 
     def unframed(self, text: str, *, start: bool = True, end: bool = True) -> str:
         """`text` without a BOS at its `start` or a separator at its `end`, where those would be doubled."""
@@ -169,8 +171,10 @@ class Tokenizer:
         write_whole(folder / "tokenizer.json", self._definition)
 
     @functools.cached_property
-    def _special_starts(self) -> set[str]:
-        return {token[0] for token in self.special}
+    def _special_by_start(self) -> dict[str, re.Pattern[str]]:
+        """For the special tokens with each first character: the start that they share, and their pattern."""
+        groups = [list(group) for _, group in itertools.groupby(sorted(self.special), lambda one: one[0])]
+        return {os.path.commonprefix(group): any_of(group) for group in groups}  # noqa: RUF071
 
     @functools.cached_property
     def _missing_bytes(self) -> bytes:
@@ -229,6 +233,11 @@ class ByteTokenizer(Tokenizer):
 
     def _find_bos(self) -> None:
         return None
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Matches the longest of `texts`, as a group."""
+    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True))) or '(?!)'})")
 
 
 def added_token(content: str, index: int) -> dict[str, Any]:

@@ -61,15 +61,14 @@ def advice(stored: dict[str, Any], now: dict[str, Any]) -> str:
             key = ".".join(filter(None, ["data", part, name, "path" if name and part == "train" else ""]))
             keys[key] = cached.get(content)
     how = (
-        "add " + " ".join(shlex.quote(f"{key}={folder}") for key, folder in keys.items())
+        f"give {' '.join(shlex.quote(f'{key}={folder}') for key, folder in keys.items())}"
         if keys and all(keys.values())
-        else "run `treadle prepare` on the same files with the Treadle that began the run, and give that "
-        f"dataset as {' and '.join(keys) or 'data.train'}"
+        else "run `treadle prepare` on the same files with the Treadle that began the run, "
+        "and give that dataset"
     )
     return (
         "The run began with an earlier Treadle, whose loss masks for chats could be wrong. Raw chats are now "
-        f"read and masked otherwise. To go on with the earlier masks, {how}. For the new masks, start afresh "
-        "or branch.\n"
+        f"read and masked otherwise. To go on with the earlier masks, {how} in place of the raw files.\n"
     )
 
 

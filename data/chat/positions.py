@@ -1,5 +1,6 @@
 """From positions in a text to positions among its tokens. tokenizers 1.0 gives no offsets."""
 
+import functools
 from collections.abc import Callable
 
 _REACH = 64  # A cut in the text changes no more tokens than this.
@@ -17,14 +18,19 @@ def token_ranges(
     The tokens before a position are counted from those before the last one, by encoding only the text around
     the two. Each count is checked against `ids`, the whole text's. Raises ValueError if one is wrong.
     """
+
+    @functools.lru_cache(maxsize=2)
+    def between(start: int, stop: int) -> list[int]:
+        return ids if stop - start == len(text) else encode(text[start:stop]) if start < stop else []
+
     ranges = {0: range(0)}
     window = last = count = 0
-    for position in sorted({*positions} - {0}):
-        tokens = encode(text[window:position])
-        count += len(tokens) - len(encode(text[window:last]))
+    for position in sorted({*positions, len(text)} - {0}):
+        count -= len(between(window, last))
+        count += len(tokens := between(window, position))
         ranges[position] = _locate(ids, count, tokens[-_REACH:], decode)
         window, last = last, position
-    if count + len(encode(text[window:])) - len(encode(text[window:last])) != len(ids):
+    if count != len(ids):
         raise ValueError("the tokenizer does not show where the replies are")
     return ranges
 

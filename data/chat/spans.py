@@ -13,8 +13,9 @@ import numpy as np
 
 from treadle.data.chat.forms import Message
 from treadle.data.chat.paint import Painting
-from treadle.data.chat.template import Refused, Template, alternatives
+from treadle.data.chat.template import Refused, Template
 from treadle.data.chat.trace import Stretch, Trace
+from treadle.data.tokenizer import any_of
 
 Span = tuple[int, int]
 # A generation prompt is matched by whole tags and words: `<think>` and `<tool_call>` share no start.
@@ -166,7 +167,7 @@ class Rendering:
 @functools.lru_cache(maxsize=16)
 def _kept(template: Template, words: bool) -> re.Pattern[str]:
     """Most plain words in a template are keys and roles, so they are first tried as text like any other."""
-    return alternatives(text for text in template.literals if words or not text.isidentifier())
+    return any_of(text for text in template.literals if words or not text.isidentifier())
 
 
 def _unknown(reason: str) -> ValueError:

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import json
-import re
 from datetime import datetime
 from typing import Any
 
@@ -94,11 +93,6 @@ class Template:
 @functools.lru_cache(maxsize=8)
 def compiled(source: str) -> Template:
     return Template(source)
-
-
-def alternatives(texts: Any) -> re.Pattern[str]:
-    """Matches the longest of `texts`, as a group."""
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=lambda t: (-len(t), t)))) or '(?!)'})")
 
 
 def _in_parts(message: Message) -> Message:

@@ -44,6 +44,7 @@ def test_any_text_comes_back(tokenizer, text):
     assert tokenizer.decode(tokenizer.encode(text)) == text
 
 
+@pytest.mark.slow
 def test_the_command_learns_from_chats_and_says_when_the_text_is_too_little(tmp_path, cli):
     chat = [{"role": "user", "content": "warp"}, {"role": "assistant", "content": "weft"}]
     source = write_jsonl(tmp_path / "a.jsonl", [{"messages": chat}])

@@ -46,7 +46,7 @@ def test_a_new_run_gets_new_masks_and_an_old_one_is_told_how_to_go_on(tmp_path, 
     assert "An earlier Treadle prepared" in capsys.readouterr().err
     assert identity(chats) == new != old
     assert "earlier" not in capsys.readouterr().err
-    assert Path(re.search(r"add data.train=(\S+)\. ", advice(old, new))[1]) == entry
+    assert Path(re.search(r"give data.train=(\S+) in place", advice(old, new))[1]) == entry
     (entry / "manifest.json").unlink()
     assert "`treadle prepare` on the same files with the Treadle that began" in advice(old, new)
     assert not advice(new, identity(write_jsonl(chats, [{"messages": [user("a"), reply("b")]}] * 2)))
