@@ -1,15 +1,17 @@
 """From a config to batches: the one door through which training and evaluation get their data."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from treadle.data.chat.earlier import masks_of
 from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig
+from treadle.data.leaks import Use, warn_of_leaks
 from treadle.data.paths import Opener, find
-from treadle.data.prepare.account import some
+from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Batches, Evaluation, Training
 from treadle.data.sampling.holdout import split_records, split_text
@@ -18,6 +20,7 @@ from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
+from treadle.parallel.cluster import group
 from treadle.terminal import warn
 
 __all__ = ["Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
@@ -34,6 +37,8 @@ class Corpus:
     """Those that are held out have the names of their sources."""
     identity: dict[str, Any]
     """Hashes of the content of `tokenizer`, `train` and `validation`, which hold wherever the files move."""
+    datasets: dict[str, Dataset]
+    """What each training source is read from."""
 
     @property
     def train_tokens(self) -> int:
@@ -54,12 +59,16 @@ def open_corpus(
     sources: dict[str, Rows] = {}
     held: dict[str, Rows] = {}
     identity: dict[str, Any] = {"tokenizer": tokenizer.identity, "train": {}, "validation": {}}
+    uses: dict[str, Use] = {}
+    apart: list[Dataset] = []
     for name, found in train.items():
-        _warn_of_splits(found)
+        if isinstance(found, Sources):
+            warn_of_splits(found)
         dataset = opener.open(found)
         if config.pack:
             _check_separators(dataset)
-        sources[name], held_rows = _training_rows(dataset, holdout, seq_len, config.pack)
+        sources[name], held_rows, held_spans = _training_rows(dataset, holdout, seq_len, config.pack)
+        uses[name] = Use(dataset, held_spans)
         identity["train"][name] = dataset.identity
         identity |= masks_of(dataset)
         if held_rows:
@@ -71,16 +80,21 @@ def open_corpus(
         identity |= masks_of(dataset)
         if dataset.identity in identity["train"].values():
             warn(f"{dataset.name} is both training and validation data, so its validation loss will flatter.")
+        else:
+            apart.append(dataset)
         held[name], identity["validation"][name] = (
             _evaluation_rows(dataset, seq_len, seq_len),
             dataset.identity,
         )
+    if group.rank() == 0:
+        warn_of_leaks(list(uses.values()), apart)
     shape = {"seq_len": seq_len, "batch_size": batch_size}
     return Corpus(
         tokenizer,
         Training(sources, config.phases(), tokenizer, seed=seed, **shape),
         {name: Evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
         identity,
+        {name: use.dataset for name, use in uses.items()},
     )
 
 
@@ -134,8 +148,10 @@ def _find_all(config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Opener, 
     return Opener(tokenizer, config.text_field, config.skip_bad), train, validation
 
 
-def _training_rows(dataset: Dataset, holdout: float, seq_len: int, pack: bool) -> tuple[Rows, Rows | None]:
-    """The rows to train on, and those held out."""
+def _training_rows(
+    dataset: Dataset, holdout: float, seq_len: int, pack: bool
+) -> tuple[Rows, Rows | None, np.ndarray]:
+    """The rows to train on, those held out, and the starts and stops of what is held out."""
     mend = "or give validation data of its own (--val-data)" if holdout else "or check the path"
     if dataset.mask is not None:
         spans = record_spans(dataset)
@@ -145,8 +161,8 @@ def _training_rows(dataset: Dataset, holdout: float, seq_len: int, pack: bool) -
             )
         spans, held_spans = split_records(spans, holdout) if holdout else (spans, spans[:0])
         rows = Records(dataset, fit_records(dataset, spans, seq_len, dataset.name), seq_len, pack)
-        held_spans = fit_records(dataset, held_spans, seq_len, f"the held-out part of {dataset.name}")
-        return rows, Records(dataset, held_spans, seq_len, pack=False) if holdout else None
+        fitted = fit_records(dataset, held_spans, seq_len, f"the held-out part of {dataset.name}")
+        return rows, Records(dataset, fitted, seq_len, pack=False) if holdout else None, held_spans
     tokens, held = split_text(dataset, holdout) if holdout else (dataset.tokens, None)
     if len(tokens) <= seq_len or (held is not None and len(held) < 2):
         raise InputError(
@@ -154,7 +170,8 @@ def _training_rows(dataset: Dataset, holdout: float, seq_len: int, pack: bool) -
             f"needs {seq_len + 1:,}. Add text, lower seq_len, {mend}."
         )
     held_rows = None if held is None else Sliding(held, dataset.tokenizer, seq_len, seq_len)
-    return Ring(tokens, dataset.tokenizer, seq_len), held_rows
+    held_spans = np.array([] if held is None else held.origins(0, len(held)), np.int64).reshape(-1, 2)
+    return Ring(tokens, dataset.tokenizer, seq_len), held_rows, held_spans
 
 
 def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int) -> Rows:
@@ -183,16 +200,3 @@ def _check_separators(dataset: Dataset) -> None:
             f"data.pack would cut the records of {dataset.name} apart, since {separator} occurs inside them, "
             "as when it ends each turn of a chat. Set data.pack=false, which gives each record a row."
         )
-
-
-def _warn_of_splits(found: Dataset | Sources) -> None:
-    """A folder that holds train.bin and val.bin is easily given whole."""
-    paths = [file.path for file in found.files] if isinstance(found, Sources) else []
-    words = [set(re.split(r"[^a-z]+", path.name.lower())) for path in paths]
-    held = [
-        str(path)
-        for path, own in zip(paths, words, strict=True)
-        if own & {"val", "valid", "validation", "test"}
-    ]
-    if held and any("train" in own for own in words):
-        warn(f"The training data includes {some(held)}. For validation, give it to --val-data instead.")

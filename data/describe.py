@@ -10,6 +10,7 @@ import numpy as np
 from treadle.data.corpus import Corpus
 from treadle.data.prepare.account import totals
 from treadle.data.store.dataset import CHUNK, Dataset
+from treadle.data.store.origins import Origins
 
 _SAMPLE_TOKENS = 256
 _SURVEY_TOKENS = 2**28  # Other tools' files have no index, so their documents are found by reading.
@@ -106,9 +107,14 @@ def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, *, lead:
 def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
     """Each row of the batch of update `step`, which counts from 1 as metrics do."""
     batch, names = corpus.train.host_batch(step - 1), list(corpus.train.sources)
-    rows = []
+    rows, origins = [], {name: Origins(dataset) for name, dataset in corpus.datasets.items()}
     for row, (source, epoch, place) in enumerate(corpus.train.plan(step - 1).T.tolist()):
         arrays = {name: array[row].tolist() for name, array in batch.items()}
         text = corpus.tokenizer.decode([arrays["inputs"][0], *arrays["targets"]])
-        rows.append({"source": names[source], "epoch": epoch + 1, "position": place, "text": text, **arrays})
+        name = names[source]
+        documents = [
+            one for span in corpus.train.sources[name].spans(place) for one in origins[name].of(*span)
+        ]
+        origin = {"source": name, "epoch": epoch + 1, "position": documents[0]["position"]}
+        rows.append({**origin, "documents": documents, "text": text, **arrays})
     return {"step": step, "rows": rows}

@@ -4,15 +4,16 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.data.chat.earlier import current_entry, warn_if_outdated
+from treadle.data import cache
+from treadle.data.chat.earlier import warn_if_outdated
 from treadle.data.prepare.account import account, some, warn_of_losses
-from treadle.data.prepare.build import fingerprint, prepare
+from treadle.data.prepare.build import prepare, work_key
+from treadle.data.prepare.shard import Job
 from treadle.data.read.sources import Sources, find_sources, standard_library
 from treadle.data.store import foreign
-from treadle.data.store.dataset import MANIFEST, Dataset, is_dataset, open_prepared
+from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, open_prepared
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import cache_folder
 from treadle.terminal import say, warn
 
 
@@ -33,18 +34,20 @@ class Opener:
                     f"{self.tokenizer.name}. Use that tokenizer, or prepare the text again with this one."
                 )
             warn_if_outdated(found.manifest, found.name)
+            ensure_checked(found)
             return found
         if tokens := token_files(found):
-            if others := [str(file.path) for file in found.files if file.path.suffix not in foreign.SUFFIXES]:
+            if others := [str(file.path) for file in found.files if not _is_tokens(file.path)]:
                 warn(f"Left out, beside token files: {some(others)}.")
             return foreign.open_foreign(found.name, tokens, self.tokenizer)
         folder = self._cached(found)
+        hold = cache.Hold(folder)
         fresh = not (folder / MANIFEST).exists()
         manifest = prepare(found, folder, self.tokenizer, text_field=self.text_field, skip_bad=self.skip_bad)
         if fresh:
             say(f"Prepared {found.name}: {account(manifest)}")
         warn_of_losses(manifest | {"left_out": manifest["left_out"] | found.left_out}, self.tokenizer)
-        return open_prepared(folder, found.name)
+        return open_prepared(folder, found.name, hold)
 
     def unprepared_bytes(self, found: Dataset | Sources) -> int:
         if isinstance(found, Dataset) or token_files(found) or (self._cached(found) / MANIFEST).exists():
@@ -52,8 +55,8 @@ class Opener:
         return sum(file.size for file in found.files)
 
     def _cached(self, sources: Sources) -> Path:
-        key = fingerprint(sources.files, self.tokenizer, self.text_field, self.skip_bad)
-        return current_entry(cache_folder("datasets") / key[:24])
+        job = Job(cache.folder(), self.tokenizer, self.text_field, self.skip_bad)
+        return cache.folder() / work_key(sources.files, job, [file.left_out for file in sources.files])[:24]
 
 
 def find(path: str | Path | None) -> Dataset | Sources:
@@ -62,7 +65,9 @@ def find(path: str | Path | None) -> Dataset | Sources:
         return standard_library()
     folder = Path(path).expanduser()
     folder = folder.parent if folder.name == MANIFEST and is_dataset(folder.parent) else folder
-    return open_prepared(folder) if str(path) and is_dataset(folder) else find_sources([path])
+    if str(path) and is_dataset(folder):
+        return open_prepared(folder, hold=cache.hold_if_cached(folder))
+    return find_sources([path])
 
 
 def token_files(sources: Sources) -> list[Path]:
@@ -70,10 +75,10 @@ def token_files(sources: Sources) -> list[Path]:
     tokens = [file.path for file in sources.files if file.path.suffix in foreign.SUFFIXES]
     # What nanoGPT's and others' scripts leave beside their output.
     beside = re.compile(r"(?i)input\.txt|readme.*|license.*|.*\.(py|pkl|sh|log|ya?ml)|meta.*\.json")
-    rest = [
-        f
-        for f in sources.files
-        if f.path.suffix not in foreign.SUFFIXES and not beside.fullmatch(f.path.name)
-    ]
+    rest = [f for f in sources.files if not _is_tokens(f.path) and not beside.fullmatch(f.path.name)]
     code = sum(file.path.suffix == ".py" for file in sources.files)
     return tokens if not rest and code <= len(tokens) else []
+
+
+def _is_tokens(path: Path) -> bool:
+    return path.suffix in foreign.SUFFIXES or path.name.endswith(foreign.COMPANIONS)

@@ -2,13 +2,12 @@
 
 import contextlib
 import shlex
-from pathlib import Path
 from typing import Any
 
 from treadle.data.chat.forms import ALPACA, NAMES
 from treadle.data.store.dataset import MANIFEST, Dataset, open_prepared
 from treadle.errors import InputError
-from treadle.files import cache_folder, read_json
+from treadle.files import cache_folder
 from treadle.terminal import warn
 
 MASKS = 2  # Raise it when the same records would get other tokens or another mask.
@@ -38,21 +37,15 @@ def masks_of(dataset: Dataset) -> dict[str, int]:
     return {"masks": dataset.manifest["masks"]} if named else {}
 
 
-def current_entry(folder: Path) -> Path:
-    """The cache's `folder`, or one beside it if that is outdated. A run may still go on with the old one."""
-    outdated = (folder / MANIFEST).exists() and is_outdated(read_json(folder / MANIFEST))
-    return folder.with_name(f"{folder.name}-{MASKS}") if outdated else folder
-
-
 def advice(stored: dict[str, Any], now: dict[str, Any]) -> str:
-    """Lines for a run whose data had the identity `stored`, if the masks may be why it differs from `now`."""
+    """Lines for a run whose data had the identity `stored` and now has another: how to go on."""
     changed = {
         (part, name): content.rpartition(" ")[2]  # A held-out set is "FRACTION of IDENTITY".
         for part in ("train", "validation")
         for name, content in stored[part].items()
         if now[part].get(name) != content
     }
-    if not changed or stored.get("masks") == now.get("masks") or "masks" not in now:
+    if not changed:
         return ""
     cached = _cached()
     keys = {}
@@ -66,6 +59,11 @@ def advice(stored: dict[str, Any], now: dict[str, Any]) -> str:
         else "run `treadle prepare` on the same files with the Treadle that began the run, "
         "and give that dataset"
     )
+    if stored.get("masks") == now.get("masks") or "masks" not in now:
+        kept = keys and all(keys.values())
+        return (
+            f"The cache still holds the tokens that the run began with. To use them, {how}.\n" if kept else ""
+        )
     return (
         "The run began with an earlier Treadle, whose loss masks for chats could be wrong. Raw chats are now "
         f"read and masked otherwise. To go on with the earlier masks, {how} in place of the raw files.\n"
@@ -73,10 +71,9 @@ def advice(stored: dict[str, Any], now: dict[str, Any]) -> str:
 
 
 def _cached() -> dict[str, str]:
-    """The cache's outdated datasets, by identity."""
+    """The cache's datasets, by identity."""
     found = {}
     for manifest in cache_folder("datasets").glob(f"*/{MANIFEST}"):
         with contextlib.suppress(InputError):  # A damaged entry is of no use.
-            if is_outdated(read_json(manifest)):
-                found[open_prepared(manifest.parent).identity] = str(manifest.parent)
+            found[open_prepared(manifest.parent).identity] = str(manifest.parent)
     return found

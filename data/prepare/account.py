@@ -1,11 +1,15 @@
 """Tells a person what became of every document and file."""
 
+import re
 from collections import Counter
 from typing import Any
 
 from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
+from treadle.data.read.sources import Sources
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
+
+CURATED = ("filtered", "rewritten", "excluded", "duplicates")
 
 
 def totals(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -13,6 +17,7 @@ def totals(manifest: dict[str, Any]) -> dict[str, Any]:
     counts = ("documents", "tokens", "loss_tokens", "empty", "skipped", "unknown", "left_out", "dtype")
     return {key: manifest[key] for key in counts} | {
         **{key: manifest[key] for key in COUNTS if key in manifest},
+        **{key: manifest.get(key, 0) for key in CURATED},
         "shards": len(manifest["shards"]),
         "tokenizer": manifest["tokenizer"]["name"],
         "vocab_size": manifest["tokenizer"]["vocab_size"],
@@ -27,9 +32,17 @@ def account(manifest: dict[str, Any]) -> str:
         for (kind, *fields), count in kinds.items()
     )
     loss = f", {manifest['loss_tokens']:,} of them under the loss" if manifest["masked"] else ""
+    asked, rewritten, dropped = manifest.get("curation", {}), "", ""
+    if asked.get("filter"):
+        rewritten, dropped = (
+            f" ({manifest['rewritten']:,} rewritten)",
+            f" {manifest['filtered']:,} filtered out,",
+        )
+    dropped += f" {manifest['excluded']:,} excluded," if asked.get("exclude") else ""
+    dropped += f" {plural(manifest['duplicates'], 'duplicate')}," if asked.get("dedup") else ""
     return (
-        f"{plural(manifest['documents'], 'document')} kept, {manifest['empty']:,} empty, "
-        f"{manifest['skipped']:,} skipped, from {read}: {plural(manifest['tokens'], 'token')}{loss}."
+        f"{plural(manifest['documents'], 'document')} kept{rewritten}, {manifest['empty']:,} empty, "
+        f"{manifest['skipped']:,} skipped,{dropped} from {read}: {plural(manifest['tokens'], 'token')}{loss}."
     )
 
 
@@ -45,9 +58,29 @@ def warn_of_losses(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     if manifest["unknown"]:
         warn(f"The tokenizer dropped or replaced {plural(manifest['unknown'], 'character')} that it lacks.")
     warn_of_chats(manifest, tokenizer)
+    if (exclude := manifest.get("curation", {}).get("exclude")) and exclude["too_short"]:
+        warn(
+            f"{exclude['too_short']:,} of the {plural(exclude['records'], 'record')} in "
+            f"{exclude['sources']} have fewer than {exclude['words']} words, and so exclude nothing. "
+            "--exclude-words sets the number."
+        )
+    for doubt in dict.fromkeys(source["doubt"] for source in manifest["sources"] if "doubt" in source):
+        warn(f"{doubt}: {some([one['path'] for one in manifest['sources'] if one.get('doubt') == doubt])}.")
     plain = [source["path"] for source in manifest["sources"] if source["format"] == "text"]
     if 0 < len(plain) < len(manifest["sources"]):
         warn(f"Read as plain text, beside files of records: {some(plain)}. A glob can leave them out.")
+
+
+def warn_of_splits(sources: Sources) -> None:
+    """A folder that holds train.bin and val.bin, or a saved DatasetDict, is easily given whole."""
+    paths = [file.path for file in sources.files if not file.left_out]
+    names = [f"{path.parent.name} {path.name}" if path.suffix == ".arrow" else path.name for path in paths]
+    words = [set(re.split(r"[^a-z]+", name.lower())) for name in names]
+    held = [
+        str(p) for p, own in zip(paths, words, strict=True) if own & {"val", "valid", "validation", "test"}
+    ]
+    if held and any("train" in own for own in words):
+        warn(f"The training data includes {some(held)}. For validation, give it to --val-data instead.")
 
 
 def some(paths: list[str]) -> str:

@@ -1,37 +1,47 @@
 """`prepare`: plans the shards, has them made, and writes the manifest that makes them a dataset."""
 
 import hashlib
-import importlib.metadata
+import itertools
 import json
 import os
 import shutil
-from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from treadle.data.chat.earlier import MASKS
 from treadle.data.chat.options import decisive
-from treadle.data.prepare import finetuning
-from treadle.data.prepare.shard import EXAMPLES, MIXED, Job, Task
-from treadle.data.prepare.share import cores, make_shards, read_receipt
-from treadle.data.read.raw import Fault, Piece
+from treadle.data.prepare import drafts, engine
+from treadle.data.prepare.curation import Curation
+from treadle.data.prepare.manifest import gather, join_checksums
+from treadle.data.prepare.ngrams import write_index
+from treadle.data.prepare.shard import Job, Task
+from treadle.data.prepare.share import cores, share
+from treadle.data.read.raw import Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import File, Sources
-from treadle.data.store.dataset import FORMAT, MANIFEST, UNFINISHED, is_dataset, shard_file
+from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, UNFINISHED, is_dataset, shard_file
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.files import read_json, write_json
 from treadle.parallel.cluster.environment import Job as Place
 
 SMALLEST_SHARD = 2**23  # Bytes of input.
-_COUNTS = ("documents", "tokens", "empty", "skipped", "damaged_files", "unknown", "separators", "chats")
+_READERS = 2  # Raise it when the same files would give other documents, or a receipt other keys.
 
 
-def fingerprint(files: list[File], tokenizer: Tokenizer, text_field: str | None, skip_bad: bool) -> str:
+def fingerprint(files: Iterable[File], job: Job) -> str:
     """A hash that changes when a source, the tokenizer or an option does."""
-    stamps = [(str(file.path.absolute()), file.size, file.stamp) for file in files]
-    options = [text_field, skip_bad, *decisive(tokenizer)]
+    tokenizer, stamps = job.tokenizer, [file.state() for file in files]
+    options = [job.text_field, job.skip_bad, *decisive(tokenizer), *job.curation.key()]
     return _hash([FORMAT, stamps, tokenizer.identity, tokenizer.chat_template, *options])
+
+
+def work_key(files: Iterable[File], job: Job, *more: Any) -> str:
+    """As `fingerprint`, for what is reused unasked: that must be what today's code would make."""
+    return _hash([_READERS, MASKS, fingerprint(files, job), *more])
 
 
 def _hash(value: Any) -> str:
@@ -45,12 +55,13 @@ def prepare(
     *,
     text_field: str | None = None,
     skip_bad: bool = False,
+    curation: Curation | None = None,
     workers: int | None = None,
     place: Place | None = None,
 ) -> dict[str, Any]:
     """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once."""
-    job = Job(out.absolute(), tokenizer, text_field, skip_bad)
-    wanted = fingerprint(sources.files, tokenizer, text_field, skip_bad)
+    job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation())
+    wanted = fingerprint(sources.files, job)
     if not (out / MANIFEST).exists():
         try:
             _build(job, sources, wanted, workers, place or Place())
@@ -61,7 +72,7 @@ def prepare(
                 kind = TreadleError if (out / UNFINISHED).is_dir() else InputError
                 raise kind(
                     f"Cannot write {out}: {error.strerror}. It is not a dataset yet. "
-                    "Mend that and repeat the command, which goes on where it stopped."
+                    "Fix that and repeat the command, which goes on where it stopped."
                 ) from None
             else:
                 raise
@@ -83,6 +94,8 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
             raise InputError(
                 f"{out} is neither an empty folder nor an unfinished dataset. Choose another --out."
             )
+    if job.curation.drafts:
+        engine.duckdb()  # Its absence is told before the work, not after.
     tasks = _plan(job, sources.files)
     (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
     (out / "shards").mkdir(exist_ok=True)
@@ -91,17 +104,24 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
         # Ranks on one host divide its cores, unless the launcher has bound each to fewer.
         quick = size <= SMALLEST_SHARD * (8 if isinstance(job.tokenizer, ByteTokenizer) else 1)
         workers = 1 if quick else max(1, min(cores(), (os.cpu_count() or 1) // place.local_size))
-    make_shards(job, tasks, workers=workers, rank=place.rank, ranks=place.size)
-    receipts = [receipt for task in tasks if (receipt := read_receipt(job, task))]
-    if len(receipts) < len(tasks):
-        raise InputError(f"Another `prepare`, with other input, is writing to {out}. Choose another --out.")
-    manifest = _manifest(job, sources, tasks, receipts)
-    kept = {shard_file(out, shard["name"], kind) for shard in manifest["shards"] for kind in shard["sha256"]}
+    run = partial(share, job, workers=workers, rank=place.rank, ranks=place.size)
+    asked = job.curation
+    made: dict[str, Any] = {"dedup": asked.dedup, "filter": None, "exclude": None}
+    if asked.filter:
+        made["filter"] = f"{asked.filter.file.name}:{asked.filter.function}"
+    if asked.exclude:
+        index = partial(write_index, job.scratch / drafts.INDEX, asked.exclude, asked.exclude_words)
+        [receipt] = run([Task(drafts.INDEX, [], work_key([], job))], lambda _: {"counts": index()})
+        made["exclude"] = {"sources": asked.exclude.name, "words": asked.exclude_words, **receipt["counts"]}
+    receipts = _through_drafts(job, tasks, run) if asked.drafts else run(tasks)
+    manifest = gather(job, sources, tasks, receipts)
+    join_checksums(job, manifest)
+    kept = {shard_file(out, one["name"], kind) for one in manifest["shards"] for kind in one["sha256"]}
     for path in (out / "shards").iterdir():  # An earlier attempt, with other input, may have left more.
-        if str(path) not in kept:
+        if str(path) not in kept and path != out / CHECKSUMS:
             path.unlink(missing_ok=True)
     job.tokenizer.save(out / "tokenizer")
-    write_json(out / MANIFEST, manifest | {"fingerprint": wanted})
+    write_json(out / MANIFEST, manifest | {"curation": made, "fingerprint": wanted})
 
 
 def _plan(job: Job, files: list[File]) -> list[Task]:
@@ -111,13 +131,15 @@ def _plan(job: Job, files: list[File]) -> list[Task]:
     groups: list[list[tuple[Piece, File]]] = [[]]
     filled = 0
     for file in files:
-        whole, large = Piece(file.path, file.size), file.size > size * 3 // 2
+        whole, large = Piece(file.path, file.size), file.size > size * 3 // 2 and not file.left_out
         reader = open_reader(whole) if large or file.named else None
         if file.named and reader is None:
             raise InputError(
-                f"{file.path} is a binary file. Give text, JSON, CSV or Parquet; unpack a zip or tar archive "
-                "first. Token files need no preparing: give them to --data."
+                f"{file.path} is a binary file. Give text, JSON, CSV, Parquet, Arrow or WebDataset; unpack a "
+                "zip archive first. Token files need no preparing: give them to --data."
             )
+        if reader and reader.format == "text" and job.curation.key():
+            large = False  # One worker must see the whole document to judge it.
         for piece in reader.divide(size) if reader and large else [whole]:
             if filled and filled + piece.size > size * 3 // 2:
                 groups.append([])
@@ -126,56 +148,25 @@ def _plan(job: Job, files: list[File]) -> list[Task]:
             filled += piece.size
     tasks = []
     for number, group in enumerate(groups):
-        inputs = fingerprint([file for _, file in group], job.tokenizer, job.text_field, job.skip_bad)
-        key = _hash([MASKS, inputs, [(piece.start, piece.stop) for piece, _ in group]])
-        tasks.append(Task(f"{number:05}", [piece for piece, _ in group], key))
+        pieces, own = [piece for piece, _ in group], tuple(file for _, file in group)
+        key = work_key(own, job, [(piece.start, piece.stop, file.left_out) for piece, file in group])
+        tasks.append(Task(f"{number:05}", pieces, key, own))
     return tasks
 
 
-def _manifest(
-    job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[str, Any]]
-) -> dict[str, Any]:
-    counts: Counter[str] = Counter()
-    shards, left_out = [], {reason: list(paths) for reason, paths in sources.left_out.items()}
-    faults: list[str] = []
-    files: dict[Path, dict[str, Any]] = {}
-    for task, receipt in zip(tasks, receipts, strict=True):
-        counts.update(receipt["counts"])
-        if receipt["sha256"]:
-            sizes = {key: receipt["counts"][key] for key in ("tokens", "documents")}
-            shards.append({"name": task.name, **sizes, "sha256": receipt["sha256"]})
-        for piece, found in zip(task.pieces, receipt["files"], strict=True):
-            if found["format"] == "binary":
-                left_out.setdefault("binary files", []).append(str(piece.path))
-            else:
-                files.setdefault(piece.path, {"path": str(piece.path), "bytes": 0, **found})["bytes"] += (
-                    piece.size
-                )
-        for number, unit, line, reason in receipt["faults"][: EXAMPLES - len(faults)]:
-            faults.append(Fault(line, reason).describe(task.pieces[number], unit))
-    if not counts["documents"]:
-        found = [f"{counts['empty']} empty", f"{counts['skipped']} skipped"]
-        found += [f"{len(paths)} left out as {reason}" for reason, paths in left_out.items()]
-        raise InputError(f"{sources.name} holds no text ({', '.join(found + faults[:1])}). Check the path.")
-    masked = {"mask" in shard["sha256"] for shard in shards}
-    if len(masked) > 1:
-        raise InputError(f"{sources.name} {MIXED}")
-    tokenizer = job.tokenizer
-    return {
-        "format": FORMAT,
-        "dtype": tokenizer.dtype.name,
-        "masked": masked.pop(),
-        **{key: counts[key] for key in (*_COUNTS, *finetuning.COUNTS)},
-        "masks": MASKS,
-        "loss_tokens": counts["loss_tokens"] or counts["tokens"],
-        "tokenizer": {
-            **{
-                key: getattr(tokenizer, key) for key in ("name", "identity", "vocab_size", "eos_id", "bos_id")
-            },
-            "library": f"tokenizers {importlib.metadata.version('tokenizers')}",
-        },
-        "skipped_examples": faults,
-        "left_out": left_out,
-        "sources": list(files.values()),
-        "shards": shards,
+def _through_drafts(job: Job, tasks: list[Task], run: Callable[..., list[dict]]) -> list[dict[str, Any]]:
+    """The shards' receipts. `run` shares out each step in turn."""
+    receipts = run([replace(task, name=task.name + drafts.SUFFIX) for task in tasks])
+    firsts = itertools.accumulate((sum(receipt["documents"]) for receipt in receipts), initial=0)
+    made = {
+        task.name: drafts.Draft(job.scratch, task.name, receipt, first)
+        for task, receipt, first in zip(tasks, receipts, firsts, strict=False)
     }
+    key = _hash([task.key for task in tasks])  # What one shard keeps depends on all the others.
+    copies = job.scratch / drafts.COPIES if job.curation.dedup else None
+    if copies:
+        run([Task(drafts.COPIES, [], key)], lambda _: drafts.write_copies(copies, [*made.values()]))
+    return run(
+        [Task(task.name, [], key) for task in tasks],
+        lambda task: drafts.finish_draft(made[task.name], copies, job.out / "shards", job.tokenizer),
+    )

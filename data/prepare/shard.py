@@ -1,10 +1,6 @@
 """Makes one shard from its pieces of raw files."""
 
-import hashlib
-import os
-import uuid
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,12 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.prepare import drafts
+from treadle.data.prepare.curation import Curation, text_of
 from treadle.data.prepare.finetuning import encode_record
+from treadle.data.prepare.ngrams import Index
+from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Chat, Completion
-from treadle.data.read.raw import BLOCK, Fault, Piece
-from treadle.data.read.readers import Reader, open_reader
-from treadle.data.read.text import Part
-from treadle.data.store.dataset import UNFINISHED, shard_file
+from treadle.data.read.raw import BLOCK, RECORD_LIMIT, Fault, Piece
+from treadle.data.read.readers import open_reader
+from treadle.data.read.sources import File
+from treadle.data.read.text import Part, parts
+from treadle.data.store.dataset import UNFINISHED
+from treadle.data.store.writer import ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 
@@ -33,69 +35,128 @@ class Job:
     tokenizer: Tokenizer
     text_field: str | None
     skip_bad: bool
+    curation: Curation = Curation()
+
+    @property
+    def scratch(self) -> Path:
+        return self.out / UNFINISHED
 
 
 @dataclass(frozen=True)
 class Task:
-    """The work for one shard."""
+    """The work for one shard, or a step that reads no pieces."""
 
     name: str
     pieces: list[Piece]
     key: str
     """A hash of all that decides the shard, by which a later attempt knows that it can keep it."""
+    files: tuple[File, ...] = ()
+    """The file of each piece."""
 
 
 def make_shard(job: Job, task: Task, advance: Callable[[int], None]) -> dict[str, Any]:
     """Writes the shard and returns its receipt. `advance` is told of each further number of bytes read."""
     with ExitStack() as cleanup:
-        writer = _Writer(job, cleanup)
-        files: list[dict[str, Any]] = []
-        faults: list[list] = []
-        for number, piece in enumerate(task.pieces):
-            reader, told = open_reader(piece), 0
-            if reader is None:
-                files.append({"format": "binary"})
+        encoder = _Encoder(job, cleanup)
+        receipt: dict[str, Any] = {"counts": encoder.counts, "files": [], "documents": [], "faults": []}
+        for number, (piece, file) in enumerate(zip(task.pieces, task.files, strict=True)):
+            before = encoder.documents
+            try:
+                reader = None if file.left_out else open_reader(piece)
+                for fault in _read(job, reader, encoder, advance) if reader else ():
+                    if len(receipt["faults"]) < EXAMPLES:
+                        receipt["faults"].append([number, fault.line, fault.reason])
+            except InputError:
+                file.check_unchanged()  # A file that is being rewritten only looks broken.
+                raise
+            if reader:
+                file.check_unchanged()
+            else:
                 advance(piece.size)
+            receipt["files"].append(
+                reader.summary() if reader else {"left_out": file.left_out or "binary files"}
+            )
+            receipt["documents"].append(encoder.documents - before)
+        return receipt | encoder.finish(job.scratch if job.curation.drafts else job.out / "shards", task.name)
+
+
+def _read(job: Job, reader: Reader, encoder: "_Encoder", advance: Callable[[int], None]) -> Iterator[Fault]:
+    """Gives the reader's documents to `encoder`, and yields the faults that are skipped."""
+    items, told = reader.read(job.text_field), 0
+    for item in _filtered(job, reader, items, encoder) if job.curation.filter else items:
+        if fault := item if isinstance(item, Fault) else encoder.add(item, reader):
+            if not job.skip_bad:
+                raise InputError(
+                    f"{fault.describe(reader.piece, reader.unit)}. Fix it, or skip and count such records "
+                    "with --skip-bad (data.skip_bad=true in a config)."
+                )
+            encoder.counts.update(skipped=1, damaged_files=fault.hides)
+            yield fault
+        if reader.done - told >= BLOCK:
+            advance(reader.done - told)
+            told = reader.done
+    advance(reader.piece.size - told)
+
+
+def _filtered(job: Job, reader: Reader, items: Iterator[Item], encoder: "_Encoder") -> Iterator[Item]:
+    """`items`, after the user's filter has seen each whole document that is not empty."""
+    assert job.curation.filter
+    function, texts = job.curation.filter.load(), list[str]()
+    for item in items:
+        if isinstance(item, Fault) or _is_empty(item):
+            yield item
+            continue
+        if isinstance(item, Part):
+            texts.append(item.text)
+            if not item.first and sum(map(len, texts)) > RECORD_LIMIT:
+                raise InputError(
+                    f"{reader.piece.path} is one document of over {RECORD_LIMIT >> 20} MiB, and --filter "
+                    "needs each in memory. Divide the file, or prepare it without the filter."
+                )
+            if not item.last:
                 continue
-            for item in reader.read(job.text_field):
-                fault = item if isinstance(item, Fault) else writer.add(item, reader)
-                if fault and not job.skip_bad:
-                    raise InputError(
-                        f"{fault.describe(piece, reader.unit)}. Mend it, or skip and count such records "
-                        "with --skip-bad (data.skip_bad=true in a config)."
-                    )
-                if fault:
-                    writer.counts["skipped"] += 1
-                    writer.counts["damaged_files"] += fault.hides
-                    if len(faults) < EXAMPLES:
-                        faults.append([number, reader.unit, fault.line, fault.reason])
-                if reader.done - told >= BLOCK:
-                    advance(reader.done - told)
-                    told = reader.done
-            advance(piece.size - told)
-            files.append({"format": reader.format, "fields": list(reader.fields)})
-        checksums = writer.finish(task.name)
-    return {"key": task.key, "counts": writer.counts, "sha256": checksums, "files": files, "faults": faults}
+        found, texts = "".join(texts) if isinstance(item, Part) else item, []
+        try:
+            kept = job.curation.filter.apply(function, found)
+        except ValueError as error:
+            place = Fault(reader.line, str(error)).describe(reader.piece, reader.unit)
+            raise InputError(f"{place}. Fix the filter.") from None
+        results: list = [] if kept is None else [*parts(kept)] if isinstance(kept, str) else [kept]
+        if not results or _is_empty(results[0]):
+            encoder.counts["filtered"] += 1
+        else:
+            encoder.counts["rewritten"] += kept != found
+            yield from results
 
 
-class _Writer:
-    """Encodes documents a batch at a time, into files that get their names only when they are whole."""
+def _is_empty(item: Part | Completion | Chat) -> bool:
+    if isinstance(item, Part):
+        return item.first and item.last and (not item.text or item.text.isspace())
+    return not item.completion.strip() if isinstance(item, Completion) else not item.messages
+
+
+class _Encoder:
+    """Encodes documents a batch at a time, and writes them."""
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
-        self._job, self._tokenizer, self._cleanup = job, job.tokenizer, cleanup
-        self.counts: Counter[str] = Counter()
-        self._files: dict[str, tuple[Path, Any, Any]] = {}
+        self._tokenizer, curation = job.tokenizer, job.curation
+        self._writer = ShardWriter(job.scratch, cleanup, job.tokenizer.eos_id)
+        self.counts = self._writer.counts
+        index = Index(job.scratch / drafts.INDEX, curation.exclude_words) if curation.exclude else None
+        self._marks = drafts.Marks(index) if curation.drafts else None
         self._masked: bool | None = None
         self._items: list[Any] = []
+        self._encoded: list[tuple[np.ndarray, np.ndarray]] = []
+        self._lines: list[int] = []
         self._size = 0
 
+    @property
+    def documents(self) -> int:
+        """Those that have ended so far."""
+        return self.counts["documents"] + len(self._lines)
+
     def add(self, item: Part | Completion | Chat, reader: Reader) -> Fault | None:
-        if isinstance(item, Part):
-            size = len(item.text)
-            empty = item.first and item.last and (not size or item.text.isspace())
-        else:
-            empty = not item.completion.strip() if isinstance(item, Completion) else not item.messages
-        if empty:
+        if _is_empty(item):
             self.counts["empty"] += 1
             return None
         masked = not isinstance(item, Part)
@@ -103,45 +164,48 @@ class _Writer:
             raise InputError(f"The data, up to {reader.piece.path}, {MIXED}")
         self._masked = masked
         if isinstance(item, Part):
-            self._items.append(item)
+            size = len(item.text)
         else:
             try:
-                self._items.append(encode_record(item, self._tokenizer, self.counts))
+                self._encoded.append(encode_record(item, self._tokenizer, self.counts))
             except InputError:
                 raise
             except ValueError as error:
                 return Fault(reader.line, str(error))
-            size = 4 * len(self._items[-1][0])
+            size = 4 * len(self._encoded[-1][0])
+        self._items.append(item)
+        if not isinstance(item, Part) or item.last:
+            self._lines.append(reader.line)
         self._size += size + 100  # A document costs memory even when it is short.
         if self._size >= BLOCK:
             self._flush()
         return None
 
-    def finish(self, name: str) -> dict[str, str]:
-        """Moves the files into place, and returns the checksum of each kind."""
+    def finish(self, folder: Path, name: str) -> dict[str, Any]:
         self._flush()
-        for kind, (partial, file, _) in self._files.items():
-            file.flush()
-            os.fsync(file.fileno())
-            partial.replace(shard_file(self._job.out, name, kind))
-        return {kind: digest.hexdigest() for kind, (_, _, digest) in self._files.items()}
+        return self._writer.finish(folder, name)
 
     def _flush(self) -> None:
         if not self._items:
             return
         if self._masked:
-            arrays, masks = zip(*self._items, strict=True)
+            arrays, masks = zip(*self._encoded, strict=True)
             tokens = np.concatenate(arrays).astype(self._tokenizer.dtype)
             ends, mask = np.cumsum([len(ids) for ids in arrays]), np.concatenate(masks)
-            self._write("mask", mask.astype(np.uint8))
-            self.counts["loss_tokens"] += int(mask.sum())
         else:
-            tokens, ends = self._encode_parts(self._items)
-        self._write("tokens", tokens)
-        self._write("ends", (self.counts["tokens"] + ends).astype("<u8"))
-        separators = int(np.count_nonzero(tokens == self._tokenizer.eos_id))
-        self.counts.update(tokens=len(tokens), documents=len(ends), separators=separators)
-        self._items, self._size = [], 0
+            (tokens, ends), mask = self._encode_parts(self._items), None
+        self._writer.write(tokens, mask, ends, np.array(self._lines))
+        if self._marks:
+            self._writer.append("marks", self._mark(self._marks).ravel())
+        self._items, self._encoded, self._lines, self._size = [], [], [], 0
+
+    def _mark(self, marks: drafts.Marks) -> np.ndarray:
+        """Texts are copies when they are equal, and records when their tokens and masks are."""
+        items, chats = self._items, [isinstance(item, Chat) for item in self._items]
+        if not self._masked:
+            return marks.of(items, [part.text.encode() for part in items], chats)
+        contents = [(2 * ids.astype("<u8") + mask).tobytes() for ids, mask in self._encoded]
+        return marks.of([Part(text_of(item)) for item in items], contents, chats)
 
     def _encode_parts(self, parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and the position after each document that ends among them."""
@@ -163,12 +227,3 @@ class _Writer:
         ends = np.cumsum(list(map(len, arrays)))[lasts]
         self.counts["unknown"] += tokenizer.count_unknown([part.text for part in parts], tokens)
         return tokens, ends
-
-    def _write(self, kind: str, numbers: np.ndarray) -> None:
-        if kind not in self._files:
-            partial = self._job.out / UNFINISHED / f"{uuid.uuid4().hex}.partial"
-            self._cleanup.callback(partial.unlink, missing_ok=True)
-            self._files[kind] = partial, self._cleanup.enter_context(partial.open("wb")), hashlib.sha256()
-        _, file, digest = self._files[kind]
-        file.write(numbers.data)
-        digest.update(numbers.data)

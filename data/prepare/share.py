@@ -18,10 +18,12 @@ from rich import progress
 
 from treadle.data.prepare.shard import Job, Task, make_shard
 from treadle.data.prepare.worker import Worker, tokenizer_threads
-from treadle.data.store.dataset import MANIFEST, UNFINISHED
+from treadle.data.store.dataset import MANIFEST
+from treadle.errors import InputError
 from treadle.files import read_json, write_json
 from treadle.terminal import console, say
 
+Step = Callable[[Task], dict[str, Any]]
 _QUIET_BELOW = 2**24  # Bytes that are over before a progress bar could be read.
 
 
@@ -30,19 +32,24 @@ def cores() -> int:
 
 
 def read_receipt(job: Job, task: Task) -> dict[str, Any] | None:
-    path = job.out / UNFINISHED / f"{task.name}.json"
+    path = job.scratch / f"{task.name}.json"
     receipt = read_json(path) if path.exists() else {}
     return receipt if receipt.get("key") == task.key else None
 
 
-def make_shards(job: Job, tasks: list[Task], *, workers: int, rank: int, ranks: int) -> None:
-    """Returns when every shard is done, by this process or another."""
+def share(
+    job: Job, tasks: list[Task], step: Step | None = None, *, workers: int, rank: int, ranks: int
+) -> list[dict[str, Any]]:
+    """The tasks' receipts, when every one is done by this process or another.
+
+    A task is to make a shard from its pieces. Or it is `step`, which works outside Python, so threads serve.
+    """
     # Each rank starts on a share of its own, and then helps the others from the far end of theirs.
     first, stop = len(tasks) * rank // ranks, len(tasks) * (rank + 1) // ranks
     order = tasks[first:stop] + (tasks[stop:] + tasks[:first])[::-1]
     pending = deque(task for task in order if not read_receipt(job, task))
     total, left = (sum(piece.size for task in some for piece in task.pieces) for some in (tasks, pending))
-    if 0 < len(pending) < len(tasks) and not rank:
+    if 0 < len(pending) < len(tasks) and not (rank or step):
         say(f"Going on: {len(tasks) - len(pending):,} of {len(tasks):,} shards are done already.")
     count = max(1, min(workers, len(pending)))
     # With fewer shards than workers, as from one compressed file, the tokenizer's threads use the rest.
@@ -62,12 +69,15 @@ def make_shards(job: Job, tasks: list[Task], *, workers: int, rank: int, ranks: 
     with ExitStack() as stack:
         show = stack.enter_context(_progress(total, total - left, shown=not rank and left > _QUIET_BELOW))
         stack.enter_context(tokenizer_threads(threads))
-        team = [stack.enter_context(closing(Worker(job, threads))) for _ in range(count - 1)]
+        team = [stack.enter_context(closing(Worker(job, threads))) for _ in range(0 if step else count - 1)]
         pool = stack.enter_context(ThreadPoolExecutor(count))
         for worker in team:
             stack.callback(worker.stop)
-        helping = [pool.submit(work, worker.make_shard) for worker in team]
-        work(partial(make_shard, job))  # This process has the tokenizer loaded, so it is a worker too.
+        # This process has the tokenizer loaded, so it is a worker too.
+        own: Callable = (lambda task, _: step(task)) if step else partial(make_shard, job)
+        others = [own] * (count - 1) if step else [worker.make_shard for worker in team]
+        helping = [pool.submit(work, make) for make in others]
+        work(own)
         try:
             while not failures and wait(helping, timeout=0.2).not_done:
                 pass
@@ -75,6 +85,12 @@ def make_shards(job: Job, tasks: list[Task], *, workers: int, rank: int, ranks: 
             failures.append(interrupt)
     if failures:
         raise failures[0]
+    receipts = [receipt for task in tasks if (receipt := read_receipt(job, task))]
+    if len(receipts) < len(tasks):
+        raise InputError(
+            f"Another `prepare`, with other input, is writing to {job.out}. Choose another --out."
+        )
+    return receipts
 
 
 def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int], None]) -> None:
@@ -91,9 +107,9 @@ def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int
             elif (job.out / MANIFEST).exists():  # Another process has finished, and removed the receipts.
                 return
             elif free:
-                receipt = job.out / UNFINISHED / f"{task.name}.json"
+                receipt = job.scratch / f"{task.name}.json"
                 receipt.unlink(missing_ok=True)  # One from other input must not outlive its shard.
-                write_json(receipt, make(task, advance))
+                write_json(receipt, make(task, advance) | {"key": task.key})
             else:  # Come back to it, in case the process that has it dies.
                 pending.append(task)
                 if task.name in busy:
@@ -106,7 +122,7 @@ def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int
 @contextmanager
 def _lock(job: Job, task: Task) -> Iterator[bool]:
     """Whether we may make the shard. The system lets go of the lock when its process dies."""
-    with (job.out / UNFINISHED / f"{task.name}.lock").open("ab") as file:
+    with (job.scratch / f"{task.name}.lock").open("ab") as file:
         free = True
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

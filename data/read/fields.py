@@ -1,10 +1,11 @@
 """Which fields of a record are trained on, and the document that they make."""
 
-import re
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import ALPACA, NAMES, Chat, is_chat, read_chat, with_input
-from treadle.data.read.raw import RECORD_LIMIT
+from treadle.data.read.nested import MISSING, dig
+from treadle.data.read.raw import RECORD_LIMIT, undecodable
+from treadle.data.read.unnamed import deeper_fields, lone_text_field
 from treadle.errors import InputError
 
 Fields = tuple[str, ...]
@@ -20,6 +21,11 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     """The fields to read from a file that starts with `records`. Without `typed`, numbers are strings too."""
     objects = [record for record in records if isinstance(record, dict)]
     if not objects:
+        if not wanted and any(isinstance(record, list) for record in records):
+            raise InputError(
+                f"{where} has a list for each record, and no names for its items. Give the text's place, "
+                "counted from 0, to --text-field (data.text_field in a config)."
+            )
         return tuple(wanted.split(",")) if wanted else ()
     names = list(dict.fromkeys(name for record in objects for name in record))
     by_lower_case = {name.lower(): name for name in reversed(names)} | {name: name for name in names}
@@ -28,31 +34,21 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     choices = [[wanted], wanted.split(",", 1)] if wanted else usual
     if not wanted:
         by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.
+    for path in [wanted, *wanted.split(",", 1)] if wanted else []:
+        if "." in path and any(dig(record, path) is not MISSING for record in objects):
+            by_lower_case[path] = path
     for choice in choices:
         found = [by_lower_case.get(name) or by_lower_case.get(name.strip().lower()) for name in choice]
         if all(found):
             return tuple(filter(None, found))
-    strings = [name for name in names if any(_is_text(record.get(name), typed) for record in objects)]
-    # Beside a list of objects, or under such a name, a lone string is a label and the text lies deeper.
-    lists = (value for record in objects for value in record.values() if isinstance(value, list))
-    deeper = any(isinstance(item, dict) for value in lists for item in value[:1])
-    if len(strings) == 1 and not (wanted or deeper or strings[0].lower() in ("id", "uuid", "url")):
-        if not typed and not re.fullmatch(r"[\w.-]+( [\w.-]+)?", strings[0]):
-            raise InputError(
-                f"{where} starts with {strings[0][:60]!r}, not a header. Make `text` its first row."
-            )
-        return (strings[0],)
+    if not wanted and (lone := lone_text_field(objects, where, typed=typed)) is not None:
+        return (lone,)
+    deeper = ", ".join(path[:80] for path in deeper_fields(objects)[:30])
     listed = ", ".join(name[:40] for name in names[:30]) or "none"
     problem = f"has no field {wanted!r}" if wanted else "has no plain text field"
     raise InputError(
         f"{where} {problem}. Its fields are: {listed}. Name one with --text-field (data.text_field in "
-        "a config), or two as PROMPT,COMPLETION."
-    )
-
-
-def _is_text(value: Any, typed: bool) -> bool:
-    return isinstance(value, str) and (
-        typed or not re.fullmatch(r"(?i)[-+\d.,:/\se%]*|true|false|nan", value)
+        f"a config), or two as PROMPT,COMPLETION.{deeper and f' It also takes the inner fields: {deeper}.'}"
     )
 
 
@@ -79,6 +75,11 @@ def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Co
 def _text(value: Any, name: str) -> str:
     if value is None:
         return ""
+    if isinstance(value, bytes):
+        try:
+            value = value.decode()
+        except UnicodeDecodeError as error:
+            raise ValueError(f"in {name!r}, {undecodable(error)}") from None
     if not isinstance(value, str):
         raise ValueError(f"{name!r} is {type(value).__name__}, not text")
     if len(value) > RECORD_LIMIT:

@@ -1,24 +1,19 @@
 """A file as blocks of UTF-8, whatever its compression and encoding, and the faults found in it."""
 
-import bz2
 import codecs
-import gzip
-import importlib
-import lzma
 import re
-import sys
-import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from treadle.data.read import compression
 from treadle.errors import InputError
 
 BLOCK = 2**20
 RECORD_LIMIT = 48 * 2**20
 """Bytes in one record: parsing takes up to eight times as many. Plain text has no records, and no limit."""
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -58,6 +53,18 @@ class Damaged(Exception):
     """The rest of a file cannot be read."""
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[Any]:
+    """The open file. What its content makes a decoder raise becomes Damaged."""
+    try:
+        with path.open("rb") as file:
+            yield file
+    except compression.errors() as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Check the file.") from None
+        raise Damaged(f"the file is truncated or damaged ({error})") from None
+
+
 class Blocks:
     """Iterates over a piece as blocks of UTF-8, without a byte-order mark. They may end mid-character."""
 
@@ -71,19 +78,12 @@ class Blocks:
         """The length of the byte-order mark."""
 
     def __iter__(self) -> Iterator[bytes]:
-        try:
-            with self.piece.path.open("rb") as file:
-                yield from self._decode(file)
-        except _read_errors() as error:
-            if isinstance(error, OSError) and error.errno:
-                raise InputError(
-                    f"Cannot read {self.piece.path}: {error.strerror}. Check the file."
-                ) from None
-            raise Damaged(f"the file is truncated or damaged ({error})") from None
+        with reading(self.piece.path) as file:
+            yield from self._decode(file)
 
     def _decode(self, file: Any) -> Iterator[bytes]:
         _, _, start, stop = self.piece
-        stream = file if start else _decompress(file)
+        stream = file if start else compression.decompress(file)
         head = b"" if start else stream.peek(4096)[:4096]
         mark, encoding = _encoding(head)
         self.splittable, self.skipped = stream is file and encoding == "utf-8", len(mark)
@@ -95,32 +95,6 @@ class Blocks:
             yield decoder.decode(block).encode(errors="surrogatepass") if decoder else block
         if decoder:
             decoder.decode(b"", final=True)
-
-
-def _zstd() -> Any:
-    try:
-        return importlib.import_module(_ZSTD)
-    except ImportError:
-        raise InputError("Reading zstd files needs a package. Run: pip install backports.zstd") from None
-
-
-def _read_errors() -> tuple[type[Exception], ...]:
-    zstd = [module.ZstdError] if (module := sys.modules.get(_ZSTD)) else []
-    return EOFError, zlib.error, lzma.LZMAError, *zstd, UnicodeError, OSError
-
-
-def _decompress(file: Any) -> Any:
-    """Goes by the content, since downloads are often unpacked and keep their name."""
-    head = file.peek(10)
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open(file)
-    if head.startswith(b"\xfd7zXZ\0"):
-        return lzma.open(file)
-    if re.match(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)", head):
-        return bz2.open(file)
-    if re.match(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", head):
-        return _zstd().open(file, options={_zstd().DecompressionParameter.window_log_max: 31})
-    return file
 
 
 def _encoding(head: bytes) -> tuple[bytes, str]:

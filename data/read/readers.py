@@ -1,143 +1,62 @@
-"""A reader for each format. It divides a file into pieces, and turns a piece into documents."""
+"""Chooses a file's reader. Those of JSON and of tables are here."""
 
-import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from treadle.data.chat.forms import BESIDE
-from treadle.data.read import records
-from treadle.data.read.fields import Chat, Completion, Fields, choose_fields, document
-from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
-from treadle.data.read.text import Part, find_byte_cut, parts, read_text
+from treadle.data.read import compression, records
+from treadle.data.read.base import Reader, Records
+from treadle.data.read.columnar import Arrow, Parquet
+from treadle.data.read.fields import Fields
+from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
+from treadle.data.read.webdataset import WebDataset
 from treadle.errors import InputError
-from treadle.terminal import say
 
-Item = Part | Completion | Chat | Fault
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
-_SAMPLE = 100  # Records from which the fields are chosen.
-
-
-class Reader:
-    """Plain text, and what all formats share."""
-
-    format = "text"
-    unit = "line"
-    """What a Fault counts."""
-    fields: Fields = ()
-    line = 0
-    """Where the latest record was."""
-
-    def __init__(self, piece: Piece, head: bytes, splittable: bool) -> None:
-        self.piece, self._head, self._splittable = piece, head, splittable
-        self._blocks = Blocks(piece)
-
-    @property
-    def done(self) -> int:
-        """Bytes on disk that have been read."""
-        return self._blocks.done
-
-    def divide(self, size: int) -> list[Piece]:
-        """The whole file as pieces of about `size` bytes, where it allows that."""
-        path, total = self.piece.path, self.piece.size
-        edges = [0, *sorted({cut for cut in self._cuts(size) if cut < total})] if self._splittable else [0]
-        return [Piece(path, (b or total) - a, a, b) for a, b in zip(edges, [*edges[1:], None], strict=True)]
-
-    def read(self, text_field: str | None) -> Iterator[Item]:
-        return read_text(self._blocks, self.piece)
-
-    def _cuts(self, size: int) -> Iterator[int]:
-        with self.piece.path.open("rb") as file:
-            for near in range(size, self.piece.size - size // 2, size):
-                file.seek(near)
-                if cut := self._cut(file.read(4096)) or self._cut(file.read(BLOCK), 4096):
-                    yield near + cut
-
-    def _cut(self, window: bytes, skipped: int = 0) -> int | None:
-        cut = find_byte_cut(window)
-        return cut and skipped + cut
+_LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
+_ARROW = (".arrow", ".arrows", ".feather", ".ipc")
+RECORD_SUFFIXES = (*_LINES, *_ARROW, ".jl", ".json", ".csv", ".tsv", ".parquet", ".pq", ".tar", ".tgz")
 
 
-class _Records(Reader):
-    """What the formats with records share."""
+class _LikeJsonLines(Reader):
+    """Plain text by its name, in which the user may have meant records."""
 
-    typed = True
-
-    def read(self, text_field: str | None) -> Iterator[Item]:
-        self.fields = self._choose_fields(text_field)
-        for item in self._records(self._blocks, self.fields):
-            if isinstance(item, Fault):
-                yield item
-                continue
-            self.line, record = item
-            try:
-                found = document(record, self.fields, columnar=self.unit == "row")
-            except ValueError as error:
-                yield Fault(self.line, str(error))
-            else:
-                yield from parts(found) if isinstance(found, str) else [found]
-
-    def _choose_fields(self, wanted: str | None) -> Fields:
-        """Goes by the start of the file, so that all its pieces choose alike."""
-        blocks, sample = Blocks(Piece(self.piece.path, 0), 2**16), []
-        items = itertools.islice(self._records(blocks, None), 100 * _SAMPLE)
-        for _, record in (item for item in items if not isinstance(item, Fault)):
-            sample.append(record)
-            settled = isinstance(record, dict) and (wanted or "text") in record
-            if settled or len(sample) >= _SAMPLE or blocks.done > 4 * BLOCK:
-                break
-        return choose_fields(sample, wanted, str(self.piece.path), typed=self.typed)
-
-    def _records(self, blocks: Blocks, fields: Fields | None) -> Iterator[tuple[int, Any] | Fault]:
-        """The line and value of each record in `blocks`. Other fields than `fields` may be left out."""
-        for item in self._split(blocks):
-            try:
-                yield item if isinstance(item, Fault) else (item[0], self._parse(item[1]))
-            except ValueError as error:
-                yield Fault(item[0], str(error))  # type: ignore[index]
-
-    def _split(self, blocks: Blocks) -> Iterator[tuple[int, bytes] | Fault]:
-        raise NotImplementedError
-
-    def _parse(self, raw: bytes) -> Any:
-        return records.parse_json(raw)
-
-    def _scan(self, find: records.Find, size: int) -> Iterator[int]:
-        """Cuts for a format in which only reading from the start tells where a record begins."""
-        if self.piece.size > 2**30:
-            say(f"Finding where to divide {self.piece.path}. JSON Lines and Parquet need no such pass.")
-        position = last = 0
-        for item in records.split(self._blocks, find):
-            if isinstance(item, Fault):
-                return
-            if position - last >= size:
-                yield (last := position) + self._blocks.skipped
-            position += len(item[1])
+    doubt = "Read as one document each, though they look like JSON Lines (name them .jsonl if they are)"
 
 
-class _JsonLines(_Records):
+class _JsonLines(Records):
     format = "JSON Lines"
 
     def _split(self, blocks: Blocks) -> Iterator[tuple[int, bytes] | Fault]:
         old_mac = b"\n" not in self._head and b"}\r{" in self._head
         data = (block.replace(b"\r", b"\n") for block in blocks) if old_mac else blocks
-        lines = records.split(data, records.find_line, by_lines=True)
+        lines = self._count_lines(data, records.find_line, by_lines=True)
         return (item for item in lines if isinstance(item, Fault) or not item[1].isspace())
 
     def _cut(self, window: bytes, skipped: int = 0) -> int | None:
         return skipped + window.index(b"\n") + 1 if b"\n" in window else None
 
 
-class _Json(_Records):
+class _Json(Records):
     """An array of records, or records one after another over many lines."""
 
     format = "JSON"
 
     def _split(self, blocks: Blocks) -> Iterator[tuple[int, bytes] | Fault]:
         last: tuple[int, bytes] | Fault = (1, b"")
-        for last in records.split(blocks, records.find_value):
-            if isinstance(last, Fault) or not records.is_between_values(last[1]):
+        arrays = int(bool(blocks.piece.start))
+        for last in self._count_lines(blocks, records.find_value):
+            if isinstance(last, Fault):
+                yield last
+            elif records.is_between_values(last[1]):
+                arrays += last[1].count(b"[")
+            elif arrays > 1 and not last[1].startswith(b"{"):
+                reason = "the values lie in several lists, which may pair a text with a label"
+                raise InputError(
+                    f'{Fault(last[0], reason).describe(blocks.piece)}. Save each record as {{"text": ...}}, '
+                    "or each list on a line of its own."
+                )
+            else:
                 yield last
         if self._head.lstrip().startswith(b"[") and blocks.piece.stop is None and not isinstance(last, Fault):
             line, raw = last
@@ -148,23 +67,33 @@ class _Json(_Records):
         return (cut for cut in self._scan(records.find_value, size) if cut < self.piece.size - 4096)
 
 
-class _Table(_Records):
+class _Table(Records):
     format = "CSV"
     typed = False
 
     def __init__(self, piece: Piece, head: bytes, splittable: bool) -> None:
         super().__init__(piece, head, splittable)
         try:
-            self._table = records.Table(head, tabs=_suffix(piece.path) == ".tsv")
+            self._table = records.Table(head, tabs=suffix_of(piece.path) == ".tsv")
         except ValueError as error:
-            raise InputError(f"{piece.path}, line 1: {error}. Mend the header.") from None
-        names = [name for name in self._table.names if name]
-        if len(set(names)) < len(names):
-            raise InputError(f"{piece.path}, line 1: two columns have one name. Rename one.")
+            raise InputError(f"{piece.path}, line 1: {error}. Fix the header.") from None
+
+    def _choose_fields(self, wanted: str | None) -> Fields:
+        names = self._table.names
+        if not self._sample(wanted) and not wanted and any(" " in name or name.isdecimal() for name in names):
+            raise InputError(
+                f"{self.piece.path} has one row, which is not a header. Add one that names `text`."
+            )
+        fields = super()._choose_fields(wanted)
+        # Where the text's column is not named, the one that is hidden by its namesake could be it too.
+        decisive = fields if wanted or "text" in map(str.lower, fields) else filter(None, names)
+        if twice := next((name for name in decisive if names.count(name) > 1), None):
+            raise InputError(f"{self.piece.path}, line 1: two columns have the name {twice!r}. Rename one.")
+        return fields
 
     def _split(self, blocks: Blocks) -> Iterator[tuple[int, bytes] | Fault]:
         header_left = 0 if blocks.piece.start else self._table.header_end
-        for item in records.split(blocks, self._table.find):
+        for item in self._count_lines(blocks, self._table.find):
             if not isinstance(item, Fault) and header_left > 0:
                 header_left -= len(item[1])
             elif isinstance(item, Fault) or not item[1].isspace():
@@ -177,59 +106,9 @@ class _Table(_Records):
         return self._scan(self._table.find, size)
 
 
-class _Parquet(_Records):
-    format = "Parquet"
-    unit = "row"
-    done = 0
-
-    def divide(self, size: int) -> list[Piece]:
-        try:
-            metadata = self._open().metadata
-        except (ValueError, OSError):
-            return [self.piece]  # Reading it will tell what is wrong.
-        groups = max(1, metadata.num_row_groups)
-        step = max(1, groups * size // self.piece.size)
-        edges = [*range(0, groups, step), groups]
-        share = [self.piece.size * edge // groups for edge in edges]
-        return [
-            Piece(self.piece.path, share[i + 1] - share[i], *edges[i : i + 2]) for i in range(len(edges) - 1)
-        ]
-
-    def _open(self) -> Any:
-        import pyarrow.parquet
-
-        # These options make it stream a row group, which may be the whole file.
-        return pyarrow.parquet.ParquetFile(self.piece.path, buffer_size=BLOCK, pre_buffer=False)
-
-    def _records(self, blocks: Blocks, fields: Fields | None) -> Iterator[tuple[int, Any] | Fault]:
-        import pyarrow
-
-        try:
-            file = self._open()
-        except (pyarrow.ArrowException, OSError) as error:
-            yield Fault(1, f"the file is truncated or damaged ({error})", hides=True)
-            return
-        groups = [file.metadata.row_group(group) for group in range(file.num_row_groups)]
-        firsts = list(itertools.accumulate((group.num_rows for group in groups), initial=1))
-        chosen = range(len(groups))[blocks.piece.start : blocks.piece.stop]
-        columns = fields and [name for name in file.schema_arrow.names if name in (*fields, *BESIDE)]
-        rows, done = sum(groups[group].num_rows for group in chosen), 0
-        for group in chosen:
-            row = firsts[group]
-            at_once = min(
-                1024, max(1, BLOCK * groups[group].num_rows // max(1, groups[group].total_byte_size))
-            )
-            try:
-                for batch in file.iter_batches(at_once, [group], columns, use_threads=False):
-                    yield from enumerate(batch.to_pylist(), row)
-                    row, done = row + len(batch), done + len(batch)
-                    self.done = blocks.piece.size * done // rows
-            except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
-                yield Fault(row, f"the row group is damaged ({error})", hides=True)
-
-
-def _suffix(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+def suffix_of(path: Path) -> str:
+    """The suffix that tells the format, which comes before that of any compression."""
+    return (path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path).suffix.lower()
 
 
 def open_reader(piece: Piece) -> Reader | None:
@@ -241,19 +120,27 @@ def open_reader(piece: Piece) -> Reader | None:
                 break
     except Damaged:
         pass  # Reading it will tell at which line.
-    suffix, kind = _suffix(piece.path), Reader
+    suffix, kind = suffix_of(piece.path), Reader
     is_lines = re.match(rb"\s*\{.*\}[ \t]*(\r|\n|\Z)|\s*\{.{60000}", head)
+    has_objects = is_lines and re.match(rb'\s*\{\s*"', head)
+    has_lists = re.match(rb'\s*\[ *["\d-].*\]\s*\n\s*\[', head)
     if suffix in (".parquet", ".pq") or (head.startswith(b"PAR1") and b"\0" in head):
-        kind = _Parquet
-    elif suffix in (".jsonl", ".ndjson", ".json"):
+        kind = Parquet
+    elif head.startswith(b"ARROW1\0\0") or (suffix in _ARROW and _is_binary(head[:8192])):
+        kind = Arrow
+    elif head[257:262] == b"ustar" and b"\0" in head[:257]:
+        kind = WebDataset
+    elif suffix in (*_LINES, ".json"):
         over_lines = re.match(rb"\s*(\[|\{\s*\n)", head) if suffix != ".json" else not is_lines
-        kind = _Json if over_lines else _JsonLines
+        kind = _Json if over_lines and not has_lists else _JsonLines
     elif suffix in (".csv", ".tsv"):
         kind = _Table
     elif _is_binary(head[:8192]):
         return None
-    elif is_lines and re.match(rb'\s*\{\s*"', head) and not re.fullmatch(r"\.[a-z]+", suffix):
-        kind = _JsonLines  # Such as the output of `split`.
+    elif suffix == ".jl":  # Scrapy's JSON Lines, or Julia.
+        kind = _JsonLines if has_objects else Reader
+    elif has_objects:  # Without a name of its own, it is such as the output of `split`.
+        kind = _LikeJsonLines if re.fullmatch(r"\.[a-z]+", suffix) else _JsonLines
     return kind(piece, head, blocks.splittable)
 
 

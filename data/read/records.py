@@ -7,7 +7,7 @@ record does not hide those after it, and a file can be divided among workers wit
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 import orjson
@@ -21,8 +21,11 @@ _TOO_LONG = f"the record is over the limit of {RECORD_LIMIT >> 20} MiB, or a quo
 
 def split(
     blocks: Iterable[bytes], find: Find, *, by_lines: bool = False
-) -> Iterator[tuple[int, bytes] | Fault]:
-    """Each record's line and bytes. With `by_lines`, reading goes on after a record that is too long."""
+) -> Generator[tuple[int, bytes] | Fault, None, int]:
+    """Each record's line and bytes. With `by_lines`, reading goes on after a record that is too long.
+
+    Returns the number of lines that ended.
+    """
     data, line, final, blocks = b"", 1, False, iter(blocks)
     while not final:
         # At least doubling the data keeps the work linear when one record spans many blocks.
@@ -44,15 +47,16 @@ def split(
         data = data[start:]
         if damage or (len(data) > RECORD_LIMIT and not by_lines):
             yield Fault(line, damage or _TOO_LONG, hides=True)
-            return
+            break
         if len(data) > RECORD_LIMIT:
             yield Fault(line, _TOO_LONG)
             try:
                 data = next((block.partition(b"\n")[2] for block in blocks if b"\n" in block), b"")
             except Damaged as error:
                 yield Fault(line, str(error), hides=True)
-                return
+                break
             line += 1
+    return line - 1
 
 
 def find_line(data: bytes, start: int, final: bool) -> int | None:
@@ -119,11 +123,14 @@ class Table:
         bare = rb"%b(%b[^%b\r\n]*+)" % (padding, bare_start, delimiter)
         self._field = re.compile(rb' *+(%b)"(?=[%b\r\n]|\Z)|%b' % (quoted, delimiter, bare))
         self._unclosed = re.compile(rb" *+" + quoted + rb"\Z")
+        # What quotes its fields would have doubled a quote in the middle of a line.
+        self._unquoted = bool(re.search(rb'[^"\r\n]"[^"\r\n]', head))
         self.names: list[str] = []
         self.header_end = hint.end() if hint else 0
         while not any(self.names) and self.header_end < len(head):
             start, self.header_end = self.header_end, self.find(head, self.header_end, True) or len(head)
-            self.names = [name.strip() for name in self._fields(head[start : self.header_end])]
+            names = self._fields(head[start : self.header_end])
+            self.names = [(n if isinstance(n, str) else n.decode(errors="replace")).strip() for n in names]
 
     def find(self, data: bytes, start: int, final: bool) -> int | None:
         while True:
@@ -137,21 +144,38 @@ class Table:
                 stop = start + (after == b"\r" and data[start : start + 1] == b"\n")
                 return stop if stop < len(data) else len(data) if final else None
 
-    def parse(self, raw: bytes) -> dict[str, str]:
-        """Raises ValueError with a reason for a person."""
+    def parse(self, raw: bytes) -> dict[str, str | bytes]:
+        """A cell that is not UTF-8 stays bytes. Raises ValueError with a reason for a person."""
         fields = self._fields(raw)
         if len(fields) < len(self.names) or any(fields[len(self.names) :]):
             raise ValueError(f"the row has {len(fields)} fields and the header has {len(self.names)}")
+        if self._delimiter == b"\t" and b'"' in raw and (rows := self._rows_in(raw)):
+            raise ValueError(
+                f"a quote opens here and closes {rows - 1} lines on, yet the lines also read as {rows} "
+                'rows. If they are, put each field that has a quote between quotes, and write its own as ""'
+            )
         return dict(zip(self.names, fields, strict=False))
 
-    def _fields(self, raw: bytes) -> list[str]:
-        fields, start = [], 0
+    def _rows_in(self, raw: bytes) -> int:
+        """How many rows the record would be if its quotes were text, or 0 if it plainly is one."""
+        rows = [line.decode(errors="replace").split("\t") for line in raw.splitlines() if line]
+        if b'""' in raw or any(len(row) != len(self.names) for row in rows):
+            return 0
+        if len(self.names) == 1:
+            return len(rows) if len(rows) > 1 and self._unquoted else 0
+        # Rows begin alike: with a number, with a word, or with nothing. Indented text does not.
+        first, *later = ((not row[0], row[0].isdecimal()) for row in rows)
+        return len(rows) if first in later else 0
+
+    def _fields(self, raw: bytes) -> list[str | bytes]:
+        fields: list[str | bytes] = []
+        start = 0
         while match := self._field.match(raw, start):
             field = match[1][1:].replace(b'""', b'"').replace(b"\r\n", b"\n") if match[1] else match[2]
             try:
                 fields.append(field.decode())
-            except UnicodeDecodeError as error:
-                raise ValueError(undecodable(error)) from None
+            except UnicodeDecodeError:
+                fields.append(field)
             start = match.end() + 1
             if raw[start - 1 : start] != self._delimiter:
                 return fields

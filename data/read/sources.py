@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from treadle.data.read.beside import not_data
 from treadle.data.store.dataset import is_dataset
 from treadle.errors import InputError
 from treadle.files import read_json
@@ -23,6 +24,29 @@ class File(NamedTuple):
     """When it was last written and changed. The second moves even when a copy keeps the first."""
     named: bool
     """Whether the user named this very file, rather than a folder or glob."""
+    left_out: str | None = None
+    """Why it is not read, if it is not. It still has its place in the plan of the shards."""
+
+    def state(self) -> tuple[str, int, tuple[int, int]]:
+        """What changes when the content does."""
+        return str(self.path.absolute()), self.size, self.stamp
+
+    def check_unchanged(self) -> None:
+        """What was read of a file that changed meanwhile may be short, or a mix of two versions."""
+        try:
+            now = _file(self.path, self.named)
+        except FileNotFoundError:
+            now = None
+        if now is None or now.state() != self.state():
+            sizes = f", from {self.size:,} bytes to {now.size:,}" if now and now.size != self.size else ""
+            raise InputError(
+                f"{self.path} changed while it was read{sizes}. Repeat the command when nothing writes to it."
+            )
+
+
+def _file(path: Path, named: bool) -> File:
+    status = path.stat()
+    return File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)
 
 
 @dataclass
@@ -65,6 +89,8 @@ def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> 
     if not sources.files:
         reasons = "".join(f" Left out as {why}: {len(found)}." for why, found in sources.left_out.items())
         raise InputError(f"{sources.name} holds no files to read.{reasons} Check the path.")
+    aside = not_data([file.path for file in sources.files])
+    sources.files = [f if f.named else f._replace(left_out=aside.get(f.path)) for f in sources.files]
     return sources
 
 
@@ -79,8 +105,7 @@ def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterat
         return None
     seen.add(real)
     if path.is_file():
-        status = path.stat()
-        yield File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)
+        yield _file(path, named)
     elif is_dataset(path):
         sources.leave_out(path, "prepared datasets")
     elif _is_run(path):

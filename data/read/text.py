@@ -3,7 +3,7 @@
 import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
@@ -45,8 +45,11 @@ def parts(text: str) -> Iterator[Part]:
     yield Part(text[start:], not start)
 
 
-def read_text(blocks: Blocks, piece: Piece) -> Iterator[Part | Fault]:
-    """The parts of a piece, with every line ending as \\n. A line that is not UTF-8 is a Fault instead."""
+def read_text(blocks: Blocks, piece: Piece) -> Generator[Part | Fault, None, int]:
+    """The parts of a piece, with every line ending as \\n. A line that is not UTF-8 is a Fault instead.
+
+    Returns the number of lines that ended.
+    """
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder("utf-8")("surrogateescape"), True)
     text, line, first = "", 1, not piece.start
     try:
@@ -62,6 +65,7 @@ def read_text(blocks: Blocks, piece: Piece) -> Iterator[Part | Fault]:
     except Damaged as error:
         yield Fault(line + text.count("\n"), str(error), hides=True)
     yield from _sift(Part(text, first, last=piece.stop is None), line)
+    return line - 1 + text.count("\n")
 
 
 def _is_sound(text: str) -> bool:

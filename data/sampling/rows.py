@@ -26,6 +26,9 @@ class Rows(Protocol):
 
     def read(self, places: Sequence[int]) -> Block: ...
 
+    def spans(self, place: int) -> list[tuple[int, int]]:
+        """The (start, stop) ranges of the dataset's tokens that make a row, in the row's order."""
+
 
 class Ring:
     """Training text. Rows tile the tokens as a ring, which each epoch turns, so that no tail is left out."""
@@ -42,6 +45,9 @@ class Ring:
 
     def read(self, places: Sequence[int]) -> Block:
         return self._stream.gather(places, self._seq_len + 1, self._dtype), None
+
+    def spans(self, place: int) -> list[tuple[int, int]]:
+        return self._stream.origins(place, self._seq_len + 1)
 
 
 class Sliding:
@@ -64,6 +70,9 @@ class Sliding:
             tokens[row, :length] = self._stream.read(start, length)
             weights[row, self._seq_len - self._stride if start else 0 : length - 1] = 1
         return tokens, weights
+
+    def spans(self, place: int) -> list[tuple[int, int]]:
+        return self._stream.origins(place, min(self._seq_len + 1, self.tokens - place))
 
 
 class Records:
@@ -90,12 +99,15 @@ class Records:
         tokens, weights = blank(len(places), self._seq_len, self._dataset.tokenizer)
         for row, place in enumerate(places):
             column = 0
-            for start, stop in self._spans[self._firsts[place] : self._firsts[place + 1]].tolist():
+            for start, stop in self.spans(place):
                 length = stop - start
                 tokens[row, column : column + length] = self._dataset.tokens.read(start, length)
                 weights[row, column : column + length - 1] = self._mask.read(start + 1, length - 1)
                 column += length
         return tokens, weights
+
+    def spans(self, place: int) -> list[tuple[int, int]]:
+        return self._spans[self._firsts[place] : self._firsts[place + 1]].tolist()
 
 
 def blank(rows: int, seq_len: int, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:

@@ -12,10 +12,13 @@ from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.files import read_json
+from treadle.terminal import warn
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
+CHECKSUMS = "shards/checksums"
+_VERIFIED_ON_OPENING = 2**26  # Tokens, in a dataset whose blocks have no checksums.
 CHUNK = 2**22  # Numbers that a scan reads at a time.
 
 
@@ -32,7 +35,7 @@ class Dataset:
     mask: Stream | None = None
     """For fine-tuning records: 1 for each token that the loss counts, else 0."""
     index: list[tuple[int, Extent]] | None = None
-    """For each shard, the position of its first token and its document ends. Other tools' files have none."""
+    """For each shard, the position of its first token and its document ends. Few other tools keep one."""
     manifest: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
 
@@ -67,8 +70,11 @@ def shard_file(folder: Path, name: str, kind: str) -> str:
     return f"{folder}/shards/{name}.{kind}"
 
 
-def open_prepared(folder: Path, name: str | None = None) -> Dataset:
-    """Opens a prepared dataset, and checks that every file of it has the size that the manifest implies."""
+def open_prepared(folder: Path, name: str | None = None, hold: object = None) -> Dataset:
+    """Opens a prepared dataset, and checks that its files have the sizes that the manifest implies.
+
+    `hold` is kept for as long as the tokens can be read.
+    """
     if not (folder / MANIFEST).exists():
         raise InputError(f"{folder} is unfinished. Repeat the `treadle prepare` command to finish it.")
     manifest = read_json(folder / MANIFEST, newest_format=FORMAT)
@@ -82,10 +88,14 @@ def open_prepared(folder: Path, name: str | None = None) -> Dataset:
         dtypes = {"tokens": np.dtype(manifest["dtype"]).newbyteorder("<"), "ends": np.dtype("<u8")}
         dtypes |= {"mask": np.dtype("u1")} if manifest["masked"] else {}
         absolute = folder.absolute()
+        checksums, listed = str(absolute / CHECKSUMS), manifest.get("checksums")
+        if listed:
+            _check_size(Extent(checksums, np.dtype("u1"), listed["bytes"]))
         for shard in manifest["shards"]:
             for kind, dtype in dtypes.items():
                 length = shard["documents" if kind == "ends" else "tokens"]
-                extents[kind].append(Extent(shard_file(absolute, shard["name"], kind), dtype, length))
+                path, blocks = shard_file(absolute, shard["name"], kind), shard["blocks"] if listed else None
+                extents[kind].append(Extent(path, dtype, length, 0, blocks and (checksums, blocks[kind])))
                 _check_size(extents[kind][-1])
                 digest.update(shard["sha256"][kind].encode())
             firsts.append(firsts[-1] + shard["tokens"])
@@ -96,7 +106,7 @@ def open_prepared(folder: Path, name: str | None = None) -> Dataset:
     return Dataset(
         name=name or str(folder),
         tokenizer=tokenizer,
-        tokens=Stream(extents["tokens"], limit=tokenizer.vocab_size),
+        tokens=Stream(extents["tokens"], limit=tokenizer.vocab_size, hold=hold),
         identity=digest.hexdigest(),
         mask=Stream(extents["mask"]) if manifest["masked"] else None,
         index=list(zip(firsts, extents["ends"], strict=False)),
@@ -116,17 +126,38 @@ def _check_size(extent: Extent) -> None:
         raise InputError(f"The shard {extent.path} is {fault}: {size:,} bytes, not {expected:,}. {mend}")
 
 
+def ensure_checked(dataset: Dataset) -> None:
+    """Where reading cannot check a dataset's blocks, verifies it now if that is quick, and else says so."""
+    if dataset.folder is None or "checksums" in dataset.manifest:
+        return
+    if len(dataset.tokens) <= _VERIFIED_ON_OPENING:
+        verify(dataset)
+    else:
+        warn(
+            f"{dataset.name} has no checksums of its blocks, so damage is not noticed as it is read. "
+            "Check it with `treadle inspect --verify`, or prepare it anew."
+        )
+
+
 def verify(dataset: Dataset) -> None:
     """Reads every shard, and raises InputError if any differs from its checksum."""
     if dataset.folder is None:
         raise InputError(f"{dataset.name} has no checksums: only a dataset from `treadle prepare` has.")
+    expected = {
+        shard_file(dataset.folder, shard["name"], kind): checksum
+        for shard in dataset.manifest["shards"]
+        for kind, checksum in shard["sha256"].items()
+    }
+    if "checksums" in dataset.manifest:
+        expected[str(dataset.folder / CHECKSUMS)] = dataset.manifest["checksums"]["sha256"]
     damaged = []
-    for shard in dataset.manifest["shards"]:
-        for kind, expected in shard["sha256"].items():
-            path = shard_file(dataset.folder, shard["name"], kind)
+    for path, checksum in expected.items():
+        try:
             with Path(path).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != expected:
+                if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
                     damaged.append(path)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}. Copy it again.") from None
     if damaged:
         more = f" and {len(damaged) - 5} more" if len(damaged) > 5 else ""
         raise InputError(f"Wrong checksum: {', '.join(damaged[:5])}{more}. Copy again, or prepare anew.")

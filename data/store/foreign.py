@@ -1,19 +1,22 @@
-"""The token files of other tools, read in place: Megatron, llm.c, nanoGPT and NumPy."""
+"""The token files of other tools, read in place: Megatron, llm.c, nanoGPT, datatrove and NumPy."""
 
 import hashlib
 import math
+import re
 import struct
 from pathlib import Path
 
 import numpy as np
 
-from treadle.data.store.dataset import CHUNK, Dataset
+from treadle.data.store.dataset import CHUNK, Dataset, chunks
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import InputError
 from treadle.terminal import warn
 
-SUFFIXES = (".bin", ".idx", ".npy")
+SUFFIXES = (".bin", ".idx", ".npy", ".ds")
+COMPANIONS = (".ds.index", ".ds.metadata", ".ds.loss")
+"""The endings of what datatrove writes beside its tokens."""
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # By the magic number that starts a header of 256 int32.
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, documents + 1.
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
@@ -34,7 +37,7 @@ def open_foreign(name: str, files: list[Path], tokenizer: Tokenizer) -> Dataset:
         warn(
             f"{name} does not say which tokenizer made it and none was named, so its ids are taken as bytes."
         )
-    return Dataset(name, tokenizer, tokens, digest.hexdigest())
+    return Dataset(name, tokenizer, tokens, digest.hexdigest(), index=_datatrove_index(tokens))
 
 
 def _extent(path: Path, tokenizer: Tokenizer) -> Extent:
@@ -45,6 +48,8 @@ def _extent(path: Path, tokenizer: Tokenizer) -> Extent:
         magic, _, count = struct.unpack("<iiI", head)
         if path.suffix == ".bin" and path.with_suffix(".idx").exists():
             extent = _megatron(path)
+        elif path.suffix == ".ds":
+            extent = _datatrove(path, size, tokenizer)
         elif head.startswith(b"\x93NUMPY"):
             extent = _numpy(path)
         elif magic in _LLM_C_TYPES:
@@ -67,6 +72,40 @@ def _bare(path: Path, size: int, tokenizer: Tokenizer) -> Extent:
     if len(head) >= 16 and head[::2].any() and not head[1::2].any():
         dtype = np.dtype("<u4")
     return Extent(str(path), dtype, -(-size // dtype.itemsize))
+
+
+def _datatrove(path: Path, size: int, tokenizer: Tokenizer) -> Extent:
+    """Bare tokens. `.metadata` gives their width and number, and `.index` the end of each document."""
+    index, metadata, loss = (Path(f"{path.with_suffix('')}{ending}") for ending in COMPANIONS)
+    if loss.exists() and not all(flags.all() for _, flags in chunks(_whole(loss, "u1"))):
+        raise ValueError(
+            f"{loss.name} takes some out of the loss, and Treadle masks only fine-tuning records"
+        )
+    extent = _bare(path, size, tokenizer)
+    if index.exists() and len(ends := _whole(index, "<u8")):
+        length = int(ends.read(len(ends) - 1, 1)[0])
+        width = {2 * length: "<u2", 4 * length: "<u4"}.get(size, extent.dtype)
+        extent = Extent(str(path), np.dtype(width), length)
+    if metadata.exists() and (said := re.match(r".*\|([24])\n(\d+)", metadata.read_text("utf-8"))):
+        extent = Extent(str(path), np.dtype(f"<u{said[1]}"), int(said[2]))
+    return extent
+
+
+def _whole(path: Path, dtype: str) -> Stream:
+    return Stream([Extent(str(path), np.dtype(dtype), path.stat().st_size // np.dtype(dtype).itemsize)])
+
+
+def _datatrove_index(tokens: Stream) -> list[tuple[int, Extent]] | None:
+    """The ends of the documents, if every file has an index that reaches its end."""
+    index, first = [], 0
+    for extent in tokens.extents:
+        path = Path(f"{extent.path}.index")
+        ends = _whole(path, "<u8") if path.exists() else Stream([])
+        if not len(ends) or ends.read(len(ends) - 1, 1)[0] != extent.length:
+            return None
+        index.append((first, ends.extents[0]))
+        first += extent.length
+    return index
 
 
 def _numpy(path: Path) -> Extent:
@@ -103,6 +142,9 @@ def _megatron(path: Path) -> Extent:
 def has_separators(dataset: Dataset) -> bool:
     """Whether the tokenizer's separator is what ends documents here, going by the start of the data."""
     head = dataset.tokens.read(0, min(len(dataset.tokens), 2**22))
+    if dataset.index is not None:
+        ends = next(dataset.document_ends())
+        return bool(np.all(head[ends[ends <= len(head)] - 1] == dataset.tokenizer.eos_id))
     index = Path(dataset.tokens.extents[0].path).with_suffix(".idx")
     if not index.exists():
         return dataset.tokenizer.eos_id in head

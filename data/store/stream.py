@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from treadle.data.store.hashes import BLOCK, CHECKSUM, block_checksums
 from treadle.errors import InputError
 
 
@@ -19,6 +20,8 @@ class Extent(NamedTuple):
     dtype: np.dtype
     length: int
     offset: int = 0
+    checksums: tuple[str, int] | None = None
+    """The file that lists the checksums of this one's blocks, and the byte at which they start."""
 
 
 class _OpenFile:
@@ -47,11 +50,15 @@ class Stream:
 
     _serials = itertools.count()
 
-    def __init__(self, extents: Iterable[Extent], limit: int | None = None) -> None:
-        """With `limit`, reading a number that is negative or not below it is an error."""
+    def __init__(self, extents: Iterable[Extent], limit: int | None = None, hold: object = None) -> None:
+        """With `limit`, reading a number that is negative or not below it is an error.
+
+        `hold` is kept for as long as this stream, or a selection from it, can be read.
+        """
         self.extents = [extent for extent in extents if extent.length]
-        self.limit = limit
+        self.limit, self._hold = limit, hold
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
+        self._origins = self._starts
         self._serial = next(self._serials)  # A later stream must not be given a file that was since replaced.
 
     def __len__(self) -> int:
@@ -59,55 +66,89 @@ class Stream:
 
     def select(self, ranges: Iterable[tuple[int, int]]) -> "Stream":
         """The stream of these (start, stop) ranges alone."""
-        return Stream(
-            (part for start, stop in ranges for part in self._parts(start, stop - start)), self.limit
-        )
+        parts = [part for start, stop in ranges for part in self._parts(start, stop - start)]
+        extents = []
+        for index, skip, length in parts:
+            extent = self.extents[index]
+            extents.append(
+                extent._replace(length=length, offset=extent.offset + skip * extent.dtype.itemsize)
+            )
+        selection = Stream(extents, self.limit, self._hold)
+        selection._origins = [self._origins[index] + skip for index, skip, _ in parts]
+        return selection
+
+    def origins(self, start: int, length: int) -> list[tuple[int, int]]:
+        """The (start, stop) ranges that `read(start, length)` covers in the stream before any `select`."""
+        ranges: list[tuple[int, int]] = []
+        for index, skip, taken in self._parts(start, length):
+            first = self._origins[index] + skip
+            ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == first else first, first + taken))
+        return ranges
+
+    def place(self, position: int) -> tuple[Extent, int]:
+        """The extent that holds a position, and the numbers before it there."""
+        index, skip, _ = next(self._parts(position, 1))
+        return self.extents[index], skip
 
     def read(self, start: int, length: int) -> np.ndarray:
         """`length` numbers from `start`. After the last comes the first again."""
-        parts = [self._read(part) for part in self._parts(start, length)]
+        parts = [self._read(self.extents[index], *part) for index, *part in self._parts(start, length)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0, np.uint8)])
 
     def gather(self, starts: Sequence[int], length: int, dtype: np.dtype) -> np.ndarray:
         """dtype[len(starts), length], with `read(start, length)` in each row."""
-        rows = np.empty((len(starts), length), dtype)
-        size = length * dtype.itemsize
-        for row, start in zip(rows, starts, strict=True):
-            # Nearly every row lies in one file that has the right type, and is read straight into place.
+        parts, width = [], dtype.itemsize
+        for start in starts:
+            # Nearly every row lies in one file that has the right type, and needs no array of its own.
             index = bisect.bisect_right(self._starts, start) - 1
-            path, stored, available, offset = self.extents[index]
-            skip = start - self._starts[index]
-            if stored == dtype and skip + length <= available:
-                file = _open(path, self._serial)
-                if os.preadv(file.descriptor, [row], offset + skip * dtype.itemsize) == size:
-                    continue
-            row[:] = self.read(start, length)
+            extent, skip = self.extents[index], start - self._starts[index]
+            if extent.dtype == dtype and skip + length <= extent.length:
+                parts.append(self._bytes(extent, extent.offset + skip * width, length * width))
+            else:
+                parts.append(self.read(start, length).astype(dtype).tobytes())
+        rows = np.frombuffer(bytearray().join(parts), dtype).reshape(len(starts), length)
         if self.limit is not None and rows.size and rows.max() >= self.limit:
             self.read(starts[int(rows.max(axis=1).argmax())], length)  # Raises, and names the file.
         return rows
 
-    def _parts(self, start: int, length: int) -> Iterator[Extent]:
+    def _parts(self, start: int, length: int) -> Iterator[tuple[int, int, int]]:
+        """For each extent that the range meets: its index, the numbers to skip, and those to take."""
         while length > 0:
             start %= len(self)
             index = bisect.bisect_right(self._starts, start) - 1
-            path, dtype, available, offset = self.extents[index]
             skip = start - self._starts[index]
-            taken = min(length, available - skip)
-            yield Extent(path, dtype, taken, offset + skip * dtype.itemsize)
+            taken = min(length, self.extents[index].length - skip)
+            yield index, skip, taken
             start, length = start + taken, length - taken
 
-    def _read(self, part: Extent) -> np.ndarray:
-        numbers = np.empty(part.length, part.dtype)
-        file, rest = _open(part.path, self._serial), numbers.view(np.uint8)
-        while len(rest):
-            done = os.preadv(file.descriptor, [rest.data], part.offset + numbers.nbytes - len(rest))
-            if not done:
-                raise InputError(f"{part.path} has become shorter since it was opened. Restore the file.")
-            rest = rest[done:]
+    def _read(self, extent: Extent, skip: int, length: int) -> np.ndarray:
+        width = extent.dtype.itemsize
+        numbers = np.frombuffer(
+            self._bytes(extent, extent.offset + skip * width, length * width), extent.dtype
+        )
         if self.limit is not None and not 0 <= numbers.min() <= numbers.max() < self.limit:
             wrong = numbers.min() if numbers.min() < 0 else numbers.max()
             raise InputError(
-                f"{part.path} holds token id {wrong}, and the tokenizer has only {self.limit} ids. "
+                f"{extent.path} holds token id {wrong}, and the tokenizer has only {self.limit} ids. "
                 "Name the tokenizer that made the file (data.tokenizer, or --tokenizer), or restore it."
             )
         return numbers
+
+    def _bytes(self, extent: Extent, offset: int, size: int) -> bytes:
+        """Bytes of the extent's file. Where it has checksums, their whole blocks are read and checked."""
+        lead, trail = (offset % BLOCK, -(offset + size) % BLOCK) if extent.checksums else (0, 0)
+        file, first = _open(extent.path, self._serial), offset - lead
+        data = os.pread(file.descriptor, lead + size + trail, first)
+        while len(data) < lead + size:  # One call reads 2 GB at most.
+            if not (more := os.pread(file.descriptor, lead + size + trail - len(data), first + len(data))):
+                raise InputError(f"{extent.path} has become shorter since it was opened. Restore the file.")
+            data += more
+        if extent.checksums:
+            path, listed = extent.checksums
+            found, file = block_checksums(data), _open(path, self._serial)
+            if found != os.pread(file.descriptor, len(found), listed + first // BLOCK * CHECKSUM):
+                raise InputError(
+                    f"{extent.path} is damaged: bytes {first:,} to {first + len(data):,} do not match "
+                    f"{path}. Copy the dataset again, or delete it and prepare it anew."
+                )
+        return data[lead : lead + size]

@@ -16,7 +16,10 @@ import numpy as np
 
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
-from treadle.data.store.dataset import FORMAT, MANIFEST, shard_file
+from treadle.data.prepare.build import prepare
+from treadle.data.read.sources import find_sources
+from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, shard_file
+from treadle.data.store.hashes import BLOCK, block_checksums
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import TreadleError
 from treadle.files import write_json
@@ -28,8 +31,8 @@ def bench(batches: int, steps: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         # These come first: a child's peak memory starts at its parent's, which JAX would raise.
-        small = measure_opening(sparse_dataset(folder / "small", shards=1, tokens=10**7))
-        huge = measure_opening(sparse_dataset(folder / "huge", shards=10_000, tokens=10**8))
+        small = measure_opening(sparse_dataset(folder / "small", shards=1, tokens=10**7, checked=True))
+        huge = measure_opening(sparse_dataset(folder / "huge", shards=10_000, tokens=10**8, checked=True))
         cost = _host_cost(folder, batches)
         wait = _training_wait(folder, steps)
     return {
@@ -62,9 +65,10 @@ def _host_cost(folder: Path, batches: int) -> dict[str, float]:
     from treadle.parallel.cluster.start import start
 
     start()
-    dataset = sparse_dataset(folder / "random", shards=1, tokens=2**25)
+    text, dataset = folder / "random.txt", folder / "random"
+    np.random.default_rng(0).integers(33, 127, size=2**25, dtype=np.uint8).tofile(text)
+    prepare(find_sources([text]), dataset, load_tokenizer("byte"), workers=1)
     path = Path(shard_file(dataset, "00000", "tokens"))
-    np.random.default_rng(0).integers(257, size=2**25, dtype=np.uint16).tofile(path)
     corpus = open_corpus(DataConfig(str(dataset), holdout=0), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0)
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
@@ -92,7 +96,7 @@ def _training_wait(folder: Path, steps: int) -> float:
         return statistics.mean(trainer.train()["data_wait"].values())
 
 
-def sparse_dataset(folder: Path, *, shards: int, tokens: int) -> Path:
+def sparse_dataset(folder: Path, *, shards: int, tokens: int, checked: bool = False) -> Path:
     """A dataset of `shards` shards of `tokens` zeros each, which takes next to no room on the disk."""
     tokenizer, names = load_tokenizer("byte"), [f"{number:05}" for number in range(shards)]
     tokenizer.save(folder / "tokenizer")
@@ -104,6 +108,12 @@ def sparse_dataset(folder: Path, *, shards: int, tokens: int) -> Path:
     shard = {"tokens": tokens, "documents": 1, "sha256": dict.fromkeys(["tokens", "ends"], "0" * 64)}
     manifest = {"format": FORMAT, "dtype": "uint16", "masked": False}
     manifest |= {"tokenizer": {"name": "byte", "identity": tokenizer.identity}}
+    if checked:  # The shards are alike, so they can share their blocks' checksums.
+        own = block_checksums(tokens.to_bytes(8, "little"))
+        whole, rest = divmod(2 * tokens, BLOCK)
+        listed = own + block_checksums(bytes(BLOCK)) * whole + block_checksums(bytes(rest))
+        (folder / CHECKSUMS).write_bytes(listed)
+        manifest["checksums"], shard["blocks"] = {"bytes": len(listed)}, {"ends": 0, "tokens": len(own)}
     write_json(folder / MANIFEST, manifest | {"shards": [{"name": name, **shard} for name in names]})
     return folder
 

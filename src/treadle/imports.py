@@ -1,15 +1,35 @@
-"""Moves slow imports to where Python would only wait, such as a compilation."""
+"""Imports the files that a user names, and moves slow imports to where Python would only wait."""
 
 import contextlib
-import importlib
+import importlib.util
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import ModuleType
 from typing import TypeVar
+
+from treadle.errors import InputError
 
 T = TypeVar("T")
 
 _expected: list[str] = []
+named_files: dict[Path, ModuleType] = {}
+
+
+def import_file(path: str | Path) -> ModuleType:
+    """Runs a file that the user named, once. It can import its neighbours, as a script can."""
+    path = Path(path).expanduser().absolute()
+    if path not in named_files:
+        name = path.stem if path.stem not in sys.modules else f"{path.stem}_{len(named_files)}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        if not path.is_file() or spec is None or spec.loader is None:
+            raise InputError(f"There is no Python file at {path}. Check the path.")
+        sys.path.append(str(path.parent))
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        named_files[path] = module
+    return named_files[path]
 
 
 def expect(*modules: str) -> None:

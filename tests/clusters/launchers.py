@@ -47,6 +47,13 @@ def start_slurm():
     until(lambda: subprocess.run(idle, capture_output=True, text=True).stdout == "2 idle\n", pause=0.5)
 
 
+def mpirun():
+    """The start of a command that runs once on each node."""
+    passed_on = [f"-x {name}" for name in os.environ if name.startswith(("JAX_", "TREADLE_", "PYTHONPATH"))]
+    options = f"--allow-run-as-root --bind-to none --host {','.join(NODES)} {' '.join(passed_on)}"
+    return [*on("node1"), "mpirun", *options.split()]
+
+
 def job_field(job, name):
     return run("scontrol", "show", "job", job).partition(f" {name}=")[2].split()[0]
 
@@ -63,11 +70,7 @@ def main():
     run(*TREADLE, "launch", "--hosts", ",".join(NODES), "--", *train(OUT, *SETTINGS), "--stop-at", "10")
     check("ssh", 1)
 
-    passed_on = [f"-x {name}" for name in os.environ if name.startswith(("JAX_", "TREADLE_", "PYTHONPATH"))]
-    mpirun = (
-        f"mpirun --allow-run-as-root --bind-to none --host {','.join(NODES)} {' '.join(passed_on)}".split()
-    )
-    run(*on("node1"), *mpirun, *TREADLE, *train(OUT, *SETTINGS), "--stop-at", "20")
+    run(*mpirun(), *TREADLE, *train(OUT, *SETTINGS), "--stop-at", "20")
     check("mpirun", 2)
 
     start_slurm()

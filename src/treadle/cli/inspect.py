@@ -132,7 +132,17 @@ def _show_step(report: dict[str, Any]) -> None:
         loss = f", {sum(row['weights']):,} targets under the loss" if "weights" in row else ""
         origin = f"{source}epoch {row['epoch']}, position {row['position']:,}"
         _print(f"--- step {report['step']}, row {number}: {origin}{loss}")
+        for one in row["documents"]:
+            _print(f"    {plural(one['tokens'], 'token')} from {_origin(one)}")
         _print(row["text"])
+    if any(one["file"] is None for row in report["rows"] for one in row["documents"]):
+        warn("The dataset does not record its documents' files and lines. Prepare it again to see them.")
+
+
+def _origin(document: dict[str, Any]) -> str:
+    if document["file"] is None:
+        return f"document {document['document']:,}, counted from 0"
+    return document["file"] + ("" if document["line"] is None else f", {document['unit']} {document['line']}")
 
 
 def _print(text: str) -> None:

@@ -1,5 +1,7 @@
 """`treadle prepare`."""
 
+import contextlib
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -29,17 +31,34 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="For the chat template. Repeat it for more."),
     ] = None,
+    dedup: Annotated[bool, typer.Option("--dedup", help="Keep only the first of equal documents.")] = False,
+    filter: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:FUNCTION", help="It gets each text, and returns True, False or new text."
+        ),
+    ] = None,
+    exclude: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="SOURCE", help="Drop documents that overlap this evaluation set. Repeat for more."
+        ),
+    ] = None,
+    exclude_words: Annotated[
+        int, typer.Option(min=1, max=200, help="Words in a row that make an overlap.")
+    ] = 13,
     workers: Annotated[int | None, typer.Option(min=1, help="Processes. Default: one a core.")] = None,
     json: Json = False,
 ) -> None:
     """Tokenize raw text into a dataset.
 
-    It reads text, JSON Lines, JSON, CSV, TSV and Parquet, plain or compressed. Repeat the command to go on
-    after a stop, or start it on many hosts to share the work.
+    It reads text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow and WebDataset tars, plain or compressed.
+    Repeat the command to go on after a stop, or start it on many hosts to share the work.
     """
     from treadle.data.chat.options import configure, from_flags
-    from treadle.data.prepare.account import account, totals, warn_of_losses
+    from treadle.data.prepare.account import account, totals, warn_of_losses, warn_of_splits
     from treadle.data.prepare.build import prepare
+    from treadle.data.prepare.curation import Curation, Filter
     from treadle.data.read.sources import find_sources
     from treadle.data.tokenizer import load_tokenizer
     from treadle.parallel.cluster.environment import detect
@@ -47,10 +66,13 @@ def command(
     job, out = detect(), out.expanduser()
     found, loaded = find_sources(sources, ignore=out), load_tokenizer(tokenizer)
     loaded = configure(loaded, from_flags(chat_template, chat_variable), special_tokens)
-    manifest = prepare(
-        found, out, loaded, text_field=text_field, skip_bad=skip_bad, workers=workers, place=job
-    )
+    with contextlib.redirect_stdout(sys.stderr):  # What a filter prints must not spoil --json.
+        excluded = find_sources(exclude, ignore=out) if exclude else None
+        curation = Curation(Filter.named(filter) if filter else None, excluded, exclude_words, dedup)
+        options: dict = {"text_field": text_field, "skip_bad": skip_bad, "curation": curation}
+        manifest = prepare(found, out, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
+        warn_of_splits(found)
         warn_of_losses(manifest, loaded)
         say(f"{account(manifest)}\nThe dataset is in {out}.")
         if json:

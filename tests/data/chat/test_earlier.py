@@ -27,13 +27,13 @@ def as_first_release(tmp_path):
     """Rewrites the cache's only entry, and returns its folder."""
     [file] = tmp_path.glob("cache/datasets/*/manifest.json")
     manifest = json.loads(file.read_text())
-    del manifest["masks"]
+    del manifest["masks"], manifest["checksums"]
     if manifest["masked"]:
         mask = file.parent / "shards" / "00000.mask"
         mask.write_bytes(b"\0\1" + mask.read_bytes()[2:])
         manifest["shards"][0]["sha256"]["mask"] = hashlib.sha256(mask.read_bytes()).hexdigest()
     file.write_text(json.dumps(manifest))
-    return file.parent
+    return file.parent.rename(file.parent.with_name("first"))  # It had another key.
 
 
 def test_a_new_run_gets_new_masks_and_an_old_one_is_told_how_to_go_on(tmp_path, capsys):
@@ -49,10 +49,11 @@ def test_a_new_run_gets_new_masks_and_an_old_one_is_told_how_to_go_on(tmp_path, 
     assert Path(re.search(r"give data.train=(\S+) in place", advice(old, new))[1]) == entry
     (entry / "manifest.json").unlink()
     assert "`treadle prepare` on the same files with the Treadle that began" in advice(old, new)
-    assert not advice(new, identity(write_jsonl(chats, [{"messages": [user("a"), reply("b")]}] * 2)))
+    changed = identity(write_jsonl(chats, [{"messages": [user("a"), reply("b")]}] * 2))
+    assert advice(new, changed).startswith("The cache still holds")
 
 
-def test_plain_text_keeps_its_entry_in_the_cache(tmp_path):
+def test_plain_text_keeps_its_identity(tmp_path):
     before = identity(text := write_jsonl(tmp_path / "a.jsonl", ["Some text. " * 9] * 9))
     entry = as_first_release(tmp_path)
-    assert identity(text) == before and list(entry.parent.iterdir()) == [entry]
+    assert identity(text) == identity(entry) == before

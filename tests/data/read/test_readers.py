@@ -14,14 +14,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from texts import byte_tokens, documents, prepared, prose, tokens, write_jsonl
 
-from treadle.data.read import raw, records
+from treadle.data.read import compression, records
 from treadle.data.read.raw import Blocks, Piece
 from treadle.data.read.readers import open_reader
 from treadle.errors import InputError
 
 TEXTS = [prose(20, seed) for seed in range(30)]
 COMPRESSORS = {"gz": gzip.compress, "xz": lzma.compress, "bz2": bz2.compress}
-COMPRESSORS["zst"] = lambda content: raw._zstd().compress(content)
+COMPRESSORS["zst"] = lambda content: compression._zstd().compress(content)
 
 
 def table(texts, **dialect):

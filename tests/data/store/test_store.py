@@ -178,3 +178,50 @@ def test_positions_are_64_bit_and_few_files_stay_open(tmp_path):
     train.host_batch(10**6)
     assert len(set(train.plan(10**6)[2] // (2**31 + 5))) > 350
     assert len(os.listdir("/dev/fd")) - before <= 128  # noqa: PTH208
+
+
+@pytest.mark.parametrize("kind", ["tokens", "mask", "ends", "checksums"])
+def test_a_zeroed_block_is_not_trained_on(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("treadle.data.prepare.build.SMALLEST_SHARD", 20_000)
+    records = [{"prompt": "a", "completion": f"{n:9}"} for n in range(1500)]
+    folder = prepared(write_jsonl(tmp_path / "a.jsonl", records), workers=1).folder
+
+    def read_an_epoch():
+        open_corpus(DataConfig(str(folder), holdout=0), seq_len=16, batch_size=1500, seed=0).train.host_batch(
+            0
+        )
+
+    read_an_epoch()
+    with (folder / "shards" / (kind if kind == "checksums" else f"00001.{kind}")).open("r+b") as file:
+        file.seek(-32, os.SEEK_END)
+        file.write(bytes(32))
+    for attempt in (read_an_epoch, lambda: verify(open_prepared(folder))):
+        with pytest.raises(InputError, match=rf"shards/(00001\.)?{kind}"):
+            attempt()
+
+
+def test_only_the_rows_that_meet_a_damaged_block_are_refused(tmp_path):
+    dataset = prepared(write_jsonl(tmp_path / "a.jsonl", TEXTS * 3))
+    with (dataset.folder / "shards" / "00000.tokens").open("r+b") as file:
+        file.seek(4096)
+        file.write(bytes(4096))
+    rows = dataset.tokens.gather([2038, 4096], 10, np.dtype("<u2"))
+    assert rows.tolist() == [np.tile(IDS, 3)[start : start + 10].tolist() for start in (2038, 4096)]
+    for start in (2039, 4095):
+        with pytest.raises(InputError, match=r"00000\.tokens is damaged"):
+            dataset.tokens.gather([start], 10, np.dtype("<u2"))
+
+
+def test_a_dataset_without_block_checksums_is_verified_whole_or_says_that_it_is_not(
+    folder, monkeypatch, capsys
+):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    del manifest["checksums"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    with (folder / "shards" / "00000.tokens").open("r+b") as file:
+        file.write(bytes(64))
+    with pytest.raises(InputError, match="Wrong checksum"):
+        opened(folder)
+    monkeypatch.setattr("treadle.data.store.dataset._VERIFIED_ON_OPENING", 10)
+    opened(folder)
+    assert "no checksums of its blocks" in capsys.readouterr().err

@@ -1,0 +1,145 @@
+"""The cache of prepared text: what it holds, who uses it, and pruning that spares what is in use.
+
+A process that uses an entry keeps a file of its own beside it, under a flock that ends with the process.
+Lustre and NFS are often mounted so that a flock holds on one host only. So the process also touches the
+file, and another host goes by when that last happened.
+"""
+
+import fcntl
+import os
+import shutil
+import socket
+import threading
+import time
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+from treadle.data.store.dataset import MANIFEST
+from treadle.errors import InputError, TreadleError
+from treadle.files import cache_folder, read_json
+
+PULSE = 30.0
+"""Seconds between a holder's signs of life. After ten are missed, another host counts it as dead."""
+_HOLDS, _TRASH = ".holds", ".trash"
+
+
+def folder() -> Path:
+    return cache_folder("datasets")
+
+
+class Hold:
+    """Keeps an entry, which need not exist yet, from being pruned for as long as this object lives."""
+
+    def __init__(self, entry: Path) -> None:
+        # A cache that we cannot write to still serves.
+        with suppress(OSError), _turn(entry.parent, fcntl.LOCK_SH) as holds:
+            path = holds / f"{entry.name}@{socket.gethostname()}@{uuid.uuid4().hex}"
+            file, released = path.open("wb"), threading.Event()
+            weakref.finalize(self, _release, file, path, entry, released, os.getpid())
+            threading.Thread(target=_pulse, args=(path, released), name="treadle-cache", daemon=True).start()
+            fcntl.flock(file, fcntl.LOCK_EX)  # Where there are no locks, the pulse must do.
+
+
+def hold_if_cached(dataset: Path) -> Hold | None:
+    """A hold on a dataset that the user named by its path, if that is an entry of the cache."""
+    real = dataset.resolve()
+    return Hold(real) if real.parent == folder().resolve() else None
+
+
+def _pulse(path: Path, released: threading.Event) -> None:
+    while not released.wait(PULSE):
+        with suppress(OSError):
+            os.utime(path)
+
+
+def _release(file: IO, path: Path, entry: Path, released: threading.Event, owner: int) -> None:
+    released.set()
+    if os.getpid() == owner:  # A forked child ends without ending its parent's hold.
+        with suppress(OSError):
+            path.unlink()
+            os.utime(entry)
+    file.close()
+
+
+@contextmanager
+def _turn(cache: Path, mode: int) -> Iterator[Path]:
+    """The folder of holds. None begins between a prune's look at them and its removal of an entry."""
+    (holds := cache / _HOLDS).mkdir(parents=True, exist_ok=True)
+    with (holds / "turn").open("a+b") as file:
+        with suppress(OSError):  # This file system has no locks.
+            fcntl.flock(file, mode)
+        yield holds
+
+
+def _is_live(hold: Path) -> bool:
+    try:
+        with hold.open("rb") as file:
+            recent = time.time() - os.fstat(file.fileno()).st_mtime < 10 * PULSE
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except OSError as error:
+                return recent or isinstance(error, BlockingIOError)
+            return recent and _host(hold) != socket.gethostname()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+
+
+def _host(hold: Path) -> str:
+    return hold.name.split("@")[1]
+
+
+def _holds(entry: Path) -> list[Path]:
+    return [path for path in (entry.parent / _HOLDS).glob("*@*@*") if path.name.split("@")[0] == entry.name]
+
+
+def entries() -> list[dict[str, Any]]:
+    """What the cache holds, the most recently used first. `last_used` is in seconds since 1970."""
+    found = []
+    for entry in folder().glob("[!.]*/"):
+        with suppress(FileNotFoundError):  # Another process has just pruned or finished it.
+            found.append(_describe(entry))
+    return sorted(found, key=lambda entry: -entry["last_used"])
+
+
+def _describe(entry: Path) -> dict[str, Any]:
+    try:
+        manifest = read_json(entry / MANIFEST)
+    except InputError:
+        manifest = {}  # It is unfinished, or damaged.
+    holds, size = _holds(entry), 0
+    for path in entry.rglob("*"):
+        with suppress(FileNotFoundError):
+            size += path.stat().st_size if path.is_file() else 0
+    return {
+        "name": entry.name,
+        "path": str(entry),
+        "bytes": size,
+        "last_used": max(path.stat().st_mtime for path in (entry, *holds)),
+        "used_on": sorted({_host(hold) for hold in holds if _is_live(hold)}),
+        "tokens": manifest.get("tokens"),
+        "tokenizer": manifest.get("tokenizer", {}).get("name"),
+        "sources": [source["path"] for source in manifest.get("sources", [])],
+    }
+
+
+def remove(name: str) -> bool:
+    """Removes an entry unless it is in use, and returns whether it did."""
+    entry, trash = folder() / name, folder() / _TRASH
+    try:
+        with _turn(folder(), fcntl.LOCK_EX):
+            if any(map(_is_live, holds := _holds(entry))):
+                return False
+            trash.mkdir(exist_ok=True)
+            with suppress(FileNotFoundError):
+                entry.rename(trash / uuid.uuid4().hex)  # In one move, so that no part of an entry is left.
+            for hold in holds:
+                hold.unlink(missing_ok=True)
+    except OSError as error:
+        raise TreadleError(f"Cannot remove {entry}: {error.strerror}. Check its permissions.") from None
+    for removed in trash.iterdir():  # With whatever an interrupted prune left.
+        shutil.rmtree(removed, ignore_errors=True)
+    return True

@@ -1,0 +1,105 @@
+"""What `prepare` is asked to drop or rewrite. A document meets the filter, then exclusion, then dedup."""
+
+import copy
+import hashlib
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.data.read.fields import Chat, Completion, document
+from treadle.data.read.sources import Sources
+from treadle.errors import InputError, suggest
+from treadle.imports import import_file
+
+Document = str | Completion | Chat
+
+
+@dataclass(frozen=True)
+class Filter:
+    """A function of the user's. Each worker imports it for itself."""
+
+    file: Path
+    function: str
+    checksum: str
+    """Of the file, so that shards made before an edit are not kept."""
+
+    @classmethod
+    def named(cls, name: str) -> "Filter":
+        path, _, function = name.rpartition(":")
+        file = Path(path).expanduser().absolute()
+        if not (path and function.isidentifier() and file.is_file()):
+            raise InputError(f"--filter {name} is not FILE.py:FUNCTION with a file that exists. Check it.")
+        found = cls(file, function, hashlib.sha256(file.read_bytes()).hexdigest())
+        found.load()
+        return found
+
+    def load(self) -> Callable[[Any], Any]:
+        try:
+            names = vars(import_file(self.file))
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(f"The filter does not import: {self._explain(error)}. Fix it.") from None
+        if not callable(names.get(self.function)):
+            functions = [name for name, value in names.items() if callable(value)] or ["none"]
+            raise InputError(
+                f"{self.file} has no function {self.function}. {suggest(self.function, functions)}"
+            )
+        return names[self.function]
+
+    def apply(self, function: Callable[[Any], Any], found: Document) -> Document | None:
+        """What `function`, from `load`, makes of a document. Raises ValueError with a reason for a person."""
+        given: Any = found
+        if not isinstance(found, str):
+            given = copy.deepcopy(found.messages) if isinstance(found, Chat) else found._asdict()
+        try:
+            result = function(given)
+        except (Exception, SystemExit) as error:
+            raise ValueError(f"the filter raised {self._explain(error)}") from None
+        if isinstance(result, bool | np.bool_):
+            result = given if result else None
+        if result is None:
+            return None
+        if not isinstance(result, type(given)):
+            kinds = f"{type(result).__name__}, not True, False, None or a {type(given).__name__}"
+            raise ValueError(f"the filter returned {kinds}")
+        if isinstance(found, Chat):
+            rewritten: Any = document({"messages": result}, ("messages",))
+            return found._replace(messages=rewritten.messages)
+        return document(result, Completion._fields if isinstance(found, Completion) else ())
+
+    def _explain(self, error: BaseException) -> str:
+        frames = [at for at in traceback.extract_tb(error.__traceback__) if at.filename == str(self.file)]
+        place = f" ({self.file.name}, line {frames[-1].lineno})" if frames else ""
+        return f"{type(error).__name__}: {error}{place}"
+
+
+@dataclass(frozen=True)
+class Curation:
+    filter: Filter | None = None
+    exclude: Sources | None = None
+    """Evaluation sets. A document that shares `exclude_words` words in a row with one is dropped."""
+    exclude_words: int = 13
+    dedup: bool = False
+
+    @property
+    def drafts(self) -> bool:
+        """Whether a document's fate is known only after its tokens are written, so shards are made twice."""
+        return self.dedup or self.exclude is not None
+
+    def key(self) -> list[Any]:
+        """All that decides the output, for a fingerprint. It is empty where nothing is asked."""
+        key: list[Any] = ["dedup"] * self.dedup
+        if self.filter:
+            key.append(["filter", self.filter.checksum, self.filter.function])
+        if self.exclude:
+            key.append(["exclude", self.exclude_words, [file.state() for file in self.exclude.files]])
+        return key
+
+
+def text_of(record: Completion | Chat) -> str:
+    return "\n".join(record if isinstance(record, Completion) else [m["content"] for m in record.messages])

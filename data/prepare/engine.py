@@ -1,0 +1,42 @@
+"""Queries over more numbers than memory holds, which DuckDB runs by spilling to disk."""
+
+import errno
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.errors import InputError
+
+MEMORY = "128MB"
+
+
+def duckdb() -> Any:
+    try:
+        import duckdb
+    except ModuleNotFoundError:
+        raise InputError("--dedup and --exclude need DuckDB. Install it with `pip install duckdb`.") from None
+    return duckdb
+
+
+def query(sql: str, names: list[str], chunks: Iterable[np.ndarray], scratch: Path) -> Iterator[np.ndarray]:
+    """The one column that `sql` selects from the table `numbers`, as uint64 arrays of a bounded size.
+
+    The table has the columns `names`, and the rows of the `chunks`, which are uint64[rows, len(names)].
+    """
+    with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as spill:
+        settings = {"memory_limit": MEMORY, "threads": 1, "temp_directory": spill}
+        try:
+            with duckdb().connect(config=settings | {"autoinstall_known_extensions": False}) as database:
+                database.execute("SET enable_progress_bar = false")  # It would go to standard output.
+                database.execute(f"CREATE TABLE numbers ({', '.join(f'{name} UBIGINT' for name in names)})")
+                for chunk in filter(len, chunks):
+                    database.register("chunk", dict(zip(names, np.ascontiguousarray(chunk.T), strict=True)))
+                    database.execute("INSERT INTO numbers SELECT * FROM chunk")
+                database.execute(sql)
+                while rows := database.fetchmany(2**16):
+                    yield np.array(rows, "<u8").ravel()
+        except duckdb().OperationalError as error:  # Its disk or its memory ran out.
+            raise OSError(errno.EIO, str(error).partition("\n")[0]) from None

@@ -1,0 +1,48 @@
+"""Values inside a record, named by dotted paths such as `doc.text` or `answers.0`."""
+
+from collections.abc import Iterator
+from typing import Any
+
+MISSING = object()
+
+
+def dig(value: Any, path: str) -> Any:
+    """The value at `path`, or MISSING. A name may hold dots of its own. What lies under a null is null."""
+    if value is None:
+        return None
+    if isinstance(value, list):
+        head, _, rest = path.partition(".")
+        if not head.isdecimal() or int(head) >= len(value):
+            return MISSING
+        return dig(value[int(head)], rest) if rest else value[int(head)]
+    if not isinstance(value, dict):
+        return MISSING
+    if path in value:
+        return value[path]
+    dots = (at for at, character in enumerate(path) if character == "." and path[:at] in value)
+    found = (dig(value[path[:at]], path[at + 1 :]) for at in dots)
+    return next((item for item in found if item is not MISSING), MISSING)
+
+
+def lift(record: Any, paths: tuple[str, ...]) -> Any:
+    """`record` as an object that has the values at `paths` as fields of its own."""
+    found = {path: value for path in paths if (value := dig(record, path)) is not MISSING}
+    return record | found if isinstance(record, dict) else found or record
+
+
+def top_name(path: str, names: list[str]) -> str | None:
+    """Which of a record's `names` holds `path`."""
+    return max((name for name in names if f"{path}.".startswith(f"{name}.")), key=len, default=None)
+
+
+def strings(value: Any) -> Iterator[tuple[str, str | bytes]]:
+    """Each string inside `value` in order, with its path. A list adds `*` to the path."""
+    pending: list[tuple[str, Any]] = [("", value)]
+    while pending:
+        path, value = pending.pop()
+        if isinstance(value, str | bytes):
+            yield path[1:], value
+        elif isinstance(value, dict):
+            pending += [(f"{path}.{name}", item) for name, item in reversed(value.items())]
+        elif isinstance(value, list | tuple):
+            pending += [(f"{path}.*", item) for item in reversed(value) if not isinstance(item, int | float)]

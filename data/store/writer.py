@@ -1,0 +1,81 @@
+"""Writes the files of one shard, which get their names only when they are whole."""
+
+import hashlib
+import os
+import uuid
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from treadle.data.store.hashes import BLOCK, DocumentHashes, block_checksums
+
+
+class PartialFile:
+    """A file that lies in `scratch` until it is finished, and that `cleanup` removes if it never is."""
+
+    def __init__(self, scratch: Path, cleanup: ExitStack) -> None:
+        self._path = scratch / f"{uuid.uuid4().hex}.partial"
+        cleanup.callback(self._path.unlink, missing_ok=True)
+        self._file = cleanup.enter_context(self._path.open("wb"))
+        self._digest = hashlib.sha256()
+        self.size = 0
+
+    def write(self, data: bytes | memoryview) -> None:
+        self.size += self._file.write(data)
+        self._digest.update(data)
+
+    def finish(self, path: str | Path) -> str:
+        """Moves it to `path`, and returns its SHA-256."""
+        self._file.flush()
+        os.fsync(self._file.fileno())
+        self._path.replace(path)
+        return self._digest.hexdigest()
+
+
+class ShardWriter:
+    """Takes a shard a chunk at a time. The checksums of its blocks stay in `scratch`, to be joined later."""
+
+    def __init__(self, scratch: Path, cleanup: ExitStack, eos_id: int) -> None:
+        self._scratch, self._cleanup, self._eos_id = scratch, cleanup, eos_id
+        self.counts: Counter[str] = Counter()
+        self._files: dict[str, PartialFile] = {}
+        self._hashes = DocumentHashes()
+        self._checksums: dict[str, bytearray] = {}
+        self._unchecked: dict[str, bytes] = {}
+
+    def write(self, tokens: np.ndarray, mask: np.ndarray | None, ends: np.ndarray, lines: np.ndarray) -> None:
+        """`ends` are positions in `tokens`, and `lines` say where in its source each such document began."""
+        self._write_checked("tokens", tokens)
+        self._write_checked("ends", (self.counts["tokens"] + ends).astype("<u8"))
+        if mask is not None:
+            self._write_checked("mask", mask.astype(np.uint8))
+            self.counts["loss_tokens"] += int(mask.sum())
+        self.append("lines", lines.astype("<u8"))
+        self.append("hashes", self._hashes.add(tokens, ends))
+        separators = int(np.count_nonzero(tokens == self._eos_id))
+        self.counts.update(tokens=len(tokens), documents=len(ends), separators=separators)
+
+    def append(self, kind: str, numbers: np.ndarray) -> None:
+        if kind not in self._files:
+            self._files[kind] = PartialFile(self._scratch, self._cleanup)
+        self._files[kind].write(numbers.view(np.uint8).data)
+
+    def finish(self, folder: Path, name: str) -> dict[str, Any]:
+        """Moves the files to `folder`. Returns each kind's `sha256`, and where its `blocks` are listed."""
+        checksums, blocks = PartialFile(self._scratch, self._cleanup), {}
+        for kind, rest in self._unchecked.items():
+            blocks[kind] = checksums.size
+            checksums.write(bytes(self._checksums[kind]) + block_checksums(rest))
+        checksums.finish(self._scratch / f"{name}.checksums")
+        sha256 = {kind: file.finish(folder / f"{name}.{kind}") for kind, file in self._files.items()}
+        return {"sha256": sha256, "blocks": blocks}
+
+    def _write_checked(self, kind: str, numbers: np.ndarray) -> None:
+        self.append(kind, numbers)
+        data = memoryview(self._unchecked.get(kind, b"") + numbers.view(np.uint8).data)
+        whole = len(data) - len(data) % BLOCK
+        self._checksums.setdefault(kind, bytearray()).extend(block_checksums(data[:whole]))
+        self._unchecked[kind] = bytes(data[whole:])
