@@ -5,6 +5,7 @@ sudo .venv/bin/python tests/clusters/launchers.py
 
 import json
 import os
+import resource
 import subprocess
 from pathlib import Path
 
@@ -65,6 +66,22 @@ def check(launcher, attempts):
     print(f"{launcher}: trained on {' and '.join(NODES)} up to step {losses(OUT)[-1][0]}")
 
 
+def check_memlock():
+    """Submitted from a shell with a low limit, the ranks still get the node's."""
+    Path("limit.py").write_text("import resource as r; print('memlock', r.getrlimit(r.RLIMIT_MEMLOCK)[0])")
+    launch = [*TREADLE, "launch", "--slurm", "--nodes=2", "--devices=1", "--", "limit.py"]
+    job = run("prlimit", "--memlock=65536:", *launch).strip()
+    until(lambda: job_field(job, "JobState") == "COMPLETED", 60, pause=0.5)
+    limits = [
+        int(line.split()[-1])
+        for line in Path(f"treadle-{job}.log").read_text().splitlines()
+        if "memlock " in line
+    ]
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    assert len(limits) == 2 and set(limits) <= {hard, resource.RLIM_INFINITY}, limits
+    print(f"sbatch: memlock is {limits[0]}")
+
+
 def main():
     testbed.enter("mpirun", "munged", "slurmctld", "slurmd", "sbatch")
     run(*TREADLE, "launch", "--hosts", ",".join(NODES), "--", *train(OUT, *SETTINGS), "--stop-at", "10")
@@ -74,6 +91,7 @@ def main():
     check("mpirun", 2)
 
     start_slurm()
+    check_memlock()
     job = run(*TREADLE, "launch", "--slurm", "--nodes=2", "--devices=1", "--", *train(OUT, *SETTINGS)).strip()
     until(lambda: losses(OUT)[-1][0] > 22)
     run("scancel", "--signal=TERM", job)  # What Slurm itself does before the time limit.

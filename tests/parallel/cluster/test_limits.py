@@ -1,7 +1,9 @@
 import os
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -38,3 +40,11 @@ def test_a_rank_that_mpirun_binds_to_one_core_says_so(binding, warns):
     command = [*mpirun, "-n", "1", sys.executable, "-c", code]
     done = subprocess.run(command, env=env, capture_output=True, text=True, check=True, timeout=120)
     assert ("mpirun --bind-to none" in done.stderr) == warns
+
+
+def test_every_documented_srun_and_mpirun_gives_its_ranks_cores():
+    text = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("*.md"))
+    found = re.findall(r"\b(srun|mpirun) ([^`\n]*)\btreadle ", text.replace("\\\n", " "))
+    assert {launcher for launcher, _ in found} == {"srun", "mpirun"}
+    for launcher, options in found:
+        assert ("--cpus-per-task" if launcher == "srun" else "--bind-to none") in options
