@@ -153,7 +153,7 @@ def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
 
 def load_config(path: str | Path) -> Config:
     """The config in a run's config.json, with what was derived left open again."""
-    tree = read_record(Path(path), CONFIG)
+    tree = read_record(Path(path), {"derived": CONFIG["derived"]})
     derived = tree.pop("derived", None) or []
     for key in DERIVED:
         if key in derived:

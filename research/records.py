@@ -13,13 +13,18 @@ Shape = dict[str, Any]
 """For each key that is read without a config's own validation: its type, or its section's shape."""
 
 CONFIG: Shape = {
-    **dict.fromkeys(("steps", "seed", "batch_size", "seq_len", "max_skips"), int),
+    **dict.fromkeys(("steps", "seed", "batch_size", "seq_len"), (int, float)),
+    "max_skips": int,
     "precision": str,
     "derived": (list, NoneType),
     "data": {"tokenizer": str},
     "schedule": {"warmup": (int, float), "warmup_steps": (int, NoneType)},
 }
-FACTS: Shape = {"data": dict, "parameters": (int, float), "flops_per_token": (int, float)}
+FACTS: Shape = {
+    "data": {"train": dict, "validation": dict},
+    "parameters": (int, float),
+    "flops_per_token": (int, float),
+}
 
 
 def read_record(path: Path, shape: Shape) -> dict[str, Any]:

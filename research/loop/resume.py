@@ -98,7 +98,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
         changed.pop("schedule.warmup_steps", None)
     lines = [f"  {key}: {old} → {new}" for key, (old, new) in changed.items()]
     stored_data = (folder.stored_facts() or {}).get("data", {})
-    if not lines and not stored_data.keys() >= {"tokenizer", "train", "validation"}:
+    if not stored_data.keys() >= {"tokenizer", "train", "validation"}:
         raise InputError(
             f"{folder.path} has lost the data's hashes in facts.json, so a resume might be on other data. "
             "Restore that file. If you are sure of the data, copy it from a new run of this command."
@@ -106,7 +106,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
     lines += [
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
         for part in ("tokenizer", "train", "validation")
-        if stored_data.get(part, data[part]) != data[part]
+        if stored_data[part] != data[part]
     ]
     if lines:
         raise InputError(

@@ -144,6 +144,11 @@ def test_a_stored_config_holds_what_was_derived_and_reopens_it_for_other_hardwar
     assert treadle.recipe(path) == config.override({"precision": "fp32"})
 
 
+def test_an_edited_config_may_spell_a_whole_number_as_a_float_and_list_nothing_as_derived(tmp_path):
+    config = load_config(stored(TINY, tmp_path, steps=1e4, derived=None))
+    assert (config.steps, config.mesh.data) == (10_000, 1)
+
+
 def test_a_newer_format_is_refused_by_name(tmp_path):
     with pytest.raises(treadle.InputError, match=r"format 2.*Upgrade"):
         load_config(stored(TINY, tmp_path, format=2))
