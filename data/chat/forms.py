@@ -119,6 +119,8 @@ def _message(one: Message) -> Message:
         one["role"] = _SPEAKERS[speaker]
         if "value" in one:
             one["tool_calls" if speaker == "function_call" else "content"] = one.pop("value")
+    elif (role := one["role"].strip().lower()) in _SPEAKERS.values():  # Or `Assistant` would go untrained.
+        one["role"] = role
     if "function_call" in one:
         one.setdefault("tool_calls", one.pop("function_call"))
     if calls := _parsed(one.pop("tool_calls", None), "tool_calls"):

@@ -18,6 +18,7 @@ HULL = {"name": "tide", "arguments": '{"port":"Hull"}'}
 ALPACA = {"instruction": "Translate", "input": "good day", "output": "bonjour"}
 FORMS = {
     "messages as JSON": ({"messages": json.dumps(ELM)}, ELM_TEXT),
+    "roles in capitals": ({"messages": [one | {"role": one["role"].title()} for one in ELM]}, ELM_TEXT),
     "ShareGPT": ({"id": "1", "conversations": SHARED}, ELM_TEXT),
     "ShareGPT as JSON, with a system": (
         {"conversations": json.dumps(SHARED), "system": "Be brief."},
