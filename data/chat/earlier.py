@@ -40,8 +40,9 @@ def masks_of(dataset: Dataset) -> dict[str, int]:
 def advice(stored: dict[str, Any], now: dict[str, Any]) -> str:
     """Lines for a run whose data had the identity `stored` and now has another: how to go on."""
     changed = {
-        (part, name): content.rpartition(" ")[2]  # A held-out set is "FRACTION of IDENTITY".
+        (part, name): str(content).rpartition(" ")[2]  # A held-out set is "FRACTION of IDENTITY".
         for part in ("train", "validation")
+        if isinstance(stored.get(part), dict)  # The run's records may be damaged.
         for name, content in stored[part].items()
         if now[part].get(name) != content
     }
