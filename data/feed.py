@@ -13,7 +13,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from treadle.data.sampling.batches import Batches, widen
+from treadle.data.sampling.batches import Batches
 from treadle.data.sampling.rows import Block, blank
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.compat import turn_cuda_graphs_off
@@ -83,7 +83,7 @@ def _finish(orders: queue.SimpleQueue, thread: threading.Thread) -> None:
 def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding, start: int = 0) -> Feed:
     """A feed of `batches` from index `start`. `kind` is `dali`, `numpy` or `auto`.
 
-    It yields the arrays of `Batches.host_batch`, as global arrays [batch_size, seq_len] with `sharding`.
+    It yields the arrays of `Batches.host_batch`, as global arrays with `sharding`.
     """
     if kind != "numpy" and (problem := _dali_problem()):
         if kind == "dali":
@@ -134,12 +134,13 @@ def _assemble(
     parts: dict[Any, dict[str, Any]], batches: Batches, sharding: jax.sharding.NamedSharding
 ) -> Batch:
     """Global arrays from each device's part. A part that is already on its device is not copied."""
-    shape = (batches.batch_size, batches.seq_len)
     return {
         name: jax.make_array_from_single_device_arrays(
-            shape, sharding, [_on(device, part[name]) for device, part in parts.items()]
+            (batches.batch_size, *array.shape),
+            sharding,
+            [_on(device, part[name]) for device, part in parts.items()],
         )
-        for name in next(iter(parts.values()))
+        for name, array in batches.arrays.items()
     }
 
 
@@ -150,10 +151,19 @@ def _on(device: Any, array: Any) -> jax.Array:
 def _through_numpy(
     batches: Batches, sharding: jax.sharding.NamedSharding, start: int
 ) -> Generator[Batch, None, None]:
-    slices = _slices(batches, sharding)
+    places = {
+        name: sharding.addressable_devices_indices_map((batches.batch_size, *array.shape))
+        for name, array in batches.arrays.items()
+    }
+    rows = {
+        device: range(batches.batch_size)[at[0]] for device, at in next(iter(places.values())).items() if at
+    }
     for index in _indices(batches, start):
-        blocks = {rows: batches.read(index, rows) for rows in {rows for rows, _ in slices.values()}}
-        parts = {device: widen(_columns(blocks[rows], columns)) for device, (rows, columns) in slices.items()}
+        read = {each: batches.read_arrays(index, each) for each in set(rows.values())}
+        parts = {
+            device: {name: read[own][name][:, *(at[device] or ())[1:]] for name, at in places.items()}
+            for device, own in rows.items()
+        }
         yield _assemble(parts, batches, sharding)
 
 
@@ -234,7 +244,7 @@ def checked(stream: Iterator[Batch], batches: Batches, start: int, hold: int) ->
         for name, array in batch.items():
             for shard in array.addressable_shards:
                 rows, columns = shard.index
-                expected = widen(batches.read(index, range(batches.batch_size)[rows]))[name][:, columns]
+                expected = batches.read_arrays(index, range(batches.batch_size)[rows])[name][:, columns]
                 if not np.array_equal(shard.data, expected):
                     raise TreadleError(
                         f"DALI gave wrong {name} on {shard.device} for step {index + 1}. "

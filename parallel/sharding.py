@@ -40,15 +40,10 @@ def ways(mesh_axes: Sequence[str]) -> int:
     return math.prod(mesh_sizes().get(axis, 1) for axis in mesh_axes)
 
 
-def is_matrix(axes: Axes) -> bool:
-    """Whether a weight is a matrix, or a stack of them, rather than a bias or a norm's scale."""
-    return sum(axis not in ("layers", "experts") for axis in axes) >= 2
-
-
 def place(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> list[tuple[str, ...]]:
     """The mesh axes that split each dimension. Each is used once at most, and only where it divides.
 
-    A matrix is also split over the axes in `spread`, on any dimension that will take them.
+    It is also split over the axes in `spread`, on any dimension that will take them.
     """
     placed: list[tuple[str, ...]] = [() for _ in shape]
 
@@ -64,7 +59,7 @@ def place(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> list[
         for mesh_axis in RULES[axis] if axis else ():
             offer(mesh_axis, dimension)
     within = [dimension for dimension, axis in enumerate(axes) if axis not in ("layers", "experts")]
-    for mesh_axis in spread if is_matrix(axes) else ():
+    for mesh_axis in spread:
         for dimension in sorted(within, key=lambda each: (axes[each] != "embed", -shape[each])):
             offer(mesh_axis, dimension)
     return placed
@@ -91,23 +86,22 @@ def region(function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[
     return jax.shard_map(function, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 
-def on_replicas(function: Callable[[Any], Any], batch: Any, dtypes: Any = None) -> Any:
+def on_replicas(function: Callable[[Any], Any], batch: Any, dtypes: Any) -> Any:
     """The sum over `data` of `function(rows)`, where each replica takes its own rows of `batch`.
 
     Nothing inside `function` can cross `data`, so this sum is the only traffic there, however many
-    microbatches it runs. `dtypes`, a tree like the result, gives each leaf's precision on the wire.
+    microbatches it runs. `dtypes`, a prefix of the result's tree, gives the precision of what is sent.
     """
     replicas = ways(["data"])
     if replicas == 1:
         return function(batch)
 
-    def replica(rows: Any) -> Any:
-        parts = function(rows)
-        wires = jax.tree.map(lambda x: x.dtype, parts) if dtypes is None else dtypes
+    def total(dtype: Any, part: Any) -> Any:
         # Of a mean that `gather` took early, this sum is a multiple, and nothing is sent again.
-        return jax.tree.map(
-            lambda x, wire: jax.lax.psum(x.astype(wire), _REPLICA).astype(x.dtype), parts, wires
-        )
+        return jax.tree.map(lambda x: jax.lax.psum(x.astype(dtype), _REPLICA).astype(x.dtype), part)
+
+    def replica(rows: Any) -> Any:
+        return jax.tree.map(total, dtypes, function(rows))
 
     rows = jax.tree.map(lambda x: x.reshape(replicas, -1, *x.shape[1:]), batch)
     return jax.vmap(replica, out_axes=None, axis_name=_REPLICA, spmd_axis_name="data")(rows)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +20,9 @@ from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections
 from treadle.research.display.table import Table
 from treadle.research.model.config import ModelConfig
+from treadle.research.objectives.config import LossConfig
 from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
-from treadle.research.training.loss import LossConfig
 from treadle.research.training.optimizer import OptimConfig
 from treadle.research.training.schedule import ScheduleConfig
 
@@ -71,6 +72,8 @@ class Config:
     """The run or Hugging Face model whose weights the run starts from."""
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys that overrule that model's own. `override` lists those set with `init_from` or after it."""
+    freeze: tuple[str, ...] = ()
+    """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
     """Steps between rows of metrics. The host waits for the devices only then."""
     wandb: Annotated[str | None, FREE] = None
@@ -81,6 +84,8 @@ class Config:
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
+    objective: Any = None
+    """Your own objective, in place of the next token: a dataclass whose `build()` returns a function."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
     eval: Annotated[EvalConfig, FREE] = EvalConfig()
@@ -92,7 +97,9 @@ class Config:
         tree = sections.to_tree(self)
         sections.assign_all(tree, changes)
         if tree["init_from"]:
-            keys = sections.flatten(changes)
+            keys = [
+                re.sub(r"\.\d+(\..*)?$", "", key) for key in sections.flatten(changes)
+            ]  # A list is overruled whole.
             named = {key for key in keys if key.split(".")[0] == "model" or key == "data.tokenizer"}
             tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
         return sections.from_tree(Config, tree)
@@ -108,10 +115,15 @@ class Config:
                 raise InputError(
                     f"{key} must be a dataclass with `build`{f' and a field `{needed}`' * bool(needed)}."
                 )
-        block = getattr(self.model, "block", None)
-        if block is not None and not (dataclasses.is_dataclass(type(block)) and hasattr(block, "build")):
+        if self.objective is not None and not (
+            dataclasses.is_dataclass(type(self.objective)) and hasattr(self.objective, "build")
+        ):
             raise InputError(
-                "model.block must be an instance of a dataclass with `build(model_config, rngs)`."
+                "objective must be an instance of a dataclass with `build()`. Name it in objective.type."
+            )
+        if self.objective is not None and self.loss != LossConfig():
+            raise InputError(
+                "loss belongs to the next-token objective, and objective replaces that. Leave one out."
             )
         if self.seq_len > (rows := getattr(self.model, "learned_positions", None) or self.seq_len):
             raise InputError(f"seq_len={self.seq_len} exceeds model.learned_positions={rows}. Change either.")

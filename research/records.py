@@ -7,7 +7,8 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.files import read_json
 
-FORMAT = 1
+FORMAT = 2
+"""Since 2, optimizer state has names of ours, and `model.normalize_gates` is stored."""
 
 Shape = dict[str, Any]
 """For each key that is read without a config's own validation: its type, or its section's shape."""
@@ -17,10 +18,12 @@ CONFIG: Shape = {
     "max_skips": int,
     "precision": str,
     "derived": (list, NoneType),
+    "model": dict,
     "data": {"tokenizer": str},
     "schedule": {"warmup": (int, float), "warmup_steps": (int, NoneType)},
 }
 FACTS: Shape = {
+    "model": dict,
     "data": {"train": dict, "validation": dict},
     "parameters": (int, float),
     "flops_per_token": (int, float),
@@ -43,4 +46,17 @@ def read_record(path: Path, shape: Shape) -> dict[str, Any]:
                 check(value, kind, f"{prefix}{key}.")
 
     check(record, shape, "")
-    return record
+    return upgraded(record)
+
+
+def upgraded(config: dict[str, Any]) -> dict[str, Any]:
+    """A stored config of any format, in today's keys. Format 1 scaled even a lone gate to 1."""
+    model = config.get("model")
+    if (
+        isinstance(model, dict)
+        and "balance_loss" in model
+        and model.get("experts")
+        and model.get("top_k") == 1
+    ):
+        return config | {"model": {"normalize_gates": True} | model}
+    return config

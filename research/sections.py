@@ -31,6 +31,13 @@ class _Section(dict[str, Any]):
     assigned: frozenset[str] = frozenset()  # The fields that an override has named.
 
 
+class _Options(dict[str, Any]):
+    """A dictionary that leaves its config hashable."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self))
+
+
 def to_tree(value: Any, kind: Any = None) -> Any:
     """Nested dictionaries. A section whose class is not the one that `kind` names keeps it under "type"."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -39,6 +46,8 @@ def to_tree(value: Any, kind: Any = None) -> Any:
         return _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
     if isinstance(value, Mapping):
         return {str(key): to_tree(item, _entry_type(kind)) for key, item in value.items()}
+    if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+        return [to_tree(item, _item_type(kind)) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") else value
@@ -55,8 +64,8 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
     elif all(map(dataclasses.is_dataclass, _members(kind))):
         first = dataclasses.fields(_members(kind)[0])[0].name
         raise InputError(f"{key} is a section. Set one of its keys, such as {key}.{first}.")
-    reason = "not true or false"
-    for reading in _readings(value):
+    reason, many = "not true or false", any(typing.get_origin(each) is tuple for each in _members(kind))
+    for reading in _readings(value, many):
         if isinstance(reading, bool) and not {bool, Any} & {*_members(kind)}:
             continue
         try:
@@ -78,7 +87,8 @@ def assign_all(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
                 continue
             value = changes[outer]
             merges = isinstance(value, Mapping) and isinstance(_at(tree, outer), _Section)
-            has_parts = value is None or isinstance(to_tree(value), dict)
+            entry = key.removeprefix(f"{outer}.").partition(".")[0].isdecimal()  # Of a list.
+            has_parts = entry or value is None or isinstance(to_tree(value), dict)
             if not merges and not (has_parts and order.index(outer) < order.index(key)):
                 raise InputError(
                     f"{outer} and {key} are both set, and one would replace the other. "
@@ -96,8 +106,18 @@ def assign_all(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
 def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     """Sets a dotted key in a tree from `to_tree`."""
     *parents, name = key.split(".")
-    for parent in parents:
+    for at, parent in enumerate(parents):
         _note(tree, parent)
+        if isinstance(tree.get(parent), list | tuple | _Typed) and [*parents, name][at + 1].isdecimal():
+            entries = dict(enumerate(from_tree(tuple[dict[str, Any], ...], tree[parent], parent)))
+            numbered = {str(number): entry for number, entry in entries.items()}
+            if (number := [*parents, name][at + 1]) not in numbered:
+                raise InputError(
+                    f"{key} names entry {number}, but {parent} has {len(entries)}, counted from 0."
+                )
+            assign(numbered, ".".join([*parents, name][at + 1 :]), value)
+            tree[parent] = list(numbered.values())
+            return
         if not isinstance(tree.get(parent), dict):
             tree[parent] = {}
         tree = tree[parent]
@@ -143,20 +163,20 @@ def spell(value: Any) -> str:
 def without(mark: Mark, kind: Any, value: Any) -> Any:
     """A tree of JSON values, of type `kind`, less the keys that have `mark` and the sections left empty.
 
-    A class of the user's that is not imported counts as the class that it stands in for.
+    A class of the user's also has the marks of the class that it stands in for.
     """
     if isinstance(value, list):
         return [without(mark, _item_type(kind), item) for item in value]
     if not isinstance(value, dict):
         return value
     cls: Any = next(filter(dataclasses.is_dataclass, _members(kind)), None)
+    dropped = marked(cls, mark) if cls else ()
     if isinstance(value.get(TYPE), str):
         with contextlib.suppress(InputError):
             cls = find_class(value[TYPE], TYPE)
     kinds = dict.fromkeys(value, _entry_type(kind))
-    dropped: tuple[str, ...] = ()
     if cls:
-        dropped = marked(cls, mark)
+        dropped += marked(cls, mark)
         kinds |= field_types(cls) | dict.fromkeys(marked(cls, OPTIONS), GenericAlias(list, cls))
     kept = {}
     for name, item in value.items():
@@ -171,6 +191,29 @@ def _at(tree: Any, key: str) -> Any:
     for name in key.split("."):
         tree = tree.get(name) if isinstance(tree, dict) else None
     return tree
+
+
+def own_classes(tree: Any, key: str) -> dict[str, type]:
+    """The user's own classes in a tree from `to_tree`, by dotted key."""
+    if not isinstance(tree, dict | list):
+        return {}
+    found = {key: tree[TYPE]} if isinstance(tree, dict) and TYPE in tree else {}
+    for name, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        found |= own_classes(item, f"{key}.{name}")
+    return found
+
+
+def _options(cls: type, entry: dict[str, Any], key: str) -> dict[str, Any]:
+    """Some of a section's keys, validated. A section among them is whole, and starts from its defaults."""
+    tree: dict[str, Any] = {}
+    for name, value in entry.items():
+        assign(tree, name, value)
+    kinds = field_types(cls)
+    for name in tree.keys() - kinds.keys():
+        raise InputError(f"Unknown key {key}.{name}. {suggest(name, kinds)}")
+    return _Options(
+        {name: from_tree(kinds[name], tree[name], f"{key}.{name}") for name in kinds if name in tree}
+    )
 
 
 def _note(tree: dict[str, Any], field: str) -> None:
@@ -195,6 +238,10 @@ def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
         meant = elsewhere[0] if len(elsewhere) == 1 else wrong
         raise InputError(f"Unknown key {wrong}. {suggest(meant, elsewhere or known)}")
     values = {name: from_tree(kinds[name], tree[name], prefix + name) for name in kinds if name in tree}
+    for name in values.keys() & marked(cls, OPTIONS):
+        values[name] = tuple(
+            _options(cls, each, f"{prefix}{name}.{at}") for at, each in enumerate(values[name])
+        )
     try:
         section = cls(**values)
     except TypeError as error:
@@ -204,16 +251,19 @@ def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
     return section
 
 
-def _readings(value: Any) -> Iterator[Any]:
-    """What a value may mean, most specific first."""
+def _readings(value: Any, many: bool) -> Iterator[Any]:
+    """What a value may mean, most specific first. Where there may be `many`, commas part them."""
     if isinstance(value, _Typed):
         if value.lower() in ("none", "null", "auto"):
             yield None
         for spelling in (value, f"[{value}]") if "," in value else (value,):
             with contextlib.suppress(ValueError, RecursionError):
                 yield json.loads(spelling)
-        value = str(value)
-    yield value
+        yield str(value)
+        if many and not value.startswith(("[", "{")):
+            yield [each.strip() for each in value.split(",")]
+    else:
+        yield value
 
 
 @functools.cache

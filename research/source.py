@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
+from treadle.keys import RUNNING, marked
 from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.model.config import ModelConfig
+from treadle.research.model.options import groups_of
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network, Weights
+    from treadle.research.model.network import Network
+    from treadle.research.model.weights import Weights
 
-# The keys of ModelConfig that say how a model is trained or run. The rest are its architecture.
-RUNNING = ("dropout", "init_std", "capacity_factor", "balance_loss", "fp8", "remat", "scan", "attention")
 STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
 GENERATION = "source_generation_config"  # And the generation_config.json that came with it.
 
@@ -43,25 +43,45 @@ class Source(ABC):
     @abstractmethod
     def _read(self, network: Network) -> Weights: ...
 
-    def read(self, network: Network) -> Weights:
-        """The weights, laid out as `network` stores them."""
-        self.check_fits(network.model)
-        return self._read(network)
+    def read(self, network: Network, key: Any = None) -> Weights:
+        """The weights, laid out as `network` stores them. Given a random `key`, those it adds start anew."""
+        from treadle.research.model.network import Network
+        from treadle.research.model.regrouping import regroup
 
-    def check_fits(self, model: Any) -> None:
-        """Refuses a config of the model that these weights cannot fill."""
-        before, now = (sections.flatten(sections.to_tree(each)) for each in (self.config.model, model))
-        changed = [key for key in now if before.get(key) != now[key] and key not in RUNNING]
-        if not changed:
-            return
-        have, need = _shapes(self.config.model), _shapes(model)
-        if wrong := sorted(name for name in have | need if have.get(name) != need.get(name)):
-            keys = ", ".join(f"model.{key}" for key in changed)
-            raise InputError(
-                f"The weights of {self.name} do not fit the change to {keys}: {wrong[0]} is "
-                f"{have.get(wrong[0], 'absent')} there, and would be {need.get(wrong[0], 'absent')}. "
-                "Leave that override out."
-            )
+        if not self._changes(network.model):
+            return self._read(network)
+        self.check_fits(network.model, may_add=key is not None)
+        own = Network(self.config.model, network.mesh)
+        return regroup(self._read(own), own, network, key)
+
+    def check_fits(self, model: Any, *, may_add: bool = False) -> list[str]:
+        """Refuses a config of the model that these weights cannot fill, or gives the weights that it adds."""
+        if not (changed := self._changes(model)):
+            return []
+        from treadle.research.model.regrouping import shapes
+
+        have, need = shapes(self.config.model), shapes(model)
+        layers = {layer for _, layer in have}
+        added = [each for each in need if may_add and each not in have and each[1] in layers]
+        for name, layer in (each for each in have | need if each not in added):
+            if (was := have.get((name, layer), "absent")) != (now := need.get((name, layer), "absent")):
+                raise InputError(
+                    f"The weights of {self.name} do not fit the change to {', '.join(changed)}: {name}"
+                    f"{'' if layer is None else f' of layer {layer}'} is {was} there, and would be {now}. "
+                    "Leave that override out."
+                )
+        return list(dict.fromkeys(name for name, _ in added))
+
+    def _changes(self, model: Any) -> list[str]:
+        """The keys in which `model` has another architecture."""
+        before, now = (
+            sections.flatten(sections.to_tree(each, ModelConfig)) for each in (self.config.model, model)
+        )
+        return [
+            f"model.{key}"
+            for key in now | before
+            if before.get(key) != now.get(key) and key not in marked(type(model), RUNNING)
+        ]
 
     def choose_tokenizer(self, asked: str | None) -> Tokenizer | None:
         """Its own tokenizer. The one `asked` for must be the same, unless it came with none."""
@@ -87,15 +107,13 @@ class Source(ABC):
 
 def for_inference(config: Config) -> Config:
     """Without the settings that served training. A scanned stack compiles ten times faster at 30 layers."""
-    if not isinstance(config.model, ModelConfig):
+    if not groups_of(model := config.model):
         return config
-    model = replace(config.model, remat="none", attention="auto", capacity_factor=None, scan=True)
-    return replace(config, model=model)
-
-
-def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    import jax
-    from flax import nnx
-
-    state = nnx.state(jax.eval_shape(lambda: model.build(nnx.Rngs(0))))
-    return {".".join(map(str, path)): each.get_value().shape for path, each in nnx.to_flat_state(state)}
+    plain: dict[str, Any] = {"remat": "none", "attention": "auto", "capacity_factor": None}
+    lists = {
+        name: [
+            {key: value for key, value in entry.items() if key not in plain} for entry in getattr(model, name)
+        ]
+        for name in ("prefix", "pattern")
+    }
+    return config.override({"model": plain | lists | {"scan": True}})

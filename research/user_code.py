@@ -19,7 +19,11 @@ def find_class(name: str, key: str) -> type:
     module, _, attribute = name.rpartition(":")
     for place in (sys.modules.get(module), *named_files.values(), sys.modules.get("__main__")):
         found = vars(place).get(attribute) if place else None
-        if isinstance(found, type) and dataclasses.is_dataclass(found) and hasattr(found, "build"):
+        if (
+            isinstance(found, type)
+            and dataclasses.is_dataclass(found)
+            and any(hasattr(found, each) for each in ("build", "factor"))
+        ):
             return found
     raise InputError(
         f"{key} is the class {name}, and Treadle imports no code that you did not name. "

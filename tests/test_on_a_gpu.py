@@ -102,3 +102,12 @@ def test_a_long_run_through_dali_beside_evaluation_saves_and_a_callback_equals_n
     dali, numpy = (treadle.Metrics(tmp_path / feed) for feed in ("dali", "numpy"))
     assert len(dali["loss"]) == 300
     assert (dali["loss"], dali["eval_loss"]) == (numpy["loss"], numpy["eval_loss"])
+
+
+def test_every_fused_kernel_passes_doctors_check_and_a_runs_own(cli, one_gpu, gpu_platform, tmp_path):
+    odd = ["precision=bf16", "steps=2", "seq_len=127", "data.pack=true"]
+    said = cli("train", *SMALL, *odd, "--out", tmp_path, env=one_gpu).stderr
+    command = [sys.executable, "-m", "treadle.cli._kernels"]
+    status, evidence, _ = json.loads(subprocess.check_output(command, env=one_gpu, timeout=300))
+    expected = ("unknown", False) if gpu_platform == "cpu" else ("pass", True)
+    assert (status, "Checked against the plain computation" in said) == expected, evidence

@@ -2,12 +2,27 @@
 
 import functools
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
 from treadle.data.sampling.order import Mixture, epoch_keys, permute
 from treadle.data.sampling.rows import Block, Rows, blank
 from treadle.data.tokenizer import Tokenizer
+
+
+class Array(NamedTuple):
+    """One of a batch's arrays. Its first axis is the batch's rows, which the mesh splits."""
+
+    shape: tuple[int, ...]
+    """Of one row."""
+    dtype: type
+
+
+def token_arrays(seq_len: int, masked: bool = False) -> dict[str, Array]:
+    """What `widen` gives."""
+    arrays = dict.fromkeys(("inputs", "targets"), Array((seq_len,), np.int32))
+    return arrays | {"weights": Array((seq_len,), np.uint8)} if masked else arrays
 
 
 class Batches(ABC):
@@ -25,9 +40,18 @@ class Batches(ABC):
     def read(self, index: int, rows: range) -> Block:
         """These rows of batch `index`, narrow and not yet shifted."""
 
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """What a batch holds, by name. The NumPy feed, the step and `plan` go by this alone."""
+        return token_arrays(self.seq_len, self.masked)
+
+    def read_arrays(self, index: int, rows: range) -> dict[str, np.ndarray]:
+        """These rows of batch `index`, as `arrays` declares them."""
+        return widen(self.read(index, rows))
+
     def host_batch(self, index: int) -> dict[str, np.ndarray]:
-        """The whole of batch `index`, of which 0 is the first update's. See `widen` for the arrays."""
-        return widen(self.read(index, range(self.batch_size)))
+        """The whole of batch `index`, of which 0 is the first update's."""
+        return self.read_arrays(index, range(self.batch_size))
 
 
 def widen(block: Block) -> dict[str, np.ndarray]:

@@ -20,6 +20,7 @@ from treadle.files import read_json, write_json
 from treadle.research.config import Config
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.resume import differences
+from treadle.research.records import upgraded
 from treadle.research.runs.folder import writing
 from treadle.research.runs.lock import Lock
 from treadle.research.sections import flatten
@@ -139,7 +140,7 @@ class SweepFolder:
     def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         if not any((self.path / old["folder"]).glob("seed-*")):
             return
-        changed = differences(old["config"], new["config"])
+        changed = differences(upgraded(old["config"]), new["config"])
         lines = [f"  {key}: {before} → {now}" for key, (before, now) in changed.items()]
         if not lines:
             lines = [

@@ -7,7 +7,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.research.config import Config
-from treadle.research.model.config import ModelConfig
+from treadle.research.model.options import groups_of
 
 _EXPONENTS = (0.005, 3.0)
 
@@ -18,7 +18,7 @@ def rung(config: Config, width: int | str) -> Config:
     muP carries the learning rate over from the config's own width.
     """
     model = config.model
-    if not isinstance(model, ModelConfig):
+    if not groups_of(model):
         raise InputError("A ladder resizes Treadle's own model. For yours, name a variant for each size.")
     unit = model.width // math.gcd(model.width, model.heads, model.key_heads)
     if not str(width).isdecimal() or not int(width) or int(width) % unit:
@@ -27,9 +27,16 @@ def rung(config: Config, width: int | str) -> Config:
         )
     ratio = int(width) / model.width
     changes: dict[str, Any] = {"steps": max(1, round(config.steps * ratio**2))}
-    for key in ("width", "heads", "kv_heads", "mlp_width"):
-        if size := getattr(model, key):
-            changes[f"model.{key}"] = max(1, round(size * ratio))
+    sections = {"model": vars(model)}
+    sections |= {
+        f"model.{name}.{at}": each
+        for name in ("prefix", "pattern")
+        for at, each in enumerate(getattr(model, name))
+    }
+    for section, sizes in sections.items():
+        for key in ("width", "heads", "kv_heads", "mlp_width"):
+            if size := sizes.get(key):
+                changes[f"{section}.{key}"] = max(1, round(size * ratio))
     if hasattr(config.optim, "mup_width"):
         changes["optim.mup_width"] = config.optim.mup_width or model.width
     return config.override(changes)

@@ -18,6 +18,7 @@ from treadle.experiments.ablation.variants import Changes, expand
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
+from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
@@ -89,6 +90,7 @@ def _examine(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
                 shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}
                 corpora[key] = open_corpus(config.data, seed=config.seed, tokenizer=tokenizer, **shape)
             facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}
+            open_frozen(config, corpora[key].tokenizer)
             _build(fit_vocabulary(config, corpora[key].tokenizer))
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None

@@ -11,7 +11,8 @@ from treadle.parallel.compiled.work import Work
 from treadle.parallel.mesh import AXES
 from treadle.parallel.sharding import STORAGE
 from treadle.research.config import Config
-from treadle.research.model.network import Weight
+from treadle.research.model.options import groups_of
+from treadle.research.model.weights import Weight
 
 
 class Guess(NamedTuple):
@@ -47,9 +48,9 @@ class Sizes:
     def of(cls, config: Config, weights: dict[str, Weight]) -> "Sizes":
         """A model without Treadle's stack counts as one layer."""
         sizes, model = cls(), config.model
-        for weight in (each for each in weights.values() if each.trained and each.matrix):
+        for weight in (each for each in weights.values() if each.parameter and each.matrix):
             named, numbers = dict(zip(weight.axes, weight.shape, strict=True)), math.prod(weight.shape)
-            sizes.layers = max(sizes.layers, named.get("layers", 1))
+            sizes.layers = max(sizes.layers, weight.layers[-1] + 1 if weight.layers else 1)
             sizes.width = max(sizes.width, named.get("embed", min(weight.shape[-2:])))
             if "vocab" in named:
                 sizes.tables, sizes.head = sizes.tables + numbers, numbers
@@ -57,7 +58,7 @@ class Sizes:
             share = 1.0
             if "experts" in named:
                 factor = getattr(model, "capacity_factor", None)
-                share = min(1, factor * model.top_k / named["experts"]) if factor else 1
+                share = min(1, factor * weight.share) if factor else 1
                 sizes.experts, sizes.slots = sizes.experts + numbers, share * named["experts"]
             else:
                 sizes.dense += numbers
@@ -66,7 +67,7 @@ class Sizes:
             sizes.used_by_mlp += used * widens
             sizes.outputs += used / weight.shape[-2]
             sizes.mlp_outputs += used / weight.shape[-2] * widens
-        sizes.attention = sizes.layers * getattr(model, "heads", 0) * getattr(model, "head_size", 0)
+        sizes.attention = sum(len(layers) * each.heads * each.head_size for each, layers in groups_of(model))
         return sizes
 
 

@@ -3,16 +3,14 @@
 import html
 import io
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from rich.console import Console
 from rich.table import Table
 
+from treadle.experiments.plan.figures import Figures
 from treadle.parallel.compiled.collectives import overlapped_share
 from treadle.terminal import count, printable
-
-if TYPE_CHECKING:
-    from treadle.experiments.plan.forecast import Plan
 
 _BOUNDS = {"compute": "compute", "memory": "memory bandwidth", "nvlink": "NVLink", "network": "the network"}
 
@@ -26,7 +24,7 @@ class Section:
     colour: str = ""
 
 
-def show(plan: "Plan", console: Console) -> None:
+def show(plan: Figures, console: Console) -> None:
     for number, section in enumerate(sections(plan)):
         console.print(
             "\n" * bool(number) + printable(section.title), style=f"bold {section.colour}", soft_wrap=True
@@ -43,7 +41,7 @@ def show(plan: "Plan", console: Console) -> None:
             console.print(f"  {printable(line)}", soft_wrap=True)
 
 
-def as_text(plan: "Plan") -> str:
+def as_text(plan: Figures) -> str:
     text = io.StringIO()
     show(
         plan, Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
@@ -51,7 +49,7 @@ def as_text(plan: "Plan") -> str:
     return text.getvalue().rstrip()
 
 
-def as_html(plan: "Plan") -> str:
+def as_html(plan: Figures) -> str:
     parts = []
     for section in sections(plan):
         parts.append(f'<h4 style="color: {section.colour or "inherit"}">{html.escape(section.title)}</h4>')
@@ -68,7 +66,7 @@ def as_html(plan: "Plan") -> str:
     return f"<div>{''.join(parts)}</div>"
 
 
-def sections(plan: "Plan") -> list[Section]:
+def sections(plan: Figures) -> list[Section]:
     config = plan.config
     title = (
         f"{count(plan.parameters)} parameters on {plan.nodes} × {plan.cluster.name} ({plan.gpus:,} GPUs), "
@@ -92,23 +90,24 @@ def brief(layout: dict[str, Any]) -> str:
     )
 
 
-def _memory(plan: "Plan") -> Section:
+def _memory(plan: Figures) -> Section:
     sizes = (plan.weight_bytes, plan.optimizer_bytes, plan.temporary_bytes, plan.peak_bytes, plan.limit_bytes)
     limit = f"limit ({plan.config.cluster.memory_fraction:.0%} of the card)"
     rows = [["weights", "optimizer", "temporaries", "peak", limit], [_gib(size) for size in sizes]]
+    evaluation = f"Evaluation peaks at {_gib(plan.evaluation_bytes)}."
     if plan.fits:
-        return Section("Memory per GPU: fits", rows, colour="green")
+        return Section("Memory per GPU: fits", rows, [evaluation], "green")
     if plan.weight_bytes + plan.optimizer_bytes > plan.temporary_bytes:
         advice = "Try a larger mesh.fsdp, mesh.shard_optimizer=true or more nodes"
     else:
         advice = "Try more microbatches, model.remat=full, or mesh.tensor or mesh.context"
-    lines = [] if plan.tried else [f"{advice}. --search looks for a layout that fits."]
+    lines = [evaluation] if plan.tried else [evaluation, f"{advice}. --search looks for a layout that fits."]
     return Section(
         f"Memory per GPU: does not fit, by {_gib(plan.peak_bytes - plan.limit_bytes)}", rows, lines, "red"
     )
 
 
-def _traffic(plan: "Plan") -> Section:
+def _traffic(plan: Figures) -> Section:
     found = plan.collectives
     if not found:
         return Section("Collectives: none")
@@ -137,7 +136,7 @@ def _traffic(plan: "Plan") -> Section:
     return Section(title, rows, lines)
 
 
-def _time(plan: "Plan") -> Section:
+def _time(plan: Figures) -> Section:
     time, rate = plan.estimate, plan.tokens_per_second_per_gpu
     rows = [
         ["step", "tokens/s", "per GPU", "MFU", f"GPU-hours for {plan.config.steps:,} steps"],
@@ -158,7 +157,7 @@ def _time(plan: "Plan") -> Section:
     return Section(f"Estimate, not a measurement: bound by {_BOUNDS[time.bound]}", rows, lines)
 
 
-def _search(plan: "Plan") -> Section:
+def _search(plan: Figures) -> Section:
     rows = [["peak", "fits", "tokens/s/GPU", "layout"]]
     for each in plan.tried:
         fits, rate = "yes" if each.fits else "no", f"{each.tokens_per_second_per_gpu:,.0f}"

@@ -7,14 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.experiments.plan.forecast import Plan, forecast, layout_of, memory_limit
+from treadle.experiments.plan.figures import layout_of, memory_limit
+from treadle.experiments.plan.forecast import Plan, forecast
 from treadle.experiments.plan.formula import Sizes, guess
 from treadle.experiments.plan.report import brief
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import MeshConfig, build_mesh, divisors
 from treadle.research.config import Config
-from treadle.research.model.config import ModelConfig
-from treadle.research.model.network import Network, Weight
+from treadle.research.model.network import Network
+from treadle.research.model.options import groups_of
+from treadle.research.model.weights import Weight
 from treadle.research.training.layout import resolve
 from treadle.terminal import say
 
@@ -53,7 +55,7 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
         else:
             caution = max(caution, (plan.peak_bytes - guessed.state_bytes) / guessed.temporary_bytes)
     tried.sort(key=lambda each: (not each.fits, each.step_seconds if each.fits else each.peak_bytes))
-    return replace(tried[0], tried=tried)
+    return replace(tried[0], tried=list(tried))
 
 
 def _kind(mesh: MeshConfig, cluster: Cluster) -> tuple[int, ...]:
@@ -66,7 +68,7 @@ def layouts(
     config: Config, weights: dict[str, Weight], devices: int, keep: Collection[str]
 ) -> Iterator[Config]:
     """Every valid way to run `config` on that many devices, as a resolved config."""
-    own = isinstance(config.model, ModelConfig)
+    own = bool(groups_of(config.model))
     named = {axis for weight in weights.values() for axis in weight.axes}
     useful = {
         "stage": "layers" in named,

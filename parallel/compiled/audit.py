@@ -47,12 +47,15 @@ class Audit:
 
 def audit(compiled: "Compiled", mesh: "Mesh", hosts: Sequence[Hashable] | None = None) -> Audit:
     """`hosts` names the node of each process. Without it every process is a node."""
-    module, memory = Module(compiled.as_text() or ""), compiled.memory_analysis()
-    if memory is None:
+    module = Module(compiled.as_text() or "")
+    return Audit(dict(mesh.shape), peak_bytes(compiled), work(module), collectives(module, mesh, hosts))
+
+
+def peak_bytes(compiled: "Compiled") -> int:
+    if (memory := compiled.memory_analysis()) is None:
         raise UnreadableProgram("The compiler gave no account of the step's memory.")
     fresh_results = memory.output_size_in_bytes - memory.alias_size_in_bytes
-    peak = memory.argument_size_in_bytes + fresh_results + memory.temp_size_in_bytes
-    return Audit(dict(mesh.shape), peak, work(module), collectives(module, mesh, hosts))
+    return memory.argument_size_in_bytes + fresh_results + memory.temp_size_in_bytes
 
 
 def record_audit(

@@ -39,8 +39,8 @@ _NOT_NEEDED = Check("unknown", "there is no NVIDIA GPU here")
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "bold red", "unknown": "dim"}
 
 
-def examine(system: System) -> dict[str, Any]:
-    """One host's checks, as JSON."""
+def examine(system: System, **more: Callable[[System], Check]) -> dict[str, Any]:
+    """One host's checks, as JSON. `more` are run only where there is a GPU."""
     has_gpu = bool(system.gpus or system.read("/proc/driver/nvidia/version"))
     absent = _NOT_NEEDED
     if not has_gpu:
@@ -52,7 +52,7 @@ def examine(system: System) -> dict[str, Any]:
                 absent = Check("unknown", f"the kernel shows no NVIDIA GPU, and {error}")
         system.patience *= 5 if has_gpu else 1
     checks = []
-    for name, check in CHECKS.items():
+    for name, check in (CHECKS | more).items():
         try:
             found = check(system) if has_gpu or name in _WITHOUT_GPU else absent
         except (Unanswered, OSError) as error:
@@ -65,7 +65,7 @@ def examine(system: System) -> dict[str, Any]:
 def compare(hosts: list[dict[str, Any]]) -> dict[str, Any]:
     """The report on every process's `examine`: what most hosts show, and each host that shows otherwise."""
     checks, differences = [], []
-    for position in range(len(CHECKS)):
+    for position in range(len(hosts[0]["checks"])):
         ranks_by_result = defaultdict(list)
         for rank, host in enumerate(hosts):
             ranks_by_result[tuple(host["checks"][position].items())].append(rank)

@@ -114,7 +114,7 @@ def weighted_sums(
         return sums.sum(0)[None, None], (for_x.reshape(x.shape), for_table)
 
     def backward(found: Any, gradient: jax.Array) -> tuple[Any, ...]:
-        return *(each * gradient[0, 0, 0].astype(each.dtype) for each in found), None, None
+        return *((each * gradient[0, 0, 0]).astype(each.dtype) for each in found), None, None
 
     local = jax.custom_vjp(lambda x, table, targets, shares: forward(x, table, targets, shares)[0])
     local.defvjp(forward, backward)

@@ -21,7 +21,8 @@ from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.source import GENERATION, STOPS, Source, for_inference
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network, Weights
+    from treadle.research.model.network import Network
+    from treadle.research.model.weights import Weights
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EVALUATION_LENGTH = 2048  # Papers' usual window. A model's full length is often far too much for memory.
@@ -110,7 +111,7 @@ class Checkpoint(Source):
                 return content.get_tensor(stored[_bare(name)][1])
 
         tensors = list(
-            tensors_of({name: each.shape for name, each in network.weights.items() if each.trained})
+            tensors_of({name: each.shape for name, each in network.weights.items() if each.parameter})
         )
         if "head" not in network.weights and "lm_head.weight" in stored:
             table = tensors[0].name

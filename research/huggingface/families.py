@@ -5,9 +5,9 @@ from fnmatch import fnmatch
 from typing import Any
 
 from treadle.errors import InputError
+from treadle.keys import RUNNING, marked
 from treadle.research import sections
-from treadle.research.model.config import ModelConfig
-from treadle.research.source import RUNNING
+from treadle.research.model.config import ModelConfig, own_classes
 from treadle.terminal import warn
 
 Settings = dict[str, Any]  # The content of a config.json.
@@ -142,14 +142,19 @@ def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
     if "rope_theta" in options:
         options |= _rope(settings, options["rope_theta"], context)
         options |= {"window": _window(settings, family, options), "bias": _bias(settings, family)}
+    if options.get("top_k") == 1:
+        options["normalize_gates"] = True
     return sections.from_tree(ModelConfig, options | family.options, "model"), context
 
 
 def to_settings(model: Any, context: int) -> Settings:
     """The config.json of the family that computes exactly what `model` does."""
-    if type(model) is not ModelConfig or model.block is not None:
-        key, own = ("model.block", model.block) if type(model) is ModelConfig else ("model", model)
-        raise InputError(f"{key} is your own {type(own).__name__}, which transformers does not have.")
+    for key, own in own_classes(model).items():
+        raise InputError(f"{key} is your own {own.__name__}, which transformers does not have.")
+    if model.pattern or model.prefix:
+        raise InputError(
+            "model.pattern and model.prefix cannot be exported: each family's layers are all alike."
+        )
     wanted, misfits = _architecture(model), {}
     for kind, family in FAMILIES.items():
         settings = _write(kind, wanted, context)
@@ -243,10 +248,19 @@ def _unimplemented(key: str, value: Any) -> InputError:
 
 def _architecture(model: ModelConfig) -> dict[str, Any]:
     """The options that decide the logits, spelled so that equal models have equal ones."""
-    options = {each.name: getattr(model, each.name) for each in fields(model) if each.name not in RUNNING}
+    options = {
+        each.name: getattr(model, each.name)
+        for each in fields(model)
+        if each.name not in marked(ModelConfig, RUNNING)
+    }
     options |= {"kv_heads": model.key_heads, "head_width": model.head_size, "mlp_width": model.mlp_size}
     unused = {"rope_theta": 10_000.0, "rope_scaling": None} if model.learned_positions else {}
-    return options | unused | ({} if model.experts else {"top_k": 2})
+    return (
+        options
+        | unused
+        | {"normalize_gates": model.gates_sum_to_one}
+        | ({} if model.experts else {"top_k": 2, "normalize_gates": True})
+    )
 
 
 def _write(kind: str, options: dict[str, Any], context: int) -> Settings:

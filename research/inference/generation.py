@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treadle.errors import InputError
-from treadle.parallel.sharding import constrain
-from treadle.research.model.config import ModelConfig
-from treadle.research.model.context import Cache, Context, context_for
-from treadle.research.model.network import Network, Weights
-from treadle.research.model.prediction import Readout, logits_of
+from treadle.research.kernels.plain import ExactKernels
+from treadle.research.model.config import own_classes
+from treadle.research.model.context import Compute, Context, context_for
+from treadle.research.model.network import Network
+from treadle.research.model.prediction import Prediction
+from treadle.research.model.weights import Weights
+from treadle.terminal import say
 
 CHUNK = 256  # A prompt enters the cache in pieces this long, which bounds the attention scores in memory.
 
@@ -78,12 +81,12 @@ class Generator:
 
     def __init__(self, network: Network, *, context: int, vocab_size: int):
         self._network, self._context, self._vocab_size = network, context, vocab_size
-        # A block or a model of the user's own may mix tokens by itself, which the cache would not know of.
-        self.cached = type(network.model) is ModelConfig and network.model.block is None
-        replicated = NamedSharding(network.mesh, PartitionSpec())
-        self._empty = jax.jit(self._empty_cache, static_argnums=1)
-        self._advance = jax.jit(self._through_cache, donate_argnums=1, out_shardings=(replicated, None))
-        self._recompute = jax.jit(self._without_cache, out_shardings=replicated)
+        self.cached: bool | None = None
+        """Whether the model's cache is used, which the first call settles."""
+        self._replicated = NamedSharding(network.mesh, PartitionSpec())
+        self._empty = jax.jit(self._empty_cache, static_argnums=(1, 2))
+        self._step = jax.jit(self._through_cache, donate_argnums=1, static_argnums=2)
+        self._recompute = jax.jit(self._without_cache, out_shardings=self._replicated)
 
     def __call__(
         self,
@@ -97,12 +100,14 @@ class Generator:
         first_row: int = 0,
     ) -> list[list[int]]:
         """What follows each prompt, up to the first of `stops`, which is left out."""
+        if self.cached is None:
+            self.cached = self._can_cache(weights)
         rows, live = [list(prompt) for prompt in prompts], set(range(len(prompts)))
         numbers = first_row + np.arange(len(rows), dtype=np.uint32)
         longest = min(max(map(len, rows)) + max_tokens, self._context)
         chunk = min(bucket(min(max(map(len, rows)), longest)), CHUNK)
         slots = round_up(longest + chunk, min(bucket(longest), CHUNK))
-        cache, filled = None, 0
+        cache, filled, first = None, 0, np.zeros(0)
         starts: list[int] = []
         for step in range(max_tokens):
             before, starts = starts, [first_seen(len(row), self._context) for row in rows]
@@ -112,14 +117,19 @@ class Generator:
                     tokens = _padded(seen, min(bucket(longest), self._context), left=False)
                     logits = self._recompute(weights, tokens, np.array([len(row) - 1 for row in seen]))
                 elif starts == before and filled < slots:
+                    logits, cache = self._advance(
+                        weights, cache, np.array([row[-1:] for row in seen]), first, filled
+                    )
                     filled += 1
-                    logits, cache = self._advance(weights, cache, np.array([row[-1:] for row in seen]))
                 else:
                     tokens = _padded(seen, round_up(max(map(len, seen)), chunk), left=True)
                     filled = tokens.shape[1]
-                    cache = self._empty(np.array([filled - len(row) for row in seen]), slots)
-                    for piece in np.split(tokens, filled // chunk, axis=1):
-                        logits, cache = self._advance(weights, cache, piece)
+                    first, cache = (
+                        np.array([filled - len(row) for row in seen]),
+                        self._empty(weights, len(rows), slots),
+                    )
+                    for at in range(0, filled, chunk):
+                        logits, cache = self._advance(weights, cache, tokens[:, at : at + chunk], first, at)
             chosen = choose(logits, np.uint32(seed), numbers, step, sampling, self._vocab_size)
             for index, token in enumerate(chosen.tolist()):
                 if token in stops:
@@ -130,40 +140,63 @@ class Generator:
                 break
         return [row[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
 
-    def _empty_cache(self, first_B: jax.Array, slots: int) -> Cache:
-        model = self._network.model
-        shape = (model.layers, len(first_B), slots, model.key_heads, model.head_size)
-        zeros = jnp.zeros(shape, self._network.compute.dtype)
-        first = jnp.broadcast_to(first_B, shape[:2])
-        return self._laid_out(Cache(zeros, zeros, first, jnp.zeros(model.layers, int)))
+    def _can_cache(self, weights: Weights) -> bool:
+        """A user's part may mix tokens and keep no state, so it is held to the full pass, in fp32."""
+        network = self._network
+        if not hasattr(network.module(weights), "new_cache"):
+            return False
+        if not own_classes(network.model):
+            return True
+        exact = Generator(
+            Network(network.model, network.mesh, Compute(kernels=ExactKernels())), context=0, vocab_size=0
+        )
+        length, first = max(2, min(self._context, CHUNK)), np.array([0, 1])
+        tokens = np.random.default_rng(0).integers(self._vocab_size, size=(2, length))
+        with exact._network.tracing():
+            whole = exact._recompute(
+                weights, np.stack([tokens[0], np.roll(tokens[1], -1)]), length - 1 - first
+            )
+            cache = exact._advance(weights, exact._empty(weights, 2, length), tokens[:, :-1], first, 0)[1]
+            last = exact._advance(weights, cache, tokens[:, -1:], first, length - 1)[0]
+        if np.abs(np.subtract(last, whole)).max() <= 1e-4 * np.abs(whole).max():
+            return True
+        say(
+            "With a cache, this model gives other logits, so each token takes a full pass. A part that mixes "
+            "tokens can keep its state with new_cache (docs/extending.md)."
+        )
+        return False
+
+    def _empty_cache(self, weights: Weights, rows: int, slots: int) -> Any:
+        return self._network.module(weights).new_cache(rows, slots, self._network.compute.dtype)
+
+    def _advance(
+        self, weights: Weights, cache: Any, tokens_BxT: np.ndarray, first_B: np.ndarray, filled: int
+    ) -> Any:
+        """The last logits and the cache, after `tokens`. Each row's padding ends at the slot `first`."""
+        slots_T = filled + np.arange(tokens_BxT.shape[1])
+        segments = np.where(slots_T < first_B[:, None], 0, first_B[:, None])
+        positions = np.maximum(slots_T - first_B[:, None], 0)
+        layout = tuple(each.sharding for each in jax.tree.leaves(cache))
+        return self._step(weights, cache, layout, tokens_BxT, positions, segments)
 
     def _through_cache(
-        self, weights: Weights, cache: Cache, tokens_BxT: jax.Array
-    ) -> tuple[jax.Array, Cache]:
-        slots_T = cache.filled[0] + jnp.arange(tokens_BxT.shape[1])
-        positions = jnp.maximum(slots_T - cache.first[0][:, None], 0)
-        context = Context(positions, cache=cache, compute=self._network.compute)
-        output = self._network(weights, tokens_BxT, context)
-        assert context.cache is not None
-        return _logits_at(output, jnp.full(len(tokens_BxT), -1)), self._laid_out(context.cache)
+        self, weights: Weights, cache: Any, layout: Any, tokens_BxT: jax.Array, *where: jax.Array
+    ) -> Any:
+        """The cache keeps its `layout`, so that the next call is not compiled anew."""
+        bound = self._network.bind(weights)
+        caches = {bound.module: cache}
+        context = Context(where[0], where[1], cache=caches, compute=self._network.compute)
+        logits = _logits_at(self._network.predict(bound, tokens_BxT, context), jnp.full(len(tokens_BxT), -1))
+        layouts = (self._replicated, jax.tree.unflatten(jax.tree.structure(cache), layout))
+        return jax.lax.with_sharding_constraint((logits, caches[bound.module]), layouts)
 
     def _without_cache(self, weights: Weights, tokens_BxT: jax.Array, last_B: jax.Array) -> jax.Array:
         output = self._network(weights, tokens_BxT, context_for(tokens_BxT, self._network.compute))
         return _logits_at(output, last_B)
 
-    def _laid_out(self, cache: Cache) -> Cache:
-        """The same layout after every call, so that the next one is not compiled anew."""
-        keys, values = (
-            constrain(x, "layers", "batch", None, "heads", None) for x in (cache.keys, cache.values)
-        )
-        return Cache(keys, values, constrain(cache.first, None, None), constrain(cache.filled, None))
 
-
-def _logits_at(output: Readout | jax.Array, positions_B: jax.Array) -> jax.Array:
-    at = (jnp.arange(len(positions_B)), positions_B)
-    return logits_of(
-        replace(output, x_BxTxD=output.x_BxTxD[at]) if isinstance(output, Readout) else output[at]
-    )
+def _logits_at(output: Prediction, positions_B: jax.Array) -> jax.Array:
+    return replace(output, hidden=output.hidden[jnp.arange(len(positions_B)), positions_B]).logits
 
 
 def _padded(rows: list[list[int]], length: int, *, left: bool) -> np.ndarray:

@@ -27,11 +27,12 @@ from treadle.research.huggingface.transfer import take
 from treadle.research.inference.generation import Generator, Sampling, bucket, round_up
 from treadle.research.inference.prompts import Prompt, encode_prompt, is_one_prompt, text_after
 from treadle.research.model.context import context_for
-from treadle.research.model.network import Weights
-from treadle.research.model.prediction import logits_of
+from treadle.research.model.weights import ROUNDED, Weights
+from treadle.research.objectives.next_token import next_token
+from treadle.research.objectives.objective import Objective
 from treadle.research.source import Source
 from treadle.research.training.evaluation import score
-from treadle.research.training.program import DTYPES, Program
+from treadle.research.training.placement import DTYPES, Placement
 from treadle.terminal import count, say, warn
 
 EVALUATION_TOKENS = 8192  # On a device at once, unless `batch_size` is given.
@@ -60,10 +61,10 @@ class LanguageModel:
         self._hosts = gather(socket.gethostname())
         mesh = config.mesh.fit(jax.device_count())
         self._shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
-        program = self._program(replace(config, batch_size=self._batch_size or self._shards))
-        self.config, self._network = replace(program.config, seq_len=config.seq_len), program.network
+        placement = self._place(replace(config, batch_size=self._batch_size or self._shards))
+        self.config, self._network = replace(placement.config, seq_len=config.seq_len), placement.network
         self.weights = source.read(self._network)
-        self._logits = jax.jit(self._forward, out_shardings=NamedSharding(program.mesh, PartitionSpec()))
+        self._logits = jax.jit(self._forward, out_shardings=NamedSharding(placement.mesh, PartitionSpec()))
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._source.name!r}, {count(self._network.parameters)} parameters)"
@@ -153,13 +154,15 @@ class LanguageModel:
         even = math.ceil(whole.rows.count / math.ceil(whole.rows.count / most))  # So that little is padding.
         size = self._batch_size or round_up(even, self._shards)
         batches = Evaluation(whole.rows, self.tokenizer, seq_len=config.seq_len, batch_size=size, mixed=False)
-        program = self._program(replace(config, batch_size=size))
+        placement = self._place(replace(config, batch_size=size))
+        objective = Objective(next_token(), placement.network, config.data.pack)
         found = score(
-            program, self.weights, batches, self.tokenizer, on_batch=lambda: on_batch(batches.count or 0)
+            placement, objective, self.weights, batches, on_batch=lambda: on_batch(batches.count or 0)
         )
+        loss = found.metrics["loss"]
         return {
-            "loss": found.loss,
-            "perplexity": math.inf if found.loss > 700 else math.exp(found.loss),
+            "loss": loss,
+            "perplexity": math.inf if loss > 700 else math.exp(loss),
             "bits_per_byte": found.bits_per_byte,
             "tokens": found.tokens,
             "bytes": found.bytes,
@@ -172,7 +175,7 @@ class LanguageModel:
         if dtype not in DTYPES:
             raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
         settings = to_settings(self.config.model, self.context)
-        shapes = {name: each.shape for name, each in self._network.weights.items() if each.trained}
+        shapes = {name: each.shape for name, each in self._network.weights.items() if each.parameter}
         tensors, stored = list(tensors_of(shapes)), np.dtype(DTYPES[dtype])
         write(
             Path(out), settings, self._tokenizer, tensors, partial(take, self.weights, dtype=stored), stored
@@ -190,20 +193,20 @@ class LanguageModel:
         """The matrices, rounded once instead of at every token."""
         described, dtype = self._network.weights, self._network.compute.dtype
         return {
-            name: x.astype(dtype) if described[name].matrix and described[name].trained else x
+            name: x.astype(dtype) if described[name].role in ROUNDED and described[name].parameter else x
             for name, x in self.weights.items()
         }
 
-    def _program(self, config: Config) -> Program:
+    def _place(self, config: Config) -> Placement:
         separator = self._tokenizer.eos_id if self._tokenizer else 0
         # Training refuses a length that the mesh cannot split evenly. Here it is just split fewer ways.
         config = replace(
             config, seq_len=round_up(config.seq_len, 2 * config.mesh.context * config.mesh.tensor)
         )
-        return Program(config, jax.devices(), hosts=self._hosts, separator=separator)
+        return Placement(config, jax.devices(), hosts=self._hosts, separator=separator)
 
     def _forward(self, weights: Weights, tokens_BxT: jax.Array) -> jax.Array:
-        return logits_of(self._network(weights, tokens_BxT, context_for(tokens_BxT, self._network.compute)))
+        return self._network(weights, tokens_BxT, context_for(tokens_BxT, self._network.compute)).logits
 
     def _check_length(self, length: int) -> None:
         name, trained = self._source.name, self._source.context

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
+from treadle.keys import RUNNING, marked
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
-from treadle.research.model.config import ModelConfig
+from treadle.research.model.config import own_classes
 from treadle.research.runs.source import Run
-from treadle.research.source import RUNNING, Source
+from treadle.research.source import Source
 from treadle.terminal import say, warn
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network, Weights
+    from treadle.research.model.network import Network
+    from treadle.research.model.weights import Weights
 
 PRETRAINING_RATE = 1e-3
 
@@ -29,14 +31,17 @@ class Origin:
     tokenizer: Tokenizer
     source: Source
 
-    def weights(self, network: Network) -> Weights:
+    def weights(self, network: Network, key: Any) -> Weights:
+        """`key` makes the weights that the source lacks."""
         say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")
         if not isinstance(self.source, Run) and self.config.optim.lr > PRETRAINING_RATE:
             warn(
                 f"optim.lr={self.config.optim.lr:g} suits training from scratch, and may undo what the model "
                 "has learned. The `finetune` recipe is gentler."
             )
-        return self.source.read(network)
+        if added := self.source.check_fits(network.model, may_add=True):
+            say(f"These weights are not in {self.source.name}, and start anew: {', '.join(added)}.")
+        return self.source.read(network, key)
 
 
 def inherit(config: Config, begun: Path | None = None) -> Origin:
@@ -45,11 +50,12 @@ def inherit(config: Config, begun: Path | None = None) -> Origin:
     source = Run(config.init_from, begun) if begun else open_source(config.init_from)
     keys = [key for key in config.init_overrides if key != "data.tokenizer"]
     model: Any = source.config.model
-    if type(config.model) is not ModelConfig:
+    if "model" in own_classes(config.model):
         model = config.model
-    elif type(model) is ModelConfig:
-        model = replace(model, **{key: getattr(config.model, key) for key in RUNNING})
-        model = replace(model, block=config.model.block or model.block)
+    elif "model" not in own_classes(model):
+        model = replace(model, **{key: getattr(config.model, key) for key in marked(type(model), RUNNING)})
+        mine = {key: getattr(config.model, key) for key in ("block", "pattern", "prefix")}
+        model = replace(model, **{key: value for key, value in mine.items() if value})
     changes = {key: _value(config, key) for key in keys if _value(config, key.rpartition(".")[0]) is not None}
     model = replace(config, model=model).override(changes).model
     model = replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)

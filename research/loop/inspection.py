@@ -1,5 +1,6 @@
 """A trainer's insides. B batch, T position, D width. In a job of several ranks, every rank must ask."""
 
+import math
 from typing import Any
 
 import jax
@@ -12,9 +13,9 @@ from treadle.parallel.compiled.collectives import collectives
 from treadle.research.display.table import Table
 from treadle.research.loop.tables import collective_table, sharding_table
 from treadle.research.model.context import context_for
-from treadle.research.model.network import Weights
+from treadle.research.model.weights import Weights
+from treadle.research.objectives.objective import Batch
 from treadle.research.training.program import Program, State
-from treadle.research.training.step import Batch
 
 
 class Inspectable:
@@ -68,7 +69,13 @@ class Inspectable:
             return jax.jit(capture)(self.state["weights"], tokens_BxT)
 
     def _place(self, batch: dict[str, np.ndarray] | None) -> Batch:
+        arrays = {name: np.asarray(x) for name, x in (batch or self.batch()).items()}
+        shards = math.prod(self.program.mesh.shape[axis] for axis in self.program.batch_sharding.spec[0])
+        if len(rows := {len(x) for x in arrays.values()}) > 1 or min(rows) % shards:
+            raise InputError(
+                f"The batch's arrays have {sorted(rows)} rows. Give each the same multiple of {shards}."
+            )
         return {
             name: jax.make_array_from_callback(x.shape, self.program.batch_sharding, x.__getitem__)
-            for name, x in (batch or self.batch()).items()
+            for name, x in arrays.items()
         }

@@ -16,15 +16,17 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.capture import capture_log, report_transport
 from treadle.research.config import Config, stored_form
+from treadle.research.inference.frozen import fingerprint, open_frozen
 from treadle.research.inference.origin import Origin, inherit
-from treadle.research.loop import preflight, report, resume
+from treadle.research.kernels.check import require
+from treadle.research.loop import preflight, probe, report, resume
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.storage import check_can_save
 from treadle.research.training.layout import resolve
 from treadle.research.training.program import Program, State
-from treadle.terminal import say
+from treadle.terminal import say, warn
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ class Attempt:
     program: Program
     checkpoints: Checkpoints
     metrics: MetricsWriter
+
+    def check_kernels(self) -> None:
+        """Holds each fused kernel that the step was traced with to its plain form."""
+        kernels = self.program.kernels
+        for warning in sorted(kernels.warnings):
+            warn(warning)
+        require(kernels.checks, self.program.options)
+        if kernels.checks:
+            say(f"Checked against the plain computation: {'; '.join(kernels.checks)}.")
 
     def record_step(self, compiled: jax.stages.Compiled) -> None:
         """Keeps an account of the compiled step's memory and collectives."""
@@ -72,7 +83,11 @@ def open_run(
         with watchdog.patient("preparing text"):
             corpus = _open_corpus(asked, folder, hosts, origin)
         config = resume.with_stored_choices(fit_vocabulary(asked, corpus.tokenizer), folder, extend=extend)
-        program = Program(config, jax.devices(), hosts=hosts, separator=corpus.tokenizer.eos_id)
+        frozen = open_frozen(config, corpus.tokenizer)
+        models = {name: source.config.model for name, source in frozen.items()}
+        program = Program(
+            config, jax.devices(), hosts=hosts, separator=corpus.tokenizer.eos_id, frozen=models
+        )
         group.agree({"data": corpus.identity, "config": program.config.to_dict()})
         earlier_steps = group.once(
             lambda: resume.check_same_experiment(folder, program.config, corpus.identity, extend=extend)
@@ -83,11 +98,16 @@ def open_run(
         resources.callback(checkpoints.close)
         with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
             restored = checkpoints.restore(program.abstract_state)
-            weights = origin.weights(program.network) if origin and not restored else None
+            weights = origin.weights(program.network, program.key(0)) if origin and not restored else None
+            program.frozen = {
+                name: each.read(program.objective.frozen[name]) for name, each in frozen.items()
+            }
             attempt = _begin(folder, asked, program, corpus)
             if _uses_nccl():
                 capture_log(attempt, group.rank())  # NCCL reads its settings at the first collective.
             step, state = restored or (0, program.initialize(weights))
+            if not restored:
+                probe.warn_of_leaks(program, state["weights"])
         metrics = MetricsWriter(folder.path, step)
         resources.callback(metrics.close)
     if 0 < step < config.steps:
@@ -110,7 +130,7 @@ def fit_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
 
 def _origin(config: Config, folder: RunFolder) -> Origin:
     origin = inherit(config, folder.path if group.once(lambda: saved_steps(folder.path)) else None)
-    origin.source.check_fits(origin.config.model)
+    origin.source.check_fits(origin.config.model, may_add=True)
     return origin
 
 
@@ -128,6 +148,9 @@ def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus) -
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,
     }
+    if frozen := {name: fingerprint(weights) for name, weights in program.frozen.items()}:
+        group.once(lambda: resume.check_same_frozen(folder, frozen))
+        facts["frozen"] = frozen
     attempt = folder.begin(stored_form(asked, program.config), facts)
     if group.rank() == 0:
         with writing(folder.path):

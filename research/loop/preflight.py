@@ -8,6 +8,7 @@ from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
+from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.loop import resume
 from treadle.research.runs.checkpoints import saved_steps
@@ -24,6 +25,8 @@ def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
         origin = inherit(config, out if saved_steps(out) else None)
         origin.source.fetch()
         config, tokenizer = origin.config, origin.tokenizer
+    for source in open_frozen(config).values():
+        source.fetch()
     if several_hosts:
         refuse_unprepared(config.data, tokenizer)
     else:

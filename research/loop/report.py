@@ -13,6 +13,7 @@ from treadle.parallel.mesh import network_axes
 from treadle.parallel.regions.pipeline import bubble
 from treadle.research.config import Config
 from treadle.research.loop.callback import Callback, Training
+from treadle.research.training.optimizer import mup_width_of
 from treadle.research.training.program import Program
 from treadle.terminal import console, count, printable, say, warn
 
@@ -30,7 +31,9 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     parts = f", {program.microbatches} microbatches" * (program.microbatches > 1)
     tell = logging.getLogger("treadle").info if TRIAL.get() else say
-    tell(f"Model    {count(network.parameters)} parameters, {config.precision}")
+    frozen = network.parameters - sum(each.size for each in network.weights.values() if each.trained)
+    of_which = f" ({count(frozen)} frozen)" * bool(frozen)
+    tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
     batch = f"{config.batch_size} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
     tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
@@ -41,10 +44,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         )
     if "tensor" in network_axes(mesh, hosts):
         warn("mesh.tensor crosses nodes, so every layer waits for the network. Keep it within a node's GPUs.")
-    if program.platform == "gpu" and not program.fused:
-        warn(
-            "Attention is not cuDNN's, which needs bf16 and a head width that is a multiple of 8, up to 128."
-        )
+    _warn_of_mup(program)
     asked = (
         config.mesh.fsdp * config.mesh.expert * config.mesh.context * config.mesh.tensor * config.mesh.stage
     )
@@ -53,6 +53,17 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         warn(
             f"Each device stores {held / network.parameters:.0%} of the weights, not {1 / asked:.0%}, "
             "because the mesh does not divide all of them."
+        )
+
+
+def _warn_of_mup(program: Program) -> None:
+    weights = program.moments.trained
+    scaled = (name for name, each in weights.items() if each.matrix and each.role != "table")
+    skipped = [name for name in scaled if not mup_width_of(weights, name)]
+    if skipped and getattr(program.config.optim, "mup_width", None):
+        warn(
+            f'muP does not scale {", ".join(skipped)}, whose width it cannot know. Name an "embed" axis or '
+            'declare a role (docs/extending.md), as in nnx.Linear(..., kernel_metadata={"role": "matrix"}).'
         )
 
 

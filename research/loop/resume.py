@@ -37,12 +37,19 @@ def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
 
 
 def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> Config:
-    """`config` with what the run settled once: its precision, and on an extension its warm-up."""
+    """`config` with what the run settled once: its precision, its gates, and on an extension its warm-up."""
     stored = stored_experiment(folder)
     if not stored:
         return config
     if config.precision == "auto":
         config = replace(config, precision=stored["precision"])
+    if (
+        stored["model"].get("normalize_gates") is not None
+        and getattr(config.model, "normalize_gates", 0) is None
+    ):
+        config = replace(
+            config, model=replace(config.model, normalize_gates=stored["model"]["normalize_gates"])
+        )
     extended = "schedule.warmup_steps" in (stored.get("derived") or [])
     if config.schedule.warmup_steps is None and (extended or (extend and config.steps > stored["steps"])):
         config = replace(config, schedule=replace(config.schedule, warmup_steps=_warmup_run(stored)))
@@ -72,12 +79,18 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[
 
 
 def _fixed(config: dict[str, Any]) -> dict[str, Any]:
-    # A class is the same one whether its file runs as a script or is imported.
     return {
-        key: str(value).rpartition(":")[2] if key.endswith(f".{TYPE}") else value
-        for key, value in flatten(without(FREE, Config, config)).items()
-        if key != "derived"
+        key: value for key, value in flatten(_bare(without(FREE, Config, config))).items() if key != "derived"
     }
+
+
+def _bare(tree: Any) -> Any:
+    """A class is the same one whether its file runs as a script or is imported."""
+    if isinstance(tree, dict):
+        return {
+            key: str(item).rpartition(":")[2] if key == TYPE else _bare(item) for key, item in tree.items()
+        }
+    return [_bare(item) for item in tree] if isinstance(tree, list) else tree
 
 
 @functools.cache
@@ -116,6 +129,16 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
             f"To branch from its weights, use --init-from {shlex.quote(str(folder.path))} with another --out."
         )
     return stored["steps"]
+
+
+def check_same_frozen(folder: RunFolder, fingerprints: dict[str, str]) -> None:
+    """An objective's frozen models are read from where they lie, and may have trained on meanwhile."""
+    stored = (folder.stored_facts() or {}).get("frozen", {}) if stored_experiment(folder) else {}
+    for name in (name for name, now in fingerprints.items() if stored.get(name, now) != now):
+        raise InputError(
+            f"The objective's {name} has other weights than {folder.path} began with. Restore them, or "
+            "choose another --out. To pin a run that is still training, name a copy of it."
+        )
 
 
 def _check_checkpoints_remain(folder: RunFolder, steps: int) -> None:

@@ -11,7 +11,7 @@ from treadle.terminal import count
 
 if TYPE_CHECKING:
     from treadle.parallel.compiled.collectives import Collective
-    from treadle.research.model.network import Weight
+    from treadle.research.model.weights import Weight
 
 MOST_DEVICES_DRAWN = 16
 
@@ -29,8 +29,11 @@ def sharding_table(weights: dict[str, Weight]) -> Table:
             if over
         )
         held = f"{' × '.join(map(str, shard))}, {count(math.prod(shard) * weight.dtype.itemsize)}B"
-        rows.append((name, " × ".join(dimensions), ", ".join(splits) or "replicated", held, _Tiles(weight)))
-    return Table(("weight", "shape", "split", "on each device", ""), rows)
+        role = weight.role + ", frozen" * (weight.parameter and not weight.trained)
+        rows.append(
+            (name, " × ".join(dimensions), ", ".join(splits) or "replicated", held, _Tiles(weight), role)
+        )
+    return Table(("weight", "shape", "split", "on each device", "", "role"), rows)
 
 
 def collective_table(found: list[Collective]) -> Table:

@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 from treadle import imports
@@ -21,10 +22,10 @@ from treadle.research.loop.meter import Meter
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
 from treadle.research.loop.sinks import standard_callbacks
+from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import RunFolder
 from treadle.research.training import evaluation
 from treadle.research.training.program import State
-from treadle.research.training.step import Batch
 
 
 class Trainer(Inspectable):
@@ -94,18 +95,26 @@ class Trainer(Inspectable):
         return self.metrics
 
     def evaluate(self, batches: int | None = None) -> dict[str, float]:
-        """Loss and bits per byte on each validation set: all of it, or its first `batches`."""
+        """The objective's loss and metrics on each validation set: all of it, or its first `batches`."""
         row: dict[str, float] = {}
+        program, losses = self.program, []
         for name, data in self.corpus.validation.items():
-            arguments = (self.program, self.state["weights"], data, self.tokenizer)
+            run = partial(
+                evaluation.score,
+                program,
+                program.objective,
+                self.state["weights"],
+                data,
+                frozen=program.frozen,
+            )
             if not self._has_evaluated:
                 with self._watchdog.patient("compiling"):
-                    evaluation.score(*arguments, limit=1)
+                    run(limit=1)
                 self._has_evaluated = True
-            score = evaluation.score(*arguments, limit=batches, on_batch=self._watchdog.beat)
-            suffix = f"/{name}" * bool(name)
-            row |= {f"eval_loss{suffix}": score.loss, f"eval_bits_per_byte{suffix}": score.bits_per_byte}
-        losses = [value for key, value in row.items() if key.startswith("eval_loss")]
+            score = run(limit=batches, on_batch=self._watchdog.beat)
+            found = score.metrics | ({} if self.config.objective else {"bits_per_byte": score.bits_per_byte})
+            row |= {f"eval_{key}{f'/{name}' * bool(name)}": value for key, value in found.items()}
+            losses.append(found["loss"])
         return {"eval_loss": sum(losses) / len(losses)} | row if losses else {}
 
     def close(self) -> None:
@@ -141,6 +150,7 @@ class Trainer(Inspectable):
         with self._watchdog.patient("compiling"):
             compiled = self.program.compile(batch)
             if self.step < self._first_step:
+                self._attempt.check_kernels()
                 self._attempt.record_step(compiled)
         meter.restart()
         while True:

@@ -1,5 +1,6 @@
-"""What a forward pass carries beside the activations."""
+"""What a forward pass carries beside the activations. B batch, T position."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,12 +8,19 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from treadle.parallel.regions.attention import Kernel
-from treadle.research.model.kernels import xla_attention
+from treadle.errors import InputError
+from treadle.research.kernels.plain import Kernels
 
 
-class Tally(nnx.Variable):
-    """A statistic that is not trained: after each step it holds that step's mean over all tokens."""
+class Statistic(nnx.Variable):
+    """State that no gradient trains. `context.record` gives it a value for each token.
+
+    After each step it becomes the mean of those values over the global batch or, with a `rule`,
+    `rule(what it was, that mean)`.
+    """
+
+    def __init__(self, value: Any, rule: Callable[..., jax.Array] | None = None, **metadata: Any):
+        super().__init__(jnp.asarray(value, jnp.float32), rule=rule, **metadata)
 
 
 @dataclass(frozen=True)
@@ -21,67 +29,92 @@ class Compute:
 
     dtype: Any = jnp.float32
     reduce_dtype: Any = jnp.float32
-    kernel: Kernel = xla_attention
+    kernels: Kernels = field(default_factory=Kernels)
     pipeline_microbatches: int = 1
     reduce_early: bool = False  # Each gradient crosses `data` as soon as it is known.
 
 
-@jax.tree_util.register_dataclass
-@dataclass
-class Cache:
-    """Keys and values for generation: [layer, batch, slot, head, head width], less `layer` inside a block."""
+@dataclass(eq=False)
+class Ledger:
+    """What one call of a model or a block changes in training. Copies of a context share it."""
 
     keys: jax.Array
-    values: jax.Array
-    first: jax.Array  # [layer, batch]: each row's first real slot, after its left padding.
-    filled: jax.Array  # [layer]: how many slots are written.
+    """A random key for each token: uint32 [B, T, 2]."""
+    sums: dict[str, jax.Array]
+    """Each token's auxiliary terms so far, [B, T]: "masked", "unmasked" and "statistics"."""
+    draws: int = 0
+    recorded: dict[int, list[jax.Array]] = field(default_factory=dict)
+    """By the id of each statistic that may be recorded."""
+
+    def next_keys(self) -> jax.Array:
+        keys = self.keys
+        for _ in range(self.draws):
+            keys = fold(keys, 1)
+        return keys
+
+    def add(self, kind: str, term_BxT: jax.Array) -> None:
+        self.sums = self.sums | {kind: self.sums[kind] + term_BxT}
+
+
+def _static(default: Any = None) -> Any:
+    return field(default=default, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
 @dataclass
 class Context:
-    """Given to a model and to each block. Arrays are [batch, position] unless noted."""
+    """Given to a model and to each block. Arrays are [B, T] unless noted."""
 
     positions: jax.Array
     """Each token's position, which restarts in each document when documents are packed."""
     segments: jax.Array | None = None
-    """When documents are packed, which one each token belongs to."""
-    keys: jax.Array | None = None
-    """In training, a random key for each token: uint32 [batch, position, 2]."""
-    penalty: jax.Array | None = None
-    """In training, each token's auxiliary loss so far."""
-    cache: Cache | None = None
+    """Where each token's document starts, if they are packed. In generation, padding is a document too."""
+    layer: jax.Array | None = None
+    """In a block, its index: a traced scalar, since layers share their compiled code."""
+    carry: dict[str, jax.Array] = field(default_factory=dict)
+    """What passes from layer to layer, each [B, T, ...]. A block's `new_carry` declares it."""
     activations: list[jax.Array] | None = None
     """If this is a list, the stack appends each block's output to it."""
-    compute: Compute = field(default=Compute(), metadata={"static": True})
+    cache: dict[Any, Any] | None = _static()
+    """In generation, the state of each module that has `new_cache`, by that module."""
+    compute: Compute = _static(Compute())
+    ledger: Ledger | None = _static()
+
+    @property
+    def training(self) -> bool:
+        return self.ledger is not None
 
     def dropout(self, x: jax.Array, rate: float) -> jax.Array:
-        """Dropout on [batch, position, ...], keyed by seed, step, layer, global row and position."""
-        if self.keys is None or rate == 0:
+        """Dropout on [B, T, ...], keyed by seed, step, layer, global row and position."""
+        if self.ledger is None or rate == 0:
             return x
-        shape = x.shape[2:]
-        keep = _each_token(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(fold(self.keys, 0))
-        self.keys = fold(self.keys, 1)
+        shape, keys = x.shape[2:], fold(self.ledger.next_keys(), 0)
+        self.ledger.draws += 1
+        keep = each_token(lambda key: jax.random.bernoulli(key, 1 - rate, shape))(keys)
         return jnp.where(keep, x / (1 - rate), 0)
 
-    def add_loss(self, loss_BxT: jax.Array) -> None:
-        """Adds a term for each token to what is minimized. The logged `loss` leaves it out."""
-        if self.penalty is not None:
-            self.penalty = self.penalty + loss_BxT
+    def add_loss(self, loss_BxT: jax.Array, *, masked: bool = True) -> None:
+        """Adds the mean of a term to what is minimized. The logged `loss` leaves it out.
 
-    def record(self, tally: Tally, value: jax.Array) -> None:
-        """Makes `tally` the mean over the global batch of `value`, [batch, position, *tally's shape].
-
-        The term added is zero, but its gradient is that mean. So the statistic crosses layers, pipeline,
-        microbatches and replicas by the same road as every other gradient.
+        The mean is over the tokens under the loss or, if not `masked`, over all but padding.
         """
-        term = (tally[...] - jax.lax.stop_gradient(tally[...])) * jax.lax.stop_gradient(value)
-        self.add_loss(term.reshape(*value.shape[:2], -1).sum(-1))
+        if self.ledger is not None:
+            self.ledger.add("masked" if masked else "unmasked", loss_BxT)
 
-
-def fold(keys: jax.Array, number: jax.Array | int) -> jax.Array:
-    """A new key for each token."""
-    return _each_token(lambda key: jax.random.fold_in(key, number))(keys)
+    def record(self, statistic: Statistic, value: jax.Array) -> None:
+        """Gives `statistic` a value for each token: [B, T, *its shape]."""
+        if self.ledger is None:
+            return
+        if id(statistic) not in self.ledger.recorded:
+            raise InputError(
+                "context.record takes a treadle.Statistic that the module holds. Make it in __init__."
+            )
+        if value.shape != (shape := (*self.positions.shape, *statistic.shape)):
+            raise InputError(
+                f"context.record got the shape {value.shape}. Give each token's value, {shape}, and Treadle "
+                "takes the mean over the global batch."
+            )
+        self.ledger.recorded[id(statistic)].append(jax.lax.stop_gradient(value).astype(jnp.float32))
 
 
 def context_for(tokens_BxT: jax.Array, compute: Compute, separator: jax.Array | None = None) -> Context:
@@ -94,5 +127,10 @@ def context_for(tokens_BxT: jax.Array, compute: Compute, separator: jax.Array | 
     return Context(index - first, segments=first, compute=compute)
 
 
-def _each_token(function: Any) -> Any:
+def fold(keys: jax.Array, number: jax.Array | int) -> jax.Array:
+    """A new key for each token."""
+    return each_token(lambda key: jax.random.fold_in(key, number))(keys)
+
+
+def each_token(function: Any) -> Any:
     return jax.vmap(jax.vmap(function))

@@ -7,19 +7,22 @@ import jax.numpy as jnp
 from flax import nnx
 
 from treadle.parallel.regions.experts import through_experts
-from treadle.research.model.config import EXPERT_GROUP, ModelConfig
-from treadle.research.model.context import Context, Tally
+from treadle.research.model.binding import variables
+from treadle.research.model.context import Context, Statistic
 from treadle.research.model.layers import MLP, normal
+from treadle.research.model.options import EXPERT_GROUP, ModelOptions
 
 
 class Experts(nnx.Module):
-    def __init__(self, config: ModelConfig, rngs: nnx.Rngs):
+    def __init__(self, config: ModelOptions, rngs: nnx.Rngs):
         self.config = config
         self.experts = MLP(config, rngs, experts=config.experts)
+        for weight in variables(self.experts).values():
+            weight.set_metadata("share", config.top_k / config.experts)
         std = config.init_std or config.width**-0.5
-        self.router = normal(rngs, (config.width, config.experts), std, ("embed", None))
-        self.expert_load = Tally(jnp.zeros(config.experts))  # 1 is an even share.
-        self.expert_drops = Tally(jnp.zeros(()))
+        self.router = normal(rngs, (config.width, config.experts), std, ("embed", None), "router")
+        self.expert_load = Statistic(jnp.zeros(config.experts))  # 1 is an even share.
+        self.expert_drops = Statistic(jnp.zeros(()))
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         config = self.config
@@ -31,15 +34,15 @@ class Experts(nnx.Module):
             self.experts,
             x_BxTxD,
             choices_BxTxK,
-            gates_BxTxK / gates_BxTxK.sum(-1, keepdims=True),
+            gates_BxTxK / gates_BxTxK.sum(-1, keepdims=True) if config.gates_sum_to_one else gates_BxTxK,
             count=config.experts,
             group=math.gcd(x_BxTxD.shape[1], EXPERT_GROUP),
-            capacity_factor=config.capacity_factor if context.penalty is not None else None,
+            capacity_factor=config.capacity_factor if context.training else None,
         )
         # Switch's balance loss, but with the last step's global loads: it is then a plain sum over tokens,
         # the same however the batch is split.
-        balance_BxT = probabilities_BxTxE @ jax.lax.stop_gradient(self.expert_load[...])
-        context.add_loss(config.balance_loss / config.layers * balance_BxT)
+        balance_BxT = probabilities_BxTxE @ self.expert_load[...]
+        context.add_loss(config.balance_loss / config.layers * balance_BxT, masked=False)
         context.record(
             self.expert_load, jax.nn.one_hot(choices_BxTxK, config.experts).mean(2) * config.experts
         )

@@ -1,9 +1,8 @@
 """Any model on a mesh, as a pure function of a flat dictionary of weights."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -12,53 +11,40 @@ from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 
 from treadle.errors import InputError
-from treadle.parallel.sharding import STORAGE, Axes, is_matrix, spec
-from treadle.research.model.context import Compute, Context, Tally
-from treadle.research.model.prediction import Readout
-from treadle.research.model.stack import axes_of, for_compute
-
-Weights = dict[str, jax.Array]
-
-
-@dataclass(frozen=True)
-class Weight:
-    """What is known of a weight before it exists."""
-
-    shape: tuple[int, ...]
-    dtype: Any
-    axes: Axes
-    kind: type
-    """nnx.Param if it is trained, or Tally, or another nnx.Variable, which stays constant."""
-    sharding: NamedSharding
-    compute_dtype: Any
-
-    @property
-    def trained(self) -> bool:
-        return issubclass(self.kind, nnx.Param)
-
-    @property
-    def tally(self) -> bool:
-        return issubclass(self.kind, Tally)
-
-    @property
-    def matrix(self) -> bool:
-        """Whether it is a matrix or a stack of them, rather than a bias or a norm's scale."""
-        return is_matrix(self.axes)
+from treadle.parallel.sharding import STORAGE, spec
+from treadle.research.kernels.plain import using
+from treadle.research.model.binding import Bound, name_of
+from treadle.research.model.context import Compute, Context, Statistic
+from treadle.research.model.prediction import Prediction
+from treadle.research.model.weights import MATRICES, Weight, Weights, matching, role_of
 
 
 class Network:
     """`model` is a config with `vocab_size` and `build(rngs)`. Nothing is allocated until `initialize`."""
 
-    def __init__(self, model: Any, mesh: Mesh, compute: Compute = Compute()):  # noqa: B008
-        self.model, self.mesh, self.compute = model, mesh, compute
+    def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
+        self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
             self._structure, state = nnx.split(jax.eval_shape(lambda: model.build(nnx.Rngs(0))))
-            self._variables = {_name(path): (path, each) for path, each in nnx.to_flat_state(state)}
+            self._variables = {name_of(path): (path, each) for path, each in nnx.to_flat_state(state)}
             self.weights = {name: self._describe(name, each) for name, (_, each) in self._variables.items()}
+        families = {name: each.family for name, each in self.weights.items() if each.parameter}
+        for name in matching(freeze, families, "freeze"):
+            self.weights[name] = replace(self.weights[name], trained=False)
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(weight.shape) for weight in self.weights.values() if weight.trained)
+        return sum(weight.size for weight in self.weights.values() if weight.parameter)
+
+    @property
+    def active_parameters(self) -> int:
+        """Entries of the matrices that each token is multiplied by."""
+        return round(sum(each.size * each.share for each in self.weights.values()))
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward, with nothing for recomputation or for a frozen weight's gradient."""
+        matmuls = sum(each.size * each.share * (6 if each.trained else 4) for each in self.weights.values())
+        return round(matmuls + 3 * getattr(self.model, "attention_flops", lambda _: 0)(seq_len))
 
     @property
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -70,46 +56,81 @@ class Network:
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """Enter this inside a jitted function to run the model. It names the mesh and rules out TF32."""
+        """Enter this around a trace of the model. It names the mesh and the kernels, and rules out TF32."""
         exact = "highest" if self.compute.dtype == jnp.float32 else "default"
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh), jax.default_matmul_precision(exact):
+        mesh = jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+        with mesh, jax.default_matmul_precision(exact), using(self.compute.kernels):
             yield
 
     def initialize(self, key: jax.Array) -> Weights:
         """Fresh weights. Under jit with `abstract`'s shardings, each device makes only its own slices."""
         state = nnx.state(self.model.build(nnx.Rngs(key)))
-        return {_name(path): each.get_value() for path, each in nnx.to_flat_state(state)}
+        return {name_of(path): each.get_value() for path, each in nnx.to_flat_state(state)}
 
-    def module(self, weights: Weights, context: Context | None = None) -> Any:
-        """The NNX module around these weights; given a context, with those outside a stack gathered."""
-        flat = {}
-        for name, (path, variable) in self._variables.items():
-            flat[path] = variable.replace(weights[name])
-            if context is not None and "layers" not in self.weights[name].axes:
-                flat[path] = for_compute(flat[path], context.compute)
-        return nnx.merge(self._structure, nnx.from_flat_state(flat))
+    def module(self, weights: Weights) -> Any:
+        """The NNX module around these weights, as they are stored."""
+        return nnx.merge(self._structure, self._state(weights))
 
-    def __call__(self, weights: Weights, tokens_BxT: jax.Array, context: Context) -> Readout | jax.Array:
-        return self.module(weights, context)(tokens_BxT, context)
+    def bind(self, weights: Weights) -> Bound:
+        return Bound(self._structure, self._state(weights), self.compute)
+
+    def __call__(self, weights: Weights, tokens_BxT: jax.Array, context: Context) -> Prediction:
+        return self.predict(self.bind(weights), tokens_BxT, context)
+
+    def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
+        output = bound(tokens_BxT, context)
+        if hasattr(output, "table"):
+            return output
+        if (shape := jnp.shape(output))[:-1] != tokens_BxT.shape or shape[-1] < self.model.vocab_size:
+            wanted = (*tokens_BxT.shape, self.model.vocab_size)
+            raise InputError(f"The model gives the shape {shape}. Return logits for each token, {wanted}.")
+        return Prediction(output)
+
+    def _state(self, weights: Weights) -> Any:
+        return nnx.from_flat_state(
+            {path: each.replace(weights[name]) for name, (path, each) in self._variables.items()}
+        )
 
     def _describe(self, name: str, variable: Any) -> Weight:
+        """It also writes the axes and the role on the variable, where it named none."""
         if not isinstance(variable, nnx.Variable):
             raise InputError(f"The model's {name} is a bare array. Wrap it in nnx.Param, or nnx.Variable.")
         if isinstance(variable, nnx.RngState | nnx.BatchStat):
             raise InputError(
                 f"The model's {name} changes in the forward pass, so results would depend on the mesh. "
-                "Use context.dropout for randomness, and a norm that treats each row alone."
+                "Use context.dropout for randomness, and treadle.Statistic for state."
             )
-        value, axes = variable.get_value(), axes_of(variable)
+        value, about, parameter = (
+            variable.get_value(),
+            variable.get_metadata(),
+            isinstance(variable, nnx.Param),
+        )
+        axes = tuple(about.get("axes") or [None] * value.ndim)
         if len(axes) != value.ndim:
             raise InputError(
                 f"The model's {name} has shape {value.shape} but axes {axes}. Name one for each."
             )
-        if isinstance(variable, nnx.Param) and value.dtype != jnp.float32:
+        if parameter and value.dtype != jnp.float32:
             raise InputError(f"The model's {name} is {value.dtype}. Keep it float32, and set `precision`.")
-        sharding = NamedSharding(self.mesh, spec(axes, value.shape, STORAGE))
-        return Weight(value.shape, value.dtype, axes, type(variable), sharding, self.compute.dtype)
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+        declared = about.get("role")
+        role = "state" if isinstance(variable, Statistic) else role_of(name, axes, declared)
+        variable.set_metadata("axes", axes)
+        variable.set_metadata("role", role)
+        layers, within = about.get("in_stack", (None, name))
+        stack = name.removesuffix(within).removesuffix(f"{layers[0]}." if layers else "")
+        multiplied = parameter and role in MATRICES and role != "table"
+        return Weight(
+            shape=value.shape,
+            dtype=value.dtype,
+            axes=axes,
+            role=role,
+            declared=declared is not None,
+            parameter=parameter,
+            trained=parameter,
+            sharding=NamedSharding(self.mesh, spec(axes, value.shape, STORAGE * (role in MATRICES))),
+            compute_dtype=self.compute.dtype,
+            family=stack + within,
+            layers=layers,
+            share=about.get("share", 1.0) * multiplied,
+            rule=about.get("rule"),
+        )

@@ -1,19 +1,26 @@
-"""A stack of like blocks, whose weights are stored with a leading layer axis.
+"""A stack of blocks. Layers with the same options form a group, stored with a leading layer axis.
 
 It runs unrolled, scanned or as a pipeline, so one checkpoint serves all three.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from treadle.errors import InputError
 from treadle.parallel.regions.pipeline import pipeline
-from treadle.parallel.sharding import Axes, constrain, gather, is_matrix, ways
-from treadle.research.model.context import Compute, Context, fold
+from treadle.parallel.sharding import RULES, constrain, ways
+from treadle.research.model.binding import Bound, having, variables
+from treadle.research.model.context import Context, Ledger, fold
+from treadle.research.model.options import Group, ModelOptions
 
 _SAVED = ("matmul", "attention", "mlp")
 _POLICIES = {
@@ -29,67 +36,129 @@ _POLICIES = {
 }
 
 
-def axes_of(variable: nnx.Variable) -> Axes:
-    """A variable's logical axes: None for each dimension where it names none."""
-    return tuple(variable.get_metadata().get("axes") or [None] * variable.get_value().ndim)
+class _Flow(NamedTuple):
+    """What a layer hands to the next. Every leaf is [batch, position, ...]."""
+
+    x: jax.Array
+    carry: dict[str, jax.Array]
+    sums: dict[str, jax.Array] | None
 
 
-def for_compute(variable: nnx.Variable, compute: Compute) -> nnx.Variable:
-    """A matrix, gathered from storage in the compute precision. Others stay as they are, in fp32."""
-    value = variable.get_value()
-    axes = axes_of(variable)[-value.ndim :]
-    if isinstance(variable, nnx.Param) and is_matrix(axes) and not variable.get_metadata().get("stays"):
-        return variable.replace(
-            gather(value, axes, compute.dtype, compute.reduce_dtype, compute.reduce_early)
-        )
-    return variable
+def stack(build: Callable[..., nnx.Module], config: ModelOptions, rngs: nnx.Rngs) -> nnx.Module:
+    """Blocks from `build(options, rngs, index)`. Several groups are named after their first layers.
+
+    A layer's key depends on its index alone, so no pattern changes what its weights start as.
+    """
+    keys, modules = jax.random.split(rngs.params(), config.layers), {}
+    for options, layers in config.groups:
+        indices = np.array(layers)
+        blocks = jax.vmap(lambda key, index: build(options, nnx.Rngs(key), index))(keys[indices], indices)  # noqa: B023
+        for name, variable in variables(blocks).items():
+            named = variable.get_metadata().get("axes") or [None] * (variable.get_value().ndim - 1)
+            variable.set_metadata("axes", ("layers", *named))
+            variable.set_metadata("in_stack", (layers, name))
+        modules[str(layers[0])] = blocks
+    return nnx.Dict(modules) if len(modules) > 1 else blocks
 
 
-def stack(build: Callable[[nnx.Rngs], nnx.Module], count: int, rngs: nnx.Rngs) -> nnx.Module:
-    """`count` blocks from `build`, as one module whose variables have a leading "layers" axis."""
-    blocks = jax.vmap(lambda key: build(nnx.Rngs(key)))(jax.random.split(rngs.params(), count))
-    for _, variable in nnx.to_flat_state(nnx.state(blocks, nnx.Variable)):
-        named = variable.get_metadata().get("axes") or [None] * (variable.get_value().ndim - 1)
-        variable.set_metadata("axes", ("layers", *named))
-    return blocks
+def stack_cache(blocks: nnx.Module, config: ModelOptions, *sizes: Any) -> list[list[Any]]:
+    """For each group, its modules' `new_cache(*sizes)`, with a leading layer axis."""
+
+    def of_layer(structure: Any, state: Any) -> list[Any]:
+        return [each.new_cache(*sizes) for each in having("new_cache", nnx.merge(structure, state))]
+
+    return [
+        jax.vmap(partial(of_layer, structure), axis_size=len(group.layers))(state)
+        for group, structure, state in _split(blocks, config)
+    ]
 
 
-def run_stack(blocks: nnx.Module, x: jax.Array, context: Context, *, remat: str, scan: bool) -> jax.Array:
-    """Passes `x` through each block in turn."""
-    structure, state = nnx.split(blocks)
-    compute, capture = context.compute, context.activations is not None
-
-    def block(x: jax.Array, context: Context, layer: Any) -> tuple[jax.Array, Any, Any]:
-        state, index, cache = layer
-        keys = None if context.keys is None else fold(context.keys, index)
-        context = replace(context, keys=keys, cache=cache)
-        # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
-        module: Any = nnx.merge(structure, nnx.map_state(lambda _, each: for_compute(each, compute), state))
-        return _residual(module(_residual(x), context).astype(x.dtype)), context.penalty, context.cache
-
-    if remat != "none":
-        block = jax.checkpoint(block, policy=_POLICIES[remat], prevent_cse=not scan)
-
-    def run(layers: Any, rows: tuple[jax.Array, Context]) -> tuple[tuple[jax.Array, Context], Any]:
-        x, context = rows
-
-        def body(carry: Any, layer: Any) -> tuple[Any, Any]:
-            x, penalty, cache = block(carry[0], replace(context, penalty=carry[1]), layer)
-            return (x, penalty), (cache, x if capture else None)
-
-        (x, penalty), outputs = (jax.lax.scan if scan else _unrolled)(body, (x, context.penalty), layers)
-        return (x, replace(context, penalty=penalty)), outputs
-
-    layers = (state, jnp.arange(len(jax.tree.leaves(state)[0])), context.cache)
-    rows = (x, replace(context, cache=None, activations=None))
-    if ways(["stage"]) > 1 and context.cache is None and not capture:
-        x, after = pipeline(lambda *each: run(*each)[0], layers, rows, compute.pipeline_microbatches)
-    else:
-        (x, after), (context.cache, activations) = run(layers, rows)
+def run_stack(
+    blocks: nnx.Module, config: ModelOptions, x: jax.Array, context: Context, cache: Any = None
+) -> tuple[jax.Array, Any]:
+    """Passes `x` through each block in turn. A `cache` from `stack_cache` comes back updated."""
+    groups, ledger = _split(blocks, config), context.ledger
+    flow = _Flow(x, _new_carry(groups, x) | context.carry, ledger.sums if ledger else None)
+    given = (context.positions, context.segments, ledger.next_keys() if ledger else None)
+    pipelined = ways(["stage"]) > 1 and cache is None and context.activations is None
+    caches, left = [], iter(cache or [None] * len(groups))
+    # The pattern's groups take turns in one loop. A layer of the prefix or the tail is a loop of one trip.
+    for _, together in itertools.groupby(groups, lambda each: each[0].layers.stop):
+        turns = list(together)
+        steps = [_block(group.options, structure, context) for group, structure, _ in turns]
+        layers = [(state, jnp.array(group.layers), next(left)) for group, _, state in turns]
+        repeats = len(turns[0][0].layers)
+        loop = partial(_loop, steps, config.scan, context.activations is not None)
+        if pipelined and repeats % ways(["stage"]) == 0:
+            parts = math.gcd(context.compute.pipeline_microbatches, len(x) // ways(RULES["batch"]))
+            flow = pipeline(lambda own, rows: (loop(own, *rows)[0], rows[1]), layers, (flow, given), parts)[0]  # noqa: B023
+            continue
+        flow, (new_caches, outputs) = loop(layers, flow, given)
+        caches += new_caches
         if context.activations is not None:
-            context.activations.extend(activations)
-    context.penalty = after.penalty
-    return x
+            context.activations.extend(each[repeat] for repeat in range(repeats) for each in outputs)
+    context.carry.update(flow.carry)
+    if ledger and flow.sums:
+        ledger.sums = flow.sums
+    return flow.x, caches
+
+
+def _split(blocks: Any, config: ModelOptions) -> list[tuple[Group, Any, Any]]:
+    groups = config.groups
+    modules = [blocks[str(each.layers[0])] for each in groups] if len(groups) > 1 else [blocks]
+    return [(group, *nnx.split(module)) for group, module in zip(groups, modules, strict=True)]  # type: ignore[misc]
+
+
+def _new_carry(groups: list[tuple[Group, Any, Any]], x: jax.Array) -> dict[str, jax.Array]:
+    """What the blocks declare. Of two that declare one name, the earlier gives its first value."""
+    carry: dict[str, jax.Array] = {}
+    for _, structure, state in groups:
+        for module in having("new_carry", nnx.merge(structure, jax.tree.map(lambda each: each[0], state))):
+            carry = module.new_carry(x) | carry
+    for name, value in carry.items():
+        if jnp.shape(value)[:2] != x.shape[:2]:
+            raise InputError(
+                f"new_carry gives {name!r} the shape {jnp.shape(value)}. Give each token a value of its own, "
+                f"so that it starts {x.shape[:2]}: batch and position."
+            )
+    return carry
+
+
+def _block(options: ModelOptions, structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
+    def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
+        (positions, segments, keys), (state, index, cache) = given, layer
+        # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
+        bound = Bound(structure, state, outer.compute)
+        stateful = [] if cache is None else having("new_cache", bound.module)
+        context = replace(
+            outer,
+            positions=positions,
+            segments=segments,
+            layer=index,
+            carry=dict(flow.carry),
+            activations=None,
+            cache=None if cache is None else dict(zip(stateful, cache, strict=True)),
+            ledger=flow.sums and Ledger(fold(keys, index), flow.sums),  # type: ignore[arg-type]
+        )
+        x = _residual(bound.as_layer(_residual(flow.x), context).astype(flow.x.dtype))
+        cache = None if context.cache is None else [context.cache[each] for each in stateful]
+        return _Flow(x, context.carry, context.ledger.sums if context.ledger else None), cache
+
+    if options.remat == "none":
+        return block
+    return jax.checkpoint(block, policy=_POLICIES[options.remat], prevent_cse=not options.scan)
+
+
+def _loop(blocks: list[Any], scan: bool, capture: bool, layers: Any, flow: _Flow, given: Any) -> Any:
+    def repeat(flow: _Flow, turns: Any) -> tuple[_Flow, Any]:
+        caches, outputs = [], []
+        for block, layer in zip(blocks, turns, strict=True):
+            flow, cache = block(flow, given, layer)
+            caches.append(cache)
+            outputs.append(flow.x if capture else None)
+        return flow, (caches, outputs)
+
+    return (jax.lax.scan if scan else _unrolled)(repeat, flow, layers)
 
 
 def _residual(x: jax.Array) -> jax.Array:

@@ -21,12 +21,14 @@ from typing import Any
 import jax
 
 from treadle.errors import InputError, TreadleError
+from treadle.files import read_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.parallel.cluster.signals import Appointment
 from treadle.research.runs import checksums
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
+from treadle.research.training.moments import own_names
 from treadle.terminal import warn
 
 State = dict[str, dict[str, Any]]
@@ -70,7 +72,12 @@ class Checkpoints:
         if not steps:
             return None
         step, damaged = _newest_sound(self._folder, steps, "", together=True)
-        state = _read(self._folder / str(step), like, together=True)
+        names = own_names(_names(self._folder / str(step) / "optimizer"), like["weights"])
+        if set(names.values()) != like.get("optimizer", {}).keys():
+            names = {name: name for name in like.get("optimizer", {})}  # Reading them gives the reason.
+        stored = like | {"optimizer": {old: like["optimizer"][new] for old, new in names.items()}}
+        state = _read(self._folder / str(step), stored, together=True)
+        state["optimizer"] = {names[old]: x for old, x in state["optimizer"].items()}
 
         def set_aside() -> None:
             for bad, reason in damaged.items():
@@ -261,6 +268,15 @@ def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -
         f"No sound checkpoint in {folder}:\n{reasons}Restore one from a copy, or choose another --out to "
         "train from the start."
     )
+
+
+def _names(item: Path) -> list[str]:
+    """The arrays in one part of a checkpoint. Format 1 named the optimizer's by optax's positions."""
+    if not (item / "_METADATA").exists():
+        return []
+    return [
+        each["key_metadata"][0]["key"] for each in read_json(item / "_METADATA")["tree_metadata"].values()
+    ]
 
 
 def _read(path: Path, like: State, together: bool) -> State:

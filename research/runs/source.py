@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
-from treadle.files import read_json
 from treadle.research import sections
-from treadle.research.config import FORMAT, Config
+from treadle.research.config import Config
+from treadle.research.records import CONFIG, read_record
 from treadle.research.source import Source, for_inference
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network, Weights
+    from treadle.research.model.network import Network
+    from treadle.research.model.weights import Weights
 
 
 class Run(Source):
@@ -21,7 +22,7 @@ class Run(Source):
 
     def __init__(self, name: str, folder: Path, step: int | None = None):
         self.name, self._folder, self._step = name, folder, step
-        stored = read_json(folder / "config.json", newest_format=FORMAT)
+        stored = read_record(folder / "config.json", CONFIG)
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
         kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
         data = {key: stored.get("data", {}).get(key, False) for key in ("pack", "special_tokens")}

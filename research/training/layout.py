@@ -2,16 +2,17 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 from treadle.errors import InputError
-from treadle.parallel.mesh import divisors, nearest
+from treadle.parallel.mesh import MeshConfig, divisors, nearest
 from treadle.research.config import Config
-from treadle.research.model.config import EXPERT_GROUP, ModelConfig
+from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
 def resolve(config: Config, devices: int, platform: str) -> Config:
     """`config` with its mesh, microbatches and precision filled in."""
-    _check_model(config)
+    check_model(config.model, config.mesh, config.seq_len)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
     rows, rest = divmod(config.batch_size, shards)
@@ -32,17 +33,24 @@ def resolve(config: Config, devices: int, platform: str) -> Config:
     return replace(config, mesh=mesh, microbatches=config.microbatches or fewest, precision=precision)
 
 
-def _check_model(config: Config) -> None:
-    mesh, model, length = config.mesh, config.model, config.seq_len
+def check_model(model: Any, mesh: MeshConfig, length: int, *, whole: bool = True) -> None:
+    """Refuses a mesh that does not divide the model. One that is not the `whole` job may leave axes idle."""
     if mesh.context > 1:
         _require("context", mesh.context, {f"half of seq_len={length}": 1 if length % 2 else length // 2})
-    if not isinstance(model, ModelConfig):
+    if not (groups := groups_of(model)):
         return
-    if mesh.expert > 1 and not model.experts:
+    if whole and mesh.expert > 1 and not any(each.options.experts for each in groups):
         raise InputError(
             f"mesh.expert={mesh.expert} needs a model with experts. Use mesh.expert=1, and mesh.fsdp."
         )
-    _require("stage", mesh.stage, {f"model.layers={model.layers}": model.layers})
+    repeats = max(len(each.layers) for each in groups)
+    name = f"model.layers={repeats}" if len(groups) == 1 else f"the {repeats} whole repeats of model.pattern"
+    _require("stage", mesh.stage, {name: repeats} if whole else {})
+    for each in groups:
+        _check_layer(each.options, mesh, length)
+
+
+def _check_layer(model: ModelOptions, mesh: MeshConfig, length: int) -> None:
     _require("expert", mesh.expert, {f"model.experts={model.experts}": model.experts})
     # With a capacity factor, a device must hold whole groups of tokens.
     pieces, unit = length, "positions"

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from treadle.parallel.regions.matrices import on_whole_matrices
-from treadle.research.model.network import Weight
+from treadle.research.model.weights import Weight
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5

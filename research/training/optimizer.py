@@ -10,9 +10,10 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 if TYPE_CHECKING:
     import optax
 
-    from treadle.research.model.network import Weight
+    from treadle.research.model.weights import Weight
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
+HIDDEN = ("matrix", "router")
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,13 @@ class OptimConfig:
 
         from treadle.research.training.muon import scale_by_muon
 
-        def by_muon(weight: Weight) -> bool:
-            inner = "layers" in weight.axes or "embed" not in weight.axes or {"heads", "mlp"} & {*weight.axes}
-            return self.name == "muon" and weight.matrix and "vocab" not in weight.axes and bool(inner)
-
-        labels = {name: "muon" if by_muon(weight) else "adam" for name, weight in weights.items()}
+        by_muon = HIDDEN if self.name == "muon" else ()
+        labels = {name: "muon" if weight.role in by_muon else "adam" for name, weight in weights.items()}
         directions = {
             "adam": optax.scale_by_adam(self.beta1, self.beta2, self.eps),
             "muon": scale_by_muon(self.beta1, weights),
         }
-        scales = {name: self._mup_scale(name, weights[name], label) for name, label in labels.items()}
+        scales = {name: self._mup_scale(weights, name, label) for name, label in labels.items()}
         return optax.chain(
             optax.partition(directions, labels),
             optax.stateless(lambda updates, _: {name: x * scales[name] for name, x in updates.items()}),
@@ -58,14 +56,21 @@ class OptimConfig:
             optax.scale(-self.lr),
         )
 
-    def _mup_scale(self, name: str, weight: Weight, label: str) -> float:
-        """Keeps the spectral norm of a matrix's update the same at any width. Input tables need nothing."""
-        if (
-            not self.mup_width
-            or not weight.matrix
-            or "embed" not in weight.axes
-            or name in ("embed", "positions")
-        ):
-            return 1.0
-        ratio = self.mup_width / weight.shape[weight.axes.index("embed")]
+    build.cheap_moments = True  # type: ignore[attr-defined]  # The step may work them out twice.
+
+    def _mup_scale(self, weights: dict[str, Weight], name: str, label: str) -> float:
+        """Keeps the spectral norm of a matrix's update the same at any width. Tables need nothing."""
+        width = mup_width_of(weights, name)
+        ratio = self.mup_width / width if self.mup_width and width else 1.0
         return ratio**0.5 if label == "muon" else ratio
+
+
+def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:
+    """The width that muP scales a weight by: its "embed" axis or, if it declares a role, the model's."""
+    weight = weights[name]
+    if not weight.matrix or weight.role == "table":
+        return None
+    named = (
+        each for each in (weight, *(weights.values() if weight.declared else ())) if "embed" in each.axes
+    )
+    return next((each.shape[each.axes.index("embed")] for each in named), None)

@@ -1,66 +1,77 @@
 """One update, and one batch of evaluation, as pure functions. They are the same for every layout."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from treadle.parallel.sharding import STORAGE, constrain, on_replicas, split_rows, ways
-from treadle.research.model.context import context_for
-from treadle.research.model.network import Network, Weights
-from treadle.research.model.prediction import Prediction, totals
+from treadle.errors import InputError
+from treadle.parallel.sharding import RULES, constrain, on_replicas, sharded, split_rows, ways
+from treadle.research.model.network import Network
+from treadle.research.model.weights import ROUNDED, Weight, Weights
+from treadle.research.objectives.means import Mean
+from treadle.research.objectives.objective import Batch, Terms
 
-Batch = dict[str, jax.Array]  # "inputs", "targets" and perhaps "weights", each [batch, position]
-Loss = Callable[[Prediction], jax.Array]
+# An objective's terms for some weights, some rows of the batch, and those rows' numbers.
+Run = Callable[[Weights, Batch, jax.Array], Terms]
+Metrics = dict[str, jax.Array]
+_TAKEN = {
+    "step",
+    "lr",
+    "grad_norm",
+    "update_norm",
+    "skipped",
+    "tokens",
+    "seconds",
+    "tokens_per_second",
+    "mfu",
+}
 
 
 def gradients(
-    network: Network,
-    loss: Loss,
-    weights: Weights,
-    batch: Batch,
-    *,
-    key: jax.Array,
-    microbatches: int,
-    separator: jax.Array | None,
-    tokenwise: bool = False,
-) -> tuple[jax.Array, Weights]:
-    """The mean cross-entropy, and the gradient of the mean loss. A tally's "gradient" is its value."""
-    batch = _weighted(batch)
-    count = jnp.maximum(batch["weights"].sum(), 1)
-    rows, length = batch["inputs"].shape
-    batch["number"] = jnp.arange(rows * length).reshape(rows, length)
-    varying = {
-        name: x for name, x in weights.items() if network.weights[name].trained or network.weights[name].tally
+    network: Network, run: Run, weights: Weights, batch: Batch, microbatches: int
+) -> tuple[Metrics, Weights]:
+    """The objective's metrics, and the gradient of its mean. A statistic's "gradient" is its own mean."""
+    described = {name: each for name, each in network.weights.items() if each.trained or each.role == "state"}
+    varying = {name: weights[name] for name in described}
+
+    def counts(terms: Terms) -> list[jax.Array]:
+        return [each.number for each in terms.losses + terms.auxiliary]
+
+    # A part's gradient needs the whole batch's counts. Unless they depend on the model, it is dead code here.
+    split = ways(["data"]) > 1 or (microbatches > 1 and ways(["stage"]) == 1)
+    whole = split and over_batch(lambda *part: (None, counts(run(weights, *part))), batch, microbatches)[1]
+
+    def minimized(varying: Weights, *part: Any) -> tuple[jax.Array, Terms]:
+        terms = run(weights | varying, *part)
+        means = zip(terms.losses + terms.auxiliary, whole or counts(terms), strict=True)
+        return sum(Mean(each.total, number).value for each, number in means) + terms.statistics.total, terms
+
+    def microbatch(*part: Any) -> tuple[Weights, Terms]:
+        found, terms = jax.grad(minimized, has_aux=True)(varying, *part)
+        kept = Terms(
+            [] if "loss" in terms.metrics else terms.losses,
+            [],
+            terms.statistics._replace(total=jnp.zeros(())),
+            terms.metrics,
+        )
+        return {name: _as_stored(x, described[name]) for name, x in found.items()}, kept
+
+    sent_as = {
+        name: network.compute.reduce_dtype if each.role in ROUNDED else jnp.float32
+        for name, each in described.items()
     }
-
-    def objective(varying: Weights, part: Batch) -> tuple[jax.Array, jax.Array]:
-        context = context_for(part["inputs"], network.compute, separator)
-        keys = jax.vmap(jax.vmap(lambda number: jax.random.fold_in(key, number)))(part["number"])
-        context = replace(context, keys=keys, penalty=jnp.zeros_like(part["weights"]))
-        prediction = Prediction(network(weights | varying, part["inputs"], context), part["targets"])
-        share = part["weights"] / count
-        total, entropy = totals(prediction, loss, share, tokenwise)
-        assert context.penalty is not None
-        return total + (context.penalty * share).sum(), entropy
-
-    def microbatch(part: Batch) -> tuple[jax.Array, Weights]:
-        found, entropy = jax.grad(objective, has_aux=True)(varying, part)
-        return entropy, {
-            name: constrain(x, *network.weights[name].axes, spread=STORAGE) for name, x in found.items()
-        }
-
-    zeros = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, varying))
-    wire = {
-        name: network.compute.reduce_dtype if network.weights[name].matrix else jnp.float32
-        for name in varying
-    }
-    return on_replicas(
-        lambda own: _accumulate(microbatch, own, microbatches, zeros), batch, (jnp.float32, wire)
-    )
+    found, terms = over_batch(microbatch, batch, microbatches, jax.tree.map(jnp.zeros_like, varying), sent_as)
+    for name in (name for name, each in described.items() if not each.trained):
+        found[name] = Mean(found[name], terms.statistics.number).value  # Whole numbers sum alike on any mesh.
+    if taken := sorted(_TAKEN & terms.metrics.keys()):
+        raise InputError(f"The objective logs {taken[0]}, which is a name of Treadle's own. Choose another.")
+    metrics = {name: each.value for name, each in terms.metrics.items()}
+    return {"loss": sum((each.value for each in terms.losses), jnp.zeros(()))} | metrics, found
 
 
 def update(
@@ -70,67 +81,93 @@ def update(
     moments: Any,
     found: Weights,
     *,
-    loss: jax.Array,
+    metrics: Metrics,
     clip_norm: jax.Array,
     cheap_moments: bool = False,
-) -> tuple[Weights, Any, dict[str, jax.Array]]:
+) -> tuple[Weights, Any, Metrics]:
     """The new weights, optimizer state and metrics. If anything is not finite, the old ones come back.
 
     `cheap_moments` are worked out again once that is known, in place, which beats keeping a second copy.
     """
     trained = {name: x for name, x in found.items() if network.weights[name].trained}
+    state = {
+        name: _ruled(network.weights[name], weights[name], x)
+        for name, x in found.items()
+        if name not in trained
+    }
     norm = optax.tree.norm(trained)
     scale = jnp.where((clip_norm > 0) & (norm > clip_norm), clip_norm / norm, 1)
     before = {name: weights[name] for name in trained}
     changes, new_moments = optimizer.update(optax.tree.scale(scale, trained), moments, before)
     update_norm = optax.tree.norm(changes)
-    finite = jnp.isfinite(loss) & jnp.isfinite(norm) & jnp.isfinite(update_norm)
+    finite = jnp.isfinite(
+        jnp.stack([metrics["loss"], norm, update_norm, *map(jnp.sum, state.values())])
+    ).all()
     if cheap_moments:
         known = (finite, scale, trained, moments, changes)
         finite, scale, trained, moments, changes = jax.lax.optimization_barrier(known)
         new_moments = optimizer.update(optax.tree.scale(scale, trained), moments, before)[1]
-    new_weights = weights | found | {name: before[name] + changes[name] for name in trained}
+    new_weights = weights | state | {name: before[name] + changes[name] for name in trained}
     weights, moments = optax.tree.where(finite, (new_weights, new_moments), (weights, moments))
-
-    metrics = {"loss": loss, "grad_norm": norm, "update_norm": update_norm, "skipped": ~finite}
-    for name in sorted(found.keys() - trained.keys()):  # Every rank must trace the same program.
-        short = name.rpartition(".")[2]
-        metrics |= {f"{short}_{how}": getattr(found[name], how)() for how in ("min", "mean", "max")}
-    return weights, moments, metrics
+    logged = {"grad_norm": norm, "update_norm": update_norm, "skipped": ~finite}
+    return weights, moments, metrics | logged | _summaries(state, network.weights, metrics)
 
 
-def evaluate(
-    network: Network,
-    weights: Weights,
-    batch: Batch,
-    byte_lengths: jax.Array,
-    *,
-    microbatches: int,
-    separator: jax.Array | None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The batch's summed cross-entropy in nats, and how many tokens and bytes it covers."""
-
-    def microbatch(part: Batch) -> jax.Array:
-        output = network(weights, part["inputs"], context_for(part["inputs"], network.compute, separator))
-        return (Prediction(output, part["targets"]).cross_entropy * part["weights"]).sum()
-
-    batch = _weighted(batch)
-    counted = batch["weights"] > 0
-    nats = on_replicas(lambda own: _accumulate(microbatch, own, microbatches, jnp.zeros(())), batch)
-    return nats, counted.sum(), (byte_lengths[batch["targets"]] * counted).sum()
+def evaluate(run: Run, weights: Weights, batch: Batch, microbatches: int) -> Terms:
+    """The sums and counts of the whole batch."""
+    return over_batch(lambda *part: (None, run(weights, *part)), batch, microbatches)[1]
 
 
-def _weighted(batch: Batch) -> Batch:
-    return batch | {"weights": batch.get("weights", jnp.ones_like(batch["inputs"])).astype(jnp.float32)}
+def over_batch(function: Any, batch: Batch, microbatches: int, zeros: Any = None, sent_as: Any = None) -> Any:
+    """The sum over replicas and microbatches of `function(rows, their numbers) -> (arrays, scalars)`.
+
+    `zeros` is like the arrays, and `sent_as` gives the precision in which each crosses `data`.
+    """
+
+    def on_rows(part: Any) -> Any:
+        return function(*jax.tree.map(lambda x: constrain(x, "batch", *[None] * (x.ndim - 1)), part))
+
+    def add(total: Any, part: Any) -> Any:
+        arrays, scalars = on_rows(part)
+        return optax.tree.add(total, arrays), scalars
+
+    def replica(own: Any) -> Any:
+        count = math.gcd(microbatches, len(own[1]) // ways(RULES["batch"]))
+        if count == 1 or ways(["stage"]) > 1:  # A pipeline takes the whole batch, and splits it itself.
+            return on_rows(own)
+        parts = jax.tree.map(
+            lambda x: constrain(split_rows(x, count), None, "batch", *[None] * (x.ndim - 1)), own
+        )
+        arrays, scalars = jax.lax.scan(add, zeros, parts)
+        return arrays, jax.tree.map(jnp.sum, scalars)
+
+    rows = jnp.arange(len(next(iter(batch.values()))))
+    return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
 
 
-def _accumulate(function: Callable[[Batch], Any], batch: Batch, microbatches: int, zeros: Any) -> Any:
-    """The sum of `function` over the microbatches. A pipeline takes the whole batch, and splits it itself."""
+def _as_stored(x: jax.Array, weight: Weight) -> jax.Array:
+    return jax.lax.with_sharding_constraint(x, weight.sharding.spec) if sharded() else x
 
-    def on_rows(part: Batch) -> Any:
-        return function({name: constrain(x, "batch", None) for name, x in part.items()})
 
-    if microbatches == 1 or ways(["stage"]) > 1:
-        return on_rows(batch)
-    parts = {name: constrain(split_rows(x, microbatches), None, "batch", None) for name, x in batch.items()}
-    return jax.lax.scan(lambda total, part: (optax.tree.add(total, on_rows(part)), None), zeros, parts)[0]
+def _ruled(weight: Weight, before: jax.Array, mean: jax.Array) -> jax.Array:
+    """A statistic after the step. Its rule sees one layer at a time."""
+    if weight.rule is None:
+        return mean
+    after = (jax.vmap(weight.rule) if weight.layers else weight.rule)(before, mean)
+    if after.shape != before.shape:
+        raise InputError(f"The rule of {weight.family} changes its shape. Return the shape that it is given.")
+    return after.astype(before.dtype)
+
+
+def _summaries(state: Weights, described: Mapping[str, Weight], taken: Metrics) -> Metrics:
+    """Each statistic's least, mean and greatest over all layers, under its last name if no other has that."""
+    families = defaultdict(list)
+    for name, x in state.items():
+        families[described[name].family].append(x.ravel())
+    names = [family.rpartition(".")[2] for family in families]
+    metrics = {}
+    for short, (family, parts) in zip(names, families.items(), strict=True):
+        shared = names.count(short) > 1 or any(f"{short}_{how}" in taken for how in ("min", "mean", "max"))
+        for how in ("min", "mean", "max"):
+            metrics[f"{family if shared else short}_{how}"] = getattr(jnp.concatenate(parts), how)()
+    return metrics

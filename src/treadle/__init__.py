@@ -20,9 +20,13 @@ if TYPE_CHECKING:
     from treadle.research.loop.metrics import Metrics as Metrics
     from treadle.research.loop.trainer import Trainer as Trainer
     from treadle.research.model.config import ModelConfig as ModelConfig
+    from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
     from treadle.research.model.transformer import Block as Block
     from treadle.research.notebook.engines import join_engines as join_engines
+    from treadle.research.objectives.means import mean as mean
+    from treadle.research.training.optimizer import OptimConfig as OptimConfig
+    from treadle.research.training.schedule import ScheduleConfig as ScheduleConfig
 
 # Each is imported at first use, so that `import treadle` and the command line start quickly.
 _HOMES = {
@@ -33,11 +37,15 @@ _HOMES = {
     "Linear": "research.model.layers",
     "Metrics": "research.loop.metrics",
     "ModelConfig": "research.model.config",
+    "OptimConfig": "research.training.optimizer",
+    "ScheduleConfig": "research.training.schedule",
+    "Statistic": "research.model.context",
     "Trainer": "research.loop.trainer",
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "join_engines": "research.notebook.engines",
     "load": "research.inference.loading",
+    "mean": "research.objectives.means",
     "plan": "experiments.plan.planner",
     "recipe": "experiments.recipes",
     "simulate_devices": "parallel.cluster.start",

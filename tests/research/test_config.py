@@ -150,8 +150,8 @@ def test_an_edited_config_may_spell_a_whole_number_as_a_float_and_list_nothing_a
 
 
 def test_a_newer_format_is_refused_by_name(tmp_path):
-    with pytest.raises(treadle.InputError, match=r"format 2.*Upgrade"):
-        load_config(stored(TINY, tmp_path, format=2))
+    with pytest.raises(treadle.InputError, match=r"format 3.*Upgrade"):
+        load_config(stored(TINY, tmp_path, format=3))
 
 
 @pytest.mark.parametrize("name", ["this:Model", "subprocess:Popen"])

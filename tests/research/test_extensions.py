@@ -69,6 +69,24 @@ def test_the_block_in_the_docs_trains_with_the_callback_in_the_docs(tmp_path):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("page", "heading", "logged"),
+    [
+        ("layers.md", "Passing values to later layers", "loss"),
+        ("layers.md", "State that a rule updates", "centre_max"),
+        ("objectives.md", "An objective", "gap"),
+    ],
+)
+def test_the_other_pages_examples_train(tmp_path, page, heading, logged):
+    names = {"__name__": "__main__"}
+    exec(example(page, heading), names)
+    config = names["config"].override(SETTINGS | {"data.train": text_in(tmp_path), "steps": 6})
+    with treadle.Trainer(config, tmp_path / "run") as trainer:
+        metrics = trainer.train()
+    assert metrics["loss"][6] < metrics["loss"][1] and metrics[logged][6] > 0
+
+
+@slow
 def test_a_file_is_imported_only_when_it_is_named(tmp_path, cli):
     (tmp_path / "mine.py").write_text(example("extending.md", "A block"))
     block = ["model.block.type=mine:Parallel", "--code", "mine.py"]

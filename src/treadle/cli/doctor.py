@@ -19,6 +19,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Check GPUs, libraries and the network, or read from NCCL's logs whether GPUDirect RDMA was used."""
+    from treadle.cli._kernels import kernels
     from treadle.parallel.cluster.environment import detect
     from treadle.parallel.cluster.group import gather
     from treadle.parallel.cluster.limits import raise_memlock
@@ -40,7 +41,7 @@ def command(
 
         join()
     raise_memlock()  # As a run does.
-    report = doctor.compare(gather(doctor.examine(System())))
+    report = doctor.compare(gather(doctor.examine(System(), kernels=kernels)))
     (print_json if json else doctor.show_hosts)(report)
     if not report["ok"]:
         raise typer.Exit(1)

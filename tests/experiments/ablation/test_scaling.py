@@ -48,7 +48,7 @@ def moved(width, changes):
         context = context_for(tokens, program.network.compute)
         context.activations = []
         readout = program.network(weights, tokens, context)
-        return context.activations[0] - weights["embed"][tokens], readout.x_BxTxD @ readout.table_VxD.T
+        return context.activations[0] - weights["embed"][tokens], readout.logits
 
     state = program.initialize()
     for step in range(5):

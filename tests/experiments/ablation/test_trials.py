@@ -8,7 +8,7 @@ from ablations import small_config
 
 import treadle
 from treadle.experiments.ablation.folder import SweepFolder
-from treadle.research.training import program
+from treadle.research.training import placement
 
 RATES = [1e-2, 2e-2, 1e-6]
 
@@ -32,7 +32,7 @@ def swept(tmp_path_factory):
         if event.endswith("backend_compile_duration"):
             compiled.append(details["fun_name"])
 
-    program._executables.clear()
+    placement._executables.clear()
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         config = small_config(folder)

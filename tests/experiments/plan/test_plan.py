@@ -40,6 +40,19 @@ def test_a_plan_splits_memory_and_its_figures_follow_from_one_another():
     assert (links["all-gather", "fsdp"], links["all-reduce", "data"]) == ("nvlink", "network")
 
 
+def test_evaluation_is_compiled_and_counts_toward_the_peak():
+    found = planned("tiny", 2, **SMALL)
+    assert found.weight_bytes + found.optimizer_bytes < found.evaluation_bytes <= found.peak_bytes
+    assert not dataclasses.replace(found, evaluation_bytes=found.limit_bytes + 1).fits
+
+
+@pytest.mark.slow
+def test_deterministic_attention_has_its_workspace_in_the_peak_and_a_pattern_plans():
+    long = SMALL | {"seq_len": 4096, "model.layers": 2, "model.pattern": '[{"mlp_width": 64}, {}]'}
+    usual, repeatable = (planned("tiny", 2, **long, deterministic=each) for each in (False, True))
+    assert usual.peak_bytes < 4 * 4096**2 * 2 < repeatable.peak_bytes  # One row, of four heads.
+
+
 def test_fitting_is_judged_by_xlas_share_of_the_card():
     found = planned("tiny", 2, **SMALL)
     card = dataclasses.replace(H100, memory_gib=found.peak_bytes / 0.95 / 2**30)

@@ -14,7 +14,11 @@ from treadle.parallel.regions import vocabulary
 from treadle.parallel.regions.attention import attend
 from treadle.parallel.regions.experts import through_experts
 from treadle.parallel.regions.matrices import on_whole_matrices
-from treadle.research.model.kernels import fused, project, xla_attention
+from treadle.research.kernels.attention import xla_attention
+from treadle.research.kernels.fused import fused
+from treadle.research.kernels.plain import Kernels
+
+project = Kernels().project
 
 
 def on(**sizes):

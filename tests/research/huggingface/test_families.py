@@ -9,7 +9,7 @@ from models import GPT2, LLAMA
 import treadle
 from treadle.experiments.recipes import RECIPES
 from treadle.research.huggingface.families import from_settings, to_settings
-from treadle.research.model.config import RopeScaling
+from treadle.research.model.options import RopeScaling
 
 QWEN = LLAMA | {"model_type": "qwen2", "sliding_window": 8}
 LLAMA3 = {"factor": 32, "low_freq_factor": 2, "high_freq_factor": 5, "original_max_position_embeddings": 16}

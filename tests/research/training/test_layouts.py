@@ -101,3 +101,24 @@ def test_a_capacity_factor_drops_the_same_tokens_on_any_mesh():
     assert 0.02 < rows[0]["expert_drops_mean"] < 0.5
     for name in ("expert_drops_mean", "expert_load_max"):
         assert [row[name] for row in rows] == pytest.approx([row[name] for row in expected], abs=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mesh", [{"stage": 2, "fsdp": 2, "tensor": 2}, {"data": 2, "expert": 2, "context": 2}], ids=str
+)
+def test_in_bf16_a_layout_is_as_near_to_fp32_as_one_device_is(mesh):
+    """Each token visits every expert, since rounding may rightly change a choice."""
+    experiment = {
+        "model": {"layers": 3, "prefix": [{"experts": 0}], "experts": 2},
+        "steps": 5,
+        "data.pack": True,
+    }
+    exact, alone, laid_out = (
+        small.train(small.program(experiment | changes), masked=True)
+        for changes in ({}, {"precision": "bf16"}, {"precision": "bf16", "mesh": mesh, "microbatches": 2})
+    )
+    for name in (name for name in exact[1] if ".mu." in name):
+        found, rounding = (small.relative_error(each[1][name], exact[1][name]) for each in (laid_out, alone))
+        assert 0 < found < 2 * rounding < 0.1, name
+    assert [row["loss"] for row in laid_out[2]] == pytest.approx([row["loss"] for row in alone[2]], abs=0.01)

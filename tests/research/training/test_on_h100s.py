@@ -13,6 +13,7 @@ from treadle.experiments.plan.stand_in import stand_in_attention
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.devices import cluster_devices
 from treadle.parallel.compiled.hlo import Module
+from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.training.program import Program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
@@ -24,7 +25,11 @@ PARAMETERS = 8_030_261_248
 @functools.cache
 def compiled(recipe, nodes, changes=""):
     config = treadle.recipe(recipe).override(dict(each.split("=") for each in changes.split()))
-    program = Program(config, cluster_devices("dgx-h100", nodes), fused_kernel=stand_in_attention)
+    program = Program(
+        config,
+        cluster_devices("dgx-h100", nodes),
+        kernels=GpuKernels(stand_in_attention(config.deterministic)),
+    )
     step = program.lower().compile(program.options)
     return program, audit(step, program.mesh), step.as_text()
 
@@ -42,7 +47,7 @@ def moved(report, op, axis):
 def work(program, report):
     """The compiled matmuls' FLOPs, over what the active weights need."""
     tokens = program.config.batch_size * program.config.seq_len / program.mesh.size
-    return report.matmul_flops / (6 * program.active_parameters * tokens)
+    return report.matmul_flops / (6 * program.network.active_parameters * tokens)
 
 
 def test_llama_gathers_and_scatters_inside_a_node_and_all_reduces_across_nodes():
@@ -136,7 +141,7 @@ def test_fp8_matmuls_are_cublaslt_fp8_calls():
 @pytest.mark.slow
 def test_mixtrals_cost_follows_the_active_experts():
     program, report, _ = compiled("mixtral-8x7b", 8, "batch_size=128 model.remat=light")
-    assert program.active_parameters < program.network.parameters / 3.5
+    assert program.network.active_parameters < program.network.parameters / 3.5
     assert 1 < work(program, report) < 1.3  # The capacity factor is 1.25. All eight experts would be 3.6.
     assert moved(report, "all-to-all", "expert") > 0
 
@@ -179,3 +184,11 @@ def test_the_real_cudnn_kernel_is_traced_once_each_way(monkeypatch, changes):
         r"__cudnn\$fmha\w*SoftmaxBackward", text
     )
     assert jax.default_backend() == "cpu"
+
+
+def test_the_real_cudnn_kernel_takes_an_odd_length_with_a_mask(monkeypatch):
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_300)
+    config = treadle.recipe("llama3-8b").override({"batch_size": 16, "seq_len": 1023, "data.pack": True})
+    assert "SoftmaxBackward" in Program(config, cluster_devices("dgx-h100", 2)).lower().as_text()

@@ -13,7 +13,6 @@ from flax import nnx
 
 import treadle
 from treadle.research.model.context import context_for
-from treadle.research.model.prediction import logits_of
 
 ONE_LAYER = {"model.layers": 1}
 
@@ -30,7 +29,7 @@ def test_the_gradient_equals_a_plain_shard_map_with_an_explicit_psum():
     network = small.program(ONE_LAYER).network
 
     def summed(weights, rows):
-        logits = logits_of(network(weights, rows["inputs"], context_for(rows["inputs"], network.compute)))
+        logits = network(weights, rows["inputs"], context_for(rows["inputs"], network.compute)).logits
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, rows["targets"])
         return (losses * rows["weights"]).sum()
 
@@ -168,3 +167,35 @@ def test_every_process_traces_the_same_step():
         for n in "012"
     }
     assert len(texts) == 1
+
+
+@pytest.mark.slow
+def test_steps_that_differ_only_in_a_python_callback_each_run_their_own():
+    heard = []
+
+    @dataclass(frozen=True)
+    class Telling:
+        word: str
+
+        def build(self):
+            def loss(prediction):
+                jax.debug.callback(lambda _: heard.append(self.word), prediction.targets[0, 0])
+                return prediction.cross_entropy
+
+            return loss
+
+    for word in ("first", "second"):
+        small.train(small.program(ONE_LAYER | {"loss": Telling(word), "steps": 1}))
+    jax.effects_barrier()
+    assert heard == ["first", "second"]
+
+
+@pytest.mark.slow
+def test_gradients_take_batches_of_any_shape_in_turn():
+    program = small.program(ONE_LAYER | {"microbatches": 4})
+    weights, batch = program.initialize()["weights"], small.batch(program.config)
+    parts = [{name: x[rows, :9] for name, x in batch.items()} for rows in (slice(16), slice(6), slice(6, 16))]
+    whole, first, rest = (
+        program.gradients(weights, jax.device_put(each, program.batch_sharding))[1] for each in parts
+    )
+    assert small.relative_error((6 * first["head"] + 10 * rest["head"]) / 16, whole["head"]) < 1e-5

@@ -1,4 +1,4 @@
-"""The objective."""
+"""The `loss` section of a config: what the next-token objective minimizes for each token."""
 
 from __future__ import annotations
 
@@ -23,4 +23,9 @@ class LossConfig:
 
     def build(self) -> Callable[[Prediction], jax.Array]:
         """A function that gives each token's loss, [batch, position]."""
-        return lambda prediction: prediction.cross_entropy + self.z_loss * prediction.log_z**2
+
+        def loss(prediction: Prediction) -> jax.Array:
+            return prediction.cross_entropy + self.z_loss * prediction.log_z**2
+
+        loss.tokenwise = True  # type: ignore[attr-defined]  # It reads no more than these two of each token.
+        return loss

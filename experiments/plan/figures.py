@@ -1,0 +1,117 @@
+"""What is known of one layout on a cluster."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from treadle.experiments.plan.estimate import Estimate
+from treadle.parallel.compiled.audit import Audit
+from treadle.parallel.compiled.clusters import Cluster
+from treadle.parallel.compiled.collectives import Collective
+from treadle.research.config import Config
+
+
+@dataclass(frozen=True, repr=False)
+class Figures:
+    """Memory and collectives are the compiler's, for one GPU. Times and rates are estimates."""
+
+    config: Config
+    """With its mesh, microbatches and precision filled in."""
+    cluster: Cluster
+    nodes: int
+    parameters: int
+    flops_per_token: int
+    weight_bytes: int
+    optimizer_bytes: int
+    evaluation_bytes: int
+    """The peak while it evaluates, with the optimizer's state at rest beside it."""
+    audit: Audit
+    estimate: Estimate
+    stand_in: bool
+    """Whether an opaque call took the place of cuDNN's attention."""
+    notes: list[str]
+    tried: list["Figures"] = field(default_factory=list)
+    """Every layout that a search compiled, best first."""
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.cluster.gpus_per_node
+
+    @property
+    def peak_bytes(self) -> int:
+        """In the step or in evaluation."""
+        return max(self.audit.peak_bytes, self.evaluation_bytes)
+
+    @property
+    def temporary_bytes(self) -> int:
+        """Activations, gradients, gathered weights and the batch."""
+        return self.peak_bytes - self.weight_bytes - self.optimizer_bytes
+
+    @property
+    def limit_bytes(self) -> int:
+        return memory_limit(self.config, self.cluster)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.limit_bytes
+
+    @property
+    def collectives(self) -> list[Collective]:
+        return self.audit.collectives
+
+    @property
+    def step_seconds(self) -> float:
+        return self.estimate.seconds
+
+    @property
+    def tokens_per_second_per_gpu(self) -> float:
+        return self.config.batch_size * self.config.seq_len / self.step_seconds / self.gpus
+
+    @property
+    def mfu(self) -> float:
+        return self.tokens_per_second_per_gpu * self.flops_per_token / (self.cluster.peak_tflops * 1e12)
+
+    @property
+    def gpu_hours(self) -> float:
+        """For all of the config's steps, without evaluation or saving."""
+        return self.config.steps * self.step_seconds * self.gpus / 3600
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return layout_of(self.config)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """After a search, the overrides of the fastest layout that was seen to fit, if any was."""
+        return self.layout if self.tried and self.fits else None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `treadle plan --json` prints."""
+        names = (
+            "fits peak_bytes evaluation_bytes "
+            "limit_bytes weight_bytes optimizer_bytes temporary_bytes step_seconds "
+            "tokens_per_second_per_gpu mfu gpu_hours nodes gpus parameters layout stand_in notes"
+        )
+        values = self.audit.as_json() | {name: getattr(self, name) for name in names.split()}
+        values |= {
+            "tokens_per_second": self.tokens_per_second_per_gpu * self.gpus,
+            "bound": self.estimate.bound,
+            "estimate": dataclasses.asdict(self.estimate),
+            "cluster": dataclasses.asdict(self.cluster),
+        }
+        if self.tried:
+            brief = ("layout", "fits", "peak_bytes", "step_seconds", "tokens_per_second_per_gpu")
+            values["best"] = self.best
+            values["tried"] = [{name: getattr(each, name) for name in brief} for each in self.tried]
+        return values
+
+
+def memory_limit(config: Config, cluster: Cluster) -> int:
+    return int(config.cluster.memory_fraction * cluster.memory_bytes)
+
+
+def layout_of(config: Config) -> dict[str, Any]:
+    """The keys that a search chooses. None of them changes the experiment."""
+    keys = {f"mesh.{name}": value for name, value in dataclasses.asdict(config.mesh).items()}
+    keys["microbatches"] = config.microbatches
+    return keys | ({"model.remat": config.model.remat} if hasattr(config.model, "remat") else {})

@@ -1,0 +1,45 @@
+"""The trained models that an objective holds beside the one that it trains."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+from treadle.research.config import Config
+from treadle.research.inference.loading import open_source
+from treadle.research.source import Source
+from treadle.research.training.layout import check_model
+
+if TYPE_CHECKING:
+    from treadle.research.model.weights import Weights
+
+
+def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Source]:
+    """What the objective's `models()` names. Reads no weights."""
+    sources = {name: open_source(path) for name, path in getattr(config.objective, "models", dict)().items()}
+    for name, source in sources.items():
+        model: Any = source.config.model
+        try:
+            check_model(model, config.mesh, config.seq_len, whole=False)
+            if config.seq_len > (rows := getattr(model, "learned_positions", None) or config.seq_len):
+                raise InputError(f"it has {rows} learned positions, too few for seq_len={config.seq_len}.")
+            if tokenizer and source.tokenizer and source.tokenizer.identity != tokenizer.identity:
+                raise InputError(f"its tokenizer is not this run's. Set data.tokenizer={source.name}.")
+        except InputError as error:
+            raise InputError(f"For the objective's {name}, {source.name}: {error}") from None
+    return sources
+
+
+def fingerprint(weights: Weights) -> str:
+    """It follows the weights' bits, whatever their layout. Every process must call this."""
+    import hashlib
+
+    import jax
+    import jax.numpy as jnp
+
+    def sums(weights: Weights) -> list[jax.Array]:
+        bits = (jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) for x in weights.values())
+        return [x.sum(dtype=jnp.uint32) for x in bits]
+
+    return hashlib.sha256(repr([int(x) for x in jax.jit(sums)(weights)]).encode()).hexdigest()[:16]

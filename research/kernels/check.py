@@ -1,0 +1,60 @@
+"""Holds a fused kernel to its plain form, forward and backward, at a small size."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from treadle.errors import TreadleError
+
+
+@dataclass(frozen=True)
+class Check:
+    fast: Callable[..., jax.Array]
+    plain: Callable[..., jax.Array]
+    """It is given the same numbers, in fp32."""
+    shapes: Sequence[tuple[int, ...]]
+    """Of the arguments."""
+    dtype: Any
+    tolerance: float
+    """On the norm of the difference, as a share of the plain result's."""
+    off: str
+    """The override that turns the kernel off."""
+
+    def fault(self, options: Mapping[str, Any] | None = None) -> str | None:
+        """What is wrong with the kernel on this process's first device, if anything is."""
+        random = np.random.default_rng(0)
+        arguments = [random.normal(size=shape).astype(self.dtype) for shape in self.shapes]
+        gradient = random.normal(size=jax.eval_shape(self.plain, *arguments).shape).astype(self.dtype)
+
+        def results(function: Any, dtype: Any) -> list[np.ndarray]:
+            def both_ways(gradient: jax.Array, *arguments: jax.Array) -> list[jax.Array]:
+                out, pullback = jax.vjp(function, *arguments)
+                return [out, *pullback(gradient)]
+
+            compiled = jax.jit(both_ways, compiler_options=dict(options or {}))
+            return [
+                np.asarray(x, np.float32)
+                for x in compiled(*(x.astype(dtype) for x in (gradient, *arguments)))
+            ]
+
+        try:
+            found = results(self.fast, self.dtype)
+        except (RuntimeError, ValueError) as error:  # cuDNN and XLA refuse in both ways.
+            return f"does not run ({str(error).strip()[:200]})"
+        with jax.default_matmul_precision("highest"):
+            expected = results(self.plain, np.float32)
+        for number, (x, plain) in enumerate(zip(found, expected, strict=True)):
+            if not (off_by := np.linalg.norm(x - plain) / np.linalg.norm(plain)) <= self.tolerance:
+                way = "backward" if number else "forward"
+                return f"is {off_by:.1%} off the plain {way} pass, and the limit is {self.tolerance:.0%}"
+        return None
+
+
+def require(checks: Mapping[str, Check], options: Mapping[str, Any] | None = None) -> None:
+    """Stops at the first kernel that fails its check."""
+    for name, check in checks.items():
+        if fault := check.fault(options):
+            raise TreadleError(f"On this GPU, {name} {fault}. Set {check.off} to train without it.")

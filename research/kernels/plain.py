@@ -1,0 +1,87 @@
+"""The plain set of kernels, which runs anywhere and defines what the other sets must compute."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from treadle.errors import InputError
+from treadle.parallel.sharding import ways
+from treadle.research.kernels.attention import xla_attention
+from treadle.research.kernels.check import Check
+from treadle.research.kernels.mixed import mixed
+
+
+class Kernels:
+    def __init__(self) -> None:
+        self.checks: dict[str, Check] = {}
+        """One for each fused kernel that was traced, to run before the first step."""
+        self.warnings: set[str] = set()
+        """Of fused kernels that had to decline."""
+
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+        """[..., in] @ [in, out], in `x`'s precision."""
+        # XLA is quicker on plain matrices, but sharded positions cannot merge with rows.
+        flat = x.reshape(-1, x.shape[-1]) if ways(["context", "tensor"]) == 1 else x
+        product = flat @ weight if x.dtype == weight.dtype and not fp8 else mixed(flat, weight, fp8, x.dtype)
+        return product.reshape(*x.shape[:-1], -1)
+
+    def apply_each(self, layers: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array) -> list[jax.Array]:
+        """Each layer's output for the same `x`."""
+        return [layer(x) for layer in layers]
+
+    def project(self, x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
+        """Logits in fp32, from a matmul in `x`'s precision."""
+        if x_NxD.dtype == jnp.float32:
+            return jnp.einsum("...d,vd->...v", x_NxD, table_VxD)
+        return mixed(x_NxD, table_VxD.T, False, jnp.float32)
+
+    def normalize(self, x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
+        """In fp32: `x`, less its mean if `centred`, at a root mean square of `scale` on the last axis."""
+        y, inverse = spread(x.astype(jnp.float32), eps, centred)
+        return y * inverse * scale
+
+    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, *mask: Any, asked: str) -> jax.Array:
+        """A `regions.attention.Kernel`. `asked` is `model.attention`."""
+        if asked == "cudnn":
+            raise InputError(
+                "model.attention=cudnn needs a GPU, precision=bf16 and a head width that is a multiple of 8, "
+                "up to 128. Use model.attention=auto."
+            )
+        return xla_attention(q, k, v, *mask)
+
+
+class ExactKernels(Kernels):
+    """For probes, which compare a model with itself. In fp8, each token would bear on the others' scale."""
+
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+        return super().matmul(x, weight)
+
+    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, *mask: Any, asked: str) -> jax.Array:
+        return xla_attention(q, k, v, *mask)
+
+
+def spread(x: jax.Array, eps: float, centred: bool) -> tuple[jax.Array, jax.Array]:
+    """`x`, less its mean if `centred`, and one over its root mean square."""
+    y = x - x.mean(-1, keepdims=True) if centred else x
+    return y, jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + eps)
+
+
+_in_use = ContextVar("kernels", default=Kernels())  # noqa: B039
+
+
+def kernels() -> Kernels:
+    """The set that the model being traced runs on."""
+    return _in_use.get()
+
+
+@contextmanager
+def using(chosen: Kernels) -> Iterator[None]:
+    token = _in_use.set(chosen)
+    try:
+        yield
+    finally:
+        _in_use.reset(token)

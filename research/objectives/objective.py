@@ -1,0 +1,122 @@
+"""Runs an objective on some rows of a batch. B batch, T position."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from treadle.errors import InputError
+from treadle.research.model.context import Ledger, context_for, each_token
+from treadle.research.model.network import Network
+from treadle.research.model.prediction import Prediction
+from treadle.research.model.weights import Weights
+from treadle.research.objectives.means import Mean
+
+Batch = dict[str, jax.Array]  # Named arrays, each [row, ...].
+
+
+class Model:
+    """A model as an objective holds it. With a random `key`, it is in training."""
+
+    def __init__(
+        self,
+        network: Network,
+        weights: Weights,
+        rows_B: jax.Array,
+        separator: jax.Array,
+        packed: bool,
+        key: Any,
+    ):
+        self._network, self._bound, self._rows = network, network.bind(weights), rows_B
+        self._packed, self._key, self._calls = packed, key, 0
+        self.module, self.training, self.separator = self._bound.module, key is not None, separator
+        self.sums = dict.fromkeys(("masked", "unmasked", "statistics"), Mean(jnp.zeros(()), jnp.zeros(())))
+        """Of what the model's parts added to the loss or recorded, over all calls."""
+
+    def __call__(
+        self, tokens_BxT: jax.Array, targets: jax.Array | None = None, weights: jax.Array | None = None
+    ) -> Prediction:
+        """`weights` marks the tokens under the loss, over which `context.add_loss` takes its mean."""
+        if tokens_BxT.ndim != 2 or len(tokens_BxT) != len(self._rows):
+            raise InputError(
+                f"The objective calls the model on the shape {tokens_BxT.shape}. Keep the batch's "
+                f"{len(self._rows)} rows, and call it once for each array of tokens."
+            )
+        context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
+        ones = jnp.ones(tokens_BxT.shape)
+        if self.training:
+            context.ledger = Ledger(self._keys(tokens_BxT.shape[1]), dict.fromkeys(self.sums, 0 * ones))
+        prediction = replace(self._network.predict(self._bound, tokens_BxT, context), targets=targets)
+        if context.ledger:
+            weights = ones if weights is None else weights
+            padding = (
+                (weights == 0)
+                & (tokens_BxT == self.separator)
+                & (targets is None or targets == self.separator)
+            )
+            for kind, (total, number) in self.sums.items():
+                share = weights if kind == "masked" else ones * ~padding
+                self.sums[kind] = Mean(
+                    total + (context.ledger.sums[kind] * share).sum(), number + share.sum()
+                )
+        return prediction
+
+    def _keys(self, length: int) -> jax.Array:
+        """One for each token, by its place in the global batch. Each call has others."""
+        key = jax.random.split(self._key, (self._calls, 2))[-1, -1] if self._calls else self._key
+        self._calls += 1
+        return each_token(lambda at: jax.random.fold_in(key, at))(
+            self._rows[:, None] * length + jnp.arange(length)
+        )
+
+
+class Terms(NamedTuple):
+    losses: list[Mean]
+    """The objective's own."""
+    auxiliary: list[Mean]
+    statistics: Mean
+    """Its total is zero, and has each statistic's sum as its gradient."""
+    metrics: dict[str, Mean]
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`function(model, batch, **frozen models)` gives the means to minimize, and perhaps some to log."""
+
+    function: Callable[..., Any]
+    network: Network
+    packed: bool
+    frozen: Mapping[str, Network] = field(default_factory=dict)
+
+    def __call__(
+        self,
+        weights: Weights,
+        frozen: Mapping[str, Weights],
+        batch: Batch,
+        rows_B: jax.Array,
+        separator: Any,
+        key: Any,
+    ) -> Terms:
+        """`rows_B` numbers the rows in the global batch. Without a `key`, it evaluates."""
+        model = Model(self.network, weights, rows_B, separator, self.packed, key)
+        others = {
+            name: Model(each, frozen[name], rows_B, separator, self.packed, None)
+            for name, each in self.frozen.items()
+        }
+        if "targets" in batch:
+            batch = batch | {
+                "weights": batch.get("weights", jnp.ones_like(batch["targets"])).astype(jnp.float32)
+            }
+        result = self.function(model, batch, **others)
+        losses, metrics = result if type(result) is tuple and isinstance(result[-1], dict) else (result, {})
+        losses = losses if isinstance(losses, list) else [losses]
+        if not losses or not all(isinstance(each, Mean) for each in (*losses, *metrics.values())):
+            raise InputError(
+                "An objective returns treadle.mean(values, weights) or a list of them, and perhaps a "
+                "dictionary of more to log. A mean of its own would depend on how the batch is split."
+            )
+        return Terms(
+            losses, [model.sums["masked"], model.sums["unmasked"]], model.sums["statistics"], metrics
+        )

@@ -1,0 +1,96 @@
+"""A config's model on some devices: its mesh, its kernels, and the way to compile functions of it."""
+
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from treadle.errors import InputError
+from treadle.imports import while_importing
+from treadle.parallel.compiled.options import compiler_options
+from treadle.parallel.mesh import build_mesh
+from treadle.parallel.sharding import BATCH
+from treadle.research.config import Config
+from treadle.research.kernels.cpu import CpuKernels
+from treadle.research.kernels.gpu import GpuKernels
+from treadle.research.kernels.plain import Kernels
+from treadle.research.model.context import Compute
+from treadle.research.model.network import Network
+from treadle.research.training.layout import resolve
+
+DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
+
+_executables: dict[Hashable, jax.stages.Compiled] = {}  # The last few, by their source, for sweeps to share.
+
+
+class Placement:
+    """`config.model.vocab_size` must be set. The devices may be compile-only ones.
+
+    `hosts` names each process's node, and `separator` is the token that ends a document.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        devices: Sequence[Any],
+        *,
+        hosts: Sequence[Hashable] | None = None,
+        separator: int = 0,
+        kernels: Kernels | None = None,
+    ):
+        self.platform, self.separator = devices[0].platform, separator
+        self.config = config = resolve(config, len(devices), self.platform)
+        self.microbatches = config.microbatches or 1
+        self.mesh = build_mesh(config.mesh, devices, hosts)
+        self.batch_sharding = NamedSharding(self.mesh, BATCH)
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.options = compiler_options(self.platform, config.deterministic, dali=config.data.feed != "numpy")
+        dtype = DTYPES[config.precision]
+        reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
+        self.kernels = kernels or _kernels_for(self.platform, config.precision)
+        one_pass = self.microbatches == config.mesh.stage == 1 and not config.mesh.shard_optimizer
+        compute = Compute(dtype, reduce_dtype, self.kernels, self.microbatches, reduce_early=one_pass)
+        self.network = Network(config.model, self.mesh, compute, config.freeze)
+        if config.mesh.stage > 1 and not any(each.layers for each in self.network.weights.values()):
+            raise InputError("mesh.stage needs Treadle's stack of layers. Use model.block, or mesh.stage=1.")
+        self._ready: dict[Hashable, jax.stages.Compiled] = {}
+
+    def lowered(
+        self, function: Any, arguments: Any, outputs: Any = None, donate: Any = ()
+    ) -> jax.stages.Lowered:
+        """`function` on arguments like these. Those that are on no device are replicated."""
+
+        def abstract(x: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=getattr(x, "sharding", self.replicated))
+
+        with self.network.tracing():
+            jitted = jax.jit(function, out_shardings=outputs, donate_argnums=donate)
+            traced = jitted.trace(*jax.tree.map(abstract, arguments))
+            return traced.lower(lowering_platforms=("cuda" if self.platform == "gpu" else self.platform,))
+
+    def compiled(self, name: str, batch: Any, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
+        """What `lower` gives, compiled once for each `name` and each shape of `batch`."""
+        key = (name, *((array, x.shape, x.dtype) for array, x in batch.items()))
+        if key not in self._ready:
+            self._ready[key] = self._compile(lower())
+        return self._ready[key]
+
+    def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        text = lowered.as_text()
+        # The text names a Python callback only by its place in a list, so equal texts may differ in effect.
+        source = object() if "callback" in text else hashlib.sha256(text.encode()).digest()
+        key = (source, lowered.in_tree, lowered.out_tree, self.mesh, *self.options.items())
+        known = _executables.pop(key, None)
+        _executables[key] = known or while_importing(lambda: lowered.compile(self.options))
+        if len(_executables) > 12:
+            del _executables[next(iter(_executables))]
+        return _executables[key]
+
+
+def _kernels_for(platform: str, precision: str) -> Kernels:
+    if platform == "gpu":
+        return GpuKernels()
+    return CpuKernels() if (platform, precision) == ("cpu", "fp32") else Kernels()
