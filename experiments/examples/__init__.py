@@ -1,1 +1,1 @@
-"""Short ablations to copy. Each is a script that takes key=value arguments, such as data.train=PATH."""
+"""Short examples to copy: ablations to run as scripts, and recipes that extend the model or the objective."""
