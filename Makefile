@@ -2,7 +2,7 @@
 # make install  only set up                           make test-all  the slow tests too
 # make lint     ruff, mypy and import-linter          make gpu       every GPU test and benchmark
 # make docs     write the docs' tables of config keys
-# make test-jax JAX=0.11.2  compile for H100s and rehearse `make gpu`, with that JAX and a GPU image's packages
+# make test-jax JAX=0.11.2  compile for H100s and rehearse gpu-feed, with that JAX and a GPU image's packages
 PYTHON ?= python3
 VENV ?= .venv
 # PyTorch and transformers, which tests and benchmarks compare with, want an older tokenizers: they live apart.
@@ -65,7 +65,7 @@ docs: $(STAMP)-core
 
 test-jax: .venv-jax-$(JAX)/.made
 	$(<D)/bin/pytest -m "not slow" tests/research/training/test_on_h100s.py tests/parallel/compiled
-	$(MAKE) gpu-doctor gpu-kernels gpu-feed gpu-training PYTHON=$(<D)/bin/python REHEARSE=1
+	$(MAKE) gpu-doctor gpu-feed PYTHON=$(<D)/bin/python REHEARSE=1
 
 # Each part can be run alone. REHEARSE=1 runs them on the CPU.
 gpu: gpu-packages

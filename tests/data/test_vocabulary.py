@@ -3,7 +3,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import rustbpe
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import reference
@@ -33,7 +32,7 @@ def tokenizer(folder):
 
 def test_it_has_the_size_asked_for_and_encodes_as_the_library_that_trained_it(tokenizer):
     assert (tokenizer.vocab_size, tokenizer.special) == (800, {"<|endoftext|>": 798, "<|im_end|>": 799})
-    library = rustbpe.Tokenizer()
+    library = pytest.importorskip("rustbpe", reason="rustbpe is not installed").Tokenizer()
     library.train_from_iterator(iter(TEXTS), 798, pattern=PATTERN)
     for text in (*TEXTS, UNSEEN):
         assert tokenizer.encode(text) == library.encode(text)
