@@ -42,6 +42,11 @@ def backend_started() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
+def hoisted_constants(lowered: Any) -> list[Any]:
+    """JAX 0.12 leaves large constants out of a lowering's text, and hands them to its executable."""
+    return lowered._lowering.const_args
+
+
 def coordination_client() -> Any:
     """The key-value store and barriers of jax.distributed, or None. They work without touching a device."""
     return distributed.global_state.client

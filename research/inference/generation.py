@@ -147,24 +147,30 @@ class Generator:
             return False
         if not own_classes(network.model):
             return True
-        exact = Generator(
-            Network(network.model, network.mesh, Compute(kernels=ExactKernels())), context=0, vocab_size=0
-        )
-        length, first = max(2, min(self._context, CHUNK)), np.array([0, 1])
-        tokens = np.random.default_rng(0).integers(self._vocab_size, size=(2, length))
-        with exact._network.tracing():
-            whole = exact._recompute(
-                weights, np.stack([tokens[0], np.roll(tokens[1], -1)]), length - 1 - first
-            )
-            cache = exact._advance(weights, exact._empty(weights, 2, length), tokens[:, :-1], first, 0)[1]
-            last = exact._advance(weights, cache, tokens[:, -1:], first, length - 1)[0]
-        if np.abs(np.subtract(last, whole)).max() <= 1e-4 * np.abs(whole).max():
-            return True
+        exact = Network(network.model, network.mesh, Compute(kernels=ExactKernels()))
+        try:
+            with exact.tracing():
+                if Generator(exact, context=self._context, vocab_size=self._vocab_size)._cache_agrees(
+                    weights
+                ):
+                    return True
+            problem = "gives other logits"
+        except (TypeError, ValueError, KeyError) as error:  # The full pass may still work.
+            problem = f"fails ({str(error).partition(chr(10))[0][:200]})"
         say(
-            "With a cache, this model gives other logits, so each token takes a full pass. A part that mixes "
-            "tokens can keep its state with new_cache (docs/extending.md)."
+            f"With a cache, this model {problem}, so each token takes a full pass. A part that mixes tokens "
+            "can keep its state with new_cache (docs/layers.md)."
         )
         return False
+
+    def _cache_agrees(self, weights: Weights) -> bool:
+        """On two rows, of which the second starts with a slot of padding."""
+        length, first = max(2, min(self._context, CHUNK)), np.array([0, 1])
+        tokens = np.random.default_rng(0).integers(self._vocab_size, size=(2, length))
+        whole = self._recompute(weights, np.stack([tokens[0], np.roll(tokens[1], -1)]), length - 1 - first)
+        cache = self._advance(weights, self._empty(weights, 2, length), tokens[:, :-1], first, 0)[1]
+        last = self._advance(weights, cache, tokens[:, -1:], first, length - 1)[0]
+        return bool(np.abs(np.subtract(last, whole)).max() <= 1e-4 * np.abs(whole).max())
 
     def _empty_cache(self, weights: Weights, rows: int, slots: int) -> Any:
         return self._network.module(weights).new_cache(rows, slots, self._network.compute.dtype)

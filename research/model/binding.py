@@ -41,7 +41,7 @@ class Bound:
             raise InputError(
                 f"{type(self.module).__name__} writes to its variable {written[0]} in the forward pass, "
                 "which would be thrown away. Make it a treadle.Statistic, and call context.record "
-                "(docs/extending.md)."
+                "(docs/layers.md)."
             )
         if ledger:
             # The term is zero, but its gradient is the sum of the values. So a statistic crosses layers,
@@ -70,7 +70,7 @@ class Bound:
                 + (
                     f"To change it for one call, pass dataclasses.replace(context, {written[0]}=...)."
                     if local
-                    else "Declare it in new_carry, and write to context.carry (docs/extending.md)."
+                    else "Declare it in new_carry, and write to context.carry (docs/layers.md)."
                 )
             )
         for key in sorted(declared.keys() | context.carry.keys()):

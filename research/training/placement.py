@@ -6,10 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treadle.errors import InputError
 from treadle.imports import while_importing
+from treadle.parallel.compat import hoisted_constants
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.mesh import build_mesh
 from treadle.parallel.sharding import BATCH
@@ -80,8 +82,11 @@ class Placement:
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         text = lowered.as_text()
+        digest = hashlib.sha256(text.encode())
+        for constant in hoisted_constants(lowered):
+            digest.update(np.asarray(constant).tobytes())
         # The text names a Python callback only by its place in a list, so equal texts may differ in effect.
-        source = object() if "callback" in text else hashlib.sha256(text.encode()).digest()
+        source = object() if "callback" in text else digest.digest()
         key = (source, lowered.in_tree, lowered.out_tree, self.mesh, *self.options.items())
         known = _executables.pop(key, None)
         _executables[key] = known or while_importing(lambda: lowered.compile(self.options))

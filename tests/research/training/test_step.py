@@ -190,6 +190,16 @@ def test_steps_that_differ_only_in_a_python_callback_each_run_their_own():
     assert heard == ["first", "second"]
 
 
+def test_functions_that_differ_only_in_a_large_constant_each_use_their_own():
+    def result(constant):
+        program = small.program(ONE_LAYER)
+        return program.compiled(
+            "scaled", {}, lambda: program.lowered(lambda x: x * constant, (np.ones(()),))
+        )(np.ones(()))
+
+    assert [result(np.arange(50_000.0) * each)[1] for each in (2, 3)] == [2, 3]
+
+
 @pytest.mark.slow
 def test_gradients_take_batches_of_any_shape_in_turn():
     program = small.program(ONE_LAYER | {"microbatches": 4})
