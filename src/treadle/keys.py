@@ -12,6 +12,8 @@ from typing import Annotated, Any
 
 
 class Mark(enum.Enum):
+    """What a config key declares of itself, as in `Annotated[int, FREE]`."""
+
     FREE = enum.auto()
     """It changes rounding at most, so it may change on a resume."""
     RUNNING = enum.auto()
