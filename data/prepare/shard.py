@@ -121,7 +121,7 @@ def _filtered(job: Job, reader: Reader, items: Iterator[Item], encoder: "_Encode
         except ValueError as error:
             place = Fault(reader.line, str(error)).describe(reader.piece, reader.unit)
             raise InputError(f"{place}. Fix the filter.") from None
-        results: list = [] if kept is None else [*parts(kept)] if isinstance(kept, str) else [kept]
+        results: list = [] if kept is None else parts(kept) if isinstance(kept, str) else [kept]
         if not results or _is_empty(results[0]):
             encoder.counts["filtered"] += 1
         else:
@@ -164,7 +164,7 @@ class _Encoder:
             raise InputError(f"The data, up to {reader.piece.path}, {MIXED}")
         self._masked = masked
         if isinstance(item, Part):
-            size = len(item.text)
+            size, last = len(item.text), item.last
         else:
             try:
                 self._encoded.append(encode_record(item, self._tokenizer, self.counts))
@@ -172,9 +172,9 @@ class _Encoder:
                 raise
             except ValueError as error:
                 return Fault(reader.line, str(error))
-            size = 4 * len(self._encoded[-1][0])
+            size, last = 4 * len(self._encoded[-1][0]), True
         self._items.append(item)
-        if not isinstance(item, Part) or item.last:
+        if last:
             self._lines.append(reader.line)
         self._size += size + 100  # A document costs memory even when it is short.
         if self._size >= BLOCK:

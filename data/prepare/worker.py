@@ -4,6 +4,7 @@ multiprocessing would not do. Forking is unsafe once JAX has threads, and spawni
 again, which would start its training once more in each worker.
 """
 
+import gc
 import os
 import pickle
 import signal
@@ -85,6 +86,7 @@ def _serve(threads: int) -> None:
     os.dup2(2, 1)  # A library that prints must not write into the answers.
     with suppress(EOFError, pickle.UnpicklingError), tokenizer_threads(threads):
         job = pickle.load(sys.stdin.buffer)
+        gc.freeze()  # Or each collection, of which short documents cause many, would search the libraries.
         while True:
             task = pickle.load(sys.stdin.buffer)
             try:

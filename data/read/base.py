@@ -1,7 +1,7 @@
 """What the readers of all formats share. A reader divides a file into pieces, and a piece into documents."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from treadle.data.read import records
@@ -72,9 +72,11 @@ class Records(Reader):
     """What the formats with records share."""
 
     typed = True
+    _parse: Callable[[bytes], Any] = staticmethod(records.parse_json)
 
     def read(self, text_field: str | None) -> Iterator[Item]:
         self.fields = self._choose_fields(text_field)
+        columnar = self.unit == "row"
         inner = any("." in name or name.isdecimal() for name in self.fields)
         for item in self._records(self._blocks, self.fields):
             if isinstance(item, Fault):
@@ -83,7 +85,7 @@ class Records(Reader):
             self.line, record = item
             try:
                 record = lift(record, self.fields) if inner else record
-                found = document(record, self.fields, columnar=self.unit == "row")
+                found = document(record, self.fields, columnar=columnar)
             except ValueError as error:
                 yield Fault(self.line, str(error))
             else:
@@ -115,10 +117,13 @@ class Records(Reader):
     def _records(self, blocks: Blocks, fields: Fields | None) -> Iterator[tuple[int, Any] | Fault]:
         """The line and value of each record in `blocks`. Other fields than `fields` may be left out."""
         for item in self._split(blocks):
-            try:
-                yield item if isinstance(item, Fault) else (item[0], self._parse(item[1]))
-            except ValueError as error:
-                yield Fault(item[0], str(error))  # type: ignore[index]
+            if isinstance(item, Fault):
+                yield item
+            elif not item[1].isspace():
+                try:
+                    yield item[0], self._parse(item[1])
+                except ValueError as error:
+                    yield Fault(item[0], str(error))
 
     def _split(self, blocks: Blocks) -> Iterator[tuple[int, bytes] | Fault]:
         raise NotImplementedError
@@ -127,9 +132,6 @@ class Records(Reader):
         self, blocks: Iterable[bytes], find: records.Find, *, by_lines: bool = False
     ) -> Iterator[tuple[int, bytes] | Fault]:
         self.lines = yield from records.split(blocks, find, by_lines=by_lines)
-
-    def _parse(self, raw: bytes) -> Any:
-        return records.parse_json(raw)
 
     def _scan(self, find: records.Find, size: int) -> Iterator[int]:
         """Cuts for a format in which only reading from the start tells where a record begins."""

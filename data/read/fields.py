@@ -58,6 +58,8 @@ def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Co
         return _text(record, "the record")
     if not isinstance(record, dict) or not fields:
         raise ValueError(f"the record is not {'an object' if fields else 'a string or an object with text'}")
+    if len(fields) == 1 and isinstance(text := record.get(fields[0]), str) and fields[0].lower() not in NAMES:
+        return _text(text, fields[0])  # Nearly every record is such.
     if chat := read_chat(record, fields, columnar=columnar):
         return chat
     try:

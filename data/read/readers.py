@@ -3,14 +3,12 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from treadle.data.read import compression, records
 from treadle.data.read.base import Reader, Records
 from treadle.data.read.columnar import Arrow, Parquet
 from treadle.data.read.fields import Fields
 from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
-from treadle.data.read.webdataset import WebDataset
 from treadle.errors import InputError
 
 _LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
@@ -30,8 +28,7 @@ class _JsonLines(Records):
     def _split(self, blocks: Blocks) -> Iterator[tuple[int, bytes] | Fault]:
         old_mac = b"\n" not in self._head and b"}\r{" in self._head
         data = (block.replace(b"\r", b"\n") for block in blocks) if old_mac else blocks
-        lines = self._count_lines(data, records.find_line, by_lines=True)
-        return (item for item in lines if isinstance(item, Fault) or not item[1].isspace())
+        return self._count_lines(data, records.find_line, by_lines=True)
 
     def _cut(self, window: bytes, skipped: int = 0) -> int | None:
         return skipped + window.index(b"\n") + 1 if b"\n" in window else None
@@ -77,6 +74,7 @@ class _Table(Records):
             self._table = records.Table(head, tabs=suffix_of(piece.path) == ".tsv")
         except ValueError as error:
             raise InputError(f"{piece.path}, line 1: {error}. Fix the header.") from None
+        self._parse = self._table.parse
 
     def _choose_fields(self, wanted: str | None) -> Fields:
         names = self._table.names
@@ -96,11 +94,8 @@ class _Table(Records):
         for item in self._count_lines(blocks, self._table.find):
             if not isinstance(item, Fault) and header_left > 0:
                 header_left -= len(item[1])
-            elif isinstance(item, Fault) or not item[1].isspace():
+            else:
                 yield item
-
-    def _parse(self, raw: bytes) -> Any:
-        return self._table.parse(raw)
 
     def _cuts(self, size: int) -> Iterator[int]:
         return self._scan(self._table.find, size)
@@ -129,6 +124,8 @@ def open_reader(piece: Piece) -> Reader | None:
     elif head.startswith(b"ARROW1\0\0") or (suffix in _ARROW and _is_binary(head[:8192])):
         kind = Arrow
     elif head[257:262] == b"ustar" and b"\0" in head[:257]:
+        from treadle.data.read.webdataset import WebDataset  # Each worker would pay for tarfile.
+
         kind = WebDataset
     elif suffix in (*_LINES, ".json"):
         over_lines = re.match(rb"\s*(\[|\{\s*\n)", head) if suffix != ".json" else not is_lines

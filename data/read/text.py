@@ -35,14 +35,15 @@ def find_byte_cut(window: bytes) -> int | None:
     return match.end() if match else None
 
 
-def parts(text: str) -> Iterator[Part]:
+def parts(text: str) -> list[Part]:
     """A document in parts that are small enough for the tokenizer's memory."""
-    start = 0
+    start, found = 0, []
     while len(text) - start > BLOCK + _SEARCH:
         stop = find_cut(text, start + BLOCK)
-        yield Part(text[start:stop], not start, last=False)
+        found.append(Part(text[start:stop], not start, last=False))
         start = stop
-    yield Part(text[start:], not start)
+    found.append(Part(text[start:], not start))
+    return found
 
 
 def read_text(blocks: Blocks, piece: Piece) -> Generator[Part | Fault, None, int]:

@@ -8,11 +8,12 @@ from xxhash import xxh3_64, xxh3_64_digest
 BLOCK = 4096
 """Bytes under one checksum. It is a page, so reading whole blocks costs the disk nothing more."""
 CHECKSUM = 8  # Bytes.
+checksum = xxh3_64_digest
 
 
 def block_checksums(data: bytes | memoryview) -> bytes:
     """The checksum of each block, of which the last may be short."""
-    return b"".join([xxh3_64_digest(data[start : start + BLOCK]) for start in range(0, len(data), BLOCK)])
+    return b"".join([checksum(data[start : start + BLOCK]) for start in range(0, len(data), BLOCK)])
 
 
 class DocumentHashes:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from treadle.data.store.hashes import BLOCK, CHECKSUM, block_checksums
+from treadle.data.store.hashes import BLOCK, CHECKSUM, block_checksums, checksum
 from treadle.errors import InputError
 
 
@@ -97,16 +97,32 @@ class Stream:
 
     def gather(self, starts: Sequence[int], length: int, dtype: np.dtype) -> np.ndarray:
         """dtype[len(starts), length], with `read(start, length)` in each row."""
-        parts, width = [], dtype.itemsize
-        for start in starts:
-            # Nearly every row lies in one file that has the right type, and needs no array of its own.
-            index = bisect.bisect_right(self._starts, start) - 1
-            extent, skip = self.extents[index], start - self._starts[index]
-            if extent.dtype == dtype and skip + length <= extent.length:
-                parts.append(self._bytes(extent, extent.offset + skip * width, length * width))
-            else:
-                parts.append(self.read(start, length).astype(dtype).tobytes())
-        rows = np.frombuffer(bytearray().join(parts), dtype).reshape(len(starts), length)
+        rows, serial = np.empty((len(starts), length), dtype), self._serial
+        size = length * dtype.itemsize
+        buffer = memoryview(bytearray((size // BLOCK + 2) * BLOCK))
+        blocks = [buffer[at : at + BLOCK] for at in range(0, len(buffer), BLOCK)]
+        flat, last = memoryview(rows.reshape(-1).view(np.uint8)), -1
+        for row, start in enumerate(starts):
+            # Nearly every row lies in one file that has the right type. Python's cost for each call is then
+            # most of a feed's, so this is `_bytes` laid out flat. Whatever is unusual goes to `read`.
+            if (index := bisect.bisect_right(self._starts, start) - 1) != last:
+                last, (path, stored, available, offset, checksums) = index, self.extents[index]
+                room = available - length if stored == dtype else -1
+                file, listed = _open(path, serial), _open(checksums[0], serial) if checksums else None
+            if (skip := start - self._starts[index]) <= room:
+                at, place = offset + skip * dtype.itemsize, row * size
+                if not (checksums and listed):
+                    if os.preadv(file.descriptor, [flat[place : place + size]], at) == size:
+                        continue
+                else:
+                    first, lead = divmod(at, BLOCK)
+                    count = (lead + size - 1) // BLOCK + 1
+                    done = os.preadv(file.descriptor, [buffer[: count * BLOCK]], at - lead)
+                    expected = os.pread(listed.descriptor, count * CHECKSUM, checksums[1] + first * CHECKSUM)
+                    if done == count * BLOCK and b"".join(map(checksum, blocks[:count])) == expected:
+                        flat[place : place + size] = buffer[lead : lead + size]
+                        continue
+            rows[row] = self.read(start, length)
         if self.limit is not None and rows.size and rows.max() >= self.limit:
             self.read(starts[int(rows.max(axis=1).argmax())], length)  # Raises, and names the file.
         return rows

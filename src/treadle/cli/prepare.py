@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from treadle.cli._collector import lasting
 from treadle.cli._shared import Json, print_json
 from treadle.terminal import say
 
@@ -55,13 +56,14 @@ def command(
     It reads text, JSON Lines, JSON, CSV, TSV, Parquet, Arrow and WebDataset tars, plain or compressed.
     Repeat the command to go on after a stop, or start it on many hosts to share the work.
     """
-    from treadle.data.chat.options import configure, from_flags
-    from treadle.data.prepare.account import account, totals, warn_of_losses, warn_of_splits
-    from treadle.data.prepare.build import prepare
-    from treadle.data.prepare.curation import Curation, Filter
-    from treadle.data.read.sources import find_sources
-    from treadle.data.tokenizer import load_tokenizer
-    from treadle.parallel.cluster.environment import detect
+    with lasting():
+        from treadle.data.chat.options import configure, from_flags
+        from treadle.data.prepare.account import account, totals, warn_of_losses, warn_of_splits
+        from treadle.data.prepare.build import prepare
+        from treadle.data.prepare.curation import Curation, Filter
+        from treadle.data.read.sources import find_sources
+        from treadle.data.tokenizer import load_tokenizer
+        from treadle.parallel.cluster.environment import detect
 
     job, out = detect(), out.expanduser()
     found, loaded = find_sources(sources, ignore=out), load_tokenizer(tokenizer)
