@@ -17,7 +17,7 @@ def duckdb() -> Any:
     try:
         import duckdb
     except ModuleNotFoundError:
-        raise InputError("--dedup and --exclude need DuckDB. Install it with `pip install duckdb`.") from None
+        raise InputError("--dedup and --exclude need DuckDB. Run: pip install duckdb") from None
     return duckdb
 
 

@@ -45,6 +45,12 @@ def _open(path: str, stream: int) -> _OpenFile:
     return _OpenFile(path)
 
 
+@functools.lru_cache(maxsize=4096)  # 16 MB, which are the checksums of 8 GB.
+def _page(path: str, stream: int, number: int) -> bytes:
+    file = _open(path, stream)
+    return os.pread(file.descriptor, BLOCK, number * BLOCK)
+
+
 class Stream:
     """Extents end to end. It uses pread, since a memory map reads far more than a window from a cold disk."""
 
@@ -98,9 +104,14 @@ class Stream:
     def gather(self, starts: Sequence[int], length: int, dtype: np.dtype) -> np.ndarray:
         """dtype[len(starts), length], with `read(start, length)` in each row."""
         rows, serial = np.empty((len(starts), length), dtype), self._serial
-        size = length * dtype.itemsize
-        buffer = memoryview(bytearray((size // BLOCK + 2) * BLOCK))
-        blocks = [buffer[at : at + BLOCK] for at in range(0, len(buffer), BLOCK)]
+        width, size = dtype.itemsize, length * dtype.itemsize
+        # A row meets the fewest blocks that could hold it, or one more if it begins past their `spare` bytes.
+        spare = -size % BLOCK
+        buffer = memoryview(bytearray(size + spare + BLOCK))
+        spans = [
+            ([view], [view[at : at + BLOCK] for at in range(0, len(view), BLOCK)])
+            for view in (buffer[:-BLOCK], buffer)
+        ]
         flat, last = memoryview(rows.reshape(-1).view(np.uint8)), -1
         for row, start in enumerate(starts):
             # Nearly every row lies in one file that has the right type. Python's cost for each call is then
@@ -108,20 +119,20 @@ class Stream:
             if (index := bisect.bisect_right(self._starts, start) - 1) != last:
                 last, (path, stored, available, offset, checksums) = index, self.extents[index]
                 room = available - length if stored == dtype else -1
-                file, listed = _open(path, serial), _open(checksums[0], serial) if checksums else None
+                file = _open(path, serial)
             if (skip := start - self._starts[index]) <= room:
-                at, place = offset + skip * dtype.itemsize, row * size
-                if not (checksums and listed):
-                    if os.preadv(file.descriptor, [flat[place : place + size]], at) == size:
-                        continue
-                else:
-                    first, lead = divmod(at, BLOCK)
-                    count = (lead + size - 1) // BLOCK + 1
-                    done = os.preadv(file.descriptor, [buffer[: count * BLOCK]], at - lead)
-                    expected = os.pread(listed.descriptor, count * CHECKSUM, checksums[1] + first * CHECKSUM)
-                    if done == count * BLOCK and b"".join(map(checksum, blocks[:count])) == expected:
+                at, place = offset + skip * width, row * size
+                if checksums:
+                    lead = at % BLOCK
+                    view, blocks = spans[lead > spare]
+                    page, first = divmod(checksums[1] + at // BLOCK * CHECKSUM, BLOCK)
+                    done = os.preadv(file.descriptor, view, at - lead)
+                    found = b"".join(map(checksum, blocks))
+                    if done >= lead + size and _page(checksums[0], serial, page).startswith(found, first):
                         flat[place : place + size] = buffer[lead : lead + size]
                         continue
+                elif os.preadv(file.descriptor, [flat[place : place + size]], at) == size:
+                    continue
             rows[row] = self.read(start, length)
         if self.limit is not None and rows.size and rows.max() >= self.limit:
             self.read(starts[int(rows.max(axis=1).argmax())], length)  # Raises, and names the file.

@@ -70,7 +70,8 @@ def bench(megabytes: int, memory_times: int, workers: int | None) -> dict[str, A
         )
         prepare = ("-m", "treadle", "prepare", "--tokenizer", tokenizer, "--workers", workers, "--out")
         runs = {"treadle": _run(*prepare, folder / "small", source)}
-        sizes = [{"input_mb": size, **runs["treadle"]}]
+        sizes: list[dict[str, Any]] = [{"input_mb": size, **runs["treadle"]}]
+        sources = [source]
         if memory_times > 1:  # Memory does not depend on whether text repeats.
             with (folder / "large.jsonl").open("wb") as large:
                 for _ in range(memory_times):
@@ -78,6 +79,12 @@ def bench(megabytes: int, memory_times: int, workers: int | None) -> dict[str, A
                         large.writelines(file)
             run = _run(*prepare, folder / "large", folder / "large.jsonl")
             sizes.append({"input_mb": size * memory_times, **run})
+            sources.append(folder / "large.jsonl")
+        if importlib.util.find_spec("duckdb") is None:
+            warn("--dedup is not timed, since it needs DuckDB. Install it with `pip install duckdb`.")
+        else:
+            for row, own in zip(sizes, sources, strict=True):
+                row["dedup"] = _run(*prepare, folder / f"{own.stem}-dedup", own, "--dedup")
         definition, theirs = tokenizer / "tokenizer.json", folder / "tiktoken.bin"
         runs["tiktoken"] = _run("-c", _TIKTOKEN_SCRIPT, source, definition, theirs, workers)
         dataset = open_prepared(folder / "small")

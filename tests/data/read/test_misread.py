@@ -191,9 +191,9 @@ def test_the_labels_in_lists_do_not_become_documents(tmp_path):
 def test_a_readme_is_data_only_among_plain_text_or_when_it_is_named(tmp_path):
     (raw := tmp_path / "raw" / "data").mkdir(parents=True)
     readme = saved(raw.parent / "README.md", "About")
-    saved(raw / "a.txt", "plain")
+    saved(raw / "a.jl", "plain")
     assert documents(prepared(raw.parent)) == ["About", "plain"]
-    (raw / "a.txt").unlink()
+    (raw / "a.jl").unlink()
     write_jsonl(raw / "readme_texts.jsonl", ["record"])
     dataset = prepared(raw.parent)
     assert (documents(dataset), dataset.manifest["left_out"]) == (

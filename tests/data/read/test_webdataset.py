@@ -57,6 +57,7 @@ def test_an_archive_beside_what_it_unpacks_to_is_left_out(tmp_path):
     (raw := tmp_path / "raw").mkdir()
     tar(raw / "all.tar.gz", {"0.txt": b"one"}, "w:gz")
     (raw / "README").write_text("About")
+    (raw / "sizes.json").write_text('{"all.tar.gz": 1}')
     assert documents(prepared(raw)) == ["one"]
     (raw / "0.txt").write_text("one")
     assert documents(prepared(raw)) == ["one", "About"]

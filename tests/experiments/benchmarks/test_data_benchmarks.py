@@ -10,7 +10,7 @@ def test_prepare_gives_the_tokens_of_tiktoken_and_of_the_bare_library(cli):
     assert report["tokens_equal_bare"]
     # The libraries' Unicode tables differ on a few rare code points.
     assert report["documents_unlike_tiktoken"] <= report["documents"] // 100
-    assert [size["peak_mb"] < 500 for size in report["sizes"]] == [True, True]
+    assert [max(size["peak_mb"], size["dedup"]["peak_mb"]) < 500 for size in report["sizes"]] == [True, True]
 
 
 def test_a_trillion_tokens_open_in_little_memory_with_few_files(cli):

@@ -43,4 +43,9 @@ def command(
             f"On {row['input_mb']:,.0f} MB: {rate:.1f} MB/CPU s, {rate / bare:.2f}x "
             f"the bare tokenizer. The largest process peaked at {row['peak_mb']:.0f} MB."
         )
+        if dedup := row.get("dedup"):
+            print(
+                f"  With --dedup: {dedup['seconds'] / row['seconds']:.2f}x the time, "
+                f"{dedup['cpu_seconds'] / row['cpu_seconds']:.2f}x the CPU time, {dedup['peak_mb']:.0f} MB."
+            )
     return None
