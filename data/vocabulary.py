@@ -87,8 +87,8 @@ def _texts(sources: Sources, text_field: str | None, skip_bad: bool, counts: Cou
     left_out = {reason: list(paths) for reason, paths in sources.left_out.items()}
     for file in sources.files:
         piece = Piece(file.path, file.size)
-        if (reader := open_reader(piece)) is None:
-            left_out.setdefault("binary files", []).append(str(file.path))
+        if file.left_out or (reader := open_reader(piece)) is None:
+            left_out.setdefault(file.left_out or "binary files", []).append(str(file.path))
             continue
         for item in reader.read(text_field):
             if isinstance(item, Fault):
@@ -100,6 +100,7 @@ def _texts(sources: Sources, text_field: str | None, skip_bad: bool, counts: Cou
             for text in _written(item):
                 counts["characters"] += len(text)
                 yield text
+        file.check_unchanged()
     for reason, paths in left_out.items():
         warn(f"Left out as {reason}: {some(paths)}.")
     if counts["skipped"]:

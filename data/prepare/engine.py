@@ -10,7 +10,10 @@ import numpy as np
 
 from treadle.errors import InputError
 
-MEMORY = "128MB"
+
+def memory_limit(rows: int) -> int:
+    """DuckDB's bytes. It needs some for each run that it spills, so billions of rows get a few GB."""
+    return 32 * 10**6 + rows * 3 // 2
 
 
 def duckdb() -> Any:
@@ -27,12 +30,14 @@ def query(sql: str, names: list[str], chunks: Iterable[np.ndarray], scratch: Pat
     The table has the columns `names`, and the rows of the `chunks`, which are uint64[rows, len(names)].
     """
     with tempfile.TemporaryDirectory(dir=scratch, ignore_cleanup_errors=True) as spill:
-        settings = {"memory_limit": MEMORY, "threads": 1, "temp_directory": spill}
+        settings = {"memory_limit": f"{memory_limit(0)}B", "threads": 1, "temp_directory": spill}
         try:
             with duckdb().connect(config=settings | {"autoinstall_known_extensions": False}) as database:
                 database.execute("SET enable_progress_bar = false")  # It would go to standard output.
                 database.execute(f"CREATE TABLE numbers ({', '.join(f'{name} UBIGINT' for name in names)})")
+                count = 0
                 for chunk in filter(len, chunks):
+                    database.execute(f"SET memory_limit = '{memory_limit(count := count + len(chunk))}B'")
                     database.register("chunk", dict(zip(names, np.ascontiguousarray(chunk.T), strict=True)))
                     database.execute("INSERT INTO numbers SELECT * FROM chunk")
                 database.execute(sql)

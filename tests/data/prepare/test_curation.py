@@ -161,11 +161,11 @@ def test_without_duckdb_the_command_to_install_it_comes_before_any_work(tmp_path
 
 @pytest.mark.slow
 def test_copies_are_found_among_more_hashes_than_the_engine_may_hold(tmp_path):
-    keys = np.random.default_rng(0).integers(2**23, size=2**23, dtype=np.uint64)
+    keys = np.random.default_rng(0).integers(2**22, size=2**22, dtype=np.uint64)
     rows = np.column_stack(
         [keys * np.uint64(0x9E3779B97F4A7C15), ~keys, np.arange(len(keys), dtype=np.uint64)]
     )
-    assert rows.nbytes > 1e6 * int(engine.MEMORY.removesuffix("MB"))
+    assert rows.nbytes > 2 * engine.memory_limit(len(rows))
     found = engine.query(drafts._LATER_COPIES, ["high", "low", "document"], np.split(rows, 128), tmp_path)
     later = np.ones(len(keys), bool)
     later[np.unique(keys, return_index=True)[1]] = False
