@@ -112,7 +112,7 @@ class Stream:
             ([view], [view[at : at + BLOCK] for at in range(0, len(view), BLOCK)])
             for view in (buffer[:-BLOCK], buffer)
         ]
-        flat, last = memoryview(rows.reshape(-1).view(np.uint8)), -1
+        flat, last = rows.reshape(-1).view(np.uint8).data, -1
         for row, start in enumerate(starts):
             # Nearly every row lies in one file that has the right type. Python's cost for each call is then
             # most of a feed's, so this is `_bytes` laid out flat. Whatever is unusual goes to `read`.
