@@ -45,16 +45,16 @@ class MeshConfig:
         if size == devices or (self.data is None and devices % size == 0):
             return replace(self, data=self.data or devices // size)
         asked = {axis: ways for axis, ways in self.sizes().items() if ways > 1} or {"data": 1}
-        mends = []
+        fixes = []
         for axis, ways in asked.items():
             room, rest = divmod(devices, size // ways)
             if rest == 0:
                 fitting = divisors(room) if self.data is None else [room]
-                mends += [f"mesh.{axis}={near}" for near in nearest(ways, fitting)]
+                fixes += [f"mesh.{axis}={near}" for near in nearest(ways, fitting)]
         shape = " × ".join(f"{axis}={ways}" for axis, ways in asked.items())
         raise InputError(
             f"The mesh ({shape}) does not fit {devices} device{'s' * (devices > 1)}. "
-            f"Use {' or '.join(mends) or 'sizes whose product divides that'}, "
+            f"Use {' or '.join(fixes) or 'sizes whose product divides that'}, "
             f"or run on {size} (--devices {size} simulates them)."
         )
 

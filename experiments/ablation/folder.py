@@ -164,7 +164,7 @@ class SweepFolder:
             and all(isinstance(seed, int) for seed in entry["seeds"])
             for entry in entries
         ):
-            raise InputError(f"{self.path / INDEX} does not list a sweep's variants. Mend or restore it.")
+            raise InputError(f"{self.path / INDEX} does not list a sweep's variants. Fix or restore it.")
         return entries
 
     def _trial(self, entry: dict[str, Any], seed: int) -> Trial:

@@ -12,7 +12,7 @@ from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster.environment import Job, split_address
 from treadle.parallel.cluster.group import name_ranks
 
-_MEND = "Look at its log and the network between the hosts, or raise cluster.join_timeout."
+_FIX = "Look at its log and the network between the hosts, or raise cluster.join_timeout."
 
 
 def is_loopback(host: str) -> bool:
@@ -53,7 +53,7 @@ def _call(job: Job, host: str, port: int, seconds: float) -> str:
                     connection = connections.enter_context(server.accept()[0])
                 except TimeoutError:
                     missing = name_ranks([rank for rank in range(1, job.size) if rank not in present])
-                    verdict = 1, f"After {seconds:g} s, {missing} had not joined {job.coordinator}. {_MEND}"
+                    verdict = 1, f"After {seconds:g} s, {missing} had not joined {job.coordinator}. {_FIX}"
                     break
                 try:
                     rank, size = map(int, _receive(connection, 5))
@@ -88,7 +88,7 @@ def _answer(job: Job, host: str, port: int, seconds: float) -> str:
         except (OSError, ValueError, TypeError) as error:
             if time.monotonic() > deadline:
                 raise TreadleError(
-                    f"After {seconds:g} s, rank 0 had not answered at {job.coordinator} ({error}). {_MEND}"
+                    f"After {seconds:g} s, rank 0 had not answered at {job.coordinator} ({error}). {_FIX}"
                 ) from None
             time.sleep(0.2)
     _raise_if_bad(status, message)

@@ -40,7 +40,7 @@ class Cluster:
         return int(self.memory_gib * 2**30)
 
 
-# Collectives reach about 80% of a wire's rate, so an H100's 450 GB/s and 400 Gb/s stand here as 360 and 40.
+# Collectives reach about 80% of a link's rate, so an H100's 450 GB/s and 400 Gb/s stand here as 360 and 40.
 CLUSTERS = {
     cluster.name: cluster
     for cluster in (

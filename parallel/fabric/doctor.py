@@ -12,7 +12,7 @@ from rich.text import Text
 
 from treadle.parallel.fabric import hardware, software
 from treadle.parallel.fabric.system import Check, System, Unanswered
-from treadle.parallel.fabric.verdict import MENDS, SHM_FIX, Verdict
+from treadle.parallel.fabric.verdict import FIXES, SHM_FIX, Verdict
 from treadle.terminal import plural, printable, results
 
 CHECKS: dict[str, Callable[[System], Check]] = {
@@ -137,9 +137,9 @@ def describe(verdict: Verdict, most_hosts: int = 8) -> str:
         lines.append(f"Ranks without a log, which were not judged: {spans(verdict.ranks_without_log)}")
     if verdict.cut_lines:
         lines.append(f"Channel lines cut too short to judge: {verdict.cut_lines}")
-    if transport in MENDS:
+    if transport in FIXES:
         lines += [f"Possible cause, from {cause}" for cause in verdict.causes]
-        lines.append(MENDS[transport])
+        lines.append(FIXES[transport])
     return "\n".join(lines)
 
 

@@ -25,8 +25,8 @@ def nvlink(system: System) -> Check:
     links = Counter(paths[a].get(b, "?") for a in paths for b in paths if a < b)
     evidence = "pairs of GPUs: " + ", ".join(f"{count} by {link}" for link, count in sorted(links.items()))
     if not all(link.startswith("NV") for link in links):
-        mend = "Expect PCIe speeds. If the node has NVSwitches, check that nvidia-fabricmanager runs."
-        return Check("warn", evidence, mend)
+        fix = "Expect PCIe speeds. If the node has NVSwitches, check that nvidia-fabricmanager runs."
+        return Check("warn", evidence, fix)
     if down := system.run("nvidia-smi", "nvlink", "--status").lower().count("inactive"):
         return Check(
             "warn", f"{evidence}; {down} links inactive", "See nvidia-smi nvlink --status, and dmesg."
@@ -44,8 +44,8 @@ def verbs(system: System) -> Check:
         )
         return Check("fail" if has_nic else "warn", evidence, "Install rdma-core, inside the container too.")
     if has_nic and not system.glob("/dev/infiniband/uverbs*"):
-        mend = "Load ib_uverbs, and pass /dev/infiniband into the container."
-        return Check("fail", "/dev/infiniband has no uverbs device, so NCCL uses TCP between nodes", mend)
+        fix = "Load ib_uverbs, and pass /dev/infiniband into the container."
+        return Check("fail", "/dev/infiniband has no uverbs device, so NCCL uses TCP between nodes", fix)
     return Check("pass", f"{library.name} loads")
 
 
@@ -58,12 +58,12 @@ def ports(system: System) -> Check:
     evidence += "".join(f", {count} at {kind}" for kind, count in sorted(kinds.items()))
     if down := [f"{port.parts[-3]}:{port.name}" for port in every if port not in active]:
         evidence += f"; down: {', '.join(down)}"
-    mend = "Check cables and the subnet manager with ibstat."
+    fix = "Check cables and the subnet manager with ibstat."
     if not active:
-        return Check("fail", evidence, mend)
+        return Check("fail", evidence, fix)
     # Spare ports are often left unplugged. They matter when the GPUs outnumber those that work.
     return (
-        Check("warn", evidence, mend) if down and len(active) < len(system.gpus) else Check("pass", evidence)
+        Check("warn", evidence, fix) if down and len(active) < len(system.gpus) else Check("pass", evidence)
     )
 
 
@@ -81,10 +81,8 @@ def peer_memory(system: System) -> Check:
     if not any(obstacles.values()):
         return Check("pass", "the driver and kernel offer DMA-BUF; only NCCL's log shows that it is used")
     reasons = " and ".join(reason for reason, holds in obstacles.items() if holds)
-    mend = "As root: modprobe nvidia-peermem. Or use NVIDIA's open kernel driver on Linux 5.12 or later."
-    return Check(
-        "fail" if _active_ports(system) else "warn", f"no peermem, and no DMA-BUF as {reasons}", mend
-    )
+    fix = "As root: modprobe nvidia-peermem. Or use NVIDIA's open kernel driver on Linux 5.12 or later."
+    return Check("fail" if _active_ports(system) else "warn", f"no peermem, and no DMA-BUF as {reasons}", fix)
 
 
 def distance(system: System) -> Check:
@@ -100,8 +98,8 @@ def distance(system: System) -> Check:
     if not nearest:
         return Check("unknown", "nvidia-smi topo -m shows no active NIC", "NCCL's log gives the distances.")
     if far := [f"{gpu} ({path})" for gpu, path in nearest.items() if _DISTANCES[path] > limit]:
-        mend = "Give each GPU an active NIC on its PCIe switch, or try a higher NCCL_NET_GDR_LEVEL."
-        return Check("warn", f"no active NIC within {level} of {', '.join(far)}", mend)
+        fix = "Give each GPU an active NIC on its PCIe switch, or try a higher NCCL_NET_GDR_LEVEL."
+        return Check("warn", f"no active NIC within {level} of {', '.join(far)}", fix)
     return Check("pass", f"every GPU has an active NIC within {level}")
 
 
@@ -113,8 +111,8 @@ def acs(system: System) -> Check:
     }
     redirects = {bridge.name: _redirects(bridge) for bridge in sorted(bridges)}
     if on := [name for name, redirect in redirects.items() if redirect]:
-        mend = "Turn ACS off in the BIOS, or as root for each: setpci -s BRIDGE ECAP_ACS+0x6.w=0000"
-        return Check("warn", f"ACS sends peer traffic through the CPU at {', '.join(on)}", mend)
+        fix = "Turn ACS off in the BIOS, or as root for each: setpci -s BRIDGE ECAP_ACS+0x6.w=0000"
+        return Check("warn", f"ACS sends peer traffic through the CPU at {', '.join(on)}", fix)
     if not redirects or None in redirects.values():
         return Check(
             "unknown", "only root can read the bridges' ACS bits", "Run: sudo lspci -vvv | grep ACSCtl"
@@ -128,20 +126,18 @@ def memlock(system: System) -> Check:
         return Check("unknown", "/proc/self/limits cannot be read", "Run: ulimit -l")
     if match[1] == "unlimited":
         return Check("pass", "unlimited")
-    mend = "Set memlock to unlimited in limits.conf and for slurmd. In Docker: --ulimit memlock=-1"
-    return Check(
-        "fail" if _active_ports(system) else "warn", f"{int(match[1]) >> 10} KiB may be locked", mend
-    )
+    fix = "Set memlock to unlimited in limits.conf and for slurmd. In Docker: --ulimit memlock=-1"
+    return Check("fail" if _active_ports(system) else "warn", f"{int(match[1]) >> 10} KiB may be locked", fix)
 
 
 def shared_memory(system: System) -> Check:
-    mend = "Give /dev/shm 1 GiB or more of free space. In Docker: --shm-size=1g"
+    fix = "Give /dev/shm 1 GiB or more of free space. In Docker: --shm-size=1g"
     try:
         usage = shutil.disk_usage(system.locate("/dev/shm"))
     except OSError:
-        return Check("warn", "there is no /dev/shm", mend)
+        return Check("warn", "there is no /dev/shm", fix)
     if usage.free < 2**29:
-        return Check("warn", f"/dev/shm has {usage.free >> 20} MiB free", mend)
+        return Check("warn", f"/dev/shm has {usage.free >> 20} MiB free", fix)
     return Check("pass", f"/dev/shm holds {usage.total / 2**30:.0f} GiB")
 
 

@@ -122,13 +122,13 @@ def gpus(system: System) -> Check:
         f", {kind}" for kind in sorted(set(kinds))
     )
     if len(system.gpus) > present:
-        mend = (
+        fix = (
             "That is expected in a job that was given part of a node. Otherwise look for Xid errors in dmesg."
         )
-        return Check("warn" if kinds else "fail", f"{evidence}; the PCI bus has {len(system.gpus)}", mend)
+        return Check("warn" if kinds else "fail", f"{evidence}; the PCI bus has {len(system.gpus)}", fix)
     if len(kinds) < present or not kinds:
-        mend = f"Unset {' and '.join(limits)} unless you mean it." if limits else INSTALL
-        return Check("warn" if kinds else "fail", evidence, mend)
+        fix = f"Unset {' and '.join(limits)} unless you mean it." if limits else INSTALL
+        return Check("warn" if kinds else "fail", evidence, fix)
     return Check("pass", evidence)
 
 
@@ -182,6 +182,6 @@ def settings(system: System) -> Check:
             if unknown := re.search(r"Unknown flags? in XLA_FLAGS: (.*)", str(error)):
                 harms.append(f"{unknown[1].strip()} is unknown to this XLA, which aborts on it")
     if harms:
-        mend = "Remove these from the environment, ~/.nccl.conf and /etc/nccl.conf, unless you mean them."
-        return Check("warn", "; ".join(harms), mend)
+        fix = "Remove these from the environment, ~/.nccl.conf and /etc/nccl.conf, unless you mean them."
+        return Check("warn", "; ".join(harms), fix)
     return Check("pass", "nothing harmful in NCCL_* or XLA_FLAGS")

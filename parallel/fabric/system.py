@@ -22,6 +22,7 @@ class Check(NamedTuple):
     evidence: str
     """Free of host names and clock readings, so that like hosts give like text."""
     mend: str = ""
+    """How to fix it. The name is a key of `doctor --json`."""
 
 
 class Unanswered(Exception):

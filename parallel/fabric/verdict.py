@@ -50,7 +50,7 @@ SHM_FIX = (
     "That is normal for GPUs without NVLink. Otherwise use --gpus-per-node rather than Slurm's "
     "--gpus-per-task, unset NCCL_P2P_DISABLE, and see nvlink and acs in `treadle doctor`."
 )
-MENDS = {
+FIXES = {
     "partial-gdr": "Run `treadle doctor` on those hosts: see peer-memory, gpu-nic-distance and settings.",
     "host-rdma": "Load nvidia-peermem or use the open kernel driver. `treadle doctor` shows what is amiss.",
     "socket": "Run `treadle doctor` where the job runs: see verbs, ports and settings.",
@@ -115,7 +115,7 @@ class Verdict:
         return {
             "transport": self.transport,
             "meaning": self.meaning,
-            "mend": MENDS.get(self.transport),
+            "mend": FIXES.get(self.transport),
             **dataclasses.asdict(self),
             "channels": [dataclasses.asdict(each) | {"ranks": sorted(each.ranks)} for each in self.channels],
             "hosts": sorted(self.hosts),

@@ -128,22 +128,22 @@ class Checkpoint(Source):
         return assembly.weights
 
     def _check(self, tensors: list[Tensor], stored: dict[str, Any]) -> None:
-        mend = "Check that config.json and the weights belong together."
+        fix = "Check that config.json and the weights belong together."
         for tensor in tensors:
             if _bare(tensor.name) not in stored:
-                raise InputError(f"{self.name} lacks the tensor {tensor.name}. {mend}")
+                raise InputError(f"{self.name} lacks the tensor {tensor.name}. {fix}")
             _, key, shape, dtype = stored[_bare(tensor.name)]
             if dtype not in _FLOATS:
                 raise InputError(f"In {self.name}, {key} is {dtype}. Use weights that are not quantized.")
             if shape != tensor.shape:
                 raise InputError(
                     f"In {self.name}, {key} has shape {list(shape)}, where config.json calls for "
-                    f"{list(tensor.shape)}. {mend}"
+                    f"{list(tensor.shape)}. {fix}"
                 )
         for name in sorted(stored.keys() - {_bare(tensor.name) for tensor in tensors}):
             if not _BUFFERS.fullmatch(stored[name][1]):
                 raise InputError(
-                    f"{self.name} has a tensor {stored[name][1]} that its model would not use. {mend}"
+                    f"{self.name} has a tensor {stored[name][1]} that its model would not use. {fix}"
                 )
 
 

@@ -63,7 +63,7 @@ class Meter:
         waits, rows = self._waits(elapsed), []
         for (step, results), skipped in zip(pending, skips, strict=True):
             self.seconds += elapsed / len(pending)
-            if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not mend it.
+            if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not undo it.
                 self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
             if skipped or self.logs(step):
                 values = {name: value.item() for name, value in jax.device_get(results).items()}

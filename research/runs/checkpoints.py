@@ -65,7 +65,7 @@ class Checkpoints:
         """The step last restored or handed to `save`."""
 
     def restore(self, like: State) -> tuple[int, State] | None:
-        """The newest sound checkpoint and its step, laid out as `like` says; None if there never was one."""
+        """The newest intact checkpoint and its step, laid out as `like` says; None if there never was one."""
         if group.rank() == 0:
             self._remove(".saving-*")  # What a killed job left would take the next save's room.
         steps = group.once(lambda: saved_steps(self._folder.parent))
@@ -226,7 +226,7 @@ class Checkpoints:
 def read_weights(
     run_path: str | os.PathLike[str], like: dict[str, Any], step: int | None = None
 ) -> tuple[int, dict[str, jax.Array]]:
-    """The step and weights of the newest sound checkpoint, or of `step`. A job may be writing the run.
+    """The step and weights of the newest intact checkpoint, or of `step`. A job may be writing the run.
 
     `like` maps names to ShapeDtypeStructs. If their shardings span several ranks, all must call this.
     """
@@ -265,7 +265,7 @@ def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -
         damaged[step] = reason
     reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())
     raise InputError(
-        f"No sound checkpoint in {folder}:\n{reasons}Restore one from a copy, or choose another --out to "
+        f"No intact checkpoint in {folder}:\n{reasons}Restore one from a copy, or choose another --out to "
         "train from the start."
     )
 

@@ -18,7 +18,7 @@ NAME = "metrics.jsonl"
 
 
 def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
-    """The rows of a run's metrics.jsonl, which a job may be writing. A torn last line is left out."""
+    """The rows of a run's metrics.jsonl, which a job may be writing. An unfinished line is left out."""
     path = Path(run_path) / NAME
     try:
         content = path.read_bytes()

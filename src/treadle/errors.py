@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class TreadleError(Exception):
-    """A failure whose message names the cause and the mend, so that no traceback is needed."""
+    """A failure whose message names the cause and the fix, so that no traceback is needed."""
 
     exit_status = 1
 

@@ -39,9 +39,9 @@ def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}. Mend or restore the file.") from None
+        raise InputError(f"{path} is not valid JSON: {error}. Fix or restore the file.") from None
     if not isinstance(value, dict):
-        raise InputError(f"{path} must hold a JSON object. Mend or restore the file.")
+        raise InputError(f"{path} must hold a JSON object. Fix or restore the file.")
     if newest_format is not None:
         version = value.get("format")
         if not isinstance(version, int):

@@ -29,7 +29,7 @@ def test_busy_axes_stay_inside_a_node_however_the_ranks_were_dealt():
 
 
 @given(st.dictionaries(st.sampled_from(AXES), st.integers(1, 5), max_size=3), st.integers(1, 64))
-def test_a_mesh_fits_or_every_mend_that_it_names_does(sizes, devices):
+def test_a_mesh_fits_or_every_fix_that_it_names_does(sizes, devices):
     try:
         assert math.prod(MeshConfig(**sizes).fit(devices).sizes().values()) == devices
     except treadle.InputError as error:

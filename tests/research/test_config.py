@@ -83,7 +83,7 @@ def test_an_override_is_read_as_its_keys_type(argument, value):
     ],
     ids=str,
 )
-def test_a_bad_override_names_its_cause_and_mend(changes, message):
+def test_a_bad_override_names_its_cause_and_fix(changes, message):
     with pytest.raises(treadle.InputError, match=message):
         TINY.override(changes)
 

@@ -132,7 +132,7 @@ def test_names_stay_text_in_a_report_that_needs_no_other_file(tmp_path):
     assert "\x1b" not in repr(result)
 
 
-def test_bad_input_names_the_mend(tmp_path):
+def test_bad_input_names_the_fix(tmp_path):
     paths = runs(tmp_path / "runs", alpha=BASE)
     (tmp_path / "empty").mkdir()
     (tmp_path / "newer").mkdir()

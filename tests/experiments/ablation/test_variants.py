@@ -70,7 +70,7 @@ def test_random_search_is_log_uniform_and_more_samples_keep_the_earlier_ones():
         ({"seeds": [-1]}, "seed cannot be -1"),
     ],
 )
-def test_a_bad_design_is_refused_with_its_mend(arguments, message):
+def test_a_bad_design_is_refused_with_its_fix(arguments, message):
     with pytest.raises(treadle.InputError, match=message):
         expand(TINY, **arguments)
 

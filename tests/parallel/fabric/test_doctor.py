@@ -175,7 +175,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_fault_is_found_by_its_own_check_with_a_mend(tmp_path, case):
+def test_each_fault_is_found_by_its_own_check_with_a_fix(tmp_path, case):
     changes, expected = CASES[case]
     report = host(tmp_path, changes)
     assert short_of_passing(report) == expected

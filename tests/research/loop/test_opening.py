@@ -204,7 +204,7 @@ def test_a_run_inside_its_own_data_resumes(begun, data):
             trainer.train(1)
 
 
-def test_a_folder_whose_run_never_took_a_step_accepts_a_mended_config(begun):
+def test_a_folder_whose_run_never_took_a_step_accepts_a_fixed_config(begun):
     for rate in (0.5, 0.1):
         Trainer(config("text.txt", {"optim.lr": rate}), "new").close()
     assert json.loads((begun / "new/config.json").read_text())["optim"]["lr"] == 0.1

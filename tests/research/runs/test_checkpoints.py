@@ -122,7 +122,7 @@ def test_with_every_checkpoint_damaged_no_attempt_starts_from_scratch(run):
     for step in (9, 10):
         flip(arrays_file(run, step))
     for _ in range(2):
-        with pytest.raises(InputError, match="No sound checkpoint"):
+        with pytest.raises(InputError, match="No intact checkpoint"):
             Checkpoints(run, CheckpointConfig()).restore(like())
 
 

@@ -6,7 +6,7 @@ from treadle.research.training.layout import resolve
 
 
 @pytest.mark.parametrize(
-    ("recipe", "changes", "devices", "mend"),
+    ("recipe", "changes", "devices", "fix"),
     [
         ("tiny", {"mesh.fsdp": 3}, 8, "mesh.fsdp=2 or mesh.fsdp=4"),
         ("tiny", {"mesh.fsdp": 2}, 1, "mesh.fsdp=1, or run on 2"),
@@ -23,8 +23,8 @@ from treadle.research.training.layout import resolve
         ("mixtral-8x7b", {"mesh.context": 16}, 512, "expert groups.*mesh.context=8"),
     ],
 )
-def test_a_layout_that_does_not_fit_names_the_nearest_that_do(recipe, changes, devices, mend):
-    with pytest.raises(treadle.InputError, match=mend):
+def test_a_layout_that_does_not_fit_names_the_nearest_that_do(recipe, changes, devices, fix):
+    with pytest.raises(treadle.InputError, match=fix):
         resolve(treadle.recipe(recipe).override(changes), devices, "cpu")
 
 
