@@ -215,6 +215,7 @@ def test_a_laptop_hears_what_works_and_no_alarm(tmp_path, capsys):
 def test_the_command_exits_0_without_a_gpu_and_asks_xla_itself_about_its_flags(cli, monkeypatch):
     monkeypatch.setenv("NCCL_P2P_DISABLE", "1")
     report = json.loads(cli("doctor", "--json").stdout)
-    assert "NCCL_P2P_DISABLE=1" in report["checks"][-1]["evidence"]
+    evidence = {check["name"]: check["evidence"] for check in report["checks"]}
+    assert "NCCL_P2P_DISABLE=1" in evidence["settings"]
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_long_gone=true")
     assert "xla_gpu_long_gone" in software.settings(System(patience=120)).evidence
