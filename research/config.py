@@ -125,6 +125,8 @@ class Config:
             raise InputError(
                 "loss belongs to the next-token objective, and objective replaces that. Leave one out."
             )
+        if not self.init_from:
+            getattr(self.model, "check_stack", dict)()
         if self.seq_len > (rows := getattr(self.model, "learned_positions", None) or self.seq_len):
             raise InputError(f"seq_len={self.seq_len} exceeds model.learned_positions={rows}. Change either.")
         if getattr(self.optim, "mup_width", None) and getattr(self.model, "tie_embeddings", False):

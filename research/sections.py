@@ -113,7 +113,7 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
             numbered = {str(number): entry for number, entry in entries.items()}
             if (number := [*parents, name][at + 1]) not in numbered:
                 raise InputError(
-                    f"{key} names entry {number}, but {parent} has {len(entries)}, counted from 0."
+                    f"{key} names entry {number}, but {parent} has {len(entries)} here. Give the whole list."
                 )
             assign(numbered, ".".join([*parents, name][at + 1 :]), value)
             tree[parent] = list(numbered.values())

@@ -116,7 +116,7 @@ def _traffic(
     """`stream` is the bytes of one microbatch's residual stream on a device, and `stored` its weights."""
     mesh, ways, remat = config.mesh, config.mesh.sizes(), getattr(config.model, "remat", "none")
     number = 2 if config.precision == "bf16" else 4
-    wire = number if config.reduce_precision == "bf16" else 4
+    sent = number if config.reduce_precision == "bf16" else 4
     ticks = (config.microbatches or 1) + mesh.stage - 1
     layer_runs = ticks * sizes.layers // mesh.stage
     found = []
@@ -136,9 +136,9 @@ def _traffic(
         (("fsdp", "context"), sizes.experts / mesh.expert / sizes.layers, layer_runs),
     ):
         send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), True)
-        send("reduce-scatter", axes, wire * numbers / mesh.tensor, runs, True)
-    send("all-reduce", STORAGE, wire * sizes.head / mesh.tensor, ticks if mesh.stage == 1 else 1)
-    send("all-reduce", ("data",), wire * stored, 1, ticks == 1 and not mesh.shard_optimizer)
+        send("reduce-scatter", axes, sent * numbers / mesh.tensor, runs, True)
+    send("all-reduce", STORAGE, sent * sizes.head / mesh.tensor, ticks if mesh.stage == 1 else 1)
+    send("all-reduce", ("data",), sent * stored, 1, ticks == 1 and not mesh.shard_optimizer)
     send("all-gather", ("data",), 4 * stored * mesh.shard_optimizer, 1)
     send("all-gather", ("tensor",), stream * mesh.tensor, layer_runs * (12 if remat == "full" else 10))
     send("all-to-all", ("expert",), stream * sizes.slots, layer_runs * (6 if remat != "none" else 4))

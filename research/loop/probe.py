@@ -1,5 +1,11 @@
-"""Before training, looks for a part of the user's own that lets a token see what it must not."""
+"""Before training, looks for a part of the user's own that lets a token see what it must not.
 
+It changes some tokens, and watches the others. It runs in fp32, where a leak is no rounding.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,71 +15,116 @@ import numpy as np
 from treadle.parallel.sharding import RULES
 from treadle.research.kernels.plain import ExactKernels
 from treadle.research.model.config import own_classes
-from treadle.research.model.context import Compute, context_for
+from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
+from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weights
-from treadle.research.training.placement import Placement
+from treadle.research.objectives.config import LossConfig
+from treadle.research.objectives.objective import Model
+from treadle.research.training.program import Program
 from treadle.terminal import warn
 
 LENGTH = 128  # Longer rows would cost more, and show only a leak that skips this many tokens.
 CUTS = 4
+TOLERANCE = 1e-4
 
 
-def warn_of_leaks(placement: Placement, weights: Weights) -> None:
-    """Changes some tokens, and watches the losses of others. It runs in fp32, where a leak is no rounding."""
-    config, separator = placement.config, placement.separator
-    if not (own := own_classes(config.model)) or config.seq_len < 2:
+def warn_of_leaks(program: Program, weights: Weights) -> None:
+    config = program.config
+    own = [
+        *own_classes(config.model).values(),
+        *(type(each) for each in (config.objective, config.loss) if each),
+    ]
+    name = " or ".join(dict.fromkeys(each.__name__ for each in own if each is not LossConfig))
+    if not name or config.seq_len < 2:
         return
-    network = Network(config.model, placement.mesh, Compute(kernels=ExactKernels()))
+    network = Network(config.model, program.mesh, Compute(kernels=ExactKernels()))
+    objective = replace(program.objective, network=network)
+    # In training, full experts rightly let one document crowd out the next.
+    crowds = config.data.pack and any(each.options.capacity_factor for each in groups_of(config.model))
 
-    def losses(weights: Weights, tokens_BxT: jax.Array) -> jax.Array:
-        context = context_for(tokens_BxT, network.compute, jnp.int32(separator) if config.data.pack else None)
-        prediction = network(_stirred(weights, network), tokens_BxT, context)
-        prediction.targets = jnp.zeros_like(tokens_BxT)
-        return prediction.cross_entropy
+    @network.tracing()
+    def results(weights: Weights, frozen: Any, tokens_BxT: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Each token's cross-entropy, and the sums of what is minimized."""
+        weights, rows_B, key = _stirred(weights, network), jnp.arange(len(tokens_BxT)), jax.random.PRNGKey(0)
+        model = Model(
+            network, weights, rows_B, jnp.int32(program.separator), config.data.pack, None if crowds else key
+        )
+        batch = {"inputs": tokens_BxT, "targets": jnp.roll(tokens_BxT, -1, 1)}
+        terms = objective(weights, frozen, batch, rows_B, model.separator, key)
+        sums = jnp.array([(each.total, each.number) for each in terms.losses + terms.auxiliary])
+        return model(tokens_BxT, jnp.zeros_like(tokens_BxT)).cross_entropy, sums
 
-    rows = CUTS * int(np.prod([placement.mesh.shape[axis] for axis in RULES["batch"]]))
+    rows = CUTS * math.prod(program.mesh.shape[axis] for axis in RULES["batch"])
     length = min(config.seq_len, LENGTH * config.mesh.context * config.mesh.tensor)
-    with network.tracing():
-        try:
-            jax.eval_shape(losses, weights, np.zeros((rows, length), np.int32))
-        except (TypeError, ValueError):  # The model takes rows of one length only.
-            length = config.seq_len
-        run: Any = jax.jit(losses, out_shardings=placement.replicated, compiler_options=placement.options)
-        random = np.random.default_rng(0)
-        ids = np.setdiff1d(np.arange(min(config.model.vocab_size or 0, 256)), separator).astype(np.int32)
-        tokens, others = random.choice(ids, (2, rows, length))
-        cuts = np.clip(length * (np.arange(rows) % CUTS + 1) // (CUTS + 1), 1, length - 1)[:, None]
-        early = np.arange(length) < cuts
-        for each in (tokens, others) if config.data.pack else ():
-            each[np.arange(length) == cuts - 1] = separator
-        first = np.asarray(run(weights, tokens))
 
-        def leaks(changed: np.ndarray) -> bool:
-            moved = np.abs(np.asarray(run(weights, np.where(changed, others, tokens))) - first)
-            return bool(moved[~changed].max() > 1e-4 * np.abs(first).max())
+    def lower(length: int) -> jax.stages.Lowered:
+        arguments = (weights, program.frozen, np.zeros((rows, length), np.int32))
+        return program.lowered(results, arguments, program.replicated)
 
-        name = " or ".join(dict.fromkeys(each.__name__ for each in own.values()))
-        if leaks(~early):
-            warn(f"{name} lets a token see later ones, so its loss will flatter. Make its mixing causal.")
-        if config.data.pack and leaks(early):
-            warn(
-                f"{name} lets a token see earlier documents, though data.pack is on. Start what mixes tokens "
-                "anew where context.positions is 0."
-            )
+    try:
+        lowered = lower(length)
+    except (TypeError, ValueError):  # The model may take rows of one length only.
+        lowered = lower(length := config.seq_len)
+    compiled = program.compiled("probe", {}, lambda: lowered)
+    ids = np.setdiff1d(np.arange(min(config.model.vocab_size or 0, 256)), program.separator)
+    tokens = np.random.default_rng(0).choice(ids.astype(np.int32), (2, rows, length))
+    separator = program.separator if config.data.pack else None
+    for leak in _leaks(
+        lambda rows: jax.device_get(compiled(weights, program.frozen, rows)), *tokens, separator=separator
+    ):
+        warn(f"{name} {leak}")
+
+
+def _leaks(
+    run: Callable[[np.ndarray], Any], tokens: np.ndarray, others: np.ndarray, *, separator: int | None
+) -> Iterator[str]:
+    rows, length = tokens.shape
+    cuts = np.clip(length * (np.arange(rows) % CUTS + 1) // (CUTS + 1), 1, length - 1)[:, None]
+    early, upper = (
+        np.arange(length) < cuts,
+        np.broadcast_to(np.arange(rows)[:, None] < rows // 2, tokens.shape),
+    )
+    for each in (tokens, others) if separator is not None else ():
+        each[np.arange(length) == cuts - 1] = separator
+    first, sums = run(tokens)
+
+    def moves(changed: np.ndarray, losses: np.ndarray) -> bool:
+        return bool(np.abs(losses - first)[~changed].max() > TOLERANCE * np.abs(first).max())
+
+    # If rows do not mix, sums over them add up, however unlike the rows are.
+    (half, one), (_, other), (_, both) = (
+        run(np.where(each, tokens[0, -1], tokens)) for each in (upper, ~upper, True)
+    )
+    scale = np.abs([sums, one, other, both]).max(0)
+    if (
+        moves(upper, half)
+        or (np.abs(sums + both - one - other) > TOLERANCE * (scale + 0.01 * scale[:, 1:])).any()
+    ):
+        yield (
+            "mixes the rows of a batch, so results will depend on the mesh and on microbatches. For a mean "
+            "over the batch, use treadle.Statistic or treadle.mean (docs/layers.md)."
+        )
+    if moves(upper, half):  # That would show in the other checks too.
+        return
+    if moves(~early, run(np.where(early, tokens, others))[0]):
+        yield "lets a token see later ones, so its loss will flatter. Make its mixing causal."
+    if separator is not None and moves(early, run(np.where(early, others, tokens))[0]):
+        yield (
+            "lets a token see earlier documents, though data.pack is on. Start what mixes tokens anew where "
+            "context.positions is 0."
+        )
 
 
 def _stirred(weights: Weights, network: Network) -> Weights:
     """Output layers and gates often start at zero, which would hide a leak until they have trained."""
-    stirred = {}
-    for number, (name, each) in enumerate(network.weights.items()):
+    stirred = dict(weights)
+    for number, (name, each) in enumerate(network.weights.items(), 1):
         # Quicker to compile than a generator of random numbers, and as good for this.
         index = sum(
-            jax.lax.broadcasted_iota(jnp.float32, each.shape, at) * (at + 1.37)
-            for at in range(len(each.shape))
+            along * (axis + 1.37) for axis, along in enumerate(jnp.indices(each.shape, float, sparse=True))
         )
-        noise = jnp.sin((index % 97 + number + 1) ** 2) * (
-            0.5 * min(each.shape[-2:]) ** -0.5 if each.matrix else 0.1
-        )
-        stirred[name] = weights[name] + noise if each.parameter else weights[name]
+        size = 0.5 * min(each.shape[-2:]) ** -0.5 if each.matrix else 0.1
+        if each.parameter:
+            stirred[name] += size * jnp.sin((index % 97 + number) ** 2)
     return stirred

@@ -1,5 +1,6 @@
 """A module around its weights for one forward pass, which refuses writes that would be thrown away."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
@@ -11,6 +12,9 @@ from treadle.errors import InputError
 from treadle.parallel.sharding import gather
 from treadle.research.model.context import Compute, Context, Statistic
 from treadle.research.model.weights import ROUNDED
+from treadle.terminal import warn
+
+_warn_once = functools.cache(warn)  # Every layer of every trace would say the same.
 
 
 class Bound:
@@ -31,7 +35,7 @@ class Bound:
                 variable.set_value(
                     gather(value, axes, compute.dtype, compute.reduce_dtype, compute.reduce_early)
                 )
-        self._values = self._read()
+        self._values, self._attributes = self._read(), attributes(self.module)
 
     def __call__(self, x: jax.Array, context: Context) -> Any:
         if ledger := context.ledger:
@@ -42,6 +46,11 @@ class Bound:
                 f"{type(self.module).__name__} writes to its variable {written[0]} in the forward pass, "
                 "which would be thrown away. Make it a treadle.Statistic, and call context.record "
                 "(docs/layers.md)."
+            )
+        for name in _changed(self._attributes, attributes(self.module)):
+            _warn_once(
+                f"{type(self.module).__name__} sets its attribute {name} in the forward pass. No later "
+                "layer or step will see that: use context.carry or treadle.Statistic (docs/layers.md)."
             )
         if ledger:
             # The term is zero, but its gradient is the sum of the values. So a statistic crosses layers,
@@ -90,6 +99,13 @@ class Bound:
 def variables(module: nnx.Module) -> dict[str, nnx.Variable]:
     """A module's own variable objects, by dotted name."""
     return {name_of(path): each for path, each in nnx.iter_graph(module) if isinstance(each, nnx.Variable)}
+
+
+def attributes(module: nnx.Module) -> dict[str, Any]:
+    """Those of a module and of the modules inside it, by dotted name."""
+    modules = ((path, each) for path, each in nnx.iter_graph(module) if isinstance(each, nnx.Module))
+    found = ((path, name, value) for path, each in modules for name, value in vars(each).items())
+    return {name_of((*path, name)): value for path, name, value in found if not name.startswith("_pytree")}
 
 
 def having(method: str, module: nnx.Module) -> list[Any]:

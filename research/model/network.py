@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.kernels.plain import using
-from treadle.research.model.binding import Bound, name_of
+from treadle.research.model.binding import Bound, attributes, name_of
 from treadle.research.model.context import Compute, Context, Statistic
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import MATRICES, Weight, Weights, matching, role_of
@@ -25,12 +25,12 @@ class Network:
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
-            self._structure, state = nnx.split(jax.eval_shape(lambda: model.build(nnx.Rngs(0))))
+            self._structure, state = nnx.split(jax.eval_shape(self._build))
             self._variables = {name_of(path): (path, each) for path, each in nnx.to_flat_state(state)}
             self.weights = {name: self._describe(name, each) for name, (_, each) in self._variables.items()}
-        families = {name: each.family for name, each in self.weights.items() if each.parameter}
+        families = {name: each.family for name, each in self.weights.items() if each.parameter or each.rule}
         for name in matching(freeze, families, "freeze"):
-            self.weights[name] = replace(self.weights[name], trained=False)
+            self.weights[name] = replace(self.weights[name], trained=False, rule=lambda state, _: state)
 
     @property
     def parameters(self) -> int:
@@ -86,6 +86,13 @@ class Network:
             raise InputError(f"The model gives the shape {shape}. Return logits for each token, {wanted}.")
         return Prediction(output)
 
+    def _build(self) -> nnx.Module:
+        module = self.model.build(nnx.Rngs(0))
+        for name, value in attributes(module).items():
+            if isinstance(value, jax.Array):
+                raise _bare_array(name)
+        return module
+
     def _state(self, weights: Weights) -> Any:
         return nnx.from_flat_state(
             {path: each.replace(weights[name]) for name, (path, each) in self._variables.items()}
@@ -94,7 +101,7 @@ class Network:
     def _describe(self, name: str, variable: Any) -> Weight:
         """It also writes the axes and the role on the variable, where it named none."""
         if not isinstance(variable, nnx.Variable):
-            raise InputError(f"The model's {name} is a bare array. Wrap it in nnx.Param, or nnx.Variable.")
+            raise _bare_array(name)
         if isinstance(variable, nnx.RngState | nnx.BatchStat):
             raise InputError(
                 f"The model's {name} changes in the forward pass, so results would depend on the mesh. "
@@ -134,3 +141,10 @@ class Network:
             share=about.get("share", 1.0) * multiplied,
             rule=about.get("rule"),
         )
+
+
+def _bare_array(name: str) -> InputError:
+    return InputError(
+        f"The model's {name} is a bare array. Wrap it in nnx.Param to train it, in nnx.Variable if it is "
+        "constant, or in treadle.Statistic if it changes."
+    )

@@ -137,7 +137,9 @@ class ModelOptions:
             *((entry, range(at, end, len(pattern))) for at, entry in enumerate(pattern, start)),
             *((entry, range(at, at + 1)) for at, entry in enumerate(pattern[:left], end)),
         ]
-        return [Group(replace(self, pattern=(), prefix=(), **entry), layers) for entry, layers in spans]
+        return [
+            Group(replace(self, pattern=(), prefix=(), **entry), layers) for entry, layers in spans if layers
+        ]
 
     def attention_flops(self, seq_len: int) -> float:
         """A token's share of the forward pass that is no matmul with a weight. Hidden keys count nothing."""
@@ -148,17 +150,8 @@ class ModelOptions:
         return total
 
     def check(self) -> None:
-        if self.pattern or self.prefix:
-            self._check_stack()
-        else:
+        if not (self.pattern or self.prefix):
             self._check_layer()
-
-    def _check_stack(self) -> None:
-        if (listed := len(self.prefix) + (len(self.pattern) or 1)) > self.layers:
-            raise InputError(
-                f"model.prefix and model.pattern need {listed} layers, and model.layers is {self.layers}. "
-                "Raise it, or list fewer."
-            )
         for name in ("prefix", "pattern"):
             for number, entry in enumerate(getattr(self, name)):
                 if whole := [key for key in entry if key in _OF_THE_WHOLE]:
@@ -166,6 +159,14 @@ class ModelOptions:
                         f"model.{name}.{number} sets {whole[0]}, which is the same for the whole model. "
                         f"Set model.{whole[0]}."
                     )
+
+    def check_stack(self) -> None:
+        """What `check` leaves until `init_from` has brought the model's sizes."""
+        if (listed := len(self.prefix) + len(self.pattern)) > self.layers:
+            raise InputError(
+                f"model.prefix and model.pattern need {listed} layers, and model.layers is {self.layers}. "
+                "Raise it, or list fewer."
+            )
         for options, layers in self.groups:
             try:
                 options.check()

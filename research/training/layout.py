@@ -39,6 +39,7 @@ def check_model(model: Any, mesh: MeshConfig, length: int, *, whole: bool = True
         _require("context", mesh.context, {f"half of seq_len={length}": 1 if length % 2 else length // 2})
     if not (groups := groups_of(model)):
         return
+    model.check_stack()
     if whole and mesh.expert > 1 and not any(each.options.experts for each in groups):
         raise InputError(
             f"mesh.expert={mesh.expert} needs a model with experts. Use mesh.expert=1, and mesh.fsdp."

@@ -18,8 +18,10 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle.research.config import load_config, stored_form
+from treadle.research.inference.origin import inherit
 from treadle.research.loop.resume import differences
 from treadle.research.model.context import context_for
+from treadle.research.training.layout import resolve
 
 slow = pytest.mark.slow
 windows = st.lists(st.integers(1, 99).map(lambda size: {"window": size}), max_size=4)
@@ -27,7 +29,7 @@ windows = st.lists(st.integers(1, 99).map(lambda size: {"window": size}), max_si
 
 @given(windows, windows, st.integers(0, 9))
 def test_each_layer_is_in_one_group_with_its_own_entry(prefix, pattern, more):
-    layers = len(prefix) + max(len(pattern), 1) + more
+    layers = max(1, len(prefix) + len(pattern) + more)
     model = (
         treadle.Config().override({"model": {"layers": layers, "prefix": prefix, "pattern": pattern}}).model
     )
@@ -114,7 +116,7 @@ def test_entries_are_keys_that_are_stored_and_compared(tmp_path):
         ({"model.pattern": [{}, {"window": -1}]}, r"model\.pattern\.1\.window cannot be -1"),
         ({"model.pattern": [{"width": 64}]}, "the same for the whole model"),
         ({"model.prefix": [{"heads": 3}]}, "In layer 0 .* does not divide"),
-        ({"model.prefix": [{}, {}]}, "need 3 layers"),
+        ({"model.prefix": [{}, {}], "model.pattern": [{}]}, "need 3 layers"),
         ({"model.pattern.0.window": 3}, "has 0"),
         ({"model.pattern": [{}, {}], "mesh.stage": 2}, "the 1 whole repeats"),
     ],
@@ -165,6 +167,31 @@ def doing(act: Callable):
 def test_a_write_that_would_be_lost_is_an_error_that_names_the_way(act, message, scan):
     with pytest.raises(treadle.InputError, match=message):
         small.program(doing(act) | {"model.scan": scan}).lower()
+
+
+def test_a_plain_attribute_that_is_written_is_named_and_a_bare_array_is_refused(capsys):
+    small.program(doing(lambda self, x, _: setattr(self.mlp, "calls", 1))).lower()
+    assert capsys.readouterr().err.count("Custom sets its attribute mlp.calls") == 1
+
+    @dataclass(frozen=True)
+    class Buffered:
+        def build(self, config, rngs):
+            block = treadle.Block(config, rngs)
+            block.average = jnp.zeros(())
+            return block
+
+    with pytest.raises(treadle.InputError, match=r"layers\.average is a bare array"):
+        small.program({"model.block": Buffered()})
+
+
+def test_with_init_from_a_pattern_is_held_to_the_sources_sizes(tmp_path):
+    source = models.write_model(tmp_path, models.LLAMA | {"num_hidden_layers": 6})
+    config = treadle.Config().override(
+        {"init_from": str(source), "model.pattern": [{"window": 4}] * 5 + [{}]}
+    )
+    assert len(resolve(inherit(config).config, 1, "cpu").model.groups) == 6
+    with pytest.raises(treadle.InputError, match="need 7 layers"):
+        resolve(inherit(config.override({"model.prefix": [{}]})).config, 1, "cpu")
 
 
 def test_a_block_knows_its_index_and_the_carry_reaches_every_later_layer():
@@ -233,3 +260,11 @@ def test_a_rule_sees_the_mean_over_all_tokens_but_padding_whatever_the_loss_mask
     np.testing.assert_allclose(state["weights"]["layers.share"], expected, rtol=1e-6)
     assert metrics["layers.share_min"] == pytest.approx(np.min(expected))
     assert metrics["layers.inner.share_max"] == pytest.approx(real.mean())
+
+
+@slow
+def test_a_frozen_statistic_keeps_its_state_and_one_without_a_rule_is_still_measured():
+    program = small.program({"model.block": Counted(), "freeze": ["layers"]})
+    batch = jax.device_put(small.batch(program.config), program.batch_sharding)
+    weights = program.step(program.initialize(), batch, 0)[0]["weights"]
+    assert (weights["layers.share"] == 1).all() and (weights["layers.inner.share"] == 7.5).all()
