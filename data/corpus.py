@@ -152,12 +152,12 @@ def _training_rows(
     dataset: Dataset, holdout: float, seq_len: int, pack: bool
 ) -> tuple[Rows, Rows | None, np.ndarray]:
     """The rows to train on, those held out, and the starts and stops of what is held out."""
-    mend = "or give validation data of its own (--val-data)" if holdout else "or check the path"
+    fix = "or give validation data of its own (--val-data)" if holdout else "or check the path"
     if dataset.mask is not None:
         spans = record_spans(dataset)
         if holdout and len(spans) < 2:
             raise InputError(
-                f"{dataset.name} has one record, and validation needs another. Add more, {mend}."
+                f"{dataset.name} has one record, and validation needs another. Add more, {fix}."
             )
         spans, held_spans = split_records(spans, holdout) if holdout else (spans, spans[:0])
         rows = Records(dataset, fit_records(dataset, spans, seq_len, dataset.name), seq_len, pack)
@@ -167,7 +167,7 @@ def _training_rows(
     if len(tokens) <= seq_len or (held is not None and len(held) < 2):
         raise InputError(
             f"{dataset.name} is too short: it has {len(tokens):,} tokens to train on, and seq_len={seq_len} "
-            f"needs {seq_len + 1:,}. Add text, lower seq_len, {mend}."
+            f"needs {seq_len + 1:,}. Add text, lower seq_len, {fix}."
         )
     held_rows = None if held is None else Sliding(held, dataset.tokenizer, seq_len, seq_len)
     held_spans = np.array([] if held is None else held.origins(0, len(held)), np.int64).reshape(-1, 2)

@@ -126,7 +126,7 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
 
 def _plan(job: Job, files: list[File]) -> list[Task]:
     """The shards. They depend on the files alone, never on the number of workers."""
-    # Aim at a thousand shards. A power of two stays put when a mended file changes size a little.
+    # Aim at a thousand shards. A power of two stays put when a fixed file changes size a little.
     size = min(2**30, max(SMALLEST_SHARD, 1 << (sum(file.size for file in files) // 2048).bit_length()))
     groups: list[list[tuple[Piece, File]]] = [[]]
     filled = 0

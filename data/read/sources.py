@@ -78,8 +78,8 @@ def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> 
             else:
                 matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             if not matches:
-                mend = "Download it first." if re.match(r"\w+:", str(given)) else "Check the path."
-                raise InputError(f"There is no file or folder at {str(given)!r}. {mend}")
+                fix = "Download it first." if re.match(r"\w+:", str(given)) else "Check the path."
+                raise InputError(f"There is no file or folder at {str(given)!r}. {fix}")
             for match in matches:
                 # A glob that reaches into a run leaves it out, as a folder does.
                 reached = (each for each in match.parents if each not in path.parents and is_run(each))

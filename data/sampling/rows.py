@@ -131,13 +131,13 @@ def fit_records(dataset: Dataset, spans: np.ndarray, seq_len: int, name: str) ->
     if not len(long):
         return spans
     useless = [i for i in long.tolist() if not dataset.mask.read(int(spans[i, 0]) + 1, seq_len).any()]
-    mend = f"seq_len={lengths.max() - 1} would fit them all."
+    fix = f"seq_len={lengths.max() - 1} would fit them all."
     if len(useless) == len(spans):
-        raise InputError(f"In {name}, every prompt is longer than seq_len={seq_len}. {mend}")
+        raise InputError(f"In {name}, every prompt is longer than seq_len={seq_len}. {fix}")
     warn(
         f"{len(long):,} of {len(spans):,} records in {name} are longer than seq_len={seq_len}: "
         f"{len(long) - len(useless):,} are cut short at the end, and {len(useless):,} are left out "
-        f"because the prompt fills the row. {mend}"
+        f"because the prompt fills the row. {fix}"
     )
     cut = np.stack([spans[:, 0], np.minimum(spans[:, 1], spans[:, 0] + seq_len + 1)], axis=1)
     return np.delete(cut, useless, axis=0)

@@ -116,14 +116,14 @@ def open_prepared(folder: Path, name: str | None = None, hold: object = None) ->
 
 
 def _check_size(extent: Extent) -> None:
-    mend = "Copy it again, or delete the dataset and prepare it anew."
+    fix = "Copy it again, or delete the dataset and prepare it anew."
     try:
         size = Path(extent.path).stat().st_size
     except OSError as error:
-        raise InputError(f"Cannot read the shard {extent.path}: {error.strerror}. {mend}") from None
+        raise InputError(f"Cannot read the shard {extent.path}: {error.strerror}. {fix}") from None
     if size != (expected := extent.length * extent.dtype.itemsize):
         fault = "truncated" if size < expected else "too long"
-        raise InputError(f"The shard {extent.path} is {fault}: {size:,} bytes, not {expected:,}. {mend}")
+        raise InputError(f"The shard {extent.path} is {fault}: {size:,} bytes, not {expected:,}. {fix}")
 
 
 def ensure_checked(dataset: Dataset) -> None:
