@@ -156,9 +156,7 @@ def _training_rows(
     if dataset.mask is not None:
         spans = record_spans(dataset)
         if holdout and len(spans) < 2:
-            raise InputError(
-                f"{dataset.name} has one record, and validation needs another. Add more, {fix}."
-            )
+            raise InputError(f"{dataset.name} has one record, and validation needs another. Add more, {fix}.")
         spans, held_spans = split_records(spans, holdout) if holdout else (spans, spans[:0])
         rows = Records(dataset, fit_records(dataset, spans, seq_len, dataset.name), seq_len, pack)
         fitted = fit_records(dataset, held_spans, seq_len, f"the held-out part of {dataset.name}")

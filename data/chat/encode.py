@@ -18,7 +18,7 @@ from treadle.data.chat.paint import COLOURS
 from treadle.data.chat.positions import token_ranges
 from treadle.data.chat.spans import Rendering
 from treadle.data.chat.template import PLAIN, Refused, compiled
-from treadle.data.read.raw import RECORD_LIMIT
+from treadle.data.limits import RECORD_LIMIT
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import warn
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.limits import RECORD_LIMIT
 from treadle.data.prepare import drafts
 from treadle.data.prepare.curation import Curation, text_of
 from treadle.data.prepare.finetuning import encode_record
 from treadle.data.prepare.ngrams import Index
 from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Chat, Completion
-from treadle.data.read.raw import BLOCK, RECORD_LIMIT, Fault, Piece
+from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import File
 from treadle.data.read.text import Part, parts

@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import ALPACA, NAMES, Chat, is_chat, read_chat, with_input
+from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.nested import MISSING, dig
-from treadle.data.read.raw import RECORD_LIMIT, undecodable
+from treadle.data.read.raw import undecodable
 from treadle.data.read.unnamed import deeper_fields, lone_text_field
 from treadle.errors import InputError
 

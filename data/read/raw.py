@@ -12,8 +12,6 @@ from treadle.data.read import compression
 from treadle.errors import InputError
 
 BLOCK = 2**20
-RECORD_LIMIT = 48 * 2**20
-"""Bytes in one record: parsing takes up to eight times as many. Plain text has no records, and no limit."""
 _MARKS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32-le",

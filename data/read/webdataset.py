@@ -5,11 +5,12 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, Self
 
+from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read import compression, records
 from treadle.data.read.base import Records
 from treadle.data.read.fields import Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, top_name
-from treadle.data.read.raw import BLOCK, RECORD_LIMIT, Blocks, Damaged, Fault, Piece, reading
+from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece, reading
 from treadle.errors import InputError
 
 _USUAL = ("txt", "text", "json.text", "json.messages")
