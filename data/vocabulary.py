@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from treadle.data.chat.forms import REASONING, Chat, strings
+from treadle.data.chat.forms import Chat, beyond_content
 from treadle.data.prepare.account import some
 from treadle.data.read.fields import Completion
 from treadle.data.read.raw import Fault, Piece
@@ -109,8 +109,7 @@ def _texts(sources: Sources, text_field: str | None, skip_bad: bool, counts: Cou
 
 def _written(item: Any) -> list[str]:
     if isinstance(item, Chat):
-        keys = ("content", *REASONING, "tool_calls")
-        return list(strings([message.get(key) for message in item.messages for key in keys]))
+        return [message["content"] for message in item.messages] + beyond_content(item.messages)
     return list(item) if isinstance(item, Completion) else [item.text]
 
 

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle.data.chat.forms import REASONING, Chat, Message, map_strings, strings
+from treadle.data.chat.forms import REASONING, ROLES, Chat, Message, map_strings, strings
 from treadle.data.chat.options import VARIABLES, template_source
 from treadle.data.chat.paint import COLOURS
 from treadle.data.chat.positions import token_ranges
@@ -66,6 +66,7 @@ def encode_chat(
         counts["messages_left_out"] += whole
         counts["messages_cut"] += partly
         counts["tools_left_out"] += bool(chat.tools) and "tools" not in job.template.variables
+        counts["unknown_roles"] += sum(one["role"] not in ROLES for one in chat.messages)
         counts["special_as_text"] += job.spelled
     return np.array(ids), mask[: len(ids)]
 

@@ -16,13 +16,28 @@ ALPACA = ("instruction", "input", "output")
 BESIDE = ("tools", "system", "input", "history", "chat_template_kwargs")
 """Fields that belong to a chat without being named."""
 REASONING = ("reasoning_content", "thinking", "reasoning")
+ROLES = (
+    "system",
+    "developer",
+    "user",
+    "assistant",
+    "tool",
+    "function",
+    "observation",
+    "ipython",
+    "environment",
+)
+"""Those that templates know. Any other may be a reply under a name of its own."""
 
+_REPLIES = ("assistant", "gpt", "chatgpt", "bing", "bard", "model", "bot", "chatbot", "ai", "function_call")
 _SPEAKERS = {
     **dict.fromkeys(["human", "user"], "user"),
-    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "assistant", "function_call"], "assistant"),
+    **dict.fromkeys(_REPLIES, "assistant"),
     **dict.fromkeys(["observation", "function_response", "function", "tool"], "tool"),
     "system": "system",
 }
+_UNTRAINED = {"weight": 0, "train": 0, "training": 0, "loss": 0, "loss_mask": 0, "masked": 1}
+"""The keys by which tools keep a reply out of the loss, each with the value that does."""
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -44,6 +59,8 @@ def read_chat(record: dict[str, Any], fields: tuple[str, ...], *, columnar: bool
         parts = [_alpaca(record, fields)]
     elif isinstance(first := record.get(fields[0]), list):
         parts = [_field(record, name) for name in fields]
+        if is_chat(first) and isinstance(record[fields[-1]], str):
+            raise ValueError(f"{fields[0]!r} is a list of messages, so {fields[-1]!r} must be one too")
     elif fields[0].lower() in NAMES and not fields[1:] and is_chat(first):
         parts, columnar = [_parsed(first, fields[0])], False
     else:
@@ -99,6 +116,11 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(item)
 
 
+def beyond_content(messages: list[Message]) -> list[str]:
+    """The text of the messages' reasoning and tool calls."""
+    return list(strings([one.get(key) for one in messages for key in (*REASONING, "tool_calls")]))
+
+
 def map_strings(change: Callable[[str], str], value: Any, *, keys: bool = False) -> Any:
     if isinstance(value, dict):
         return {
@@ -118,18 +140,36 @@ def _message(one: Message) -> Message:
             )
         one["role"] = _SPEAKERS[speaker]
         if "value" in one:
-            one["tool_calls" if speaker == "function_call" else "content"] = one.pop("value")
-    elif (role := one["role"].strip().lower()) in _SPEAKERS.values():  # Or `Assistant` would go untrained.
-        one["role"] = role
+            one["content"] = one.pop("value")
+    elif (speaker := one["role"].strip().lower()) in ROLES:  # Or `Assistant` would go untrained.
+        one["role"] = speaker
+    else:
+        one["role"] = _SPEAKERS.get(speaker, one["role"])
+    if speaker == "function_call" and one.get("content"):
+        one["tool_calls"] = one.pop("content")
+    if one.get("refusal") and not one.get("content"):  # OpenAI's.
+        one["content"] = one.pop("refusal")
     if "function_call" in one:
         one.setdefault("tool_calls", one.pop("function_call"))
     if calls := _parsed(one.pop("tool_calls", None), "tool_calls"):
         one["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if "content" not in one and (others := one.keys() & {"value", "text", "parts"}):
         raise ValueError(f"a message has {min(others)!r} where 'content' belongs")
-    if one.get("weight", 1) not in (0, 1):
-        raise ValueError(f"a message has the weight {one['weight']!r:.40}, which is neither 0 nor 1")
+    if not _is_trained(one):
+        one["weight"] = 0
     return one | {"content": _content(one.get("content"), "content")}
+
+
+def _is_trained(one: Message) -> bool:
+    """Whether no key of the message keeps it out of the loss."""
+    is_reply = one["role"] == "assistant"
+    if is_reply and "mask" in one and "weight" not in one:
+        raise ValueError("a reply's 'mask' may mean to train it or not to; give it a 'weight' of 1 or 0")
+    marks = {key: one[key] for key in (_UNTRAINED if is_reply else ["weight"]) if key in one}
+    for key, value in marks.items():
+        if value not in (0, 1):
+            raise ValueError(f"a message has the {key} {value!r:.40}, which is neither 0 nor 1")
+    return all(value != _UNTRAINED[key] for key, value in marks.items())
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from treadle.files import read_json, write_json
 from treadle.parallel.cluster.environment import Job as Place
 
 SMALLEST_SHARD = 2**23  # Bytes of input.
-_READERS = 2  # Raise it when the same files would give other documents, or a receipt other keys.
+_READERS = 3  # Raise it when the same files would give other documents, or a receipt other keys.
 
 
 def fingerprint(files: Iterable[File], job: Job) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.chat.forms import beyond_content
 from treadle.data.read.fields import Chat, Completion, document
 from treadle.data.read.sources import Sources
 from treadle.errors import InputError, suggest
@@ -86,6 +87,10 @@ class Curation:
     exclude_words: int = 13
     dedup: bool = False
 
+    def __post_init__(self) -> None:
+        if self.exclude is None and self.exclude_words != Curation.exclude_words:
+            raise InputError("--exclude-words does nothing alone. Give an evaluation set to --exclude.")
+
     @property
     def drafts(self) -> bool:
         """Whether a document's fate is known only after its tokens are written, so shards are made twice."""
@@ -102,4 +107,7 @@ class Curation:
 
 
 def text_of(record: Completion | Chat) -> str:
-    return "\n".join(record if isinstance(record, Completion) else [m["content"] for m in record.messages])
+    """What --exclude searches. The contents come together, so that a question runs on into its answer."""
+    if isinstance(record, Completion):
+        return "\n".join(record)
+    return "\n".join([one["content"] for one in record.messages] + beyond_content(record.messages))

@@ -10,7 +10,7 @@ from treadle.data.read.fields import Chat, Completion
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
 
-COUNTS = ("messages_left_out", "messages_cut", "tools_left_out", "special_as_text")
+COUNTS = ("messages_left_out", "messages_cut", "tools_left_out", "unknown_roles", "special_as_text")
 """What `warn_of_chats` reads from a manifest."""
 
 
@@ -60,6 +60,11 @@ def warn_of_chats(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
         warn(f"In {plural(count, 'message')}, the template left text out, such as reasoning or a tool call.")
     if count := manifest.get("tools_left_out"):
         warn(f"In {plural(count, 'chat')}, the template left the list of tools out.")
+    if count := manifest.get("unknown_roles"):
+        warn(
+            f"In {plural(count, 'message')}, the role is unknown, so the text is not under the loss. "
+            "Give each reply the role 'assistant'."
+        )
     if count := manifest.get("special_as_text"):
         warn(
             f"The text spells a special token {plural(count, 'time')}, and each was read as plain text. "

@@ -62,7 +62,8 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
         found = [f"{counts['empty']} empty", f"{counts['skipped']} skipped"]
         found += [f"{counts[key]} {key}" for key in ("filtered", "excluded") if counts[key]]
         found += [f"{len(paths)} left out as {reason}" for reason, paths in left_out.items()]
-        raise InputError(f"{sources.name} holds no text ({', '.join(found + faults[:1])}). Check the path.")
+        cause = "--exclude" if counts["excluded"] else "--filter" if counts["filtered"] else "the path"
+        raise InputError(f"{sources.name} holds no text ({', '.join(found + faults[:1])}). Check {cause}.")
     masked = {"mask" in shard["sha256"] for shard in shards}
     if len(masked) > 1:
         raise InputError(f"{sources.name} {MIXED}")

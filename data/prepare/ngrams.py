@@ -100,7 +100,7 @@ def write_index(path: Path, sources: Sources, words: int) -> dict[str, int]:
     counts, runs = Counter(records=0, too_short=0), _Runs(words)
 
     def chunks() -> Iterator[np.ndarray]:
-        for parts in _batches(sources):
+        for parts in _batches(sources, words):
             hashes, owners = runs.of(parts)
             whole = np.array([part.first and part.last for part in parts], bool)
             counts["too_short"] += int(np.sum(whole & (np.bincount(owners, minlength=len(parts)) == 0)))
@@ -120,12 +120,14 @@ def write_index(path: Path, sources: Sources, words: int) -> dict[str, int]:
     return dict(counts)
 
 
-def _batches(sources: Sources) -> Iterator[list[Part]]:
+def _batches(sources: Sources, words: int) -> Iterator[list[Part]]:
     parts: list[Part] = []
     size = 0
     for file in (file for file in sources.files if not file.left_out):
         if (reader := open_reader(piece := Piece(file.path, file.size))) is None:
             raise InputError(f"{file.path} is a binary file. Give --exclude files of text or records only.")
+        if reader.header and len(_hash([reader.header], words)[0]):  # MMLU's tables start with a question.
+            parts.append(Part(reader.header))
         for item in reader.read_everything():
             if isinstance(item, Fault):
                 raise InputError(f"{item.describe(piece, reader.unit)}. Fix it: --exclude skips nothing.")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from treadle.data.read import records
-from treadle.data.read.fields import Chat, Completion, Fields, choose_fields, document
-from treadle.data.read.nested import lift, strings
+from treadle.data.read.fields import Chat, Completion, Fields, choose_fields, document, doubt_about
+from treadle.data.read.nested import lift, wording
 from treadle.data.read.raw import BLOCK, Blocks, Fault, Piece
 from treadle.data.read.text import Part, find_byte_cut, parts, read_text
 from treadle.terminal import say
@@ -24,6 +24,8 @@ class Reader:
     fields: Fields = ()
     doubt: str | None = None
     """A warning, for files that may not be read as they were meant."""
+    header = ""
+    """The names of a table's columns, which are data if the table has no header."""
     line = 1
     """Where the latest record began."""
     lines = 0
@@ -75,7 +77,9 @@ class Records(Reader):
     _parse: Callable[[bytes], Any] = staticmethod(records.parse_json)
 
     def read(self, text_field: str | None) -> Iterator[Item]:
-        self.fields = self._choose_fields(text_field)
+        sample = self._sample(text_field)
+        self.fields = self._choose_fields(sample, text_field)
+        self.doubt = doubt_about(sample, self.fields, named=bool(text_field))
         columnar = self.unit == "row"
         inner = any("." in name or name.isdecimal() for name in self.fields)
         for item in self._records(self._blocks, self.fields):
@@ -93,15 +97,10 @@ class Records(Reader):
 
     def read_everything(self) -> Iterator[Part | Fault]:
         for item in self._records(self._blocks, None):
-            if isinstance(item, Fault):
-                yield item
-            else:
-                found = strings(item[1])
-                texts = (text for path, text in found if path.rpartition(".")[2] not in ("role", "from"))
-                yield from parts("\n".join(text for text in texts if isinstance(text, str)))
+            yield from [item] if isinstance(item, Fault) else parts("\n".join(wording(item[1])))
 
-    def _choose_fields(self, wanted: str | None) -> Fields:
-        return choose_fields(self._sample(wanted), wanted, str(self.piece.path), typed=self.typed)
+    def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
+        return choose_fields(sample, wanted, str(self.piece.path), typed=self.typed)
 
     def _sample(self, wanted: str | None) -> list[Any]:
         """Goes by the start of the file, so that all its pieces choose alike."""

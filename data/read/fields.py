@@ -11,6 +11,7 @@ from treadle.errors import InputError
 
 Fields = tuple[str, ...]
 """One name, of text or a chat; two, of a prompt and its completion; or Alpaca's three. A string has none."""
+_PROMPT_PARTS = ("system", "system_prompt", "system_message", "context", "input", "history", "tools")
 
 
 class Completion(NamedTuple):
@@ -33,7 +34,9 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     chats = [[name] for name in names if name.lower() in NAMES and any(is_chat(r.get(name)) for r in objects)]
     usual = [["text"], ["messages"], ["prompt", "completion"], *chats, list(ALPACA)]
     choices = [[wanted], wanted.split(",", 1)] if wanted else usual
-    if not wanted:
+    if wanted == ",".join(ALPACA):
+        choices = [list(ALPACA)]
+    if list(ALPACA) in choices:
         by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.
     for path in [wanted, *wanted.split(",", 1)] if wanted else []:
         if "." in path and any(dig(record, path) is not MISSING for record in objects):
@@ -51,6 +54,35 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
         f"{where} {problem}. Its fields are: {listed}. Name one with --text-field (data.text_field in "
         f"a config), or two as PROMPT,COMPLETION.{deeper and f' It also takes the inner fields: {deeper}.'}"
     )
+
+
+def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | None:
+    """A warning, if `fields` pass over a prompt or its mask in a file that starts with `records`."""
+    objects = [record for record in records if isinstance(record, dict)]
+    own = [name.lower() for name in fields]
+    if own == ["text"] and not named:
+        # Of a columnar file only the text is sampled, and the other fields are null.
+        cells = ((name.lower(), value) for record in objects for name, value in record.items())
+        names = {name for name, value in cells if name not in NAMES or value is None or is_chat(value)}
+        forms = [*((name,) for name in NAMES), Completion._fields, ALPACA]
+        form = next((",".join(form) for form in forms if {*form} - {"input"} <= names), None)
+        return form and (
+            f"All of {fields[0]!r} is under the loss, prompts included. To train on the replies alone, give "
+            f"{form} to --text-field (data.text_field in a config). If all is meant, give it {fields[0]!r}"
+        )
+    chat = len(fields) == len(ALPACA) or any(is_chat(r.get(name)) for r in objects for name in fields[:1])
+    if not chat and len(fields) < 2:
+        return None
+    read = {*fields, *(["system", "tools"] * chat), *(["history"] * (len(fields) == len(ALPACA)))}
+    unread = (
+        name
+        for record in objects
+        for name, value in record.items()
+        if name.lower() in _PROMPT_PARTS and name not in read and value
+        if (own[0], name.lower()) != ALPACA[:2]  # `with_input` adds it.
+    )
+    name = next(unread, None)
+    return name and f"The field {name!r} is not read. If the model should see it, move it into the prompt"
 
 
 def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Completion | Chat:

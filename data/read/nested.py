@@ -1,7 +1,11 @@
 """Values inside a record, named by dotted paths such as `doc.text` or `answers.0`."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
+
+from treadle.data.chat.forms import is_chat
 
 MISSING = object()
 
@@ -46,3 +50,20 @@ def strings(value: Any) -> Iterator[tuple[str, str | bytes]]:
             pending += [(f"{path}.{name}", item) for name, item in reversed(value.items())]
         elif isinstance(value, list | tuple):
             pending += [(f"{path}.*", item) for item in reversed(value) if not isinstance(item, int | float)]
+
+
+def wording(value: Any) -> Iterator[str]:
+    """The text inside `value`, without the roles of messages, and without bytes that are not UTF-8."""
+    for path, text in strings(value):
+        if path.rpartition(".")[2] in ("role", "from"):
+            continue
+        try:
+            text = text if isinstance(text, str) else text.decode()
+        except UnicodeDecodeError:
+            continue  # An image, say.
+        messages = None
+        if is_chat(text):
+            with suppress(ValueError, RecursionError):
+                messages = json.loads(text)
+        # JSON that is no chat is text as it stands, with its keys and numbers.
+        yield from wording(messages) if messages and messages[0].keys() & {"role", "from"} else [text]

@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from treadle.data.read import compression, records
 from treadle.data.read.base import Reader, Records
 from treadle.data.read.columnar import Arrow, Parquet
 from treadle.data.read.fields import Fields
 from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
+from treadle.data.read.text import Part
 from treadle.errors import InputError
 
 _LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
@@ -74,15 +76,19 @@ class _Table(Records):
             self._table = records.Table(head, tabs=suffix_of(piece.path) == ".tsv")
         except ValueError as error:
             raise InputError(f"{piece.path}, line 1: {error}. Fix the header.") from None
-        self._parse = self._table.parse
+        self._parse, self.header = self._table.parse, "\n".join(self._table.names)
 
-    def _choose_fields(self, wanted: str | None) -> Fields:
+    def read_everything(self) -> Iterator[Part | Fault]:
+        self._parse = self._table.texts
+        return super().read_everything()
+
+    def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
         names = self._table.names
-        if not self._sample(wanted) and not wanted and any(" " in name or name.isdecimal() for name in names):
+        if not sample and not wanted and any(" " in name or name.isdecimal() for name in names):
             raise InputError(
                 f"{self.piece.path} has one row, which is not a header. Add one that names `text`."
             )
-        fields = super()._choose_fields(wanted)
+        fields = super()._choose_fields(sample, wanted)
         # Where the text's column is not named, the one that is hidden by its namesake could be it too.
         decisive = fields if wanted or "text" in map(str.lower, fields) else filter(None, names)
         if twice := next((name for name in decisive if names.count(name) > 1), None):
@@ -94,7 +100,7 @@ class _Table(Records):
         for item in self._count_lines(blocks, self._table.find):
             if not isinstance(item, Fault) and header_left > 0:
                 header_left -= len(item[1])
-            else:
+            elif isinstance(item, Fault) or not self._table.is_header(item[1]):
                 yield item
 
     def _cuts(self, size: int) -> Iterator[int]:

@@ -127,11 +127,16 @@ class Table:
         # What quotes its fields would have doubled a quote in the middle of a line.
         self._unquoted = bool(re.search(rb'[^"\r\n]"[^"\r\n]', head))
         self.names: list[str] = []
-        self.header_end = hint.end() if hint else 0
+        start = self.header_end = hint.end() if hint else 0
         while not any(self.names) and self.header_end < len(head):
             start, self.header_end = self.header_end, self.find(head, self.header_end, True) or len(head)
             names = self._fields(head[start : self.header_end])
             self.names = [(n if isinstance(n, str) else n.decode(errors="replace")).strip() for n in names]
+        self._header = head[start : self.header_end].rstrip(b"\r\n") if len(self.names) > 1 else None
+
+    def is_header(self, raw: bytes) -> bool:
+        """Whether a row is the header again, as `cat` leaves it. With one column, such a row may be data."""
+        return raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") == self._header
 
     def find(self, data: bytes, start: int, final: bool) -> int | None:
         while True:
@@ -147,6 +152,16 @@ class Table:
 
     def parse(self, raw: bytes) -> dict[str, str | bytes]:
         """A cell that is not UTF-8 stays bytes. Raises ValueError with a reason for a person."""
+        return dict(zip(self.names, self._row(raw), strict=False))
+
+    def texts(self, raw: bytes) -> list[str]:
+        """Every cell, even of columns that share a name. Raises ValueError with a reason for a person."""
+        try:
+            return [cell if isinstance(cell, str) else cell.decode() for cell in self._row(raw)]
+        except UnicodeDecodeError as error:
+            raise ValueError(undecodable(error)) from None
+
+    def _row(self, raw: bytes) -> list[str | bytes]:
         fields = self._fields(raw)
         if len(fields) < len(self.names) or any(fields[len(self.names) :]):
             raise ValueError(f"the row has {len(fields)} fields and the header has {len(self.names)}")
@@ -155,7 +170,7 @@ class Table:
                 f"a quote opens here and closes {rows - 1} lines on, yet the lines also read as {rows} "
                 'rows. If they are, put each field that has a quote between quotes, and write its own as ""'
             )
-        return dict(zip(self.names, fields, strict=False))
+        return fields
 
     def _rows_in(self, raw: bytes) -> int:
         """How many rows the record would be if its quotes were text, or 0 if it plainly is one."""

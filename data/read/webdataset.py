@@ -26,8 +26,7 @@ class WebDataset(Records):
     def divide(self, size: int) -> list[Piece]:
         return [self.piece]
 
-    def _choose_fields(self, wanted: str | None) -> Fields:
-        sample = self._sample(wanted)
+    def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
         if sample and not wanted:
             names = list(dict.fromkeys(name for record in sample for name in record))
             wanted = next(

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -7,6 +8,7 @@ import pytest
 from chats import SIMPLE, TOOLS, call, dataset_of, losses, reply, tokenizer_with, user
 from texts import documents, prepared, write_jsonl
 
+from treadle.data.prepare.account import warn_of_losses
 from treadle.errors import InputError
 
 ELM = [user("A tree?"), reply("Elm")]
@@ -19,6 +21,11 @@ ALPACA = {"instruction": "Translate", "input": "good day", "output": "bonjour"}
 FORMS = {
     "messages as JSON": ({"messages": json.dumps(ELM)}, ELM_TEXT),
     "roles in capitals": ({"messages": [one | {"role": one["role"].title()} for one in ELM]}, ELM_TEXT),
+    "a refusal": ({"messages": [ELM[0], reply(None, refusal="Elm")]}, ELM_TEXT),
+    "a call as a role": (
+        {"messages": [user("Tide?"), {"role": "function_call", "content": json.dumps(HULL)}]},
+        TIDE_TEXT,
+    ),
     "ShareGPT": ({"id": "1", "conversations": SHARED}, ELM_TEXT),
     "ShareGPT as JSON, with a system": (
         {"conversations": json.dumps(SHARED), "system": "Be brief."},
@@ -97,6 +104,9 @@ def test_a_table_holds_chats_as_json(tmp_path):
         ({"messages": [user([{"type": "image_url"}]), ELM[1]]}, "part of the type 'image_url'"),
         ({"messages": [ELM[0], reply("Elm", weight=0.5)]}, "neither 0 nor 1"),
         ({"messages": [ELM[0], reply("Elm", weight=0)]}, "nothing to learn"),
+        ({"messages": [ELM[0], reply("Elm", train="no")]}, "the train 'no', which is neither 0 nor 1"),
+        ({"messages": [ELM[0], reply("Elm", mask=True)]}, "'mask' may mean"),
+        ({"prompt": [ELM[0]], "completion": "Elm"}, "'prompt' is a list of messages, so 'completion' must"),
         ({"messages": [{"role": "user", "text": "A tree?"}, ELM[1]]}, "'text' where 'content' belongs"),
         ({"messages": [ELM[0], reply(tool_calls=[{"id": "1"}])]}, "names no function"),
         ({"messages": [{"role": "system", "content": "a"}, *ELM], "system": "b"}, "two different system"),
@@ -113,3 +123,73 @@ def test_text_under_a_chats_name_is_no_chat(tmp_path):
     assert documents(prepared(write_jsonl(tmp_path / "a.jsonl", [{"conversation": log}]))) == [log]
     with pytest.raises(InputError, match="fields are: conversation, body"):
         prepared(write_jsonl(tmp_path / "b.jsonl", [{"conversation": "c1", "body": log}]))
+
+
+def warnings_of(dataset, capsys):
+    warn_of_losses(dataset.manifest, dataset.tokenizer)
+    return " ".join(capsys.readouterr().err.split())
+
+
+@pytest.mark.parametrize("role", ["model", "gpt", "Bot", "AI", "CHATBOT"])
+def test_a_reply_is_trained_under_any_usual_name_for_its_role(tmp_path, role):
+    first = [{"role": "human", "content": "A tree?"}, {"role": role, "content": "Elm"}]
+    dataset = dataset_of(tmp_path, SIMPLE, [first + ELM])
+    assert documents(dataset) == [f"{ELM_TEXT}<close>{ELM_TEXT}"]
+    assert losses(dataset) == [["Elm<close>"] * 2]
+
+
+@pytest.mark.parametrize(("role", "told"), [("asistant", True), ("developer", False), ("observation", False)])
+def test_an_unknown_role_is_not_left_out_of_the_loss_unsaid(tmp_path, capsys, role, told):
+    dataset = dataset_of(tmp_path, SIMPLE, [[ELM[0], {"role": role, "content": "Oak"}, *ELM]])
+    assert f"<open>{role}\nOak" in documents(dataset)[0]
+    assert ("In 1 message, the role is unknown" in warnings_of(dataset, capsys)) == told
+
+
+@pytest.mark.parametrize(
+    ("key", "off"),
+    [("train", False), ("training", False), ("loss", False), ("loss_mask", 0), ("masked", True)],
+)
+def test_other_tools_marks_keep_a_reply_out_of_the_loss(tmp_path, key, off):
+    chat = [ELM[0], reply("Wrong", **{key: off}), ELM[0], reply("Elm", **{key: not off})]
+    assert losses(dataset_of(tmp_path, SIMPLE, [chat])) == [["Elm<close>"]]
+
+
+@pytest.mark.parametrize("record", [ALPACA, {"messages": ELM}, {"prompt": "A tree?", "completion": "Elm"}])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_text_field_that_hides_a_fine_tuning_record_gets_a_warning(tmp_path, capsys, record, name):
+    path = write_jsonl(tmp_path / name, records := [record | {"text": "All of it"}])
+    if name == "a.parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
+    dataset = prepared(path)
+    assert documents(dataset) == ["All of it"]
+    field = re.search(r"prompts included.* give (\S+) to --text-field", warnings_of(dataset, capsys))[1]
+    assert prepared(path, text_field=field).manifest["masked"]
+    assert "prompts included" not in warnings_of(prepared(path, text_field="text"), capsys)
+
+
+def test_a_conversations_id_beside_the_text_gets_no_warning(tmp_path, capsys):
+    assert not warnings_of(
+        prepared(write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "conversation": "c1"}])), capsys
+    )
+
+
+def test_alpacas_three_fields_may_be_named(tmp_path):
+    dataset = dataset_of(tmp_path, SIMPLE, [ALPACA | {"text": "All"}], text_field="instruction,input,output")
+    assert documents(dataset) == [FORMS["Alpaca"][1]]
+
+
+@pytest.mark.parametrize(
+    ("record", "lost"),
+    [
+        ({"system": "Be brief.", "prompt": "A tree?", "completion": "Elm"}, ["system"]),
+        ({"system_prompt": "Be brief.", "messages": ELM}, ["system_prompt"]),
+        ({"instruction": "Which tree?", "context": "An elm stood there.", "output": "Elm"}, ["context"]),
+        ({"System": "Be brief.", "messages": ELM}, ["System"]),
+        (ALPACA | {"system": "Be brief.", "history": [["a", "b"]], "context": "", "id": "7"}, []),
+    ],
+)
+def test_a_part_of_the_prompt_that_is_not_read_gets_a_warning(tmp_path, capsys, record, lost):
+    assert (
+        re.findall(r"'(\w+)' is not read", warnings_of(dataset_of(tmp_path, SIMPLE, [record]), capsys))
+        == lost
+    )

@@ -3,7 +3,9 @@ import re
 import sys
 
 import numpy as np
+import pyarrow.parquet
 import pytest
+from chats import call, reply, user
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from texts import documents, prepared, prose, write_jsonl
@@ -113,7 +115,7 @@ def test_a_filter_gets_and_returns_the_parts_of_a_record(tmp_path):
     [
         ("return 1 / (doc != 'b') > 0", r"a\.jsonl, line 2: the filter raised ZeroDivisionError.*py, line 2"),
         ("return len(doc)", "line 1: the filter returned int"),
-        ("return False", "holds no text .*2 filtered"),
+        ("return False", "holds no text .*2 filtered.* Check --filter"),
         ("return (", "does not import: SyntaxError"),
         ("pass\ndel keep", "has no function keep"),
     ],
@@ -150,6 +152,53 @@ def test_thirteen_shared_words_exclude_a_document_wherever_they_lie(tmp_path, mo
     assert documents(curated(source, exclude=find_sources([evaluation]), exclude_words=12)) == kept[1:]
     with pytest.raises(InputError, match="no text of 50 words"):
         curated(source, exclude=find_sources([evaluation]), exclude_words=50)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "records"),
+    [
+        ("no-header.csv", f'"{QUESTION}",yes,no,A\n{"word " * 13},yes,no,B\n', 2),
+        ("equal-names.csv", f'q,q\n"{QUESTION}",{"word " * 13}\n', 1),
+        ("as-json.jsonl", json.dumps({"messages": json.dumps([user(QUESTION.replace(" ", "\n"))])}), 1),
+        ("binary.parquet", {"q": [QUESTION.encode()], "image": [b"\xff\xd8"]}, 1),
+    ],
+)
+def test_all_the_text_of_an_evaluation_set_excludes(tmp_path, name, content, records):
+    if isinstance(content, str):
+        (tmp_path / name).write_text(content)
+    else:
+        pyarrow.parquet.write_table(pyarrow.table(content), tmp_path / name)
+    source = write_jsonl(tmp_path / "a.jsonl", [QUESTION, "kept"])
+    dataset = curated(source, exclude=find_sources([tmp_path / name]))
+    counts = dataset.manifest["curation"]["exclude"]
+    assert (documents(dataset), counts["records"], counts["too_short"]) == (["kept"], records, 0)
+
+
+def test_json_in_an_evaluation_set_that_is_no_chat_is_matched_as_written(tmp_path):
+    source = write_jsonl(
+        tmp_path / "a.jsonl", [text := json.dumps([{"n": n, "a": "b"} for n in range(4)]), "a"]
+    )
+    assert documents(curated(source, exclude=find_sources([write_jsonl(tmp_path / "e.jsonl", [text])]))) == [
+        "a"
+    ]
+
+
+def test_a_number_of_words_needs_an_evaluation_set():
+    with pytest.raises(InputError, match="does nothing alone"):
+        Curation(exclude_words=8)
+
+
+def test_a_cell_of_an_evaluation_set_that_does_not_decode_is_an_error(tmp_path):
+    (path := tmp_path / "e.csv").write_text(f'q,a\n"{QUESTION}",x\nCafé,x\n', "latin-1")
+    with pytest.raises(InputError, match=r"e\.csv, line 3: .*UTF-8"):
+        curated(write_jsonl(tmp_path / "a.jsonl", ["a"]), exclude=find_sources([path]))
+
+
+def test_reasoning_and_tool_calls_are_searched_for_an_evaluation_set(tmp_path):
+    extras = [{"thinking": QUESTION}, {"tool_calls": [call("search", query=QUESTION)]}, {}]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"messages": [user("?"), reply("a", **x)]} for x in extras])
+    dataset = curated(source, exclude=find_sources([write_jsonl(tmp_path / "e.jsonl", [QUESTION])]))
+    assert (dataset.manifest["excluded"], dataset.manifest["documents"]) == (2, 1)
 
 
 def test_without_duckdb_the_command_to_install_it_comes_before_any_work(tmp_path, monkeypatch):

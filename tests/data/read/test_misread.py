@@ -201,3 +201,9 @@ def test_a_readme_is_data_only_among_plain_text_or_when_it_is_named(tmp_path):
         {"notes on the data": [str(readme)]},
     )
     assert documents(prepared(readme, tmp_path / "named")) == ["About"]
+
+
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+def test_the_headers_of_tables_that_were_joined_are_not_documents(tmp_path, mark):
+    path = saved(tmp_path / "a.csv", f"{mark}id,text\n1,one\n{mark}id,text\r\n2,text\n")
+    assert documents(prepared(path)) == ["one", "text"]
