@@ -73,6 +73,8 @@ def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | Non
     chat = len(fields) == len(ALPACA) or any(is_chat(r.get(name)) for r in objects for name in fields[:1])
     if not chat and len(fields) < 2:
         return None
+    if any(record.get("label") is False for record in objects):
+        return "Replies whose 'label' is false are trained on like the rest. Leave the unwanted ones out"
     read = {*fields, *(["system", "tools"] * chat), *(["history"] * (len(fields) == len(ALPACA)))}
     unread = (
         name

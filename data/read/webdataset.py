@@ -32,9 +32,10 @@ class WebDataset(Records):
             wanted = next(
                 (p for p in _USUAL if any(dig(record, p) is not MISSING for record in sample)), None
             )
-            if not wanted or _MEDIA & set(names):
+            texts = [name for name in names if name.rpartition(".")[2] in ("txt", "text")]
+            if not wanted or _MEDIA & set(names) or len(texts) > 1:
                 raise InputError(
-                    f"{self.piece.path} is not a WebDataset of text alone: its members end in "
+                    f"{self.piece.path} is not a WebDataset of one text a sample: its members end in "
                     f"{', '.join(names[:10])}. Name the one to read with --text-field (data.text_field in a "
                     "config), or unpack it if it is an archive of files."
                 )

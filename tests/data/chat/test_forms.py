@@ -193,3 +193,8 @@ def test_a_part_of_the_prompt_that_is_not_read_gets_a_warning(tmp_path, capsys, 
         re.findall(r"'(\w+)' is not read", warnings_of(dataset_of(tmp_path, SIMPLE, [record]), capsys))
         == lost
     )
+
+
+def test_a_reply_that_is_labelled_bad_gets_a_warning(tmp_path, capsys):
+    record = {"prompt": "A tree?", "completion": "Cod", "label": False}
+    assert "'label' is false" in warnings_of(dataset_of(tmp_path, SIMPLE, [record]), capsys)

@@ -61,3 +61,9 @@ def test_an_archive_beside_what_it_unpacks_to_is_left_out(tmp_path):
     assert documents(prepared(raw)) == ["one"]
     (raw / "0.txt").write_text("one")
     assert documents(prepared(raw)) == ["one", "About"]
+
+
+def test_a_second_text_in_a_sample_is_not_passed_over(tmp_path):
+    path = tar(tmp_path / "a.tar", {"a.txt": b"one", "a.v2.txt": b"two"})
+    with pytest.raises(InputError, match=r"txt, v2\.txt"):
+        prepared(path)
