@@ -163,15 +163,17 @@ def spell(value: Any) -> str:
 def without(mark: Mark, kind: Any, value: Any) -> Any:
     """A tree of JSON values, of type `kind`, less the keys that have `mark` and the sections left empty.
 
-    A class of the user's also has the marks of the class that it stands in for.
+    A key of the user's class also has the marks of its namesake in ours, if it holds a value of that one's.
     """
     if isinstance(value, list):
         return [without(mark, _item_type(kind), item) for item in value]
     if not isinstance(value, dict):
         return value
     cls: Any = next(filter(dataclasses.is_dataclass, _members(kind)), None)
-    dropped = marked(cls, mark) if cls else ()
+    dropped: tuple[str, ...] = ()
     if isinstance(value.get(TYPE), str):
+        namesakes = value.keys() & marked(cls, mark) if cls else ()
+        dropped = tuple(name for name in namesakes if _holds(field_types(cls)[name], value[name]))
         with contextlib.suppress(InputError):
             cls = find_class(value[TYPE], TYPE)
     kinds = dict.fromkeys(value, _entry_type(kind))
@@ -185,6 +187,14 @@ def without(mark: Mark, kind: Any, value: Any) -> Any:
         if name not in dropped and not alone and ((rest := without(mark, kinds[name], item)) or rest == item):
             kept[name] = rest
     return kept
+
+
+def _holds(kind: Any, value: Any) -> bool:
+    try:
+        from_tree(kind, value)
+    except InputError:
+        return False
+    return True
 
 
 def _at(tree: Any, key: str) -> Any:

@@ -84,7 +84,8 @@ class Generator:
         self.cached: bool | None = None
         """Whether the model's cache is used, which the first call settles."""
         self._replicated = NamedSharding(network.mesh, PartitionSpec())
-        self._empty = jax.jit(self._empty_cache, static_argnums=(1, 2))
+        # The weights go unused, but they put the cache on their devices.
+        self._empty = jax.jit(self._empty_cache, static_argnums=(1, 2), keep_unused=True)
         self._step = jax.jit(self._through_cache, donate_argnums=1, static_argnums=2)
         self._recompute = jax.jit(self._without_cache, out_shardings=self._replicated)
 

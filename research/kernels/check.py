@@ -42,7 +42,7 @@ class Check:
 
         try:
             found = results(self.fast, self.dtype)
-        except (RuntimeError, ValueError) as error:  # cuDNN and XLA refuse in both ways.
+        except Exception as error:  # cuDNN, its bindings and XLA each fail in their own way.
             return f"does not run ({str(error).strip()[:200]})"
         with jax.default_matmul_precision("highest"):
             expected = results(self.plain, np.float32)

@@ -29,9 +29,11 @@ class GpuKernels(Kernels):
             self.checks["fp8 matmul"] = Check(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
         return super().matmul(x, weight, fp8=fp8)
 
+    def fuses(self, dtype: Any, head_size: int) -> bool:
+        return dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= 128
+
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, *mask: Any, asked: str) -> jax.Array:
-        size = q.shape[-1]
-        if asked != "xla" and q.dtype == jnp.bfloat16 and size % 8 == 0 and size <= 128:
+        if asked != "xla" and self.fuses(q.dtype, q.shape[-1]):
             self._note_attention(q, k, *mask)
             return self._fused(q, k, v, *mask)
         if asked == "auto":

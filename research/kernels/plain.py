@@ -46,12 +46,18 @@ class Kernels:
 
     def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, *mask: Any, asked: str) -> jax.Array:
         """A `regions.attention.Kernel`. `asked` is `model.attention`."""
-        if asked == "cudnn":
+        self.check_attention(asked, q.dtype, q.shape[-1])
+        return xla_attention(q, k, v, *mask)
+
+    def fuses(self, dtype: Any, head_size: int) -> bool:
+        return False
+
+    def check_attention(self, asked: str, dtype: Any, head_size: int) -> None:
+        if asked == "cudnn" and not self.fuses(dtype, head_size):
             raise InputError(
                 "model.attention=cudnn needs a GPU, precision=bf16 and a head width that is a multiple of 8, "
                 "up to 128. Use model.attention=auto."
             )
-        return xla_attention(q, k, v, *mask)
 
 
 class ExactKernels(Kernels):

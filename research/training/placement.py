@@ -21,6 +21,7 @@ from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.kernels.plain import Kernels
 from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
+from treadle.research.model.options import groups_of
 from treadle.research.training.layout import resolve
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
@@ -53,6 +54,8 @@ class Placement:
         dtype = DTYPES[config.precision]
         reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
         self.kernels = kernels or _kernels_for(self.platform, config.precision)
+        for options, _ in groups_of(config.model):
+            self.kernels.check_attention(options.attention, dtype, options.head_size)
         one_pass = self.microbatches == config.mesh.stage == 1 and not config.mesh.shard_optimizer
         compute = Compute(dtype, reduce_dtype, self.kernels, self.microbatches, reduce_early=one_pass)
         self.network = Network(config.model, self.mesh, compute, config.freeze)

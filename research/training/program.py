@@ -1,6 +1,7 @@
 """The training step of a config, ready to run on some devices."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -30,16 +31,20 @@ class Program(Placement):
         self, config: Config, devices: Sequence[Any], *, frozen: Mapping[str, Any] = {}, **options: Any
     ):
         super().__init__(config, devices, **options)
-        config, networks = self.config, {}
-        for name, model in frozen.items():
-            networks[name] = Network(model, self.mesh, self.network.compute)
-        function = next_token(config.loss.build()) if config.objective is None else config.objective.build()
-        self.objective = Objective(function, self.network, config.data.pack, networks)
-        self.frozen: dict[str, Any] = {name: each.abstract for name, each in networks.items()}
+        self._frozen = {
+            name: Network(model, self.mesh, self.network.compute) for name, model in frozen.items()
+        }
+        self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
         self.moments = Moments(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
         self.flops_per_token = self.network.flops_per_token(config.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+
+    @cached_property
+    def objective(self) -> Objective:
+        config = self.config
+        function = next_token(config.loss.build()) if config.objective is None else config.objective.build()
+        return Objective(function, self.network, config.data.pack, self._frozen)
 
     def initialize(self, given: Weights | None = None) -> State:
         """The state before the first step, born sharded. `given` weights are used up."""

@@ -72,7 +72,7 @@ def test_a_run_begun_on_four_processes_and_finished_on_two_and_one_matches(cli, 
 SCRIPT = """
 import json, sys, time
 import jax, treadle
-from treadle.research.loop import evaluation
+from treadle.research.training import evaluation
 
 class Dawdle(treadle.Callback):
     def on_step(self, trainer):
@@ -85,7 +85,7 @@ with treadle.Trainer(timed, "timed", callbacks=[Dawdle()]) as trainer:
 with treadle.Trainer(config, "run", callbacks=[Dawdle()]) as trainer:  # Saves would shorten its windows.
     trainer.train()
     held = trainer.corpus.validation[""]
-    print(evaluation.score(trainer.program, trainer.state["weights"], held, trainer.tokenizer).tokens)
+    print(evaluation.score(trainer.program, trainer.program.objective, trainer.state["weights"], held).tokens)
 """
 
 

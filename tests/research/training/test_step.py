@@ -194,8 +194,8 @@ def test_functions_that_differ_only_in_a_large_constant_each_use_their_own():
     def result(constant):
         program = small.program(ONE_LAYER)
         return program.compiled(
-            "scaled", {}, lambda: program.lowered(lambda x: x * constant, (np.ones(()),))
-        )(np.ones(()))
+            "scaled", {}, lambda: program.lowered(lambda x: x * constant, (np.ones((), "f"),))
+        )(np.ones((), "f"))
 
     assert [result(np.arange(50_000.0) * each)[1] for each in (2, 3)] == [2, 3]
 
