@@ -136,6 +136,33 @@ def mixtral_8x7b() -> Config:
     )
 
 
+def qwen3_30b_a3b() -> Config:
+    """Qwen3-30B-A3B's shape, dropless: sixteen experts on each GPU of a node, and replicas across nodes."""
+    return llama3_8b().override(
+        {
+            "batch_size": 1024,
+            "seq_len": 4096,
+            "microbatch_tokens": 4096,
+            "data.tokenizer": "Qwen/Qwen3-30B-A3B",
+            "model": {
+                "vocab_size": 151_936,
+                "layers": 48,
+                "width": 2048,
+                "kv_heads": 4,
+                "head_width": 128,
+                "qk_norm": True,
+                "norm_eps": 1e-6,
+                "rope_theta": 1_000_000,
+                "experts": 128,
+                "top_k": 8,
+                "mlp_width": 768,
+                "remat": "mlp",
+            },
+            "mesh": {"fsdp": 1, "expert": 8, "shard_optimizer": True},
+        }
+    )
+
+
 def finetune() -> Config:
     """Gentle AdamW for a model given by `init_from`, which brings its own architecture and tokenizer."""
     return Config().override(
@@ -152,7 +179,17 @@ def finetune() -> Config:
 
 RECIPES: dict[str, Callable[[], Config]] = {
     function.__name__.replace("_", "-"): function
-    for function in (tiny, speedrun_cpu, moe_tiny, finetune, gpt2_124m, llama3_8b, llama3_70b, mixtral_8x7b)
+    for function in (
+        tiny,
+        speedrun_cpu,
+        moe_tiny,
+        finetune,
+        gpt2_124m,
+        llama3_8b,
+        llama3_70b,
+        mixtral_8x7b,
+        qwen3_30b_a3b,
+    )
 }
 
 

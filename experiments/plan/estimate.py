@@ -50,6 +50,7 @@ def estimate(work: Work, collectives: list[Collective], state_bytes: float, clus
     rate = cluster.matmul_tflops * 1e12
     flops = sum(each / _speed(dtype, cluster) for dtype, each in work.matmul_flops.items())
     moved = PASSES_OVER_RESULTS * work.matmul_bytes + PASSES_OVER_STATE * state_bytes
+    moved += 2 * work.reordered_bytes  # Read, and written.
     overlapped, exposed = ({"nvlink": 0.0, "network": 0.0} for _ in range(2))
     for each in collectives:
         latency = each.count * (COLLECTIVE_SECONDS + HOP_SECONDS * each.devices)

@@ -14,6 +14,8 @@ from treadle.research.config import Config
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
 
+DROPLESS_ROWS = 1.3  # With their room for uneven loads and their padding, for each choice of an expert.
+
 
 class Guess(NamedTuple):
     seconds: float
@@ -58,7 +60,7 @@ class Sizes:
             share = 1.0
             if "experts" in named:
                 factor = getattr(model, "capacity_factor", None)
-                share = min(1, factor * weight.share) if factor else 1
+                share = min(1, (factor or DROPLESS_ROWS) * weight.share)
                 sizes.experts, sizes.slots = sizes.experts + numbers, share * named["experts"]
             else:
                 sizes.dense += numbers

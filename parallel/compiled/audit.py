@@ -41,6 +41,7 @@ class Audit:
             "nvlink_bytes": round(sum(each.nvlink_bytes for each in self.collectives)),
             "network_bytes": round(sum(each.network_bytes for each in self.collectives)),
             "overlapped_share": overlapped_share(self.collectives),
+            "network_overlapped_share": overlapped_share(self.collectives, "network_bytes"),
             "collectives": [each.as_json() for each in self.collectives],
         }
 

@@ -107,12 +107,10 @@ def collectives(hlo: str | Module, mesh: "Mesh", hosts: Sequence[Hashable] | Non
     return sorted(found, key=lambda collective: -collective.sent_bytes)
 
 
-def overlapped_share(found: Sequence[Collective]) -> float:
-    """The share of the bytes sent that travel behind compute."""
-    total = sum(collective.sent_bytes for collective in found)
-    return (
-        sum(collective.sent_bytes for collective in found if collective.overlapped) / total if total else 1.0
-    )
+def overlapped_share(found: Sequence[Collective], which: str = "sent_bytes") -> float:
+    """The share of the bytes that travel behind compute: all that are sent, or one link's."""
+    total = sum(getattr(each, which) for each in found)
+    return sum(getattr(each, which) for each in found if each.overlapped) / total if total else 1.0
 
 
 def _communicates(instruction: Instruction) -> bool:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 from treadle.errors import TreadleError
 
 MOST_TRIPS = 1 << 16
+UNEVEN = "treadle_uneven_load"
+"""The named scope of a loop that takes no trip when the experts' loads are even."""
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"copy": int, "add": operator.add, "LT": operator.lt}
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")
@@ -45,6 +47,8 @@ class Instruction:
     attributes: str
     literal: str = ""
     """A constant's value, or a parameter's number."""
+    uneven: bool = False
+    """Whether it is the loop that the scope `UNEVEN` names."""
 
     @property
     def arrays(self) -> list[Array]:
@@ -105,8 +109,11 @@ class Module:
             elif current and (match := _INSTRUCTION.match(line)):
                 root, name, result, opcode, operands, attributes = match.groups("")
                 # Metadata holds the names of users' functions, which may look like anything.
+                uneven = bool(re.search(rf'{UNEVEN}\)*/while"', attributes))
                 attributes = _METADATA.sub("", attributes)
-                last = Instruction(name, result, opcode, _NAME.findall(operands), attributes, operands[:24])
+                last = Instruction(
+                    name, result, opcode, _NAME.findall(operands), attributes, operands[:24], uneven
+                )
                 self.computations[current][name] = last
                 if root:
                     self.roots[current] = name
@@ -140,6 +147,8 @@ class Module:
     def _trips(self, computation: str, loop: Instruction) -> int:
         if loop.opcode != "while":
             return 1
+        if loop.uneven:
+            return 0
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
         # XLA drops its count when it peels a trip off a loop, so the loop's counter is run here.

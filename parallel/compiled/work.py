@@ -18,6 +18,8 @@ class Work:
     matmul_runs: float
     attention_flops: float
     """Inside fused attention kernels, with a causal one counted as half."""
+    reordered_bytes: float = 0
+    """The results of gathers, scatters and sorts."""
 
 
 def work(module: Module) -> Work:
@@ -31,7 +33,15 @@ def work(module: Module) -> Work:
             flops[site.inputs[0].dtype] += runs * _flops(site)
             matmuls += runs
             results += runs * site.instruction.arrays[0].bytes
-    return Work(dict(flops), results, matmuls, attention)
+    reordered = sum(
+        site.runs / site.alternatives * sum(each.bytes for each in site.instruction.arrays)
+        for site in module.walk(
+            lambda instruction: (
+                instruction.opcode in ("gather", "scatter", "sort") or "sort" in instruction.target.lower()
+            )
+        )
+    )
+    return Work(dict(flops), results, matmuls, attention, reordered)
 
 
 def matmul_flops(hlo: str) -> int:

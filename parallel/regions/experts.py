@@ -1,4 +1,4 @@
-"""Tokens travel to their experts and back, by all-to-all over the `expert` axis."""
+"""Experts of a fixed capacity. Tokens travel to them and back by all-to-all over the `expert` axis."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from treadle.parallel.sharding import place, region, spec, ways
+from treadle.parallel.sharding import place, region, spec
 
 
 def through_experts(
@@ -17,20 +17,16 @@ def through_experts(
     *,
     count: int,
     group: int,
-    capacity_factor: float | None,
+    capacity_factor: float,
 ) -> tuple[jax.Array, jax.Array]:
     """Each token's gated sum over its chosen experts, and which choices were dropped, [batch, position, k].
 
-    `experts` maps [expert, batch, slot, width] to the same shape. With a capacity factor, an expert has a
-    fixed number of slots for each `group` consecutive tokens, so that no layout changes which are dropped.
-    Without one, it has a slot for every token.
+    `experts` maps [expert, batch, slot, width] to the same shape. An expert has a fixed number of slots
+    for each `group` consecutive tokens, so that no layout changes which are dropped.
     """
     (batch, length, width), k = x_BxTxD.shape, choices_BxTxK.shape[-1]
-    rows, positions = place(("batch", "sequence"), (batch, length))
-    if capacity_factor is None:
-        group = capacity = length // ways(positions)
-    else:
-        capacity = min(group, math.ceil(capacity_factor * group * k / count))
+    rows = place(("batch",), (batch,))[0]
+    capacity = min(group, math.ceil(capacity_factor * group * k / count))
     tokens = spec(("batch", "sequence"), (batch, length // group))
     travels = "expert" in rows
     stays = tuple(axis for axis in rows if axis != "expert")

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from treadle.parallel.regions.dropless import dropless
 from treadle.parallel.regions.experts import through_experts
 from treadle.research.model.binding import variables
 from treadle.research.model.context import Context, Statistic
@@ -30,15 +31,22 @@ class Experts(nnx.Module):
         logits_BxTxE = jnp.matmul(x_BxTxD.astype(jnp.float32), self.router[...], precision="highest")
         probabilities_BxTxE = jax.nn.softmax(logits_BxTxE)
         choices_BxTxK, gates_BxTxK = _top(probabilities_BxTxE, config.top_k)
-        out_BxTxD, dropped_BxTxK = through_experts(
-            self.experts,
-            x_BxTxD,
-            choices_BxTxK,
-            gates_BxTxK / gates_BxTxK.sum(-1, keepdims=True) if config.gates_sum_to_one else gates_BxTxK,
-            count=config.experts,
-            group=math.gcd(x_BxTxD.shape[1], EXPERT_GROUP),
-            capacity_factor=config.capacity_factor if context.training else None,
-        )
+        if config.gates_sum_to_one:
+            gates_BxTxK /= gates_BxTxK.sum(-1, keepdims=True)
+        routed = (x_BxTxD, choices_BxTxK, gates_BxTxK)
+        if config.capacity_factor and context.training:
+            group = math.gcd(x_BxTxD.shape[1], EXPERT_GROUP)
+            out_BxTxD, dropped_BxTxK = through_experts(
+                self.experts,
+                *routed,
+                count=config.experts,
+                group=group,
+                capacity_factor=config.capacity_factor,
+            )
+            context.record(self.expert_drops, dropped_BxTxK.mean(2))
+        else:
+            structure, weights = nnx.split(self.experts)
+            out_BxTxD = dropless(lambda own, x: nnx.merge(structure, own)(x), weights, *routed)
         # Switch's balance loss, but with the last step's global loads: it is then a plain sum over tokens,
         # the same however the batch is split.
         balance_BxT = probabilities_BxTxE @ self.expert_load[...]
@@ -46,7 +54,6 @@ class Experts(nnx.Module):
         context.record(
             self.expert_load, jax.nn.one_hot(choices_BxTxK, config.experts).mean(2) * config.experts
         )
-        context.record(self.expert_drops, dropped_BxTxK.mean(2))
         return out_BxTxD
 
 

@@ -18,6 +18,7 @@ def network(name, **changes):
         ("llama3-8b", 8_030_261_248),
         ("llama3-70b", 70_553_706_496),
         ("mixtral-8x7b", 46_702_792_704),
+        ("qwen3-30b-a3b", 30_532_122_624),
     ],
 )
 def test_a_recipe_has_the_published_models_parameters(name, published):

@@ -105,3 +105,11 @@ def test_a_python_without_pytorch_is_named(monkeypatch):
     monkeypatch.setenv("TREADLE_REFERENCE_PYTHON", "/no/such/python")
     with pytest.raises(treadle.InputError, match="needs PyTorch, which /no/such/python lacks"):
         reference.twin_command()
+
+
+@pytest.mark.slow
+def test_the_experts_benchmark_compares_equal_active_weights(cli):
+    report = json.loads(cli("bench", "experts", "--turns", 1, "--json").stdout)
+    active, routers = report["active_parameters"], 2 * 256 * 64
+    assert active["experts"] == active["dense"] + routers
+    assert report["ratio"] == report["seconds"]["experts"] / report["seconds"]["dense"]

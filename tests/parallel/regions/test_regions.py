@@ -116,24 +116,23 @@ def test_sums_that_find_their_gradient_chunk_by_chunk_equal_the_plain_ones(sizes
 
 
 @pytest.mark.parametrize("sizes", [{}, {"expert": 2, "fsdp": 2, "tensor": 2}], ids=str)
-@pytest.mark.parametrize("capacity_factor", [None, 1.0])
-def test_experts_get_their_tokens_and_the_latest_are_dropped_when_full(sizes, capacity_factor):
+def test_experts_get_their_tokens_and_the_latest_are_dropped_when_full(sizes):
     x, gates, kernels = noise(4, 8, 3), noise(4, 8, 2), noise(4, 3, 3)
     choices = np.argsort(noise(4, 8, 4) + np.arange(4), -1)[..., 2:]  # Far from balanced.
     expected, drops = np.zeros_like(x), np.zeros(choices.shape, bool)
     for row, at, rank in np.ndindex(choices.shape):
         expert = choices[row, at, rank]
         earlier = (choices[row, at - at % 4 : at] == expert).sum()
-        drops[row, at, rank] = capacity_factor is not None and earlier >= 2
+        drops[row, at, rank] = earlier >= 2
         expected[row, at] += ~drops[row, at, rank] * gates[row, at, rank] * x[row, at] @ kernels[expert]
 
     def run(*tokens):
         experts = lambda sent: jnp.einsum("ebtd,edf->ebtf", sent, kernels)  # noqa: E731
-        return through_experts(experts, *tokens, count=4, group=4, capacity_factor=capacity_factor)
+        return through_experts(experts, *tokens, count=4, group=4, capacity_factor=1.0)
 
     with on(**sizes):
         found, dropped = jax.jit(run)(x, choices, gates)
-    assert drops.any() == bool(capacity_factor)
+    assert drops.any()
     np.testing.assert_array_equal(dropped, drops)
     np.testing.assert_allclose(found, expected, atol=1e-5)
 

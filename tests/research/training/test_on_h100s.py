@@ -147,6 +147,15 @@ def test_mixtrals_cost_follows_the_active_experts():
 
 
 @pytest.mark.slow
+def test_dropless_work_and_traffic_follow_the_routed_tokens():
+    changes = "batch_size=8 model.layers=1 model.scan=false model.remat=none model.vocab_size=256"
+    program, report, _ = compiled("qwen3-30b-a3b", 1, changes)
+    assert 1 < work(program, report) < 1.5  # Every expert would be 11.
+    routed = 4096 * 8 * 2048 * 2  # A device's choices, in bf16.
+    assert 4 < moved(report, "all-to-all", "expert") / routed < 5  # There and back, forward and backward.
+
+
+@pytest.mark.slow
 def test_muons_iteration_is_shared_among_the_devices():
     adamw, muon = (compiled("llama3-8b", 2, f"batch_size=16{each}") for each in ("", " optim.name=muon"))
     shapes = [sorted(each.shape[1:]) for each in muon[0].network.weights.values() if len(each.shape) == 3]
