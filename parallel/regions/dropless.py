@@ -22,7 +22,7 @@ Apply = Callable[[Any, jax.Array], jax.Array]
 SLACK = 1.125  # The first trip's room, as a multiple of an even load.
 LATER_TRIP = 0.25  # Each later trip's.
 SMALLEST_TRIP = 32
-COPY_ROWS = 128  # Copying an expert's weights for a block costs about as much as this many of its rows.
+COPY_ROWS = 64  # Copying an expert's weights for a block costs about as much as this many of its rows.
 MOST_COPIES = 9  # Of a device's experts, which bounds the memory.
 
 

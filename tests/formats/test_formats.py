@@ -32,6 +32,7 @@ def test_a_released_dataset_gives_back_its_documents(cli):
     assert lines(cli("inspect", "dataset", "--documents").stdout) == expected
 
 
+@pytest.mark.slow
 def test_a_released_run_resumes_to_the_losses_of_its_own_release(cli):
     said = cli("train", "run/config.json", "--out", "run").stderr
     assert "step 2" in said

@@ -46,6 +46,7 @@ def copy(swept, tmp_path):
     return shutil.copytree(swept[1][0].path.parents[1], tmp_path / "lr")
 
 
+@pytest.mark.slow
 def test_three_rates_by_three_seeds_compile_their_step_once(swept):
     _, trials, compiled = swept
     assert [trial.status for trial in trials] == ["done"] * 9

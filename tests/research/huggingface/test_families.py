@@ -59,8 +59,13 @@ def test_qwen_s_window_counts_only_where_it_is_switched_on():
     assert [from_settings(QWEN | each)[0].window for each in switched] == [None, None, 8]
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_has_an_equivalent(name):
+def test_qwen3s_experts_have_no_family():
+    with pytest.raises(treadle.InputError, match=r"Mixtral has no model\.qk_norm=true"):
+        to_settings(treadle.recipe("qwen3-30b-a3b").model, 64)
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name != "qwen3-30b-a3b"])
+def test_every_other_recipe_has_an_equivalent(name):
     model = treadle.recipe(name).model
     settings = to_settings(replace(model, vocab_size=300), 64)
     assert from_settings(settings)[0].mlp_size == model.mlp_size

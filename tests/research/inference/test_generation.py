@@ -102,6 +102,7 @@ def test_the_model_always_sees_more_than_half_of_its_context(context):
         (Sampling(top_k=3, top_p=0.42), [0, 1, 0, 0]),
     ],
 )
+@pytest.mark.slow
 def test_tokens_are_drawn_in_proportion_and_never_from_beyond_the_tokenizer(sampling, weights):
     logits = np.log(np.tile(np.float32([1, 4, 2, 3, 1000]), (4000, 1)))
     drawn = choose(logits, np.uint32(0), np.arange(4000, dtype=np.uint32), 0, sampling, 4)
@@ -129,6 +130,7 @@ class MixingConfig:
         return Mixing(config, rngs)
 
 
+@pytest.mark.slow
 def test_a_block_that_mixes_tokens_by_itself_is_run_without_the_cache(folder):
     lm = treadle.load(folder("llama"), {"model.block": MixingConfig()})
     assert generated(lm, PROMPTS, 8) == [greedy(lm, prompt, 8) for prompt in PROMPTS]

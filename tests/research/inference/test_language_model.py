@@ -48,6 +48,7 @@ def test_evaluation_counts_each_token_once_with_the_context_of_its_window(
     }
 
 
+@pytest.mark.slow
 def test_bf16_changes_logits_by_rounding_only_and_generates(lm, folder):
     rounded = treadle.load(folder, {"precision": "bf16"})
     found, expected = rounded.logits([IDS[:27]]), lm.logits([IDS[:27]])

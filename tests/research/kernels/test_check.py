@@ -60,6 +60,7 @@ def test_a_faulty_kernel_stops_a_run_before_its_first_step(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(7, 7), (3, 6), (3, 9)])
+@pytest.mark.slow
 def test_a_fused_kernel_is_given_even_lengths_with_a_mask(queries, keys):
     def even_only(q, k, *rest):
         assert q.shape[1] % 2 == k.shape[1] % 2 == 0

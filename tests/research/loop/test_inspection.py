@@ -19,6 +19,7 @@ def looked(tmp_path_factory):
         yield trainer, *seen
 
 
+@pytest.mark.slow
 def test_the_gradients_are_those_of_the_next_step(looked):
     trainer, _, _, gradients, _ = looked
     norm = sum(np.square(np.asarray(x)).sum() for x in gradients.values()) ** 0.5

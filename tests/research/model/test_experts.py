@@ -28,6 +28,7 @@ def test_an_import_keeps_mixtrals_lone_gate_and_a_new_one_is_no_mixtral():
         to_settings(treadle.Config(model=model).override({"model.normalize_gates": None}).model, context)
 
 
+@pytest.mark.slow
 def test_in_bf16_the_router_tells_apart_what_bf16_cannot():
     program = small.program(ONE | {"precision": "bf16", "model.init_std": 0.02})
     weights = program.initialize()["weights"]

@@ -69,7 +69,11 @@ def test_data_parallelism_fsdp_and_microbatches_match_one_device(layout):
     assert_matches_one_device({}, layout)
 
 
-@pytest.mark.parametrize("mesh", [{"stage": 2, "data": 2, "tensor": 2}, {"expert": 2, "context": 2}], ids=str)
+@pytest.mark.parametrize(
+    "mesh",
+    [{"stage": 2, "data": 2, "tensor": 2}, pytest.param({"expert": 2, "context": 2}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_the_other_axes_match_one_device(mesh):
     experiment = {"model.experts": 4, "optim.name": "muon", "data.pack": True, "model.dropout": 0.1}
     assert_matches_one_device(experiment, {"mesh": mesh, "microbatches": 2}, masked=True)

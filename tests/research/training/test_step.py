@@ -21,6 +21,7 @@ def on_mesh(program, **options):
     return jax.device_put(small.batch(program.config, **options), program.batch_sharding)
 
 
+@pytest.mark.slow
 def test_the_gradient_equals_a_plain_shard_map_with_an_explicit_psum():
     program = small.program(ONE_LAYER | {"mesh": {"data": 2, "fsdp": 2}, "microbatches": 2})
     weights = program.initialize()["weights"]
