@@ -65,6 +65,7 @@ docs: $(STAMP)-core
 
 test-jax: .venv-jax-$(JAX)/.made
 	$(<D)/bin/pytest -m "not slow" tests/research/training/test_on_h100s.py tests/parallel/compiled
+	$(<D)/bin/pytest tests/research/training/test_on_h100s.py -k llama_fits_one_node
 	$(MAKE) gpu-doctor gpu-feed PYTHON=$(<D)/bin/python REHEARSE=1
 
 # Each part can be run alone. REHEARSE=1 runs them on the CPU.

@@ -127,10 +127,6 @@ def over_batch(function: Any, batch: Batch, microbatches: int, zeros: Any = None
     def on_rows(part: Any) -> Any:
         return function(*jax.tree.map(lambda x: constrain(x, "batch", *[None] * (x.ndim - 1)), part))
 
-    def add(total: Any, part: Any) -> Any:
-        arrays, scalars = on_rows(part)
-        return optax.tree.add(total, arrays), scalars
-
     def replica(own: Any) -> Any:
         count = math.gcd(microbatches, len(own[1]) // ways(RULES["batch"]))
         if count == 1 or ways(["stage"]) > 1:  # A pipeline takes the whole batch, and splits it itself.
@@ -138,8 +134,11 @@ def over_batch(function: Any, batch: Batch, microbatches: int, zeros: Any = None
         parts = jax.tree.map(
             lambda x: constrain(split_rows(x, count), None, "batch", *[None] * (x.ndim - 1)), own
         )
-        arrays, scalars = jax.lax.scan(add, zeros, parts)
-        return arrays, jax.tree.map(jnp.sum, scalars)
+        # The scalars are summed in the loop too: stacking them costs Llama 3 8B 15 GiB before JAX 0.12.
+        once = jax.jit(on_rows, inline=True)  # So that finding their shapes takes no second trace.
+        scalars = jax.eval_shape(once, jax.tree.map(lambda x: x[0], parts))[1]
+        start = (zeros, jax.tree.map(jnp.zeros_like, scalars))
+        return jax.lax.scan(lambda total, part: (optax.tree.add(total, once(part)), None), start, parts)[0]
 
     rows = jnp.arange(len(next(iter(batch.values()))))
     return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))

@@ -99,9 +99,13 @@ def test_the_reductions_precision_is_a_setting_and_weights_travel_in_bf16_regard
 
 
 @pytest.mark.slow
-def test_llama_fits_one_node_and_recomputes_under_a_tenth():
+def test_llama_fits_one_node():
+    assert compiled("llama3-8b", 1, "batch_size=128")[1].peak_bytes < CARD
+
+
+@pytest.mark.slow
+def test_llama_recomputes_under_a_tenth():
     program, report, text = compiled("llama3-8b", 1, "batch_size=128")
-    assert report.peak_bytes < CARD
     assert 1 <= work(program, report) < 1.1
     forward = Module(text).walk(lambda instruction: instruction.target.endswith("attention_forward"))
     assert sum(site.runs for site in forward) == LAYERS * program.microbatches
