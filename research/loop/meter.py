@@ -1,6 +1,7 @@
 """Turns the steps' results into rows of metrics, waiting for the devices only when asked to."""
 
 import functools
+import math
 import statistics
 import time
 from collections import defaultdict
@@ -15,12 +16,21 @@ from treadle.parallel.cluster import group
 from treadle.parallel.compiled.clusters import cluster_with
 from treadle.research.training.program import Program
 
+PEAKED = ("loss", "grad_norm")
+Peaks = dict[str, float]
+"""The largest finite values since the last row, and their steps: `loss_max`, `loss_max_step` and so on."""
+
 
 class Meter:
-    """`seconds` is the time spent on steps so far. It leaves out compiling, evaluating and saving."""
+    """`seconds` is the time spent on steps so far. It leaves out compiling, evaluating and saving.
 
-    def __init__(self, program: Program, seconds: float, beat: Callable[[], None]):
-        self.program, self.seconds, self._beat = program, seconds, beat
+    A checkpoint keeps the `peaks` that no row has shown yet, so that a resume hides none.
+    """
+
+    def __init__(
+        self, program: Program, seconds: float, beat: Callable[[], None], peaks: Peaks | None = None
+    ):
+        self.program, self.seconds, self._beat, self.peaks = program, seconds, beat, peaks or {}
         self.skips_in_a_row = 0
         self.peak_flops = peak_flops(program)
         self._pending: list[tuple[int, dict[str, jax.Array]]] = []
@@ -52,16 +62,18 @@ class Meter:
         pending, self._pending = self._pending, []
         if not pending:
             return []
-        skips = []
+        watched = []
         with self.waiting_for("devices"):
             for _, results in pending:
-                skips.append(jax.device_get(results["skipped"]))
+                watched.append(jax.device_get({name: results[name] for name in ("skipped", *PEAKED)}))
                 self._beat()
         config, elapsed = self.program.config, time.perf_counter() - self._began
         tokens = config.batch_size * config.seq_len
         rate = len(pending) * tokens / elapsed
         waits, rows = self._waits(elapsed), []
-        for (step, results), skipped in zip(pending, skips, strict=True):
+        for (step, results), seen in zip(pending, watched, strict=True):
+            skipped = seen["skipped"]
+            self._note_peaks(step, seen)
             self.seconds += elapsed / len(pending)
             if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not undo it.
                 self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
@@ -74,9 +86,17 @@ class Meter:
                     "mfu": rate * self.program.flops_per_token / self.peak_flops,
                 }
                 lr = self.program.learning_rate(step - 1)
-                rows.append({"step": step, "loss": values["loss"], "lr": lr} | values | speed | waits)
+                peaks = {name: value for name, value in self.peaks.items() if name not in values}
+                rows.append({"step": step, "loss": values["loss"], "lr": lr} | values | peaks | speed | waits)
+                self.peaks = {}
         self.restart()
         return rows
+
+    def _note_peaks(self, step: int, seen: dict[str, np.ndarray]) -> None:
+        """A value that is not finite has a row of its own, and would hide the rise that led to it."""
+        for name in PEAKED:
+            if self.peaks.get(f"{name}_max", -math.inf) < (value := seen[name].item()) < math.inf:
+                self.peaks = self.peaks | {f"{name}_max": value, f"{name}_max_step": step}
 
     def _waits(self, elapsed: float) -> dict[str, float]:
         """Shares of the time. Ranks step together, so the slow one waits least for its devices."""

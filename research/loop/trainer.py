@@ -141,7 +141,8 @@ class Trainer(Inspectable):
             self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
             self._watchdog = Watchdog(self.config.cluster)
             seconds = [value for step, value in self.metrics["seconds"].items() if step <= self.step]
-            self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat)
+            peaks = self._attempt.checkpoints.peaks(self.step)
+            self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat, peaks)
             self._first_step, self._has_evaluated, self._torn = self.step + 1, False, False
             self._resources = resources.pop_all()
 
@@ -182,7 +183,7 @@ class Trainer(Inspectable):
             raise self._diverged(f"{meter.skips_in_a_row} steps in a row were not finite")
         # Weights that give no finite step, or no finite last evaluation, must not displace a good checkpoint.
         if last or (saves and not meter.skips_in_a_row):
-            checkpoints.save(self.step, self.state, provisional=final and evaluates)
+            checkpoints.save(self.step, self.state, provisional=final and evaluates, peaks=meter.peaks)
             self._watchdog.beat()
         if evaluates:
             self._log_evaluation()

@@ -21,7 +21,7 @@ from typing import Any
 import jax
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import read_json
+from treadle.files import read_json, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.parallel.cluster.signals import Appointment
@@ -36,6 +36,10 @@ State = dict[str, dict[str, Any]]
 
 SAVED = ".saved"
 """An empty file beside checkpoints/. It tells a run that lost them from one that never saved."""
+KEEP = "KEEP"
+"""An empty file in a milestone. It outlasts a resume that forgets `keep_every`, and users may add it."""
+PEAKS = "peaks.json"
+"""In a checkpoint between two rows of metrics: what the next row must tell of the steps before it."""
 
 _CHANNEL = "save"
 # Replicas share the writing of a shard only in pieces this large: each piece's shape costs a compilation.
@@ -90,6 +94,11 @@ class Checkpoints:
         self.newest = step
         return step, state
 
+    def peaks(self, step: int) -> dict[str, float]:
+        """What `save` was given with `step`."""
+        path = self._folder / str(step) / PEAKS
+        return group.once(lambda: read_json(path) if path.exists() else {})
+
     def due(self, step: int) -> bool:
         """Whether to save after `step`, the same on every rank. It also raises a save's failure."""
         self._raise_failure()
@@ -98,9 +107,13 @@ class Checkpoints:
         if self._timer and group.rank() == 0 and self._minutes_passed() >= self._config.minutes:
             self._timer.request(True)
         timed = bool(self._timer and self._timer.reached(step))
-        return timed or bool(self._config.every and step % self._config.every == 0)
+        return (
+            timed or self._is_milestone(step) or bool(self._config.every and step % self._config.every == 0)
+        )
 
-    def save(self, step: int, state: State, *, provisional: bool = False) -> None:
+    def save(
+        self, step: int, state: State, *, provisional: bool = False, peaks: dict[str, float] | None = None
+    ) -> None:
         """Returns once `state` is in host memory, and may be donated. An earlier save finishes first.
 
         A `provisional` checkpoint displaces no older one until `settle`.
@@ -127,7 +140,7 @@ class Checkpoints:
             self._checkpointer.save(partial, args=ocp.args.Composite(**items))
         self.newest = step
         self._finisher = threading.Thread(
-            target=self._finish, args=(step, partial, provisional), name="treadle-save"
+            target=self._finish, args=(step, partial, provisional, peaks), name="treadle-save"
         )
         self._finisher.start()
 
@@ -159,6 +172,9 @@ class Checkpoints:
             self._checkpointer.close()
             self._checkpointer = None
 
+    def _is_milestone(self, step: int) -> bool:
+        return bool(self._config.keep_every and step % self._config.keep_every == 0)
+
     def _minutes_passed(self) -> float:
         return (time.monotonic() - self._timer_started) / 60
 
@@ -173,10 +189,12 @@ class Checkpoints:
             self.newest = self._checkpointer = None
             raise error
 
-    def _finish(self, step: int, partial: Path, provisional: bool) -> None:
+    def _finish(self, step: int, partial: Path, provisional: bool, peaks: dict[str, float] | None) -> None:
         try:
             with self._saving(step, partial):
                 self._checkpointer.wait_until_finished()
+                if peaks and group.rank() == 0:
+                    write_json(partial / PEAKS, peaks)
                 checksums.record(partial, _CHANNEL)
                 if group.rank() == 0:
                     self._commit(step, partial)
@@ -188,6 +206,8 @@ class Checkpoints:
             self._error = error
 
     def _commit(self, step: int, partial: Path) -> None:
+        if self._is_milestone(step):
+            (partial / KEEP).touch()
         partial.rename(self._folder / str(step))
         descriptor = os.open(self._folder, os.O_RDONLY)
         with contextlib.suppress(OSError):  # Not every file system can sync a folder.
@@ -197,7 +217,9 @@ class Checkpoints:
 
     def _prune(self) -> None:
         if self._config.keep:
-            self._delete(saved_steps(self._folder.parent)[: -self._config.keep])
+            older = saved_steps(self._folder.parent)[: -self._config.keep]
+            unmarked = (step for step in older if not (self._folder / str(step) / KEEP).exists())
+            self._delete([step for step in unmarked if not self._is_milestone(step)])
         self._folder.with_name(SAVED).touch()
 
     def _delete(self, steps: list[int]) -> None:

@@ -14,3 +14,5 @@ class CheckpointConfig:
     """Also save when this long has passed since the last save; 0 for never."""
     keep: Annotated[int, Field(ge=0)] = 3
     """How many of the newest checkpoints to keep; 0 for all."""
+    keep_every: Annotated[int, Field(ge=0)] = 0
+    """Also save after each multiple of this many steps, and never remove those checkpoints; 0 for none."""

@@ -1,3 +1,4 @@
+import itertools
 import signal
 
 import jax
@@ -42,6 +43,17 @@ def test_a_run_learns_and_logs_each_step_once(unbroken):
     assert {"loss", "lr", "grad_norm", "tokens_per_second", "mfu", "data_wait"} <= rows[0].keys()
     assert rows[-1]["eval_loss"] < rows[0]["loss"] - 1
     assert saved_steps(unbroken.path) == [20]
+
+
+def test_a_row_has_the_peaks_since_the_one_before_even_across_a_resume(text, unbroken, tmp_path):
+    for steps in (14, None):
+        with Trainer(config(text, {"log_every": 10}), tmp_path) as trainer:
+            sparse = trainer.train(steps)
+    assert sparse["loss_max_step"][20] < 14
+    for name, (before, step) in itertools.product(("loss", "grad_norm"), [(0, 1), (1, 10), (10, 20)]):
+        each = unbroken.metrics[name]
+        peak = max(range(before + 1, step + 1), key=each.get)
+        assert (sparse[f"{name}_max"][step], sparse[f"{name}_max_step"][step]) == (each[peak], peak)
 
 
 def test_a_run_resumed_twice_and_across_an_epochs_end_equals_the_unbroken_one(text, unbroken, tmp_path):

@@ -212,3 +212,14 @@ def test_a_really_full_disk_is_an_error_that_leaves_the_older_checkpoint_whole(t
 
 if __name__ == "__main__":
     fill_the_disk(Path(sys.argv[1]))
+
+
+def test_milestones_are_saved_and_outlast_a_resume_that_forgets_them(tmp_path):
+    checkpoints = Checkpoints(tmp_path, CheckpointConfig(every=3, minutes=0, keep=1, keep_every=4))
+    due = [step for step in range(1, 7) if checkpoints.due(step)]
+    for step in due:
+        checkpoints.save(step, placed(step))
+    checkpoints.close()
+    assert (due, saved_steps(tmp_path)) == ([3, 4, 6], [4, 6])
+    save(tmp_path, 7, keep=1)
+    assert saved_steps(tmp_path) == [4, 7]
