@@ -45,10 +45,12 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
     with ThreadPoolExecutor() as pool:
         step, evaluate = pool.map(lambda each: each.compile(program.options), lowered)
     found = audit(step, program.mesh)
-    weights, optimizer = (
-        sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in part.values())
-        for part in (program.abstract_state["weights"], program.abstract_state["optimizer"])
-    )
+    held = {
+        name: sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in part.values())
+        for name, part in program.abstract_state.items()
+    }
+    weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
+    gathered = weights * ("average" in held and config.mesh.shard_optimizer)  # The average, to evaluate it.
     return Plan(
         config=program.config,
         cluster=cluster,
@@ -57,7 +59,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
         flops_per_token=program.flops_per_token,
         weight_bytes=weights,
         optimizer_bytes=optimizer,
-        evaluation_bytes=peak_bytes(evaluate) + optimizer,
+        evaluation_bytes=peak_bytes(evaluate) + optimizer + gathered,
         audit=found,
         estimate=estimate(found.work, found.collectives, weights + optimizer, cluster),
         stand_in=found.work.attention_flops > 0,

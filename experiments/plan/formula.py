@@ -88,6 +88,7 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     )
 
     moments = 1 if getattr(config.optim, "name", "") == "muon" else 2
+    moments += bool(getattr(config.optim, "ema", None))
     state = 4 * stored * (1 + moments / (data if mesh.shard_optimizer else 1))
     light = sizes.outputs + 3 * sizes.attention
     saved = {"none": 3 * light, "light": light, "mlp": light - sizes.mlp_outputs, "offload": 0}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ from treadle.keys import INFERENCE, patterns
 from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.huggingface.checkpoint import Checkpoint
+from treadle.research.inference.mean_of import MeanOf
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
 from treadle.research.user_code import import_file
@@ -24,9 +25,11 @@ if TYPE_CHECKING:
 # The keys that bear on a model that is not being trained.
 _KEYS = patterns(Config, INFERENCE)
 
+Models = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
 
 def load(
-    model: str | os.PathLike[str],
+    model: Models,
     overrides: Mapping[str, Any] | None = None,
     *,
     code: Iterable[str | os.PathLike[str]] | str | os.PathLike[str] = (),
@@ -34,6 +37,7 @@ def load(
 ) -> LanguageModel:
     """Loads a run's folder, one of its `checkpoints/STEP`, a Hugging Face folder, or `hf:NAME[@REVISION]`.
 
+    A list of them gives the mean of their weights.
     `overrides` are config keys, such as `{"mesh.tensor": 2, "precision": "fp32"}`. `code` names the Python
     files that define a run's own classes. `devices` simulates that many CPU devices.
     """
@@ -55,14 +59,17 @@ def load(
     return LanguageModel(source, config, given)
 
 
-def open_source(model: str | os.PathLike[str]) -> Source:
+def open_source(model: Models) -> Source:
     """Reads the config of a model, as `load` names it. Only `hf:` reaches the network."""
+    if not isinstance(model, str | os.PathLike):
+        return MeanOf([open_source(each) for each in model])
     name = os.fspath(model)
     if name.startswith("hf:"):
         return Checkpoint(name, None)
     folder = Path(name).expanduser().absolute()
-    if folder.is_dir() and folder.parent.name == "checkpoints" and folder.name.isdecimal():
-        return Run(name, folder.parent.parent, int(folder.name))
+    saved = folder.parent if folder.name in ("weights", "average") else folder
+    if folder.is_dir() and saved.parent.name == "checkpoints" and saved.name.isdecimal():
+        return Run(name, saved.parent.parent, int(saved.name), raw=folder.name == "weights")
     if not (folder / "config.json").is_file():
         problem = f"{name} has no config.json" if folder.is_dir() else f"There is no folder {name}"
         raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")

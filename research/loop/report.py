@@ -13,7 +13,7 @@ from treadle.parallel.mesh import network_axes
 from treadle.parallel.regions.pipeline import bubble
 from treadle.research.config import Config
 from treadle.research.loop.callback import Callback, Training
-from treadle.research.training.optimizer import mup_width_of
+from treadle.research.training.optimizer import members, mup_width_of
 from treadle.research.training.program import Program
 from treadle.terminal import console, count, printable, say, warn
 
@@ -37,6 +37,12 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     batch = f"{config.batch_size} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
     tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
+    grouped = members(config.optim, program.moments.trained)
+    for group in dict.fromkeys(grouped.values()):
+        names = [name for name, each in grouped.items() if each == group]
+        families = ", ".join(dict.fromkeys(network.weights[name].family for name in names))
+        size = sum(network.weights[name].size for name in names)
+        tell(f"Group    {group}, {count(size)} parameters: {families}")
     if config.mesh.stage > 1:
         idle = bubble(config.mesh.stage, program.microbatches)
         say(

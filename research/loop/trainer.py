@@ -95,7 +95,16 @@ class Trainer(Inspectable):
         return self.metrics
 
     def evaluate(self, batches: int | None = None) -> dict[str, float]:
-        """The objective's loss and metrics on each validation set: all of it, or its first `batches`."""
+        """The objective's loss and metrics on each validation set: all of it, or its first `batches`.
+
+        With `optim.ema` they are the average's, and `eval_loss_raw` is the loss of the weights in training.
+        """
+        row = self._evaluate(self.program.averaged(self.state), batches)
+        if row and "average" in self.state:
+            row["eval_loss_raw"] = self._evaluate(self.state["weights"], batches)["eval_loss"]
+        return row
+
+    def _evaluate(self, weights: dict[str, Any], batches: int | None) -> dict[str, float]:
         row: dict[str, float] = {}
         program, losses = self.program, []
         for name, data in self.corpus.validation.items():
@@ -103,7 +112,7 @@ class Trainer(Inspectable):
                 evaluation.score,
                 program,
                 program.objective,
-                self.state["weights"],
+                weights,
                 data,
                 frozen=program.frozen,
             )

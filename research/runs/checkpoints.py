@@ -1,8 +1,8 @@
 """A run's checkpoints: saved behind the training loop, whole or not at all, and checked before use.
 
-checkpoints/STEP/ holds an Orbax item for each part of the state (weights/, optimizer/) and checksums.json. It
-is written under a hidden name and renamed when complete, so a folder with a step's name is always a finished
-save.
+checkpoints/STEP/ holds an Orbax item for each part of the state (weights/, optimizer/, perhaps average/) and
+checksums.json. It is written under a hidden name and renamed when complete, so a folder with a step's name is
+always a finished save.
 """
 
 import contextlib
@@ -29,10 +29,10 @@ from treadle.research.runs import checksums
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
 from treadle.research.training.moments import own_names
-from treadle.terminal import warn
+from treadle.terminal import say, warn
 
 State = dict[str, dict[str, Any]]
-"""{"weights": {name: array}, "optimizer": {name: array}}. A part may be empty."""
+"""Arrays by name, under "weights", "optimizer" and perhaps "average". A part may be empty."""
 
 SAVED = ".saved"
 """An empty file beside checkpoints/. It tells a run that lost them from one that never saved."""
@@ -246,10 +246,11 @@ class Checkpoints:
 
 
 def read_weights(
-    run_path: str | os.PathLike[str], like: dict[str, Any], step: int | None = None
+    run_path: str | os.PathLike[str], like: dict[str, Any], step: int | None = None, *, raw: bool = False
 ) -> tuple[int, dict[str, jax.Array]]:
     """The step and weights of the newest intact checkpoint, or of `step`. A job may be writing the run.
 
+    Where the run keeps an average of a weight, that stands in for it, unless `raw`.
     `like` maps names to ShapeDtypeStructs. If their shardings span several ranks, all must call this.
     """
     folder = Path(run_path).absolute() / "checkpoints"
@@ -267,18 +268,30 @@ def read_weights(
                 f"{run_path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}."
             )
         try:
-            found, damaged = _newest_sound(folder, steps if step is None else [step], "weights/", together)
+            parts = ("weights/",) if raw else ("weights/", "average/")
+            found, damaged = _newest_sound(folder, steps if step is None else [step], parts, together)
             weights = _read(folder / str(found), {"weights": like}, together)["weights"]
+            averaged = [] if raw else _names(folder / str(found) / "average")
+            if averaged:
+                weights = {
+                    name: x for name, x in weights.items() if name not in averaged
+                }  # Frees them first.
+                wanted = {"average": {name: like[name] for name in averaged}}
+                weights |= _read(folder / str(found), wanted, together)["average"]
         except InputError:
             if set(steps) <= set(listing()):
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
         for bad, reason in damaged.items():
             warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {found}.")
-        return found, weights
+        if averaged:
+            say(f"Using the average that optim.ema kept. The raw weights are {folder / str(found)}/weights.")
+        return found, {name: weights[name] for name in like}
 
 
-def _newest_sound(folder: Path, steps: list[int], prefix: str, together: bool) -> tuple[int, dict[int, str]]:
+def _newest_sound(
+    folder: Path, steps: list[int], prefix: checksums.Prefix, together: bool
+) -> tuple[int, dict[int, str]]:
     """The newest of `steps` that passes its checksums, and what is wrong with each newer one."""
     damaged: dict[int, str] = {}
     for step in reversed(steps):

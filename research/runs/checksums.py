@@ -11,6 +11,7 @@ from treadle.parallel.cluster.sharing import appears
 from treadle.research.records import FORMAT
 
 NAME = "checksums.json"
+Prefix = str | tuple[str, ...]
 
 
 def record(folder: Path, channel: str) -> None:
@@ -27,7 +28,7 @@ def record(folder: Path, channel: str) -> None:
         write_json(folder / NAME, {"format": FORMAT, "files": dict(sorted(files.items()))})
 
 
-def damage(folder: Path, prefix: str = "", *, together: bool = True) -> str | None:
+def damage(folder: Path, prefix: Prefix = "", *, together: bool = True) -> str | None:
     """What is wrong with the files whose names start with `prefix`, or None.
 
     With `together`, every rank calls this, reads a share, and gets the same answer.
@@ -40,7 +41,7 @@ def damage(folder: Path, prefix: str = "", *, together: bool = True) -> str | No
     return next(filter(None, found), None)
 
 
-def _damage(folder: Path, prefix: str, share: slice) -> str | None:
+def _damage(folder: Path, prefix: Prefix, share: slice) -> str | None:
     name = NAME
     try:
         listing = json.loads((folder / NAME).read_bytes())

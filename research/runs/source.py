@@ -18,10 +18,10 @@ if TYPE_CHECKING:
 
 
 class Run(Source):
-    """A run's newest checkpoint, or that of `step`."""
+    """A run's newest checkpoint, or that of `step`. A moving average comes first, unless `raw`."""
 
-    def __init__(self, name: str, folder: Path, step: int | None = None):
-        self.name, self._folder, self._step = name, folder, step
+    def __init__(self, name: str, folder: Path, step: int | None = None, *, raw: bool = False):
+        self.name, self._folder, self._step, self._raw = name, folder, step, raw
         stored = read_record(folder / "config.json", CONFIG)
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
         kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
@@ -38,4 +38,4 @@ class Run(Source):
     def _read(self, network: Network) -> Weights:
         from treadle.research.runs.checkpoints import read_weights
 
-        return read_weights(self._folder, network.abstract, self._step)[1]
+        return read_weights(self._folder, network.abstract, self._step, raw=self._raw)[1]

@@ -14,6 +14,7 @@ from jax.sharding import NamedSharding
 from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.model.weights import Weights
+from treadle.research.training.optimizer import floats_of, with_floats
 from treadle.research.training.placement import Placement
 
 _WRAPPERS = re.compile(r"\d+|inner_states?")
@@ -43,7 +44,7 @@ class Moments:
         self.abstract = {names[path]: self._place(*leaf) for path, leaf in zip(paths, leaves, strict=True)}
 
     def optimizer(self, floats: jax.Array, names: list[str] | None = None) -> optax.GradientTransformation:
-        return replace(self._optim, **dict(zip(names or self.floats, floats, strict=True))).build(
+        return with_floats(self._optim, dict(zip(names or self.floats, floats, strict=True))).build(
             self.trained
         )
 
@@ -60,7 +61,7 @@ class Moments:
 
     def _trace(self) -> tuple[list[str], Any]:
         trained = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in self.trained.items()}
-        floats = sorted({"lr", *(name for name, value in vars(self._optim).items() if type(value) is float)})
+        floats = sorted(floats_of(self._optim))
 
         def state(names: list[str]) -> Any:
             values = jax.ShapeDtypeStruct((len(names),), jnp.float32)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from treadle.errors import InputError
 
 if TYPE_CHECKING:
     import optax
@@ -14,6 +17,20 @@ if TYPE_CHECKING:
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 HIDDEN = ("matrix", "router")
+
+
+@dataclass(frozen=True)
+class WeightGroup:
+    """Weights with a rate or a decay of their own."""
+
+    __pydantic_config__ = ConfigDict(extra="forbid", allow_inf_nan=False)  # For groups given as JSON.
+
+    match: tuple[str, ...] = ()
+    """Patterns of weight names, as in `freeze`. By default, the group's name is the pattern."""
+    lr_scale: NonNegativeFloat = 1.0
+    """Multiplies the scheduled learning rate."""
+    weight_decay: NonNegativeFloat | None = None
+    """Replaces `optim.weight_decay`, and applies to the group's biases and norms too."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +51,10 @@ class OptimConfig:
     """Added to the root of Adam's second moment."""
     mup_width: PositiveInt | None = None
     """muP: the model width at which `lr` was tuned. Other widths scale their matrices' updates to match."""
+    groups: dict[str, WeightGroup] | None = None
+    """Named groups of weights with their own rate or decay, such as `optim.groups.embed.lr_scale=0.1`."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a moving average of the weights, such as 0.999. It is what is evaluated and loaded."""
 
     def build(self, weights: dict[str, Weight]) -> optax.GradientTransformation:
         import optax
@@ -47,14 +68,20 @@ class OptimConfig:
             "muon": scale_by_muon(self.beta1, weights),
         }
         scales = {name: self._mup_scale(weights, name, label) for name, label in labels.items()}
-        return optax.chain(
-            optax.partition(directions, labels),
-            optax.stateless(lambda updates, _: {name: x * scales[name] for name, x in updates.items()}),
-            optax.add_decayed_weights(
-                self.weight_decay, {name: each.matrix for name, each in weights.items()}
-            ),
-            optax.scale(-self.lr),
-        )
+        groups = {name: (self.groups or {})[group] for name, group in members(self, weights).items()}
+        decays = {name: self.weight_decay for name, each in weights.items() if each.matrix}
+        decays |= {name: each.weight_decay for name, each in groups.items() if each.weight_decay is not None}
+
+        def change(name: str, direction: Any, weight: Any) -> Any:
+            direction = direction * scales[name]
+            if name in decays:
+                direction += decays[name] * weight
+            return -(self.lr * groups[name].lr_scale if name in groups else self.lr) * direction
+
+        def changes(found: Any, before: Any) -> Any:
+            return {name: change(name, x, before[name]) for name, x in found.items()}
+
+        return optax.chain(optax.partition(directions, labels), optax.stateless(changes))
 
     build.cheap_moments = True  # type: ignore[attr-defined]  # The step may work them out twice.
 
@@ -63,6 +90,55 @@ class OptimConfig:
         width = mup_width_of(weights, name)
         ratio = self.mup_width / width if self.mup_width and width else 1.0
         return ratio**0.5 if label == "muon" else ratio
+
+
+def members(optim: Any, weights: Mapping[str, Weight]) -> dict[str, str]:
+    """The name of each grouped weight's group. No weight is in two, so their order means nothing."""
+    from treadle.research.model.weights import matching
+
+    families = {name: each.family for name, each in weights.items()}
+    found: dict[str, str] = {}
+    for group, options in _groups(optim).items():
+        key = f"optim.groups.{group}"
+        picked = matching(options.match or [group], families, f"{key} (frozen weights aside)")
+        if not picked:
+            raise InputError(f"{key}.match takes out all that it picks. Leave it some weight, or drop it.")
+        for name in sorted(picked):
+            if found.setdefault(name, group) != group:
+                raise InputError(
+                    f"{name} is in both optim.groups.{found[name]} and {key}. Take it out of one: "
+                    f'add "!{families[name]}" to that group\'s match.'
+                )
+    return found
+
+
+def floats_of(optim: Any) -> dict[str, Any]:
+    """Any optimizer's `lr` and float fields, and those of its groups, by dotted key."""
+    sections = {"": optim} | {f"groups.{name}.": each for name, each in _groups(optim).items()}
+    return {
+        prefix + key: value
+        for prefix, section in sections.items()
+        for key, value in vars(section).items()
+        if type(value) is float or key == "lr"
+    }
+
+
+def with_floats(optim: Any, values: Mapping[str, Any]) -> Any:
+    """`optim` with other values for some keys of `floats_of`."""
+
+    def changed(section: Any, prefix: str) -> Any:
+        return replace(
+            section, **{key: values[prefix + key] for key in vars(section) if prefix + key in values}
+        )
+
+    groups = {name: changed(each, f"groups.{name}.") for name, each in _groups(optim).items()}
+    return changed(replace(optim, groups=groups) if groups else optim, "")
+
+
+def _groups(optim: Any) -> dict[str, WeightGroup]:
+    """A field of that name in the user's own class is the user's own business."""
+    groups = optim.groups if isinstance(optim, OptimConfig) and isinstance(optim.groups, dict) else {}
+    return {name: each for name, each in groups.items() if isinstance(each, WeightGroup)}
 
 
 def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:

@@ -13,11 +13,12 @@ from treadle.research.model.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
-from treadle.research.training import step
+from treadle.research.training import average, step
 from treadle.research.training.moments import Moments
+from treadle.research.training.optimizer import floats_of
 from treadle.research.training.placement import Placement
 
-State = dict[str, dict[str, Any]]  # {"weights": {name: array}, "optimizer": {name: array}}
+State = dict[str, dict[str, Any]]  # Arrays by name, under "weights", "optimizer" and perhaps "average".
 
 
 class Program(Placement):
@@ -37,6 +38,11 @@ class Program(Placement):
         self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
         self.moments = Moments(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
+        if average.decay_of(config.optim):
+            self.abstract_state["average"] = {
+                name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding)
+                for name, each in self.moments.trained.items()
+            }
         self.flops_per_token = self.network.flops_per_token(config.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
 
@@ -51,10 +57,20 @@ class Program(Placement):
 
         def fresh(key: jax.Array, given: Weights) -> State:
             weights = given or self.network.initialize(key)
-            return {"weights": weights, "optimizer": self.moments.initialize(weights)}
+            state = {"weights": weights, "optimizer": self.moments.initialize(weights)}
+            if "average" in self.abstract_state:
+                state["average"] = {name: weights[name] for name in self.moments.trained}
+            return state
 
         arguments = (self.key(0), given or {})
         return self._compile(self.lowered(fresh, arguments, self._shardings, donate=1))(*arguments)
+
+    def averaged(self, state: State) -> Weights:
+        """The weights to evaluate: with `optim.ema`, the average in place of each one that is trained."""
+        places = self._shardings["weights"]
+        return state["weights"] | {
+            name: jax.device_put(x, places[name]) for name, x in state.get("average", {}).items()
+        }
 
     def abstract_batch(self, arrays: Mapping[str, Any] | None = None) -> Batch:
         """A global batch of the `arrays` that a source declares, by default those of plain text."""
@@ -99,7 +115,7 @@ class Program(Placement):
             found[name] = jax.lax.with_sharding_constraint(found[name], weight.sharding.spec)
         weights, moments, metrics = step.update(
             self.network,
-            self.moments.optimizer(floats[1:]),
+            self.moments.optimizer(floats[1 : 1 + len(self.moments.floats)]),
             state["weights"],
             self.moments.nested(state["optimizer"]),
             found,
@@ -107,7 +123,10 @@ class Program(Placement):
             clip_norm=floats[0],
             cheap_moments=hasattr(self.config.optim.build, "cheap_moments"),
         )
-        return {"weights": weights, "optimizer": self.moments.named(moments)}, metrics
+        after = {"weights": weights, "optimizer": self.moments.named(moments)}
+        if "average" in state:
+            after["average"] = average.moved(state["average"], weights, floats[-1], metrics["skipped"])
+        return after, metrics
 
     def _gradients(self, weights: Weights, frozen: Any, batch: Batch, numbers: jax.Array) -> Any:
         key = jax.random.fold_in(numbers[:2], numbers[2])
@@ -118,6 +137,8 @@ class Program(Placement):
         return step.gradients(self.network, run, weights, batch, self.microbatches)
 
     def _settings(self, done: int) -> tuple[np.ndarray, np.ndarray]:
-        values = vars(self.config.optim) | {"lr": self.learning_rate(done)}
+        values = floats_of(self.config.optim) | {"lr": self.learning_rate(done)}
         floats = [self.config.clip_norm, *(values[name] for name in self.moments.floats)]
+        if decay := average.decay_of(self.config.optim):
+            floats.append(average.kept_share(decay, done))
         return np.array([*self.key(1), done, self.separator], np.uint32), np.array(floats, np.float32)

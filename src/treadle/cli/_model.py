@@ -21,7 +21,7 @@ Overrides = Annotated[
 
 
 def load_model(
-    model: str, overrides: list[str] | None, code: list[Path] | None, devices: int | None
+    model: str | list[str], overrides: list[str] | None, code: list[Path] | None, devices: int | None
 ) -> "LanguageModel":
     from treadle.errors import InputError
     from treadle.research.inference.loading import load

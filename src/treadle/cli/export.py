@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from treadle.cli._model import Model, Overrides, load_model
+from treadle.cli._model import Model, load_model
 from treadle.cli._shared import Code, Devices, import_code
+from treadle.errors import InputError
 from treadle.terminal import say
 
 
@@ -19,7 +20,16 @@ class Dtype(StrEnum):
 def command(
     model: Model,
     out: Annotated[Path, typer.Option(help="A new or empty folder.")],
-    overrides: Overrides = None,
+    more: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]... [KEY=VALUE]...",
+            help="More checkpoints, to export the mean of all. Then keys, such as mesh.tensor=2.",
+        ),
+    ] = None,
+    last: Annotated[
+        int | None, typer.Option(min=1, help="Export the mean of a run's newest checkpoints: this many.")
+    ] = None,
     dtype: Annotated[Dtype, typer.Option(help="Of the stored weights. bf16 rounds them.")] = Dtype.fp32,
     devices: Devices = None,
     code: Code = None,
@@ -29,11 +39,32 @@ def command(
     from treadle.research.huggingface.families import to_settings
     from treadle.research.inference.loading import open_source
 
+    overrides = [each for each in more or [] if "=" in each and not Path(each).is_dir()]
+    models = [model, *(each for each in more or [] if each not in overrides)]
+    if last:
+        models = [each for run in models for each in _newest(run, last)]
+    chosen = models if len(models) > 1 else models[0]
     # What would refuse the export is told before any weights are read.
     check_destination(out)
     if not overrides:
         import_code(code)
-        source = open_source(model)
+        source = open_source(chosen)
         to_settings(source.config.model, source.context)
-    architecture = load_model(model, overrides, code, devices).export(out, dtype=dtype.value)  # type: ignore[arg-type]
+    architecture = load_model(chosen, overrides, code, devices).export(out, dtype=dtype.value)  # type: ignore[arg-type]
+    if len(models) > 1:
+        say(f"Averaged {', '.join(models)}.")
     say(f"Wrote {out}, which transformers loads as {architecture}.")
+
+
+def _newest(run: str, number: int) -> list[str]:
+    from treadle.research.runs.checkpoints import saved_steps
+
+    steps = saved_steps(Path(run).expanduser())
+    if not steps:
+        raise InputError(f"--last needs a run's folder, and {run} has no checkpoints/STEP. Check the path.")
+    if len(steps) < number:
+        raise InputError(
+            f"{run} has checkpoints of steps {', '.join(map(str, steps))} only. Use --last {len(steps)}, or "
+            "train with a higher checkpoint.keep."
+        )
+    return [str(Path(run, "checkpoints", str(step))) for step in steps[-number:]]

@@ -53,6 +53,13 @@ def test_deterministic_attention_has_its_workspace_in_the_peak_and_a_pattern_pla
     assert usual.peak_bytes < 4 * 4096**2 * 2 < repeatable.peak_bytes  # One row, of four heads.
 
 
+@pytest.mark.slow
+def test_a_moving_average_counts_with_the_optimizer():
+    plain, averaged = planned("tiny", 2, **SMALL), planned("tiny", 2, **SMALL, **{"optim.ema": 0.99})
+    assert averaged.optimizer_bytes == plain.optimizer_bytes + plain.weight_bytes
+    assert averaged.evaluation_bytes == plain.evaluation_bytes + plain.weight_bytes
+
+
 def test_fitting_is_judged_by_xlas_share_of_the_card():
     found = planned("tiny", 2, **SMALL)
     card = dataclasses.replace(H100, memory_gib=found.peak_bytes / 0.95 / 2**30)
