@@ -76,6 +76,8 @@ class Config:
     """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
     """Steps between rows of metrics. The host waits for the devices only then."""
+    diagnostics_every: Annotated[NonNegativeInt, FREE] = 0
+    """Steps between rows that have each layer's sizes and largest attention logit; 0 for never."""
     wandb: Annotated[str | None, FREE] = None
     """A Weights & Biases project to send metrics to."""
     profile: Annotated[tuple[PositiveInt, PositiveInt] | None, FREE] = None

@@ -41,7 +41,10 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
     batch = program.abstract_batch(token_arrays(config.seq_len, masked=True))
     byte_lengths = np.zeros(config.model.vocab_size or 0, np.int32)
     arguments = (program.network.abstract, program.frozen, batch, byte_lengths)
-    lowered = [program.lower(), evaluation.lower(program, program.objective, *arguments)]
+    lowered = [
+        program.lower(diagnosed=bool(config.diagnostics_every)),
+        evaluation.lower(program, program.objective, *arguments),
+    ]
     with ThreadPoolExecutor() as pool:
         step, evaluate = pool.map(lambda each: each.compile(program.options), lowered)
     found = audit(step, program.mesh)
@@ -76,6 +79,8 @@ def _notes(program: Program) -> list[str]:
         notes.append(f"The pipeline's bubble is {idle:.0%} of a step, and is in the estimate.")
     if getattr(config.model, "remat", "") == "offload":
         notes.append("The estimate leaves out the copies to and from host memory that `offload` makes.")
+    if config.diagnostics_every > 1:
+        notes.append("The figures are those of a step with diagnostics. The steps between cost less.")
     if config.deterministic and program.kernels.checks:
         notes.append("The peak includes the workspace that deterministic attention needs before cuDNN 9.25.")
     return [*notes, *sorted(program.kernels.warnings)]

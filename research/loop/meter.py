@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.parallel.cluster import group
 from treadle.parallel.compiled.clusters import cluster_with
+from treadle.research.training import diagnostics
 from treadle.research.training.program import Program
 
 PEAKED = ("loss", "grad_norm")
@@ -55,7 +56,7 @@ class Meter:
 
     def logs(self, step: int) -> bool:
         config = self.program.config
-        return step in (1, config.steps) or step % config.log_every == 0
+        return step in (1, config.steps) or step % config.log_every == 0 or self.program.diagnoses(step)
 
     def read(self) -> list[dict[str, Any]]:
         """Waits for the steps added, and gives a row for each that is due one or was skipped."""
@@ -78,7 +79,7 @@ class Meter:
             if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not undo it.
                 self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
             if skipped or self.logs(step):
-                values = {name: value.item() for name, value in jax.device_get(results).items()}
+                values = diagnostics.numbers(results)
                 speed = {
                     "tokens": step * tokens,
                     "seconds": self.seconds,

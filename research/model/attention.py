@@ -12,6 +12,7 @@ from treadle.parallel.regions.attention import attend
 from treadle.parallel.sharding import constrain
 from treadle.research.kernels.attention import xla_attention
 from treadle.research.kernels.plain import kernels
+from treadle.research.model import watch
 from treadle.research.model.context import Context
 from treadle.research.model.layers import Norm, projections
 from treadle.research.model.options import ModelOptions
@@ -45,6 +46,7 @@ class Attention(nnx.Module):
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
         """What attention adds to the residual stream, [B, T, D]."""
+        watch.attention(context, q, k, self.config.window)
         if context.cache and self in context.cache:
             out_BxTxHxK, context.cache[self] = self._through_cache(q, k, v, context)
         else:

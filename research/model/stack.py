@@ -18,6 +18,7 @@ from flax import nnx
 from treadle.errors import InputError
 from treadle.parallel.regions.pipeline import pipeline
 from treadle.parallel.sharding import RULES, constrain, ways
+from treadle.research.model import watch
 from treadle.research.model.binding import Bound, having, variables
 from treadle.research.model.context import Context, Ledger, fold
 from treadle.research.model.options import Group, ModelOptions
@@ -141,6 +142,7 @@ def _block(options: ModelOptions, structure: Any, outer: Context) -> Callable[..
             ledger=flow.sums and Ledger(fold(keys, index), flow.sums),  # type: ignore[arg-type]
         )
         x = _residual(bound.as_layer(_residual(flow.x), context).astype(flow.x.dtype))
+        watch.output(context, x)
         cache = None if context.cache is None else [context.cache[each] for each in stateful]
         return _Flow(x, context.carry, context.ledger.sums if context.ledger else None), cache
 

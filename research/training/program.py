@@ -1,7 +1,7 @@
 """The training step of a config, ready to run on some devices."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ from treadle.research.model.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
-from treadle.research.training import average, step
+from treadle.research.training import average, diagnostics, step
 from treadle.research.training.moments import Moments
 from treadle.research.training.optimizer import floats_of
 from treadle.research.training.placement import Placement
@@ -81,18 +81,28 @@ class Program(Placement):
             for name, each in (arrays or token_arrays(self.config.seq_len)).items()
         }
 
-    def lower(self, batch: Batch | None = None) -> jax.stages.Lowered:
+    def lower(self, batch: Batch | None = None, *, diagnosed: bool = False) -> jax.stages.Lowered:
         """The training step, ready for `.compile(program.options)`."""
         arguments = (self.abstract_state, self.frozen, batch or self.abstract_batch(), *self._settings(0))
-        return self.lowered(self._step, arguments, (self._shardings, self.replicated), donate=0)
+        function = self._diagnosed_step if diagnosed else self._step
+        return self.lowered(function, arguments, (self._shardings, self.replicated), donate=0)
 
     def compile(self, batch: Batch) -> jax.stages.Compiled:
-        """The training step for batches like this one."""
-        return self.compiled("step", batch, lambda: self.lower(batch))
+        """Compiles each form of the step that batches like this one need, and gives the usual one."""
+        every = self.config.diagnostics_every
+        if every > 1:
+            self._compiled_step(batch, diagnosed=True)
+        return self._compiled_step(batch, diagnosed=every == 1)
 
-    def step(self, state: State, batch: Batch, done: int) -> tuple[State, step.Metrics]:
+    def diagnoses(self, step: int) -> bool:
+        return bool(self.config.diagnostics_every and step % self.config.diagnostics_every == 0)
+
+    def step(
+        self, state: State, batch: Batch, done: int, *, diagnosed: bool = False
+    ) -> tuple[State, step.Metrics]:
         """Starts the update that follows `done` others, without waiting for it. `state` is used up."""
-        return self.compile(batch)(state, self.frozen, batch, *self._settings(done))
+        compiled = self._compiled_step(batch, diagnosed=diagnosed or self.diagnoses(done + 1))
+        return compiled(state, self.frozen, batch, *self._settings(done))
 
     def learning_rate(self, done: int) -> float:
         return self.config.optim.lr * self.config.schedule.factor(done, self.config.steps)
@@ -109,8 +119,24 @@ class Program(Placement):
         """A raw threefry key: stream 0 for the weights, and 1 for dropout."""
         return np.array([stream, self.config.seed], np.uint32)
 
-    def _step(self, state: State, frozen: Any, batch: Batch, numbers: jax.Array, floats: jax.Array) -> Any:
-        metrics, found = self._gradients(state["weights"], frozen, batch, numbers)
+    def _compiled_step(self, batch: Batch, *, diagnosed: bool) -> jax.stages.Compiled:
+        name = "diagnosed step" if diagnosed else "step"
+        return self.compiled(name, batch, lambda: self.lower(batch, diagnosed=diagnosed))
+
+    def _diagnosed_step(self, *arguments: Any) -> Any:
+        state, metrics = self._step(*arguments, diagnosed=True)  # type: ignore[misc]
+        return state, diagnostics.finished(metrics)
+
+    def _step(
+        self,
+        state: State,
+        frozen: Any,
+        batch: Batch,
+        numbers: jax.Array,
+        floats: jax.Array,
+        diagnosed: bool = False,
+    ) -> Any:
+        metrics, found = self._gradients(state["weights"], frozen, batch, numbers, diagnosed)
         for name, weight in self.moments.trained.items():
             found[name] = jax.lax.with_sharding_constraint(found[name], weight.sharding.spec)
         weights, moments, metrics = step.update(
@@ -122,17 +148,21 @@ class Program(Placement):
             metrics=metrics,
             clip_norm=floats[0],
             cheap_moments=hasattr(self.config.optim.build, "cheap_moments"),
+            diagnosed=diagnosed,
         )
         after = {"weights": weights, "optimizer": self.moments.named(moments)}
         if "average" in state:
             after["average"] = average.moved(state["average"], weights, floats[-1], metrics["skipped"])
         return after, metrics
 
-    def _gradients(self, weights: Weights, frozen: Any, batch: Batch, numbers: jax.Array) -> Any:
-        key = jax.random.fold_in(numbers[:2], numbers[2])
+    def _gradients(
+        self, weights: Weights, frozen: Any, batch: Batch, numbers: jax.Array, diagnosed: bool = False
+    ) -> Any:
+        key, rows = jax.random.fold_in(numbers[:2], numbers[2]), len(next(iter(batch.values())))
+        objective: Any = partial(diagnostics.watching, self.objective, rows) if diagnosed else self.objective
 
         def run(weights: Weights, part: Batch, rows_B: jax.Array) -> Any:
-            return self.objective(weights, frozen, part, rows_B, numbers[3].astype(int), key)
+            return objective(weights, frozen, part, rows_B, numbers[3].astype(int), key)
 
         return step.gradients(self.network, run, weights, batch, self.microbatches)
 

@@ -15,6 +15,7 @@ from treadle.research.model.network import Network
 from treadle.research.model.weights import ROUNDED, Weight, Weights
 from treadle.research.objectives.means import Mean
 from treadle.research.objectives.objective import Batch, Terms
+from treadle.research.training import diagnostics
 
 # An objective's terms for some weights, some rows of the batch, and those rows' numbers.
 Run = Callable[[Weights, Batch, jax.Array], Terms]
@@ -84,6 +85,7 @@ def update(
     metrics: Metrics,
     clip_norm: jax.Array,
     cheap_moments: bool = False,
+    diagnosed: bool = False,
 ) -> tuple[Weights, Any, Metrics]:
     """The new weights, optimizer state and metrics. If anything is not finite, the old ones come back.
 
@@ -110,6 +112,8 @@ def update(
     new_weights = weights | state | {name: before[name] + changes[name] for name in trained}
     weights, moments = optax.tree.where(finite, (new_weights, new_moments), (weights, moments))
     logged = {"grad_norm": norm, "update_norm": update_norm, "skipped": ~finite}
+    for kind, arrays in (("grad_norm", trained), ("update_norm", changes)) if diagnosed else ():
+        logged |= diagnostics.norms(kind, arrays, network.weights)
     return weights, moments, metrics | logged | _summaries(state, network.weights, metrics)
 
 

@@ -1,0 +1,97 @@
+"""Each layer's sizes, from the step itself. B batch, T position, L layer.
+
+A metric whose name ends in `/layers` has a value for each layer, and is logged as `/layers.0` and so on.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle.research.model import watch
+from treadle.research.model.binding import Bound
+from treadle.research.model.context import Context
+from treadle.research.model.network import Network
+from treadle.research.model.prediction import Prediction
+from treadle.research.model.weights import Weight, Weights
+from treadle.research.objectives.means import Mean
+from treadle.research.objectives.objective import Batch, Objective, Terms
+
+ACTIVATIONS, LOGITS = "activation_rms/layers", "attention_logit_max/layers"
+
+
+class _Watched(Network):
+    """A network that keeps what the layers tell in each forward pass."""
+
+    def __init__(self, network: Network):
+        vars(self).update(vars(network))
+        self.squares: list[jax.Array] = []
+        self.logits: list[jax.Array] = []
+        """For each pass, [B, L]."""
+
+    def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
+        if layers := _depth(self.weights):
+            watch.begin(context, layers)
+        else:  # A model without Treadle's stack may list its own.
+            context.activations = []
+        prediction = super().predict(bound, tokens_BxT, context)
+        if layers:
+            self.squares.append(context.carry[watch.SQUARES].mean(1))
+            self.logits.append(context.carry[watch.LOGITS].max(1))
+        elif context.activations:
+            rows = (x.astype(jnp.float32).reshape(len(tokens_BxT), -1) for x in context.activations)
+            self.squares.append(jnp.stack([jnp.square(x).mean(1) for x in rows], 1))
+        return prediction
+
+
+def watching(
+    objective: Objective, rows: int, weights: Weights, frozen: Any, part: Batch, rows_B: jax.Array, *rest: Any
+) -> Terms:
+    """The objective's terms for a part of a batch of `rows`, with more metrics, which `finished` takes."""
+    network = _Watched(objective.network)
+    terms = replace(objective, network=network)(weights, frozen, part, rows_B, *rest)
+    more = {}
+    if network.squares:
+        squares = jnp.concatenate(network.squares)
+        more[ACTIVATIONS] = Mean(squares.sum(0), jnp.float32(len(squares)))
+    if network.logits:
+        # Parts of the batch are only ever summed. With a place for each row, a maximum survives that.
+        logits_BxL = jnp.stack(network.logits).max(0)
+        places = jnp.zeros((rows, logits_BxL.shape[1])).at[rows_B].set(logits_BxL)
+        more[LOGITS] = Mean(places, jnp.zeros(()))
+    return terms._replace(metrics=terms.metrics | jax.lax.stop_gradient(more))
+
+
+def finished(metrics: dict[str, jax.Array]) -> dict[str, jax.Array]:
+    last_step = {ACTIVATIONS: jnp.sqrt, LOGITS: lambda x: x.max(0)}
+    return {name: last_step[name](x) if name in last_step else x for name, x in metrics.items()}
+
+
+def norms(kind: str, arrays: Weights, described: Mapping[str, Weight]) -> dict[str, jax.Array]:
+    """The norm of each layer's arrays together, and of each array outside the stack."""
+    squares = {}
+    for name, x in arrays.items():
+        if (layers := described[name].layers) is None:
+            squares[name] = jnp.square(x).sum()
+        else:
+            so_far = squares.get("layers", jnp.zeros(_depth(described)))
+            squares["layers"] = so_far.at[np.array(layers)].add(jnp.square(x).sum(range(1, x.ndim)))
+    return {f"{kind}/{name}": jnp.sqrt(x) for name, x in squares.items()}
+
+
+def numbers(results: Mapping[str, jax.Array]) -> dict[str, Any]:
+    """Waits for a step's metrics, and gives them as a row has them."""
+    row: dict[str, Any] = {}
+    for name, x in jax.device_get(results).items():
+        if x.ndim and name.endswith("/layers"):
+            row |= {f"{name}.{layer}": each for layer, each in enumerate(x.tolist()) if each != -np.inf}
+        else:
+            row[name] = x.item()
+    return row
+
+
+def _depth(described: Mapping[str, Weight]) -> int:
+    return max((each.layers[-1] + 1 for each in described.values() if each.layers), default=0)
