@@ -8,6 +8,7 @@ VENV ?= .venv
 # PyTorch and transformers, which tests and benchmarks compare with, want an older tokenizers: they live apart.
 REFERENCE_PYTHON ?= $(PYTHON)
 REFERENCE := .venv-reference
+HARNESS := lm-eval|dataproperty|pytablewriter|tabledata|typepy
 JAX ?= 0.11.2
 
 BIN := $(VENV)/bin
@@ -101,7 +102,7 @@ $(STAMP):
 extras_core :=
 extras_test := test plan
 extras_lint := lint
-extras_all := test plan notebook wandb
+extras_all := test plan notebook wandb eval
 comma := ,
 extras = $(subst $() ,$(comma),$(strip $(CUDA) $(extras_$*)))
 
@@ -111,7 +112,7 @@ $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
 
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
-	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|torch|transformers|trl|webdataset)==' constraints.txt))
+	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|torch|transformers|trl|webdataset|$(HARNESS))==' constraints.txt))
 	@touch $@
 
 # GPU images carry tokenizers 0.2x, for transformers, and lack the packages that are taken out here.
