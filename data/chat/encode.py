@@ -78,6 +78,13 @@ def encode_chat_prompt(chat: Chat, tokenizer: Tokenizer) -> list[int]:
     return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
 
 
+def render_chat(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool) -> str:
+    """The template's text, which is the same on any day. `new_turn` adds the generation prompt."""
+    job = _Job(chat, tokenizer)
+    asked = job.variables | {"add_generation_prompt": new_turn}
+    return job.attempt(lambda messages: job.template.render(messages, asked)).replace(job._cut, "")
+
+
 @functools.lru_cache(maxsize=4)
 def turn_ends(tokenizer: Tokenizer) -> frozenset[int]:
     """The special tokens with which a model that was tuned on the template ends a reply. It only warns."""

@@ -99,6 +99,10 @@ class Records(Reader):
         for item in self._records(self._blocks, None):
             yield from [item] if isinstance(item, Fault) else parts("\n".join(wording(item[1])))
 
+    def values(self) -> Iterator[tuple[int, Any] | Fault]:
+        """Each record's line and whole value."""
+        return self._records(self._blocks, None)
+
     def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
         return choose_fields(sample, wanted, str(self.piece.path), typed=self.typed)
 

@@ -4,6 +4,7 @@ import importlib.util
 import re
 import uuid
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -67,35 +68,41 @@ class WeightsAndBiases(Callback):
             self._run = None
 
     def _open(self, trainer: Training) -> None:
-        import wandb
+        self._run = start_wandb(self._project, trainer.path, trainer.config.to_dict())
 
-        path, identity = trainer.path, trainer.path / "wandb" / "id"
-        with writing(identity):
-            identity.parent.mkdir(exist_ok=True)
-            if not identity.exists():
-                identity.write_text(uuid.uuid4().hex[:12])
-        variant = path.parent.name if re.fullmatch(r"seed-\d+", path.name) else None
-        entity, _, project = self._project.rpartition("/")
-        try:
-            self._run = wandb.init(
-                entity=entity or None,
-                project=project,
-                id=identity.read_text().strip(),
-                name=f"{variant}/{path.name}" if variant else path.name,
-                group=variant,
-                dir=path,
-                config=trainer.config.to_dict(),
-                allow_val_change=True,
-                resume="allow",
-                reinit="create_new",
-                settings=wandb.Settings(console="off", quiet=True),
-            )
-        except wandb.Error as error:
-            raise TreadleError(
-                f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
-            ) from None
-        # W&B's own step may never go back, and a resume from an older checkpoint does.
-        self._run.define_metric("*", step_metric="step")
+
+def start_wandb(project: str, path: Path, config: dict[str, Any], job: str = "") -> Any:
+    """The W&B run of the run in `path`, or of a `job` that has a folder inside it."""
+    import wandb
+
+    identity = path / job / "wandb" / "id"
+    with writing(identity):
+        identity.parent.mkdir(exist_ok=True)
+        if not identity.exists():
+            identity.write_text(uuid.uuid4().hex[:12])
+    variant = path.parent.name if re.fullmatch(r"seed-\d+", path.name) else None
+    entity, _, project = project.rpartition("/")
+    try:
+        run = wandb.init(
+            entity=entity or None,
+            project=project,
+            id=identity.read_text().strip(),
+            name="/".join(filter(None, (variant, path.name, job))),
+            group=variant,
+            dir=path / job,
+            config=config,
+            allow_val_change=True,
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise TreadleError(
+            f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    # W&B's own step may never go back, and a resume from an older checkpoint does.
+    run.define_metric("*", step_metric="step")
+    return run
 
 
 class Profiler(Callback):
