@@ -11,7 +11,8 @@ from typing import Any
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.findings import Findings, Variant, index_of
-from treadle.experiments.ablation.paired import Effect, paired_effect
+from treadle.experiments.ablation.items import TaskMetric
+from treadle.experiments.ablation.paired import Effect
 from treadle.experiments.ablation.results import Group, Run, Source, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
 from treadle.files import write_whole
@@ -99,11 +100,14 @@ def compare(
     """Compares each variant's `metric` after the last step with the `baseline`'s, by default the first.
 
     `runs` are what `sweep` returned, or folders of sweeps and runs. Runs that differ only in seed are one
-    variant. Lower is better, except for tokens_per_second and mfu, or if `higher_is_better` says so.
+    variant. Lower is better, except for tokens_per_second, mfu and a task's scores that should rise, or if
+    `higher_is_better` says so. A task's scores, such as `eval_acc/piqa`, are paired by item too.
     """
     groups = read_groups(runs)
     _check_metric(groups, metric)
-    higher = metric in HIGHER_IS_BETTER if higher_is_better is None else higher_is_better
+    task = TaskMetric(metric, [run for group in groups for run in group.runs.values()])
+    rises = metric in HIGHER_IS_BETTER or task.higher_is_better
+    higher = rises if higher_is_better is None else higher_is_better
     first = 0 if baseline is None else index_of(baseline, [group.name for group in groups])
     outcomes = [_outcomes(group, metric) for group in groups]
     reference, reference_failures = outcomes[first]
@@ -120,7 +124,8 @@ def compare(
         else:
             seeds = sorted(reference.keys() & values.keys())
             pairs = [reference[seed] for seed in seeds], [values[seed] for seed in seeds]
-            effect = paired_effect(*pairs, comparisons=len(groups) - 1)
+            sides = [[each.runs[seed] for seed in seeds] for each in (groups[first], group)]
+            effect = task.effect(sides, pairs, comparisons=len(groups) - 1)
             verdict = {0: "inconclusive", 1: "better", -1: "worse"}[effect.sign * (1 if higher else -1)]
         config = _config(group)
         changed = differences(reference_config, config) if config and reference_config else {}
@@ -138,14 +143,14 @@ def compare(
             )
         )
 
-    warnings = list(_unlike(groups))
+    warnings = [*_unlike(groups, of_losses=not task), *task.warnings()]
     if missing := sum(len(group.runs) for group in groups) - sum(len(a) + len(b) for a, b in outcomes):
         warnings.append(f"{missing} run(s) have no final {metric} yet, and are left out.")
     if reference_failures and groups[1:]:
         warnings.append(
             "The baseline failed, so only its finished seeds count. Choose another with --baseline."
         )
-    return Comparison(metric, higher, groups[first].name, variants, warnings, groups)
+    return Comparison(metric, higher, groups[first].name, variants, warnings, groups, task.by_item)
 
 
 def _config(group: Group) -> dict[str, Any]:
@@ -175,7 +180,7 @@ def _outcomes(group: Group, metric: str) -> tuple[dict[int, float], dict[int, st
     return values, failures
 
 
-def _unlike(groups: list[Group]) -> Iterator[str]:
+def _unlike(groups: list[Group], *, of_losses: bool) -> Iterator[str]:
     """Warnings of what makes the runs' losses unfair to compare."""
 
     def split(describe: Callable[[Run], Any]) -> dict[str, dict[str, None]]:
@@ -199,12 +204,12 @@ def _unlike(groups: list[Group]) -> Iterator[str]:
     def sides(names: dict[str, dict[str, None]]) -> str:
         return " against ".join([next(iter(each)) for each in names.values()][:3])
 
-    if tokenizers := split(lambda run: content(run, "tokenizer")):
+    if (tokenizers := split(lambda run: content(run, "tokenizer"))) and of_losses:
         yield (
             f"The runs differ in tokenizer ({sides(tokenizers)}), so their losses are in different units. "
             "Compare eval_bits_per_byte."
         )
-    if names := split(validation):
+    if (names := split(validation)) and of_losses:
         yield f"The runs differ in validation data ({sides(names)}). Give them all the same --val-data."
     if names := split(lambda run: run.size("tokens")):
         budgets = sorted(map(float, names))

@@ -43,6 +43,8 @@ class Findings:
     variants: list[Variant]
     warnings: list[str]
     groups: list[Group] = field(compare=False)
+    by_item: bool = False
+    """Whether the intervals count the noise of a benchmark's items."""
 
     def __getitem__(self, name: str) -> Variant:
         return self.variants[index_of(name, [variant.name for variant in self.variants])]
@@ -55,7 +57,8 @@ class Findings:
     def caption(self) -> str:
         return (
             f"{'Higher' if self.higher_is_better else 'Lower'} is better. "
-            "Differences are paired by seed, and the intervals hold for all variants at once."
+            f"Differences are paired by seed{' and by item' * self.by_item}, "
+            "and the intervals hold for all variants at once."
         )
 
     def table(self) -> Table:

@@ -16,7 +16,7 @@ from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.research.loop.resume import settings
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.metrics import read_metrics
+from treadle.research.runs.metrics import read_all_metrics
 
 Source = str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ class Run:
         self.config = RunFolder(path).stored_config() or {}
         self.facts = RunFolder(path).stored_facts() or {}
         self.seed = trial.seed if trial else self.config.get("seed", 0)
-        self.rows = read_metrics(path)
+        self.rows = read_all_metrics(path)
 
     @functools.cached_property
     def steps(self) -> int:

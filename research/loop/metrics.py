@@ -15,7 +15,7 @@ from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.display.table import Table
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.metrics import read_metrics
+from treadle.research.runs.metrics import read_all_metrics
 from treadle.terminal import printable, say
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Metrics:
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        return read_metrics(self.run)
+        return read_all_metrics(self.run)
 
     def __getitem__(self, name: str) -> dict[int, Any]:
         """One metric by step, such as `metrics["eval_loss"]`."""

@@ -15,6 +15,14 @@ from treadle.research.runs.folder import writing
 from treadle.terminal import warn
 
 NAME = "metrics.jsonl"
+TASKS = "tasks"
+"""A run's folder of benchmarks' results. A job that follows the run keeps metrics of its own there."""
+
+
+def read_all_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """The run's own rows, and among them those of a job that followed it."""
+    own, followed = read_metrics(run_path), read_metrics(Path(run_path) / TASKS)
+    return sorted(own + followed, key=lambda row: row["step"]) if followed else own
 
 
 def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:

@@ -18,7 +18,9 @@ def command(
     folders: Annotated[
         list[Path], typer.Argument(metavar="DIR...", help="Sweeps, runs, or folders of runs.")
     ],
-    metric: Annotated[str, typer.Option(help="What to compare, after the last step.")] = "eval_loss",
+    metric: Annotated[
+        str, typer.Option(help="What to compare, after the last step. For a task: eval_acc/NAME.")
+    ] = "eval_loss",
     baseline: Annotated[str | None, typer.Option(help="A variant's name. Default: the first.")] = None,
     higher_is_better: Annotated[
         bool, typer.Option("--higher-is-better", help="For a metric of your own that should rise.")
@@ -46,8 +48,18 @@ def show(comparison: "Comparison", fit: "Fit | None", files: list[Path], as_json
     else:
         lines = [repr(comparison.table()), comparison.caption, *([repr(fit)] if fit else [])]
         print(printable("\n".join(lines)), flush=True)
+        if not comparison.by_item and (scores := _task_scores(comparison)):
+            some = ", ".join(scores[:6]) + ", …" * bool(scores[6:])
+            say(f"The runs have benchmark scores too. Give --metric {some}")
     for warning in comparison.warnings:
         warn(warning)
     for path in files:
         comparison.save(path, fit=fit)
         say(f"Wrote {path}")
+
+
+def _task_scores(comparison: "Comparison") -> list[str]:
+    """Only a task's metrics come with a standard error."""
+    rows = (row for group in comparison.groups for run in group.runs.values() for row in run.rows)
+    names = (name.replace("_stderr", "", 1) for row in rows for name in row if "_stderr" in name)
+    return [name for name in dict.fromkeys(names) if name.startswith("eval_") and name != comparison.metric]

@@ -1,0 +1,1 @@
+"""Benchmarks: tasks, what they ask of a model, and their results."""
