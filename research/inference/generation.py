@@ -1,93 +1,84 @@
-"""Continues rows of tokens. B batch, T position, V vocabulary."""
+"""Continues rows of tokens, in a compiled loop. B batch, E ends, N new tokens, V vocabulary."""
 
-import math
-from collections.abc import Collection
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
-from treadle.errors import InputError
-from treadle.research.kernels.plain import ExactKernels
-from treadle.research.model.config import own_classes
-from treadle.research.model.context import Compute, Context, context_for
+from treadle.research.inference.cache_check import CacheCheck
+from treadle.research.inference.passes import FullPasses, Passes
+from treadle.research.inference.sampling import Sampling, Settings, choose, keys_for
+from treadle.research.inference.shapes import bucket, padded, round_up
+from treadle.research.inference.unstacked import Unstacker
 from treadle.research.model.network import Network
-from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import Weights
-from treadle.terminal import say
 
-CHUNK = 256  # A prompt enters the cache in pieces this long, which bounds the attention scores in memory.
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How a token is chosen: the logits are divided by `temperature`, cut to `top_k`, and then to `top_p`."""
-
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float | None = None
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf:
-            raise InputError(f"The temperature is {self.temperature}. Use 0 for greedy, or a number above 0.")
-        if self.top_k is not None and self.top_k < 1:
-            raise InputError(f"top_k is {self.top_k}. Use 1 or more, or leave it out.")
-        if self.top_p is not None and not 0 < self.top_p <= 1:
-            raise InputError(f"top_p is {self.top_p}. Use a number above 0 and up to 1, or leave it out.")
+CHUNK = 512  # A prompt enters the cache in parts of at most this many tokens.
+ROWS = 32  # Written at once on a shard.
+STRETCH = 64  # The most tokens that the loop writes before the host looks, so that Ctrl-C is answered.
 
 
-@partial(jax.jit, static_argnames=("sampling", "vocab_size"))
-def choose(
-    logits_BxV: jax.Array, seed: jax.Array, rows_B: jax.Array, step: int, sampling: Sampling, vocab_size: int
-) -> jax.Array:
-    """An id below `vocab_size` for each row, which depends on the seed, the row's number and the step."""
-    logits_BxV = logits_BxV[:, :vocab_size]
-    if sampling.temperature < 1e-30:  # Less would be zero in fp32.
-        return logits_BxV.argmax(-1)
-    logits_BxV = (logits_BxV - logits_BxV.max(-1, keepdims=True)) / sampling.temperature
-    if sampling.top_k or sampling.top_p:
-        best = jax.lax.top_k(logits_BxV, min(sampling.top_k or vocab_size, vocab_size))[0]
-        if sampling.top_p and sampling.top_p < 1:
-            shares = jax.nn.softmax(best)
-            best = jnp.where(shares.cumsum(-1) - shares < sampling.top_p, best, jnp.inf)
-        logits_BxV = jnp.where(logits_BxV >= best.min(-1, keepdims=True), logits_BxV, -jnp.inf)
-    keys = jax.vmap(lambda row: jax.random.fold_in(jax.random.fold_in(jax.random.key(seed), row), step))(
-        rows_B
-    )
-    return jax.vmap(jax.random.categorical)(keys, logits_BxV)
+@dataclass
+class Draft:
+    """A sample while it is written."""
+
+    prompt: list[int]
+    key: np.ndarray
+    limit: int
+    ends: Collection[int]
+    """The ids that end it, and are its last token."""
+    tokens: list[int] = field(default_factory=list)
+    log_probabilities: list[float] = field(default_factory=list)
+    finish: Literal["end", "stop", "length"] | None = None
+
+    def add(self, tokens: list[int], log_probabilities: list[float]) -> None:
+        self.tokens += tokens
+        self.log_probabilities += log_probabilities
+        if self.tokens[-1] in self.ends:
+            self.finish = "end"
+        elif len(self.tokens) == self.limit:
+            self.finish = "length"
+
+    @property
+    def written(self) -> list[int]:
+        return self.tokens[:-1] if self.finish == "end" else self.tokens
 
 
-def first_seen(length: int, context: int) -> int:
-    """Where the model's view of `length` tokens starts. A full context sheds its older half."""
-    half = max(1, context // 2)
-    return round_up(max(0, length - context), half)
-
-
-def round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
-
-
-def bucket(number: int) -> int:
-    """The next power of two, so that nearby sizes share one compilation."""
-    return max(16, 1 << (number - 1).bit_length())
+class _Rows(NamedTuple):
+    last_B: Any
+    """The token that the model has yet to read."""
+    left_B: Any
+    """How many more a row may write."""
+    first_B: Any
+    keys_Bx2: Any
+    ends_BxE: Any
 
 
 class Generator:
-    """Holds the compiled functions. The model sees `context` tokens at most."""
+    """The model sees `context` tokens at most, and writes ids below `vocab_size`."""
 
-    def __init__(self, network: Network, *, context: int, vocab_size: int):
+    def __init__(
+        self, network: Network, *, context: int, vocab_size: int, options: Mapping[str, Any] | None = None
+    ):
         self._network, self._context, self._vocab_size = network, context, vocab_size
         self.cached: bool | None = None
-        """Whether the model's cache is used, which the first call settles."""
-        self._replicated = NamedSharding(network.mesh, PartitionSpec())
-        # The weights go unused, but they put the cache on their devices.
-        self._empty = jax.jit(self._empty_cache, static_argnums=(1, 2), keep_unused=True)
-        self._step = jax.jit(self._through_cache, donate_argnums=1, static_argnums=2)
-        self._recompute = jax.jit(self._without_cache, out_shardings=self._replicated)
+        """Whether the model's cache is used, which `prepare` settles."""
+        self.check, self._unstack = CacheCheck(network, context, options), Unstacker(network)
+
+        @cache
+        def compiled(cached: bool) -> tuple[Passes, Callable[..., Any]]:
+            passes = (
+                Passes(self._unstack.network, context, options)
+                if cached
+                else FullPasses(network, context, options)
+            )
+            return passes, passes.updating(partial(self._loop, passes))
+
+        self._compiled = compiled
 
     def __call__(
         self,
@@ -98,115 +89,141 @@ class Generator:
         sampling: Sampling,
         stops: Collection[int],
         seed: int,
-        first_row: int = 0,
     ) -> list[list[int]]:
         """What follows each prompt, up to the first of `stops`, which is left out."""
-        if self.cached is None:
-            self.cached = self._can_cache(weights)
-        rows, live = [list(prompt) for prompt in prompts], set(range(len(prompts)))
-        numbers = first_row + np.arange(len(rows), dtype=np.uint32)
-        longest = min(max(map(len, rows)) + max_tokens, self._context)
-        chunk = min(bucket(min(max(map(len, rows)), longest)), CHUNK)
-        slots = round_up(longest + chunk, min(bucket(longest), CHUNK))
-        cache, filled, first = None, 0, np.zeros(0)
-        starts: list[int] = []
-        for step in range(max_tokens):
-            before, starts = starts, [first_seen(len(row), self._context) for row in rows]
-            seen = [row[starts[index] :] if index in live else [0] for index, row in enumerate(rows)]
-            with self._network.tracing():
-                if not self.cached:
-                    tokens = _padded(seen, min(bucket(longest), self._context), left=False)
-                    logits = self._recompute(weights, tokens, np.array([len(row) - 1 for row in seen]))
-                elif starts == before and filled < slots:
-                    logits, cache = self._advance(
-                        weights, cache, np.array([row[-1:] for row in seen]), first, filled
-                    )
-                    filled += 1
-                else:
-                    tokens = _padded(seen, round_up(max(map(len, seen)), chunk), left=True)
-                    filled = tokens.shape[1]
-                    first, cache = (
-                        np.array([filled - len(row) for row in seen]),
-                        self._empty(weights, len(rows), slots),
-                    )
-                    for at in range(0, filled, chunk):
-                        logits, cache = self._advance(weights, cache, tokens[:, at : at + chunk], first, at)
-            chosen = choose(logits, np.uint32(seed), numbers, step, sampling, self._vocab_size)
-            for index, token in enumerate(chosen.tolist()):
-                if token in stops:
-                    live.discard(index)
-                if index in live:
-                    rows[index].append(token)
-            if not live:
-                break
-        return [row[len(prompt) :] for row, prompt in zip(rows, prompts, strict=True)]
+        drafts = [
+            Draft(*each, max_tokens, stops) for each in zip(prompts, keys_for(prompts, seed), strict=True)
+        ]
+        self.write(self.prepare(weights), drafts, sampling)
+        return [each.written for each in drafts]
 
-    def _can_cache(self, weights: Weights) -> bool:
-        """A user's part may mix tokens and keep no state, so it is held to the full pass, in fp32."""
-        network = self._network
-        if not hasattr(network.module(weights), "new_cache"):
-            return False
-        if not own_classes(network.model):
-            return True
-        exact = Network(network.model, network.mesh, Compute(kernels=ExactKernels()))
-        try:
-            with exact.tracing():
-                if Generator(exact, context=self._context, vocab_size=self._vocab_size)._cache_agrees(
-                    weights
-                ):
-                    return True
-            problem = "gives other logits"
-        except (TypeError, ValueError, KeyError) as error:  # The full pass may still work.
-            problem = f"fails ({str(error).partition(chr(10))[0][:200]})"
-        say(
-            f"With a cache, this model {problem}, so each token takes a full pass. A part that mixes tokens "
-            "can keep its state with new_cache (docs/layers.md)."
+    def prepare(self, weights: Weights) -> dict[str, Any]:
+        """The weights as `write` takes them."""
+        self.cached = self.cached is not False and self.check(weights)
+        return self._unstack(weights) if self.cached else weights
+
+    def write(
+        self,
+        weights: dict[str, Any],
+        drafts: Sequence[Draft],
+        sampling: Sampling,
+        *,
+        batch_size: int | None = None,
+        stretch: int = STRETCH,
+        on_stretch: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Finishes each draft. It is given its new tokens every `stretch`, and may then end itself."""
+        passes, _ = self._compiled(bool(self.cached))
+        rows = _rows_for(len(drafts), passes.shards, batch_size // passes.shards if batch_size else ROWS)
+        ordered = sorted(drafts, key=lambda each: (-len(each.prompt), each.prompt))
+        for at in range(0, len(ordered), size := rows * passes.shards):
+            batch = ordered[at : at + size]
+            idle = Draft(batch[-1].prompt, batch[-1].key, 0, (), finish="length")
+            batch += [idle] * (size - len(batch))
+            while any(not each.finish for each in batch):
+                for _ in self._stretches(weights, batch, sampling, stretch):
+                    on_stretch()
+
+    def _stretches(
+        self, weights: Any, batch: list[Draft], sampling: Sampling, stretch: int
+    ) -> Iterator[None]:
+        """Reads the texts so far and goes on, until one of them outgrows the context or the cache is full."""
+        passes, loop = self._compiled(bool(self.cached))
+        longest = max(len(each.prompt) for each in batch) + max(each.limit for each in batch)
+        texts = [[0] if each.finish and each.limit else each.prompt + each.tokens for each in batch]
+        seen = [text[first_seen(len(text), self._context) :] for text in texts]
+        state, first_B, filled, slots = self._read(
+            passes, weights, [row[:-1] for row in seen], min(longest, self._context)
         )
-        return False
+        keys_Bx2 = np.stack([each.key for each in batch])
+        ends_BxE = padded(
+            [[*each.ends] for each in batch], bucket(max(len(each.ends) for each in batch), 4), fill=-1
+        )
+        while live := [row for row, each in enumerate(batch) if not each.finish]:
+            count = min(stretch, slots - filled, self._context - filled + first_B[live].min())
+            if count == 0:
+                return
+            last_B = np.array([(each.tokens or each.prompt)[-1] for each in batch], np.int32)
+            rows = _Rows(
+                last_B,
+                np.array([min(_left(each), STRETCH) for each in batch], np.int32),
+                first_B,
+                keys_Bx2,
+                ends_BxE,
+            )
+            numbers = np.array([filled, len(batch[live[0]].tokens), count], np.int32)
+            state, (tokens_BxN, scores_BxN) = loop(weights, state, rows, numbers, sampling.settings)
+            filled += count
+            for row in live:
+                new = tokens_BxN[row] >= 0
+                batch[row].add(tokens_BxN[row, new].tolist(), scores_BxN[row, new].tolist())
+            yield
 
-    def _cache_agrees(self, weights: Weights) -> bool:
-        """On two rows, of which the second starts with a slot of padding."""
-        length, first = max(2, min(self._context, CHUNK)), np.array([0, 1])
-        tokens = np.random.default_rng(0).integers(self._vocab_size, size=(2, length))
-        whole = self._recompute(weights, np.stack([tokens[0], np.roll(tokens[1], -1)]), length - 1 - first)
-        cache = self._advance(weights, self._empty(weights, 2, length), tokens[:, :-1], first, 0)[1]
-        last = self._advance(weights, cache, tokens[:, -1:], first, length - 1)[0]
-        return bool(np.abs(np.subtract(last, whole)).max() <= 1e-4 * np.abs(whole).max())
+    def _read(self, passes: Passes, weights: Any, rows: list[list[int]], longest: int) -> tuple[Any, ...]:
+        """A cache that holds `rows`. Those of a shard that are the same are read once."""
+        size = len(rows) // passes.shards
+        shards = [[tuple(row) for row in rows[at : at + size]] for at in range(0, len(rows), size)]
+        distinct = [list(dict.fromkeys(own)) for own in shards]
+        count = bucket(max(map(len, distinct)), 1)
+        shares = count < size and passes.forks
+        part = min(passes.part(count if shares else size, longest), bucket(max(map(len, rows))), CHUNK)
+        slots = round_up(longest + part, 64 if longest <= 512 else 256)
+        if not shares:
+            return *passes.prefill(weights, rows, slots, part), slots
+        read = [row for own in distinct for row in (own + [()] * count)[:count]]
+        state, first, filled = passes.prefill(weights, read, slots, part)
+        sources = np.array(
+            [[own.index(row) for row in shard] for own, shard in zip(distinct, shards, strict=True)]
+        )
+        first_B = np.take_along_axis(first.reshape(passes.shards, -1), sources, 1).ravel()
+        return passes.fork(state, sources.ravel()), first_B, filled, slots
 
-    def _empty_cache(self, weights: Weights, rows: int, slots: int) -> Any:
-        return self._network.module(weights).new_cache(rows, slots, self._network.compute.dtype)
-
-    def _advance(
-        self, weights: Weights, cache: Any, tokens_BxT: np.ndarray, first_B: np.ndarray, filled: int
+    def _loop(
+        self, passes: Passes, weights: Any, state: Any, rows: _Rows, numbers: jax.Array, settings: Settings
     ) -> Any:
-        """The last logits and the cache, after `tokens`. Each row's padding ends at the slot `first`."""
-        slots_T = filled + np.arange(tokens_BxT.shape[1])
-        segments = np.where(slots_T < first_B[:, None], 0, first_B[:, None])
-        positions = np.maximum(slots_T - first_B[:, None], 0)
-        layout = tuple(each.sharding for each in jax.tree.leaves(cache))
-        return self._step(weights, cache, layout, tokens_BxT, positions, segments)
+        """Up to `count` tokens for each row, with their log-probabilities. After a row's end they are -1."""
+        filled, step, count = numbers
 
-    def _through_cache(
-        self, weights: Weights, cache: Any, layout: Any, tokens_BxT: jax.Array, *where: jax.Array
-    ) -> Any:
-        """The cache keeps its `layout`, so that the next call is not compiled anew."""
-        bound = self._network.bind(weights)
-        caches = {bound.module: cache}
-        context = Context(where[0], where[1], cache=caches, compute=self._network.compute)
-        logits = _logits_at(self._network.predict(bound, tokens_BxT, context), jnp.full(len(tokens_BxT), -1))
-        layouts = (self._replicated, jax.tree.unflatten(jax.tree.structure(cache), layout))
-        return jax.lax.with_sharding_constraint((logits, caches[bound.module]), layouts)
+        def next_token(done: jax.Array, state: Any, rows: _Rows) -> Any:
+            state, prediction = passes.advance(
+                weights, state, rows.last_B[:, None], rows.first_B, filled + done
+            )
+            logits_BxV = prediction.logits[:, 0]
+            ids_V = jnp.arange(logits_BxV.shape[-1])
+            known_BxV = jnp.where(ids_V < self._vocab_size, logits_BxV, -jnp.inf)
+            token_B = choose(known_BxV, rows.keys_Bx2, step + done, settings)
+            chosen_B = jnp.where(ids_V == token_B[:, None], logits_BxV, 0).sum(-1)
+            return state, (token_B, chosen_B - jax.nn.logsumexp(logits_BxV, -1))
 
-    def _without_cache(self, weights: Weights, tokens_BxT: jax.Array, last_B: jax.Array) -> jax.Array:
-        output = self._network(weights, tokens_BxT, context_for(tokens_BxT, self._network.compute))
-        return _logits_at(output, last_B)
+        def body(carried: Any) -> Any:
+            done, state, rows, tokens_BxN, scores_BxN = carried
+            state, (token_B, score_B) = passes.on_replicas(partial(next_token, done), state, rows)
+            live_B = rows.left_B > 0
+            goes_on_B = live_B & (token_B[:, None] != rows.ends_BxE).all(-1)
+            rows = rows._replace(last_B=token_B, left_B=jnp.where(goes_on_B, rows.left_B - 1, 0))
+            tokens_BxN = tokens_BxN.at[:, done].set(jnp.where(live_B, token_B, -1))
+            return done + 1, state, rows, tokens_BxN, scores_BxN.at[:, done].set(score_B)
+
+        shape = (len(rows.last_B), STRETCH)
+        start = (jnp.int32(0), state, rows, jnp.full(shape, -1, jnp.int32), jnp.zeros(shape))
+        _, state, _, *written = jax.lax.while_loop(
+            lambda carried: (carried[0] < count) & (carried[2].left_B > 0).any(), body, start
+        )
+        return state, written
 
 
-def _logits_at(output: Prediction, positions_B: jax.Array) -> jax.Array:
-    return replace(output, hidden=output.hidden[jnp.arange(len(positions_B)), positions_B]).logits
+def first_seen(length: int, context: int) -> int:
+    """Where the model's view of `length` tokens starts. A full context sheds its older half."""
+    half = max(1, context // 2)
+    return round_up(max(0, length - context), half)
 
 
-def _padded(rows: list[list[int]], length: int, *, left: bool) -> np.ndarray:
-    return np.array(
-        [[0] * (length - len(row)) + row if left else row + [0] * (length - len(row)) for row in rows]
-    )
+def _left(draft: Draft) -> int:
+    return 0 if draft.finish else draft.limit - len(draft.tokens)
+
+
+def _rows_for(drafts: int, shards: int, most: int) -> int:
+    """A shard's rows in each of the fewest batches, so that the last one is not mostly padding."""
+    each = max(1, -(-drafts // shards))
+    even = -(-each // -(-each // most))
+    return min(most, bucket(even, 1), round_up(even, 8))

@@ -3,15 +3,16 @@
 import math
 import os
 import socket
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal, overload
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from treadle.data.chat.options import configure
 from treadle.data.corpus import open_evaluation
@@ -24,10 +25,16 @@ from treadle.research.huggingface.export import write
 from treadle.research.huggingface.families import to_settings
 from treadle.research.huggingface.tensors import tensors_of
 from treadle.research.huggingface.transfer import take
-from treadle.research.inference.generation import Generator, Sampling, bucket, round_up
-from treadle.research.inference.prompts import Prompt, encode_prompt, is_one_prompt, text_after
+from treadle.research.inference.generation import STRETCH, Generator
+from treadle.research.inference.passes import Passes
+from treadle.research.inference.prompts import Ids, Prompt, checked_ids, encode_prompt, is_one_prompt
+from treadle.research.inference.requests import encode_requests
+from treadle.research.inference.samples import TextDraft, limits_for, stops_for
+from treadle.research.inference.sampling import Sampling, keys_for
+from treadle.research.inference.scoring import Scorer
+from treadle.research.inference.shapes import bucket, round_up
 from treadle.research.model.context import context_for
-from treadle.research.model.weights import ROUNDED, Weights
+from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Objective
 from treadle.research.source import Source
@@ -36,21 +43,22 @@ from treadle.research.training.placement import DTYPES, Placement
 from treadle.terminal import count, say, warn
 
 EVALUATION_TOKENS = 8192  # On a device at once, unless `batch_size` is given.
-GENERATION_ROWS = 32  # Prompts continued at once, unless `batch_size` is given.
+STOP_STRETCH = 8  # Tokens written between two looks for stop strings.
 
 
 class LanguageModel:
-    """Get one from `treadle.load`. In a job of several processes, each must make the same calls."""
+    """From `treadle.load` or `trainer.lm`. In a job of several processes, each must make the same calls."""
 
     config: Config
     weights: Weights
     """fp32 arrays by name. Those of the blocks have a leading layer axis."""
     context: int
-    """The most tokens that `generate` shows the model: its trained length, unless `seq_len` was given."""
+    """The most tokens that the model is shown at once: its trained length, unless `seq_len` was given."""
 
     def __init__(self, source: Source, config: Config, given: Mapping[str, Any]):
         """`config` is the source's, with the overrides `given`."""
         self._source, self._batch_size = source, config.batch_size if "batch_size" in given else None
+        self._name, self._trained = source.name, source.context
         self._tokenizer = source.choose_tokenizer(
             config.data.tokenizer if "data.tokenizer" in given else None
         )
@@ -60,14 +68,12 @@ class LanguageModel:
         start(config.cluster, deterministic=config.deterministic)
         self._hosts = gather(socket.gethostname())
         mesh = config.mesh.fit(jax.device_count())
-        self._shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
-        placement = self._place(replace(config, batch_size=self._batch_size or self._shards))
-        self.config, self._network = replace(placement.config, seq_len=config.seq_len), placement.network
+        shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
+        self._use(self._place(replace(config, batch_size=self._batch_size or shards)), config.seq_len)
         self.weights = source.read(self._network)
-        self._logits = jax.jit(self._forward, out_shardings=NamedSharding(placement.mesh, PartitionSpec()))
 
     def __repr__(self) -> str:
-        return f"LanguageModel({self._source.name!r}, {count(self._network.parameters)} parameters)"
+        return f"LanguageModel({self._name!r}, {count(self._network.parameters)} parameters)"
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -77,53 +83,101 @@ class LanguageModel:
 
     def logits(self, ids: Sequence[Sequence[int]] | np.ndarray | jax.Array) -> np.ndarray:
         """float32 [batch, position, vocabulary], for rows of token ids that have one length."""
-        tokens = _checked_ids(ids, self.config.model.vocab_size or 0)
+        tokens = _checked_rows(ids, self.config.model.vocab_size or 0)
         length = tokens.shape[1]
         self._check_length(length)
-        padded = max(length, min(bucket(length), round_up(length, 256), self._source.context))
+        padded = max(length, min(bucket(length), round_up(length, 256), self._trained))
         with self._network.tracing():
             logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))))
         return np.asarray(logits)[:, :length].copy()
 
+    def score(
+        self,
+        requests: Iterable[tuple[str | Ids, str | Ids]],
+        *,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> list[tuple[float, bool]]:
+        """For each (context, continuation): its log-probability in nats, and whether it is the greedy one.
+
+        Each side is text or token ids. Text is split as lm-evaluation-harness splits it. A context that is
+        too long loses its start, with a warning. `on_progress` is told the tokens scored and their total.
+        """
+        pairs = encode_requests(
+            requests, lambda: self.tokenizer, self.config.model.vocab_size or 0, self.context
+        )
+        self._check_length(max((len(before) + len(after) - 1 for before, after in pairs), default=0))
+        with self._working():
+            return self._scorer(self.weights, pairs, self._generator.check, on_progress)
+
+    @overload
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt | Ids], *, samples: int, **options: Any
+    ) -> list[Any]: ...
     @overload
     def generate(self, prompts: Prompt, **options: Any) -> str: ...
     @overload
-    def generate(self, prompts: Sequence[Prompt], **options: Any) -> list[str]: ...
-    def generate(  # type: ignore[misc]
+    def generate(self, prompts: Sequence[Prompt | Ids], **options: Any) -> list[str]: ...
+    def generate(self, prompts: Any, **options: Any) -> Any:
+        """The text that follows a prompt, or a list for a list. It is `sample`, giving only each `text`."""
+        return jax.tree.map(lambda each: each.text, self.sample(prompts, **options))
+
+    def sample(
         self,
-        prompts: Any,
+        prompts: Prompt | Sequence[Prompt | Ids],
         *,
-        max_tokens: int = 200,
+        max_tokens: int | Sequence[int] = 200,
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
-    ) -> str | list[str]:
-        """The text that follows a prompt, up to the end-of-text token. A list of prompts gives a list.
+        stop: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
+        samples: int | None = None,
+        on_text: Callable[[int, str], None] | None = None,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Any:
+        """A `Sample` that follows a prompt, or a list for a list. With `samples`, each prompt gets a list.
 
-        A prompt is text, or a chat's messages: `[{"role": "user", "content": "Hello"}]`. Temperature 0 is
-        greedy. A sample depends on the seed and on its prompt's place in the list, not on the other prompts.
+        A prompt is text, a chat's messages or, in a list of prompts, token ids. Temperature 0 is greedy. A
+        sample depends on the seed and its prompt, and a prompt that is repeated gets another each time.
+        `max_tokens` may be a list, and `stop` a list of lists, with an entry for each prompt.
+
+        `on_text` gets a sample's number and each new piece of its text. `on_progress` is told how many
+        samples are finished, of how many.
         """
-        sampling = Sampling(temperature, top_k, top_p)
-        if max_tokens < 1 or not 0 <= seed < 2**32:
-            raise InputError(f"max_tokens={max_tokens} must be 1 or more, and seed={seed} from 0 to 2³² - 1.")
-        one, size = is_one_prompt(prompts), self._batch_size or GENERATION_ROWS
-        encoded = [encode_prompt(prompt, self.tokenizer) for prompt in ([prompts] if one else prompts)]
-        rows, stops = [ids for ids, _ in encoded], {stop for _, own in encoded for stop in own}
-        written: list[list[int]] = []
-        for first in range(0, len(rows), size):
-            written += self._generator(
-                self._compute_weights,
-                rows[first : first + size],
-                max_tokens=max_tokens,
-                sampling=sampling,
+        sampling, one = Sampling(temperature, top_k, top_p), is_one_prompt(prompts)
+        if samples is not None and not (isinstance(samples, Integral) and samples >= 1):
+            raise InputError(f"samples={samples!r} must be a whole number, 1 or more.")
+        listed: Any = [prompts] if one else prompts
+        encoded = [encode_prompt(prompt, self.tokenizer) for prompt in listed]
+        asked = zip(encoded, limits_for(max_tokens, len(encoded)), stops_for(stop, len(encoded)), strict=True)
+        rows = [(*prompt, limit, stops) for prompt, limit, stops in asked for _ in range(samples or 1)]
+        keys = keys_for((row[0] for row in rows), seed)
+        drafts = [
+            TextDraft(
+                ids,
+                keys[at],
+                limit,
+                ends,
+                tokenizer=self.tokenizer,
                 stops=stops,
-                seed=seed,
-                first_row=first,
+                on_text=on_text and partial(on_text, at),
             )
-        self._tell_of_overflow(rows, written)
-        texts = [text_after(row, new, self.tokenizer) for row, new in zip(rows, written, strict=True)]
-        return texts[0] if one else texts
+            for at, (ids, ends, limit, stops) in enumerate(rows)
+        ]
+        with self._working():
+            self._generator.write(
+                self._generation_weights(),
+                drafts,
+                sampling,
+                batch_size=self._batch_size,
+                stretch=1 if on_text else STOP_STRETCH if stop else STRETCH,
+                on_stretch=lambda: on_progress(sum(bool(each.finish) for each in drafts), len(drafts)),
+            )
+        self._tell_of_overflow([each.prompt for each in drafts], [each.written for each in drafts])
+        found: list[Any] = [each.sample() for each in drafts]
+        if samples:
+            found = [found[at : at + samples] for at in range(0, len(found), samples)]
+        return found[0] if one else found
 
     def evaluate(
         self,
@@ -150,9 +204,9 @@ class LanguageModel:
             skip_bad=config.data.skip_bad,
         )
         assert isinstance(whole, Evaluation)
-        most = self._shards * max(1, EVALUATION_TOKENS // config.seq_len)
+        most = self._passes.shards * max(1, EVALUATION_TOKENS // config.seq_len)
         even = math.ceil(whole.rows.count / math.ceil(whole.rows.count / most))  # So that little is padding.
-        size = self._batch_size or round_up(even, self._shards)
+        size = self._batch_size or round_up(even, self._passes.shards)
         batches = Evaluation(whole.rows, self.tokenizer, seq_len=config.seq_len, batch_size=size, mixed=False)
         placement = self._place(replace(config, batch_size=size))
         objective = Objective(next_token(), placement.network, config.data.pack)
@@ -181,21 +235,40 @@ class LanguageModel:
             Path(out), settings, self._tokenizer, tensors, partial(take, self.weights, dtype=stored), stored
         )
         if self._tokenizer is None:
-            warn(f"{self._source.name} has no tokenizer, so {out} has none.")
+            warn(f"{self._name} has no tokenizer, so {out} has none.")
         return settings["architectures"][0]
+
+    def _use(self, placement: Placement, seq_len: int) -> None:
+        self.config, self._network = replace(placement.config, seq_len=seq_len), placement.network
+        self._passes = Passes(self._network, self.context, placement.options)
+        self._logits = jax.jit(self._forward, out_shardings=placement.replicated)
+        self._prepared: tuple[Weights, dict[str, Any]] | None = None
+
+    def _working(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._passes, self._written_ids, self._batch_size)
 
     @cached_property
     def _generator(self) -> Generator:
-        return Generator(self._network, context=self.context, vocab_size=self.tokenizer.vocab_size)
+        return Generator(
+            self._network, context=self.context, vocab_size=self._written_ids, options=self._passes.options
+        )
 
     @property
-    def _compute_weights(self) -> Weights:
-        """The matrices, rounded once instead of at every token."""
-        described, dtype = self._network.weights, self._network.compute.dtype
-        return {
-            name: x.astype(dtype) if described[name].role in ROUNDED and described[name].parameter else x
-            for name, x in self.weights.items()
-        }
+    def _written_ids(self) -> int:
+        """A padded vocabulary has more, which are never drawn."""
+        return self._tokenizer.vocab_size if self._tokenizer else self.config.model.vocab_size or 0
+
+    def _generation_weights(self) -> dict[str, Any]:
+        """They are kept for the next call, unless the user replaces a weight."""
+        weights = dict(self.weights)
+        if not self._prepared or any(x is not self._prepared[0].get(name) for name, x in weights.items()):
+            self._prepared = None  # Frees the devices' memory first.
+            self._prepared = weights, self._generator.prepare(weights)
+        return self._prepared[1]
 
     def _place(self, config: Config) -> Placement:
         separator = self._tokenizer.eos_id if self._tokenizer else 0
@@ -209,7 +282,7 @@ class LanguageModel:
         return self._network(weights, tokens_BxT, context_for(tokens_BxT, self._network.compute)).logits
 
     def _check_length(self, length: int) -> None:
-        name, trained = self._source.name, self._source.context
+        name, trained = self._name, self._trained
         if length > (rows := getattr(self.config.model, "learned_positions", None) or length):
             raise InputError(
                 f"{name} has {rows:,} learned positions, too few for {length:,} tokens. Use fewer."
@@ -228,13 +301,12 @@ class LanguageModel:
                 say(f"The text outgrew the model's context, so it went on from {kept} tokens.")
 
 
-def _checked_ids(ids: Any, vocab_size: int) -> np.ndarray:
+def _checked_rows(ids: Any, vocab_size: int) -> np.ndarray:
     try:
         tokens = np.asarray(ids)
     except ValueError:
         raise InputError("The rows of ids differ in length. Pad the shorter ones at the end.") from None
     if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
         raise InputError("logits takes rows of token ids, such as [lm.tokenizer.encode(text)].")
-    if len(wrong := tokens[(tokens < 0) | (tokens >= vocab_size)]):
-        raise InputError(f"The id {wrong[0]} is outside the vocabulary. Use ids from 0 to {vocab_size - 1}.")
+    checked_ids([tokens.min(), tokens.max()], vocab_size)
     return tokens.astype(np.int32)

@@ -40,6 +40,23 @@ class CpuKernels(Kernels):
         return _normalize(x.astype(jnp.float32), scale, eps, centred)
 
 
+class FewRowsKernels(CpuKernels):
+    """For generation, with each matrix stored as [out, in].
+
+    XLA repacks a product's second factor at every call, and reads the first where it lies. So the weight goes
+    first, and barriers keep XLA from turning the product round again.
+    """
+
+    apply_each = Kernels.apply_each  # Joining the weights would copy them for each token.
+
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+        return super().matmul(x, weight, fp8=True) if fp8 else self.project(x, weight.T)
+
+    def project(self, x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
+        columns = jax.lax.optimization_barrier(x_NxD.reshape(-1, x_NxD.shape[-1]).T)
+        return jax.lax.optimization_barrier(table_VxD @ columns).T.reshape(*x_NxD.shape[:-1], -1)
+
+
 class _Diverted(CpuKernels):
     """Leaves the products of one array to a function of the weight."""
 

@@ -16,6 +16,8 @@ from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config import Config
+from treadle.research.inference.language_model import LanguageModel
+from treadle.research.inference.live import LiveModel
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.inspection import Inspectable
 from treadle.research.loop.meter import Meter
@@ -38,6 +40,7 @@ class Trainer(Inspectable):
     _resources: ExitStack | None
     _has_evaluated: bool
     _torn: bool
+    _lm: LanguageModel | None = None
 
     def __init__(
         self,
@@ -125,6 +128,14 @@ class Trainer(Inspectable):
             row |= {f"eval_{key}{f'/{name}' * bool(name)}": value for key, value in found.items()}
             losses.append(found["loss"])
         return {"eval_loss": sum(losses) / len(losses)} | row if losses else {}
+
+    @property
+    def lm(self) -> LanguageModel:
+        """Scores and generates with the weights of the step at hand, where they lie. It changes nothing."""
+        if self._lm is None:
+            parts = (str(self.path), self.program, self.tokenizer, lambda: self.state["weights"])
+            self._lm = LiveModel(*parts, self._attempt.hosts, lambda: self._watchdog.patient("inference"))
+        return self._lm
 
     def close(self) -> None:
         """Waits for a save in flight and gives up the folder. The weights can still be read."""

@@ -20,6 +20,7 @@ from treadle.parallel.regions.pipeline import pipeline
 from treadle.parallel.sharding import RULES, constrain, ways
 from treadle.research.model import watch
 from treadle.research.model.binding import Bound, having, variables
+from treadle.research.model.caching import for_layers, through_cache
 from treadle.research.model.context import Context, Ledger, fold
 from treadle.research.model.options import Group, ModelOptions
 
@@ -63,13 +64,13 @@ def stack(build: Callable[..., nnx.Module], config: ModelOptions, rngs: nnx.Rngs
 
 
 def stack_cache(blocks: nnx.Module, config: ModelOptions, *sizes: Any) -> list[list[Any]]:
-    """For each group, its modules' `new_cache(*sizes)`, with a leading layer axis."""
+    """For each group, its modules' `new_cache(*sizes)` in each of its layers."""
 
     def of_layer(structure: Any, state: Any) -> list[Any]:
         return [each.new_cache(*sizes) for each in having("new_cache", nnx.merge(structure, state))]
 
     return [
-        jax.vmap(partial(of_layer, structure), axis_size=len(group.layers))(state)
+        for_layers(partial(of_layer, structure), state, len(group.layers), config.scan)
         for group, structure, state in _split(blocks, config)
     ]
 
@@ -81,21 +82,24 @@ def run_stack(
     groups, ledger = _split(blocks, config), context.ledger
     flow = _Flow(x, _new_carry(groups, x) | context.carry, ledger.sums if ledger else None)
     given = (context.positions, context.segments, ledger.next_keys() if ledger else None)
-    pipelined = ways(["stage"]) > 1 and cache is None and context.activations is None
+    pipelined = ways(["stage"]) > 1 and context.activations is None
     caches, left = [], iter(cache or [None] * len(groups))
     # The pattern's groups take turns in one loop. A layer of the prefix or the tail is a loop of one trip.
     for _, together in itertools.groupby(groups, lambda each: each[0].layers.stop):
         turns = list(together)
         steps = [_block(group.options, structure, context) for group, structure, _ in turns]
         layers = [(state, jnp.array(group.layers), next(left)) for group, _, state in turns]
+        if cache is not None:
+            flow, new_caches = through_cache(steps, config.scan, layers, flow, given)
+            caches += new_caches
+            continue
         repeats = len(turns[0][0].layers)
         loop = partial(_loop, steps, config.scan, context.activations is not None)
         if pipelined and repeats % ways(["stage"]) == 0:
             parts = math.gcd(context.compute.pipeline_microbatches, len(x) // ways(RULES["batch"]))
             flow = pipeline(lambda own, rows: (loop(own, *rows)[0], rows[1]), layers, (flow, given), parts)[0]  # noqa: B023
             continue
-        flow, (new_caches, outputs) = loop(layers, flow, given)
-        caches += new_caches
+        flow, outputs = loop(layers, flow, given)
         if context.activations is not None:
             context.activations.extend(each[repeat] for repeat in range(repeats) for each in outputs)
     context.carry.update(flow.carry)
@@ -153,12 +157,11 @@ def _block(options: ModelOptions, structure: Any, outer: Context) -> Callable[..
 
 def _loop(blocks: list[Any], scan: bool, capture: bool, layers: Any, flow: _Flow, given: Any) -> Any:
     def repeat(flow: _Flow, turns: Any) -> tuple[_Flow, Any]:
-        caches, outputs = [], []
+        outputs = []
         for block, layer in zip(blocks, turns, strict=True):
-            flow, cache = block(flow, given, layer)
-            caches.append(cache)
+            flow, _ = block(flow, given, layer)
             outputs.append(flow.x if capture else None)
-        return flow, (caches, outputs)
+        return flow, outputs
 
     return (jax.lax.scan if scan else _unrolled)(repeat, flow, layers)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from treadle.research.config import Config as Config
     from treadle.research.inference.language_model import LanguageModel as LanguageModel
     from treadle.research.inference.loading import load as load
+    from treadle.research.inference.samples import Sample as Sample
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
     from treadle.research.loop.trainer import Trainer as Trainer
@@ -38,6 +39,7 @@ _HOMES = {
     "Metrics": "research.loop.metrics",
     "ModelConfig": "research.model.config",
     "OptimConfig": "research.training.optimizer",
+    "Sample": "research.inference.samples",
     "ScheduleConfig": "research.training.schedule",
     "Statistic": "research.model.context",
     "Trainer": "research.loop.trainer",

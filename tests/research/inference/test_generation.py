@@ -9,7 +9,8 @@ import pytest
 
 import treadle
 from treadle.research.inference import generation
-from treadle.research.inference.generation import Sampling, choose, first_seen
+from treadle.research.inference.generation import first_seen
+from treadle.research.inference.sampling import Sampling, choose, keys_for
 
 SETTINGS = {
     "llama": models.LLAMA,
@@ -105,7 +106,7 @@ def test_the_model_always_sees_more_than_half_of_its_context(context):
 @pytest.mark.slow
 def test_tokens_are_drawn_in_proportion_and_never_from_beyond_the_tokenizer(sampling, weights):
     logits = np.log(np.tile(np.float32([1, 4, 2, 3, 1000]), (4000, 1)))
-    drawn = choose(logits, np.uint32(0), np.arange(4000, dtype=np.uint32), 0, sampling, 4)
+    drawn = choose(logits[:, :4], np.stack(keys_for([[1]] * 4000, 0)), 0, sampling.settings)
     shares = np.bincount(drawn, minlength=5) / 4000
     assert (shares > 0).tolist() == [weight > 0 for weight in [*weights, 0]]
     np.testing.assert_allclose(shares[:4], np.divide(weights, sum(weights)), atol=0.03)

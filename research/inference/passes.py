@@ -1,0 +1,233 @@
+"""Forward passes that share their rows among all devices, with or without a cache.
+
+B batch, T position. The batch is cut into `shards`, which run the same program on rows of their own. Nothing
+here moves a row from one shard to another.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from treadle.parallel.sharding import BATCH, constrain, sharded, spec
+from treadle.research.inference.shapes import bucket, padded, round_up
+from treadle.research.inference.unstacked import joined
+from treadle.research.model.context import Context, context_for
+from treadle.research.model.network import Network
+from treadle.research.model.prediction import Prediction
+
+CPU_TOKENS, GPU_TOKENS = 256, 4096  # In one pass on a shard: about the fewest that keep its matmuls busy.
+SCORES = 2**24  # The most attention scores for each head that a pass through the cache holds.
+
+
+class Passes:
+    """The model sees `context` tokens at most. `options` are the compiler's."""
+
+    def __init__(self, network: Network, context: int, options: Mapping[str, Any] | None = None):
+        self.network, self.context, self.options = network, context, dict(options or {})
+        self.shards = math.prod(network.mesh.shape[axis] for axis in BATCH[0])
+        self.tokens = CPU_TOKENS if network.mesh.devices.flat[0].platform == "cpu" else GPU_TOKENS
+        self._replicas = network.mesh.shape["data"]
+        # The weights may go unused, but they put the cache on their devices.
+        self._empty = self.compile(self.empty, static_argnums=(1, 2), keep_unused=True)
+        self._fork = self.compile(self._forked, static_argnums=1)
+        self._read = self.updating(self._part)
+
+    def compile(self, function: Callable[..., Any], **how: Any) -> Callable[..., Any]:
+        jitted = jax.jit(function, compiler_options=self.options, **how)
+
+        def call(*arguments: Any) -> Any:
+            with self.network.tracing():
+                return jitted(*arguments)
+
+        return call
+
+    def updating(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Compiles `function(weights, cache, ...) -> (cache, results)`, which uses the given cache up.
+
+        The new cache takes the old one's memory and layout. The results come back to every host.
+        """
+
+        def in_place(layout: Any, weights: Any, cache: Any, *arguments: Any) -> Any:
+            cache, results = function(weights, cache, *arguments)
+            everywhere = NamedSharding(self.network.mesh, PartitionSpec())
+            return _laid_out(cache, layout), jax.lax.with_sharding_constraint(results, everywhere)
+
+        compiled = self.compile(in_place, static_argnums=0, donate_argnums=2)
+
+        def call(weights: Any, cache: Any, *arguments: Any) -> Any:
+            cache, results = jax.block_until_ready(compiled(_layout(cache), weights, cache, *arguments))
+            return cache, jax.tree.map(np.asarray, results)
+
+        return call
+
+    def prefill(
+        self, weights: Any, rows: Sequence[Sequence[int]], slots: int, part: int
+    ) -> tuple[Any, np.ndarray, int]:
+        """Reads rows into a new cache, `part` tokens at a time. They are padded on the left, to end together.
+
+        Returns the cache, the slot of each row's first token, and how many slots are filled.
+        """
+        filled = round_up(max(map(len, rows)), part)
+        tokens_BxT = padded(rows, filled, left=True)
+        first_B = np.array([filled - len(row) for row in rows], np.int32)
+        cache = self._empty(weights, len(rows), slots)
+        for at in range(0, filled, part):
+            cache, _ = self._read(weights, cache, tokens_BxT[:, at : at + part], first_B, np.int32(at))
+        return cache, first_B, filled
+
+    def part(self, rows: int, slots: int) -> int:
+        """How many tokens of each of a shard's `rows` one pass should take."""
+        return max(8, min(self.tokens, SCORES // bucket(slots)) // bucket(rows, 1))
+
+    def fork(self, cache: Any, sources_B: np.ndarray) -> Any:
+        """A cache whose rows are copies of rows of `cache`, each named by its number within its shard."""
+        return self._fork(cache, _layout(cache), sources_B)
+
+    @cached_property
+    def forks(self) -> bool:
+        """Whether `fork` knows where each row's state is."""
+        leaves = zip(self._shapes(2), self._shapes(3), strict=True)
+        changes = (
+            [pair for pair in zip(a.shape, b.shape, strict=True) if pair[0] != pair[1]] for a, b in leaves
+        )
+        return all(each in ([], [(2, 3)]) for each in changes)
+
+    @cached_property
+    def bytes_per_slot(self) -> float:
+        """What a row's cache takes, on average."""
+        return sum(each.size * each.dtype.itemsize for each in self._shapes(1, 256)) / 256
+
+    # The rest is for use inside a compiled function.
+
+    def empty(self, weights: Any, rows: int, slots: int) -> Any:
+        def new(_: None, own_B: jax.Array) -> tuple[Any, None]:
+            return self.new_cache(weights, len(own_B), slots), None
+
+        cache = jax.eval_shape(lambda: self.new_cache(weights, rows, slots))
+        return self.on_replicas(new, None, jnp.arange(rows), like=cache)[0]
+
+    def new_cache(self, weights: Any, rows: int, slots: int) -> Any:
+        module = self.network.module(joined(weights))
+        return jax.tree.map(jnp.asarray, module.new_cache(rows, slots, self.network.compute.dtype))
+
+    def advance(
+        self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, filled: Any
+    ) -> tuple[Any, Prediction]:
+        """One replica's tokens, which follow `filled` slots. A row's padding ends at the slot `first`."""
+        slots_T = filled + jnp.arange(tokens_BxT.shape[1])
+        segments = jnp.where(slots_T < first_B[:, None], 0, first_B[:, None])
+        positions = jnp.clip(slots_T - first_B[:, None], 0, self.context - 1)
+        bound = self.network.bind(joined(weights))
+        caches = {bound.module: cache}
+        context = Context(positions, segments, cache=caches, compute=self.network.compute)
+        prediction = self.network.predict(bound, tokens_BxT, context)
+        return jax.tree.map(
+            lambda old, new: jnp.asarray(new, old.dtype), cache, caches[bound.module]
+        ), prediction
+
+    def on_replicas(self, function: Callable[..., Any], cache: Any, *rows: Any, like: Any = None) -> Any:
+        """`function(cache, *rows) -> (cache, rows)`, with each replica of `data` on its own rows.
+
+        Where there is no cache yet, the new one has the structure of `like`.
+        """
+        structure: Any = jax.tree.structure(cache if like is None else like)
+        axes = self._row_axes if structure.num_leaves else []
+
+        def own(leaves: list[jax.Array], rows: Any) -> Any:
+            rows = jax.tree.map(lambda x: constrain(x, "batch", *[None] * (x.ndim - 1)), rows)
+            new, results = function(jax.tree.unflatten(jax.tree.structure(cache), leaves), *rows)
+            return list(map(_by_rows, jax.tree.leaves(new), axes)), results
+
+        if self._replicas == 1:
+            leaves, results = own(jax.tree.leaves(cache), rows)
+            return jax.tree.unflatten(structure, leaves), results
+        leaves = [_split(x, at, self._replicas) for x, at in zip(jax.tree.leaves(cache), axes, strict=False)]
+        each = jax.vmap(own, (axes[: len(leaves)], 0), (axes, 0), spmd_axis_name="data")
+        leaves, results = each(leaves, jax.tree.map(lambda x: _split(x, 0, self._replicas), rows))
+        merged = jax.tree.map(lambda x: _merged(x, 0), results)
+        return jax.tree.unflatten(structure, list(map(_merged, leaves, axes))), merged
+
+    def _part(self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, filled: Any) -> Any:
+        def read(cache: Any, *rows: jax.Array) -> tuple[Any, None]:
+            return self.advance(weights, cache, rows[0], rows[1], filled)[0], None
+
+        return self.on_replicas(read, cache, tokens_BxT, first_B)
+
+    def _forked(self, cache: Any, layout: Any, sources_B: jax.Array) -> Any:
+        def copied(x: jax.Array, axis: int | None) -> jax.Array:
+            if axis is None:
+                return x
+            take = jax.vmap(lambda own, rows: own.take(rows, axis, mode="clip"), (axis, 0), axis)
+            return _merged(take(_split(x, axis, self.shards), sources_B.reshape(self.shards, -1)), axis)
+
+        leaves, structure = jax.tree.flatten(cache)
+        return _laid_out(jax.tree.unflatten(structure, map(copied, leaves, self._row_axes)), layout)
+
+    @cached_property
+    def _row_axes(self) -> list[int | None]:
+        """For each array of the cache, the axis that grows with the rows. A count of slots has none."""
+        return [
+            next((axis for axis, size in enumerate(a.shape) if size != b.shape[axis]), None)
+            for a, b in zip(self._shapes(2), self._shapes(3), strict=True)
+        ]
+
+    def _shapes(self, rows: int, slots: int = 16) -> list[Any]:
+        with self.network.tracing():
+            cache = jax.eval_shape(
+                lambda weights: self.new_cache(weights, rows, slots), self.network.abstract
+            )
+        return jax.tree.leaves(cache)
+
+
+class FullPasses(Passes):
+    """For a model that keeps no state. Its cache is the tokens, and all of them are read again each time."""
+
+    def new_cache(self, weights: Any, rows: int, slots: int) -> jax.Array:
+        return jnp.zeros((rows, slots), jnp.int32)
+
+    def advance(
+        self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, filled: Any
+    ) -> tuple[Any, Prediction]:
+        cache = jax.lax.dynamic_update_slice_in_dim(cache, tokens_BxT, filled, axis=1)
+        slots = first_B[:, None] + jnp.arange(min(cache.shape[1], self.context))
+        whole = jnp.take_along_axis(cache, slots, axis=1, mode="clip")
+        prediction = self.network(joined(weights), whole, context_for(whole, self.network.compute))
+        new_BxT = filled + jnp.arange(tokens_BxT.shape[1]) - first_B[:, None]
+        return cache, at_positions(prediction, new_BxT)
+
+
+def at_positions(prediction: Prediction, positions_BxN: jax.Array) -> Prediction:
+    hidden = jnp.take_along_axis(prediction.hidden, positions_BxN[..., None], axis=1, mode="clip")
+    return replace(prediction, hidden=hidden)
+
+
+def _split(x: jax.Array, axis: int | None, parts: int) -> jax.Array:
+    return x if axis is None else x.reshape(*x.shape[:axis], parts, -1, *x.shape[axis + 1 :])
+
+
+def _merged(x: jax.Array, axis: int | None) -> jax.Array:
+    return x if axis is None else x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
+
+
+def _by_rows(x: jax.Array, axis: int | None) -> jax.Array:
+    """A user's cache may name no axes, and would then be whole on every device."""
+    if axis is None or not sharded():
+        return x
+    places: list[Any] = [PartitionSpec.UNCONSTRAINED] * x.ndim
+    places[axis] = spec(("batch",), x.shape[axis : axis + 1])[0]
+    return jax.lax.with_sharding_constraint(x, PartitionSpec(*places))
+
+
+def _layout(cache: Any) -> tuple[Any, ...]:
+    return tuple(each.sharding for each in jax.tree.leaves(cache))
+
+
+def _laid_out(cache: Any, layout: tuple[Any, ...]) -> Any:
+    return jax.lax.with_sharding_constraint(cache, jax.tree.unflatten(jax.tree.structure(cache), layout))

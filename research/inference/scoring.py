@@ -1,0 +1,237 @@
+"""The log-probabilities of continuations. B batch, T position, S shard, N scored token, V vocabulary.
+
+A context with several long choices is read once, into a cache that each choice gets a copy of. Other requests
+are packed into rows. Either way, logits are found only for the tokens that are scored, a block at a time.
+"""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle.parallel.sharding import constrain
+from treadle.research.inference.passes import Passes, at_positions
+from treadle.research.inference.shapes import bucket, padded, round_up
+from treadle.research.model.config import own_classes
+from treadle.research.model.context import Context, context_for
+from treadle.research.model.prediction import Prediction
+from treadle.research.model.weights import Weights
+
+Pair = tuple[Sequence[int], Sequence[int]]
+Target = tuple[int, int, int]  # A position, the token that should follow it, and whose request that is.
+
+PACKED = 256  # Tokens in a packed row, unless a request is longer.
+PART = 16  # Tokens of each choice in a pass.
+CACHE_BYTES = 2**30  # The most that a shard's contexts take in the cache, unless one alone takes more.
+
+
+@dataclass
+class Piece:
+    """Tokens to read, and what is scored. Choices that differ only in their last token share one."""
+
+    tokens: tuple[int, ...]
+    targets: list[Target] = field(default_factory=list)
+
+    def after(self, earlier: tuple[int, ...]) -> "Piece":
+        return Piece(earlier + self.tokens, [(at + len(earlier), *rest) for at, *rest in self.targets])  # type: ignore[misc]
+
+
+@dataclass
+class Question:
+    shared: tuple[int, ...]
+    """Its context, less the last token, which starts each piece."""
+    pieces: list[Piece]
+
+    @property
+    def gains_by_sharing(self) -> bool:
+        """Whether that saves more tokens than it pads."""
+        return (len(self.pieces) - 1) * len(self.shared) > (len(self.pieces) + 1) * PART
+
+
+class Scorer:
+    """Holds the compiled functions. Greedy decoding writes ids below `vocab_size`."""
+
+    def __init__(self, passes: Passes, vocab_size: int, batch_size: int | None = None):
+        self._passes, self._vocab_size = passes, vocab_size
+        self._rows = batch_size and batch_size // passes.shards
+        self._packs = not own_classes(passes.network.model)  # A user's part may ignore the documents' bounds.
+        self._whole, self._part = passes.updating(self._score_whole), passes.updating(self._score_part)
+
+    def __call__(
+        self,
+        weights: Weights,
+        pairs: Sequence[Pair],
+        can_cache: Callable[[Weights], bool],
+        on_progress: Callable[[int, int], None],
+    ) -> list[tuple[float, bool]]:
+        """Each pair must fit the context. `on_progress` is told the tokens scored and their total."""
+        questions = _questions(pairs)
+        shares = (
+            any(each.gains_by_sharing for each in questions) and can_cache(weights) and self._passes.forks
+        )
+        shared = [each for each in questions if shares and each.gains_by_sharing]
+        alone = [each for each in questions if not (shares and each.gains_by_sharing)]
+        pieces = [piece.after(each.shared) for each in alone for piece in each.pieces]
+        totals, greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
+        done, total = 0, sum(len(continuation) for _, continuation in pairs)
+        for batches in (self._shared(weights, shared), self._packed(weights, pieces)):
+            for requests_N, scores_N, best_N in batches:
+                np.add.at(totals, requests_N, scores_N)
+                greedy[requests_N[~best_N]] = False
+                on_progress(done := done + len(requests_N), total)
+        return list(zip(totals.tolist(), greedy.tolist(), strict=True))
+
+    def _packed(self, weights: Weights, pieces: list[Piece]) -> Iterator[tuple[np.ndarray, ...]]:
+        """Longest first. Each row is filled up with the longest pieces that fit."""
+        passes, pieces = self._passes, sorted(pieces, key=_length)
+        each_shard = -(-sum(map(_length, pieces)) // passes.shards)
+        while pieces:
+            least = min(PACKED, bucket(each_shard)) if self._packs else 32
+            length = min(bucket(_length(pieces[-1]), least), passes.context)
+            rows = self._rows or max(1, min(passes.tokens, bucket(each_shard)) // length)
+            tokens_BxT, first_BxT = np.zeros((2, passes.shards * rows, length), np.int32)
+            targets: list[list[Target]] = [[] for _ in tokens_BxT]
+            for row, own in enumerate(targets):
+                at = 0
+                while (self._packs or not at) and (fit := bisect.bisect(pieces, length - at, key=_length)):
+                    piece = pieces.pop(fit - 1)
+                    own += [(at + position, token, request) for position, token, request in piece.targets]
+                    tokens_BxT[row, at : at + _length(piece)], first_BxT[row, at:] = piece.tokens, at
+                    at += _length(piece)
+            yield self._run(self._whole, weights, None, targets, tokens_BxT, first_BxT)[1:]
+
+    def _shared(self, weights: Weights, questions: list[Question]) -> Iterator[tuple[np.ndarray, ...]]:
+        """Contexts of like length go together. Each shard then takes its own contexts' choices, by length."""
+        passes, questions = self._passes, sorted(questions, key=lambda each: -len(each.shared))
+        most = self._rows or min(passes.tokens // PART, bucket(-(-len(questions) // passes.shards), 1))
+        at = 0
+        while at < len(questions):
+            rows, slots, part = self._shape(questions[at : at + most * passes.shards], most)
+            batch = questions[at : (at := at + rows * passes.shards)]
+            shards = [batch[shard :: passes.shards] for shard in range(passes.shards)]
+            contexts = [row for own in shards for row in _filled([each.shared for each in own], rows, ())]
+            cache, first, filled = passes.prefill(weights, contexts, slots, part)
+            choices = [_longest_first(own) for own in shards]
+            for start in range(0, max(map(len, choices)), rows):
+                taken = [each for own in choices for each in _filled(own[start:], rows, (0, Piece(())))]
+                sources = np.array([source for source, _ in taken], np.int32)
+                first_B = first[sources + np.arange(len(taken)) // rows * rows]
+                pieces = [piece for _, piece in taken]
+                yield from self._choices(weights, passes.fork(cache, sources), pieces, first_B, filled)
+            del cache  # Before the next one is made.
+
+    def _shape(self, questions: list[Question], rows: int) -> tuple[int, int, int]:
+        """A shard's rows, their slots, and the part of a context that one pass takes."""
+        context = len(questions[0].shared)
+        choice = round_up(max(_length(piece) for each in questions for piece in each.pieces), PART)
+        slots = bucket(context + choice, 128)
+        while True:
+            while rows > 1 and not self._rows and rows * slots * self._passes.bytes_per_slot > CACHE_BYTES:
+                rows //= 2
+            part = min(self._passes.part(rows, slots), slots // 8)
+            if round_up(context, part) + choice <= slots:
+                return rows, slots, part
+            slots *= 2
+
+    def _choices(
+        self, weights: Weights, cache: Any, pieces: list[Piece], first_B: np.ndarray, filled: int
+    ) -> Iterator[tuple[np.ndarray, ...]]:
+        tokens_BxT = padded([each.tokens for each in pieces], round_up(max(map(_length, pieces)), PART))
+        for at in range(0, tokens_BxT.shape[1], PART):
+            targets = [
+                [
+                    (place - at, token, request)
+                    for place, token, request in each.targets
+                    if 0 <= place - at < PART
+                ]
+                for each in pieces
+            ]
+            rows = (tokens_BxT[:, at : at + PART], first_B, np.int32(filled + at))
+            cache, *found = self._run(self._part, weights, cache, targets, *rows)
+            yield tuple(found)
+
+    def _run(
+        self, function: Any, weights: Weights, cache: Any, targets: list[list[Target]], *arguments: Any
+    ) -> tuple[Any, ...]:
+        """The cache, and for each of `targets` its request, its score and whether it is the best."""
+        rows, length = len(targets) // self._passes.shards, arguments[0].shape[1]
+        shards: list[list[Target]] = [[] for _ in range(self._passes.shards)]
+        for row, own in enumerate(targets):
+            shards[row // rows] += [(row % rows * length + at, token, request) for at, token, request in own]
+        count = max(map(len, shards))
+        table = np.full((len(shards), bucket(max(count, rows * length)), 3), -1, np.int32)
+        for into, own in zip(table, shards, strict=True):
+            into[: len(own)] = np.reshape(own, (-1, 3))
+        cache, found = function(weights, cache, table[..., :2], np.int32(count), *arguments)
+        real = table[..., 2] >= 0
+        return cache, table[real, 2], *(each[real] for each in found)
+
+    def _score_whole(self, weights: Weights, _: None, targets_SxNx2: Any, count: Any, *rows: Any) -> Any:
+        network = self._passes.network
+
+        def score(_: None, targets_SxNx2: jax.Array, tokens_BxT: jax.Array, first_BxT: jax.Array) -> Any:
+            context: Context = context_for(tokens_BxT, network.compute)
+            if self._packs:
+                context = replace(context, positions=context.positions - first_BxT, segments=first_BxT)
+            return None, self._scores(network(weights, tokens_BxT, context), targets_SxNx2, count)
+
+        return self._passes.on_replicas(score, None, targets_SxNx2, *rows)
+
+    def _score_part(self, weights: Weights, cache: Any, targets_SxNx2: Any, count: Any, *rest: Any) -> Any:
+        *rows, filled = rest
+
+        def score(cache: Any, targets_SxNx2: jax.Array, tokens_BxT: jax.Array, first_B: jax.Array) -> Any:
+            cache, prediction = self._passes.advance(weights, cache, tokens_BxT, first_B, filled)
+            return cache, self._scores(prediction, targets_SxNx2, count)
+
+        return self._passes.on_replicas(score, cache, targets_SxNx2, *rows)
+
+    def _scores(self, prediction: Prediction, targets_SxNx2: jax.Array, count: jax.Array) -> Any:
+        """The log-probability of each shard's first `count` targets, and whether each is the likeliest."""
+        shards, size, _ = targets_SxNx2.shape
+        block = min(size, self._passes.tokens // 4)
+        hidden = prediction.hidden.reshape(shards, -1, prediction.hidden.shape[-1])
+        prediction = replace(prediction, hidden=constrain(hidden, "batch", None, None))
+
+        def one(index: jax.Array, found: Any) -> Any:
+            own = jax.lax.dynamic_slice_in_dim(targets_SxNx2, index * block, block, axis=1)
+            logits = constrain(at_positions(prediction, own[..., 0]).logits, "batch", None, "vocab")
+            ids_V, tokens = jnp.arange(logits.shape[-1]), own[..., 1]
+            scores = jnp.where(ids_V == tokens[..., None], logits, 0).sum(-1) - jax.nn.logsumexp(logits, -1)
+            best = jnp.where(ids_V < self._vocab_size, logits, -jnp.inf).argmax(-1) == tokens
+            return jax.tree.map(
+                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index * block, axis=1),
+                found,
+                (scores, best),
+            )
+
+        start = (jnp.zeros((shards, size)), jnp.zeros((shards, size), bool))
+        return jax.lax.fori_loop(0, -(-count // block), one, start)
+
+
+def _questions(pairs: Iterable[Pair]) -> list[Question]:
+    found: dict[tuple[int, ...], dict[tuple[int, ...], Piece]] = defaultdict(dict)
+    for request, (context, continuation) in enumerate(pairs):
+        tokens = (context[-1], *continuation[:-1])
+        piece = found[tuple(context[:-1])].setdefault(tokens, Piece(tokens))
+        piece.targets += [(at, token, request) for at, token in enumerate(continuation)]
+    return [Question(shared, list(pieces.values())) for shared, pieces in found.items()]
+
+
+def _longest_first(questions: list[Question]) -> list[tuple[int, Piece]]:
+    """Every piece, with its question's number."""
+    pieces = [(number, piece) for number, each in enumerate(questions) for piece in each.pieces]
+    return sorted(pieces, key=lambda each: -_length(each[1]))
+
+
+def _filled(items: list[Any], size: int, filler: Any) -> list[Any]:
+    return (items[:size] + [filler] * size)[:size]
+
+
+def _length(piece: Piece) -> int:
+    return len(piece.tokens)
