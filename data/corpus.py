@@ -15,6 +15,7 @@ from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Batches, Evaluation, Training
 from treadle.data.sampling.holdout import split_records, split_text
+from treadle.data.sampling.order import Pace
 from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, fit_records, record_spans
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
@@ -50,9 +51,18 @@ class Corpus:
 
 
 def open_corpus(
-    config: DataConfig, *, seq_len: int, batch_size: int, seed: int, tokenizer: Tokenizer | None = None
+    config: DataConfig,
+    *,
+    seq_len: int,
+    batch_size: int | dict[int, int],
+    seed: int | dict[int, int],
+    skips: dict[int, int] | None = None,
+    tokenizer: Tokenizer | None = None,
 ) -> Corpus:
-    """Opens the data, and prepares raw text that is not in the cache. `tokenizer` overrules the config's."""
+    """Opens the data, and prepares raw text that is not in the cache. `tokenizer` overrules the config's.
+
+    A dictionary's keys are numbers of finished steps. Validation keeps the first batch size.
+    """
     opener, train, validation = _find_all(config, tokenizer)
     tokenizer = opener.tokenizer
     holdout = config.holdout if config.validation is None else 0
@@ -88,10 +98,13 @@ def open_corpus(
         )
     if group.rank() == 0:
         warn_of_leaks(list(uses.values()), apart)
-    shape = {"seq_len": seq_len, "batch_size": batch_size}
+    sizes, seeds = (each if isinstance(each, dict) else {0: each} for each in (batch_size, seed))
+    shape = {"seq_len": seq_len, "batch_size": sizes[0]}
     return Corpus(
         tokenizer,
-        Training(sources, config.phases(), tokenizer, seed=seed, **shape),
+        Training(
+            sources, config.phases(), tokenizer, seq_len=seq_len, pace=Pace(sizes, skips or {}), seeds=seeds
+        ),
         {name: Evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
         identity,
         {name: use.dataset for name, use in uses.items()},

@@ -5,6 +5,7 @@ import importlib
 import itertools
 import math
 import queue
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterator
@@ -92,15 +93,25 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
             )
         say(f"The NumPy feed is in use, because {problem}. Its batches are the same.")
         kind = "numpy"
+    parts = list(batches.stretches(start))
     if kind == "numpy":
-        return Feed("numpy", _through_numpy(batches, sharding, start))
-    device_tokens = math.prod(sharding.shard_shape((batches.batch_size, batches.seq_len)))
-    group = min(8, max(1, 2**20 // device_tokens))
-    stream = _through_dali(batches, sharding, start, group)
-    if any(device.platform == "gpu" for device in sharding.mesh.local_devices):
+        return Feed("numpy", _chained(_through_numpy(part, sharding, first) for part, first in parts))
+    shape = (max(part.batch_size for part, _ in parts), batches.seq_len)
+    group = min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
+    if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         turn_cuda_graphs_off()
-        stream = checked(stream, batches, start, hold=(DEPTH + 2) * group)
-    return Feed("dali", stream, ahead=group + DEPTH)
+
+    def through_dali(part: Batches, first: int) -> Iterator[Batch]:
+        stream = _through_dali(part, sharding, first, group)
+        return checked(stream, part, first, hold=(DEPTH + 2) * group) if on_gpus else stream
+
+    return Feed("dali", _chained(itertools.starmap(through_dali, parts)), ahead=group + DEPTH)
+
+
+def _chained(streams: Iterator[Iterator[Batch]]) -> Generator[Batch, None, None]:
+    """Unlike itertools.chain, it closes the stream that it is in."""
+    for stream in streams:
+        yield from stream
 
 
 def _dali_problem() -> str | None:
@@ -178,13 +189,14 @@ def _through_dali(
     """
     slices = _slices(batches, sharding)
     failures: dict[int, Exception] = {}
+    last = sys.maxsize if batches.count is None else batches.count - 1  # Past it, batches have another size.
 
     @functools.lru_cache(maxsize=(DEPTH + 2) * len(slices))  # Devices that hold the same rows share a read.
     def read(first: int, rows: range) -> list[Block]:
         blocks = []
         for index in range(first, first + group):
             try:
-                blocks.append(batches.read(index, rows))
+                blocks.append(batches.read(min(index, last), rows))
             except Exception as error:  # DALI reads ahead, and would raise it before steps that are sound.
                 failures[index] = error
                 tokens, weights = blank(len(rows), batches.seq_len, batches.tokenizer)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import re
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from treadle.data.config import DataConfig
 from treadle.errors import InputError
@@ -19,6 +22,7 @@ from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections
 from treadle.research.display.table import Table
+from treadle.research.history import eras, in_force
 from treadle.research.model.config import ModelConfig
 from treadle.research.objectives.config import LossConfig
 from treadle.research.records import CONFIG, FORMAT, read_record
@@ -43,6 +47,20 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
+class RewindConfig:
+    """At a spike, go back to the checkpoint before it, and skip the batch that caused it."""
+
+    times: Count = 3
+    """The most rewinds in the whole run. Setting any key of `rewind` turns the policy on."""
+    margin: PositiveFloat = 1.0
+    """A spike is a step that is not finite, or whose loss is this far above the recent average."""
+    before: Annotated[int, Field(ge=0, le=2**14)] = 0
+    """Also skip this many batches before the spike's."""
+    after: Annotated[int, Field(ge=0, le=2**14)] = 0
+    """Also skip this many batches after the spike's."""
+
+
+@dataclass(frozen=True)
 class Config:
     """Everything about a run. `model`, `optim` and `loss` may be dataclasses of your own with `build`."""
 
@@ -50,8 +68,8 @@ class Config:
     """Updates in the whole run."""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Fixes the initial weights, the sample order and dropout."""
-    batch_size: Annotated[Size, INFERENCE] = 16
-    """Sequences in the global batch."""
+    batch_size: Annotated[Size | dict[NonNegativeInt, Size], INFERENCE] = 16
+    """Sequences in the global batch. `{"0": 256, "5000": 512}` is 512 after 5,000 steps."""
     seq_len: Annotated[Size, INFERENCE] = 64
     """Tokens in a sequence."""
     microbatches: Annotated[Size | None, FREE] = None
@@ -82,6 +100,14 @@ class Config:
     """A Weights & Biases project to send metrics to."""
     profile: Annotated[tuple[PositiveInt, PositiveInt] | None, FREE] = None
     """The first and last step of a profiler trace."""
+    skip_batches: dict[PositiveInt, Size] | None = None
+    """Batches to pass over, by step. With `{"14": 2}`, step 14 gets the batch that step 16 would have."""
+    history: dict[PositiveInt, dict[str, Any]] | None = None
+    """Keys' earlier values, by the last step that used them. [A branch](branches.md) writes it."""
+    rewinds: tuple[tuple[PositiveInt, Size], ...] = ()
+    """The step and the number of batches of each skip that the `rewind` policy has made."""
+    rewind: RewindConfig | None = None
+    """A policy that steps over spikes. It is off by default."""
     model: Annotated[ModelConfig, INFERENCE] = ModelConfig()
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
@@ -110,7 +136,66 @@ class Config:
         """Nested dictionaries of JSON values."""
         return sections.to_json(sections.to_tree(self))
 
+    @cached_property
+    def eras(self) -> dict[int, Config]:
+        """Each config that `history` stands for, by the steps that are done when it takes over."""
+        return eras(self)
+
+    @cached_property
+    def phases(self) -> dict[int, Config]:
+        """`eras`, cut wherever the batch size ramps, so that each has one."""
+        found = {}
+        for (start, era), stop in zip(self.eras.items(), [*list(self.eras)[1:], 2**31], strict=True):
+            if not isinstance(ramp := era.batch_size, dict):
+                found[start] = era
+                continue
+            for step in [start, *sorted(step for step in ramp if start < step < stop)]:
+                found[step] = replace(era, batch_size=in_force(ramp, step))
+        return found
+
+    def at(self, done: int) -> Config:
+        """The config of the update that follows `done` others, with no history and no ramp."""
+        return in_force(self.phases, done)
+
+    @cached_property
+    def batch_sizes(self) -> dict[int, int]:
+        """The batch size, from each step at which it changes."""
+        sizes: dict[int, Any] = {}
+        for step, phase in self.phases.items():
+            if not step or phase.batch_size != in_force(sizes, step):
+                sizes[step] = phase.batch_size
+        return sizes
+
+    @property
+    def largest_batch(self) -> int:
+        """`batch_size`, or the most that it reaches."""
+        return max(size for step, size in self.batch_sizes.items() if step < self.steps)
+
+    @property
+    def skips(self) -> dict[int, int]:
+        """The batches that `skip_batches` and `rewinds` pass over, by the steps that are done by then."""
+        found: Counter[int] = Counter()
+        for step, batches in [*(self.skip_batches or {}).items(), *self.rewinds]:
+            found[step - 1] += batches
+        return dict(found)
+
+    def learning_rate(self, done: int) -> float:
+        """Of the update that follows `done` others."""
+        phase = self.at(done)
+        return phase.optim.lr * phase.schedule.factor(done, phase.steps)
+
+    def tokens(self, steps: int) -> int:
+        """The tokens in the first `steps` batches."""
+        sizes = self.batch_sizes
+        stops = [*list(sizes)[1:], steps]
+        lengths = (max(0, min(stop, steps) - start) for start, stop in zip(sizes, stops, strict=True))
+        return self.seq_len * sum(size * length for size, length in zip(sizes.values(), lengths, strict=True))
+
     def check(self) -> None:
+        if isinstance(self.batch_size, dict) and 0 not in self.batch_size:
+            raise InputError('batch_size gives no size for step 0. Add one, as in {"0": 256, "5000": 512}.')
+        if not hasattr(self.schedule, "factor"):
+            raise InputError("schedule must be a dataclass with `factor(done, steps)`.")
         for key, needed in (("model", "vocab_size"), ("optim", "lr"), ("loss", None)):
             part = getattr(self, key)
             if not hasattr(part, "build") or (needed and not hasattr(part, needed)):
@@ -139,10 +224,10 @@ class Config:
             raise InputError(
                 "optim.mup_width needs weights that start at 1/√fan-in. Set model.init_std=none."
             )
-        if self.batch_size * self.seq_len > MOST_TOKENS:
+        if self.largest_batch * self.seq_len > MOST_TOKENS:
             raise InputError(
-                f"batch_size={self.batch_size} × seq_len={self.seq_len} exceeds the {MOST_TOKENS:,} tokens "
-                "that a batch can hold. Lower either."
+                f"batch_size={self.largest_batch} × seq_len={self.seq_len} exceeds the {MOST_TOKENS:,} "
+                "tokens that a batch can hold. Lower either."
             )
         if self.profile and self.profile[0] > self.profile[1]:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")
@@ -169,10 +254,15 @@ def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
 
 def load_config(path: str | Path) -> Config:
     """The config in a run's config.json, with what was derived left open again."""
-    tree = read_record(Path(path), {"derived": CONFIG["derived"]})
+    return unstored(read_record(Path(path), {"derived": CONFIG["derived"]}))
+
+
+def unstored(stored: dict[str, Any]) -> Config:
+    tree = copy.deepcopy(stored)
     derived = tree.pop("derived", None) or []
     for key in DERIVED:
-        if key in derived:
+        # An extension's warm-up is part of the run's history, without which the config gives another run.
+        if key in derived and not (key == "schedule.warmup_steps" and tree.get("history")):
             sections.assign(tree, key, None)
     return sections.from_tree(Config, tree)
 

@@ -14,7 +14,10 @@ Shape = dict[str, Any]
 """For each key that is read without a config's own validation: its type, or its section's shape."""
 
 CONFIG: Shape = {
-    **dict.fromkeys(("steps", "seed", "batch_size", "seq_len"), (int, float)),
+    **dict.fromkeys(("steps", "seed", "seq_len"), (int, float)),
+    "batch_size": (int, float, dict),
+    **dict.fromkeys(("history", "skip_batches", "rewind"), (dict, NoneType)),
+    "rewinds": list,
     "max_skips": int,
     "precision": str,
     "derived": (list, NoneType),

@@ -73,7 +73,11 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
             reason = fault["msg"].replace("Input should be", "it should be")
-            if not fault["loc"] and fault["type"].startswith(("less_than", "greater_than")):
+            if (
+                len(fault["loc"]) <= (len(_members(kind)) > 1)
+                and not many
+                and fault["type"].startswith(("less_than", "greater_than"))
+            ):
                 break  # It was read as a number, and another reading would hide that it is out of range.
     raise InputError(f"{key} cannot be {value!r}: {reason}.")
 
@@ -138,7 +142,7 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     leaves = {}
     for name, value in tree.items():
         nested = isinstance(value, Mapping) and value
-        leaves.update(flatten(value, f"{prefix}{name}.") if nested else {prefix + name: value})
+        leaves.update(flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value})
     return leaves
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import treadle
 from treadle import keys
-from treadle.research.loop.resume import differences
+from treadle.research.loop.changes import differences
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,14 @@
 """Global batches by index. Any process can read any rows of any batch, with no state to save."""
 
+import copy
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from treadle.data.sampling.order import Mixture, epoch_keys, permute
+from treadle.data.sampling.order import Mixture, Pace, epoch_keys, permute, shuffle
 from treadle.data.sampling.rows import Block, Rows, blank
 from treadle.data.tokenizer import Tokenizer
 
@@ -49,9 +51,13 @@ class Batches(ABC):
         """These rows of batch `index`, as `arrays` declares them."""
         return widen(self.read(index, rows))
 
+    def stretches(self, start: int) -> Iterator[tuple["Batches", int]]:
+        """From batch `start` on, each part that has one `batch_size`, and its first index."""
+        yield self, start
+
     def host_batch(self, index: int) -> dict[str, np.ndarray]:
         """The whole of batch `index`, of which 0 is the first update's."""
-        return self.read_arrays(index, range(self.batch_size))
+        return self.read_arrays(index, range(next(self.stretches(index))[0].batch_size))
 
 
 def widen(block: Block) -> dict[str, np.ndarray]:
@@ -71,27 +77,37 @@ class Training(Batches):
         tokenizer: Tokenizer,
         *,
         seq_len: int,
-        batch_size: int,
-        seed: int,
+        pace: Pace,
+        seeds: dict[int, int],
     ) -> None:
-        """`phases` gives the weights of `sources`, in their order, from each step on."""
-        self.sources, self.tokenizer, self.seq_len, self.batch_size = sources, tokenizer, seq_len, batch_size
+        """From each step on, `phases` gives the weights of `sources`, in order, and `seeds` the seed."""
+        self.sources, self.tokenizer, self.seq_len = sources, tokenizer, seq_len
+        self._pace, self.batch_size = pace, pace.size(0)
         self.masked, self.count = any(rows.masked for rows in sources.values()), None
-        self._seed = seed
-        self._mixture = Mixture({step * batch_size: weights for step, weights in phases.items()})
-        # NumPy's cost is nearly all per call at the size of one batch, so many are worked out at once.
-        self._group = max(1, 8192 // batch_size)
+        self._mixture = Mixture({pace.passed(step): weights for step, weights in phases.items()})
+        drawn = [(self._mixture.counts(pace.passed(step)), seed) for step, seed in sorted(seeds.items())]
+        self._seeds = [{counts[source]: seed for counts, seed in drawn} for source in range(len(sources))]
         self._plan_group = functools.lru_cache(maxsize=2)(self._plan_group)  # type: ignore[method-assign]
+
+    def stretches(self, start: int) -> Iterator[tuple[Batches, int]]:
+        for stop in [*(step for step in self._pace.sizes if step > start), None]:
+            part = copy.copy(self)
+            part.batch_size, part.count = self._pace.size(start), stop
+            yield part, start
+            start = stop or 0
 
     def epochs(self, steps: int) -> dict[str, float]:
         """How many times `steps` batches go through each source."""
-        drawn = self._mixture.counts(steps * self.batch_size)
+        drawn = self._mixture.counts(self._pace.passed(steps))
         return {name: n / rows.count for n, (name, rows) in zip(drawn, self.sources.items(), strict=True)}
 
     def plan(self, index: int) -> np.ndarray:
         """int64[3, batch_size]: each row's source (by its order), epoch, and place in the source."""
-        group, within = divmod(index, self._group)
-        return self._plan_group(group)[:, within * self.batch_size : (within + 1) * self.batch_size]
+        size = self._pace.size(index)
+        # NumPy's cost is nearly all per call at the size of one batch, so many are worked out at once.
+        group = max(1, 8192 // size)
+        within = self._pace.since_turn(index) % group * size
+        return self._plan_group(self._pace.first(index) - within, group * size)[:, within : within + size]
 
     def read(self, index: int, rows: range) -> Block:
         chosen, _, places = self.plan(index)[:, rows.start : rows.stop]
@@ -105,15 +121,13 @@ class Training(Batches):
             weights[here] = 1 if own_weights is None else own_weights
         return tokens, weights if self.masked else None
 
-    def _plan_group(self, group: int) -> np.ndarray:
-        size = self._group * self.batch_size
-        chosen, draws = self._mixture.deal(np.arange(group * size, (group + 1) * size))
+    def _plan_group(self, first: int, size: int) -> np.ndarray:
+        chosen, draws = self._mixture.deal(np.arange(first, first + size))
         epochs, places = np.zeros_like(draws), np.zeros_like(draws)
         for source, (name, rows) in enumerate(self.sources.items()):
             here = chosen == source
-            epochs[here], turns = np.divmod(draws[here], rows.count)
-            keys = epoch_keys(self._seed, name, epochs[here])
-            places[here] = rows.locate(permute(turns, rows.count, keys), keys)
+            epochs[here] = draws[here] // rows.count
+            places[here] = rows.locate(*shuffle(draws[here], rows.count, name, self._seeds[source]))
         return np.stack([chosen, epochs, places])
 
 

@@ -1,6 +1,8 @@
 """The sample order and the mixture, as functions of position. Changing either changes every experiment."""
 
+import bisect
 import hashlib
+import itertools
 import math
 from fractions import Fraction
 
@@ -40,6 +42,53 @@ def permute(places: np.ndarray, size: int, keys: np.ndarray) -> np.ndarray:
         results[pending] = high * base + low
         pending = pending[results[pending] >= size]
     return results.astype(np.int64)
+
+
+def shuffle(draws: np.ndarray, size: int, name: str, seeds: dict[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """For each of a source's draws, which of its `size` rows that is, and the key of its epoch.
+
+    `seeds` gives the seed from each draw on. A new seed in the middle of an epoch reorders the rows that are
+    still to come, so the epoch has each row once whatever the seeds.
+    """
+    epochs, turns = np.divmod(draws, size)
+    keys = np.zeros(len(draws), np.uint64)
+    for first, seed in sorted(seeds.items()):
+        keys = np.where(epochs * size >= first, epoch_keys(seed, name, epochs), keys)
+    for first, seed in sorted(seeds.items(), reverse=True):
+        epoch, taken = divmod(first, size)
+        if taken and (here := (epochs == epoch) & (draws >= first)).any():
+            key = epoch_keys(seed, f"{name}/{first}", np.zeros(1))
+            turns[here] = taken + permute(turns[here] - taken, size - taken, key)
+    return permute(turns, size, keys), keys
+
+
+class Pace:
+    """Where each batch lies among all the rows drawn, when the batch size ramps and batches are skipped."""
+
+    def __init__(self, sizes: dict[int, int], skips: dict[int, int]) -> None:
+        """`sizes` gives the size from each batch on, and `skips` how many to pass over before a batch."""
+        self.sizes, self._skips = dict(sorted(sizes.items())), skips
+        self._turns = sorted({*sizes, *skips})
+        self._firsts = [0]
+        for turn, following in itertools.pairwise(self._turns):
+            self._firsts.append(self._firsts[-1] + (following - turn + skips.get(turn, 0)) * self.size(turn))
+
+    def size(self, index: int) -> int:
+        return self.sizes[max(start for start in self.sizes if start <= index)]
+
+    def passed(self, index: int) -> int:
+        """The rows that were used or skipped once `index` batches are done."""
+        return self.first(index) - self._skips.get(index, 0) * self.size(index)
+
+    def first(self, index: int) -> int:
+        """The position of a batch's first row."""
+        at = bisect.bisect_right(self._turns, index) - 1
+        turn = self._turns[at]
+        return self._firsts[at] + (index - turn + self._skips.get(turn, 0)) * self.size(index)
+
+    def since_turn(self, index: int) -> int:
+        """How many batches of this size lie right before this one."""
+        return index - self._turns[bisect.bisect_right(self._turns, index) - 1]
 
 
 class Mixture:

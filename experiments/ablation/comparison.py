@@ -17,7 +17,7 @@ from treadle.experiments.ablation.results import Group, Run, Source, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
 from treadle.files import write_whole
 from treadle.research.display.table import Table, escape_markdown
-from treadle.research.loop.resume import differences
+from treadle.research.loop.changes import differences
 from treadle.terminal import count
 
 HIGHER_IS_BETTER = ("tokens_per_second", "mfu")

@@ -18,8 +18,8 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.files import read_json, write_json
 from treadle.research.config import Config
+from treadle.research.loop.changes import differences
 from treadle.research.loop.metrics import Metrics
-from treadle.research.loop.resume import differences
 from treadle.research.records import upgraded
 from treadle.research.runs.folder import writing
 from treadle.research.runs.lock import Lock

@@ -99,7 +99,7 @@ def _curves(runs: list[Run], metric: str, against: str) -> tuple[np.ndarray, np.
         clocks = [{0: 0.0} | by_step(run, "seconds") for run in runs]
         x = np.mean([np.interp(steps, list(clock), list(clock.values())) for clock in clocks], 0)
     else:
-        x = np.array(steps) * runs[0].size(against) / runs[0].steps
+        x = np.array([runs[0].size(against, step) for step in steps])
     table = np.array([x, *([each[step] for step in steps] for each in logged)])
     bins = np.array_split(table, min(len(steps), MOST_POINTS), axis=1)
     table = np.stack([each.mean(1) for each in bins], 1)

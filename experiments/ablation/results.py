@@ -14,9 +14,11 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
-from treadle.research.loop.resume import settings
+from treadle.research.config import Config
+from treadle.research.loop.changes import settings, under
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_all_metrics
+from treadle.research.sections import from_tree
 
 Source = str | os.PathLike[str]
 
@@ -57,17 +59,28 @@ class Run:
                 return number(row[metric])
         return None
 
-    def size(self, what: str) -> float:
-        """The run's "steps", "tokens", "flops" or "parameters"."""
+    def size(self, what: str, step: int | None = None) -> float:
+        """The run's "steps", "tokens", "flops" or "parameters": in all, or up to `step`."""
+        step = self.steps if step is None else step
         if what == "parameters":
             return self.facts.get("parameters", math.nan)
-        tokens = self.config.get("batch_size", math.nan) * self.config.get("seq_len", math.nan)
-        each_step = {
-            "steps": 1,
-            "tokens": tokens,
-            "flops": tokens * self.facts.get("flops_per_token", math.nan),
-        }
-        return self.steps * each_step[what]
+        tokens = self._shape.tokens(step) if self._shape else math.nan
+        flops = tokens * self.facts.get("flops_per_token", math.nan)
+        return {"steps": step, "tokens": tokens, "flops": flops}[what]
+
+    @functools.cached_property
+    def _shape(self) -> Config | None:
+        """The keys that count tokens, and no others, so that no class of the user's need be imported."""
+
+        def shape(keys: Any) -> Any:
+            if not isinstance(keys, dict):
+                return keys
+            return {key: value for key, value in keys.items() if under(key, "steps", "batch_size", "seq_len")}
+
+        if not self.config.keys() >= {"batch_size", "seq_len"}:
+            return None
+        history = {step: shape(entry) for step, entry in (self.config.get("history") or {}).items()}
+        return from_tree(Config, shape(self.config) | {"history": history})
 
 
 @dataclass

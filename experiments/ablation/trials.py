@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.corpus import Corpus
 from treadle.errors import Diverged, InputError, Preempted, TreadleError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
@@ -22,6 +22,7 @@ from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
+from treadle.research.loop.corpus import open_data, whole_data
 from treadle.research.loop.opening import fit_vocabulary
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
@@ -85,10 +86,9 @@ def _examine(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
                 origin.source.check_fits(origin.config.model)
                 config, tokenizer = origin.config, origin.tokenizer
             resolve(config, jax.device_count(), jax.default_backend())
-            key = repr((config.data, config.seq_len))
+            key = repr((whole_data(config), config.seq_len))
             if key not in corpora:
-                shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}
-                corpora[key] = open_corpus(config.data, seed=config.seed, tokenizer=tokenizer, **shape)
+                corpora[key] = open_data(config, tokenizer)
             facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}
             open_frozen(config, corpora[key].tokenizer)
             _build(fit_vocabulary(config, corpora[key].tokenizer))

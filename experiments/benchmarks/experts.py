@@ -29,7 +29,9 @@ def bench(turns: int) -> dict[str, Any]:
         name: Program(base.override({"model": each}), jax.devices()[:1]) for name, each in models.items()
     }
     states = {name: each.initialize() for name, each in programs.items()}
-    tokens = np.random.default_rng(0).integers(256, size=(base.batch_size, base.seq_len + 1), dtype=np.int32)
+    tokens = np.random.default_rng(0).integers(
+        256, size=(base.largest_batch, base.seq_len + 1), dtype=np.int32
+    )
     batch = jax.device_put(
         {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}, programs["dense"].batch_sharding
     )

@@ -115,7 +115,7 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
         trainer.train()
 
     seconds = {name: each[1:] for name, each in clock.seconds.items()}
-    tokens = steps * config.batch_size * config.seq_len
+    tokens = config.tokens(steps)
     rate = tokens / statistics.median(seconds["treadle"])
 
     def against(name: str) -> list[float]:

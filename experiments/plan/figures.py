@@ -65,7 +65,7 @@ class Figures:
 
     @property
     def tokens_per_second_per_gpu(self) -> float:
-        return self.config.batch_size * self.config.seq_len / self.step_seconds / self.gpus
+        return self.config.largest_batch * self.config.seq_len / self.step_seconds / self.gpus
 
     @property
     def mfu(self) -> float:
@@ -73,8 +73,8 @@ class Figures:
 
     @property
     def gpu_hours(self) -> float:
-        """For all of the config's steps, without evaluation or saving."""
-        return self.config.steps * self.step_seconds * self.gpus / 3600
+        """For all steps, without evaluation or saving. A ramp goes at its largest batch's rate."""
+        return self.config.tokens(self.config.steps) / self.tokens_per_second_per_gpu / 3600
 
     @property
     def layout(self) -> dict[str, Any]:

@@ -72,6 +72,10 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
 
 def _notes(program: Program) -> list[str]:
     config, notes = program.config, []
+    if len(config.batch_sizes) > 1:
+        notes.append(
+            "This is the ramp's largest batch. The GPU-hours take smaller ones at the same tokens/s."
+        )
     if "tensor" in network_axes(program.mesh):
         notes.append("mesh.tensor crosses nodes, so every layer waits for the network.")
     if config.mesh.stage > 1:

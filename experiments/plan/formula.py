@@ -79,7 +79,9 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     number = 2 if config.precision == "bf16" else 4  # Bytes.
     data, microbatches = mesh.data or 1, config.microbatches or 1
     ticks = microbatches + mesh.stage - 1
-    tokens = config.batch_size * config.seq_len / math.prod(mesh.sizes().values()) * mesh.stage / microbatches
+    tokens = (
+        config.largest_batch * config.seq_len / math.prod(mesh.sizes().values()) * mesh.stage / microbatches
+    )
     passed = tokens * ticks / mesh.stage  # Tokens through the whole stack that one device's work amounts to.
     scored = tokens * microbatches / mesh.stage
     gathered = ((sizes.dense + sizes.experts / mesh.expert) / mesh.stage + sizes.head) / mesh.tensor

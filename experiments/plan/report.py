@@ -70,7 +70,7 @@ def sections(plan: Figures) -> list[Section]:
     config = plan.config
     title = (
         f"{count(plan.parameters)} parameters on {plan.nodes} × {plan.cluster.name} ({plan.gpus:,} GPUs), "
-        f"{config.batch_size:,} × {config.seq_len:,} tokens a step in {config.precision}"
+        f"{config.largest_batch:,} × {config.seq_len:,} tokens a step in {config.precision}"
     )
     notes = ["Compiled by XLA for these GPUs, without autotuning. Nothing was run.", *plan.notes]
     if plan.stand_in:

@@ -95,7 +95,7 @@ def layouts(
         mesh = MeshConfig(**dict(zip(axes, values, strict=True)))
         with contextlib.suppress(InputError):
             base = resolve(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
-            rows = config.batch_size // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
+            rows = config.largest_batch // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
             for parts, model in itertools.product(choices("microbatches", divisors(rows)), models):
                 if rows % parts == 0:
                     yield replace(base, microbatches=parts, model=model)

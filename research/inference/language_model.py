@@ -57,7 +57,7 @@ class LanguageModel:
 
     def __init__(self, source: Source, config: Config, given: Mapping[str, Any]):
         """`config` is the source's, with the overrides `given`."""
-        self._source, self._batch_size = source, config.batch_size if "batch_size" in given else None
+        self._source, self._batch_size = source, config.largest_batch if "batch_size" in given else None
         self._name, self._trained = source.name, source.context
         self._tokenizer = source.choose_tokenizer(
             config.data.tokenizer if "data.tokenizer" in given else None

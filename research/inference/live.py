@@ -46,4 +46,5 @@ class LiveModel(LanguageModel):
             self._prepared = None
 
     def _place(self, config: Config) -> Placement:
-        return super()._place(replace(config, microbatches=None))  # The run's may not divide another batch.
+        # The run's microbatches may not divide another batch, and its history may hold other batch sizes.
+        return super()._place(replace(config, microbatches=None, history=None))

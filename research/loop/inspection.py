@@ -39,7 +39,7 @@ class Inspectable:
     @property
     def collectives(self) -> Table:
         """What the devices exchange in a step, read from the compiled code, most traffic first."""
-        code = self.program.compile(self._place(None)).as_text() or ""
+        code = self.program.at(self.step).compile(self._place(None)).as_text() or ""
         return collective_table(collectives(code, self.program.mesh))
 
     def batch(self, step: int | None = None) -> dict[str, np.ndarray]:

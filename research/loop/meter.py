@@ -33,6 +33,8 @@ class Meter:
     ):
         self.program, self.seconds, self._beat, self.peaks = program, seconds, beat, peaks or {}
         self.skips_in_a_row = 0
+        self.losses: list[tuple[int, float]] = []
+        """Each step that the last `read` waited for, and its loss: NaN if it was skipped."""
         self.peak_flops = peak_flops(program)
         self._pending: list[tuple[int, dict[str, jax.Array]]] = []
         self.restart()
@@ -60,7 +62,7 @@ class Meter:
 
     def read(self) -> list[dict[str, Any]]:
         """Waits for the steps added, and gives a row for each that is due one or was skipped."""
-        pending, self._pending = self._pending, []
+        pending, self._pending, self.losses = self._pending, [], []
         if not pending:
             return []
         watched = []
@@ -69,19 +71,19 @@ class Meter:
                 watched.append(jax.device_get({name: results[name] for name in ("skipped", *PEAKED)}))
                 self._beat()
         config, elapsed = self.program.config, time.perf_counter() - self._began
-        tokens = config.batch_size * config.seq_len
-        rate = len(pending) * tokens / elapsed
+        rate = (config.tokens(pending[-1][0]) - config.tokens(pending[0][0] - 1)) / elapsed
         waits, rows = self._waits(elapsed), []
         for (step, results), seen in zip(pending, watched, strict=True):
             skipped = seen["skipped"]
             self._note_peaks(step, seen)
+            self.losses.append((step, math.nan if skipped else seen["loss"].item()))
             self.seconds += elapsed / len(pending)
             if self.skips_in_a_row < config.max_skips:  # Once it has diverged, a lucky step does not undo it.
                 self.skips_in_a_row = self.skips_in_a_row + 1 if skipped else 0
             if skipped or self.logs(step):
                 values = diagnostics.numbers(results)
                 speed = {
-                    "tokens": step * tokens,
+                    "tokens": config.tokens(step),
                     "seconds": self.seconds,
                     "tokens_per_second": rate,
                     "mfu": rate * self.program.flops_per_token / self.peak_flops,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
@@ -20,6 +20,7 @@ from treadle.research.inference.frozen import fingerprint, open_frozen
 from treadle.research.inference.origin import Origin, inherit
 from treadle.research.kernels.check import require
 from treadle.research.loop import preflight, probe, report, resume
+from treadle.research.loop.corpus import open_data, whole_data
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
@@ -97,14 +98,16 @@ def open_run(
         checkpoints = Checkpoints(folder.path, config.checkpoint)
         resources.callback(checkpoints.close)
         with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
+            if _uses_nccl():
+                capture_log(
+                    folder.reserve(), group.rank()
+                )  # NCCL reads its settings at the first collective.
             restored = checkpoints.restore(program.abstract_state)
             weights = origin.weights(program.network, program.key(0)) if origin and not restored else None
             program.frozen = {
                 name: each.read(program.objective.frozen[name]) for name, each in frozen.items()
             }
             attempt = _begin(folder, asked, program, corpus)
-            if _uses_nccl():
-                capture_log(attempt, group.rank())  # NCCL reads its settings at the first collective.
             step, state = restored or (0, program.initialize(weights))
             if not restored:
                 probe.warn_of_leaks(program, state["weights"])
@@ -137,9 +140,8 @@ def _origin(config: Config, folder: RunFolder) -> Origin:
 def _open_corpus(config: Config, folder: RunFolder, hosts: list[str], origin: Origin | None) -> Corpus:
     tokenizer = origin.tokenizer if origin else resume.stored_tokenizer(config, folder)
     if len(set(hosts)) > 1:
-        group.once(lambda: preflight.refuse_unprepared(config.data, tokenizer))
-    shape = {"seq_len": config.seq_len, "batch_size": config.batch_size}
-    return open_corpus(config.data, seed=config.seed, tokenizer=tokenizer, **shape)
+        group.once(lambda: preflight.refuse_unprepared(whole_data(config), tokenizer))
+    return open_data(config, tokenizer)
 
 
 def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus) -> Path:

@@ -2,6 +2,7 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 from treadle.data.config import DataConfig
 from treadle.data.corpus import unprepared_bytes
@@ -11,6 +12,9 @@ from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.loop import resume
+from treadle.research.loop.changes import continued
+from treadle.research.loop.corpus import whole_data
+from treadle.research.loop.trunk import forked, open_trunk
 from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder
 
@@ -28,9 +32,17 @@ def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
     for source in open_frozen(config).values():
         source.fetch()
     if several_hosts:
-        refuse_unprepared(config.data, tokenizer)
+        refuse_unprepared(whole_data(config), tokenizer)
     else:
-        unprepared_bytes(config.data, tokenizer)  # On its way, it finds each path and loads the tokenizer.
+        unprepared_bytes(whole_data(config), tokenizer)  # It also finds each path and loads the tokenizer.
+
+
+def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Path, *, several_hosts: bool) -> None:
+    """Also makes the branch's folder, since the trunk may remove the checkpoint while the job is queued."""
+    trunk = open_trunk(checkpoint, out)
+    config = continued(trunk.config, trunk.step, changes)
+    with forked(trunk, config, out):
+        get_ready(config, Path(out), several_hosts=several_hosts)
 
 
 def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> None:

@@ -23,10 +23,11 @@ TRIAL = ContextVar("trial", default="")
 
 def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     config, mesh, network = program.config, program.mesh, program.network
-    tokens = config.steps * config.batch_size * config.seq_len
+    tokens = config.tokens(config.steps)
     epochs = corpus.epochs(config.steps)
     passes = ", ".join(
-        f"{each:.3g} epochs" + f" of {name}" * (len(epochs) > 1) for name, each in epochs.items()
+        f"{each:.3g} epochs" + f" of {name or 'the first source'}" * (len(epochs) > 1)
+        for name, each in epochs.items()
     )
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     parts = f", {program.microbatches} microbatches" * (program.microbatches > 1)
@@ -34,7 +35,8 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     frozen = network.parameters - sum(each.size for each in network.weights.values() if each.trained)
     of_which = f" ({count(frozen)} frozen)" * bool(frozen)
     tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
-    batch = f"{config.batch_size} × {config.seq_len}"
+    sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
+    batch = f"{' → '.join(sizes)} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
     tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
     grouped = members(config.optim, program.moments.trained)
@@ -75,11 +77,7 @@ def _warn_of_mup(program: Program) -> None:
 
 def announce_extension(config: Config, step: int, earlier_steps: int) -> None:
     """The schedule is now that of the longer run, which may put the next update at quite another rate."""
-    schedule, peak = config.schedule, config.optim.lr
-    last, following = (
-        peak * schedule.factor(step - 1, earlier_steps),
-        peak * schedule.factor(step, config.steps),
-    )
+    schedule, last, following = config.schedule, config.learning_rate(step - 1), config.learning_rate(step)
     say(f"Extending from {earlier_steps:,} to {config.steps:,} steps. The warm-up stays as it was.")
     if step == earlier_steps or schedule.factor(step, earlier_steps) != schedule.factor(step, config.steps):
         tell = say if following == last else warn

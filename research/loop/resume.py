@@ -1,6 +1,5 @@
 """Whether a config goes on with the experiment that a run folder holds."""
 
-import functools
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -9,13 +8,16 @@ from typing import Any
 from treadle.data.chat import earlier
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.keys import FREE
+from treadle.keys import field_types
+from treadle.parallel.cluster import group
 from treadle.research.config import Config
+from treadle.research.loop.changes import changes_to_past, continued, differences, under
+from treadle.research.loop.corpus import mixtures
 from treadle.research.runs.checkpoints import SAVED, saved_steps
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.sections import TYPE, flatten, without
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.sections import from_tree
+from treadle.terminal import say
 
 
 def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
@@ -25,7 +27,7 @@ def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
     if not stored or not begun:
         return None
     defaults = Config().to_dict()
-    return defaults | stored | {key: defaults[key] | stored.get(key, {}) for key in ("data", "schedule")}
+    return defaults | stored | {"data": defaults["data"] | stored.get("data", {})}
 
 
 def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
@@ -37,7 +39,10 @@ def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
 
 
 def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> Config:
-    """`config` with what the run settled once: its precision, its gates, and on an extension its warm-up."""
+    """`config` with what the run has settled: its precision, its gates, its history and its rewinds.
+
+    A longer `steps` under `extend`, and another `rewind` policy, join the history at the run's step.
+    """
     stored = stored_experiment(folder)
     if not stored:
         return config
@@ -50,85 +55,90 @@ def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> C
         config = replace(
             config, model=replace(config.model, normalize_gates=stored["model"]["normalize_gates"])
         )
-    extended = "schedule.warmup_steps" in (stored.get("derived") or [])
-    if config.schedule.warmup_steps is None and (extended or (extend and config.steps > stored["steps"])):
-        config = replace(config, schedule=replace(config.schedule, warmup_steps=_warmup_run(stored)))
+    step = group.once(lambda: _steps_taken(folder))
+    config = _with_stored_history(config, stored, step)
+    from_now = ["steps"] * (extend and config.steps > stored["steps"])
+    from_now += ["rewind"] * (config.to_dict()["rewind"] != stored["rewind"])
+    if not from_now or (step >= config.steps):
+        return config
+    before = replace(config, **{key: _stored_value(stored, key) for key in from_now})
+    return continued(before, step, {key: getattr(config, key) for key in from_now})
+
+
+def _with_stored_history(config: Config, stored: dict[str, Any], step: int) -> Config:
+    """So that the command which began a run still resumes it, after an extension or a rewind."""
+    given, rewinds = config.history or {}, _stored_value(stored, "rewinds")
+    entries = (_stored_value(stored, "history") or {}).items()
+    past = {at: entry | given.get(at, {}) for at, entry in entries if at <= step}
+    config = replace(config, history=dict(sorted((given | past).items())) or None)
+    if rewinds[: len(config.rewinds)] == config.rewinds:
+        config = replace(config, rewinds=rewinds)
+    pinned = [*(stored.get("derived") or []), *(key for entry in past.values() for key in entry)]
+    if "schedule.warmup_steps" in pinned and getattr(config.schedule, "warmup_steps", 0) is None:
+        kept = stored["schedule"].get("warmup_steps")
+        config = replace(config, schedule=replace(config.schedule, warmup_steps=kept))
     return config
 
 
-def _warmup_run(stored: dict[str, Any]) -> int:
-    schedule = ScheduleConfig(
-        warmup=stored["schedule"]["warmup"], warmup_steps=stored["schedule"]["warmup_steps"]
-    )
-    return schedule.warmup_length(stored["steps"])
+def _stored_value(stored: dict[str, Any], key: str) -> Any:
+    return from_tree(field_types(Config)[key], stored[key], key)
 
 
-def settings(config: dict[str, Any]) -> dict[str, Any]:
-    """What a config's dictionary says of the experiment: by dotted key, the values that are not defaults.
-
-    A key that a run does not store was added after it began, with a default that changes nothing.
-    """
-    defaults = _defaults()
-    return {key: value for key, value in _fixed(config).items() if value != defaults.get(key)}
-
-
-def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The keys in which two configs' dictionaries describe different experiments, with both values."""
-    old, new = _defaults() | settings(before), _defaults() | settings(now)
-    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
-
-
-def _fixed(config: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: value for key, value in flatten(_bare(without(FREE, Config, config))).items() if key != "derived"
-    }
-
-
-def _bare(tree: Any) -> Any:
-    """A class is the same one whether its file runs as a script or is imported."""
-    if isinstance(tree, dict):
-        return {
-            key: str(item).rpartition(":")[2] if key == TYPE else _bare(item) for key, item in tree.items()
-        }
-    return [_bare(item) for item in tree] if isinstance(tree, list) else tree
-
-
-@functools.cache
-def _defaults() -> dict[str, Any]:
-    return _fixed(Config().to_dict())
+def _steps_taken(folder: RunFolder) -> int:
+    """The past that a resume must leave alone. Without a checkpoint, the metrics still record one."""
+    return int(max(saved_steps(folder.path) or (row["step"] for row in read_metrics(folder.path)), default=0))
 
 
 def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> int:
-    """`data` is the corpus's identity. With `extend`, `steps` may grow. Returns the stored `steps`."""
+    """Refuses what would alter the run's past. `data` is the corpus's identity.
+
+    Returns the stored `steps`.
+    """
     stored = stored_experiment(folder)
     if stored is None:
         return config.steps
     _check_checkpoints_remain(folder, stored["steps"])
-    changed = differences(stored, config.to_dict())
-    if extend and config.steps > stored["steps"]:
-        del changed["steps"]
-    if config.schedule.warmup_steps == _warmup_run(stored):
-        changed.pop("schedule.warmup_steps", None)
-    lines = [f"  {key}: {old} → {new}" for key, (old, new) in changed.items()]
+    step = max(1, _steps_taken(folder))
+    lines = [f"  {key}: {old} → {new}" for key, (old, new) in changes_to_past(stored, config, step).items()]
     stored_data = (folder.stored_facts() or {}).get("data", {})
     if not stored_data.keys() >= {"tokenizer", "train", "validation"}:
         raise InputError(
             f"{folder.path} has lost the data's hashes in facts.json, so a resume might be on other data. "
             "Restore that file. If you are sure of the data, copy it from a new run of this command."
         )
+    altered = _altered_data(stored_data, data, config, step)
     lines += [
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
-        for part in ("tokenizer", "train", "validation")
-        if stored_data[part] != data[part]
+        for part in altered
     ]
     if lines:
+        name = shlex.quote(str(folder.path))
+        more = "To bring in other data, add a source: data.train.NAME.path=PATH. " * ("train" in altered)
         raise InputError(
             f"{folder.path} holds a different experiment:\n" + "\n".join(lines) + "\n"
-            f"{earlier.advice(stored_data, data)}"
+            f"{earlier.advice(stored_data, data)}{more}"
             "To start afresh, choose another --out. To train longer, raise steps and add --extend. "
-            f"To branch from its weights, use --init-from {shlex.quote(str(folder.path))} with another --out."
+            f"To change it from its last step on, use `treadle branch {name} KEY=VALUE --out NEW`. "
+            f"To keep only its weights, use --init-from {name} with another --out."
         )
+    for key, (old, new) in differences(stored, config.to_dict()).items():
+        if not under(key, "history", *["steps", "schedule.warmup_steps"] * extend):
+            say(f"After step {step:,}, {key} changes: {old} → {new}.")
     return stored["steps"]
+
+
+def _altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, step: int) -> list[str]:
+    """Sources and validation sets may be added, and a source that has given no row yet may be replaced."""
+    drawn = {name for start, weights in mixtures(config).items() if start < step for name in weights}
+    unused = stored["train"].keys() - drawn
+    held_out = unused if config.data.validation is None else set()
+    kept = {"train": drawn, "validation": stored["validation"].keys() - held_out}
+    altered = ["tokenizer"] * (stored["tokenizer"] != now["tokenizer"])
+    return altered + [
+        part
+        for part, names in kept.items()
+        if any(stored[part].get(name) != now[part].get(name) for name in names)
+    ]
 
 
 def check_same_frozen(folder: RunFolder, fingerprints: dict[str, str]) -> None:
@@ -148,7 +158,9 @@ def _check_checkpoints_remain(folder: RunFolder, steps: int) -> None:
     # Runs of the first release have no SAVED file, but their metrics show whether they finished.
     last = [row for row in read_metrics(folder.path) if row["step"] == steps]
     ended_well = last and not any(row.get("skipped") or row.get("eval_loss", 0) is None for row in last)
-    died_saving = (folder.path / "checkpoints").exists() and not any("eval_loss" in row for row in last)
+    validates = (folder.stored_facts() or {}).get("data", {}).get("validation")
+    saving = validates or (folder.path / "checkpoints").exists()
+    died_saving = saving and not any("eval_loss" in row for row in last)
     if (folder.path / SAVED).exists() or (ended_well and not died_saving):
         raise InputError(
             f"The checkpoints of {folder.path} are gone, and starting again would overwrite its metrics. "

@@ -4,7 +4,8 @@ import math
 import os
 import signal
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -23,6 +24,7 @@ from treadle.research.loop.inspection import Inspectable
 from treadle.research.loop.meter import Meter
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
+from treadle.research.loop.rewind import USUAL, Rewound, Spike, Watch, rewind
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import RunFolder
@@ -64,16 +66,21 @@ class Trainer(Inspectable):
         """
         if not self._resources:
             raise InputError(f"This Trainer is closed. Make a new one on {self.path} to go on.")
-        if self._torn:
-            self.close()
-            self._open()
-        config = self.config
-        end = config.steps if steps is None else min(self.step + steps, config.steps)
+        self._recover()
+        end = self.config.steps if steps is None else min(self.step + steps, self.config.steps)
         group.agree({"the step to stop at": end})
+        self._train_to(end)
+        while self._torn:  # It was rewound.
+            self._recover()
+            self._train_to(end)
+        return self.metrics
+
+    def _train_to(self, end: int) -> None:
+        config = self.config
         # An earlier attempt may have ended between a step's checkpoint and its evaluation.
         unevaluated = self._evaluates() and group.once(lambda: self.step not in self.metrics["eval_loss"])
         if self.step >= end and not unevaluated:
-            return self.metrics
+            return
         with ExitStack() as running:
             stop = running.enter_context(StopRequest())
             running.enter_context(self._watchdog)
@@ -86,6 +93,7 @@ class Trainer(Inspectable):
                 callback.on_start(self)
                 running.callback(callback.on_end, self)
             self._torn = True  # An exception can leave the state used up, or a step unlogged or unsaved.
+            running.enter_context(suppress(Rewound))
             if unevaluated:
                 self._log_evaluation()
             if feed is not None:
@@ -95,7 +103,6 @@ class Trainer(Inspectable):
         if stop.signal:  # Even one that came during the last save: the caller may have more work queued.
             kind = Interrupted if stop.signal == signal.SIGINT else Preempted
             raise kind(f"Stopped by a signal, and saved step {self.step:,}. Train again to go on.")
-        return self.metrics
 
     def evaluate(self, batches: int | None = None) -> dict[str, float]:
         """The objective's loss and metrics on each validation set: all of it, or its first `batches`.
@@ -109,7 +116,7 @@ class Trainer(Inspectable):
 
     def _evaluate(self, weights: dict[str, Any], batches: int | None) -> dict[str, float]:
         row: dict[str, float] = {}
-        program, losses = self.program, []
+        program, losses = self.program.at(max(self.step - 1, 0)), []
         for name, data in self.corpus.validation.items():
             run = partial(
                 evaluation.score,
@@ -149,6 +156,11 @@ class Trainer(Inspectable):
     def __exit__(self, *error: object) -> None:
         self.close()
 
+    def _recover(self) -> None:
+        if self._torn:
+            self.close()
+            self._open()
+
     def _open(self) -> None:
         folder = RunFolder(self.path)
         folder.on_takeover = self.close
@@ -162,18 +174,14 @@ class Trainer(Inspectable):
             self._watchdog = Watchdog(self.config.cluster)
             seconds = [value for step, value in self.metrics["seconds"].items() if step <= self.step]
             peaks = self._attempt.checkpoints.peaks(self.step)
+            self._watch = Watch(self.config, peaks.pop(USUAL, None))
             self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat, peaks)
             self._first_step, self._has_evaluated, self._torn = self.step + 1, False, False
             self._resources = resources.pop_all()
 
     def _loop(self, feed: Iterator[Batch], end: int, stop: StopRequest) -> None:
         meter, batch = self._meter, next(feed)
-        with self._watchdog.patient("compiling"):
-            compiled = self.program.compile(batch)
-            if self.step < self._first_step:
-                self._attempt.check_kernels()
-                self._attempt.record_step(compiled)
-        meter.restart()
+        self._compile(batch)
         while True:
             with meter.waiting_for("devices"):
                 self.state, results = self.program.step(self.state, batch, self.step)
@@ -190,20 +198,36 @@ class Trainer(Inspectable):
                 return
             with meter.waiting_for("data"):
                 batch = next(feed)
+            if self.step in self.config.phases:
+                self._compile(batch)
+
+    def _compile(self, batch: Batch) -> None:
+        """Readies the step for the config that now holds."""
+        with self._watchdog.patient("compiling"):
+            compiled = self.program.at(self.step).compile(batch)
+            if self.step < self._first_step:
+                self._attempt.check_kernels()
+                self._attempt.record_step(compiled)
+        self._has_evaluated &= self.step not in self.config.phases
+        self._meter.restart()
 
     def _after_step(self, *, last: bool) -> None:
         """Logs, saves and evaluates, where each is due. In that order, a failed evaluation loses nothing."""
         config, meter, checkpoints = self.config, self._meter, self._attempt.checkpoints
         final, saves, evaluates = self.step == config.steps, checkpoints.due(self.step), self._evaluates()
-        if not (last or saves or evaluates or meter.logs(self.step)):
+        if not (last or saves or evaluates or meter.logs(self.step) or self.step in config.phases):
             return
-        for row in meter.read():
+        rows = meter.read()
+        if spike := self._watch.first_spike(meter.losses):
+            self._rewind(spike)
+        for row in rows:
             self._log(row)
         if meter.skips_in_a_row >= (min(2, config.max_skips) if final else config.max_skips):
             raise self._diverged(f"{meter.skips_in_a_row} steps in a row were not finite")
         # Weights that give no finite step, or no finite last evaluation, must not displace a good checkpoint.
         if last or (saves and not meter.skips_in_a_row):
-            checkpoints.save(self.step, self.state, provisional=final and evaluates, peaks=meter.peaks)
+            peaks = meter.peaks | self._watch.memory
+            checkpoints.save(self.step, self.state, provisional=final and evaluates, peaks=peaks)
             self._watchdog.beat()
         if evaluates:
             self._log_evaluation()
@@ -233,8 +257,14 @@ class Trainer(Inspectable):
             callback.on_log(self, row)
         self._attempt.metrics.write(row)
 
+    def _rewind(self, spike: Spike) -> None:
+        rewinds = rewind(spike, self.config, self.path, self._attempt.checkpoints).rewinds
+        self._asked, self.step = replace(self._asked, rewinds=rewinds), self._attempt.checkpoints.newest or 0
+        raise Rewound
+
     def _diverged(self, how: str) -> Diverged:
         self._attempt.checkpoints.wait()
         kept = self._attempt.checkpoints.newest
         saved = f"The checkpoint of step {kept:,} is intact." if kept else "Nothing was saved."
-        return Diverged(f"Diverged by step {self.step:,}: {how}. {saved} Try a lower optim.lr in a new run.")
+        advice = "Try a lower optim.lr in a new run" + ", or in a `treadle branch`" * bool(kept) + "."
+        return Diverged(f"Diverged by step {self.step:,}: {how}. {saved} {advice}")

@@ -158,6 +158,17 @@ class Checkpoints:
 
         self.newest = group.once(settle)
 
+    def remove_from(self, step: int) -> None:
+        """Removes the checkpoint of `step` and all later ones."""
+        self.wait()
+
+        def remove() -> int | None:
+            with writing(self._folder):
+                self._delete([each for each in reversed(saved_steps(self._folder.parent)) if each >= step])
+            return max(saved_steps(self._folder.parent), default=None)
+
+        self.newest = group.once(remove)
+
     def wait(self) -> None:
         """Returns when the last save is safe on disk, or raises its failure."""
         if self._finisher:

@@ -16,18 +16,20 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import write_json
+from treadle.files import read_json, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.research.runs import lock
 from treadle.terminal import printable
 
+BRANCH = "branch.json"
+
 _claims: dict[Path, "RunFolder"] = {}
 
 
 class RunFolder:
-    """Anyone may read. To write, every rank calls `claim`, then `begin`, and at the end `release`."""
+    """Anyone may read. To write, each rank calls `claim`, `reserve` and `begin`, and at last `release`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if re.match(r"\w{2,}:/", os.fspath(path)):
@@ -40,6 +42,7 @@ class RunFolder:
         self._lock: lock.Lock | None = None
         self._log = _Log()
         self._made = False
+        self._reserved: Path | None = None
 
     def stored_config(self) -> dict[str, Any] | None:
         return read_record(file, CONFIG) if (file := self.path / "config.json").exists() else None
@@ -50,6 +53,20 @@ class RunFolder:
             return read_record(file, FACTS)
         copies = [file for file in self.path.glob("attempts/*/facts.json") if file.parent.name.isdecimal()]
         return read_record(max(copies, key=lambda file: int(file.parent.name)), FACTS) if copies else None
+
+    def stored_branch(self) -> dict[str, Any] | None:
+        """For a branch: the path of its `trunk`, the `step` at which it left, and the trunk's `config`."""
+        if not (file := self.path / BRANCH).exists():
+            return None
+        record = read_record(file, shape := {"trunk": str, "step": int, "config": CONFIG})
+        for key in shape.keys() - record.keys():
+            raise InputError(f"{file} has no {key}. Fix or restore the file.")
+        return record
+
+    def amend(self, changes: dict[str, Any]) -> None:
+        """Sets top-level keys of config.json. It is for rank 0 of the job that holds the folder."""
+        with writing(self.path):
+            write_json(self.path / "config.json", read_json(self.path / "config.json") | changes)
 
     def claim(self) -> None:
         """Takes the lock on a folder that is new, empty or a run, and checks that all ranks share it."""
@@ -67,28 +84,41 @@ class RunFolder:
             self.release()
             raise
 
+    def reserve(self) -> Path:
+        """The empty folder of the next attempt. It is removed again if that never begins."""
+
+        def make() -> str:
+            with writing(self.path):
+                attempts = self.path / "attempts"
+                attempts.mkdir(exist_ok=True)
+                numbers = [
+                    int(each.parent.name) for each in attempts.glob("*/*") if each.parent.name.isdecimal()
+                ]
+                (attempt := attempts / str(max(numbers, default=0) + 1)).mkdir(exist_ok=True)
+                return attempt.name
+
+        if not self._reserved:
+            self._reserved = self.path / "attempts" / group.once(make)
+            with writing(self.path):
+                appears(self._reserved)
+        return self._reserved
+
     def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> Path:
         """Stores the config and the facts, and returns the folder of a new attempt, with each rank's log."""
-        ranks = group.gather(_describe_process())
+        ranks, attempt = group.gather(_describe_process()), self.reserve()
 
-        def write() -> str:
+        def write() -> None:
             with writing(self.path):
                 write_json(self.path / "config.json", {"format": FORMAT} | config)
                 write_json(self.path / "facts.json", {"format": FORMAT} | facts)
-                attempts = self.path / "attempts"
-                attempts.mkdir(exist_ok=True)
-                numbers = [int(entry.name) for entry in attempts.iterdir() if entry.name.isdecimal()]
-                attempt = attempts / str(max(numbers, default=0) + 1)
-                attempt.mkdir()
                 write_json(attempt / "attempt.json", _describe_attempt() | {"ranks": ranks, "config": config})
                 write_json(attempt / "facts.json", {"format": FORMAT} | facts)
                 if (changes := _git("diff", "HEAD")) and len(changes) < 10**6:
                     (attempt / "uncommitted.diff").write_text(changes + "\n")
-                return attempt.name
 
-        self.attempt = self.path / "attempts" / group.once(write)
+        group.once(write)
+        self.attempt, self._reserved = attempt, None
         with writing(self.path):
-            appears(self.attempt)
             self._log.write_to(self.attempt / f"rank-{group.rank()}.log")
         return self.attempt
 
@@ -96,7 +126,12 @@ class RunFolder:
         """Gives up the lock. It waits for no other rank, and is harmless to repeat."""
         if _claims.get(self.path.resolve()) is self:
             del _claims[self.path.resolve()]
+        reserved, self._reserved = self._reserved, None
         if self._lock:
+            if reserved:
+                with contextlib.suppress(OSError):  # NCCL's log of a failure stays, as do earlier attempts.
+                    reserved.rmdir()
+                    reserved.parent.rmdir()
             self._lock.release()
             self._lock = None
             if self._made and not self.attempt:
@@ -109,7 +144,9 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             # Hidden files are locks, unfinished writes and desktop litter.
             entries = sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith("."))
-            if set(entries) - {"lost+found"} and self.stored_config() is None:
+            ours = {"lost+found"}  # And a first attempt that was killed before it began:
+            ours |= {"attempts"} if (self.path / "attempts" / "1").is_dir() else set()
+            if set(entries) - ours and self.stored_config() is None:
                 raise InputError(
                     f"{self.path} holds {entries[0]} and no config.json, so it is not a run. "
                     "Choose a new or empty folder for --out."

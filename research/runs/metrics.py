@@ -51,6 +51,11 @@ def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return rows
 
 
+def copy_metrics(source: Path, target: Path, step: int) -> None:
+    """Gives the run `target` the rows of `source` up to `step`."""
+    write_whole(target / NAME, "".join(_line(row) for row in read_metrics(source) if row["step"] <= step))
+
+
 class MetricsWriter:
     """Appends rows after `resume_step`, having dropped any that an earlier attempt wrote past it.
 

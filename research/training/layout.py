@@ -11,17 +11,19 @@ from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
 def resolve(config: Config, devices: int, platform: str) -> Config:
-    """`config` with its mesh, microbatches and precision filled in."""
+    """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
     check_model(config.model, config.mesh, config.seq_len)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
-    rows, rest = divmod(config.batch_size, shards)
-    if rest:
-        sizes = _either("batch_size", [size for size in (rows * shards, (rows + 1) * shards) if size])
-        raise InputError(
-            f"batch_size={config.batch_size} does not divide among {shards} devices (data × fsdp × expert). "
-            f"Use {sizes}."
-        )
+    for batch in config.batch_sizes.values():
+        rows, rest = divmod(batch, shards)
+        if rest:
+            sizes = _either("batch_size", [size for size in (rows * shards, (rows + 1) * shards) if size])
+            raise InputError(
+                f"batch_size={batch} does not divide among {shards} devices (data × fsdp × expert). "
+                f"Use {sizes}."
+            )
+    rows = config.largest_batch // shards
     if config.microbatches and rows % config.microbatches:
         raise InputError(
             f"microbatches={config.microbatches} does not divide a device's {rows} rows of the batch. "

@@ -1,6 +1,8 @@
 """The training step of a config, ready to run on some devices."""
 
+import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -45,6 +47,24 @@ class Program(Placement):
             }
         self.flops_per_token = self.network.flops_per_token(config.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
+        self._asked, self._phases = config, dict[int, Program]()
+        options |= {"frozen": frozen, "kernels": self.kernels}
+        self._sibling = lambda phase: Program(phase, devices, **options)
+        for last in config.history or ():  # What an earlier config would refuse is refused now.
+            self.at(last - 1)
+
+    def at(self, done: int) -> "Program":
+        """The program of the update that follows `done` others: this one, unless the config changes."""
+        phase = self._asked.at(done)
+        if phase is self._asked:
+            return self
+        if id(phase) not in self._phases:
+            rows = self.batch_sharding.shard_shape((phase.largest_batch, phase.seq_len))[0]
+            parts = phase.microbatches and math.gcd(phase.microbatches, rows)
+            self._phases[id(phase)] = self._sibling(replace(phase, microbatches=parts))
+        program = self._phases[id(phase)]
+        program.frozen = self.frozen
+        return program
 
     @cached_property
     def objective(self) -> Objective:
@@ -76,7 +96,7 @@ class Program(Placement):
         """A global batch of the `arrays` that a source declares, by default those of plain text."""
         return {
             name: jax.ShapeDtypeStruct(
-                (self.config.batch_size, *each.shape), each.dtype, sharding=self.batch_sharding
+                (self.config.largest_batch, *each.shape), each.dtype, sharding=self.batch_sharding
             )  # type: ignore[misc]
             for name, each in (arrays or token_arrays(self.config.seq_len)).items()
         }
@@ -101,14 +121,17 @@ class Program(Placement):
         self, state: State, batch: Batch, done: int, *, diagnosed: bool = False
     ) -> tuple[State, step.Metrics]:
         """Starts the update that follows `done` others, without waiting for it. `state` is used up."""
-        compiled = self._compiled_step(batch, diagnosed=diagnosed or self.diagnoses(done + 1))
-        return compiled(state, self.frozen, batch, *self._settings(done))
+        program = self.at(done)
+        compiled = program._compiled_step(batch, diagnosed=diagnosed or self.diagnoses(done + 1))
+        return compiled(state, self.frozen, batch, *program._settings(done))
 
     def learning_rate(self, done: int) -> float:
-        return self.config.optim.lr * self.config.schedule.factor(done, self.config.steps)
+        return self.config.learning_rate(done)
 
     def gradients(self, weights: Weights, batch: Batch, done: int = 0) -> tuple[jax.Array, Weights]:
         """The loss and the unclipped gradients that the update after `done` others would use."""
+        if (program := self.at(done)) is not self:
+            return program.gradients(weights, batch, done)
         arguments = (weights, self.frozen, batch, self._settings(done)[0])
         metrics, found = self.compiled("gradients", batch, lambda: self.lowered(self._gradients, arguments))(
             *arguments
@@ -117,7 +140,7 @@ class Program(Placement):
 
     def key(self, stream: int) -> np.ndarray:
         """A raw threefry key: stream 0 for the weights, and 1 for dropout."""
-        return np.array([stream, self.config.seed], np.uint32)
+        return np.array([stream, self.config.at(0).seed], np.uint32)
 
     def _compiled_step(self, batch: Batch, *, diagnosed: bool) -> jax.stages.Compiled:
         name = "diagnosed step" if diagnosed else "step"

@@ -13,8 +13,8 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 class ScheduleConfig:
     """A linear warm-up, and then a decay."""
 
-    kind: Literal["cosine", "wsd"] = "cosine"
-    """Half a cosine, or warmup-stable-decay: flat, and then a straight line down."""
+    kind: Literal["cosine", "wsd", "linear", "sqrt", "inverse_sqrt", "constant"] = "cosine"
+    """The [shape after the warm-up](branches.md#schedules)."""
     warmup: Fraction = 0.02
     """The share of `steps` that warms up."""
     decay: Fraction = 0.2
@@ -24,7 +24,7 @@ class ScheduleConfig:
     warmup_steps: NonNegativeInt | None = None
     """The steps that warm up, in place of the share `warmup`."""
     decay_steps: NonNegativeInt | None = None
-    """For either kind, only this many steps decay, at the end of the run. It overrules the share `decay`."""
+    """For any kind, only this many steps decay, at the end of the run. It overrules the share `decay`."""
 
     def warmup_length(self, steps: int) -> int:
         return round(self.warmup * steps) if self.warmup_steps is None else self.warmup_steps
@@ -33,7 +33,7 @@ class ScheduleConfig:
         """Where this overlaps the warm-up, the decay is cut short."""
         if self.decay_steps is not None:
             return self.decay_steps
-        return steps if self.kind == "cosine" else round(self.decay * steps)
+        return {"wsd": round(self.decay * steps), "inverse_sqrt": 0, "constant": 0}.get(self.kind, steps)
 
     def factor(self, done: int, steps: int) -> float:
         """The share of `optim.lr` for the update that follows `done` finished ones."""
@@ -42,5 +42,8 @@ class ScheduleConfig:
             return (done + 1) / warmup
         start = max(warmup, steps - self.decay_length(steps))
         progress = max(done - start, 0) / max(steps - start, 1)
-        left = (1 + math.cos(math.pi * progress)) / 2 if self.kind == "cosine" else 1 - progress
+        curves = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "sqrt": 1 - math.sqrt(progress)}
+        left = curves.get(self.kind, 1 - progress)
+        if self.kind == "inverse_sqrt":
+            left *= math.sqrt(max(warmup, 1) / (done + 1))
         return self.final + (1 - self.final) * left

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel as LanguageModel
     from treadle.research.inference.loading import load as load
     from treadle.research.inference.samples import Sample as Sample
+    from treadle.research.loop.branching import branch as branch
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
     from treadle.research.loop.trainer import Trainer as Trainer
@@ -43,6 +44,7 @@ _HOMES = {
     "ScheduleConfig": "research.training.schedule",
     "Statistic": "research.model.context",
     "Trainer": "research.loop.trainer",
+    "branch": "research.loop.branching",
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "join_engines": "research.notebook.engines",

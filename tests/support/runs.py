@@ -2,6 +2,8 @@
 
 import random
 
+import jax
+
 import treadle
 from treadle.research.runs.metrics import read_metrics
 
@@ -39,6 +41,13 @@ def arguments(text, out, *more):
         *(f"{key}={value}" for key, value in SETTINGS.items()),
         *more,
     ]
+
+
+def trained(trainer):
+    """Trains to the end and closes. Returns the state, on the host."""
+    with trainer:
+        trainer.train()
+    return jax.device_get(trainer.state)
 
 
 def losses(run):

@@ -31,19 +31,26 @@ def config_from(
 ) -> tuple[str, "Config"]:
     """The recipe's name and its config, from `[RECIPE] [key=value ...]` and the `flags` that were given."""
     from treadle.experiments.recipes import recipe
-    from treadle.research.config import parse_overrides
 
     import_code(code)
     arguments = list(arguments or [])
     named = arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file())
     name = arguments.pop(0) if named else "tiny"
+    changes = changes_from(arguments, flags or {})
+    return name, recipe(name).override(changes)
+
+
+def changes_from(arguments: list[str], flags: dict[str, Any]) -> dict[str, Any]:
+    """The overrides in `[key=value ...]` and in the `flags` that were given."""
+    from treadle.research.config import parse_overrides
+
     # As paths, the flags' values stay text even where they look like numbers.
-    given = {key: _Text(value) for key, value in (flags or {}).items() if value is not None}
+    given = {key: _Text(value) for key, value in flags.items() if value is not None}
     changes = parse_overrides(arguments)
     for key, flag in given.items():
         if changes.get(key, flag.text) != flag.text:
             raise InputError(f"{key} is both {changes[key]} and, by a flag, {flag.text}. Drop one.")
-    return name, recipe(name).override(changes | given)
+    return changes | given
 
 
 class _Text:

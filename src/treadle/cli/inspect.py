@@ -76,9 +76,9 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
 def _open_run(folder: Path, step: int) -> Any:
     from treadle.data.chat import earlier
-    from treadle.data.corpus import open_corpus
     from treadle.data.tokenizer import load_tokenizer
     from treadle.research.config import load_config
+    from treadle.research.loop.corpus import open_data
     from treadle.research.runs.folder import RunFolder
 
     if not (folder / "config.json").is_file():
@@ -90,13 +90,7 @@ def _open_run(folder: Path, step: int) -> Any:
     # The run's paths may be relative to where it was started.
     starts = [read_json(path).get("directory", ".") for path in folder.glob("attempts/1/attempt.json")]
     with contextlib.chdir(next((start for start in starts if Path(start).is_dir()), ".")):
-        corpus = open_corpus(
-            config.data,
-            seq_len=config.seq_len,
-            batch_size=config.batch_size,
-            seed=config.seed,
-            tokenizer=tokenizer,
-        )
+        corpus = open_data(config, tokenizer)
     facts = RunFolder(folder).stored_facts() or {}
     if facts.get("data", corpus.identity)["train"] != corpus.identity["train"]:
         masks = earlier.advice(facts["data"], corpus.identity)

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.cli import train
+from treadle.cli import branch, train
 from treadle.cli._shared import Devices
 from treadle.errors import InputError, suggest
 from treadle.files import cache_folder
@@ -21,7 +21,7 @@ from treadle.parallel.launch import ranks, slurm
 from treadle.parallel.launch.supervisor import supervise
 from treadle.terminal import say
 
-_FETCHING = ("train", "prepare", "eval", "sample", "export")
+_FETCHING = ("train", "branch", "prepare", "eval", "sample", "export")
 _VERBS = (*_FETCHING, "sweep", "doctor", "bench")
 
 
@@ -124,6 +124,7 @@ def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: b
     root: Any = context.find_root()
     options = root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
     config, out = train.configure(**options) if verb == "train" else (None, None)
+    changes = branch.configure(**options) if verb == "branch" else {}
     if dry_run:
         return
     from treadle.data.tokenizer import load_tokenizer
@@ -132,6 +133,10 @@ def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: b
 
     if config and out:
         preflight.get_ready(config, out, several_hosts=several_hosts)
+    if verb == "branch":
+        preflight.get_branch_ready(
+            options["checkpoint"], changes, options["out"], several_hosts=several_hosts
+        )
     if options.get("model"):
         open_source(options["model"]).fetch()
     if options.get("tokenizer"):

@@ -18,6 +18,13 @@ from treadle.terminal import say
 
 if TYPE_CHECKING:
     from treadle.research.config import Config
+    from treadle.research.loop.trainer import Trainer
+
+StopAt = Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")]
+Extend = Annotated[bool, typer.Option("--extend", help="Let `steps` exceed what the run was begun with.")]
+Coordinator = Annotated[str | None, typer.Option(help="For ranks started by hand: rank 0's HOST:PORT.")]
+Rank = Annotated[int | None, typer.Option(min=0, help="With --coordinator: this process, from 0.")]
+WorldSize = Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many ranks.")]
 
 
 def command(
@@ -36,33 +43,36 @@ def command(
     ] = None,
     out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
     devices: Devices = None,
-    stop_at: Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")] = None,
+    stop_at: StopAt = None,
     init_from: Annotated[
         str | None, typer.Option(help="Start from a run's or Hugging Face model's weights.")
     ] = None,
-    extend: Annotated[
-        bool, typer.Option("--extend", help="Let `steps` exceed what the run was begun with.")
-    ] = False,
+    extend: Extend = False,
     code: Code = None,
-    coordinator: Annotated[
-        str | None, typer.Option(help="For ranks started by hand: rank 0's HOST:PORT.")
-    ] = None,
-    rank: Annotated[int | None, typer.Option(min=0, help="With --coordinator: this process, from 0.")] = None,
-    world_size: Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many ranks.")] = None,
+    coordinator: Coordinator = None,
+    rank: Rank = None,
+    world_size: WorldSize = None,
 ) -> None:
     """Train a model. Repeating the command resumes the run."""
-    _take_place(coordinator, rank, world_size)
+    take_place(coordinator, rank, world_size)
     config, out = configure(arguments, data, val_data, init_from, code, out)
+    run(import_trainer(devices)(config, out, extend=extend), out, stop_at)
 
+
+def import_trainer(devices: int | None) -> type["Trainer"]:
     with lasting():
         from treadle.parallel.cluster.start import simulate_devices
 
         if devices:
             simulate_devices(devices)
         from treadle.research.loop.trainer import Trainer
+    return Trainer
 
-    with Trainer(config, out, extend=extend) as trainer:
-        began, rows = trainer.step, len(trainer.metrics.rows)
+
+def run(trainer: "Trainer", out: Path, stop_at: int | None) -> None:
+    """Trains, plots, closes, and says where the run stands."""
+    with trainer:
+        config, began, rows = trainer.config, trainer.step, len(trainer.metrics.rows)
         if group.rank() == 0:
             imports.expect("matplotlib.figure", "matplotlib.backends.backend_agg")
         try:
@@ -97,7 +107,7 @@ def configure(
     return config, Path(out or Path("runs", re.split("[:/]", name.removesuffix(".json"))[-1]))
 
 
-def _take_place(coordinator: str | None, rank: int | None, size: int | None) -> None:
+def take_place(coordinator: str | None, rank: int | None, size: int | None) -> None:
     if coordinator:
         split_address(coordinator)
         os.environ["TREADLE_COORDINATOR"] = coordinator

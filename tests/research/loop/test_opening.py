@@ -65,7 +65,7 @@ def lowered():
         ("gs://bucket/run", {}, "mounted file system"),
         ("text.txt", {}, "as a run folder"),
         ("run", {"optim.lr": 0.5}, "optim.lr: 0.003 → 0.5"),
-        ("run", {"steps": 30}, "add --extend"),
+        ("run", {"steps": 12}, "steps: 20 → 12(.|\n)*add --extend"),
         ("run", {"data.train": "other.txt"}, "data.train: not the same content"),
     ],
 )

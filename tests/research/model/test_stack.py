@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle.research.config import load_config, stored_form
 from treadle.research.inference.origin import inherit
-from treadle.research.loop.resume import differences
+from treadle.research.loop.changes import differences
 from treadle.research.model.context import context_for
 from treadle.research.training.layout import resolve
 

@@ -1,0 +1,174 @@
+"""How two configs differ, whether they share a past, and how one goes on from a step with changes."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.keys import FREE
+from treadle.research.config import Config
+from treadle.research.history import can_change
+from treadle.research.loop.corpus import mixtures
+from treadle.research.sections import TYPE, assign, flatten, from_tree, to_tree, without
+from treadle.research.training.schedule import ScheduleConfig
+
+_RATE = ("steps", "schedule", "optim.lr")
+_SKIPS = ("skip_batches", "rewinds")
+# Their entries come and go, so they are replaced whole.
+_WHOLE = ("batch_size", "skip_batches", "history", "rewind", "data.train", "optim.groups")
+
+
+def settings(config: dict[str, Any]) -> dict[str, Any]:
+    """What a config's dictionary says of the experiment: by dotted key, the values that are not defaults.
+
+    A key that a run does not store was added after it began, with a default that changes nothing.
+    """
+    defaults = _defaults()
+    return {key: value for key, value in _fixed(config).items() if value != defaults.get(key)}
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The keys in which two configs' dictionaries describe different experiments, with both values."""
+    old, new = _defaults() | settings(before), _defaults() | settings(now)
+    found = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+    for whole in ("batch_size", "skip_batches"):  # A schedule reads best in one piece.
+        if any(under(key, whole) for key in found):
+            found = {key: pair for key, pair in found.items() if not under(key, whole)}
+            found[whole] = (_value(before, whole), _value(now, whole))
+    return found
+
+
+def under(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of `sections`, or inside one."""
+    return any(key == each or key.startswith(f"{each}.") for each in sections)
+
+
+def continued(trunk: Config, step: int, changes: Mapping[str, Any]) -> Config:
+    """The config that is `trunk` for `step` steps, and has `changes` from then on."""
+    for key in (key for key in changes if under(key, "history", "rewinds")):
+        raise InputError(
+            f"{key} is the record of the run's past, which a branch cannot change. Leave it out."
+        )
+    eras = {start: era for start, era in trunk.eras.items() if start < step}
+    for start, era in {max(start, step): era for start, era in trunk.eras.items()}.items():
+        later = _with_same_warmup(era, era.override(changes), changes)
+        _refuse_fixed(differences(era.to_dict(), later.to_dict()), step)
+        if start == step and later.steps <= step:
+            raise InputError(f"steps={later.steps} leaves nothing to train after step {step:,}. Raise steps.")
+        if start < later.steps:
+            eras[start] = later
+    history = {}
+    for (_, earlier), (start, later) in itertools.pairwise(eras.items()):
+        entry = _replaced(earlier.to_dict(), later.to_dict())
+        history[start] = {key: value for key, value in entry.items() if key not in _SKIPS}
+    newest = eras[max(eras)]
+    past = {start: entry for start, entry in history.items() if entry}
+    return replace(newest, history=past or None, skip_batches=_skips(trunk, newest, step)).override({})
+
+
+def changes_to_past(stored: dict[str, Any], config: Config, step: int) -> dict[str, tuple[Any, Any]]:
+    """Those `differences` from a stored config that would alter its first `step` steps."""
+    changed = differences(stored, config.to_dict())
+    if not changed or not all(under(key, "history") or can_change(key, *two) for key, two in changed.items()):
+        return changed
+    tree = to_tree(config)
+    for key, value in _replaced(stored, config.to_dict()).items():
+        assign(tree, key, value)
+    before = from_tree(Config, tree)
+
+    def past(by_step: Mapping[int, Any]) -> dict[int, Any]:
+        return {start: value for start, value in by_step.items() if start < step}
+
+    altered = [
+        key
+        for start in past(before.phases | config.phases)
+        for key in differences(before.at(start).to_dict(), config.at(start).to_dict())
+        if not under(key, *_RATE, *_SKIPS, "data.train")
+    ]
+    if any(
+        before.learning_rate(done) != config.learning_rate(done) for done in range(min(step, config.steps))
+    ):
+        altered += _RATE
+    if before.steps != config.steps <= step:
+        altered += ["steps"]
+    if past(before.skips) != past(config.skips):
+        altered += _SKIPS
+    if past(mixtures(before)) != past(mixtures(config)):
+        altered += ["data.train"]
+    blamed = {key: two for key, two in changed.items() if under(key, *altered)}
+    return blamed or (changed if altered else {})
+
+
+def _replaced(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """The overrides that turn the experiment of `now` into that of `before`."""
+    changed = differences(before, now)
+    retyped = [key.removesuffix(f".{TYPE}") for key in changed if key.endswith(f".{TYPE}")]
+    found = {}
+    for key in changed:
+        whole = next((each for each in (*_WHOLE, *retyped) if under(key, each)), key)
+        value = _value(before, whole)
+        found[whole] = {TYPE: None} | value if whole in retyped and value else value
+    return found
+
+
+def _refuse_fixed(changed: dict[str, tuple[Any, Any]], step: int) -> None:
+    if fixed := [
+        f"{key} ({old} → {new})" for key, (old, new) in changed.items() if not can_change(key, old, new)
+    ]:
+        raise InputError(
+            f"These cannot change from step {step:,} on: {', '.join(fixed)}. Leave them out, or start a new "
+            "run from the checkpoint's weights with `train --init-from`."
+        )
+
+
+def _with_same_warmup(era: Config, later: Config, changes: Mapping[str, Any]) -> Config:
+    """A warm-up that is a share of `steps` would begin again in a much longer run."""
+    old, new = era.schedule, later.schedule
+    named = {"schedule.warmup", "schedule.warmup_steps"} & flatten(changes).keys()
+    ours = isinstance(old, ScheduleConfig) and isinstance(new, ScheduleConfig)
+    if named or later.steps == era.steps or not ours or new.warmup_steps is not None:
+        return later
+    return replace(later, schedule=replace(new, warmup_steps=old.warmup_length(era.steps)))
+
+
+def _skips(trunk: Config, branch: Config, step: int) -> dict[int, int] | None:
+    """The trunk's skips up to `step` stay, whatever replaces the rest."""
+    made = {at: batches for at, batches in (trunk.skip_batches or {}).items() if at <= step}
+    for at, batches in (branch.skip_batches or {}).items():
+        if at <= step and made.get(at) != batches:
+            raise InputError(
+                f"skip_batches names step {at:,}, which the checkpoint of step {step:,} has already taken. "
+                "Branch from an earlier checkpoint."
+            )
+    return dict(sorted((made | (branch.skip_batches or {})).items())) or None
+
+
+def _value(tree: Any, key: str) -> Any:
+    """The default, if the config was stored before the key was added."""
+    for name in key.split("."):
+        if not isinstance(tree, dict) or name not in tree:
+            return _defaults().get(key)
+        tree = tree[name]
+    return tree
+
+
+def _fixed(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: value for key, value in flatten(_bare(without(FREE, Config, config))).items() if key != "derived"
+    }
+
+
+def _bare(tree: Any) -> Any:
+    """A class is the same one whether its file runs as a script or is imported."""
+    if isinstance(tree, dict):
+        return {
+            key: str(item).rpartition(":")[2] if key == TYPE else _bare(item) for key, item in tree.items()
+        }
+    return [_bare(item) for item in tree] if isinstance(tree, list) else tree
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return _fixed(Config().to_dict())

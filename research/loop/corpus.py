@@ -1,0 +1,78 @@
+"""A config's data over its whole history: one mixture, whose weights, batch size and seed may change."""
+
+import os
+from dataclasses import replace
+
+from treadle.data.config import DataConfig, Source
+from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.tokenizer import Tokenizer
+from treadle.research.config import Config
+from treadle.research.history import in_force
+
+
+def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
+    return open_corpus(
+        whole_data(config),
+        seq_len=config.seq_len,
+        batch_size=config.batch_sizes,
+        seed=seeds(config),
+        skips=config.skips,
+        tokenizer=tokenizer,
+    )
+
+
+def seeds(config: Config) -> dict[int, int]:
+    """The seed, from each step at which it changes."""
+    found: dict[int, int] = {}
+    for step, era in config.eras.items():
+        if not step or era.seed != in_force(found, step):
+            found[step] = era.seed
+    return found
+
+
+def whole_data(config: Config) -> DataConfig:
+    """Every source that the run ever has, with a weight of 0 while it is absent.
+
+    A source is known by its name, or failing that by its path. It keeps its first name here, since that
+    seeds its order, and its newest path, since data may move.
+    """
+    eras = config.eras
+    if all(not isinstance(era.data.train, dict) for era in eras.values()) or len(eras) == 1:
+        return config.data
+    paths: dict[str, str] = {}
+    first_names: dict[str, str] = {}
+    phases: dict[int, dict[str, float]] = {}
+    for (start, era), stop in zip(eras.items(), [*list(eras)[1:], 2**31], strict=True):
+        train = era.data.train
+        sources = train if isinstance(train, dict) else {"": Source(train)}  # type: ignore[arg-type]
+        for name in sorted(sources.keys() - first_names.keys()):
+            absent = sorted(paths.keys() - {first_names.get(each) for each in sources})
+            same = (each for each in absent if _place(paths[each]) == _place(sources[name].path))
+            first_names[name] = next(same, name)
+        paths |= {first_names[name]: source.path for name, source in sources.items()}
+        own = era.data.phases()
+        for step in [start, *(step for step in own if start < step < stop)]:
+            named = zip(sorted(sources), in_force(own, step), strict=True)
+            weights = {first_names[name]: weight for name, weight in named if weight}
+            # Each phase deals its rows afresh, so one that changes nothing would still change the order.
+            if step in own or weights != in_force(phases, step):
+                phases[step] = weights
+    train = {
+        name: Source(path, {step: weights.get(name, 0.0) for step, weights in phases.items()})
+        for name, path in paths.items()
+    }
+    return replace(config.data, train=train)
+
+
+def mixtures(config: Config) -> dict[int, dict[str, float]]:
+    """The weights that are not 0, by source, from each step at which rows are dealt afresh."""
+    data = whole_data(config)
+    names = sorted(data.train) if isinstance(data.train, dict) else [""]
+    return {
+        step: {name: weight for name, weight in zip(names, weights, strict=True) if weight}
+        for step, weights in data.phases().items()
+    }
+
+
+def _place(path: str | None) -> str | None:
+    return path and os.path.realpath(path)

@@ -1,0 +1,81 @@
+"""The `rewind` policy. It sees every step's loss, so logging, saving and restarts do not bear on it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from treadle.errors import Diverged
+from treadle.parallel.cluster import group
+from treadle.research.config import Config
+from treadle.research.runs.checkpoints import Checkpoints, saved_steps
+from treadle.research.runs.folder import RunFolder
+from treadle.terminal import warn
+
+USUAL = "usual_loss"
+"""The name under which a checkpoint keeps the recent average of the loss."""
+_KEPT = 0.9  # What a step keeps of that average.
+
+
+class Rewound(Exception):
+    """The steps since the newest checkpoint are void, and the run must be opened again."""
+
+
+@dataclass(frozen=True)
+class Spike:
+    step: int
+    sign: str
+    """What was seen, in words."""
+    first: int
+    """The first step whose batch is to be skipped."""
+    batches: int
+
+
+class Watch:
+    def __init__(self, config: Config, usual: float | None) -> None:
+        self._config, self._usual = config, usual
+
+    @property
+    def memory(self) -> dict[str, float]:
+        return {} if self._usual is None else {USUAL: self._usual}
+
+    def first_spike(self, losses: Iterable[tuple[int, float]]) -> Spike | None:
+        """Takes in the next steps' losses, with NaN for a step that was not finite."""
+        config = self._config
+        for step, loss in losses:
+            policy, usual = config.at(step - 1).rewind, self._usual
+            if not policy:
+                self._usual = None
+                continue
+            sign = f"Step {step:,} was not finite" if math.isnan(loss) else ""
+            if usual is not None and loss > usual + policy.margin:
+                sign = f"The loss of step {step:,} was {loss:.4g}, against a recent {usual:.4g}"
+            if sign and len(config.rewinds) < policy.times:
+                # It stops short of the last change of config, since a branch has no checkpoint before that.
+                first = max(step - policy.before, 1 + max(start for start in config.eras if start < step))
+                already = sum(count for done, count in config.skips.items() if first <= done < step)
+                return Spike(step, sign, first, step - first + 1 + policy.after + already)
+            if not math.isnan(loss):
+                self._usual = loss if usual is None else _KEPT * usual + (1 - _KEPT) * loss
+                if sign:
+                    warn(f"{sign}. Training goes on, since rewind.times={policy.times} is used up.")
+        return None
+
+
+def rewind(spike: Spike, config: Config, path: Path, checkpoints: Checkpoints) -> Config:
+    """Leaves the run's newest checkpoint before the skip, and records the skip in its config."""
+    checkpoints.wait()
+    steps = group.once(lambda: saved_steps(path))
+    if steps and steps[0] >= spike.first:
+        raise Diverged(
+            f"{spike.sign}, and no checkpoint is left from before step {spike.first:,} to rewind to. Lower "
+            "rewind.before and repeat the command, or keep more with checkpoint.keep."
+        )
+    checkpoints.remove_from(spike.first)
+    config = replace(config, rewinds=(*config.rewinds, (spike.first, spike.batches)))
+    group.once(lambda: RunFolder(path).amend({"rewinds": config.rewinds}))
+    warn(
+        f"{spike.sign}. Rewinding to step {checkpoints.newest or 0:,}, and skipping "
+        f"{spike.batches:,} batch{'es' * (spike.batches > 1)} at step {spike.first:,}."
+    )
+    return config

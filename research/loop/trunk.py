@@ -1,0 +1,156 @@
+"""A checkpoint to branch from, and the making of a branch's folder: a run that has reached that step."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.files import write_json
+from treadle.parallel.cluster import group
+from treadle.research.config import Config, stored_form, unstored
+from treadle.research.loop.resume import stored_experiment
+from treadle.research.records import FORMAT
+from treadle.research.runs import checksums
+from treadle.research.runs.checkpoints import KEEP, SAVED, saved_steps
+from treadle.research.runs.folder import BRANCH, RunFolder, writing
+from treadle.research.runs.lock import Lock
+from treadle.research.runs.metrics import copy_metrics
+from treadle.terminal import say
+
+
+@dataclass(frozen=True)
+class Trunk:
+    """One checkpoint of a run."""
+
+    path: Path
+    """The run's folder."""
+    step: int
+    stored: dict[str, Any]
+    """Its config.json, as it was when the branch began."""
+    copy: Path | None = None
+    """A run that holds the same checkpoint, and is read in place of `path`."""
+
+    @property
+    def config(self) -> Config:
+        return unstored(self.stored)
+
+
+def locate(checkpoint: str | os.PathLike[str]) -> tuple[Path, int | None]:
+    """The run and the step that RUN/checkpoints/STEP names. RUN alone names no step."""
+    path = RunFolder(checkpoint).path
+    if path.parent.name == "checkpoints" and path.name.isdecimal():
+        return path.parent.parent.resolve(), int(path.name)
+    return path.resolve(), None
+
+
+def open_trunk(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Trunk:
+    """RUN means its newest checkpoint. If `out` is already a branch of it, the run itself is not read."""
+    path, step = locate(checkpoint)
+    begun = RunFolder(out).stored_branch() if out else None
+    if out and begun and begun["trunk"] == str(path) and step in (None, begun["step"]) and _is_made(out):
+        return Trunk(path, begun["step"], begun["config"])
+    stored = RunFolder(path).stored_config() if (path / "attempts").is_dir() or saved_steps(path) else None
+    if stored is None:
+        raise InputError(
+            f"{path} is not a run. Name RUN/checkpoints/STEP. To start from other weights, use "
+            "`train --init-from`."
+        )
+    steps = saved_steps(path)
+    if not steps:
+        raise InputError(f"{path} has no checkpoint yet. Train it until it saves one.")
+    if step is not None and step not in steps:
+        raise InputError(f"{path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
+    return Trunk(path, step or steps[-1], stored)
+
+
+@contextlib.contextmanager
+def forked(trunk: Trunk, config: Config, out: str | os.PathLike[str]) -> Iterator[None]:
+    """Makes `out` a branch, unless it is that one already. A refusal in the block takes a new one back."""
+    folder = RunFolder(out)
+    existed, was_run = folder.path.exists(), (folder.path / "config.json").exists()
+    folder.claim()
+    try:
+        try:
+            group.once(lambda: _fork(trunk, config, folder))
+        finally:
+            folder.release()
+        yield
+    except InputError:
+        if group.rank() == 0 and not was_run:
+            _take_back(folder.path, keep_folder=existed)
+            checkpoint = (trunk.copy or trunk.path) / "checkpoints" / str(trunk.step)
+            if checkpoint.is_dir() and (fault := checksums.damage(checkpoint, together=False)):
+                raise InputError(f"{checkpoint} is damaged ({fault}). Branch from another one.") from None
+        raise
+
+
+def _is_made(out: str | os.PathLike[str]) -> bool:
+    path = RunFolder(out).path
+    return bool(saved_steps(path)) or (path / SAVED).exists()
+
+
+def _fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
+    """The checkpoint comes last. Until it is there, repeating the command does all of this again."""
+    out, source, begun = folder.path, trunk.copy or trunk.path, folder.stored_branch()
+    if begun and (begun["trunk"], begun["step"]) == (str(trunk.path), trunk.step):
+        if _is_made(out):
+            return
+    elif stored_experiment(folder):
+        held = f"a branch of {begun['trunk']} at step {begun['step']:,}" if begun else "another run"
+        raise InputError(f"{out} holds {held}. Choose a new --out for this branch.")
+    checkpoint = source / "checkpoints" / str(trunk.step)
+    partial = out / "checkpoints" / ".saving-trunk"
+    if (facts := RunFolder(source).stored_facts()) is None:
+        raise InputError(
+            f"{source} has lost its facts.json, so its data cannot be checked. Restore that file."
+        )
+    with writing(out):
+        write_json(out / "config.json", stored_form(config, config))
+        record = {"trunk": str(trunk.path), "step": trunk.step, "config": trunk.stored}
+        write_json(out / BRANCH, {"format": FORMAT} | record)
+        write_json(out / "facts.json", {"format": FORMAT} | facts)
+        shutil.rmtree(partial, ignore_errors=True)
+        try:
+            if (source / "tokenizer").is_dir():
+                hidden = shutil.ignore_patterns(".*")
+                shutil.copytree(source / "tokenizer", out / "tokenizer", ignore=hidden, dirs_exist_ok=True)
+            copy_metrics(source, out, trunk.step)
+            shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(KEEP), copy_function=_link)
+        except OSError:
+            shutil.rmtree(partial, ignore_errors=True)
+            if checkpoint.is_dir():
+                raise
+            raise InputError(
+                f"{checkpoint} was removed meanwhile. Branch from another, and keep such ones with "
+                "checkpoint.keep_every."
+            ) from None
+        partial.rename(partial.with_name(str(trunk.step)))
+        (out / SAVED).touch()
+    if not trunk.copy:
+        say(f"Branching from {trunk.path} at step {trunk.step:,}.")
+
+
+def _link(source: str, target: str) -> None:
+    """A checkpoint's files are never rewritten, so two runs on one file system can share them."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
+def _take_back(out: Path, *, keep_folder: bool) -> None:
+    with contextlib.suppress(InputError, OSError):  # Another job may have the folder by now.
+        lock = Lock(out)
+        try:
+            for name in ("checkpoints", "tokenizer", "attempts", "tensorboard"):
+                shutil.rmtree(out / name, ignore_errors=True)
+            for name in (SAVED, "metrics.jsonl", "facts.json", BRANCH, "config.json"):
+                (out / name).unlink(missing_ok=True)
+        finally:
+            lock.release()
+        if not keep_folder:
+            out.rmdir()
