@@ -16,7 +16,7 @@ from typing import Any
 import jax
 
 from treadle.errors import InputError
-from treadle.experiments.benchmarks.reference import twin
+from treadle.experiments.benchmarks.reference import PAUSE, twin
 from treadle.experiments.plan.planner import plan
 from treadle.experiments.recipes import gpt2_124m, llama3_8b
 from treadle.parallel.cluster.config import ClusterConfig
@@ -31,7 +31,6 @@ from treadle.terminal import console, say
 
 MODES = ("eager", "compiled")
 MATMUL_SIZE = 1024
-PAUSE = 0.05  # Seconds before each turn, since the last contender's idle threads spin for a moment.
 
 
 def gpt(layers: int, width: int, heads: int, rows: int, length: int, vocab_size: int = 257) -> Config:
