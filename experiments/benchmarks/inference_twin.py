@@ -3,6 +3,7 @@
 Each line of the input is a job, and gets a line with its seconds and its results.
 """
 
+import functools
 import json
 import sys
 import time
@@ -19,15 +20,17 @@ def serve(name: str, device: str) -> None:
     model.to(device).eval()
     tokenizer = AutoTokenizer.from_pretrained(name)
 
-    def score(pairs: list[list[str]], batch_size: int) -> list[float]:
-        from lm_eval.api.instance import Instance
+    @functools.cache
+    def harness(batch_size: int) -> Any:
         from lm_eval.models.huggingface import HFLM
 
-        harness = HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
+        return HFLM(model, tokenizer=tokenizer, batch_size=batch_size)
+
+    def score(pairs: list[list[str]], batch_size: int) -> list[float]:
+        from lm_eval.api.instance import Instance
+
         requests = [Instance("loglikelihood", {}, tuple(pair), at) for at, pair in enumerate(pairs)]
-        nonlocal began
-        began = clocks()
-        return [each for each, _ in harness.loglikelihood(requests, disable_tqdm=True)]
+        return [each for each, _ in harness(batch_size).loglikelihood(requests, disable_tqdm=True)]
 
     def generate(prompts: list[list[int]], tokens: int, ends: list[int]) -> list[list[int]]:
         ids = torch.tensor(prompts, device=device)

@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.research.inference.cache_check import CacheCheck
 from treadle.research.inference.passes import FullPasses, Passes
-from treadle.research.inference.sampling import Sampling, Settings, choose, keys_for
+from treadle.research.inference.sampling import Sampling, Settings, below, choose, keys_for, log_probability
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.inference.unstacked import Unstacker
 from treadle.research.model.network import Network
@@ -189,11 +189,8 @@ class Generator:
                 weights, state, rows.last_B[:, None], rows.first_B, filled + done
             )
             logits_BxV = prediction.logits[:, 0]
-            ids_V = jnp.arange(logits_BxV.shape[-1])
-            known_BxV = jnp.where(ids_V < self._vocab_size, logits_BxV, -jnp.inf)
-            token_B = choose(known_BxV, rows.keys_Bx2, step + done, settings)
-            chosen_B = jnp.where(ids_V == token_B[:, None], logits_BxV, 0).sum(-1)
-            return state, (token_B, chosen_B - jax.nn.logsumexp(logits_BxV, -1))
+            token_B = choose(below(logits_BxV, self._vocab_size), rows.keys_Bx2, step + done, settings)
+            return state, (token_B, log_probability(logits_BxV, token_B))
 
         def body(carried: Any) -> Any:
             done, state, rows, tokens_BxN, scores_BxN = carried

@@ -71,7 +71,26 @@ def choose(
         )
         return jax.vmap(jax.random.categorical)(keys, -gaps)
 
-    return jax.lax.cond(temperature < 1e-30, lambda: logits_BxV.argmax(-1), draw)  # Less is zero in fp32.
+    return jax.lax.cond(temperature < 1e-30, lambda: likeliest(logits_BxV), draw)  # Less is zero in fp32.
+
+
+def likeliest(logits: jax.Array) -> jax.Array:
+    """The argmax over the last axis, as two plain reductions, which a CPU does several times as quickly."""
+    size = logits.shape[-1]
+    from_end = jnp.where(logits == logits.max(-1, keepdims=True), jnp.arange(size, 0, -1, jnp.float32), 1)
+    return size - from_end.max(-1).astype(jnp.int32)
+
+
+def below(logits: jax.Array, vocab_size: int) -> jax.Array:
+    """Rules out the ids of a padded vocabulary."""
+    size = logits.shape[-1]
+    return logits if size == vocab_size else jnp.where(jnp.arange(size) < vocab_size, logits, -jnp.inf)
+
+
+def log_probability(logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """A sum picks the token's logit, so that a vocabulary that is split over devices stays split."""
+    chosen = jnp.where(jnp.arange(logits.shape[-1]) == tokens[..., None], logits, 0).sum(-1)
+    return chosen - jax.nn.logsumexp(logits, -1)
 
 
 def _best(gaps_BxV: jax.Array, weights: jax.Array, wanted: np.float32) -> jax.Array:

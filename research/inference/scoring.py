@@ -16,9 +16,10 @@ import numpy as np
 
 from treadle.parallel.sharding import constrain
 from treadle.research.inference.passes import Passes, at_positions
+from treadle.research.inference.sampling import below, likeliest, log_probability
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.model.config import own_classes
-from treadle.research.model.context import Context, context_for
+from treadle.research.model.context import context_for
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import Weights
 
@@ -46,6 +47,11 @@ class Question:
     shared: tuple[int, ...]
     """Its context, less the last token, which starts each piece."""
     pieces: list[Piece]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """Its context once padded, and its longest piece."""
+        return round_up(len(self.shared), PART), max(map(_length, self.pieces))
 
     @property
     def gains_by_sharing(self) -> bool:
@@ -106,8 +112,8 @@ class Scorer:
             yield self._run(self._whole, weights, None, targets, tokens_BxT, first_BxT)[1:]
 
     def _shared(self, weights: Weights, questions: list[Question]) -> Iterator[tuple[np.ndarray, ...]]:
-        """Contexts of like length go together. Each shard then takes its own contexts' choices, by length."""
-        passes, questions = self._passes, sorted(questions, key=lambda each: -len(each.shared))
+        """Questions of like size go together. Each shard then takes its own contexts' choices, by length."""
+        passes, questions = self._passes, sorted(questions, key=lambda each: each.size, reverse=True)
         most = self._rows or min(passes.tokens // PART, bucket(-(-len(questions) // passes.shards), 1))
         at = 0
         while at < len(questions):
@@ -127,8 +133,8 @@ class Scorer:
 
     def _shape(self, questions: list[Question], rows: int) -> tuple[int, int, int]:
         """A shard's rows, their slots, and the part of a context that one pass takes."""
-        context = len(questions[0].shared)
-        choice = round_up(max(_length(piece) for each in questions for piece in each.pieces), PART)
+        context, choice = (max(each.size[side] for each in questions) for side in (0, 1))
+        choice = round_up(choice, PART)
         slots = bucket(context + choice, 128)
         while True:
             while rows > 1 and not self._rows and rows * slots * self._passes.bytes_per_slot > CACHE_BYTES:
@@ -175,7 +181,7 @@ class Scorer:
         network = self._passes.network
 
         def score(_: None, targets_SxNx2: jax.Array, tokens_BxT: jax.Array, first_BxT: jax.Array) -> Any:
-            context: Context = context_for(tokens_BxT, network.compute)
+            context = context_for(tokens_BxT, network.compute)
             if self._packs:
                 context = replace(context, positions=context.positions - first_BxT, segments=first_BxT)
             return None, self._scores(network(weights, tokens_BxT, context), targets_SxNx2, count)
@@ -201,9 +207,8 @@ class Scorer:
         def one(index: jax.Array, found: Any) -> Any:
             own = jax.lax.dynamic_slice_in_dim(targets_SxNx2, index * block, block, axis=1)
             logits = constrain(at_positions(prediction, own[..., 0]).logits, "batch", None, "vocab")
-            ids_V, tokens = jnp.arange(logits.shape[-1]), own[..., 1]
-            scores = jnp.where(ids_V == tokens[..., None], logits, 0).sum(-1) - jax.nn.logsumexp(logits, -1)
-            best = jnp.where(ids_V < self._vocab_size, logits, -jnp.inf).argmax(-1) == tokens
+            scores = log_probability(logits, own[..., 1])
+            best = likeliest(below(logits, self._vocab_size)) == own[..., 1]
             return jax.tree.map(
                 lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index * block, axis=1),
                 found,

@@ -55,18 +55,19 @@ class Attention(nnx.Module):
         return self.out(out_BxTxHxK.reshape(*q.shape[:2], -1))
 
     def new_cache(self, rows: int, slots: int, dtype: Any) -> tuple[jax.Array, ...]:
-        """Keys, values, and how many of their slots are written."""
-        zeros = jnp.zeros((rows, slots, self.config.key_heads, self.config.head_size), dtype)
-        return *[constrain(zeros, "batch", None, "heads", None)] * 2, jnp.zeros((), int)
+        """Keys, values, and how many of their slots are written. Heads lead slots, as matmuls want."""
+        zeros = jnp.zeros((rows, self.config.key_heads, slots, self.config.head_size), dtype)
+        return *[constrain(zeros, "batch", "heads", None, None)] * 2, jnp.zeros((), int)
 
     def _through_cache(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Any) -> Any:
         keys, values, filled = context.cache[self]
-        keys = jax.lax.dynamic_update_slice_in_dim(keys, k.astype(keys.dtype), filled, axis=1)
-        values = jax.lax.dynamic_update_slice_in_dim(values, v.astype(values.dtype), filled, axis=1)
-        slots = jnp.arange(keys.shape[1])
+        keys = jax.lax.dynamic_update_slice_in_dim(keys, k.swapaxes(1, 2).astype(keys.dtype), filled, 2)
+        values = jax.lax.dynamic_update_slice_in_dim(values, v.swapaxes(1, 2).astype(values.dtype), filled, 2)
+        slots = jnp.arange(keys.shape[2])
         distance = filled + jnp.arange(q.shape[1])[:, None] - slots
         near = (distance >= 0) & (distance < (self.config.window or len(slots)))
-        out = xla_attention(q, keys, values, near & (slots >= context.segments[:, None, :, None]), False)
+        mask = near & (slots >= context.segments[:, None, :, None])
+        out = xla_attention(q, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, False)
         return out, (keys, values, filled + q.shape[1])
 
 

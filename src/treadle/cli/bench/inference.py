@@ -40,5 +40,6 @@ def command(
         results = (
             "within {largest_difference:.0e}" if name == "choices" else "{same_texts} of {texts} the same"
         )
-        row = "{seconds:.2f} | {reference_seconds:.2f} | {ratio:.2f}× | {ratio_range[0]:.2f} to {ratio_range[1]:.2f}"
+        row = "{seconds:.2f} | {reference_seconds:.2f} | {ratio:.2f}× | "
+        row += "{ratio_range[0]:.2f} to {ratio_range[1]:.2f}"
         print(f"| {NAMES[name]} | {row} | {{first_seconds:.0f}} | {results} |".format(**job))
