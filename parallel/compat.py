@@ -1,4 +1,7 @@
-"""Every use of private JAX API and every workaround for a JAX version, each with its reason."""
+"""Every use of private JAX API and every workaround for a JAX version, each with its reason.
+
+Those for GPU kernels are in `compat_gpu`.
+"""
 
 import contextlib
 import functools

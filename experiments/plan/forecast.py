@@ -11,14 +11,14 @@ from treadle.data.sampling.batches import token_arrays
 from treadle.experiments.plan import report
 from treadle.experiments.plan.estimate import estimate
 from treadle.experiments.plan.figures import Figures
-from treadle.experiments.plan.stand_in import stand_in_attention
+from treadle.experiments.plan.stand_in import stand_ins
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import network_axes
 from treadle.parallel.regions.pipeline import bubble
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
-from treadle.research.kernels.gpu import GpuKernels
+from treadle.research.kernels.gpu import GpuKernels, generation_of
 from treadle.research.training import evaluation
 from treadle.research.training.program import Program
 
@@ -35,7 +35,7 @@ class Plan(Figures):
 
 def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
     """Compiles the trainer's step for the cluster's compile-only `devices`."""
-    kernels = GpuKernels(stand_in_attention(config.deterministic))
+    kernels = GpuKernels(stand_ins(config.deterministic), generation_of(devices[0]))
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
     program = Program(config, devices, kernels=kernels, frozen=frozen)
     batch = program.abstract_batch(token_arrays(config.seq_len, masked=True))

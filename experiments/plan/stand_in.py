@@ -1,70 +1,72 @@
-"""An opaque call in place of cuDNN's flash attention, which compiles only where there is a GPU.
+"""Opaque calls in place of the kernels that compile only where there is a GPU.
 
-It takes, keeps and returns the same buffers, so memory and collectives are planned around it in the same way.
+They take and return the same buffers, so memory and collectives are planned around them in the same way.
+Each says how many FLOPs it stands for.
 """
 
 import ctypes
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from treadle.parallel.regions.attention import Kernel
-from treadle.research.kernels.fused import fused
+from treadle.research.kernels.gpu import Library
 
 # The compiler insists that a call has a target. This one is never run.
 _NOTHING = ctypes.CFUNCTYPE(None)(lambda: None)
-for _way in ("forward", "backward"):
-    jax.ffi.register_ffi_target(
-        f"treadle_attention_{_way}", jax.ffi.pycapsule(_NOTHING), "CUDA", api_version=0
-    )
+for _name in ("attention_forward", "attention_backward", "grouped_matmul"):
+    jax.ffi.register_ffi_target(f"treadle_{_name}", jax.ffi.pycapsule(_NOTHING), "CUDA", api_version=0)
 
 
-def stand_in_attention(deterministic: bool = False) -> Kernel:
-    @fused
-    def attention(
-        q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
-    ) -> jax.Array:
-        # cuDNN takes a mask as a bias to add to the scores.
-        return _attention(
-            deterministic, q, k, v, [] if mask is None else [jnp.where(mask, 0, -1e4).astype(q.dtype)]
-        )
-
-    return attention
+def stand_ins(deterministic: bool = False) -> Library:
+    return Library(partial(_attention, deterministic), _grouped_matmul)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attention(
-    deterministic: bool, q: jax.Array, k: jax.Array, v: jax.Array, bias: list[jax.Array]
-) -> jax.Array:
-    return _forward(deterministic, q, k, v, bias)[0]
-
-
-def _forward(
-    _: bool, q: jax.Array, k: jax.Array, v: jax.Array, bias: list[jax.Array]
-) -> tuple[jax.Array, Any]:
-    batch, length, heads, _width = q.shape
-    results = (_like(q), jax.ShapeDtypeStruct((batch, heads, length), jnp.float32))
-    out, log_sums = _call("forward", results)(q, k, v, *bias)
-    return out, (q, k, v, bias, log_sums, out)
-
-
-def _backward(deterministic: bool, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
-    q, k, v, bias, log_sums, out = saved
-    workspace = [jax.ShapeDtypeStruct((2, *q.shape), jnp.float32)]  # For its partial sums.
+    deterministic: bool,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    saved: Sequence[jax.Array] | None = None,
+    *,
+    causal: bool = False,
+    window: int | None = None,
+    sequences: Any = None,
+    visible: jax.Array | None = None,
+    **_: Any,
+) -> Sequence[jax.Array]:
+    """A row counts as one document, which is the most work that it can be."""
+    (rows, length, heads, size), keys, value_size = q.shape, k.shape[1], v.shape[3]
+    if causal:
+        pairs = (length**2 - (length - min(window or length, length)) ** 2) / 2
+    else:  # A tile, or the keys before a chunk of queries: on average, half of the others.
+        pairs = length * keys if sequences is None else length * (keys - length) / 2
+    count = rows if sequences is None else len(sequences.query)
+    given = [q, k, v, *(sequences or ()), *([] if visible is None else [visible.astype(q.dtype)])]
+    each = 2 * rows * heads * pairs
+    if saved is None:
+        results = [((rows, length, heads, value_size), q.dtype), ((count, heads, length), jnp.float32)]
+        return _call("attention_forward", each * (size + value_size), results, given)
+    workspace = [((count + rows, length, heads, size), jnp.float32)]  # For its partial sums.
     if deterministic:  # Before 9.25, cuDNN then keeps the gradient of every score.
-        workspace.append(jax.ShapeDtypeStruct((*log_sums.shape, k.shape[1]), q.dtype))
-    call = _call("backward", (_like(q), _like(k), _like(v), *workspace))
-    return (*call(q, k, v, log_sums, gradient, out, *bias)[:3], None)
+        workspace.append(((count, heads, length, keys), q.dtype))
+    results = [(x.shape, x.dtype) for x in (q, k, v)] + workspace
+    return _call("attention_backward", each * (3 * size + 2 * value_size), results, [*given, *saved])[:3]
 
 
-def _call(way: str, results: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
-    return jax.ffi.ffi_call(f"treadle_attention_{way}", results, custom_call_api_version=2)
+def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str) -> jax.Array:
+    left, right, result = formula.replace("->", ",").split(",")
+    of = dict(zip(f"g{left}{right}", (*sizes.shape, *a.shape, *b.shape), strict=True))
+    results = [(tuple(of[axis] for axis in result), a.dtype)]
+    return _call("grouped_matmul", 2 * of["n"] * of["i"] * of["o"], results, [a, b, sizes])[0]
 
 
-def _like(x: jax.Array) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(x.shape, x.dtype)
-
-
-_attention.defvjp(_forward, _backward)
+def _call(name: str, flops: float, results: list[Any], given: list[jax.Array]) -> Sequence[jax.Array]:
+    return jax.ffi.ffi_call(
+        f"treadle_{name}",
+        [jax.ShapeDtypeStruct(*each) for each in results],
+        custom_call_api_version=2,
+        legacy_backend_config=f"flops={round(flops)}",
+    )(*given)

@@ -12,7 +12,7 @@ from treadle.errors import TreadleError
 
 MOST_TRIPS = 1 << 16
 UNEVEN = "treadle_uneven_load"
-"""The named scope of a loop that takes no trip when the experts' loads are even."""
+"""The named scope of a loop that takes no trip on usual data: even loads, and documents that are not tiny."""
 
 _ARITHMETIC: dict[str, Callable[..., Any]] = {"copy": int, "add": operator.add, "LT": operator.lt}
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")

@@ -17,7 +17,7 @@ class Work:
     """The size of their results."""
     matmul_runs: float
     attention_flops: float
-    """Inside fused attention kernels, with a causal one counted as half."""
+    """Inside fused attention kernels, without the pairs that a causal mask or a window hides."""
     reordered_bytes: float = 0
     """The results of gathers, scatters and sorts."""
 
@@ -28,9 +28,9 @@ def work(module: Module) -> Work:
     for site in module.walk(lambda instruction: instruction.is_matmul or instruction.is_attention):
         runs = site.runs / site.alternatives
         if site.instruction.is_attention:
-            attention += runs * _attention_flops(site)
+            attention += runs * (_declared(site) or _attention_flops(site))
         else:
-            flops[site.inputs[0].dtype] += runs * _flops(site)
+            flops[site.inputs[0].dtype] += runs * (_declared(site) or _flops(site))
             matmuls += runs
             results += runs * site.instruction.arrays[0].bytes
     reordered = sum(
@@ -47,6 +47,11 @@ def work(module: Module) -> Work:
 def matmul_flops(hlo: str) -> int:
     """The FLOPs of every matmul outside fused attention."""
     return round(sum(work(Module(hlo)).matmul_flops.values()))
+
+
+def _declared(site: Site) -> int:
+    """The FLOPs that a stand-in for a kernel says it stands for, or 0."""
+    return int(site.instruction.find(r'backend_config="flops=(\d+)"') or 0)
 
 
 def _attention_flops(site: Site) -> float:

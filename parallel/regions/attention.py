@@ -1,4 +1,7 @@
-"""Causal attention on each device's own rows and heads, balanced over the `context` axis."""
+"""Causal attention on each device's own rows and heads, with the positions split over the `context` axis.
+
+B batch, T queries, S keys, H heads, G key heads, K key width, V value width.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,69 +10,85 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from treadle.parallel.regions.mask import Mask, document_starts
 from treadle.parallel.sharding import region, spec, ways
 
-# kernel(q_BxTxHxK, k_BxSxGxK, v_BxSxGxK, mask_Bx1xTxS or None, causal) -> out_BxTxHxK
-Kernel = Callable[[jax.Array, jax.Array, jax.Array, jax.Array | None, bool], jax.Array]
+# kernel(q_BxTxHxK, k_BxSxGxK, v_BxSxGxV, mask, sinks_H or None, scale=, cap=) -> out_BxTxHxV
+Kernel = Callable[..., jax.Array]
 
 
 def attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array | None, window: int | None, kernel: Kernel
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segments: jax.Array | None,
+    window: int | None,
+    kernel: Kernel,
+    *,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Attention to the last `window` positions of the same segment. `segments` is [batch, position]."""
+    """Attention to the last `window` positions of the same segment. `segments` is [B, T].
+
+    A score is `scale` · q·k, or `cap` · tanh of that over `cap`. Each head's sink is the score of one more
+    key, whose value is zero.
+    """
     length = q.shape[1]
     split = ways(["context"]) > 1 and length % (2 * ways(["context"])) == 0
     window = window if window and window < length else None
     heads = spec(("batch", "length" if split else None, "heads", None), k.shape)
-    local = partial(_balanced if split else _prefix, window=window, kernel=kernel)
-    return region(local, (heads, heads, heads, PartitionSpec(heads[0])), heads)(q, k, v, segments)
+    share = _whole if not split else _neighbours if window else _balanced
+
+    def local(*arrays: jax.Array) -> jax.Array:
+        *qkv, starts, sinks = arrays
+        bound = partial(kernel, sinks=sinks, scale=scale or q.shape[-1] ** -0.5, cap=cap)
+        return share(bound, Mask(starts, window=window), *qkv)
+
+    specs = (heads, heads, heads, PartitionSpec(heads[0]), PartitionSpec(heads[2]))
+    starts = None if segments is None else document_starts(segments)
+    return region(local, specs, heads)(q, k, v, starts, sinks)
 
 
-def _prefix(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    segments: jax.Array | None,
-    *,
-    window: int | None,
-    kernel: Kernel,
-    start: int = 0,
-) -> jax.Array:
-    """Attention from queries at positions `start` onward. Later keys cost nothing: they are cut off."""
-    end = start + q.shape[1]
-    mask = None
-    if start or window or segments is not None:
-        distance = jnp.arange(start, end)[:, None] - jnp.arange(end)
-        mask = ((distance >= 0) & (distance < (window or end)))[None, None]
-        if segments is not None:
-            mask &= segments[:, None, start:end, None] == segments[:, None, None, :end]
-    return kernel(q, k[:, :end], v[:, :end], mask, start == 0)
+def _whole(kernel: Kernel, mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return kernel(q, k, v, mask)
 
 
-def _balanced(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    segments: jax.Array | None,
-    *,
-    window: int | None,
-    kernel: Kernel,
-) -> jax.Array:
+def _neighbours(kernel: Kernel, mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """With a window, a device needs only the last keys and values of those before it."""
+    size, own = ways(["context"]), q.shape[1]
+    reach, begin = min(mask.window or 0, (size - 1) * own), jax.lax.axis_index("context") * own
+
+    def extended(x: jax.Array) -> jax.Array:
+        pieces = [x]
+        for hop, left in enumerate(range(reach, 0, -own), 1):
+            onward = [(i, i + hop) for i in range(size - hop)]
+            pieces.insert(0, jax.lax.ppermute(x[:, -min(left, own) :], "context", onward))
+        return jnp.concatenate(pieces, axis=1)
+
+    # The first devices receive zeros, which lie before the start of any document.
+    starts = jnp.zeros(q.shape[:2], int) if mask.starts is None else _cut(mask.starts, begin, own)
+    starts = jnp.maximum(starts - begin + reach, 0)
+    return kernel(q, extended(k), extended(v), Mask(starts, window=mask.window))
+
+
+def _balanced(kernel: Kernel, mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     """Keys and values are gathered, and each device trades half its queries with its mirror image.
 
-    Of 2n chunks, device i then holds chunks 2i and 2n - 1 - 2i, so all do the same causal work. Outside
-    this function the sequence stays in its natural order.
+    Of 2n chunks, device i then holds chunks 2i and 2n - 1 - 2i, so all do the same causal work. The half
+    that stays gives the trade something to hide behind. Outside, the sequence stays in its natural order.
     """
-    size, half = ways(["context"]), q.shape[1] // 2
+    size, half, device = ways(["context"]), q.shape[1] // 2, jax.lax.axis_index("context")
     trade = partial(jax.lax.ppermute, axis_name="context", perm=[(i, size - 1 - i) for i in range(size)])
     k, v = (jax.lax.all_gather(each, "context", axis=1, tiled=True) for each in (k, v))
 
-    def branch(index: int, own: jax.Array, traded: jax.Array, *rest: jax.Array) -> list[jax.Array]:
-        chunks = ((own, 2 * index), (traded, 2 * size - 1 - 2 * index))
-        return [_prefix(x, *rest, window=window, kernel=kernel, start=at * half) for x, at in chunks]
+    def chunk(x: jax.Array, index: jax.Array) -> jax.Array:
+        starts = None if mask.starts is None else _cut(mask.starts, index * half, half)
+        return kernel(x, k, v, Mask(starts, index * half))
 
-    # Without the checkpoint, each device would keep room for every branch's residuals.
-    branches = [jax.checkpoint(partial(branch, index)) for index in range(size)]
-    device = jax.lax.axis_index("context")
-    own, traded = jax.lax.switch(device, branches, q[:, :half], trade(q[:, half:]), k, v, segments)
-    return jnp.concatenate([own, trade(traded)], axis=1)
+    traded = trade(chunk(trade(q[:, half:]), 2 * size - 1 - 2 * device))
+    return jnp.concatenate([chunk(q[:, :half], 2 * device), traded], axis=1)
+
+
+def _cut(x: jax.Array, begin: jax.Array, length: int) -> jax.Array:
+    return jax.lax.dynamic_slice_in_dim(x, begin, length, axis=1)

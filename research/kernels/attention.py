@@ -1,4 +1,4 @@
-"""Attention in plain JAX. B batch, T queries, S keys, H heads, G key heads, K head width."""
+"""Attention in plain JAX. B batch, T queries, S keys, H heads, G key heads, K key width, V value width."""
 
 from functools import partial
 from typing import Any
@@ -6,32 +6,67 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from treadle.parallel.regions.mask import Mask, visible
+from treadle.research.kernels.flash import flash
+from treadle.research.kernels.tiles import PlainTile, Tiled, capped
+
+MOST_SCORES = 1024 * 1024  # For each head of a row. Longer sequences go in tiles.
+TILE = 512
+
+
+def portable_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, sinks: Any, scale: float, cap: float | None
+) -> jax.Array:
+    """A `regions.attention.Kernel` for any device. Its memory is linear in the length."""
+    queries, keys = q.shape[1], k.shape[1]
+    if queries * keys > MOST_SCORES:
+        return flash(Tiled(PlainTile(scale, cap), TILE), q, k, v, mask, sinks)
+    seen = visible(*mask.stretches(queries, keys), jnp.arange(keys))
+    return xla_attention(q, k, v, seen, queries == keys, scale=scale, cap=cap, sinks=sinks)
+
 
 def xla_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None, causal: bool
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: jax.Array | None,
+    causal: bool,
+    *,
+    scale: float | None = None,
+    cap: float | None = None,
+    sinks: jax.Array | None = None,
 ) -> jax.Array:
-    """Plain attention, which holds every head's scores. A given mask is already causal."""
-    length = q.shape[1]
+    """Plain attention, which holds every head's scores. A given mask, [B, 1, T, S], is already causal."""
+    length, attend = q.shape[1], partial(_attend, cap=cap, sinks=sinks)
     mask = jnp.tri(length, dtype=bool) if mask is None else mask
     # Unlike a select, a sum costs the gradient nothing.
     bias = jnp.where(mask, 0, jnp.finfo(jnp.float32).min)
-    q, k, v = (each.swapaxes(1, 2) for each in (q * q.shape[-1] ** -0.5, k, v))
+    q, k, v = (each.swapaxes(1, 2) for each in (q * (scale or q.shape[-1] ** -0.5), k, v))
     if causal and length >= 256:  # The first half of the queries needs only the first half of the keys.
         half = length // 2
-        early = _attend(q[:, :, :half], k[:, :, :half], v[:, :, :half], bias[..., :half, :half])
-        return jnp.concatenate([early, _attend(q[:, :, half:], k, v, bias[..., half:, :])], axis=1)
-    return _attend(q, k, v, bias)
+        early = attend(q[:, :, :half], k[:, :, :half], v[:, :, :half], bias[..., :half, :half])
+        return jnp.concatenate([early, attend(q[:, :, half:], k, v, bias[..., half:, :])], axis=1)
+    return attend(q, k, v, bias)
 
 
-def _attend(q_BxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxK: jax.Array, bias: jax.Array) -> jax.Array:
-    """[B, T, H, K]. As in flash attention, the softmax divides last, so that no gradient sums over scores."""
-    (batch, heads, _, size), groups = q_BxHxTxK.shape, k_BxGxSxK.shape[1]
+def _attend(
+    q_BxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxV: jax.Array, bias: jax.Array, cap: Any, sinks: Any
+) -> jax.Array:
+    """[B, T, H, V]. As in flash attention, the softmax divides last, so that no gradient sums over scores."""
+    (batch, heads, length, size), groups = q_BxHxTxK.shape, k_BxGxSxK.shape[1]
     wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
     q_BxGxRxK = q_BxHxTxK.reshape(batch, groups, -1, size)  # A group's heads are more rows of one matmul.
-    scores = wide("bgrk,bgsk->bgrs", q_BxGxRxK, k_BxGxSxK) + jnp.tile(bias, (heads // groups, 1))
-    weights = _exp(scores - jax.lax.stop_gradient(scores).max(-1, keepdims=True), v_BxGxSxK.dtype)
-    out = wide("bgrs,bgsk->bgrk", weights, v_BxGxSxK) / weights.sum(-1, jnp.float32, keepdims=True)
-    return out.astype(v_BxGxSxK.dtype).reshape(q_BxHxTxK.shape).swapaxes(1, 2)
+    scores = capped(wide("bgrk,bgsk->bgrs", q_BxGxRxK, k_BxGxSxK), cap) + jnp.tile(bias, (heads // groups, 1))
+    top = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
+    if sinks is not None:
+        sinks = jnp.repeat(sinks, length).reshape(groups, -1, 1)
+        top = jnp.maximum(top, jax.lax.stop_gradient(sinks))
+    weights = _exp(scores - top, v_BxGxSxV.dtype)
+    total = weights.sum(-1, jnp.float32, keepdims=True)
+    out = wide("bgrs,bgsv->bgrv", weights, v_BxGxSxV) / (
+        total if sinks is None else total + jnp.exp(sinks - top)
+    )
+    return out.astype(v_BxGxSxV.dtype).reshape(batch, heads, length, -1).swapaxes(1, 2)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

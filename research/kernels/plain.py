@@ -9,10 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from treadle.errors import InputError
+from treadle.parallel.regions.mask import Mask
 from treadle.parallel.sharding import ways
-from treadle.research.kernels.attention import xla_attention
+from treadle.research.kernels.attention import portable_attention
 from treadle.research.kernels.check import Check
 from treadle.research.kernels.mixed import mixed
+
+FUSING_NEEDS = "bf16 and head widths that are multiples of 8, up to 128, or 256 on Hopper"
 
 
 class Kernels:
@@ -44,20 +47,19 @@ class Kernels:
         y, inverse = spread(x.astype(jnp.float32), eps, centred)
         return y * inverse * scale
 
-    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, *mask: Any, asked: str) -> jax.Array:
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, asked: str, **scoring: Any
+    ) -> jax.Array:
         """A `regions.attention.Kernel`. `asked` is `model.attention`."""
         self.check_attention(asked, q.dtype, q.shape[-1])
-        return xla_attention(q, k, v, *mask)
+        return portable_attention(q, k, v, mask, **scoring)
 
     def fuses(self, dtype: Any, head_size: int) -> bool:
         return False
 
     def check_attention(self, asked: str, dtype: Any, head_size: int) -> None:
         if asked == "cudnn" and not self.fuses(dtype, head_size):
-            raise InputError(
-                "model.attention=cudnn needs a GPU, precision=bf16 and a head width that is a multiple of 8, "
-                "up to 128. Use model.attention=auto."
-            )
+            raise InputError(f"model.attention=cudnn needs a GPU, {FUSING_NEEDS}. Use model.attention=auto.")
 
 
 class ExactKernels(Kernels):
@@ -66,8 +68,10 @@ class ExactKernels(Kernels):
     def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
         return super().matmul(x, weight)
 
-    def attention(self, q: jax.Array, k: jax.Array, v: jax.Array, *mask: Any, asked: str) -> jax.Array:
-        return xla_attention(q, k, v, *mask)
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, asked: str, **scoring: Any
+    ) -> jax.Array:
+        return portable_attention(q, k, v, mask, **scoring)
 
 
 def spread(x: jax.Array, eps: float, centred: bool) -> tuple[jax.Array, jax.Array]:

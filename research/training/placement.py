@@ -17,7 +17,7 @@ from treadle.parallel.mesh import build_mesh
 from treadle.parallel.sharding import BATCH
 from treadle.research.config import Config
 from treadle.research.kernels.cpu import CpuKernels
-from treadle.research.kernels.gpu import GpuKernels
+from treadle.research.kernels.gpu import GpuKernels, generation_of
 from treadle.research.kernels.plain import Kernels
 from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
@@ -53,7 +53,7 @@ class Placement:
         self.options = compiler_options(self.platform, config.deterministic, dali=config.data.feed != "numpy")
         dtype = DTYPES[config.precision]
         reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
-        self.kernels = kernels or _kernels_for(self.platform, config.precision)
+        self.kernels = kernels or _kernels_for(devices[0], config.precision)
         for options, _ in groups_of(config.model):
             self.kernels.check_attention(options.attention, dtype, options.head_size)
         one_pass = self.microbatches == config.mesh.stage == 1 and not config.mesh.shard_optimizer
@@ -98,7 +98,7 @@ class Placement:
         return _executables[key]
 
 
-def _kernels_for(platform: str, precision: str) -> Kernels:
-    if platform == "gpu":
-        return GpuKernels()
-    return CpuKernels() if (platform, precision) == ("cpu", "fp32") else Kernels()
+def _kernels_for(device: Any, precision: str) -> Kernels:
+    if device.platform == "gpu":
+        return GpuKernels(generation=generation_of(device))
+    return CpuKernels() if (device.platform, precision) == ("cpu", "fp32") else Kernels()

@@ -40,9 +40,9 @@ def verdict(checks: dict) -> Check:
 if __name__ == "__main__":
     import jax
 
-    from treadle.research.kernels.gpu import usual_checks
+    from treadle.research.kernels.gpu import GpuKernels, generation_of, usual_checks
 
-    on_gpu = jax.default_backend() == "gpu"
-    print(
-        json.dumps(verdict(usual_checks()) if on_gpu else Check("unknown", "JAX sees no GPU to run them on"))
-    )
+    found = Check("unknown", "JAX sees no GPU to run them on")
+    if jax.default_backend() == "gpu":
+        found = verdict(usual_checks(GpuKernels(generation=generation_of(jax.devices()[0]))))
+    print(json.dumps(found))

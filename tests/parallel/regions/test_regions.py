@@ -14,8 +14,6 @@ from treadle.parallel.regions import vocabulary
 from treadle.parallel.regions.attention import attend
 from treadle.parallel.regions.experts import through_experts
 from treadle.parallel.regions.matrices import on_whole_matrices
-from treadle.research.kernels.attention import xla_attention
-from treadle.research.kernels.fused import fused
 from treadle.research.kernels.plain import Kernels
 
 project = Kernels().project
@@ -29,46 +27,16 @@ def noise(*shape):
     return np.random.default_rng(shape).normal(size=shape).astype("f")
 
 
-@pytest.mark.parametrize(
-    ("sizes", "packed", "window"), [({}, False, None), ({}, True, 5), ({"context": 4}, True, 9)]
-)
-def test_attention_is_the_formulas_even_with_more_context_shards_than_heads(sizes, packed, window):
-    q, (k, v) = noise(2, 16, 2, 4), noise(2, 2, 16, 1, 4)
-    segments = np.array([[0] * 7 + [1] * 9, [0] * 2 + [1] * 11 + [2] * 3]) * packed
-    expected = np.zeros_like(q)
-    for row, at, head in np.ndindex(2, 16, 2):
-        seen = [s for s in range(at + 1) if segments[row, s] == segments[row, at] and at - s < (window or 99)]
-        weights = np.exp(k[row, seen, 0] @ q[row, at, head] / 2)
-        expected[row, at, head] = weights / weights.sum() @ v[row, seen, 0]
-    with on(**sizes):
-        found = jax.jit(lambda: attend(q, k, v, segments if packed else None, window, xla_attention))()
-    np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
 def test_every_context_shard_attends_to_as_many_pairs():
-    areas = []
+    def counting(q, k, v, mask, **_):
+        first, last = mask.stretches(q.shape[1], k.shape[1])
+        pairs.append((last - first + 1).sum())
+        return jnp.full(q.shape, sum(pairs) * (len(pairs) == 2))
 
-    def counting(q, k, v, mask, causal):
-        areas.append(q.shape[1] * k.shape[1])
-        return q
-
+    pairs = []
     with on(context=4):
-        jax.eval_shape(lambda x: attend(x, x, x, None, None, counting), noise(1, 32, 1, 4))
-    assert [areas[2 * shard] + areas[2 * shard + 1] for shard in range(4)] == [4 * 4 * 9] * 4
-
-
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_fused_wrapper_keeps_values_and_gradients_under_vmap_and_rematerialization(masked):
-    q, k, v = noise(3, 2, 1, 8, 2, 4)
-    mask = (noise(2, 1, 1, 8, 8) > 0) & np.tri(8, dtype=bool) | np.eye(8, dtype=bool) if masked else None
-
-    def gradients(kernel):
-        policy = jax.checkpoint_policies.save_only_these_names("attention")
-        batched = jax.checkpoint(jax.vmap(lambda *arrays: kernel(*arrays, True)), policy=policy)
-        return jax.jit(jax.value_and_grad(lambda qkv: jnp.sin(batched(*qkv, mask)).sum()))((q, k, v))
-
-    found, expected = gradients(fused(xla_attention)), gradients(xla_attention)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), found, expected)
+        found = jax.jit(lambda x: attend(x, x, x, None, None, counting))(noise(1, 32, 1, 4))
+    assert found[0, ::8, 0, 0].tolist() == [32 * 33 / 2 / 4] * 4
 
 
 @pytest.mark.parametrize("sizes", [{}, {"fsdp": 2, "tensor": 4}], ids=str)

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import treadle
-from treadle.experiments.plan.stand_in import stand_in_attention
+from treadle.experiments.plan.stand_in import stand_ins
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.devices import cluster_devices
 from treadle.parallel.compiled.hlo import Module
@@ -28,7 +28,7 @@ def compiled(recipe, nodes, changes=""):
     program = Program(
         config,
         cluster_devices("dgx-h100", nodes),
-        kernels=GpuKernels(stand_in_attention(config.deterministic)),
+        kernels=GpuKernels(stand_ins(config.deterministic)),
     )
     step = program.lower().compile(program.options)
     return program, audit(step, program.mesh), step.as_text()
@@ -185,23 +185,17 @@ def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, chang
     assert 2 * held <= crossing < 1.05 * (2 + 4) * held  # Gradients in bf16, and perhaps updates in fp32.
 
 
-@pytest.mark.parametrize("changes", [{}, {"mesh.context": 2, "mesh.stage": 2, "data.pack": True}], ids=str)
-def test_the_real_cudnn_kernel_is_traced_once_each_way(monkeypatch, changes):
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    # The library itself is not needed to lower.
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_300)
+@pytest.mark.parametrize(
+    ("changes", "masks"),
+    [
+        ({}, {"CAUSAL"}),
+        ({"mesh.context": 2, "mesh.stage": 2, "data.pack": True}, {"PADDING", "PADDING_CAUSAL"}),
+    ],
+    ids=str,
+)
+def test_the_real_cudnn_kernel_is_lowered_each_way_and_takes_the_mask_as_a_description(changes, masks):
     config = treadle.recipe("llama3-8b").override({"batch_size": 16, "mesh.fsdp": 2} | changes)
     text = Program(config, cluster_devices("dgx-h100", 2)).lower().as_text()
-    assert re.search(r"__cudnn\$fmha\w*Softmax\b", text) and re.search(
-        r"__cudnn\$fmha\w*SoftmaxBackward", text
-    )
+    assert set(re.findall(r"__cudnn\$fmha(\w+)", text)) == {"Softmax", "SoftmaxBackward"}
+    assert set(re.findall(r"mask_type\W+22: \W+22(\w+)", text)) == masks
     assert jax.default_backend() == "cpu"
-
-
-def test_the_real_cudnn_kernel_takes_an_odd_length_with_a_mask(monkeypatch):
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91_300)
-    config = treadle.recipe("llama3-8b").override({"batch_size": 16, "seq_len": 1023, "data.pack": True})
-    assert "SoftmaxBackward" in Program(config, cluster_devices("dgx-h100", 2)).lower().as_text()

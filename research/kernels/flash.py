@@ -1,0 +1,76 @@
+"""What makes a kernel of flash attention's two passes. B batch, T queries, H heads, V value width.
+
+The forward pass gives each query's log-sum-exp beside its output. With those, attention to some keys can be
+joined with attention to others, and the backward pass can take each part alone.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import sequential_vmap
+
+from treadle.parallel.regions.mask import Mask
+
+NOTHING = -1e30  # The log of an empty sum. Minus infinity would give NaN when two of them meet.
+
+
+class Result(NamedTuple):
+    out: jax.Array
+    """[B, T, H, V]"""
+    log_sums: jax.Array
+    """[B, T, H], in fp32."""
+
+    def join(self, other: "Result") -> "Result":
+        """Attention to the keys of both."""
+        total = jnp.logaddexp(self.log_sums, other.log_sums)
+        ours, theirs = (each.out * jnp.exp(each.log_sums - total)[..., None] for each in (self, other))
+        return Result((ours + theirs).astype(self.out.dtype), total)
+
+
+class Passes(Protocol):
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> Result: ...
+
+    def backward(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, whole: Result, gradient: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        """The gradients of q, k and v through these keys, where `whole` is the result over all keys."""
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def flash(
+    passes: Passes, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: jax.Array | None
+) -> jax.Array:
+    return _forward(passes, q, k, v, mask, sinks)[0]
+
+
+def _forward(passes: Passes, *arguments: Any) -> tuple[jax.Array, Any]:
+    *given, sinks = arguments
+    result = _one_at_a_time(passes.forward)(*given)
+    if sinks is not None:
+        result = result.join(Result(jnp.zeros(()), sinks.astype(jnp.float32)))
+    result = Result(*(checkpoint_name(each, "attention") for each in result))  # For rematerialization.
+    return result.out, (given, sinks, result)
+
+
+def _backward(passes: Passes, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+    given, sinks, whole = saved
+    if sinks is not None:
+        sinks = -(jnp.exp(sinks - whole.log_sums) * aligned(whole, gradient)).sum((0, 1)).astype(sinks.dtype)
+    return *_one_at_a_time(passes.backward)(*given, whole, gradient), None, sinks
+
+
+flash.defvjp(_forward, _backward)
+
+
+def aligned(whole: Result, gradient: jax.Array) -> jax.Array:
+    """[B, T, H]: each output times its gradient, which the softmax takes from every score's gradient."""
+    return (whole.out.astype(jnp.float32) * gradient).sum(-1)
+
+
+def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keeps vmap from the kernel. The step's vmaps run over mesh axes, so a device sees one trip."""
+    return sequential_vmap(lambda *arguments: function(*arguments))
