@@ -44,6 +44,16 @@ class EvalConfig:
     """Also evaluate after each multiple of this many steps; 0 for never."""
     batches: Size | None = None
     """A limit on the batches of those earlier evaluations."""
+    tasks: tuple[str, ...] = ()
+    """Benchmarks to score too: lm-evaluation-harness's names or YAML files, or `.jsonl` files of choices."""
+    tasks_every: NonNegativeInt | None = None
+    """Score them after each multiple of this many steps; 0 for only the last. By default, `eval.every`."""
+    shots: Annotated[int, Field(ge=0, le=2**14)] | None = None
+    """Solved examples before each of a task's items. By default, the task's own number."""
+    limit: Size | None = None
+    """Score only so many of each task's first items."""
+    chat: bool = False
+    """Pose the tasks in the chat template."""
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def to_tree(value: Any, kind: Any = None) -> Any:
         return _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
     if isinstance(value, Mapping):
         return {str(key): to_tree(item, _entry_type(kind)) for key, item in value.items()}
-    if isinstance(value, list | tuple) and any(isinstance(item, Mapping) for item in value):
+    if isinstance(value, list | tuple) and any(isinstance(item, Mapping | os.PathLike) for item in value):
         return [to_tree(item, _item_type(kind)) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)

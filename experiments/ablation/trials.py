@@ -20,6 +20,7 @@ from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
+from treadle.research.inference.tasks.opening import open_tasks
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.corpus import open_data, whole_data
@@ -94,6 +95,8 @@ def _examine(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
             _build(fit_vocabulary(config, corpora[key].tokenizer))
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None
+    for tasks in filter(None, dict.fromkeys(config.eval.tasks for config in configs.values())):
+        open_tasks(tasks)
     return facts
 
 

@@ -41,12 +41,12 @@ def encode_pair(context: str, continuation: str, tokenizer: Tokenizer) -> tuple[
     White space at the end of the context goes to the continuation. The two are then encoded together, and the
     continuation's ids are those past the context's own count.
     """
-    start = _start(tokenizer)
+    start = start_of(tokenizer)
     if not context:
         ids = tokenizer.encode(continuation, special=True)
         return [start], ids[1:] if ids[:1] == [start] else ids
     bare = context.rstrip()
-    before, whole = (_framed(text, tokenizer) for text in (bare, context + continuation))
+    before, whole = (framed(text, tokenizer) for text in (bare, context + continuation))
     # The harness gives up where one side is left with no token.
     rest = context[len(bare) :] + continuation
     return before or [start], whole[len(before) :] or tokenizer.encode_rest(rest, special=True).tolist()
@@ -62,22 +62,22 @@ def _ids(request: Any, tokenizer: Callable[[], Tokenizer], vocab_size: int) -> t
     if isinstance(context, str) and isinstance(continuation, str):
         context, continuation = encode_pair(context, continuation, tokenizer()) if continuation else ([], [])
     elif isinstance(context, str):
-        context = _framed(context, tokenizer())
+        context = framed(context, tokenizer())
     elif isinstance(continuation, str):
         continuation = tokenizer().encode_rest(continuation, special=True).tolist()
     assert isinstance(context, list) and isinstance(continuation, list)
     if not continuation:
         raise InputError("The continuation is empty. Give it a token or more.")
-    return context or [_start(tokenizer())], continuation
+    return context or [start_of(tokenizer())], continuation
 
 
-def _framed(text: str, tokenizer: Tokenizer) -> list[int]:
+def framed(text: str, tokenizer: Tokenizer) -> list[int]:
     """With the tokenizer's start token, if it has one and the text does not bring it."""
     ids = tokenizer.encode(text, special=True)
     return ids if tokenizer.bos_id is None or ids[:1] == [tokenizer.bos_id] else [tokenizer.bos_id, *ids]
 
 
-def _start(tokenizer: Tokenizer) -> int:
+def start_of(tokenizer: Tokenizer) -> int:
     """What stands in for an empty context."""
     if tokenizer.bos_id is not None:
         return tokenizer.bos_id

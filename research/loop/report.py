@@ -111,9 +111,10 @@ class Progress(Callback):
     def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
         step = f"{f'{TRIAL.get()}, step' if TRIAL.get() else 'Step'} {row['step']:,}"
         if "loss" not in row:
-            losses = (f"{name} {value:.4f}" for name, value in row.items() if name.startswith("eval_loss"))
+            scores = [name for name in row if name.startswith("eval_") and "_stderr" not in name]
+            names = [name for name in scores if name.startswith("eval_loss")] or scores[-12:]
             if not TRIAL.get():
-                say(f"{step}: {', '.join(losses)}")
+                say(f"{step}: {', '.join(f'{name} {row[name]:.4f}' for name in names)}")
         elif row["skipped"]:
             if not (TRIAL.get() and self._skipped):  # A sweep says how each trial ended.
                 warn(f"{step} was not finite, so it was skipped.")

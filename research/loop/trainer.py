@@ -19,6 +19,7 @@ from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config import Config
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.live import LiveModel
+from treadle.research.loop.benchmarks import Benchmarks
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.inspection import Inspectable
 from treadle.research.loop.meter import Meter
@@ -55,7 +56,7 @@ class Trainer(Inspectable):
         self._asked, self._extend = config.override({}), extend
         self.callbacks = [*callbacks, *standard_callbacks(self._asked)]
         self.path = RunFolder(out).path
-        self.metrics = Metrics(self.path)
+        self.metrics, self._benchmarks = Metrics(self.path), Benchmarks(self._asked, self.path)
         imports.expect("tensorboardX", *[DALI] * (self._asked.data.feed != "numpy"), "orbax.checkpoint")
         self._open()
 
@@ -79,7 +80,8 @@ class Trainer(Inspectable):
         config = self.config
         # An earlier attempt may have ended between a step's checkpoint and its evaluation.
         unevaluated = self._evaluates() and group.once(lambda: self.step not in self.metrics["eval_loss"])
-        if self.step >= end and not unevaluated:
+        unscored = self._benchmarks.owed(self.step)
+        if self.step >= end and not (unevaluated or unscored):
             return
         with ExitStack() as running:
             stop = running.enter_context(StopRequest())
@@ -96,6 +98,8 @@ class Trainer(Inspectable):
             running.enter_context(suppress(Rewound))
             if unevaluated:
                 self._log_evaluation()
+            if unscored:
+                self._benchmarks.score(self.step, stop, self._log)
             if feed is not None:
                 self._loop(feed, end, stop)
             self._attempt.checkpoints.wait()
@@ -177,6 +181,7 @@ class Trainer(Inspectable):
             self._watch = Watch(self.config, peaks.pop(USUAL, None))
             self._meter = Meter(self.program, max(seconds, default=0.0), self._watchdog.beat, peaks)
             self._first_step, self._has_evaluated, self._torn = self.step + 1, False, False
+            self._benchmarks.open(self._attempt, self.step, lambda: self.state, self._watchdog)
             self._resources = resources.pop_all()
 
     def _loop(self, feed: Iterator[Batch], end: int, stop: StopRequest) -> None:
@@ -194,6 +199,9 @@ class Trainer(Inspectable):
                 callback.on_step(self)
             last = stop.reached(self.step) or self.step == end
             self._after_step(last=last)
+            if self._benchmarks.due(self.step):
+                self._benchmarks.score(self.step, stop, self._log)
+                meter.restart()
             if last:
                 return
             with meter.waiting_for("data"):
@@ -215,7 +223,8 @@ class Trainer(Inspectable):
         """Logs, saves and evaluates, where each is due. In that order, a failed evaluation loses nothing."""
         config, meter, checkpoints = self.config, self._meter, self._attempt.checkpoints
         final, saves, evaluates = self.step == config.steps, checkpoints.due(self.step), self._evaluates()
-        if not (last or saves or evaluates or meter.logs(self.step) or self.step in config.phases):
+        scores = self._benchmarks.due(self.step)
+        if not (last or saves or evaluates or scores or meter.logs(self.step) or self.step in config.phases):
             return
         rows = meter.read()
         if spike := self._watch.first_spike(meter.losses):

@@ -21,7 +21,9 @@ TASKS = "tasks"
 
 def read_all_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The run's own rows, and among them those of a job that followed it."""
-    own, followed = read_metrics(run_path), read_metrics(Path(run_path) / TASKS)
+    own, folder = read_metrics(run_path), Path(run_path) / TASKS
+    # A run that goes back to an earlier checkpoint removes the later steps' results.
+    followed = [row for row in read_metrics(folder) if (folder / str(row["step"])).is_dir()]
     return sorted(own + followed, key=lambda row: row["step"]) if followed else own
 
 

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel as LanguageModel
     from treadle.research.inference.loading import load as load
     from treadle.research.inference.samples import Sample as Sample
+    from treadle.research.inference.tasks.suite import evaluate_tasks as evaluate_tasks
+    from treadle.research.inference.tasks.suite import harness_model as harness_model
     from treadle.research.loop.branching import branch as branch
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
@@ -47,6 +49,8 @@ _HOMES = {
     "branch": "research.loop.branching",
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
+    "evaluate_tasks": "research.inference.tasks.suite",
+    "harness_model": "research.inference.tasks.suite",
     "join_engines": "research.notebook.engines",
     "load": "research.inference.loading",
     "mean": "research.objectives.means",

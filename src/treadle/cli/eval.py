@@ -1,21 +1,38 @@
 """`treadle eval`."""
 
-from typing import Annotated
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.cli._model import Model, Overrides, load_model
+from treadle.cli._model import Overrides, load_model
 from treadle.cli._shared import Code, Devices, Json, print_json
+from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.terminal import console
+from treadle.terminal import console, say
+
+if TYPE_CHECKING:
+    from treadle.research.inference.language_model import LanguageModel
+    from treadle.research.inference.tasks.results import Result
+    from treadle.research.inference.tasks.suite import Suite
 
 _REPORT = """loss {loss:.5f}   perplexity {perplexity:,.3f}   bits per byte {bits_per_byte:.5f}
 {tokens:,} tokens, {bytes:,} bytes, in windows of {seq_len:,} that start {stride:,} apart"""
+_PATIENCE = 3600
 
 
 def command(
-    model: Model,
-    data: Annotated[str, typer.Option(help="Text (file, folder or glob), records, or a prepared dataset.")],
+    model: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="A run's folder, its checkpoints/STEP, a Hugging Face folder, or hf:NAME."
+        ),
+    ] = None,
+    data: Annotated[
+        str | None, typer.Option(help="Text (file, folder or glob), records, or a prepared dataset.")
+    ] = None,
     overrides: Overrides = None,
     seq_len: Annotated[
         int | None,
@@ -29,28 +46,151 @@ def command(
             min=1, help="Slide the window by this many tokens, so that each target has more context."
         ),
     ] = None,
+    tasks: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME|FILE,...",
+            help="lm-evaluation-harness's names or YAML files, or .jsonl files of your own.",
+        ),
+    ] = None,
+    shots: Annotated[
+        int | None, typer.Option(min=0, help="Solved examples before each item. Default: the task's own.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Score only each task's first items.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Pose the tasks in the chat template.")] = False,
+    out: Annotated[Path | None, typer.Option(help="A folder for each item's result.")] = None,
+    follow: Annotated[
+        bool, typer.Option("--follow", help="Score each checkpoint of a run as it appears, into its metrics.")
+    ] = False,
+    wait: Annotated[
+        int | None,
+        typer.Option(
+            min=0, help=f"Stop following a run that is idle for so many seconds. Default: {_PATIENCE}."
+        ),
+    ] = None,
+    download: Annotated[
+        bool, typer.Option("--download", help="Only fetch the tasks' data. It needs no MODEL.")
+    ] = False,
     devices: Devices = None,
     code: Code = None,
     json: Json = False,
 ) -> None:
-    """Measure a model's loss, perplexity and bits per byte over all of some data."""
+    """Score a model on benchmarks, or measure its loss, perplexity and bits per byte on some data."""
+    from treadle.data.paths import find
+    from treadle.research.inference.tasks.opening import open_tasks
+    from treadle.research.inference.tasks.suite import Suite, keep
+    from treadle.research.inference.tasks.task import Settings
+
+    flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}
+    flags |= {"chat": chat, "out": out, "follow": follow, "wait": wait, "download": download}
+    _check_flags({name for name, value in flags.items() if value is not None and value is not False})
+    if download:
+        names = open_tasks(tasks or []).names
+        return print_json({"downloaded": names}) if json else say(f"The data is here for {', '.join(names)}.")
+    if model is None:
+        raise InputError("Name a MODEL: a run's folder, a Hugging Face folder, or hf:NAME.")
+    # Mistakes in the data and the tasks are told before any weights are read.
+    if data is not None:
+        find(data)
+    opened = open_tasks(tasks) if tasks else None
+    run, patience = Path(model).expanduser(), _PATIENCE if wait is None else wait
+    if follow:
+        _await_run(model, run, patience)
+    context = [f"seq_len={seq_len}"] if tasks and seq_len else []
+    lm = load_model(model, [*(overrides or []), *context], code, devices)
+    found: dict[str, Any] = {}
+    lines = []
+    if opened:
+        suite = Suite(opened, Settings(shots, limit, chat), lm.tokenizer, lm.context)
+        suite.agree()
+        if follow:
+            return _follow(run, lm, suite, patience, json)
+        if out:
+            keep([], out)  # A folder that cannot be made is told before the work.
+        results = _score(lm, suite)
+        if out:
+            keep(results, out)
+        found["tasks"] = _summaries(results)
+        lines.append(_table(results))
+    if data is not None:
+        with _progress("Evaluating") as update:
+            found |= lm.evaluate(
+                data, seq_len=seq_len, stride=stride, on_batch=lambda total: update(total=total, advance=1)
+            )
+        lines.append(_REPORT.format(**found))
+    if group.rank() == 0:
+        print_json(found) if json else print("\n\n".join(lines))
+    return None
+
+
+def _check_flags(given: set[str]) -> None:
+    if not given & {"data", "tasks"}:
+        raise InputError("Give --tasks for benchmarks, or --data for the loss on some text.")
+    needs = dict.fromkeys(("shots", "limit", "chat", "out", "follow", "download"), "tasks")
+    for flag, needed in (needs | {"stride": "data", "wait": "follow"}).items():
+        if flag in given and needed not in given:
+            raise InputError(f"--{flag} has no effect without --{needed}. Add that, or leave --{flag} out.")
+    for flag, other in (("follow", "data"), ("follow", "out"), ("download", "data"), ("download", "follow")):
+        if {flag, other} <= given:
+            raise InputError(f"--{flag} does not go with --{other}. Use a command for each.")
+
+
+def _await_run(model: str, run: Path, patience: int) -> None:
+    from treadle.files import read_json
+    from treadle.research.loop.following import wait_for_checkpoint
+
+    foreign = (run / "config.json").is_file() and "format" not in read_json(run / "config.json")
+    if foreign or model.startswith("hf:") or run.absolute().parent.name == "checkpoints":
+        raise InputError(f"--follow takes a run's folder, and {model} is not one. Leave --follow out.")
+    if not wait_for_checkpoint(run, patience):
+        raise InputError(f"{model} has no checkpoint, and is not training. Check the path, or raise --wait.")
+
+
+def _follow(run: Path, lm: "LanguageModel", suite: "Suite", patience: int, json: bool) -> None:
+    from treadle.research.loop.following import follow
+
+    steps = {}
+    for step, results in follow(run, lm, suite, lambda: _score(lm, suite), patience):
+        steps[step] = _summaries(results)
+        if not json:
+            print(f"Step {step:,}\n{_table(results)}\n", flush=True)
+    if json:
+        print_json({"tasks": steps[max(steps)] if steps else {}, "steps": steps})
+
+
+def _score(lm: "LanguageModel", suite: "Suite") -> list["Result"]:
+    with _progress("Scoring") as update:
+        return suite.score(lm, lambda done: update(total=suite.size, completed=done))
+
+
+def _summaries(results: list["Result"]) -> dict[str, Any]:
+    return {each.name: each.summary() for each in results}
+
+
+def _table(results: list["Result"]) -> str:
+    from treadle.research.display.table import Table
+    from treadle.research.inference.tasks.results import stderr_of
+
+    def show(value: float | None, sign: str = "") -> str:
+        return "" if value is None or value != value else f"{sign}{value:,.4f}"
+
+    rows = [
+        (
+            *((each.name, f"{len(each.items):,}", each.shots) if not number else ("", "", "")),
+            metric,
+            show(each.scores[metric]),
+            show(each.scores[stderr_of(metric)], "± "),
+        )
+        for each in results
+        for number, metric in enumerate(each.higher_is_better)
+    ]
+    return repr(Table(("task", "items", "shots", "metric", "score", "standard error"), rows))
+
+
+@contextlib.contextmanager
+def _progress(label: str) -> Iterator[Callable[..., None]]:
     from rich.progress import Progress
 
-    from treadle.data.paths import find
-
-    find(data)  # A mistyped path is told before any weights are read.
-    lm = load_model(model, overrides, code, devices)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("Evaluating", total=None)
-        found = lm.evaluate(
-            data,
-            seq_len=seq_len,
-            stride=stride,
-            on_batch=lambda total: bar.update(task, total=total, advance=1),
-        )
-    if group.rank() > 0:
-        return
-    if json:
-        print_json(found)
-    else:
-        print(_REPORT.format(**found))
+        task = bar.add_task(label, total=None)
+        yield lambda **changes: bar.update(task, **changes)

@@ -1,0 +1,176 @@
+"""Scores `eval.tasks` as a run trains. A mistake stops the run before step 1, and no later failure does."""
+
+import contextlib
+import dataclasses
+import logging
+import shutil
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from treadle import errors
+from treadle.errors import InputError, TreadleError
+from treadle.files import read_json, write_json
+from treadle.parallel.cluster import group
+from treadle.parallel.cluster.signals import StopRequest
+from treadle.parallel.cluster.watchdog import Watchdog
+from treadle.research.config import Config
+from treadle.research.inference.live import LiveModel
+from treadle.research.inference.tasks import results
+from treadle.research.inference.tasks.opening import check_tasks, open_tasks
+from treadle.research.inference.tasks.results import Result
+from treadle.research.inference.tasks.suite import Suite, keep
+from treadle.research.inference.tasks.task import Settings
+from treadle.research.loop.opening import Attempt
+from treadle.research.runs.folder import writing
+from treadle.research.runs.metrics import TASKS
+from treadle.research.training.program import State
+from treadle.terminal import say, warn
+
+T = TypeVar("T")
+MOST_DEATHS = 2
+"""Jobs in a row that may end while scoring, before a run scores only its last step."""
+
+
+class Benchmarks:
+    """Every rank makes the same calls. With no `eval.tasks` they do nothing."""
+
+    _suite: Suite | None = None
+
+    def __init__(self, config: Config, run: Path):
+        """Refuses at once what takes no time to check."""
+        self._config, self._folder, self._record = config, run / TASKS, run / TASKS / "state.json"
+        self._settings = Settings(config.eval.shots, config.eval.limit, config.eval.chat)
+        self._asked = {"tasks": list(config.eval.tasks)} | dataclasses.asdict(self._settings)
+        if config.eval.tasks and not self._record.exists():
+            check_tasks(config.eval.tasks)
+
+    def open(self, attempt: Attempt, step: int, state: Callable[[], State], watchdog: Watchdog) -> None:
+        """`step` is the one that the run goes on from, and `state` gives its state of the moment."""
+        if group.rank() == 0:  # As with the rows of metrics, what came after the checkpoint is dropped.
+            for folder in self._folder.glob("*"):
+                if folder.name.isdecimal() and int(folder.name) > step:
+                    shutil.rmtree(folder, ignore_errors=True)
+        if not self._config.eval.tasks:
+            return
+        self._attempt, self._watchdog, self._suite = attempt, watchdog, None
+        program, name = attempt.program, str(self._folder.parent)
+        # Not `trainer.lm`, for which the watchdog has patience: ranks that lost one would wait for ever.
+        parts = name, program, attempt.corpus.tokenizer, lambda: program.averaged(state())
+        self._lm = LiveModel(*parts, attempt.hosts, contextlib.nullcontext)
+        record = group.once(self._recall) if step else {}
+        proven = record.get("asked") == self._asked
+        self._deaths = record.get("unfinished", 0) if proven else 0
+        try:
+            self._suite = self._load()
+        except TreadleError as error:
+            if not proven:
+                raise
+            warn(f"The run goes on without eval.tasks, which worked before. {error}")
+            return
+        if not proven:
+            self._suite.rehearse(self._lm)
+            group.once(lambda: self._note(0))
+        if self._deaths >= MOST_DEATHS:
+            warn(
+                f"{self._deaths} jobs in a row ended while scoring eval.tasks, so only the last step will be "
+                "scored. To score the checkpoints in another job, use `treadle eval --follow`."
+            )
+
+    def due(self, step: int) -> bool:
+        if not (self._suite and step):
+            return False
+        config = self._config
+        every = config.eval.every if config.eval.tasks_every is None else config.eval.tasks_every
+        return step == config.steps or bool(every and step % every == 0 and self._deaths < MOST_DEATHS)
+
+    def owed(self, step: int) -> bool:
+        """Whether an earlier attempt ended between this step's checkpoint and its scores."""
+        suite = self._suite
+        return bool(suite and self.due(step) and group.once(lambda: not is_scored(self._folder, step, suite)))
+
+    def score(self, step: int, stop: StopRequest, log: Callable[[dict[str, Any]], None]) -> None:
+        """Gives `log` a row of metrics, unless scoring fails or a signal comes: then it says so."""
+        self._attempt.checkpoints.wait()  # If memory is short, the kernel may kill this process outright.
+        self._watchdog.beat()
+        final, found = step == self._config.steps, None
+        try:
+            group.once(lambda: self._note(self._deaths + 1))
+            # After a signal, the time that is left is for the checkpoint. The last step's is safe already.
+            found = self._results(lambda: not final and any(group.gather(bool(stop.signal))))
+            if found is None:
+                say(f"A signal stopped the scoring of step {step:,}.")
+        except TreadleError as error:
+            then = "Repeat the command to try again." if final else "The run goes on."
+            warn(f"eval.tasks has no scores for step {step:,}. {error}\n{then}")
+        self._deaths = 0
+        if found:
+            log({"step": step} | results.row_of(found))
+        try:
+            group.once(lambda: self._note(0))
+            if found:
+                keep(found, self._folder / str(step))
+        except TreadleError as error:
+            warn(f"The items' results for step {step:,} are not kept. {error}")
+
+    def _load(self) -> Suite:
+        names, corpus = self._config.eval.tasks, self._attempt.corpus
+        # Rank 0 goes first, so that ranks which share a cache download once.
+        first = _together(lambda: open_tasks(names) if group.rank() == 0 else None)
+        opened = _together(lambda: first or open_tasks(names))
+        for name in opened.names:
+            if name in corpus.validation:
+                raise InputError(f"A task and a validation set have the name {name}. Rename either.")
+        suite = _together(lambda: Suite(opened, self._settings, corpus.tokenizer, self._lm.context))
+        suite.agree()
+        return suite
+
+    def _results(self, stopped: Callable[[], bool]) -> list[Result] | None:
+        suite = self._suite
+        assert suite
+        parts = suite.answers(self._lm, self._watchdog.beat)
+        answers: list[Any] = []
+        while len(answers) < suite.size:
+            if stopped():
+                return None
+            answers += _together(lambda: next(parts))
+        with self._watchdog.patient("judging"):
+            return _together(lambda: suite.judge(answers))
+
+    def _recall(self) -> dict[str, Any]:
+        try:
+            return read_json(self._record)
+        except InputError:  # Without it, the tasks are checked as if they were new.
+            return {}
+
+    def _note(self, unfinished: int) -> None:
+        with writing(self._record):
+            self._folder.mkdir(exist_ok=True)
+            write_json(self._record, {"asked": self._asked, "unfinished": unfinished})
+
+
+def is_scored(folder: Path, step: int, suite: Suite) -> bool:
+    """Whether a run's folder of tasks has this step's results, for the same items and settings."""
+    try:
+        stored = [(results.read(folder / str(step), each.name), each) for each in suite.outlines]
+    except InputError:  # Scoring again replaces a damaged file.
+        return False
+    return all(old and old.is_like(new) for old, new in stored)
+
+
+def _together(work: Callable[[], T]) -> T:
+    """The result of `work` on this rank. If it fails on any, all raise the same TreadleError."""
+    failure = None
+    try:
+        result = work()
+    except TreadleError as error:
+        failure = type(error).__name__, str(error)
+    except Exception as error:
+        failure = "TreadleError", "".join(traceback.format_exception_only(error)).strip()[:500]
+        # Logged now: if the other ranks wait for this one's devices, the watchdog will end the job.
+        trace = "".join(traceback.format_exception(error, limit=-3))
+        logging.getLogger("treadle").info("eval.tasks failed:\n%s", trace)
+    for kind, message in filter(None, group.gather(failure)):
+        raise getattr(errors, kind, TreadleError)(message)
+    return result
