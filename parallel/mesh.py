@@ -22,7 +22,7 @@ class MeshConfig:
     """How many ways each kind of parallelism splits the job. The product is the number of devices."""
 
     stage: Size = 1
-    """Pipeline stages, each holding a run of layers."""
+    """Pipeline stages, which share out the layers."""
     data: Size | None = None
     """Replicas, which meet once a step to sum gradients. By default, the devices left over."""
     fsdp: Size = 1
@@ -35,6 +35,11 @@ class MeshConfig:
     """Splits heads, MLP columns and the vocabulary."""
     shard_optimizer: bool = False
     """Splits the optimizer's state over `data` too."""
+    interleave: Size = 1
+    """The most runs of layers that a stage holds. More shrink the pipeline's bubble, and send more."""
+    in_flight: Size | None = None
+    """The most microbatches whose activations a pipeline holds at once. By default all of them, or as many
+    as there are stages if those interleave."""
 
     def sizes(self) -> dict[str, int]:
         return {axis: getattr(self, axis) or 1 for axis in AXES}

@@ -97,7 +97,7 @@ def on_replicas(function: Callable[[Any], Any], batch: Any, dtypes: Any) -> Any:
         return function(batch)
 
     def total(dtype: Any, part: Any) -> Any:
-        # Of a mean that `gather` took early, this sum is a multiple, and nothing is sent again.
+        # Of a mean that `send_gradient` took, this sum is a multiple, and nothing is sent again.
         return jax.tree.map(lambda x: jax.lax.psum(x.astype(dtype), _REPLICA).astype(x.dtype), part)
 
     def replica(rows: Any) -> Any:
@@ -119,22 +119,35 @@ def join_rows(x: jax.Array) -> jax.Array:
     return jnp.swapaxes(x, 0, 1).reshape(-1, *x.shape[3:])
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3, 4))
-def gather(weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any, early: bool) -> jax.Array:
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def gather(weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any) -> jax.Array:
     """A stored fp32 matrix, all-gathered in `dtype`. Its gradient is reduce-scattered in `reduce_dtype`.
 
     A gradient has its value's type, so the result is typed `reduce_dtype`. XLA drops that cast when the
-    matmul casts back. With `early`, under `on_replicas`, the gradient is also averaged over `data` at once,
-    so that it crosses the network behind the rest of the backward pass.
+    matmul casts back.
     """
     return constrain(constrain(weight.astype(dtype), *axes, spread=STORAGE), *axes).astype(reduce_dtype)
 
 
-def _scatter(axes: Axes, dtype: Any, reduce_dtype: Any, early: bool, _: None, gradient: jax.Array) -> Any:
-    gradient = constrain(constrain(gradient, *axes), *axes, spread=STORAGE)
-    if early and ways(["data"]) > 1:
-        return (jax.lax.psum(gradient, _REPLICA).astype(jnp.float32) / ways(["data"]),)
-    return (gradient.astype(jnp.float32),)
+def _scatter(axes: Axes, dtype: Any, reduce_dtype: Any, _: None, gradient: jax.Array) -> Any:
+    return (constrain(constrain(gradient, *axes), *axes, spread=STORAGE).astype(jnp.float32),)
 
 
 gather.defvjp(lambda *args: (gather(*args), None), _scatter)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def send_gradient(weight: jax.Array, layout: PartitionSpec, dtype: Any) -> jax.Array:
+    """`weight` itself. Under `on_replicas`, its gradient is averaged over `data` at once, in `dtype`.
+
+    So it crosses the network behind the rest of the backward pass. The mean is sharded by `layout`.
+    """
+    return weight
+
+
+def _send(layout: PartitionSpec, dtype: Any, _: None, gradient: jax.Array) -> Any:
+    total = jax.lax.with_sharding_constraint(jax.lax.psum(gradient.astype(dtype), _REPLICA), layout)
+    return (total.astype(gradient.dtype) / ways(["data"]),)
+
+
+send_gradient.defvjp(lambda weight, *_: (weight, None), _send)

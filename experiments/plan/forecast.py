@@ -15,7 +15,6 @@ from treadle.experiments.plan.stand_in import stand_ins
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import network_axes
-from treadle.parallel.regions.pipeline import bubble
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.kernels.gpu import GpuKernels, generation_of
@@ -79,8 +78,7 @@ def _notes(program: Program) -> list[str]:
     if "tensor" in network_axes(program.mesh):
         notes.append("mesh.tensor crosses nodes, so every layer waits for the network.")
     if config.mesh.stage > 1:
-        idle = bubble(config.mesh.stage, program.microbatches)
-        notes.append(f"The pipeline's bubble is {idle:.0%} of a step, and is in the estimate.")
+        notes.append(program.schedule.describe())
     if getattr(config.model, "remat", "") == "offload":
         notes.append("The estimate leaves out the copies to and from host memory that `offload` makes.")
     if config.diagnostics_every > 1:

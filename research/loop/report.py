@@ -10,7 +10,6 @@ from rich import progress
 
 from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
-from treadle.parallel.regions.pipeline import bubble
 from treadle.research.config import Config
 from treadle.research.loop.callback import Callback, Training
 from treadle.research.training.optimizer import members, mup_width_of
@@ -46,10 +45,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         size = sum(network.weights[name].size for name in names)
         tell(f"Group    {group}, {count(size)} parameters: {families}")
     if config.mesh.stage > 1:
-        idle = bubble(config.mesh.stage, program.microbatches)
-        say(
-            f"Pipeline bubble: {idle:.0%} of each step.{' More microbatches would shrink it.' * (idle > 0.2)}"
-        )
+        say(program.schedule.describe())
     if "tensor" in network_axes(mesh, hosts):
         warn("mesh.tensor crosses nodes, so every layer waits for the network. Keep it within a node's GPUs.")
     _warn_of_mup(program)

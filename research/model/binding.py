@@ -32,9 +32,7 @@ class Bound:
                 variable.set_value(jax.lax.stop_gradient(value))
             elif isinstance(variable, nnx.Param) and about["role"] in ROUNDED and not about.get("stays"):
                 axes = about["axes"][-value.ndim :]
-                variable.set_value(
-                    gather(value, axes, compute.dtype, compute.reduce_dtype, compute.reduce_early)
-                )
+                variable.set_value(gather(value, axes, compute.dtype, compute.reduce_dtype))
         self._values, self._attributes = self._read(), attributes(self.module)
 
     def __call__(self, x: jax.Array, context: Context) -> Any:

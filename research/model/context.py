@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from treadle.errors import InputError
+from treadle.parallel.schedule import laps_of
+from treadle.parallel.sharding import ways
 from treadle.research.kernels.plain import Kernels
 
 
@@ -31,7 +33,15 @@ class Compute:
     reduce_dtype: Any = jnp.float32
     kernels: Kernels = field(default_factory=Kernels)
     pipeline_microbatches: int = 1
-    reduce_early: bool = False  # Each gradient crosses `data` as soon as it is known.
+    reduce_early: bool = (
+        False  # In the last pass, each layer's gradient crosses `data` as soon as it is known.
+    )
+    interleave: int = 1
+    shard_optimizer: bool = False
+
+    def laps(self, layers: int) -> int:
+        """How often a microbatch goes round the stages of the mesh in force, in a group of so many layers."""
+        return laps_of(layers, ways(["stage"]), self.interleave)
 
 
 @dataclass(eq=False)

@@ -4,7 +4,6 @@ It runs unrolled, scanned or as a pipeline, so one checkpoint serves all three.
 """
 
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,13 +15,14 @@ import numpy as np
 from flax import nnx
 
 from treadle.errors import InputError
-from treadle.parallel.regions.pipeline import pipeline
-from treadle.parallel.sharding import RULES, constrain, ways
+from treadle.parallel.sharding import constrain, ways
 from treadle.research.model import watch
 from treadle.research.model.binding import Bound, having, variables
 from treadle.research.model.caching import for_layers, through_cache
 from treadle.research.model.context import Context, Ledger, fold
+from treadle.research.model.handover import Handover, handover
 from treadle.research.model.options import Group, ModelOptions
+from treadle.research.model.staging import interleaved, staged
 
 _SAVED = ("matmul", "attention", "mlp")
 _POLICIES = {
@@ -83,11 +83,14 @@ def run_stack(
     flow = _Flow(x, _new_carry(groups, x) | context.carry, ledger.sums if ledger else None)
     given = (context.positions, context.segments, ledger.next_keys() if ledger else None)
     pipelined = ways(["stage"]) > 1 and context.activations is None
+    handed = handover() if ledger else Handover()
     caches, left = [], iter(cache or [None] * len(groups))
     # The pattern's groups take turns in one loop. A layer of the prefix or the tail is a loop of one trip.
     for _, together in itertools.groupby(groups, lambda each: each[0].layers.stop):
         turns = list(together)
-        steps = [_block(group.options, structure, context) for group, structure, _ in turns]
+        plain = [_block(structure, context) for _, structure, _ in turns]
+        remats = [group.options.remat for group, *_ in turns]
+        steps = [_rematerialized(remat, config.scan, each) for remat, each in zip(remats, plain, strict=True)]
         layers = [(state, jnp.array(group.layers), next(left)) for group, _, state in turns]
         if cache is not None:
             flow, new_caches = through_cache(steps, config.scan, layers, flow, given)
@@ -95,13 +98,17 @@ def run_stack(
             continue
         repeats = len(turns[0][0].layers)
         loop = partial(_loop, steps, config.scan, context.activations is not None)
-        if pipelined and repeats % ways(["stage"]) == 0:
-            parts = math.gcd(context.compute.pipeline_microbatches, len(x) // ways(RULES["batch"]))
-            flow = pipeline(lambda own, rows: (loop(own, *rows)[0], rows[1]), layers, (flow, given), parts)[0]  # noqa: B023
-            continue
-        flow, outputs = loop(layers, flow, given)
-        if context.activations is not None:
-            context.activations.extend(each[repeat] for repeat in range(repeats) for each in outputs)
+        if pipelined and context.compute.laps(repeats) > 1:
+            # With no rematerialization at all, each tick would keep a copy of its layers' weights.
+            wraps = [partial(_rematerialized, "light" if each == "none" else each, True) for each in remats]
+            scan = jax.lax.scan if config.scan else _unrolled
+            flow = interleaved(plain, wraps, scan, layers, flow, given, context.compute, handed)
+        elif pipelined and repeats % ways(["stage"]) == 0:
+            flow = staged(partial(loop, Handover()), layers, flow, given, context.compute)
+        else:
+            flow, outputs = loop(handed, layers, flow, given)
+            if context.activations is not None:
+                context.activations.extend(each[repeat] for repeat in range(repeats) for each in outputs)
     context.carry.update(flow.carry)
     if ledger and flow.sums:
         ledger.sums = flow.sums
@@ -129,7 +136,7 @@ def _new_carry(groups: list[tuple[Group, Any, Any]], x: jax.Array) -> dict[str, 
     return carry
 
 
-def _block(options: ModelOptions, structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
+def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
     def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
         (positions, segments, keys), (state, index, cache) = given, layer
         # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
@@ -150,20 +157,35 @@ def _block(options: ModelOptions, structure: Any, outer: Context) -> Callable[..
         cache = None if context.cache is None else [context.cache[each] for each in stateful]
         return _Flow(x, context.carry, context.ledger.sums if context.ledger else None), cache
 
-    if options.remat == "none":
-        return block
-    return jax.checkpoint(block, policy=_POLICIES[options.remat], prevent_cse=not options.scan)
+    return block
 
 
-def _loop(blocks: list[Any], scan: bool, capture: bool, layers: Any, flow: _Flow, given: Any) -> Any:
-    def repeat(flow: _Flow, turns: Any) -> tuple[_Flow, Any]:
+def _rematerialized(remat: str, in_loop: bool, block: Callable[..., Any]) -> Callable[..., Any]:
+    return (
+        block if remat == "none" else jax.checkpoint(block, policy=_POLICIES[remat], prevent_cse=not in_loop)
+    )
+
+
+def _loop(
+    blocks: list[Any], scan: bool, capture: bool, handed: Handover, layers: Any, flow: _Flow, given: Any
+) -> Any:
+    """Where the step asks for it, the backward pass completes each layer's gradient and sends it at once."""
+    leaves, tree = jax.tree.flatten(layers)
+    extras = [handed.extra(each) for each in leaves]
+
+    def repeat(flow: _Flow, sliced: Any) -> tuple[_Flow, Any]:
+        own = [extra.send(x) if extra.send else x for extra, x in zip(extras, sliced[0], strict=True)]
+        terms = [(sums * x).sum() for sums, x in zip(sliced[1], own, strict=True) if sums is not None]
         outputs = []
-        for block, layer in zip(blocks, turns, strict=True):
+        for block, layer in zip(blocks, tree.unflatten(own), strict=True):
             flow, _ = block(flow, given, layer)
             outputs.append(flow.x if capture else None)
-        return flow, outputs
+        return flow, (outputs, terms)
 
-    return (jax.lax.scan if scan else _unrolled)(repeat, flow, layers)
+    earlier = [each.take_earlier() if each.send else None for each in extras]
+    flow, (outputs, terms) = (jax.lax.scan if scan else _unrolled)(repeat, flow, (leaves, earlier))
+    handed.terms += [each.sum() for each in terms]
+    return flow, outputs
 
 
 def _residual(x: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.parallel.mesh import MeshConfig, divisors, nearest
+from treadle.parallel.schedule import Schedule, schedule
 from treadle.research.config import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
@@ -33,6 +34,12 @@ def resolve(config: Config, devices: int, platform: str) -> Config:
     fewest = next((n for n in divisors(rows) if tokens / n <= config.microbatch_tokens), rows)
     precision = config.precision if config.precision != "auto" else "bf16" if platform == "gpu" else "fp32"
     return replace(config, mesh=mesh, microbatches=config.microbatches or fewest, precision=precision)
+
+
+def schedule_of(config: Config) -> Schedule:
+    """How the microbatches of a resolved config pass through its stages."""
+    repeats = max((len(each.layers) for each in groups_of(config.model)), default=1)
+    return schedule(config.mesh, config.microbatches or 1, repeats)
 
 
 def check_model(model: Any, mesh: MeshConfig, length: int, *, whole: bool = True) -> None:

@@ -13,7 +13,7 @@ from treadle.errors import InputError
 from treadle.imports import while_importing
 from treadle.parallel.compat import hoisted_constants
 from treadle.parallel.compiled.options import compiler_options
-from treadle.parallel.mesh import build_mesh
+from treadle.parallel.mesh import build_mesh, network_axes
 from treadle.parallel.sharding import BATCH
 from treadle.research.config import Config
 from treadle.research.kernels.cpu import CpuKernels
@@ -22,7 +22,7 @@ from treadle.research.kernels.plain import Kernels
 from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import resolve, schedule_of
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
 
@@ -47,6 +47,7 @@ class Placement:
         self.platform, self.separator = devices[0].platform, separator
         self.config = config = resolve(config, len(devices), self.platform)
         self.microbatches = config.microbatches or 1
+        self.schedule = schedule_of(config)
         self.mesh = build_mesh(config.mesh, devices, hosts)
         self.batch_sharding = NamedSharding(self.mesh, BATCH)
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
@@ -56,8 +57,17 @@ class Placement:
         self.kernels = kernels or _kernels_for(devices[0], config.precision)
         for options, _ in groups_of(config.model):
             self.kernels.check_attention(options.attention, dtype, options.head_size)
-        one_pass = self.microbatches == config.mesh.stage == 1 and not config.mesh.shard_optimizer
-        compute = Compute(dtype, reduce_dtype, self.kernels, self.microbatches, reduce_early=one_pass)
+        # With several passes the last is then compiled apart, which only a slow link repays.
+        worth_it = self.microbatches == 1 or "data" in network_axes(self.mesh, hosts)
+        compute = Compute(
+            dtype,
+            reduce_dtype,
+            self.kernels,
+            pipeline_microbatches=self.schedule.in_flight,
+            reduce_early=worth_it and config.mesh.stage == 1 and self.mesh.shape["data"] > 1,
+            interleave=config.mesh.interleave,
+            shard_optimizer=config.mesh.shard_optimizer,
+        )
         self.network = Network(config.model, self.mesh, compute, config.freeze)
         if config.mesh.stage > 1 and not any(each.layers for each in self.network.weights.values()):
             raise InputError("mesh.stage needs Treadle's stack of layers. Use model.block, or mesh.stage=1.")

@@ -187,7 +187,7 @@ class Program(Placement):
         def run(weights: Weights, part: Batch, rows_B: jax.Array) -> Any:
             return objective(weights, frozen, part, rows_B, numbers[3].astype(int), key)
 
-        return step.gradients(self.network, run, weights, batch, self.microbatches)
+        return step.gradients(self.network, run, weights, batch, self.schedule.passes)
 
     def _settings(self, done: int) -> tuple[np.ndarray, np.ndarray]:
         values = floats_of(self.config.optim) | {"lr": self.learning_rate(done)}

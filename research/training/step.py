@@ -1,6 +1,5 @@
 """One update, and one batch of evaluation, as pure functions. They are the same for every layout."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,12 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from treadle.errors import InputError
-from treadle.parallel.sharding import RULES, constrain, on_replicas, sharded, split_rows, ways
+from treadle.parallel.sharding import ways
 from treadle.research.model.network import Network
-from treadle.research.model.weights import ROUNDED, Weight, Weights
+from treadle.research.model.weights import Weight, Weights
 from treadle.research.objectives.means import Mean
 from treadle.research.objectives.objective import Batch, Terms
 from treadle.research.training import diagnostics
+from treadle.research.training.accumulation import over_batch, summed_gradients
 
 # An objective's terms for some weights, some rows of the batch, and those rows' numbers.
 Run = Callable[[Weights, Batch, jax.Array], Terms]
@@ -34,39 +34,30 @@ _TAKEN = {
 
 
 def gradients(
-    network: Network, run: Run, weights: Weights, batch: Batch, microbatches: int
+    network: Network, run: Run, weights: Weights, batch: Batch, passes: int
 ) -> tuple[Metrics, Weights]:
     """The objective's metrics, and the gradient of its mean. A statistic's "gradient" is its own mean."""
     described = {name: each for name, each in network.weights.items() if each.trained or each.role == "state"}
-    varying = {name: weights[name] for name in described}
 
     def counts(terms: Terms) -> list[jax.Array]:
         return [each.number for each in terms.losses + terms.auxiliary]
 
     # A part's gradient needs the whole batch's counts. Unless they depend on the model, it is dead code here.
-    split = ways(["data"]) > 1 or (microbatches > 1 and ways(["stage"]) == 1)
-    whole = split and over_batch(lambda *part: (None, counts(run(weights, *part))), batch, microbatches)[1]
+    split = ways(["data"]) > 1 or passes > 1
+    whole = split and over_batch(lambda *part: counts(run(weights, *part)), batch, passes)
 
-    def minimized(varying: Weights, *part: Any) -> tuple[jax.Array, Terms]:
-        terms = run(weights | varying, *part)
+    def minimized(weights: Weights, *part: Any) -> tuple[jax.Array, Terms]:
+        terms = run(weights, *part)
         means = zip(terms.losses + terms.auxiliary, whole or counts(terms), strict=True)
-        return sum(Mean(each.total, number).value for each, number in means) + terms.statistics.total, terms
-
-    def microbatch(*part: Any) -> tuple[Weights, Terms]:
-        found, terms = jax.grad(minimized, has_aux=True)(varying, *part)
         kept = Terms(
             [] if "loss" in terms.metrics else terms.losses,
             [],
             terms.statistics._replace(total=jnp.zeros(())),
             terms.metrics,
         )
-        return {name: _as_stored(x, described[name]) for name, x in found.items()}, kept
+        return sum(Mean(each.total, number).value for each, number in means) + terms.statistics.total, kept
 
-    sent_as = {
-        name: network.compute.reduce_dtype if each.role in ROUNDED else jnp.float32
-        for name, each in described.items()
-    }
-    found, terms = over_batch(microbatch, batch, microbatches, jax.tree.map(jnp.zeros_like, varying), sent_as)
+    found, terms = summed_gradients(network, minimized, weights, described, batch, passes)
     for name in (name for name, each in described.items() if not each.trained):
         found[name] = Mean(found[name], terms.statistics.number).value  # Whole numbers sum alike on any mesh.
     if taken := sorted(_TAKEN & terms.metrics.keys()):
@@ -117,39 +108,9 @@ def update(
     return weights, moments, metrics | logged | _summaries(state, network.weights, metrics)
 
 
-def evaluate(run: Run, weights: Weights, batch: Batch, microbatches: int) -> Terms:
+def evaluate(run: Run, weights: Weights, batch: Batch, passes: int) -> Terms:
     """The sums and counts of the whole batch."""
-    return over_batch(lambda *part: (None, run(weights, *part)), batch, microbatches)[1]
-
-
-def over_batch(function: Any, batch: Batch, microbatches: int, zeros: Any = None, sent_as: Any = None) -> Any:
-    """The sum over replicas and microbatches of `function(rows, their numbers) -> (arrays, scalars)`.
-
-    `zeros` is like the arrays, and `sent_as` gives the precision in which each crosses `data`.
-    """
-
-    def on_rows(part: Any) -> Any:
-        return function(*jax.tree.map(lambda x: constrain(x, "batch", *[None] * (x.ndim - 1)), part))
-
-    def replica(own: Any) -> Any:
-        count = math.gcd(microbatches, len(own[1]) // ways(RULES["batch"]))
-        if count == 1 or ways(["stage"]) > 1:  # A pipeline takes the whole batch, and splits it itself.
-            return on_rows(own)
-        parts = jax.tree.map(
-            lambda x: constrain(split_rows(x, count), None, "batch", *[None] * (x.ndim - 1)), own
-        )
-        # The scalars are summed in the loop too: stacking them costs Llama 3 8B 15 GiB before JAX 0.12.
-        once = jax.jit(on_rows, inline=True)  # So that finding their shapes takes no second trace.
-        scalars = jax.eval_shape(once, jax.tree.map(lambda x: x[0], parts))[1]
-        start = (zeros, jax.tree.map(jnp.zeros_like, scalars))
-        return jax.lax.scan(lambda total, part: (optax.tree.add(total, once(part)), None), start, parts)[0]
-
-    rows = jnp.arange(len(next(iter(batch.values()))))
-    return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
-
-
-def _as_stored(x: jax.Array, weight: Weight) -> jax.Array:
-    return jax.lax.with_sharding_constraint(x, weight.sharding.spec) if sharded() else x
+    return over_batch(lambda *part: run(weights, *part), batch, passes)
 
 
 def _ruled(weight: Weight, before: jax.Array, mean: jax.Array) -> jax.Array:

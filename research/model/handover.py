@@ -1,0 +1,61 @@
+"""What the step hands to the stack of layers past the objective, to save traffic and memory.
+
+The model's weights always have their true values and order, so code that ignores a handover is still right.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from treadle.research.model.weights import Weights
+
+
+@dataclass
+class Extra:
+    """What goes with one stacked weight."""
+
+    dealt: tuple[jax.Array, jax.Array] | None = None
+    """For an interleaved pipeline, in its order: the values that it reads, and what takes their gradient."""
+    earlier: jax.Array | None = None
+    """The gradient of the earlier passes, until the stack takes it."""
+    send: Callable[[jax.Array], jax.Array] | None = None
+    """The identity on one layer, whose backward pass sends that layer's gradient to the other replicas."""
+    used: bool = False
+
+    def take_earlier(self) -> jax.Array | None:
+        """Whoever takes it owes the handover the term `(earlier * weight).sum()`, whose gradient it is."""
+        earlier, self.earlier, self.used = self.earlier, None, True
+        return earlier
+
+
+@dataclass
+class Handover:
+    weights: Weights = field(default_factory=dict)
+    """The very arrays that the model is given."""
+    extras: dict[str, Extra] = field(default_factory=dict)
+    terms: list[Any] = field(default_factory=list)
+    """Added to what is differentiated. Their values mean nothing, and are never worked out."""
+
+    def extra(self, weight: jax.Array) -> Extra:
+        """Empty for any other array, such as another model's weight."""
+        return next((each for name, each in self.extras.items() if self.weights[name] is weight), Extra())
+
+
+_current: ContextVar[Handover | None] = ContextVar("handover", default=None)
+
+
+def handover() -> Handover:
+    return _current.get() or Handover()
+
+
+@contextmanager
+def handing_over(weights: Weights, extras: dict[str, Extra]) -> Iterator[Handover]:
+    token = _current.set(given := Handover(weights, extras))
+    try:
+        yield given
+    finally:
+        _current.reset(token)

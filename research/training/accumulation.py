@@ -1,0 +1,150 @@
+"""Sums gradients over a step's passes and replicas, and arranges what the stack can do of that itself."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec
+
+from treadle.parallel.regions.pipeline import deal
+from treadle.parallel.sharding import (
+    RULES,
+    STORAGE,
+    constrain,
+    on_replicas,
+    send_gradient,
+    sharded,
+    spec,
+    split_rows,
+    ways,
+)
+from treadle.research.model.handover import Extra, handing_over
+from treadle.research.model.network import Network
+from treadle.research.model.weights import ROUNDED, Weight, Weights
+from treadle.research.objectives.objective import Batch
+
+
+def summed_gradients(
+    network: Network,
+    function: Callable[..., tuple[jax.Array, Any]],
+    weights: Weights,
+    varied: Mapping[str, Weight],
+    batch: Batch,
+    passes: int,
+) -> tuple[Weights, Any]:
+    """The sums over the batch of a value's gradient by the `varied` weights, and of some scalars.
+
+    `function(weights, rows, their numbers)` gives the value and the scalars.
+    """
+    compute, described = network.compute, network.weights
+    sent_as = {
+        name: compute.reduce_dtype if each.role in ROUNDED else jnp.float32 for name, each in varied.items()
+    }
+    early = [
+        name for name, each in varied.items() if compute.reduce_early and each.layers and each.role in ROUNDED
+    ]
+
+    # An interleaved pipeline needs the layers on other stages than those that store them. They move once a
+    # step, and their gradients are summed in that order.
+    laps = {
+        name: count for name, each in described.items() if (count := compute.laps(len(each.layers or ()))) > 1
+    }
+
+    def dealt(name: str, x: jax.Array, back: bool = False) -> jax.Array:
+        return deal(x, described[name].sharding.spec, laps[name], back)
+
+    held = weights | {name: dealt(name, weights[name]) for name in laps}
+    read = {
+        name: dealt(name, weights[name].astype(compute.dtype))
+        if described[name].role in ROUNDED
+        else held[name]
+        for name in laps
+    }
+
+    def one_pass(earlier: Weights | None, last: bool, *part: Any) -> tuple[Weights, Any]:
+        extras = {name: Extra(earlier=(earlier or {}).get(name)) for name in [*laps, *early * last]}
+        for name in early * last:
+            layout = PartitionSpec(*_summed(varied[name], compute.shard_optimizer)[1:])
+            extras[name].send = partial(send_gradient, layout=layout, dtype=sent_as[name])
+
+        def value(varying: Weights) -> tuple[jax.Array, Any]:
+            given = held | varying
+            for (
+                name
+            ) in laps:  # The way back is dead code, unless something but the pipeline reads the weight.
+                extras[name].dealt = (read[name], given[name])
+                given[name] = dealt(name, given[name], back=True)
+            with handing_over(given, extras) as handover:
+                found, scalars = function(given, *part)
+            return found + sum(handover.terms), scalars
+
+        found, scalars = jax.grad(value, has_aux=True)({name: held[name] for name in varied})
+        for name, each in varied.items():
+            extra = extras.get(name, Extra())
+            if sharded() and not (extra.send and extra.used):
+                found[name] = jax.lax.with_sharding_constraint(found[name], each.sharding.spec)
+            if earlier and not extra.used:
+                found[name] = earlier[name] + found[name]
+        return found, scalars
+
+    zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
+    found, scalars = _accumulated(one_pass, batch, passes, zeros, sent_as, last_apart=bool(early))
+    for name in (name for name in varied if name in laps):
+        layout = _summed(varied[name], compute.shard_optimizer)
+        # What crossed `data` in a lower precision has no more digits than that.
+        x = found[name].astype(sent_as[name] if ways(["data"]) > 1 else jnp.float32)
+        found[name] = deal(x, layout, laps[name], True).astype(jnp.float32)
+    return found, scalars
+
+
+def over_batch(function: Callable[..., Any], batch: Batch, passes: int) -> Any:
+    """The sum over replicas and passes of the scalars that `function(rows, their numbers)` gives."""
+    return _accumulated(lambda _, __, *part: (None, function(*part)), batch, passes)[1]
+
+
+def _accumulated(
+    function: Any, batch: Batch, passes: int, zeros: Any = None, sent_as: Any = None, last_apart: bool = False
+) -> Any:
+    """Sums `function(arrays so far or None, is it the last, rows, their numbers) -> (arrays, scalars)`.
+
+    It adds to the arrays itself. `zeros` is like them, and `sent_as` gives the precision in which each
+    crosses `data`. Only with `last_apart`, which compiles `function` twice, is it told of the last pass.
+    """
+
+    def on_rows(last: bool, arrays: Any, part: Any) -> Any:
+        return function(
+            arrays, last, *jax.tree.map(lambda x: constrain(x, "batch", *[None] * (x.ndim - 1)), part)
+        )
+
+    def replica(own: Any) -> Any:
+        count = math.gcd(passes, len(own[1]) // ways(RULES["batch"]))
+        if count == 1:
+            return on_rows(last_apart, None, own)
+        parts = jax.tree.map(
+            lambda x: constrain(split_rows(x, count), None, "batch", *[None] * (x.ndim - 1)), own
+        )
+        last = jax.tree.map(lambda x: x[-1], parts)
+        once = jax.jit(partial(on_rows, False), inline=True)  # So that finding shapes takes no second trace.
+
+        # The scalars are summed in the loop too: stacking them costs Llama 3 8B 15 GiB before JAX 0.12.
+        def add(run: Any, total: Any, part: Any) -> tuple[Any, None]:
+            arrays, scalars = run(total[0], part)
+            return (arrays, optax.tree.add(total[1], scalars)), None
+
+        start = (zeros, jax.tree.map(jnp.zeros_like, jax.eval_shape(once, zeros, last)[1]))
+        total = jax.lax.scan(
+            partial(add, once), start, jax.tree.map(lambda x: x[: count - last_apart], parts)
+        )[0]
+        return add(partial(on_rows, True), total, last)[0] if last_apart else total
+
+    rows = jnp.arange(len(next(iter(batch.values()))))
+    return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
+
+
+def _summed(weight: Weight, shard_optimizer: bool) -> PartitionSpec:
+    """How a gradient lies once it is summed over the replicas: as the optimizer's state does."""
+    return spec(weight.axes, weight.shape, (*STORAGE, *["data"] * shard_optimizer) * weight.matrix)
