@@ -8,7 +8,7 @@ from treadle.parallel.mesh import MeshConfig, divisors
 class Schedule(NamedTuple):
     """A step makes `passes` forward and backward passes, each of `in_flight` microbatches.
 
-    A microbatch goes round the stages `laps` times. In a tick, each stage runs one lap's layers on one.
+    A microbatch goes round the stages `laps` times. In a tick, each stage runs one lap's layers.
     """
 
     stages: int
@@ -17,19 +17,29 @@ class Schedule(NamedTuple):
     passes: int = 1
 
     @property
+    def lanes(self) -> int:
+        """Microbatches that a stage works on in a tick. Of two, each computes while the other communicates."""
+        return 2 if self.laps > 1 and self.in_flight >= 2 * self.stages and self.in_flight % 2 == 0 else 1
+
+    @property
+    def slots(self) -> int:
+        """Microbatches in each lane."""
+        return self.in_flight // self.lanes
+
+    @property
     def period(self) -> int:
         """Ticks from the start of one lap to the next. A microbatch must leave the last stage first."""
-        return max(self.in_flight, self.stages) if self.laps > 1 else self.in_flight
+        return max(self.slots, self.stages) if self.laps > 1 else self.slots
 
     @property
     def ticks(self) -> int:
         """In one forward pass."""
-        return (self.laps - 1) * self.period + self.in_flight + self.stages - 1
+        return (self.laps - 1) * self.period + self.slots + self.stages - 1
 
     @property
     def bubble(self) -> float:
         """The share of the time that a stage waits."""
-        return 1 - self.laps * self.in_flight / self.ticks
+        return 1 - self.laps * self.slots / self.ticks
 
     def describe(self) -> str:
         held = f"{self.in_flight} microbatch{'es' * (self.in_flight > 1)} in flight"

@@ -21,46 +21,71 @@ def pipeline(
     A stage runs `stage(its layers, its part of threaded, rows, lap) -> (its part of threaded, rows)`.
     The leaves of `rows` are [batch, position, ...]. The others are [layer, ...], in the order of `deal`.
     """
-    stages, period = schedule.stages, schedule.period
+    stages, slots, period = schedule.stages, schedule.slots, schedule.period
     layers, threaded = jax.tree.map(lambda x: x.reshape(stages, -1, *x.shape[1:]), (layers, threaded))
 
     def laid_out(x: jax.Array, *leading: str | None) -> jax.Array:
-        return constrain(x, *leading, "batch", "sequence", *[None] * (x.ndim - len(leading) - 2))
+        # Attention reads positions and segments whole, on every device along `tensor`.
+        position = "length" if jnp.issubdtype(x.dtype, jnp.signedinteger) else "sequence"
+        return constrain(x, *leading, "batch", position, *[None] * (x.ndim - len(leading) - 2))
 
-    def on_first(x: jax.Array, other: Any) -> jax.Array:
-        return jnp.where((jnp.arange(stages) == 0).reshape(-1, *[1] * (x.ndim - 1)), x, other)
+    def on_first(first: jax.Array, x: jax.Array, other: Any) -> jax.Array:
+        return jnp.where(first.reshape(-1, *[1] * (x.ndim - 1)), x, other)
 
-    def line_up(x: jax.Array) -> jax.Array:
-        """[slot, stage, ...]: on the first stage, the microbatches that wait for their next lap."""
-        x = laid_out(split_rows(laid_out(x), schedule.in_flight), None)
+    def line_up(lane: int, x: jax.Array) -> jax.Array:
+        """[slot, stage, ...]: on the first stage, a lane's microbatches that wait for their next lap."""
+        x = laid_out(split_rows(laid_out(x), schedule.in_flight), None)[lane * slots : (lane + 1) * slots]
         # Real rows fill the idle ticks too, so that nothing there can overflow. Their results are unused.
-        x = jnp.concatenate([x, *[jax.lax.stop_gradient(x[:1])] * (period - len(x))])
+        x = jnp.concatenate([x, *[x[:1]] * (period - slots)])
         return laid_out(jnp.broadcast_to(x[:, None], (period, stages, *x.shape[1:])), None, "layers")
 
-    def hand_on(now: Any, held: jax.Array, queue: jax.Array) -> tuple[jax.Array, jax.Array]:
+    @jax.checkpoint
+    def hand_on(now: Any, held: Any, queue: Any) -> tuple[Any, Any]:
         """What the stages hold at tick `now`, and the queue with what has just left the last of them."""
-        held = laid_out(jnp.roll(laid_out(held, "layers"), 1, axis=0), "layers")  # A collective-permute.
+        # If lanes shared a mask, XLA would fuse their uses of it, and each would wait for the other.
+        now, first = jax.lax.optimization_barrier((now, jnp.arange(stages) == 0))
         slot = (now - stages) % period
-        queue = queue.at[slot].set(jnp.where(now >= stages, held, queue[slot]), mode="promise_in_bounds")
-        return laid_out(on_first(queue[now % period], held), "layers"), laid_out(queue, None, "layers")
 
-    # A tick starts with the transfer. So in the backward pass it comes last, beside the weights' gradients.
+        def join(x: jax.Array, waiting: jax.Array) -> jax.Array:
+            x = jnp.where(now >= stages, x, waiting[slot])
+            return laid_out(jax.lax.dynamic_update_index_in_dim(waiting, x, slot, 0), None, "layers")
+
+        held = jax.tree.map(lambda x: laid_out(_shift(laid_out(x, "layers")), "layers"), held)
+        queue = jax.tree.map(join, held, queue)
+        return jax.tree.map(
+            lambda x, waiting: laid_out(on_first(first, waiting[now % period], x), "layers"), held, queue
+        ), queue
+
+    # The last lane starts a tick with its transfer, and a lane before it ends with its own. So each of two
+    # crosses the network while the other is worked on, in the backward pass too.
     def tick(state: Any, now: jax.Array) -> tuple[Any, None]:
-        threaded, held, queue = state
-        held, queue = zip(*map(partial(hand_on, now), held, queue), strict=True)
+        threaded, (*before, last) = state
         laps = jnp.clip((now - jnp.arange(stages)) // period, 0, schedule.laps - 1)
-        threaded, out = jax.vmap(stage, spmd_axis_name="stage")(layers, threaded, tree.unflatten(held), laps)
-        return (threaded, jax.tree.leaves(out), list(queue)), None
+        lanes = []
+        for held, queue in (*before, hand_on(now, *last)):
+            threaded, held = jax.vmap(stage, spmd_axis_name="stage")(layers, threaded, held, laps)
+            lanes.append(hand_on(now + 1, held, queue) if len(lanes) < len(before) else (held, queue))
+        return (threaded, lanes), None
 
-    def leave(held: jax.Array, queue: jax.Array) -> jax.Array:
-        done = hand_on(jnp.array(schedule.ticks), held, queue)[1][: schedule.in_flight]
-        return laid_out(join_rows(laid_out(jax.vmap(on_first, (0, None))(done, 0).sum(1, done.dtype), None)))
+    def leave(*queues: jax.Array) -> jax.Array:
+        done = jnp.concatenate([each[:slots] for each in queues])
+        done = jax.vmap(lambda x: on_first(jnp.arange(stages) == 0, x, 0).sum(0, x.dtype))(done)
+        return laid_out(join_rows(laid_out(done, None)))
 
-    queue, tree = jax.tree.flatten(jax.tree.map(line_up, rows))
-    start = (threaded, [jax.lax.stop_gradient(each[0]) for each in queue], queue)
-    threaded, held, queue = jax.lax.scan(tick, start, jnp.arange(schedule.ticks))[0]
-    threaded = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), threaded)
-    return threaded, tree.unflatten(map(leave, held, queue))
+    queues = [jax.tree.map(partial(line_up, lane), rows) for lane in range(schedule.lanes)]
+    start = [(jax.tree.map(lambda x: x[0], queue), queue) for queue in queues]
+    threaded, (*before, last) = jax.lax.scan(tick, (threaded, start), jnp.arange(schedule.ticks))[0]
+    queues = [queue for _, queue in (*before, hand_on(jnp.array(schedule.ticks), *last))]
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), threaded), jax.tree.map(leave, *queues)
+
+
+@jax.custom_vjp
+def _shift(x: jax.Array) -> jax.Array:
+    """A collective-permute to the next stage. The gradient that JAX derives for a roll would take two."""
+    return jnp.roll(x, 1, axis=0)
+
+
+_shift.defvjp(lambda x: (_shift(x), None), lambda _, gradient: (jnp.roll(gradient, -1, axis=0),))
 
 
 @jax.custom_vjp

@@ -132,8 +132,11 @@ def _accumulated(
 
         # The scalars are summed in the loop too: stacking them costs Llama 3 8B 15 GiB before JAX 0.12.
         def add(run: Any, total: Any, part: Any) -> tuple[Any, None]:
-            arrays, scalars = run(total[0], part)
-            return (arrays, optax.tree.add(total[1], scalars)), None
+            # The rows wait for the pass before. Otherwise XLA may hold two passes' activations at once, or
+            # run a second copy of the forward pass to start an all-gather early.
+            (arrays, so_far), part = jax.lax.optimization_barrier((total, part))
+            arrays, scalars = run(arrays, part)
+            return (arrays, optax.tree.add(so_far, scalars)), None
 
         start = (zeros, jax.tree.map(jnp.zeros_like, jax.eval_shape(once, zeros, last)[1]))
         total = jax.lax.scan(
