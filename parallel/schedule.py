@@ -18,7 +18,7 @@ class Schedule(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        """Microbatches that a stage works on in a tick. Of two, each computes while the other communicates."""
+        """A stage's microbatches in a tick. Of two, each computes while the other communicates."""
         return 2 if self.laps > 1 and self.in_flight >= 2 * self.stages and self.in_flight % 2 == 0 else 1
 
     @property

@@ -5,10 +5,13 @@ from typing import Any
 from treadle.parallel.compat import NO_CUDA_GRAPHS, pipelining_options
 
 
-def compiler_options(platform: str, deterministic: bool = False, *, dali: bool = False) -> dict[str, Any]:
+def compiler_options(
+    platform: str, deterministic: bool = False, *, dali: bool = False, interleaved: bool = False
+) -> dict[str, Any]:
     """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu".
 
-    `dali` says that DALI may be feeding batches while the function runs.
+    `dali` says that DALI may be feeding batches while the function runs, and `interleaved` that it has
+    an interleaved pipeline.
     """
     if platform not in ("gpu", "cuda"):
         return {
@@ -35,6 +38,14 @@ def compiler_options(platform: str, deterministic: bool = False, *, dali: bool =
         # cuBLAS has the fastest large matmuls, and needs no tuning at start-up.
         "xla_gpu_enable_triton_gemm": False,
     }
+    if interleaved:
+        # A tick waits for its own layer's weights, so each matrix must come by itself to arrive in time. And
+        # collectives of two lanes that were combined would make each lane wait for the other.
+        options |= {
+            "xla_gpu_enable_while_loop_double_buffering": False,
+            "xla_gpu_all_gather_combine_threshold_bytes": 8 << 20,
+            "xla_gpu_reduce_scatter_combine_threshold_bytes": 1 << 20,
+        }
     if dali:
         options |= NO_CUDA_GRAPHS
     if deterministic:

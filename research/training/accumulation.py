@@ -1,7 +1,7 @@
 """Sums gradients over a step's passes and replicas, and arranges what the stack can do of that itself."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -92,7 +92,9 @@ def summed_gradients(
         return found, scalars
 
     zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
-    found, scalars = _accumulated(one_pass, batch, passes, zeros, sent_as, last_apart=bool(early))
+    # The others are left free, so that XLA can sum them over the stages once, after the last pass.
+    awaited = [name for name, each in varied.items() if each.layers]
+    found, scalars = _accumulated(one_pass, batch, passes, zeros, sent_as, awaited, last_apart=bool(early))
     for name in (name for name in varied if name in laps):
         layout = _summed(varied[name], compute.shard_optimizer)
         # What crossed `data` in a lower precision has no more digits than that.
@@ -103,16 +105,23 @@ def summed_gradients(
 
 def over_batch(function: Callable[..., Any], batch: Batch, passes: int) -> Any:
     """The sum over replicas and passes of the scalars that `function(rows, their numbers)` gives."""
-    return _accumulated(lambda _, __, *part: (None, function(*part)), batch, passes)[1]
+    return _accumulated(lambda _, __, *part: ({}, function(*part)), batch, passes, {}, {})[1]
 
 
 def _accumulated(
-    function: Any, batch: Batch, passes: int, zeros: Any = None, sent_as: Any = None, last_apart: bool = False
+    function: Any,
+    batch: Batch,
+    passes: int,
+    zeros: Weights,
+    sent_as: Any,
+    awaited: Sequence[str] = (),
+    last_apart: bool = False,
 ) -> Any:
     """Sums `function(arrays so far or None, is it the last, rows, their numbers) -> (arrays, scalars)`.
 
     It adds to the arrays itself. `zeros` is like them, and `sent_as` gives the precision in which each
-    crosses `data`. Only with `last_apart`, which compiles `function` twice, is it told of the last pass.
+    crosses `data`. A pass waits for the `awaited` ones.
+    Only with `last_apart`, which compiles `function` twice, is it told of the last pass.
     """
 
     def on_rows(last: bool, arrays: Any, part: Any) -> Any:
@@ -134,8 +143,11 @@ def _accumulated(
         def add(run: Any, total: Any, part: Any) -> tuple[Any, None]:
             # The rows wait for the pass before. Otherwise XLA may hold two passes' activations at once, or
             # run a second copy of the forward pass to start an all-gather early.
-            (arrays, so_far), part = jax.lax.optimization_barrier((total, part))
-            arrays, scalars = run(arrays, part)
+            arrays, so_far = total
+            done, so_far, part = jax.lax.optimization_barrier(
+                ({name: arrays[name] for name in awaited}, so_far, part)
+            )
+            arrays, scalars = run(arrays | done, part)
             return (arrays, optax.tree.add(so_far, scalars)), None
 
         start = (zeros, jax.tree.map(jnp.zeros_like, jax.eval_shape(once, zeros, last)[1]))

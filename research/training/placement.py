@@ -51,7 +51,12 @@ class Placement:
         self.mesh = build_mesh(config.mesh, devices, hosts)
         self.batch_sharding = NamedSharding(self.mesh, BATCH)
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.options = compiler_options(self.platform, config.deterministic, dali=config.data.feed != "numpy")
+        self.options = compiler_options(
+            self.platform,
+            config.deterministic,
+            dali=config.data.feed != "numpy",
+            interleaved=self.schedule.laps > 1,
+        )
         dtype = DTYPES[config.precision]
         reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
         self.kernels = kernels or _kernels_for(devices[0], config.precision)

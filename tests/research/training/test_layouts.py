@@ -1,13 +1,19 @@
 """The hardware never changes the experiment: each layout against one device."""
 
+import dataclasses
 import functools
 import itertools
 
+import jax
 import numpy as np
 import pytest
 import small
+from flax import nnx
 
+import treadle
 from treadle.parallel.mesh import AXES
+from treadle.research.model.layers import MLP
+from treadle.research.training import placement
 
 # Experiments, which the layouts take in turn. Each is (changes, whether batches have a mask).
 EXPERIMENTS = {
@@ -126,3 +132,99 @@ def test_in_bf16_a_layout_is_as_near_to_fp32_as_one_device_is(mesh):
         found, rounding = (small.relative_error(each[1][name], exact[1][name]) for each in (laid_out, alone))
         assert 0 < found < 2 * rounding < 0.1, name
     assert [row["loss"] for row in laid_out[2]] == pytest.approx([row["loss"] for row in alone[2]], abs=0.01)
+
+
+@dataclasses.dataclass(frozen=True)
+class Awkward:
+    """Calls the model twice, once without a gradient, and reads one layer's weights itself."""
+
+    def build(self):
+        def objective(model, batch):
+            rows = batch["inputs"], batch["targets"]
+            scale = jax.lax.stop_gradient(model(*rows).cross_entropy)
+            second_layer = (model.module.layers.mlp.up.kernel[1] ** 2).mean()
+            return treadle.mean(model(*rows).cross_entropy * scale + second_layer, batch["weights"])
+
+        return objective
+
+
+class Scaled(nnx.Module):
+    def __init__(self, config, rngs):
+        self.mlp = MLP(config, rngs)
+
+    def __call__(self, x, context):
+        return x + self.mlp(x) / context.layer
+
+
+@dataclasses.dataclass(frozen=True)
+class Numbered:
+    """A block that depends on its index."""
+
+    def build(self, config, rngs):
+        return Scaled(config, rngs)
+
+
+_gradients = {}
+
+
+def gradients_of(config):
+    if repr(config) not in _gradients:
+        program = small.Program(config, jax.devices()[: np.prod([*config.mesh.sizes().values()])])
+        random, places = np.random.default_rng(0), program.network.abstract
+        weights = {
+            name: jax.device_put(random.normal(0.02, 0.15, each.shape).astype(each.dtype), each.sharding)
+            for name, each in places.items()
+        }
+        batch = jax.device_put(small.batch(config, masked=True), program.batch_sharding)
+        _gradients[repr(config)] = program, *jax.device_get(program.gradients(weights, batch))
+    return _gradients[repr(config)]
+
+
+def assert_gradients_match_one_device(experiment, layout):
+    """Gives the program that has the layout."""
+    config = treadle.recipe("tiny").override(small.SETTINGS).override(experiment)
+    (_, expected_loss, expected), (program, loss, found) = map(
+        gradients_of, (config, config.override(layout))
+    )
+    assert loss == pytest.approx(expected_loss, rel=1e-5)
+    for name in expected:
+        assert small.relative_error(found[name], expected[name]) < 1e-5, name
+    return program
+
+
+DEEP = {"model.layers": 12, "model.qk_norm": False, "data.pack": True, "freeze": ["layers.attention.k"]}
+EXPERTS = {"model": {"layers": 4, "qk_norm": False, "experts": 4, "capacity_factor": 1.0}}
+PATTERN = {"model": {"layers": 9, "qk_norm": False, "prefix": [{}], "pattern": [{"block": Numbered()}, {}]}}
+AWKWARD = {"model.layers": 4, "model.qk_norm": False, "objective": Awkward()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("experiment", "mesh", "microbatches", "schedule"),
+    [
+        (DEEP, {"stage": 2, "data": 2, "shard_optimizer": True, "in_flight": 4}, 8, (2, 3, 4, 2)),  # Lanes.
+        (DEEP, {"stage": 3, "fsdp": 2}, 8, (3, 2, 4, 2)),  # Microbatches queue for the first stage.
+        (EXPERTS, {"stage": 2, "expert": 2}, 4, (2, 2, 2, 2)),
+        (PATTERN, {"stage": 2}, 1, (2, 2, 1, 1)),  # A stage is idle between laps.
+        (AWKWARD, {"stage": 2}, 4, (2, 2, 2, 2)),
+    ],
+)
+def test_interleaved_stages_match_one_device(experiment, mesh, microbatches, schedule):
+    program = assert_gradients_match_one_device(
+        experiment, {"mesh": mesh | {"interleave": 3}, "microbatches": microbatches}
+    )
+    assert program.schedule == schedule
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("experiment", "layout"),
+    [
+        (DEEP, {"mesh": {"data": 2, "fsdp": 2, "shard_optimizer": True}, "model.remat": "light"}),
+        (AWKWARD, {"mesh.data": 2, "model.scan": False}),
+    ],
+)
+def test_gradients_that_are_sent_during_the_last_microbatch_match_one_device(monkeypatch, experiment, layout):
+    monkeypatch.setattr(placement, "network_axes", lambda *_: ["data"])
+    program = assert_gradients_match_one_device(experiment, layout | {"microbatches": 4})
+    assert program.network.compute.reduce_early
