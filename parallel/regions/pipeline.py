@@ -61,7 +61,7 @@ def pipeline(
     def tick(state: Any, now: jax.Array) -> tuple[Any, None]:
         threaded, (*before, last) = state
         laps = jnp.clip((now - jnp.arange(stages)) // period, 0, schedule.laps - 1)
-        lanes = []
+        lanes: list[Any] = []
         for held, queue in (*before, hand_on(now, *last)):
             threaded, held = jax.vmap(stage, spmd_axis_name="stage")(layers, threaded, held, laps)
             lanes.append(hand_on(now + 1, held, queue) if len(lanes) < len(before) else (held, queue))

@@ -177,7 +177,7 @@ def _loop(
         own = [extra.send(x) if extra.send else x for extra, x in zip(extras, sliced[0], strict=True)]
         terms = [(sums * x).sum() for sums, x in zip(sliced[1], own, strict=True) if sums is not None]
         outputs = []
-        for block, layer in zip(blocks, tree.unflatten(own), strict=True):
+        for block, layer in zip(blocks, jax.tree.unflatten(tree, own), strict=True):
             flow, _ = block(flow, given, layer)
             outputs.append(flow.x if capture else None)
         return flow, (outputs, terms)

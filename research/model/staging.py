@@ -55,7 +55,7 @@ def interleaved(
     # A layer's weights are picked inside what is rematerialized, so that no tick keeps a copy of them.
     def layer(group: int, flow: Any, given: Any, values: Any, handles: Any, index: Any, at: Any) -> Any:
         picked = [pick(*pair, at) for pair in zip(values, handles, strict=True)]
-        state = trees[group].unflatten([weight for _, weight in picked])
+        state = jax.tree.unflatten(trees[group], [weight for _, weight in picked])
         return blocks[group](flow, given, (state, index[at], None))[0], [handle for handle, _ in picked]
 
     steps = [wrap(partial(layer, group)) for group, wrap in enumerate(wraps)]
