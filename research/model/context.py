@@ -33,9 +33,7 @@ class Compute:
     reduce_dtype: Any = jnp.float32
     kernels: Kernels = field(default_factory=Kernels)
     pipeline_microbatches: int = 1
-    reduce_early: bool = (
-        False  # In the last pass, each layer's gradient crosses `data` as soon as it is known.
-    )
+    reduce_early: bool = False  # In the last pass, a layer's gradient crosses `data` as soon as it is known.
     interleave: int = 1
     shard_optimizer: bool = False
 
