@@ -60,7 +60,8 @@ def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str) 
     left, right, result = formula.replace("->", ",").split(",")
     of = dict(zip(f"g{left}{right}", (*sizes.shape, *a.shape, *b.shape), strict=True))
     results = [(tuple(of[axis] for axis in result), a.dtype)]
-    return _call("grouped_matmul", 2 * of["n"] * of["i"] * of["o"], results, [a, b, sizes])[0]
+    rows = of["n"] + 128 * (of["g"] - 1)  # A tile that two experts share is computed for each.
+    return _call("grouped_matmul", 2 * rows * of["i"] * of["o"], results, [a, b, sizes])[0]
 
 
 def _call(name: str, flops: float, results: list[Any], given: list[jax.Array]) -> Sequence[jax.Array]:

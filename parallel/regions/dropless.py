@@ -1,8 +1,9 @@
 """Experts that drop no token, at the cost of the active ones. N tokens, K choices, D width.
 
-A device sorts its tokens by expert, pads each expert's to whole blocks, and runs all blocks as one batched
-matmul. Its work is then the same at any skew. Over the `expert` axis, tokens travel by all-to-all: one trip
-with room for an even load, and as many small ones after it as the busiest device needs.
+A device sorts its tokens by expert, and runs them through a grouped matmul. Without one, it pads each
+expert's to whole blocks, and runs all blocks as one batched matmul. Either way its work is the same at any
+skew. Over the `expert` axis, tokens travel by all-to-all: one trip with room for an even load, and as many
+small ones after it as the busiest device needs.
 """
 
 import math
@@ -14,37 +15,62 @@ import jax
 import jax.numpy as jnp
 
 from treadle.parallel.compiled.hlo import UNEVEN
+from treadle.parallel.regions.experts import rows_at
 from treadle.parallel.sharding import region, spec, ways
 
-Apply = Callable[[Any, jax.Array], jax.Array]
-"""(weights with a leading axis of blocks, [block, 1, token, D]) -> the same shape."""
+Apply = Callable[..., jax.Array]
+"""(weights with a leading axis of blocks, [block, 1, token, D]) -> the same shape.
+
+A grouped one takes (all the weights, [1, 1, token, D], how many tokens each expert has).
+"""
+Local = Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
+"""On one device: (weights, x [N, D], gates [N, K], choices [N, K]) -> [N, D]. A choice may be too large."""
 
 SLACK = 1.125  # The first trip's room, as a multiple of an even load.
 LATER_TRIP = 0.25  # Each later trip's.
 SMALLEST_TRIP = 32
 COPY_ROWS = 64  # Copying an expert's weights for a block costs about as much as this many of its rows.
+GROUPED_ROWS = 128  # A grouped matmul takes a multiple of this.
 MOST_COPIES = 9  # Of a device's experts, which bounds the memory.
 
 
 def dropless(
-    apply: Apply, weights: Any, x_BxTxD: jax.Array, choices_BxTxK: jax.Array, gates_BxTxK: jax.Array
+    apply: Apply,
+    weights: Any,
+    x_BxTxD: jax.Array,
+    choices_BxTxK: jax.Array,
+    gates_BxTxK: jax.Array,
+    grouped: bool = False,
 ) -> jax.Array:
     """Each token's gated sum over its chosen experts. The leaves of `weights` are [expert, ...]."""
     tokens, experts = spec(("batch", "sequence"), x_BxTxD.shape[:2]), spec(("experts",), [_count(weights)])
 
     def local(weights: Any, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
         flat = [each.reshape(-1, each.shape[-1]) for each in (x, gates, choices)]
-        return (_travel if experts[0] else _in_blocks)(apply, weights, *flat).reshape(x.shape)
+        run: Local = partial(_in_groups if grouped else _in_blocks, apply)
+        return (partial(_travel, run) if experts[0] else run)(weights, *flat).reshape(x.shape)
 
     return region(local, (experts, tokens, tokens, tokens), tokens)(
         weights, x_BxTxD, choices_BxTxK, gates_BxTxK
     )
 
 
+def _in_groups(
+    apply: Apply, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
+) -> jax.Array:
+    count, choices = _count(weights), choices_NxK.ravel()
+    total = -(-len(choices) // GROUPED_ROWS) * GROUPED_ROWS
+    rank, loads = _queue(choices, count)
+    starts = jnp.cumsum(loads) - loads
+    seats = _Seats(jnp.where(choices < count, starts[choices] + rank, total), total, choices_NxK.shape)
+    # The last expert takes the empty seats too, since the kernel would leave their rows unwritten.
+    out = apply(weights, seats.take(x_NxD)[None, None], jnp.diff(starts, append=total))[0, 0]
+    return seats.give_back((out * seats.take_own(gates_NxK)).astype(out.dtype))
+
+
 def _in_blocks(
     apply: Apply, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
 ) -> jax.Array:
-    """On one device. A choice past the last expert is none."""
     count, choices = _count(weights), choices_NxK.ravel()
     size, blocks = block_shape(len(choices), count)
     rank, loads = _queue(choices, count)
@@ -68,21 +94,21 @@ def block_shape(rows: int, experts: int) -> tuple[int, int]:
 
 
 def _travel(
-    apply: Apply, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
+    run: Local, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
 ) -> jax.Array:
     devices, rows = ways(["expert"]), choices_NxK.size
     room, later = (
         min(rows, max(SMALLEST_TRIP, math.ceil(share * rows / devices))) for share in (SLACK, LATER_TRIP)
     )
     rank, loads = _queue(choices_NxK.ravel() // _count(weights), devices)
-    out = _trip(apply, room, (weights, x_NxD, gates_NxK), choices_NxK, rank)
+    out = _trip(run, room, (weights, x_NxD, gates_NxK), choices_NxK, rank)
     if room == rows:
         return out
     trips = -(-jnp.maximum(jax.lax.pmax(loads.max(), "expert") - room, 0) // later)
-    return out + _later_trips(apply, later, (weights, x_NxD, gates_NxK), choices_NxK, rank - room, trips)
+    return out + _later_trips(run, later, (weights, x_NxD, gates_NxK), choices_NxK, rank - room, trips)
 
 
-def _trip(apply: Apply, room: int, values: Any, choices_NxK: jax.Array, rank: jax.Array) -> jax.Array:
+def _trip(run: Local, room: int, values: Any, choices_NxK: jax.Array, rank: jax.Array) -> jax.Array:
     """Sends each device the choices whose `rank` in its queue is in range(room), and sums what returns."""
     weights, x_NxD, gates_NxK = values
     count, total = _count(weights), ways(["expert"]) * room
@@ -92,23 +118,23 @@ def _trip(apply: Apply, room: int, values: Any, choices_NxK: jax.Array, rank: ja
     )
     trade = partial(jax.lax.all_to_all, axis_name="expert", split_axis=0, concat_axis=0, tiled=True)
     # Gates travel too, so that the backward pass needs nothing of what returns.
-    sent = seats.take(x_NxD), seats.take_own(gates_NxK), _rows(expert, seats.choice, count)[:, None]
-    return seats.give_back(trade(_in_blocks(apply, weights, *map(trade, sent))))
+    sent = seats.take(x_NxD), seats.take_own(gates_NxK), rows_at(expert, seats.choice, count)[:, None]
+    return seats.give_back(trade(run(weights, *map(trade, sent))))
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _later_trips(
-    apply: Apply, room: int, values: Any, choices: jax.Array, rank: jax.Array, trips: jax.Array
+    run: Local, room: int, values: Any, choices: jax.Array, rank: jax.Array, trips: jax.Array
 ) -> jax.Array:
     """JAX cannot differentiate a loop of unknown length, so the backward pass takes each trip again."""
-    return _summed(lambda at: _trip(apply, room, values, choices, rank - at * room), trips, values[1])
+    return _summed(lambda at: _trip(run, room, values, choices, rank - at * room), trips, values[1])
 
 
-def _later_trips_backward(apply: Apply, room: int, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+def _later_trips_backward(run: Local, room: int, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
     values, choices, rank, trips = saved
 
     def back(at: jax.Array) -> Any:
-        return jax.vjp(lambda values: _trip(apply, room, values, choices, rank - at * room), values)[1](
+        return jax.vjp(lambda values: _trip(run, room, values, choices, rank - at * room), values)[1](
             gradient
         )[0]
 
@@ -152,7 +178,7 @@ class _Seats:
 @jax.custom_vjp
 def _move(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
     """The sum of `x`'s rows at each row of `sources`. `targets` lists the same pairs from `x`'s side."""
-    return _rows(x, sources, 0).sum(1)
+    return rows_at(x, sources).sum(1)
 
 
 _move.defvjp(
@@ -181,10 +207,6 @@ def _queue(keys: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
     """
     hits = jax.nn.one_hot(keys, count, dtype=jnp.int32)
     return (hits.cumsum(0) * hits).sum(1) - 1, hits.sum(0)
-
-
-def _rows(x: jax.Array, index: jax.Array, absent: int) -> jax.Array:
-    return x.at[index].get(mode="fill", fill_value=absent)
 
 
 def _count(weights: Any) -> int:

@@ -39,7 +39,7 @@ def through_experts(
         slot = (grouped * groups + jnp.arange(groups)[:, None]) * capacity + rank[..., 0] - 1
         slot = jnp.where(rank[..., 0] <= capacity, slot, slots).reshape(-1)  # Out of range: dropped.
         token = jnp.full(slots, len(slot) // k).at[slot].set(jnp.arange(len(slot)) // k, mode="drop")
-        sent = _rows(x.reshape(-1, width), token).reshape(count, len(x), -1, width)
+        sent = rows_at(x.reshape(-1, width), token).reshape(count, len(x), -1, width)
         if travels:
             sent = jax.lax.all_to_all(sent, "expert", 0, 1, tiled=True)
         return sent, jnp.where(slot < slots, slot, -1).reshape(choices.shape)
@@ -47,12 +47,12 @@ def through_experts(
     def combine(answers: jax.Array, slot: jax.Array, gates: jax.Array) -> jax.Array:
         if travels:
             answers = jax.lax.all_to_all(answers, "expert", 1, 0, tiled=True)
-        return (_rows(answers.reshape(-1, width), slot) * gates[..., None]).sum(-2).astype(answers.dtype)
+        return (rows_at(answers.reshape(-1, width), slot) * gates[..., None]).sum(-2).astype(answers.dtype)
 
     sent, slot = region(dispatch, (tokens, tokens), (buffers, tokens))(x_BxTxD, choices_BxTxK)
     return region(combine, (buffers, tokens, tokens), tokens)(experts(sent), slot, gates_BxTxK), slot < 0
 
 
-def _rows(x: jax.Array, index: jax.Array) -> jax.Array:
-    """`x[index]`, with zeros where the index is out of range."""
-    return x.at[index].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+def rows_at(x: jax.Array, index: jax.Array, absent: int = 0) -> jax.Array:
+    """`x[index]`, with `absent` where the index is out of range."""
+    return x.at[index].get(mode="fill", fill_value=absent, wrap_negative_indices=False)

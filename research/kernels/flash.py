@@ -49,7 +49,7 @@ def flash(
 
 def _forward(passes: Passes, *arguments: Any) -> tuple[jax.Array, Any]:
     *given, sinks = arguments
-    result = _one_at_a_time(passes.forward)(*given)
+    result = one_at_a_time(passes.forward)(*given)
     if sinks is not None:
         result = result.join(Result(jnp.zeros(()), sinks.astype(jnp.float32)))
     result = Result(*(checkpoint_name(each, "attention") for each in result))  # For rematerialization.
@@ -60,7 +60,7 @@ def _backward(passes: Passes, saved: Any, gradient: jax.Array) -> tuple[Any, ...
     given, sinks, whole = saved
     if sinks is not None:
         sinks = -(jnp.exp(sinks - whole.log_sums) * aligned(whole, gradient)).sum((0, 1)).astype(sinks.dtype)
-    return *_one_at_a_time(passes.backward)(*given, whole, gradient), None, sinks
+    return *one_at_a_time(passes.backward)(*given, whole, gradient), None, sinks
 
 
 flash.defvjp(_forward, _backward)
@@ -71,6 +71,6 @@ def aligned(whole: Result, gradient: jax.Array) -> jax.Array:
     return (whole.out.astype(jnp.float32) * gradient).sum(-1)
 
 
-def _one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
+def one_at_a_time(function: Callable[..., Any]) -> Callable[..., Any]:
     """Keeps vmap from the kernel. The step's vmaps run over mesh axes, so a device sees one trip."""
     return sequential_vmap(lambda *arguments: function(*arguments))

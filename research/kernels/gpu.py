@@ -1,5 +1,6 @@
 """Kernels for NVIDIA GPUs. Each fused one leaves a check, for just the way that it was called."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from treadle.research.kernels.attention import portable_attention
 from treadle.research.kernels.check import Check
 from treadle.research.kernels.cudnn import Cudnn, CudnnTile, is_listable, is_plain
 from treadle.research.kernels.flash import Passes, flash
+from treadle.research.kernels.grouped import WIDTH_UNIT, GroupedKernels, check
 from treadle.research.kernels.plain import FUSING_NEEDS, Kernels
 from treadle.research.kernels.tiles import Tiled
 
@@ -45,6 +47,20 @@ class GpuKernels(Kernels):
             fast, shapes = partial(super().matmul, fp8=True), [(256, 512), (512, 128)]
             self.checks["fp8 matmul"] = Check(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
         return super().matmul(x, weight, fp8=fp8)
+
+    def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], Kernels] | None:
+        if self._generation != HOPPER:
+            return None
+        _, inputs, outputs = weight.shape
+        if fp8 or not dtype == weight.dtype == jnp.bfloat16 or math.gcd(inputs, outputs) % WIDTH_UNIT:
+            self.warnings.add(
+                "The experts do not use the grouped matmul, which needs bf16 for precision and "
+                f"reduce_precision, no fp8, and widths that are multiples of {WIDTH_UNIT}."
+            )
+            return None
+        product = self._library.grouped_matmul
+        self.checks["Mosaic's grouped matmul"] = check(product, min(len(weight), 16), inputs, outputs)
+        return partial(GroupedKernels, product)
 
     def fuses(self, dtype: Any, head_size: int) -> bool:
         return dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= self._widest
@@ -148,6 +164,7 @@ def usual_checks(kernels: GpuKernels) -> dict[str, Check]:
             q, k = (jnp.ones((2, *shape, size), jnp.bfloat16) for shape in ((8, 4), (keys, key_heads)))
             kernels._note_attention(q, k, k, mask, sinks=None, scale=1, cap=None)
         kernels.matmul(q, q[0, :, 0].T, fp8=True)
+        kernels.grouped(q.dtype, jnp.ones((16, 128, 128), q.dtype), False)
 
     jax.eval_shape(trace)
     return kernels.checks

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import jax
@@ -31,6 +32,18 @@ class Kernels:
         flat = x.reshape(-1, x.shape[-1]) if ways(["context", "tensor"]) == 1 else x
         product = flat @ weight if x.dtype == weight.dtype and not fp8 else mixed(flat, weight, fp8, x.dtype)
         return product.reshape(*x.shape[:-1], -1)
+
+    def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+        """[expert, ..., in] @ [expert, in, out]."""
+        return jax.vmap(partial(self.matmul, fp8=fp8))(x, weight)
+
+    def add_expert_bias(self, y: jax.Array, bias: jax.Array) -> jax.Array:
+        """[expert, B, T, out] + [expert, out]."""
+        return y + bias[:, None, None].astype(y.dtype)
+
+    def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], "Kernels"] | None:
+        """If there is a grouped matmul for experts like `weight`: from their loads, the set that uses it."""
+        return None
 
     def apply_each(self, layers: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array) -> list[jax.Array]:
         """Each layer's output for the same `x`."""

@@ -8,9 +8,10 @@ from flax import nnx
 
 from treadle.parallel.regions.dropless import dropless
 from treadle.parallel.regions.experts import through_experts
+from treadle.research.kernels.plain import kernels, using
 from treadle.research.model.binding import variables
 from treadle.research.model.context import Context, Statistic
-from treadle.research.model.layers import MLP, normal
+from treadle.research.model.layers import MLP, Linear, normal
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions
 
 
@@ -24,6 +25,21 @@ class Experts(nnx.Module):
         self.router = normal(rngs, (config.width, config.experts), std, ("embed", None), "router")
         self.expert_load = Statistic(jnp.zeros(config.experts))  # 1 is an even share.
         self.expert_drops = Statistic(jnp.zeros(()))
+
+    def _dropless(
+        self, x_BxTxD: jax.Array, choices: jax.Array, gates: jax.Array, generating: bool
+    ) -> jax.Array:
+        structure, weights = nnx.split(self.experts)
+        # A grouped matmul reads every expert however few the tokens, and only our own layers know of it.
+        ours = all(type(each) in (MLP, Linear) for _, each in nnx.iter_modules(self.experts))
+        wanted = ours and self.config.expert_kernel == "auto" and not generating
+        grouped = wanted and kernels().grouped(x_BxTxD.dtype, self.experts.up.kernel[...], self.config.fp8)
+
+        def apply(own: nnx.State, x: jax.Array, *loads: jax.Array) -> jax.Array:
+            with using(grouped(*loads) if grouped else kernels()):
+                return nnx.merge(structure, own)(x)
+
+        return dropless(apply, weights, x_BxTxD, choices, gates, bool(grouped))
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         config = self.config
@@ -45,8 +61,7 @@ class Experts(nnx.Module):
             )
             context.record(self.expert_drops, dropped_BxTxK.mean(2))
         else:
-            structure, weights = nnx.split(self.experts)
-            out_BxTxD = dropless(lambda own, x: nnx.merge(structure, own)(x), weights, *routed)
+            out_BxTxD = self._dropless(*routed, generating=context.cache is not None)
         # Switch's balance loss, but with the last step's global loads: it is then a plain sum over tokens,
         # the same however the batch is split.
         balance_BxT = probabilities_BxTxE @ self.expert_load[...]

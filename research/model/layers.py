@@ -53,15 +53,14 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(zeros, axes=(*self.leading, axes[1]), role="bias") if bias else None
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        product = partial(kernels().matmul, fp8=self.fp8)
+        product = kernels().expert_matmul if self.leading else kernels().matmul
         x = self._lay_out(x, "length", self.axes[0])
-        y = self._lay_out(
-            (jax.vmap(product) if self.leading else product)(x, self.kernel[...]), "length", self.axes[1]
-        )
+        y = self._lay_out(product(x, self.kernel[...], fp8=self.fp8), "length", self.axes[1])
         if self.axes[1] == "embed":  # Back in the residual stream: the sum over `tensor` is a reduce-scatter.
             y = self._lay_out(y, "sequence", None)
         if self.bias is not None:
-            y += jnp.expand_dims(self.bias[...], (1, 2) if self.leading else ()).astype(y.dtype)
+            bias = self.bias[...]
+            y = kernels().add_expert_bias(y, bias) if self.leading else y + bias.astype(y.dtype)
         return checkpoint_name(y, "mlp" if self.axes[1] == "mlp" else "matmul")
 
     def _lay_out(self, x: jax.Array, position: str, feature: str | None) -> jax.Array:

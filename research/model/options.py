@@ -102,6 +102,8 @@ class ModelOptions:
     """Compile one block and loop over it, instead of unrolling the stack."""
     attention: Annotated[Literal["auto", "cudnn", "xla"], FREE, RUNNING] = "auto"
     """The attention kernel. `auto` is cuDNN's flash attention for bf16 on a GPU."""
+    expert_kernel: Annotated[Literal["auto", "xla"], FREE, RUNNING] = "auto"
+    """For dropless experts. `auto` is Mosaic's grouped matmul for bf16 on a Hopper GPU."""
     block: Any = None
     """Your own block: a dataclass whose `build(model_config, rngs)` returns a module."""
     pattern: Annotated[tuple[dict[str, Any], ...], OPTIONS] = ()
