@@ -30,6 +30,8 @@ class Source(ABC):
     """Its model, its precision and a `seq_len` to evaluate at. The other keys have their defaults."""
     context: int
     """The longest sequence that it was trained on."""
+    model_type: str | None = None
+    """Its family in transformers, if it came from there."""
 
     @property
     @abstractmethod

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,9 +17,12 @@ from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.files import read_json
 from treadle.research.config import Config
-from treadle.research.huggingface.families import from_settings
-from treadle.research.huggingface.tensors import Tensor, tensors_of
+from treadle.research.huggingface.families import family_of, from_settings, text_settings
+from treadle.research.huggingface.stored import Stored, bare, check_quantization
+from treadle.research.huggingface.tensors import tensors_of
+from treadle.research.model.config import ModelConfig
 from treadle.research.source import GENERATION, STOPS, Source, for_inference
+from treadle.terminal import say
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network
@@ -28,8 +32,27 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EVALUATION_LENGTH = 2048  # Papers' usual window. A model's full length is often far too much for memory.
 _SMALL_FILES = ["config.json", "generation_config.json", INDEX, *FILES]
 # Older versions saved these.
-_BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|attn\.bias|attn\.masked_bias)")
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)")
+HEAD = "lm_head.weight"
+_MISMATCH = "Check that config.json and the weights belong together."
+
+
+def architecture(name: str) -> tuple[ModelConfig, int]:
+    """The model of a config.json or of hf:NAME, and its context. No weights are needed, of any type."""
+    path = download(name, ["config.json"]) / "config.json" if name.startswith("hf:") else Path(name)
+    settings = read_json(path)
+    with _reading(name):
+        return from_settings(settings)
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"Cannot load {name}. {error}") from None
+    except (TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"The config.json of {name} is malformed ({error}). Restore it.") from None
 
 
 class Checkpoint(Source):
@@ -40,13 +63,12 @@ class Checkpoint(Source):
         self._folder = folder or download(name, _SMALL_FILES)
         if not (self._folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json, or none is cached. Check the name and the network.")
-        self._settings = read_json(self._folder / "config.json")
-        try:
+        given = read_json(self._folder / "config.json")
+        with _reading(name):
+            self._settings = text_settings(given)
             model, self.context = from_settings(self._settings)
-        except InputError as error:
-            raise InputError(f"Cannot load {name}. {error}") from None
-        except (TypeError, ValueError, AttributeError) as error:
-            raise InputError(f"The config.json of {name} is malformed ({error}). Restore it.") from None
+            check_quantization(self._settings)
+        self.model_type = self._settings["model_type"]
         self.config = for_inference(Config(seq_len=min(self.context, EVALUATION_LENGTH), model=model))
 
     @cached_property
@@ -97,68 +119,49 @@ class Checkpoint(Source):
     def _read(self, network: Network) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
-        files = self.fetch()
-        stored = {}
-        for file in files:
-            with _opened(file) as content:
-                for key in content.keys():  # noqa: SIM118
-                    header = content.get_slice(key)
-                    # A bare model, such as GPT-2's own checkpoint, saves its names without the prefix.
-                    stored[_bare(key)] = (file, key, tuple(header.get_shape()), header.get_dtype())
-
-        def read(name: str) -> np.ndarray:
-            with _opened(stored[_bare(name)][0]) as content:  # Opened each time, so no pages stay mapped.
-                return content.get_tensor(stored[_bare(name)][1])
-
-        tensors = list(
-            tensors_of({name: each.shape for name, each in network.weights.items() if each.parameter})
+        stored, family = Stored(self.fetch(), self._settings), family_of(self._settings)
+        unused = stored.keys
+        tensors = tensors_of(
+            family, network, stacked=any(name.endswith("experts.gate_up_proj") for name in unused)
         )
-        if "head" not in network.weights and "lm_head.weight" in stored:
+        if "head" not in network.weights and unused.pop(HEAD, ""):
             table = tensors[0].name
-            if _bare(table) in stored and not np.array_equal(read(table), read("lm_head.weight")):
+            if bare(table) not in unused:
+                tensors[0], unused[HEAD] = replace(tensors[0], name=HEAD), HEAD
+            elif stored.shape(HEAD) != stored.shape(table) or not np.array_equal(
+                stored.read(table), stored.read(HEAD)
+            ):
                 raise InputError(
-                    f"In {self.name}, tie_word_embeddings is true, but lm_head.weight differs from {table}. "
+                    f"In {self.name}, tie_word_embeddings is true, but {HEAD} differs from {table}. "
                     "Set it to false in config.json to use both."
                 )
-            stored.setdefault(_bare(table), stored.pop("lm_head.weight"))
-        self._check(tensors, stored)
-        assembly = Assembly(network)
         for tensor in tensors:
-            assembly.add(tensor, read(tensor.name))
-        return assembly.weights
-
-    def _check(self, tensors: list[Tensor], stored: dict[str, Any]) -> None:
-        fix = "Check that config.json and the weights belong together."
-        for tensor in tensors:
-            if _bare(tensor.name) not in stored:
-                raise InputError(f"{self.name} lacks the tensor {tensor.name}. {fix}")
-            _, key, shape, dtype = stored[_bare(tensor.name)]
-            if dtype not in _FLOATS:
-                raise InputError(f"In {self.name}, {key} is {dtype}. Use weights that are not quantized.")
-            if shape != tensor.shape:
+            if not (key := unused.pop(bare(tensor.name), None)):
+                raise InputError(f"{self.name} lacks the tensor {tensor.name}. {_MISMATCH}")
+            if (shape := stored.shape(tensor.name)) != tensor.shape:
                 raise InputError(
                     f"In {self.name}, {key} has shape {list(shape)}, where config.json calls for "
-                    f"{list(tensor.shape)}. {fix}"
+                    f"{list(tensor.shape)}. {_MISMATCH}"
                 )
-        for name in sorted(stored.keys() - {_bare(tensor.name) for tensor in tensors}):
-            if not _BUFFERS.fullmatch(stored[name][1]):
-                raise InputError(
-                    f"{self.name} has a tensor {stored[name][1]} that its model would not use. {fix}"
-                )
+        self._pass_over(unused)
+        if stored.quantized:
+            say(f"Widening the quantized weights of {self.name}. Activations are not quantized.")
+        assembly = Assembly(network)
+        for tensor in tensors:
+            assembly.add(tensor, stored.read(tensor.name))
+        return assembly.weights
 
-
-def _bare(name: str) -> str:
-    return name.removeprefix("model.").removeprefix("transformer.")
-
-
-@contextmanager
-def _opened(file: Path) -> Iterator[Any]:
-    import safetensors
-
-    try:
-        with safetensors.safe_open(file, "numpy") as content:
-            yield content
-    except (safetensors.SafetensorError, OSError) as error:
-        raise InputError(
-            f"Cannot read {file} ({error}). It may be cut short, or a Git LFS pointer. Download it again."
-        ) from None
+    def _pass_over(self, unused: dict[str, str]) -> None:
+        """Refuses any tensor that is left over, but for parts that the logits of text do not depend on."""
+        further = rf"|layers\.{self.config.model.layers}\..*" * (self.model_type == "deepseek_v3")
+        parts = {
+            "multi-token prediction": r"mtp\..*" + further,
+            "vision": r"(visual|vision_tower|multi_modal_projector)\..*",
+        }
+        left_out = set()
+        for name, key in sorted(unused.items()):
+            left_out |= (found := {part for part, names in parts.items() if re.fullmatch(names, name)})
+            if not found and not _BUFFERS.fullmatch(key):
+                raise InputError(f"{self.name} has a tensor {key} that its model would not use. {_MISMATCH}")
+        if left_out:
+            say(f"Leaving out the weights for {' and '.join(sorted(left_out))} in {self.name}.")

@@ -17,8 +17,8 @@ from treadle.errors import InputError, TreadleError
 from treadle.files import write_json
 from treadle.parallel.cluster import group
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
-from treadle.research.huggingface.families import Settings
 from treadle.research.huggingface.tensors import Tensor
+from treadle.research.huggingface.traits import Settings
 from treadle.research.source import GENERATION, STOPS
 from treadle.terminal import warn
 
@@ -61,7 +61,7 @@ def write(
         for name, own in files.items():
             on_disk(_save, {tensor.name: take(tensor) for tensor in own}, partial / name)
         if len(files) > 1:
-            size = sum(math.prod(tensor.shape) for tensor in tensors) * dtype.itemsize
+            size = sum(math.prod(tensor.shape) * tensor.dtype(dtype).itemsize for tensor in tensors)
             places = {tensor.name: name for name, own in files.items() for tensor in own}
             on_disk(write_json, partial / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
         on_disk(partial.rename, out)
@@ -74,7 +74,7 @@ def _files(tensors: list[Tensor], itemsize: int) -> dict[str, list[Tensor]]:
     room = 0
     for tensor in tensors:
         size = math.prod(tensor.shape) * itemsize
-        if size > room:
+        if size > room or not files:
             files.append([])
             room = FILE_BYTES
         files[-1].append(tensor)
@@ -113,4 +113,4 @@ def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> 
         # With `_from_model_config`, transformers may take these settings for leftovers and overrule them.
         kept = {key: source[key] for key in source if key not in ("_from_model_config", "eos_token_id")}
         write_json(folder / "generation_config.json", ids | {"pad_token_id": ends[0]} | kept)
-    write_json(folder / "config.json", settings | ids)
+    write_json(folder / "config.json", settings | ids | {"pad_token_id": None})

@@ -25,10 +25,12 @@ class Assembly:
 
     def add(self, tensor: Tensor, value: np.ndarray) -> None:
         """Each device is sent only its own slice, which it widens and transposes itself."""
-        for name, part in zip(tensor.weights, np.split(value, len(tensor.weights), axis=-1), strict=True):
+        for name, part in zip(tensor.weights, tensor.split(value), strict=True):
             place = self._places[name]
             axes = tuple(place.spec)[len(tensor.index) :]
-            sharding = NamedSharding(place.mesh, PartitionSpec(*(axes[::-1] if tensor.transposed else axes)))
+            if tensor.transposed:  # Back to the order that it has in memory.
+                part, axes = part.swapaxes(-1, -2), (*axes[:-2], axes[-1], axes[-2])
+            sharding = NamedSharding(place.mesh, PartitionSpec(*axes))
             piece = jax.make_array_from_callback(part.shape, sharding, part.__getitem__)
             # Waiting keeps tensors from piling up in a queue.
             self.weights[name] = _put(
@@ -38,26 +40,24 @@ class Assembly:
 
 def take(weights: Weights, tensor: Tensor, dtype: Any) -> np.ndarray:
     """One tensor of a checkpoint, on the host. Every process must call this."""
-    parts = [weights[name] for name in tensor.weights]
-    mesh = parts[0].sharding.mesh  # type: ignore[attr-defined]
-    return np.ascontiguousarray(
-        _take(parts, tensor.index, tensor.transposed, dtype, NamedSharding(mesh, PartitionSpec()))
-    )
+    dtype, parts = tensor.dtype(np.dtype(dtype)), []
+    for whole in (weights[name] for name in tensor.weights):
+        place = NamedSharding(whole.sharding.mesh, PartitionSpec())  # type: ignore[attr-defined]
+        # An offset comes off before any rounding.
+        parts.append(np.asarray(_take(whole, tensor.index, whole.dtype if tensor.offset else dtype, place)))
+    return np.ascontiguousarray(tensor.join(parts), dtype)
 
 
 @partial(jax.jit, donate_argnums=0, static_argnums=(3, 4))
 def _put(
     whole: jax.Array, piece: jax.Array, index: tuple[int, ...], transposed: bool, place: NamedSharding
 ) -> jax.Array:
-    piece = (piece.T if transposed else piece).astype(whole.dtype)
+    piece = (piece.mT if transposed else piece).astype(whole.dtype)
     start = (*index, *[0] * piece.ndim)
     filled = jax.lax.dynamic_update_slice(whole, jnp.expand_dims(piece, range(len(index))), start)
     return jax.lax.with_sharding_constraint(filled, place)
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _take(
-    parts: list[jax.Array], index: tuple[int, ...], transposed: bool, dtype: Any, place: NamedSharding
-) -> jax.Array:
-    value = jnp.concatenate([part[index] for part in parts], axis=-1).astype(dtype)
-    return jax.lax.with_sharding_constraint(value.T if transposed else value, place)
+@partial(jax.jit, static_argnums=(2, 3))
+def _take(whole: jax.Array, index: tuple[int, ...], dtype: Any, place: NamedSharding) -> jax.Array:
+    return jax.lax.with_sharding_constraint(whole[index].astype(dtype), place)

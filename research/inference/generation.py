@@ -15,6 +15,7 @@ from treadle.research.inference.sampling import Sampling, Settings, below, choos
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.inference.unstacked import Unstacker
 from treadle.research.model.network import Network
+from treadle.research.model.options import rope_reach
 from treadle.research.model.weights import Weights
 
 CHUNK = 512  # A prompt enters the cache in parts of at most this many tokens.
@@ -139,8 +140,9 @@ class Generator:
         ends_BxE = padded(
             [[*each.ends] for each in batch], bucket(max(len(each.ends) for each in batch), 4), fill=-1
         )
+        most_B = np.array([min(self._context, rope_reach(self._network.model, len(row))) for row in seen])
         while live := [row for row, each in enumerate(batch) if not each.finish]:
-            count = min(stretch, slots - filled, self._context - filled + first_B[live].min())
+            count = min(stretch, slots - filled, (most_B + first_B)[live].min() - filled)
             if count == 0:
                 return
             last_B = np.array([(each.tokens or each.prompt)[-1] for each in batch], np.int32)

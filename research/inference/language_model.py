@@ -22,7 +22,7 @@ from treadle.errors import InputError
 from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
 from treadle.research.huggingface.export import write
-from treadle.research.huggingface.families import to_settings
+from treadle.research.huggingface.families import family_of, to_settings
 from treadle.research.huggingface.tensors import tensors_of
 from treadle.research.huggingface.transfer import take
 from treadle.research.inference.generation import STRETCH, Generator
@@ -34,6 +34,7 @@ from treadle.research.inference.sampling import Sampling, keys_for
 from treadle.research.inference.scoring import Scorer
 from treadle.research.inference.shapes import bucket, round_up
 from treadle.research.model.context import context_for
+from treadle.research.model.options import rope_reach
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Objective
@@ -55,10 +56,13 @@ class LanguageModel:
     context: int
     """The most tokens that the model is shown at once: its trained length, unless `seq_len` was given."""
 
+    _model_type: str | None = None
+
     def __init__(self, source: Source, config: Config, given: Mapping[str, Any]):
         """`config` is the source's, with the overrides `given`."""
         self._source, self._batch_size = source, config.largest_batch if "batch_size" in given else None
         self._name, self._trained = source.name, source.context
+        self._model_type = source.model_type
         self._tokenizer = source.choose_tokenizer(
             config.data.tokenizer if "data.tokenizer" in given else None
         )
@@ -86,7 +90,8 @@ class LanguageModel:
         tokens = _checked_rows(ids, self.config.model.vocab_size or 0)
         length = tokens.shape[1]
         self._check_length(length)
-        padded = max(length, min(bucket(length), round_up(length, 256), self._trained))
+        most = min(self._trained, rope_reach(self.config.model, length))
+        padded = max(length, min(bucket(length), round_up(length, 256), most))
         with self._network.tracing():
             logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))))
         return np.asarray(logits)[:, :length].copy()
@@ -228,14 +233,15 @@ class LanguageModel:
         """Writes a new folder that transformers loads, and returns the name of its architecture there."""
         if dtype not in DTYPES:
             raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
-        settings = to_settings(self.config.model, self.context)
-        shapes = {name: each.shape for name, each in self._network.weights.items() if each.parameter}
-        tensors, stored = list(tensors_of(shapes)), np.dtype(DTYPES[dtype])
+        settings = to_settings(self.config.model, self.context, self._model_type)
+        tensors, stored = tensors_of(family_of(settings), self._network), np.dtype(DTYPES[dtype])
         write(
             Path(out), settings, self._tokenizer, tensors, partial(take, self.weights, dtype=stored), stored
         )
         if self._tokenizer is None:
             warn(f"{self._name} has no tokenizer, so {out} has none.")
+        if getattr(self.config.model, "multi_token", None):
+            say(f"The blocks of model.multi_token only serve training, so {out} leaves them out.")
         return settings["architectures"][0]
 
     def _use(self, placement: Placement, seq_len: int) -> None:

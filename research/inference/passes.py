@@ -79,7 +79,9 @@ class Passes:
         first_B = np.array([filled - len(row) for row in rows], np.int32)
         cache = self._empty(weights, len(rows), slots)
         for at in range(0, filled, part):
-            cache, _ = self._read(weights, cache, tokens_BxT[:, at : at + part], first_B, np.int32(at))
+            cache, _ = self._read(
+                weights, cache, tokens_BxT[:, at : at + part], first_B, np.int32(at), np.int32(filled + 1)
+            )
         return cache, first_B, filled
 
     def part(self, rows: int, slots: int) -> int:
@@ -118,15 +120,25 @@ class Passes:
         return jax.tree.map(jnp.asarray, module.new_cache(rows, slots, self.network.compute.dtype))
 
     def advance(
-        self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, filled: Any
+        self,
+        weights: Any,
+        cache: Any,
+        tokens_BxT: jax.Array,
+        first_B: jax.Array,
+        filled: Any,
+        end: Any = None,
     ) -> tuple[Any, Prediction]:
-        """One replica's tokens, which follow `filled` slots. A row's padding ends at the slot `first`."""
+        """One replica's tokens, which follow `filled` slots. A row's padding ends at the slot `first`.
+
+        LongRoPE needs to know where the texts `end`, which by default is with the first of these tokens.
+        """
         slots_T = filled + jnp.arange(tokens_BxT.shape[1])
         segments = jnp.where(slots_T < first_B[:, None], 0, first_B[:, None])
         positions = jnp.clip(slots_T - first_B[:, None], 0, self.context - 1)
         bound = self.network.bind(joined(weights))
         caches = {bound.module: cache}
         context = Context(positions, segments, cache=caches, compute=self.network.compute)
+        context.lengths = (filled + 1 if end is None else end) - first_B
         prediction = self.network.predict(bound, tokens_BxT, context)
         return jax.tree.map(
             lambda old, new: jnp.asarray(new, old.dtype), cache, caches[bound.module]
@@ -154,9 +166,9 @@ class Passes:
         merged = jax.tree.map(lambda x: _merged(x, 0), results)
         return jax.tree.unflatten(structure, list(map(_merged, leaves, axes))), merged
 
-    def _part(self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, filled: Any) -> Any:
+    def _part(self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, *slots: Any) -> Any:
         def read(cache: Any, *rows: jax.Array) -> tuple[Any, None]:
-            return self.advance(weights, cache, rows[0], rows[1], filled)[0], None
+            return self.advance(weights, cache, rows[0], rows[1], *slots)[0], None
 
         return self.on_replicas(read, cache, tokens_BxT, first_B)
 
@@ -193,12 +205,19 @@ class FullPasses(Passes):
         return jnp.zeros((rows, slots), jnp.int32)
 
     def advance(
-        self, weights: Any, cache: Any, tokens_BxT: jax.Array, first_B: jax.Array, filled: Any
+        self,
+        weights: Any,
+        cache: Any,
+        tokens_BxT: jax.Array,
+        first_B: jax.Array,
+        filled: Any,
+        end: Any = None,
     ) -> tuple[Any, Prediction]:
         cache = jax.lax.dynamic_update_slice_in_dim(cache, tokens_BxT, filled, axis=1)
         slots = first_B[:, None] + jnp.arange(min(cache.shape[1], self.context))
         whole = jnp.take_along_axis(cache, slots, axis=1, mode="clip")
-        prediction = self.network(joined(weights), whole, context_for(whole, self.network.compute))
+        context = replace(context_for(whole, self.network.compute), lengths=filled + 1 - first_B)
+        prediction = self.network(joined(weights), whole, context)
         new_BxT = filled + jnp.arange(tokens_BxT.shape[1]) - first_B[:, None]
         return cache, at_positions(prediction, new_BxT)
 

@@ -5,9 +5,11 @@ are packed into rows. Either way, logits are found only for the tokens that are 
 """
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,6 +22,7 @@ from treadle.research.inference.sampling import below, likeliest, log_probabilit
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.model.config import own_classes
 from treadle.research.model.context import context_for
+from treadle.research.model.options import rope_reach
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import Weights
 
@@ -77,28 +80,35 @@ class Scorer:
     ) -> list[tuple[float, bool]]:
         """Each pair must fit the context. `on_progress` is told the tokens scored and their total."""
         questions = _questions(pairs)
+        reach = partial(rope_reach, self._passes.network.model)
+        short = all(len(context) + len(rest) - 1 <= reach(1) for context, rest in pairs)
         shares = (
-            any(each.gains_by_sharing for each in questions) and can_cache(weights) and self._passes.forks
+            short
+            and any(each.gains_by_sharing for each in questions)
+            and can_cache(weights)
+            and self._passes.forks
         )
         shared = [each for each in questions if shares and each.gains_by_sharing]
         alone = [each for each in questions if not (shares and each.gains_by_sharing)]
         pieces = [piece.after(each.shared) for each in alone for piece in each.pieces]
         totals, greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
         done, total = 0, sum(len(continuation) for _, continuation in pairs)
-        for batches in (self._shared(weights, shared), self._packed(weights, pieces)):
+        alike = itertools.groupby(sorted(pieces, key=_length), lambda piece: reach(_length(piece)))
+        packed = [self._packed(weights, list(own), most) for most, own in alike]
+        for batches in (self._shared(weights, shared), *packed):
             for requests_N, scores_N, best_N in batches:
                 np.add.at(totals, requests_N, scores_N)
                 greedy[requests_N[~best_N]] = False
                 on_progress(done := done + len(requests_N), total)
         return list(zip(totals.tolist(), greedy.tolist(), strict=True))
 
-    def _packed(self, weights: Weights, pieces: list[Piece]) -> Iterator[tuple[np.ndarray, ...]]:
-        """Longest first. Each row is filled up with the longest pieces that fit."""
+    def _packed(self, weights: Weights, pieces: list[Piece], most: int) -> Iterator[tuple[np.ndarray, ...]]:
+        """Longest first. Each row, of up to `most` tokens, is filled with the longest pieces that fit."""
         passes, pieces = self._passes, sorted(pieces, key=_length)
         each_shard = -(-sum(map(_length, pieces)) // passes.shards)
         while pieces:
             least = min(PACKED, bucket(each_shard)) if self._packs else 32
-            length = min(bucket(_length(pieces[-1]), least), passes.context)
+            length = min(bucket(_length(pieces[-1]), least), passes.context, most)
             rows = self._rows or max(1, min(passes.tokens, bucket(each_shard)) // length)
             tokens_BxT, first_BxT = np.zeros((2, passes.shards * rows, length), np.int32)
             targets: list[list[Target]] = [[] for _ in tokens_BxT]

@@ -1,85 +1,117 @@
-"""Causal grouped-query attention with RoPE. B batch, T position, D width, H heads, K head width."""
+"""Causal grouped-query attention. B batch, T position, D width, H heads, K head width."""
 
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
+from treadle.errors import InputError
 from treadle.parallel.regions.attention import attend
 from treadle.parallel.sharding import constrain
 from treadle.research.kernels.attention import xla_attention
 from treadle.research.kernels.plain import kernels
 from treadle.research.model import watch
 from treadle.research.model.context import Context
-from treadle.research.model.layers import Norm, projections
+from treadle.research.model.layers import Norm, aside, projections
 from treadle.research.model.options import ModelOptions
+from treadle.research.model.rope import rotate
 
 
-class Attention(nnx.Module):
+class Heads(nnx.Module):
+    """What every kind of attention does once it has queries, keys and values."""
+
+    def __init__(self, config: ModelOptions, rngs: nnx.Rngs):
+        self.config, size = config, config.heads * config.value_size
+        self.out = projections(config, rngs)[1](size, "heads")
+        self.sinks = nnx.Param(jnp.zeros(config.heads), role="bias") if config.sinks else None
+        widen, _ = projections(config, aside(rngs))
+        self.gate = widen(size, "heads", bias=config.qkv_bias) if config.attention_gate else None
+
+    @property
+    def _scoring(self) -> dict[str, Any]:
+        config, sinks = self.config, None if self.sinks is None else self.sinks[...]
+        return {"scale": config.score_scale or config.key_size**-0.5, "cap": config.score_cap, "sinks": sinks}
+
+    def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
+        config = self.config
+        watch.attention(context, q, k, config.window, config.score_scale, config.score_cap)
+        kernel = partial(kernels().attention, asked=config.attention)
+        return attend(q, k, v, context.segments, config.window, kernel, **self._scoring)
+
+    def _leave(self, out_BxTxHxK: jax.Array, x_BxTxD: jax.Array | None) -> jax.Array:
+        out = out_BxTxHxK.reshape(*out_BxTxHxK.shape[:2], -1)
+        if self.gate is None:
+            return self.out(out)
+        if x_BxTxD is None:
+            raise InputError(
+                "model.attention_gate reads the layer's input. Call attend(q, k, v, context, x)."
+            )
+        return self.out(out * jax.nn.sigmoid(self.gate(x_BxTxD)))
+
+    def _empty(self, shapes: list[tuple[int, ...]], dtype: Any) -> tuple[jax.Array, ...]:
+        """A cache: [B, heads, slots, features], as matmuls want, and how many slots are written."""
+        arrays = [constrain(jnp.zeros(shape, dtype), "batch", "heads", None, None) for shape in shapes]
+        return *arrays, jnp.zeros((), int)
+
+    def _remember(self, new: list[jax.Array], context: Any) -> tuple[list[jax.Array], jax.Array]:
+        """Adds to the cache. Gives its arrays, and which slots each new token attends to."""
+        *held, filled = context.cache[self]
+        held = [
+            jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2).astype(old.dtype), filled, axis=2)
+            for old, x in zip(held, new, strict=True)
+        ]
+        context.cache[self] = (*held, filled + new[0].shape[1])
+        slots = jnp.arange(held[0].shape[2])
+        distance = filled + jnp.arange(new[0].shape[1])[:, None] - slots
+        near = (distance >= 0) & (distance < (self.config.window or len(slots)))
+        return [each.swapaxes(1, 2) for each in held], near & (slots >= context.segments[:, None, :, None])
+
+    def _recall(self, q: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+        return xla_attention(q, keys, values, mask, False, **self._scoring)
+
+
+class Attention(Heads):
     """On [B, T, D]. A block may call its two halves itself, and change the heads between them."""
 
     def __init__(self, config: ModelOptions, rngs: nnx.Rngs):
-        self.config, size = config, config.head_size
-        widen, narrow = projections(config, rngs)
+        size, (widen, _) = config.head_size, projections(config, rngs)
         self.q, self.k, self.v = (
-            widen(heads * size, "heads", bias=config.bias != "none")
+            widen(heads * size, "heads", bias=config.qkv_bias)
             for heads in (config.heads, config.key_heads, config.key_heads)
         )
-        self.out = narrow(config.heads * size, "heads")
-        self.q_norm, self.k_norm = (Norm(size, config.norm_eps) if config.qk_norm else None for _ in "qk")
+        self.q_norm, self.k_norm = (
+            Norm(size * (heads if config.qk_norm == "whole" else 1), config.norm_eps)
+            if config.qk_norm
+            else None
+            for heads in (config.heads, config.key_heads)
+        )
+        super().__init__(config, rngs)
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
-        return self.attend(*self.qkv(x_BxTxD, context), context)
+        gated = () if self.gate is None else (x_BxTxD,)  # A subclass's `attend` may not take it.
+        return self.attend(*self.qkv(x_BxTxD, context), context, *gated)
 
     def qkv(self, x_BxTxD: jax.Array, context: Context) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Queries, keys and values, each [B, T, heads, K]."""
-        parts = kernels().apply_each((self.q, self.k, self.v), x_BxTxD)
-        q, k, v = (part.reshape(*x_BxTxD.shape[:2], -1, self.config.head_size) for part in parts)
+        q, k, v = kernels().apply_each((self.q, self.k, self.v), x_BxTxD)
+        by_head = (*x_BxTxD.shape[:2], -1, self.config.head_size)
+        if self.config.qk_norm != "whole":
+            q, k = q.reshape(by_head), k.reshape(by_head)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        if not self.config.learned_positions:
-            q, k = (rotate(each, context.positions, self.config) for each in (q, k))
-        return q, k, v
+        q, k = (rotate(each.reshape(by_head), context, self.config) for each in (q, k))
+        return q, k, v.reshape(by_head)
 
-    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
-        """What attention adds to the residual stream, [B, T, D]."""
-        watch.attention(context, q, k, self.config.window)
+    def attend(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context, x_BxTxD: jax.Array | None = None
+    ) -> jax.Array:
+        """What attention adds to the residual stream, [B, T, D]. A gate needs the layer's input, `x`."""
         if context.cache and self in context.cache:
-            out_BxTxHxK, context.cache[self] = self._through_cache(q, k, v, context)
-        else:
-            kernel = partial(kernels().attention, asked=self.config.attention)
-            out_BxTxHxK = attend(q, k, v, context.segments, self.config.window, kernel)
-        return self.out(out_BxTxHxK.reshape(*q.shape[:2], -1))
+            (keys, values), mask = self._remember([k, v], context)
+            return self._leave(self._recall(q, keys, values, mask), x_BxTxD)
+        return self._leave(self._attend(q, k, v, context), x_BxTxD)
 
     def new_cache(self, rows: int, slots: int, dtype: Any) -> tuple[jax.Array, ...]:
-        """Keys, values, and how many of their slots are written. Heads lead slots, as matmuls want."""
-        zeros = jnp.zeros((rows, self.config.key_heads, slots, self.config.head_size), dtype)
-        return *[constrain(zeros, "batch", "heads", None, None)] * 2, jnp.zeros((), int)
-
-    def _through_cache(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Any) -> Any:
-        keys, values, filled = context.cache[self]
-        keys = jax.lax.dynamic_update_slice_in_dim(keys, k.swapaxes(1, 2).astype(keys.dtype), filled, 2)
-        values = jax.lax.dynamic_update_slice_in_dim(values, v.swapaxes(1, 2).astype(values.dtype), filled, 2)
-        slots = jnp.arange(keys.shape[2])
-        distance = filled + jnp.arange(q.shape[1])[:, None] - slots
-        near = (distance >= 0) & (distance < (self.config.window or len(slots)))
-        mask = near & (slots >= context.segments[:, None, :, None])
-        out = xla_attention(q, keys.swapaxes(1, 2), values.swapaxes(1, 2), mask, False)
-        return out, (keys, values, filled + q.shape[1])
-
-
-def rotate(x_BxTxHxK: jax.Array, positions_BxT: jax.Array, config: ModelOptions) -> jax.Array:
-    """RoPE, pairing each feature of a head's first half with its twin in the second."""
-    frequencies = config.rope_theta ** -(np.arange(0, config.head_size, 2) / config.head_size)
-    if scaling := config.rope_scaling:
-        turns = scaling.original_length * frequencies / (2 * np.pi)
-        kept = np.clip((turns - scaling.low) / (scaling.high - scaling.low), 0, 1)
-        frequencies *= kept + (1 - kept) / scaling.factor
-    angles = positions_BxT[..., None, None] * frequencies.astype(np.float32)
-    # Without the barrier, XLA takes the sines again for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    a, b = jnp.split(x_BxTxHxK, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x_BxTxHxK.dtype)
+        return self._empty([(rows, self.config.key_heads, slots, self.config.head_size)] * 2, dtype)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelConfig(ModelOptions):
-    """A pre-norm decoder."""
+    """A decoder."""
 
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
         from treadle.research.model.transformer import Transformer

@@ -87,6 +87,10 @@ class Context:
     """In generation, the state of each module that has `new_cache`, by that module."""
     compute: Compute = _static(Compute())
     ledger: Ledger | None = _static()
+    targets: jax.Array | None = None
+    """In training, the tokens to predict. They are for the model itself, and not for its blocks."""
+    lengths: jax.Array | None = None
+    """[B]. The tokens in each row's whole text, where the call brings only some of them, or padding too."""
 
     @property
     def training(self) -> bool:

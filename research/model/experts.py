@@ -1,6 +1,8 @@
-"""A mixture of experts with top-k routing, as in Mixtral."""
+"""A mixture of experts. B batch, T position, D width, E experts, K choices."""
 
 import math
+from dataclasses import replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +13,10 @@ from treadle.parallel.regions.experts import through_experts
 from treadle.research.kernels.plain import kernels, using
 from treadle.research.model.binding import variables
 from treadle.research.model.context import Context, Statistic
-from treadle.research.model.layers import MLP, Linear, normal
+from treadle.research.model.layers import MLP, Linear, normal, projections
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions
+from treadle.research.model.parts import Router
+from treadle.research.model.routing import rebalance, route
 
 
 class Experts(nnx.Module):
@@ -25,6 +29,15 @@ class Experts(nnx.Module):
         self.router = normal(rngs, (config.width, config.experts), std, ("embed", None), "router")
         self.expert_load = Statistic(jnp.zeros(config.experts))  # 1 is an even share.
         self.expert_drops = Statistic(jnp.zeros(()))
+        routing, shared = config.router or Router(), config.shared
+        self.router_bias = nnx.Param(jnp.zeros(config.experts), role="bias") if routing.bias else None
+        rule = partial(rebalance, rate=routing.balance_rate)
+        self.balance_bias = Statistic(jnp.zeros(config.experts), rule) if routing.balanced else None
+        self.shared = (
+            MLP(replace(config, mlp_width=shared.width or config.mlp_size), rngs) if shared else None
+        )
+        widen, _ = projections(config, rngs)
+        self.shared_gate = widen(1, None, bias=False, fp8=False) if shared and shared.gate else None
 
     def _dropless(
         self, x_BxTxD: jax.Array, choices: jax.Array, gates: jax.Array, generating: bool
@@ -45,10 +58,10 @@ class Experts(nnx.Module):
         config = self.config
         # In fp32, because rounding here would change which experts are chosen.
         logits_BxTxE = jnp.matmul(x_BxTxD.astype(jnp.float32), self.router[...], precision="highest")
-        probabilities_BxTxE = jax.nn.softmax(logits_BxTxE)
-        choices_BxTxK, gates_BxTxK = _top(probabilities_BxTxE, config.top_k)
-        if config.gates_sum_to_one:
-            gates_BxTxK /= gates_BxTxK.sum(-1, keepdims=True)
+        if self.router_bias is not None:
+            logits_BxTxE += self.router_bias[...]
+        bias_E = None if self.balance_bias is None else self.balance_bias[...]
+        choices_BxTxK, gates_BxTxK, probabilities_BxTxE = route(logits_BxTxE, bias_E, config)
         routed = (x_BxTxD, choices_BxTxK, gates_BxTxK)
         if config.capacity_factor and context.training:
             group = math.gcd(x_BxTxD.shape[1], EXPERT_GROUP)
@@ -66,18 +79,11 @@ class Experts(nnx.Module):
         # the same however the batch is split.
         balance_BxT = probabilities_BxTxE @ self.expert_load[...]
         context.add_loss(config.balance_loss / config.layers * balance_BxT, masked=False)
-        context.record(
-            self.expert_load, jax.nn.one_hot(choices_BxTxK, config.experts).mean(2) * config.experts
-        )
-        return out_BxTxD
-
-
-def _top(scores: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """Indices and values of the k largest. XLA would gather the whole batch to run `lax.top_k`."""
-    indices, values = [], []
-    for _ in range(k):
-        indices.append(scores.argmax(-1))
-        chosen = jax.nn.one_hot(indices[-1], scores.shape[-1], dtype=bool)
-        values.append(jnp.where(chosen, scores, 0).sum(-1))
-        scores = jnp.where(chosen, -1, scores)
-    return jnp.stack(indices, -1), jnp.stack(values, -1)
+        load_BxTxE = jax.nn.one_hot(choices_BxTxK, config.experts).mean(2) * config.experts
+        context.record(self.expert_load, load_BxTxE)
+        if self.balance_bias is not None:  # Counts, which sum alike on any mesh: the rule reads their signs.
+            context.record(self.balance_bias, jax.nn.one_hot(choices_BxTxK, config.experts).sum(2))
+        if self.shared is None:
+            return out_BxTxD
+        share_BxTx1 = 1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(x_BxTxD))
+        return out_BxTxD + share_BxTx1 * self.shared(x_BxTxD)

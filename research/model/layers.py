@@ -24,6 +24,12 @@ def normal(
     )
 
 
+def aside(rngs: nnx.Rngs) -> nnx.Rngs:
+    """Keys for an optional part. It draws none of `rngs`'s, so other weights start as they would have."""
+    stream = rngs.params
+    return nnx.Rngs(jax.random.fold_in(stream.key[...], ~stream.count[...]))
+
+
 class Linear(nnx.Module):
     """[B, T, inputs] to [B, T, outputs]. `axes` names the two logical axes, such as ("embed", "mlp").
 
@@ -81,32 +87,45 @@ class Norm(nnx.Module):
         return (y if self.bias is None else y + self.bias[...]).astype(x.dtype)
 
 
+def stream_norm(config: ModelOptions) -> Norm:
+    """A norm of the model's own kind, for the residual stream."""
+    return Norm(config.width, config.norm_eps, centred=config.norm != "rms", bias=config.norm == "layer")
+
+
 def projections(config: ModelOptions, rngs: nnx.Rngs, experts: int = 0) -> tuple[Any, Any]:
     """Makers of linear layers: `widen(size, axis)` from the residual stream, and `narrow` back to it."""
-    linear = partial(
-        Linear, rngs=rngs, fp8=config.fp8, role="matrix", bias=config.bias == "all", experts=experts
-    )
 
-    def widen(size: int, axis: str, **options: Any) -> Linear:
-        return linear(config.width, size, ("embed", axis), std=config.init_std, **options)
+    def linear(inputs: int, outputs: int, axes: Any, **options: Any) -> Linear:
+        biased = config.bias in ("all", "mlp" if "mlp" in axes else "attention")
+        usual: dict[str, Any] = {"fp8": config.fp8, "bias": biased, "std": config.init_std}
+        return Linear(inputs, outputs, axes, rngs, role="matrix", experts=experts, **usual | options)
 
-    def narrow(size: int, axis: str) -> Linear:
-        return linear(
-            size, config.width, (axis, "embed"), std=(config.init_std or 0) / (2 * config.layers) ** 0.5
-        )
+    def widen(size: int, axis: str | None, **options: Any) -> Linear:
+        return linear(config.width, size, ("embed", axis), **options)
+
+    def narrow(size: int, axis: str, **options: Any) -> Linear:
+        std: float | None = (config.init_std or 0) / (2 * config.layers) ** 0.5
+        if config.norm_place != "before":  # A norm follows, and its gradient at zero is 1/√eps.
+            std = std or None
+        return linear(size, config.width, (axis, "embed"), std=std, **options)
 
     return widen, narrow
 
 
 class MLP(nnx.Module):
-    """SwiGLU or GELU, on [B, T, D]."""
+    """On [B, T, D]."""
 
     def __init__(self, config: ModelOptions, rngs: nnx.Rngs, *, experts: int = 0):
+        self.activation, self.clamp = config.activation, config.clamp
         widen, narrow = projections(config, rngs, experts)
         self.up, self.down = widen(config.mlp_size, "mlp"), narrow(config.mlp_size, "mlp")
-        self.gate = widen(config.mlp_size, "mlp") if config.activation == "swiglu" else None
+        self.gate = widen(config.mlp_size, "mlp") if config.gated else None
 
     def __call__(self, x: jax.Array, context: Context | None = None) -> jax.Array:
         if self.gate is None:
-            return self.down(jax.nn.gelu(self.up(x)))
-        return self.down(jax.nn.silu(self.gate(x)) * self.up(x))
+            return self.down(jax.nn.gelu(self.up(x), approximate=self.activation == "gelu"))
+        gate, up = self.gate(x), self.up(x)
+        if clamp := self.clamp:
+            gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit)
+            return self.down(gate * jax.nn.sigmoid(clamp.slope * gate) * (up + 1))
+        return self.down((jax.nn.silu if self.activation == "swiglu" else jax.nn.gelu)(gate) * up)

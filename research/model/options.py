@@ -1,4 +1,4 @@
-"""The decoder's options, which cover GPT-2, Llama, Mistral, Qwen and Mixtral, layer by layer."""
+"""The decoder's options, layer by layer. Every family of models is a choice of them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,17 @@ from treadle.errors import InputError
 from treadle.keys import FREE, OPTIONS, RUNNING
 from treadle.limits import Count, Size
 from treadle.parallel.mesh import divisors, nearest
+from treadle.research.model.parts import (
+    Clamp,
+    Delta,
+    Latent,
+    LongRope,
+    MultiToken,
+    RopeScaling,
+    Router,
+    Shared,
+    Yarn,
+)
 
 EXPERT_GROUP = 512  # With a capacity factor, experts have slots for each run of this many tokens.
 # The options that no one layer can have another value of.
@@ -23,21 +34,10 @@ _OF_THE_WHOLE = (
     "scan",
     "pattern",
     "prefix",
+    "scale_embeddings",
+    "logit_cap",
+    "multi_token",
 )
-
-
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3's stretch of RoPE's long wavelengths."""
-
-    factor: PositiveFloat = 8.0
-    """How much the longest wavelengths are stretched."""
-    low: PositiveFloat = 1.0
-    """Wavelengths above `original_length / low` are stretched in full."""
-    high: PositiveFloat = 4.0
-    """Wavelengths below `original_length / high` are left alone."""
-    original_length: Size = 8192
-    """The sequence length before the stretch."""
 
 
 @dataclass(frozen=True)
@@ -57,16 +57,16 @@ class ModelOptions:
     head_width: Size | None = None
     """By default, `width / heads`."""
     mlp_width: Size | None = None
-    """By default, 4 × width for GELU, and 8/3 × width rounded up to a multiple of 32 for SwiGLU."""
-    activation: Literal["swiglu", "gelu"] = "swiglu"
-    """GELU is GPT-2's tanh form."""
+    """By default, 4 × width for GELU, and 8/3 × width rounded up to a multiple of 32 for the gated kinds."""
+    activation: Literal["swiglu", "geglu", "gelu", "gelu_exact"] = "swiglu"
+    """`gelu` is GPT-2's tanh form, and `geglu` gates with it."""
     norm: Literal["rms", "layer", "layer_no_bias"] = "rms"
     """RMSNorm, or LayerNorm with or without a bias."""
     norm_eps: PositiveFloat = 1e-5
     """Added to the variance."""
-    qk_norm: bool = False
-    """RMSNorm on each head's queries and keys."""
-    bias: Literal["none", "qkv", "all"] = "none"
+    qk_norm: bool | Literal["whole"] = False
+    """RMSNorm on queries and keys: `true` for each head's, `whole` for all heads together."""
+    bias: Literal["none", "qkv", "attention", "mlp", "all"] = "none"
     """Which of a block's linear layers have biases."""
     learned_positions: Size | None = None
     """Rows in a learned position table, which replaces RoPE."""
@@ -111,10 +111,50 @@ class ModelOptions:
     and the list repeats."""
     prefix: Annotated[tuple[dict[str, Any], ...], OPTIONS] = ()
     """Entries for the first layers, which come before the pattern and count toward `layers`."""
+    mixer: Literal["attention", "latent", "delta"] = "attention"
+    """What mixes tokens: attention, DeepSeek's latent attention, or gated DeltaNet."""
+    latent: Latent | None = None
+    """The sizes for `mixer=latent`."""
+    delta: Delta | None = None
+    """The sizes for `mixer=delta`."""
+    norm_place: Literal["before", "after", "both"] = "before"
+    """Norm what the mixer and the MLP read, what they add to the residual stream, or both."""
+    parallel: bool = False
+    """The mixer and the MLP both read the block's input."""
+    score_scale: PositiveFloat | None = None
+    """Multiplies attention's scores. By default, 1/√(a key's width)."""
+    score_cap: PositiveFloat | None = None
+    """A soft cap on attention's scores: cap × tanh(score / cap)."""
+    sinks: bool = False
+    """Each head has a trained score for attending to nothing."""
+    attention_gate: bool = False
+    """Multiply the heads' outputs by a sigmoid of the token."""
+    rope_share: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The share of a head's features that RoPE turns; 0 for a layer without positions."""
+    rope_linear: PositiveFloat | None = None
+    """Linear scaling: stretch every wavelength of RoPE by this."""
+    yarn: Yarn | None = None
+    """YaRN's scaling of RoPE."""
+    longrope: LongRope | None = None
+    """LongRoPE's scaling of RoPE."""
+    clamp: Clamp | None = None
+    """gpt-oss's clamped SwiGLU."""
+    router: Router | None = None
+    """How tokens choose experts. By default as in Mixtral."""
+    shared: Shared | None = None
+    """A shared expert."""
+    scale_embeddings: bool = False
+    """Multiply the embeddings by √width."""
+    logit_cap: PositiveFloat | None = None
+    """A soft cap on the logits."""
+    multi_token: MultiToken | None = None
+    """Multi-token prediction."""
 
     @property
     def key_heads(self) -> int:
-        return self.kv_heads or self.heads
+        if self.mixer == "delta":
+            return self.delta_sizes.key_heads
+        return self.heads if self.mixer == "latent" else self.kv_heads or self.heads
 
     @property
     def head_size(self) -> int:
@@ -122,7 +162,45 @@ class ModelOptions:
 
     @property
     def mlp_size(self) -> int:
-        return self.mlp_width or (4 * self.width if self.activation == "gelu" else -(-self.width // 12) * 32)
+        return self.mlp_width or (-(-self.width // 12) * 32 if self.gated else 4 * self.width)
+
+    @property
+    def gated(self) -> bool:
+        return self.activation in ("swiglu", "geglu")
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.bias in ("qkv", "attention", "all")
+
+    @property
+    def latent_sizes(self) -> Any:
+        """`latent`, with its defaults worked out."""
+        rope_width = -(-self.head_size // 4) * 2
+        sizes = {"rank": -(-self.width // 2), "rope_width": rope_width, "value_width": self.head_size}
+        return _filled(self.latent or Latent(), sizes)
+
+    @property
+    def delta_sizes(self) -> Any:
+        """`delta`, with its defaults worked out."""
+        sizes = {"heads": self.heads, "key_width": self.head_size, "value_width": self.head_size}
+        delta = _filled(self.delta or Delta(), sizes)
+        return _filled(delta, {"key_heads": delta.heads})
+
+    @property
+    def key_size(self) -> int:
+        """Of one head's queries and keys, in attention."""
+        return self.head_size + (self.latent_sizes.rope_width if self.mixer == "latent" else 0)
+
+    @property
+    def value_size(self) -> int:
+        return self.latent_sizes.value_width if self.mixer == "latent" else self.head_size
+
+    @property
+    def rope_size(self) -> int:
+        """The features of a head that RoPE turns."""
+        if self.learned_positions or self.mixer == "delta":
+            return 0
+        return int(self.rope_share * (self.key_size - self.head_size or self.head_size))
 
     @property
     def gates_sum_to_one(self) -> bool:
@@ -143,13 +221,24 @@ class ModelOptions:
             Group(replace(self, pattern=(), prefix=(), **entry), layers) for entry, layers in spans if layers
         ]
 
+    @property
+    def each_layer(self) -> list[ModelOptions]:
+        found = {layer: options for options, layers in self.groups for layer in layers}
+        return [found[layer] for layer in range(self.layers)]
+
     def attention_flops(self, seq_len: int) -> float:
         """A token's share of the forward pass that is no matmul with a weight. Hidden keys count nothing."""
-        total = 0.0
-        for options, layers in self.groups:
-            window = min(options.window or seq_len, seq_len)
-            total += len(layers) * 4 * options.heads * options.head_size * (window - window**2 / 2 / seq_len)
-        return total
+        layers = self.each_layer
+        layers += layers[-1:] * (self.multi_token.depth if self.multi_token else 0)
+        return sum(each._mixer_flops(seq_len) for each in layers)
+
+    def _mixer_flops(self, seq_len: int) -> float:
+        if self.mixer == "delta":  # As a recurrence: it reads its state twice and writes it once.
+            delta = self.delta_sizes
+            channels = 2 * delta.key_heads * delta.key_width + delta.heads * delta.value_width
+            return 6 * delta.heads * delta.key_width * delta.value_width + 2 * delta.taps * channels
+        window = min(self.window or seq_len, seq_len)
+        return 2 * self.heads * (self.key_size + self.value_size) * (window - window**2 / 2 / seq_len)
 
     def check(self) -> None:
         if not (self.pattern or self.prefix):
@@ -169,6 +258,19 @@ class ModelOptions:
                 f"model.prefix and model.pattern need {listed} layers, and model.layers is {self.layers}. "
                 "Raise it, or list fewer."
             )
+        for options, _ in self.groups:
+            pairs, longrope = options.rope_size // 2, options.longrope
+            if longrope and pairs and not len(longrope.short) == len(longrope.long) == pairs:
+                raise InputError(
+                    f"model.longrope.short and model.longrope.long each need {pairs} numbers, one for each "
+                    "pair of features that RoPE turns."
+                )
+        for mixer in ("latent", "delta"):
+            if getattr(self, mixer) and all(each.options.mixer != mixer for each in self.groups):
+                raise InputError(
+                    f"model.{mixer} is set, but no layer uses it. Set model.mixer={mixer}, "
+                    f"or model.{mixer}=none."
+                )
         for options, layers in self.groups:
             try:
                 options.check()
@@ -182,19 +284,41 @@ class ModelOptions:
             raise InputError(
                 "model.block must be an instance of a dataclass with `build(model_config, rngs)`."
             )
+        shared_heads = ("kv_heads", self.key_heads, "heads", self.heads)
+        if self.mixer == "delta":
+            shared_heads = ("delta.key_heads", self.key_heads, "delta.heads", self.delta_sizes.heads)
         for key, part, name, whole in (
             ("heads", 1 if self.head_width else self.heads, "width", self.width),
-            ("kv_heads", self.key_heads, "heads", self.heads),
+            shared_heads,
         ):
             if whole % part:
                 fixes = " or ".join(f"model.{key}={size}" for size in nearest(part, divisors(whole)))
                 raise InputError(f"model.{key}={part} does not divide model.{name}={whole}. Use {fixes}.")
-        if self.head_size % 2 and not self.learned_positions:
-            raise InputError(f"RoPE needs an even head width, not {self.head_size}. Set model.head_width.")
         if 0 < self.experts < self.top_k:
             raise InputError(f"model.top_k={self.top_k} exceeds model.experts={self.experts}. Lower it.")
-        if self.rope_scaling and self.rope_scaling.low >= self.rope_scaling.high:
-            raise InputError("model.rope_scaling.low must be below model.rope_scaling.high.")
+        if self.experts and self.router:
+            self.router.check_for(self.experts, self.top_k)
+        if self.clamp and self.activation != "swiglu":
+            raise InputError(f"model.clamp is for SwiGLU, not {self.activation}. Set model.clamp=none.")
+        self._check_rope()
+
+    def _check_rope(self) -> None:
+        if self.rope_size % 2:
+            key = "latent.rope_width" if self.mixer == "latent" else "head_width"
+            share = " or model.rope_share" * (self.rope_share < 1)
+            raise InputError(f"RoPE needs an even head width, not {self.rope_size}. Set model.{key}{share}.")
+        scalings = [key for key in ("rope_scaling", "rope_linear", "yarn", "longrope") if getattr(self, key)]
+        if scalings[1:]:
+            raise InputError(f"model.{scalings[0]} and model.{scalings[1]} both scale RoPE. Set one to none.")
+        for key in ("rope_scaling", "yarn"):
+            if (ramp := getattr(self, key)) and ramp.low >= ramp.high:
+                raise InputError(f"model.{key}.low must be below model.{key}.high.")
+        if self.yarn and self.rope_theta <= 1:
+            raise InputError("model.yarn needs wavelengths that grow. Raise model.rope_theta above 1.")
+
+
+def _filled(section: Any, defaults: dict[str, int]) -> Any:
+    return replace(section, **{key: getattr(section, key) or value for key, value in defaults.items()})
 
 
 class Group(NamedTuple):
@@ -207,3 +331,9 @@ class Group(NamedTuple):
 def groups_of(model: Any) -> list[Group]:
     """Those of a model that is built on Treadle's stack, and none for another."""
     return model.groups if hasattr(model, "pattern") and hasattr(model, "prefix") else []
+
+
+def rope_reach(model: Any, length: int) -> int:
+    """How long a text of `length` tokens can grow before LongRoPE turns all of its positions otherwise."""
+    limits = (options.longrope.original_length for options, _ in groups_of(model) if options.longrope)
+    return min((each for each in limits if each >= length), default=2**30)

@@ -21,13 +21,20 @@ class Prediction:
     """The output layer, [V, D]."""
     targets: jax.Array | None = None
     """The tokens to score, [B, T]."""
+    cap: float | None = None
+    """A soft cap on what the output layer gives."""
+
+    def project(self, hidden: jax.Array, table: jax.Array) -> jax.Array:
+        """The logits of any part of `hidden`, for any rows of `table`."""
+        logits = kernels().project(hidden, table)
+        return logits if self.cap is None else self.cap * jnp.tanh(logits / self.cap)
 
     @cached_property
     def logits(self) -> jax.Array:
         """[B, T, V], all in memory at once."""
         if self.table is None:
             return self.hidden.astype(jnp.float32)
-        return kernels().project(self.hidden, self.table)
+        return self.project(self.hidden, self.table)
 
     @property
     def cross_entropy(self) -> jax.Array:
@@ -47,6 +54,6 @@ class Prediction:
                 "Call the model as model(tokens, targets)."
             )
         if self.table is not None:
-            return score(self.hidden, self.table, self.targets, kernels().project)
+            return score(self.hidden, self.table, self.targets, self.project)
         chosen = jax.nn.one_hot(self.targets, self.logits.shape[-1], dtype=bool)
         return jnp.where(chosen, self.logits, 0).sum(-1), jax.nn.logsumexp(self.logits, -1)

@@ -25,9 +25,18 @@ def output(context: Context, x_BxTxD: jax.Array) -> None:
         _note(context, SQUARES, squares.mean(range(2, squares.ndim)))
 
 
-def attention(context: Context, q: jax.Array, k: jax.Array, window: int | None) -> None:
+def attention(
+    context: Context,
+    q: jax.Array,
+    k: jax.Array,
+    window: int | None,
+    scale: float | None = None,
+    cap: float | None = None,
+) -> None:
     if LOGITS in context.carry and context.layer is not None:
-        _note(context, LOGITS, largest_logits(*jax.lax.stop_gradient((q, k)), context.segments, window))
+        largest_BxT = largest_logits(*jax.lax.stop_gradient((q, k)), context.segments, window)
+        largest_BxT *= scale * q.shape[-1] ** 0.5 if scale else 1
+        _note(context, LOGITS, cap * jnp.tanh(largest_BxT / cap) if cap else largest_BxT)
 
 
 def _note(context: Context, name: str, value_BxT: jax.Array) -> None:

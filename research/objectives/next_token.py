@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from treadle.errors import InputError
 from treadle.parallel.regions.vocabulary import weighted_sums
 from treadle.parallel.sharding import ways
-from treadle.research.kernels.plain import kernels
 from treadle.research.objectives.means import Mean, mean
 from treadle.research.objectives.objective import Batch, Model
 
@@ -30,7 +29,7 @@ def next_token(loss: Callable[[Any], jax.Array] | None = None) -> Callable[..., 
                 return loss(SimpleNamespace(cross_entropy=log_z - picked, log_z=log_z)), log_z - picked
 
             total, nats = weighted_sums(
-                prediction.hidden, prediction.table, targets, weights, kernels().project, terms
+                prediction.hidden, prediction.table, targets, weights, prediction.project, terms
             )
             return Mean(total, weights.sum()), {"loss": Mean(nats, weights.sum())}
         if jnp.shape(losses := loss(prediction)) != targets.shape:

@@ -47,6 +47,7 @@ class Model:
         context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
         ones = jnp.ones(tokens_BxT.shape)
         if self.training:
+            context.targets = targets
             context.ledger = Ledger(self._keys(tokens_BxT.shape[1]), dict.fromkeys(self.sums, 0 * ones))
         prediction = replace(self._network.predict(self._bound, tokens_BxT, context), targets=targets)
         if context.ledger:

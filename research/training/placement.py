@@ -61,7 +61,8 @@ class Placement:
         reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
         self.kernels = kernels or _kernels_for(devices[0], config.precision)
         for options, _ in groups_of(config.model):
-            self.kernels.check_attention(options.attention, dtype, options.head_size)
+            if options.mixer != "delta":
+                self.kernels.check_attention(options.attention, dtype, options.key_size)
         # With several passes the last is then compiled apart, which only a slow link repays.
         worth_it = self.microbatches == 1 or "data" in network_axes(self.mesh, hosts)
         compute = Compute(

@@ -23,10 +23,10 @@ if TYPE_CHECKING:
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
     from treadle.research.loop.trainer import Trainer as Trainer
+    from treadle.research.model.block import Block as Block
     from treadle.research.model.config import ModelConfig as ModelConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
-    from treadle.research.model.transformer import Block as Block
     from treadle.research.notebook.engines import join_engines as join_engines
     from treadle.research.objectives.means import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 # Each is imported at first use, so that `import treadle` and the command line start quickly.
 _HOMES = {
-    "Block": "research.model.transformer",
+    "Block": "research.model.block",
     "Callback": "research.loop.callback",
     "Config": "research.config",
     "LanguageModel": "research.inference.language_model",

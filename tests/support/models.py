@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 
 from treadle.data.tokenizer import load_tokenizer
 from treadle.parallel.mesh import MeshConfig, build_mesh
-from treadle.research.huggingface.families import from_settings
+from treadle.research.huggingface.families import family_of, from_settings
 from treadle.research.huggingface.tensors import tensors_of
 from treadle.research.model.network import Network
 
@@ -38,7 +38,7 @@ def write_model(folder, settings=LLAMA, *, edit=lambda tensors: None, tokenizer=
     random = np.random.default_rng(0)
     tensors = {
         tensor.name: random.normal(_is_scale(tensor), 0.3, tensor.shape).astype(np.float32)
-        for tensor in tensors_of({name: each.shape for name, each in network.weights.items() if each.trained})
+        for tensor in tensors_of(family_of(settings), network)
     }
     edit(tensors)
     folder.mkdir(parents=True, exist_ok=True)

@@ -4,6 +4,7 @@ build FOLDER    makes a random model of each variant, and runs those and the pub
 read FOLDER     loads each export in FOLDER/exports
 """
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -11,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 SIZES = {
     "vocab_size": 300,
@@ -31,6 +33,61 @@ LLAMA3 = {
     "original_max_position_embeddings": 48,  # Wavelengths fall on both sides of the ramp, and on it.
 }
 WINDOW = {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 200, "beta_fast": 8.0}
+LONGROPE = {
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [1.5, 3.0, 7.0]},
+}
+MIXED = {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = SIZES | {"head_dim": 16, "query_pre_attn_scalar": 11, "sliding_window": 7}
+GEMMA3 = GEMMA | {
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 2,
+    "rope_local_base_freq": 100.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+DEEPSEEK = SIZES | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 16,
+    "rms_norm_eps": 1e-2,  # The latents' norms do not take it.
+}
+LITE = {
+    "num_hidden_layers": 1,
+    "first_k_dense_replace": 0,
+    "q_lora_rank": None,
+    "rope_interleave": False,
+    "attention_bias": True,
+    "norm_topk_prob": False,
+    "n_group": 1,
+    "topk_group": 1,
+}
+GPT_OSS = {
+    "intermediate_size": 64,
+    "head_dim": 16,
+    "num_local_experts": 6,
+    "sliding_window": 7,
+    "swiglu_limit": 1.5,
+}
+HYBRID = SIZES | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
 VARIANTS = {
     "gpt2": ("gpt2", {"vocab_size": 300, "n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64}),
     "llama": ("llama", SIZES),
@@ -40,12 +97,42 @@ VARIANTS = {
     "qwen2": ("qwen2", SIZES),
     "qwen3": ("qwen3", SIZES | WINDOW | {"head_dim": 16}),
     "mixtral": ("mixtral", SIZES | {"num_local_experts": 4}),
+    "qwen2-mixed": ("qwen2", SIZES | WINDOW | {"max_window_layers": 1, "rope_parameters": YARN}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "olmo2": ("olmo2", SIZES | {"attention_bias": True}),
+    "olmo3": ("olmo3", SIZES | MIXED | {"rope_scaling": YARN | {"attention_factor": 1.3}}),
+    "smollm3": ("smollm3", SIZES | WINDOW | {"no_rope_layer_interval": 2, "mlp_bias": True}),
+    "phi3": ("phi3", SIZES | {"sliding_window": 7, "original_max_position_embeddings": 20} | LONGROPE),
+    "gpt-neox": (
+        "gpt_neox",
+        {key: SIZES[key] for key in SIZES if "key_value" not in key} | {"rotary_pct": 0.5},
+    ),
+    "qwen2-moe": ("qwen2_moe", SIZES | EXPERTS | {"shared_expert_intermediate_size": 24}),
+    "qwen3-moe": ("qwen3_moe", SIZES | EXPERTS | {"norm_topk_prob": True, "decoder_sparse_step": 2}),
+    "deepseek-v3": (
+        "deepseek_v3",
+        DEEPSEEK | {"rope_scaling": YARN | {"mscale": 0.7, "mscale_all_dim": 1.2}},
+    ),
+    "deepseek-lite": ("deepseek_v3", DEEPSEEK | LITE),
+    "gpt-oss": ("gpt_oss", SIZES | GPT_OSS | {"rope_scaling": YARN | {"truncate": False}}),
+    "qwen3-next": ("qwen3_next", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 24}),
+    "qwen3.5": ("qwen3_5_text", HYBRID | {"attention_bias": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | EXPERTS | {"shared_expert_intermediate_size": 24}),
+}
+SEEING = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+WITH_IMAGES = {
+    "gemma3": {"text_config": GEMMA3, "vision_config": SEEING},
+    "qwen3_5": {"text_config": HYBRID, "vision_config": SEEING | {"out_hidden_size": 32}},
 }
 STORED = {"mistral": torch.bfloat16, "qwen2": torch.float16}
 
 
 def load(path):
-    model, report = AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32, output_loading_info=True)
+    # Of transformers' kinds of attention, only the plain one applies soft caps.
+    model, report = AutoModelForCausalLM.from_pretrained(
+        path, dtype=torch.float32, output_loading_info=True, attn_implementation="eager"
+    )
     assert not any(report.values()), report
     return model.eval()
 
@@ -55,18 +142,87 @@ def greedy(model, ids, count):
     return written[:, ids.shape[1] :].numpy()
 
 
-def build(folder, request):
-    ids = torch.tensor(request["ids"])
-    for name, (kind, options) in VARIANTS.items():
-        torch.manual_seed(0)
-        config = AutoConfig.for_model(kind, bos_token_id=None, eos_token_id=256, **options)
-        model = AutoModelForCausalLM.from_config(config)
-        for weight in model.parameters():  # Biases of 0 and scales of 1 would hide a wrong mapping.
+def stirred(maker, kind, options):
+    """Biases of 0 and scales of 1 would hide a wrong mapping."""
+    torch.manual_seed(0)
+    model = maker.from_config(AutoConfig.for_model(kind, **copy.deepcopy(options)))
+    for name, weight in [*model.named_parameters(), *model.named_buffers()]:
+        if "inv_freq" not in name and "embed_scale" not in name and weight.is_floating_point():
             weight.data += 0.2 * torch.randn_like(weight)
-        model.to(STORED.get(name, torch.float32)).save_pretrained(
-            folder / name, max_shard_size="50KB" if name == "mixtral" else "1GB"
+        if name.endswith("A_log"):  # Or the state would fade within a token or two.
+            weight.data -= 4
+    return model.eval()
+
+
+def run(folder, name, ids, prompts):
+    """Saves the logits, greedy tokens by full passes, and the gradients as a model of their own."""
+    model, rows = load(folder / name), copy.deepcopy(prompts)
+    for row in rows * 8:
+        row.append(model(torch.tensor([row]), use_cache=False).logits[0, -1].argmax().item())
+    logits = model(ids).logits
+    torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
+    early = model(ids[:1, :20]).logits.detach()
+    np.savez(folder / f"{name}.npz", logits=logits.detach(), early=early, greedy=[row[-8:] for row in rows])
+    for weight in model.parameters():
+        weight.data = weight.grad
+    model.save_pretrained(folder / f"{name}-gradients")
+
+
+def quantize(folder, ids):
+    """Copies of two variants in the released formats, and the logits of what transformers widens them to."""
+    fp8, mxfp4 = (load_file(folder / name / "model.safetensors") for name in ("deepseek-v3", "gpt-oss"))
+    for name in [name for name in fp8 if "mlp" in name and name.endswith("proj.weight")]:
+        scales = 0.001 + 0.01 * torch.rand(fp8[name].shape[0] // 8, fp8[name].shape[1] // 16)
+        fp8 |= {name: (50 * fp8[name]).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+    for name in [name for name in mxfp4 if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = mxfp4.pop(name).shape
+        shape = (experts, outputs, inputs // 32)
+        mxfp4[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        mxfp4[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+    for method, source, tensors, more in (
+        ("fp8", "deepseek-v3", fp8, {"weight_block_size": [8, 16], "activation_scheme": "dynamic"}),
+        ("mxfp4", "gpt-oss", mxfp4, {}),
+    ):
+        (folder / method).mkdir()
+        save_file(tensors, folder / method / "model.safetensors")
+        settings = json.loads((folder / source / "config.json").read_text())
+        settings["quantization_config"] = {"quant_method": method, "dequantize": True} | more
+        (folder / method / "config.json").write_text(json.dumps(settings))
+        np.savez(folder / f"{method}.npz", logits=load(folder / method).float()(ids).logits.detach())
+
+
+def count(folder, configs):
+    """Each full-size config with transformers' defaults filled in, and its parameters."""
+    found = {}
+    for name, settings in configs.items():
+        config = AutoConfig.for_model(**settings)
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(config)
+        found[name] = {"settings": json.loads(config.to_json_string()), "parameters": model.num_parameters()}
+    (folder / "counts.json").write_text(json.dumps(found))
+
+
+def build(folder, request):
+    ids, special = (
+        torch.tensor(request["ids"]),
+        {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": None},
+    )
+    for name, (kind, options) in VARIANTS.items():
+        stirred(AutoModelForCausalLM, kind, special | options).to(
+            STORED.get(name, torch.float32)
+        ).save_pretrained(
+            folder / name,
+            max_shard_size="50KB" if name == "mixtral" else "1GB",
+            save_original_format=name
+            != "qwen3.5-moe",  # Its experts are then stacked, as they were released.
         )
-        np.savez(folder / f"{name}.npz", logits=load(folder / name)(ids).logits.detach())
+        run(folder, name, ids, request["starts"])
+    for kind, options in WITH_IMAGES.items():
+        model = stirred(AutoModelForImageTextToText, kind, options)
+        model.save_pretrained(folder / f"{kind}-images")
+        np.savez(folder / f"{kind}-images.npz", logits=model(ids).logits.detach())
+    quantize(folder, ids)
+    count(folder, request["full_size"])
     train(folder, torch.tensor(request["batches"]), request["optimizer"])
     for name in request["published"]:
         model, tokenizer = load(name), AutoTokenizer.from_pretrained(name)
@@ -110,7 +266,7 @@ def train(folder, batches, settings):
 def read(folder, request):
     for path in (folder / "exports").iterdir():
         # As the export's warning advises: AutoTokenizer overrules the tokenizer of every Qwen2.
-        kind = transformers.PreTrainedTokenizerFast if path.name == "qwen2" else AutoTokenizer
+        kind = transformers.PreTrainedTokenizerFast if path.name in request["qwen2"] else AutoTokenizer
         model, tokenizer = load(path), kind.from_pretrained(path)
         tokens = tokenizer(request["odd_text"]).input_ids
         np.savez(

@@ -1,6 +1,7 @@
 import json
 import os
 
+import ml_dtypes
 import models
 import numpy as np
 import pytest
@@ -36,6 +37,24 @@ def test_a_tied_model_with_another_output_layer_is_refused(tmp_path):
     models.write_model(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(models.LLAMA | {"tie_word_embeddings": True}))
     assert "lm_head.weight differs" in refusal(tmp_path)
+
+
+def test_quantization_that_is_not_read_is_refused_by_name(tmp_path):
+    settings = models.LLAMA | {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    assert "quantization_config is {'quant_method': 'awq'" in refusal(models.write_model(tmp_path, settings))
+
+
+def test_fp8_blocks_may_be_cut_short_at_the_edge_and_must_have_their_scales(tmp_path):
+    settings = models.LLAMA | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [20, 32]}}
+
+    def quantized(scales):
+        ones = np.ones((32, 48), ml_dtypes.float8_e4m3fn)
+        more = {DOWN: ones, f"{DOWN}_scale_inv": np.float32(scales), "mtp.fc.weight": np.ones(1)}
+        return models.write_model(tmp_path, settings, edit=lambda tensors: tensors.update(more))
+
+    found = treadle.load(quantized([[1, 2], [3, 4]])).weights["layers.mlp.down.kernel"][1].T
+    np.testing.assert_array_equal(found, np.kron([[1, 2], [3, 4]], np.ones((20, 32)))[:32, :48])
+    assert f"{DOWN}_scale_inv is F32 [1, 2], which does not fit" in refusal(quantized([[1, 2]]))
 
 
 def test_pickled_weights_are_refused(tmp_path):

@@ -1,10 +1,11 @@
 import contextlib
+import json
 from dataclasses import replace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from models import GPT2, LLAMA
+from models import GPT2, LLAMA, MIXTRAL
 
 import treadle
 from treadle.experiments.recipes import RECIPES
@@ -22,18 +23,21 @@ LLAMA3 = {"factor": 32, "low_freq_factor": 2, "high_freq_factor": 5, "original_m
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         (LLAMA | {"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
         (LLAMA | {"hidden_act": "relu"}, "hidden_act is relu"),
-        (LLAMA | {"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling.rope_type is yarn"),
+        (LLAMA | {"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_scaling.rope_type is dynamic"),
+        (LLAMA | {"rope_scaling": {"type": "yarn", "factor": 4, "tilt": 2}}, "rope_scaling.tilt is 2"),
         (LLAMA | {"rope_scaling": {"rope_type": "llama3"}}, "rope_scaling lacks factor"),
         (
             LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}},
             "rope_parameters.partial_rotary_factor",
         ),
-        (LLAMA | {"attention_bias": True}, "attention_bias"),
-        (LLAMA | {"quantization_config": {"bits": 4}}, "quantization_config"),
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers cannot be 0"),
-        (QWEN | {"use_sliding_window": True, "max_window_layers": 1}, "max_window_layers"),
-        (QWEN | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
-        (GPT2 | {"activation_function": "gelu"}, "activation_function is gelu"),
+        (QWEN | {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types is chunked_attention"),
+        (QWEN | {"layer_types": ["full_attention"]}, "layer_types lists 1 layers of 2"),
+        (MIXTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types mixes"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is softmax"),
+        ({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "own.Model"}}, "auto_map"),
+        (GPT2 | {"activation_function": "relu"}, "activation_function is relu"),
         (GPT2 | {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
     ],
 )
@@ -59,13 +63,39 @@ def test_qwen_s_window_counts_only_where_it_is_switched_on():
     assert [from_settings(QWEN | each)[0].window for each in switched] == [None, None, 8]
 
 
-def test_qwen3s_experts_have_no_family():
-    with pytest.raises(treadle.InputError, match=r"Mixtral has no model\.qk_norm=true"):
-        to_settings(treadle.recipe("qwen3-30b-a3b").model, 64)
+def test_code_that_transformers_has_taken_in_is_no_reason_to_refuse():
+    settings = {"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"}}
+    assert from_settings(settings) == from_settings({"model_type": "phi3"})
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if name != "qwen3-30b-a3b"])
-def test_every_other_recipe_has_an_equivalent(name):
+@pytest.mark.parametrize(
+    ("kind", "prefix", "pattern"),
+    [("deepseek_v3", 3, 0), ("gemma3_text", 0, 6), ("qwen3_next", 0, 4), ("olmo2", 0, 0)],
+)
+def test_layers_that_differ_become_the_shortest_pattern(kind, prefix, pattern):
+    model = from_settings({"model_type": kind})[0]
+    assert (len(model.prefix), len(model.pattern)) == (prefix, pattern)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=12))
+def test_any_order_of_layers_is_kept(local):
+    kinds = ["sliding_attention" if each else "full_attention" for each in local]
+    model = from_settings(
+        QWEN | {"use_sliding_window": True, "num_hidden_layers": len(kinds), "layer_types": kinds}
+    )[0]
+    assert [each.window == 8 for each in model.each_layer] == local
+
+
+def test_a_config_json_alone_is_a_recipe(tmp_path):
+    settings = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "awq"}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    config = treadle.recipe(tmp_path / "config.json")
+    assert config == treadle.recipe(tmp_path)
+    assert (config.model.experts, config.model.sinks, config.model.scan) == (128, True, True)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_every_recipe_has_an_equivalent(name):
     model = treadle.recipe(name).model
     settings = to_settings(replace(model, vocab_size=300), 64)
     assert from_settings(settings)[0].mlp_size == model.mlp_size
@@ -75,7 +105,8 @@ def test_every_other_recipe_has_an_equivalent(name):
     ("changes", "fault"),
     [
         ({"activation": "gelu"}, "Qwen3 has no model.activation=gelu"),
-        ({"experts": 4}, "Qwen3 has no model.experts=4; Mixtral has no model.qk_norm=true"),
+        ({"sinks": True}, "Qwen3 has no model.sinks=true"),
+        ({"pattern": ({}, {"rope_theta": 5.0})}, "Qwen3 has no model.rope_theta=5.0 in layer 1"),
         ({"norm": "layer"}, "model.norm=layer"),
         ({"block": treadle.Config()}, "model.block is your own"),
     ],
@@ -91,7 +122,7 @@ def test_a_model_with_no_equivalent_is_refused_naming_the_option(changes, fault)
         vocab_size=st.just(257),
         kv_heads=st.sampled_from([2, 4]),
         qk_norm=st.booleans(),
-        bias=st.sampled_from(["none", "qkv", "all"]),
+        bias=st.sampled_from(["none", "qkv", "attention", "all"]),
         window=st.sampled_from([None, 9]),
         rope_scaling=st.sampled_from([None, RopeScaling(4)]),
         experts=st.sampled_from([0, 4]),

@@ -24,8 +24,8 @@ def test_a_lone_gate_lets_the_router_learn_from_the_loss():
 def test_an_import_keeps_mixtrals_lone_gate_and_a_new_one_is_no_mixtral():
     model, context = from_settings(models.MIXTRAL | {"num_experts_per_tok": 1})
     assert model.gates_sum_to_one and to_settings(model, context)["num_experts_per_tok"] == 1
-    with pytest.raises(treadle.InputError, match=r"Mixtral has no model\.normalize_gates=false"):
-        to_settings(treadle.Config(model=model).override({"model.normalize_gates": None}).model, context)
+    new = treadle.Config(model=model).override({"model.normalize_gates": None, "model.window": None}).model
+    assert to_settings(new, context)["norm_topk_prob"] is False
 
 
 @pytest.mark.slow

@@ -1,0 +1,198 @@
+"""The kinds of field that a config.json has. Each is read into the layers' facts, and written from them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.keys import field_types, members
+from treadle.limits import Size
+from treadle.research import sections
+from treadle.research.huggingface.layering import Facts
+from treadle.research.model.config import ModelConfig
+
+Settings = dict[str, Any]  # The content of a config.json.
+FULL, LOCAL, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+
+
+class Trait(ABC):
+    """`write` says as much as the family can. Export reads that back, and so finds what it cannot."""
+
+    @property
+    @abstractmethod
+    def known(self) -> tuple[str, ...]:
+        """The fields that it reads."""
+
+    @abstractmethod
+    def read(self, settings: Settings, layers: list[Facts]) -> None: ...
+
+    @abstractmethod
+    def write(self, layers: list[Facts], settings: Settings) -> None: ...
+
+
+@dataclass(frozen=True)
+class Field(Trait):
+    """One of their fields for one of our keys, the same in every layer."""
+
+    ours: str
+    theirs: str
+    default: Any
+    """What transformers assumes when it is absent."""
+    alias: str = ""
+    kind: Any = None
+    """Its type, if that is not our key's."""
+    inward: Callable[[Any, Facts], Any] = lambda value, _: value
+    outward: Callable[[Any, Facts], Any] = lambda value, _: value
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return self.theirs, self.alias
+
+    def value(self, settings: Settings) -> Any:
+        given = settings.get(self.theirs, settings.get(self.alias, self.default))
+        return sections.from_tree(self.kind or _type_of(self.ours), given, self.theirs)
+
+    def read(self, settings: Settings, layers: list[Facts]) -> None:
+        value = self.value(settings)
+        for layer in layers:
+            layer[self.ours] = self.inward(value, layer)
+
+    def write(self, layers: list[Facts], settings: Settings) -> None:
+        having = (
+            each for each in layers if self.ours in each and (self.ours != "experts" or each["experts"])
+        )
+        settings[self.theirs] = next((self.outward(each[self.ours], each) for each in having), self.default)
+
+
+@dataclass(frozen=True)
+class Activation(Trait):
+    theirs: str
+    names: Mapping[str, str]
+    """Ours by theirs. The first is the default."""
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return (self.theirs,)
+
+    def read(self, settings: Settings, layers: list[Facts]) -> None:
+        if (name := settings.get(self.theirs, next(iter(self.names)))) not in self.names:
+            raise unimplemented(self.theirs, name)
+        for layer in layers:
+            layer["activation"] = self.names[name]
+
+    def write(self, layers: list[Facts], settings: Settings) -> None:
+        settings[self.theirs] = max(self.names, key=lambda name: self.names[name] == layers[0]["activation"])
+
+
+@dataclass(frozen=True)
+class Biases(Trait):
+    attention: str = "attention_bias"
+    default: bool = False
+    mlp: str | bool = False
+    """The field for the MLP's, or whether it always has them."""
+    alone: str = "attention"
+    """Our `bias` for attention's alone."""
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return self.attention, str(self.mlp)
+
+    def read(self, settings: Settings, layers: list[Facts]) -> None:
+        mlp = settings.get(self.mlp) if isinstance(self.mlp, str) else self.mlp
+        kinds = (self.alone, "all") if settings.get(self.attention, self.default) else ("none", "mlp")
+        for layer in layers:
+            layer["bias"] = kinds[bool(mlp)]
+
+    def write(self, layers: list[Facts], settings: Settings) -> None:
+        settings[self.attention] = any(each["bias"] in (self.alone, "all") for each in layers)
+        if isinstance(self.mlp, str):
+            settings[self.mlp] = layers[0]["bias"] in ("mlp", "all")
+
+
+@dataclass(frozen=True)
+class Windows(Trait):
+    """`sliding_window`, and the layers that have it."""
+
+    size: int | None
+    local: Callable[[Settings, int], Any] | None = None
+    """Whether a layer has it, unless `layer_types` says. Without this, all layers are alike."""
+    switched: bool = False
+    """It is off without `use_sliding_window`."""
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return "sliding_window", "sliding_window_pattern", "sliding_window_size"
+
+    def read(self, settings: Settings, layers: list[Facts]) -> None:
+        on = settings.get("use_sliding_window") or not self.switched
+        size = Field("window", "sliding_window", self.size).value(settings) if on else None
+        usual = [LOCAL if not self.local or self.local(settings, at) else FULL for at in range(len(layers))]
+        kinds = each_layer(settings, "layer_types", usual, (FULL, LOCAL))
+        if not self.local and len({*kinds}) > 1:
+            raise InputError(
+                "layer_types mixes kinds of attention, which this family does not. Use another model."
+            )
+        for layer, kind in zip(layers, kinds, strict=True):
+            layer |= {"window": size if kind == LOCAL else None, "local": kind == LOCAL}
+
+    def write(self, layers: list[Facts], settings: Settings) -> None:
+        size = next(filter(None, (each.get("window") for each in layers)), None)
+        # Some families build a local mask whether or not a layer uses it.
+        settings["sliding_window"] = size or (self.size if self.local else None)
+        settings["use_sliding_window"] = bool(size)
+        if self.local:
+            settings["layer_types"] = [LOCAL if each.get("window") else FULL for each in layers]
+
+
+@dataclass(frozen=True)
+class ByLayer(Trait):
+    """Sets one of our keys in some layers."""
+
+    ours: str
+    value: Any
+    theirs: tuple[str, ...]
+    chosen: Callable[[Settings, int], list[bool]]
+    """Which, of so many layers."""
+    spelled: Callable[[list[bool]], Settings]
+    otherwise: Any = None
+    """For the other layers, unless an earlier trait has set it."""
+
+    @property
+    def known(self) -> tuple[str, ...]:
+        return self.theirs
+
+    def read(self, settings: Settings, layers: list[Facts]) -> None:
+        for layer, chosen in zip(layers, self.chosen(settings, len(layers)), strict=True):
+            layer[self.ours] = self.value if chosen else layer.get(self.ours, self.otherwise)
+
+    def write(self, layers: list[Facts], settings: Settings) -> None:
+        settings |= self.spelled([each.get(self.ours) == self.value for each in layers])
+
+
+def each_layer(settings: Settings, key: str, usual: list[Any], allowed: tuple[Any, ...]) -> list[Any]:
+    """A field that lists something for each layer."""
+    found = settings.get(key) or usual
+    if len(found) < len(usual):
+        raise InputError(f"{key} lists {len(found)} layers of {len(usual)}. Restore it.")
+    if wrong := [each for each in found if each not in allowed]:
+        raise unimplemented(key, wrong[0])
+    return found[: len(usual)]
+
+
+def every(settings: Settings, key: str, default: int, layer: int) -> bool:
+    """Whether a layer is the last of each so many."""
+    return (layer + 1) % sections.from_tree(Size, settings.get(key, default), key) == 0
+
+
+def unimplemented(key: str, value: Any) -> InputError:
+    return InputError(
+        f"{key} is {str(value)[:100]}, which changes the arithmetic in a way that Treadle does not "
+        "implement. Use another model."
+    )
+
+
+def _type_of(key: str) -> Any:
+    section, _, name = key.replace("expert_width", "mlp_width").partition(".")
+    kind = field_types(ModelConfig)[section]
+    return field_types(members(kind)[0][0])[name] if name else kind
