@@ -1,9 +1,12 @@
 """The built-in recipes. A recipe is a function that returns a config."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import InputError, suggest
+from treadle.files import read_json
+from treadle.keys import RUNNING, marked
 from treadle.research.config import Config, load_config
 from treadle.research.user_code import import_file
 
@@ -44,6 +47,53 @@ def speedrun_cpu() -> Config:
 def moe_tiny() -> Config:
     """`tiny` as a Mixtral: four experts, of which each token visits two."""
     return tiny().override({"model.qk_norm": False, "model.experts": 4, "model.mlp_width": 176})
+
+
+def gemma_tiny() -> Config:
+    """`tiny` as a Gemma 2: norms before and after, GeGLU, soft caps, and a window in every other layer."""
+    model = {"qk_norm": False, "norm_place": "both", "activation": "geglu", "score_cap": 50, "logit_cap": 30}
+    model |= {"tie_embeddings": True, "scale_embeddings": True, "pattern": [{"window": 16}, {}]}
+    return tiny().override({"model": model})
+
+
+def olmo_tiny() -> Config:
+    """`tiny` as an OLMo 2: norms after attention and the MLP, and over all heads' queries and keys."""
+    return tiny().override({"model": {"norm_place": "after", "qk_norm": "whole"}})
+
+
+def neox_tiny() -> Config:
+    """`tiny` as a GPT-NeoX: attention beside the MLP, and RoPE on a quarter of each head."""
+    model = {"qk_norm": False, "norm": "layer", "bias": "all", "activation": "gelu_exact"}
+    return tiny().override({"model": model | {"parallel": True, "rope_share": 0.25}})
+
+
+def gpt_oss_tiny() -> Config:
+    """`moe-tiny` as a gpt-oss: sinks, clamped SwiGLU, biases, and a window in every other layer."""
+    model = {"sinks": True, "clamp": {}, "bias": "all", "router.bias": True, "pattern": [{"window": 16}, {}]}
+    return moe_tiny().override({"model": model})
+
+
+def deepseek_tiny() -> Config:
+    """`tiny` as a DeepSeek-V3: latent attention, experts balanced by a bias, and multi-token prediction."""
+    return tiny().override(
+        {
+            "model": {
+                "mixer": "latent",
+                "experts": 8,
+                "mlp_width": 112,
+                "shared": {},
+                "router": {"score": "sigmoid", "groups": 4, "top_groups": 2, "balance_rate": 0.01},
+                "balance_loss": 0,
+                "prefix": [{"experts": 0, "mlp_width": 352}],
+                "multi_token": {},
+            }
+        }
+    )
+
+
+def hybrid_tiny() -> Config:
+    """`tiny` as a Qwen3.5: three layers of gated DeltaNet to one of gated attention."""
+    return tiny().override({"model": {"attention_gate": True, "pattern": [{"mixer": "delta"}] * 3 + [{}]}})
 
 
 def gpt2_124m() -> Config:
@@ -163,6 +213,97 @@ def qwen3_30b_a3b() -> Config:
     )
 
 
+def qwen3_next_80b_a3b() -> Config:
+    """Qwen3-Next-80B-A3B's shape: a hybrid of gated DeltaNet and gated attention, with 512 experts."""
+    return qwen3_30b_a3b().override(
+        {
+            "data.tokenizer": "Qwen/Qwen3-Next-80B-A3B-Instruct",
+            "model": {
+                "heads": 16,
+                "kv_heads": 2,
+                "head_width": 256,
+                "attention_gate": True,
+                "rope_theta": 10_000_000,
+                "rope_share": 0.25,
+                "pattern": [{"mixer": "delta"}] * 3 + [{}],
+                "delta": {"heads": 32, "key_heads": 16, "key_width": 128, "value_width": 128},
+                "experts": 512,
+                "top_k": 10,
+                "mlp_width": 512,
+                "shared.gate": True,
+                "remat": "full",
+            },
+            "mesh.fsdp": 8,
+        }
+    )
+
+
+def gpt_oss_20b() -> Config:
+    """gpt-oss-20b's shape, dropless: four experts on each GPU of a node, and replicas across nodes."""
+    return qwen3_30b_a3b().override(
+        {
+            "data.tokenizer": "openai/gpt-oss-20b",
+            "model": {
+                "vocab_size": 201_088,
+                "layers": 24,
+                "width": 2880,
+                "heads": 64,
+                "kv_heads": 8,
+                "head_width": 64,
+                "qk_norm": False,
+                "norm_eps": 1e-5,
+                "bias": "all",
+                "sinks": True,
+                "pattern": [{"window": 128}, {}],
+                "rope_theta": 150_000,
+                "yarn": {"factor": 32, "truncate": False},
+                "experts": 32,
+                "top_k": 4,
+                "mlp_width": 2880,
+                "clamp": {},
+                "router.bias": True,
+            },
+        }
+    )
+
+
+def deepseek_v3() -> Config:
+    """DeepSeek-V3's shape, dropless, for 128 nodes."""
+    return qwen3_30b_a3b().override(
+        {
+            "batch_size": 8192,
+            "data.tokenizer": "deepseek-ai/DeepSeek-V3",
+            "model": {
+                "vocab_size": 129_280,
+                "layers": 61,
+                "width": 7168,
+                "heads": 128,
+                "kv_heads": None,
+                "qk_norm": False,
+                "mixer": "latent",
+                "latent": {"rank": 512, "query_rank": 1536},
+                "rope_theta": 10_000,
+                "experts": 256,
+                "mlp_width": 2048,
+                "shared": {},
+                "router": {
+                    "score": "sigmoid",
+                    "scale": 2.5,
+                    "groups": 8,
+                    "top_groups": 4,
+                    "balance_rate": 1e-3,
+                },
+                "balance_loss": 1e-4,
+                "prefix": [{"experts": 0, "mlp_width": 18_432}] * 3,
+                "init_std": 0.006,
+                "remat": "full",
+            },
+            "optim.lr": 2.2e-4,
+            "mesh": {"fsdp": 16, "expert": 64, "shard_optimizer": False},
+        }
+    )
+
+
 def finetune() -> Config:
     """Gentle AdamW for a model given by `init_from`, which brings its own architecture and tokenizer."""
     return Config().override(
@@ -183,28 +324,55 @@ RECIPES: dict[str, Callable[[], Config]] = {
         tiny,
         speedrun_cpu,
         moe_tiny,
+        gemma_tiny,
+        olmo_tiny,
+        neox_tiny,
+        gpt_oss_tiny,
+        deepseek_tiny,
+        hybrid_tiny,
         finetune,
         gpt2_124m,
         llama3_8b,
         llama3_70b,
         mixtral_8x7b,
         qwen3_30b_a3b,
+        qwen3_next_80b_a3b,
+        gpt_oss_20b,
+        deepseek_v3,
     )
 }
 
 
+def _like(name: str, tokenizer: str) -> Config:
+    """A Hugging Face model's architecture, trained as `llama3-8b` is, on shorter sequences."""
+    from treadle.research.huggingface.checkpoint import architecture
+
+    (model, context), base = architecture(name), llama3_8b()
+    running = {key: getattr(base.model, key) for key in marked(type(model), RUNNING)}
+    config = replace(base, model=replace(model, **running), seq_len=min(context, 4096))
+    return config.override({"batch_size": 1024, "data.tokenizer": tokenizer})
+
+
 def recipe(name: str | Path = "tiny") -> Config:
-    """The config of a built-in recipe, of `file.py:function`, or of a run's config.json."""
+    """The config of a built-in recipe, `file.py:function`, a run's config.json or a Hugging Face model.
+
+    The last is its config.json, its folder or `hf:NAME`, and gives that architecture with new weights.
+    """
     name = str(name)
     file, _, function = name.rpartition(":")
     if name in RECIPES:
         return RECIPES[name]()
+    settings = Path(name) if name.endswith(".json") else Path(name, "config.json")
+    if name.startswith("hf:"):
+        return _like(name, name.removeprefix("hf:"))
+    if settings.is_file() and "model_type" in read_json(settings):
+        return _like(str(settings), str(settings.absolute().parent))
     if name.endswith(".json"):
         return load_config(name)
     if not file.endswith(".py"):
         raise InputError(
             f"There is no recipe {name!r}. {suggest(name, RECIPES)} "
-            "A recipe can also be file.py:function, or a run's config.json."
+            "A recipe can also be file.py:function, a config.json or hf:NAME."
         )
     names = {key: value for key, value in vars(import_file(file)).items() if callable(value)}
     if function not in names:

@@ -69,7 +69,11 @@ class Sizes:
             sizes.used_by_mlp += used * widens
             sizes.outputs += used / weight.shape[-2]
             sizes.mlp_outputs += used / weight.shape[-2] * widens
-        sizes.attention = sum(len(layers) * each.heads * each.head_size for each, layers in groups_of(model))
+        sizes.attention = sum(
+            len(layers) * each.heads * (each.key_size + each.value_size) / 2
+            for each, layers in groups_of(model)
+            if each.mixer != "delta"
+        )
         return sizes
 
 

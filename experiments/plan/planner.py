@@ -44,9 +44,10 @@ def plan(
 def _with_model(config: Config) -> Config:
     """The model as the trainer would complete it, without opening any data."""
     if config.init_from:
-        from treadle.research.inference.origin import inherit
+        from treadle.research.inference.loading import open_source
+        from treadle.research.inference.origin import inherited_model
 
-        return inherit(config).config
+        return replace(config, model=inherited_model(config, open_source(config.init_from)))
     if config.model.vocab_size:
         return config
     from treadle.data.tokenizer import load_tokenizer

@@ -48,6 +48,19 @@ def inherit(config: Config, begun: Path | None = None) -> Origin:
     """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
     assert config.init_from
     source = Run(config.init_from, begun) if begun else open_source(config.init_from)
+    model = inherited_model(config, source)
+    named = "data.tokenizer" in config.init_overrides
+    tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
+    if tokenizer is None:
+        raise source.no_tokenizer()
+    # It is saved with the run, for `load` and export.
+    tokenizer.settings["model_max_length"] = source.context
+    data = config.data if named else replace(config.data, tokenizer=config.init_from)
+    return Origin(replace(config, model=model, data=data), tokenizer, source)
+
+
+def inherited_model(config: Config, source: Source) -> Any:
+    """The source's architecture, run as the recipe says, with the user's overrides."""
     keys = [key for key in config.init_overrides if key != "data.tokenizer"]
     model: Any = source.config.model
     if "model" in own_classes(config.model):
@@ -58,16 +71,7 @@ def inherit(config: Config, begun: Path | None = None) -> Origin:
         model = replace(model, **{key: value for key, value in mine.items() if value})
     changes = {key: _value(config, key) for key in keys if _value(config, key.rpartition(".")[0]) is not None}
     model = replace(config, model=model).override(changes).model
-    model = replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)
-
-    named = "data.tokenizer" in config.init_overrides
-    tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
-    if tokenizer is None:
-        raise source.no_tokenizer()
-    # It is saved with the run, for `load` and export.
-    tokenizer.settings["model_max_length"] = source.context
-    data = config.data if named else replace(config.data, tokenizer=config.init_from)
-    return Origin(replace(config, model=model, data=data), tokenizer, source)
+    return replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)
 
 
 def _value(section: Any, key: str) -> Any:

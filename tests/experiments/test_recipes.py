@@ -19,6 +19,9 @@ def network(name, **changes):
         ("llama3-70b", 70_553_706_496),
         ("mixtral-8x7b", 46_702_792_704),
         ("qwen3-30b-a3b", 30_532_122_624),
+        ("qwen3-next-80b-a3b", 79_674_391_296),
+        ("gpt-oss-20b", 20_914_757_184),
+        ("deepseek-v3", 671_026_404_352),
     ],
 )
 def test_a_recipe_has_the_published_models_parameters(name, published):

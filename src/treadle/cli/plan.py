@@ -12,7 +12,9 @@ from treadle.terminal import console, results
 def command(
     arguments: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[RECIPE] [KEY=VALUE]...", help="A name, file.py:function or config.json."),
+        typer.Argument(
+            metavar="[RECIPE] [KEY=VALUE]...", help="A name, file.py:function, config.json or hf:NAME."
+        ),
     ] = None,
     cluster: Annotated[
         str, typer.Option(help="dgx-a100, dgx-h100, dgx-h200, dgx-b200 or a TOML description.")
