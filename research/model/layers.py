@@ -1,6 +1,5 @@
 """Linear layers, norms and the MLP. B batch, T position, D width."""
 
-from functools import partial
 from typing import Any
 
 import jax
