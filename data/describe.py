@@ -118,3 +118,10 @@ def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
         origin = {"source": name, "epoch": epoch + 1, "position": documents[0]["position"]}
         rows.append({**origin, "documents": documents, "text": text, **arrays})
     return {"step": step, "rows": rows}
+
+
+def origin_of(document: dict[str, Any]) -> str:
+    """In words, for one of the `documents` of a row."""
+    if document["file"] is None:
+        return f"document {document['document']:,}, counted from 0"
+    return document["file"] + ("" if document["line"] is None else f", {document['unit']} {document['line']}")

@@ -6,15 +6,15 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import InputError, suggest
+from treadle.errors import InputError
 from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.display.table import Table
 from treadle.research.runs import lock
-from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.folder import BRANCH, RunFolder
 from treadle.research.runs.metrics import read_all_metrics
 from treadle.terminal import printable, say
 
@@ -49,9 +49,26 @@ class Metrics:
             steps.setdefault(row.pop("step"), {}).update(row)
         return pandas.DataFrame(list(steps.values()), index=pandas.Index(steps, name="step"))
 
-    def plot(self, *names: str) -> Figure:
-        """The named metrics against steps; by default, the training and validation losses."""
-        return self._draw(self.rows, names, printable(self.run.name))
+    def plot(self, *names: str, branches: Iterable[str | os.PathLike[str]] = ()) -> Figure:
+        """The named metrics against steps; by default, the losses, the gradient norm and the rate.
+
+        That default also shows this run's trunk, the branches in its parent folder, and other `branches`.
+        """
+        from treadle.research.loop import plots
+
+        paths = [Path(each).expanduser() for each in branches]
+        if paths and names:
+            raise InputError("Branches are drawn in the default plot only. Name no metric, or no branches.")
+        for path in (path for path in paths if (_fork_of(path) or [None])[0] != self.run.resolve()):
+            raise InputError(f"{path} is not a branch of {self.run}. To compare other runs, use compare.")
+        title = printable(self.run.name)
+        return plots.curves(self.rows, names, title) if names else self._overview(title, paths)
+
+    def plot_layers(self) -> Figure:
+        """What `diagnostics_every` logged, as maps of layer by step."""
+        from treadle.research.loop import plots
+
+        return plots.layer_maps(self.rows, printable(self.run.name))
 
     def follow(self, *, every: float = 5, timeout: float | None = None) -> Metrics:
         """Shows progress each `every` seconds, until the run is done, `timeout` passes, or you interrupt.
@@ -59,7 +76,7 @@ class Metrics:
         It only reads, so it may start before the job does, and lasts through a requeue.
         """
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-        display = LiveDisplay(lambda: self._draw(self.rows, (), self._status())) if in_notebook() else None
+        display = LiveDisplay(lambda: self._overview(self._status())) if in_notebook() else None
         shown = None
         with contextlib.suppress(KeyboardInterrupt):
             while True:
@@ -102,26 +119,34 @@ class Metrics:
         state = ", done" if self._done() else "" if (self.run / lock.NAME).exists() else ", not running"
         return f"{name}: step {step:,} of {steps:,}{'' if loss is None else f', loss {loss:.4f}'}{state}"
 
-    @staticmethod
-    def _draw(rows: list[dict[str, Any]], names: Sequence[str], title: str) -> Figure:
-        from matplotlib.ticker import MaxNLocator
+    def _overview(self, title: str, branches: Iterable[Path] = ()) -> Figure:
+        from treadle.research.loop import plots
 
-        from treadle.research.display.figures import Figure
+        rows, relatives = self.rows, []
+        changes = {*map(int, (RunFolder(self.run).stored_config() or {}).get("history") or ())}
+        if fork := _fork_of(self.run):
+            trunk, step = fork
+            changes.add(step)
+            relatives.append((f"trunk: {trunk.name}", _after_fork(Metrics(trunk).rows, rows, step)))
+        beside = sorted(file.parent for file in self.run.absolute().parent.glob(f"*/{BRANCH}"))
+        for path in dict.fromkeys(each.resolve() for each in (*beside, *branches)):
+            if (fork := _fork_of(path)) and fork[0] == self.run.resolve():
+                relatives.append((f"branch: {path.name}", _after_fork(Metrics(path).rows, rows, fork[1])))
+        return plots.overview(rows, title, [each for each in relatives if each[1]], sorted(changes))
 
-        logged = list(dict.fromkeys(name for row in rows for name in row))
-        for name in names:
-            if logged and name not in logged:
-                raise InputError(f"This run has no metric {name}. {suggest(name, logged)}")
-        figure = Figure()
-        axes = figure.subplots()
-        for name in names or [name for name in logged if name == "loss" or name.startswith("eval_loss")]:
-            points = {row["step"]: row[name] for row in rows if row.get(name) is not None}
-            style = "o--" if name.startswith("eval_") or len(points) == 1 else "-"
-            axes.plot(list(points), list(points.values()), style, label=printable(name).replace("$", r"\$"))
-        axes.set(xlabel="step", ylabel="" if names else "nats a token")
-        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
-        axes.set_title(title, parse_math=False)
-        axes.grid(alpha=0.3)
-        if axes.lines:
-            axes.legend()
-        return figure
+
+def _fork_of(run: Path) -> tuple[Path, int] | None:
+    """A branch's trunk and step. A neighbour's damaged file is no reason to lose a plot."""
+    with contextlib.suppress(InputError, OSError):
+        if record := RunFolder(run).stored_branch():
+            return Path(record["trunk"]), record["step"]
+    return None
+
+
+def _after_fork(theirs: list[dict[str, Any]], ours: list[dict[str, Any]], step: int) -> list[dict[str, Any]]:
+    """A relative's rows from the last that both runs share. There are none if another run took its folder."""
+    shared, own = (
+        [row for row in rows if "loss" in row and row["step"] <= step][-1:] for rows in (theirs, ours)
+    )
+    same = [row["loss"] for row in shared] == [row["loss"] for row in own]
+    return [*shared, *(row for row in theirs if row["step"] > step)] if same else []

@@ -48,7 +48,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         say(program.schedule.describe())
     if "tensor" in network_axes(mesh, hosts):
         warn("mesh.tensor crosses nodes, so every layer waits for the network. Keep it within a node's GPUs.")
-    _warn_of_mup(program)
+    warn_of_mup(program)
     asked = (
         config.mesh.fsdp * config.mesh.expert * config.mesh.context * config.mesh.tensor * config.mesh.stage
     )
@@ -60,7 +60,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         )
 
 
-def _warn_of_mup(program: Program) -> None:
+def warn_of_mup(program: Program) -> None:
     weights = program.moments.trained
     scaled = (name for name, each in weights.items() if each.matrix and each.role != "table")
     skipped = [name for name in scaled if not mup_width_of(weights, name)]

@@ -76,12 +76,7 @@ class Checkpoints:
         if not steps:
             return None
         step, damaged = _newest_sound(self._folder, steps, "", together=True)
-        names = own_names(_names(self._folder / str(step) / "optimizer"), like["weights"])
-        if set(names.values()) != like.get("optimizer", {}).keys():
-            names = {name: name for name in like.get("optimizer", {})}  # Reading them gives the reason.
-        stored = like | {"optimizer": {old: like["optimizer"][new] for old, new in names.items()}}
-        state = _read(self._folder / str(step), stored, together=True)
-        state["optimizer"] = {names[old]: x for old, x in state["optimizer"].items()}
+        state = _read_whole(self._folder / str(step), like)
 
         def set_aside() -> None:
             for bad, reason in damaged.items():
@@ -284,20 +279,41 @@ def read_weights(
             weights = _read(folder / str(found), {"weights": like}, together)["weights"]
             averaged = [] if raw else _names(folder / str(found) / "average")
             if averaged:
-                weights = {
-                    name: x for name, x in weights.items() if name not in averaged
-                }  # Frees them first.
+                # The raw ones are freed first.
+                weights = {name: x for name, x in weights.items() if name not in averaged}
                 wanted = {"average": {name: like[name] for name in averaged}}
                 weights |= _read(folder / str(found), wanted, together)["average"]
         except InputError:
             if set(steps) <= set(listing()):
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
-        for bad, reason in damaged.items():
-            warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {found}.")
+        _warn_of_damage(run_path, damaged, found)
         if averaged:
             say(f"Using the average that optim.ema kept. The raw weights are {folder / str(found)}/weights.")
         return found, {name: weights[name] for name in like}
+
+
+def read_state(run_path: str | os.PathLike[str], like: State, steps: list[int]) -> tuple[int, State]:
+    """The newest intact checkpoint among `steps`. Unlike `restore`, it changes nothing. All ranks call it."""
+    folder = Path(run_path).absolute() / "checkpoints"
+    step, damaged = _newest_sound(folder, steps, "", together=True)
+    _warn_of_damage(run_path, damaged, step)
+    return step, _read_whole(folder / str(step), like)
+
+
+def _warn_of_damage(run_path: str | os.PathLike[str], damaged: dict[int, str], used: int) -> None:
+    for bad, reason in damaged.items():
+        warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {used}.")
+
+
+def _read_whole(path: Path, like: State) -> State:
+    names = own_names(_names(path / "optimizer"), like["weights"])
+    if set(names.values()) != like.get("optimizer", {}).keys():
+        names = {name: name for name in like.get("optimizer", {})}  # Reading them gives the reason.
+    stored = like | {"optimizer": {old: like["optimizer"][new] for old, new in names.items()}}
+    state = _read(path, stored, together=True)
+    state["optimizer"] = {names[old]: x for old, x in state["optimizer"].items()}
+    return state
 
 
 def _newest_sound(

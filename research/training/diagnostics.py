@@ -21,6 +21,7 @@ from treadle.research.objectives.means import Mean
 from treadle.research.objectives.objective import Batch, Objective, Terms
 
 ACTIVATIONS, LOGITS = "activation_rms/layers", "attention_logit_max/layers"
+KINDS = ("grad_norm", "update_norm", "activation_rms", "attention_logit_max")
 
 
 class _Watched(Network):

@@ -9,6 +9,7 @@ from treadle.keys import FREE, RUNNING
 if TYPE_CHECKING:
     from treadle.experiments.ablation.comparison import compare as compare
     from treadle.experiments.ablation.trials import sweep as sweep
+    from treadle.experiments.coordinates import coordinate_check as coordinate_check
     from treadle.experiments.plan.planner import plan as plan
     from treadle.experiments.recipes import recipe as recipe
     from treadle.parallel.cluster.start import simulate_devices as simulate_devices
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from treadle.research.loop.branching import branch as branch
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
+    from treadle.research.loop.replay import replay as replay
     from treadle.research.loop.trainer import Trainer as Trainer
     from treadle.research.model.block import Block as Block
     from treadle.research.model.config import ModelConfig as ModelConfig
@@ -51,11 +53,13 @@ _HOMES = {
     "constrain": "parallel.sharding",
     "evaluate_tasks": "research.inference.tasks.suite",
     "harness_model": "research.inference.tasks.suite",
+    "coordinate_check": "experiments.coordinates",
     "join_engines": "research.notebook.engines",
     "load": "research.inference.loading",
     "mean": "research.objectives.means",
     "plan": "experiments.plan.planner",
     "recipe": "experiments.recipes",
+    "replay": "research.loop.replay",
     "simulate_devices": "parallel.cluster.start",
     "sweep": "experiments.ablation.trials",
 }

@@ -1,6 +1,5 @@
 """`treadle inspect`."""
 
-import contextlib
 import signal
 import sys
 from pathlib import Path
@@ -8,16 +7,20 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.cli._shared import Json, print_json
+from treadle.cli._shared import Code, Devices, Json, import_code, print_json
 from treadle.errors import InputError
-from treadle.files import read_json
 from treadle.terminal import plural, printable, warn
 
 
 def command(
     path: Annotated[
-        str, typer.Argument(metavar="DATASET", help="A dataset or token files; with --step, a run.")
+        str,
+        typer.Argument(metavar="DATASET", help="A dataset or token files; with --step or --spike, a run."),
     ],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="With --spike: keys such as mesh.fsdp=1."),
+    ] = None,
     documents: Annotated[
         bool, typer.Option("--documents", help="Print each document, as a JSON string a line.")
     ] = False,
@@ -31,13 +34,28 @@ def command(
     step: Annotated[
         int | None, typer.Option(min=1, max=10**9, help="Show the batch of this step of a run.")
     ] = None,
+    spike: Annotated[
+        bool, typer.Option("--spike", help="Replay a run's largest spike, or --step, by row and layer.")
+    ] = False,
     samples: Annotated[int, typer.Option(min=0, max=1000, help="Documents to show the start of.")] = 3,
     tokenizer: Annotated[
         str | None, typer.Option(help="The tokenizer that made other tools' token files.")
     ] = None,
+    devices: Devices = None,
+    code: Code = None,
     json: Json = False,
 ) -> None:
-    """Show what is in a dataset, or the exact batch of a step of a run."""
+    """Show what is in a dataset, a step's exact batch, or the cause of a spike."""
+    if spike and (documents or loss or verify or tokenizer):
+        raise InputError("--spike is for a run. Drop --documents, --loss, --verify and --tokenizer.")
+    if not spike and (overrides or devices):
+        given = overrides[0] if overrides else "--devices"
+        raise InputError(
+            f"{given} goes only with --spike. Name one dataset or run, in quotes if it is a glob."
+        )
+    import_code(code)
+    if spike:
+        return _replay(path, step, overrides or [], devices, json)
     if documents and (json or step):
         raise InputError("--documents goes with neither --json nor --step. Choose one.")
     if loss and (documents or json or step):
@@ -65,7 +83,7 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
     from treadle.data.tokenizer import load_tokenizer
 
     if Path(path, "config.json").is_file() and Path(path, "attempts").is_dir():
-        raise InputError(f"{path} is a run. Choose a batch to show with --step.")
+        raise InputError(f"{path} is a run. Choose a batch to show with --step, or use --spike.")
     found = find(path)
     if isinstance(found, Dataset) and tokenizer is None:
         return found
@@ -75,27 +93,27 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
 
 def _open_run(folder: Path, step: int) -> Any:
-    from treadle.data.chat import earlier
-    from treadle.data.tokenizer import load_tokenizer
-    from treadle.research.config import load_config
-    from treadle.research.loop.corpus import open_data
-    from treadle.research.runs.folder import RunFolder
+    from treadle.research.loop.stored import stored_config, stored_corpus
 
-    if not (folder / "config.json").is_file():
-        raise InputError(f"{folder} has no config.json, so it is not a run. --step needs a run's folder.")
-    config = load_config(folder / "config.json")
+    config = stored_config(folder)
     if step > config.steps:
         warn(f"The run has {config.steps:,} steps. Step {step:,} would get this batch with --extend.")
-    tokenizer = load_tokenizer(folder / "tokenizer") if (folder / "tokenizer").is_dir() else None
-    # The run's paths may be relative to where it was started.
-    starts = [read_json(path).get("directory", ".") for path in folder.glob("attempts/1/attempt.json")]
-    with contextlib.chdir(next((start for start in starts if Path(start).is_dir()), ".")):
-        corpus = open_data(config, tokenizer)
-    facts = RunFolder(folder).stored_facts() or {}
-    if facts.get("data", corpus.identity)["train"] != corpus.identity["train"]:
-        masks = earlier.advice(facts["data"], corpus.identity)
-        raise InputError(f"{masks}The training data of {folder} has changed since the run began. Restore it.")
-    return corpus
+    return stored_corpus(folder, config)
+
+
+def _replay(path: str, step: int | None, overrides: list[str], devices: int | None, json: bool) -> None:
+    from treadle.parallel.cluster import group
+    from treadle.parallel.cluster.start import simulate_devices
+    from treadle.research.config import parse_overrides
+
+    changes = parse_overrides(overrides)
+    if devices:
+        simulate_devices(devices)
+    from treadle.research.loop.replay import replay
+
+    spike = replay(path, step, changes)
+    if group.rank() == 0:
+        print_json(spike.to_dict()) if json else _print(repr(spike))
 
 
 def _show_dataset(report: dict[str, Any], dataset: Any) -> None:
@@ -121,22 +139,18 @@ def _show_dataset(report: dict[str, Any], dataset: Any) -> None:
 
 
 def _show_step(report: dict[str, Any]) -> None:
+    from treadle.data.describe import origin_of
+
     for number, row in enumerate(report["rows"]):
         source = f"{row['source']}, " if row["source"] else ""
         loss = f", {sum(row['weights']):,} targets under the loss" if "weights" in row else ""
         origin = f"{source}epoch {row['epoch']}, position {row['position']:,}"
         _print(f"--- step {report['step']}, row {number}: {origin}{loss}")
         for one in row["documents"]:
-            _print(f"    {plural(one['tokens'], 'token')} from {_origin(one)}")
+            _print(f"    {plural(one['tokens'], 'token')} from {origin_of(one)}")
         _print(row["text"])
     if any(one["file"] is None for row in report["rows"] for one in row["documents"]):
         warn("The dataset does not record its documents' files and lines. Prepare it again to see them.")
-
-
-def _origin(document: dict[str, Any]) -> str:
-    if document["file"] is None:
-        return f"document {document['document']:,}, counted from 0"
-    return document["file"] + ("" if document["line"] is None else f", {document['unit']} {document['line']}")
 
 
 def _print(text: str) -> None:

@@ -83,6 +83,8 @@ def run(trainer: "Trainer", out: Path, stop_at: int | None) -> None:
         if group.rank() == 0:
             with writing(trainer.path):
                 trainer.metrics.plot().savefig(trainer.path / "loss.png", dpi=120)
+                if any("activation_rms/layers.0" in row for row in trainer.metrics.rows):
+                    trainer.metrics.plot_layers().savefig(trainer.path / "layers.png", dpi=120)
     place = f"step {trainer.step:,} of {config.steps:,}"
     if trainer.step > began:
         say(f"Saved {place} in {out}, with the loss plotted in loss.png.")

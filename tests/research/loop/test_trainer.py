@@ -56,6 +56,17 @@ def test_a_row_has_the_peaks_since_the_one_before_even_across_a_resume(text, unb
         assert (sparse[f"{name}_max"][step], sparse[f"{name}_max_step"][step]) == (each[peak], peak)
 
 
+@pytest.mark.slow
+def test_diagnostics_turned_on_in_a_resume_add_rows_and_change_no_loss(text, unbroken, tmp_path):
+    for steps, every in ((5, 0), (None, 4)):
+        with Trainer(config(text, {"log_every": 10, "diagnostics_every": every}), tmp_path) as trainer:
+            metrics = trainer.train(steps)
+    assert list(metrics["attention_logit_max/layers.0"]) == [8, 12, 16, 20]
+    assert metrics["loss"] == pytest.approx(
+        {step: unbroken.metrics["loss"][step] for step in (1, 8, 10, 12, 16, 20)}
+    )
+
+
 def test_a_run_resumed_twice_and_across_an_epochs_end_equals_the_unbroken_one(text, unbroken, tmp_path):
     assert unbroken.corpus.epochs(6)[""] < 1 < unbroken.corpus.epochs(13)[""]
     for steps, began in ((6, 0), (7, 6), (None, 13)):

@@ -82,6 +82,20 @@ def test_the_average_changes_no_loss_and_a_skipped_step_leaves_it(run, text, tmp
         jax.tree.map(np.testing.assert_array_equal, trainer.state["average"], before)
 
 
+def test_a_branch_changes_the_decay_and_a_groups_rate_as_its_config_would_from_the_start(run, tmp_path):
+    checkpoint = run[0].path / "checkpoints/8"
+    changes = {"optim.ema": 0.5, "optim.groups": {"layers.mlp.*": {"lr_scale": 0.0}}}
+    with treadle.branch(checkpoint, changes, out=tmp_path / "branch") as branch:
+        branch.train()
+    with treadle.Trainer(treadle.recipe(str(branch.path / "config.json")), tmp_path / "anew") as anew:
+        anew.train()
+    jax.tree.map(np.testing.assert_array_equal, branch.state, anew.state)
+    still = [name for name, x in branch.state["weights"].items() if np.array_equal(x, run[1][8][name])]
+    assert still == ["embed", *(f"layers.mlp.{each}.kernel" for each in ("down", "gate", "up"))]
+    with pytest.raises(treadle.InputError, match=r"optim\.ema"):
+        treadle.branch(checkpoint, {"optim.ema": None}, out=tmp_path / "without")
+
+
 def test_a_list_of_checkpoints_loads_as_their_mean(run):
     trainer, trail = run
     found = treadle.load([trainer.path / f"checkpoints/{step}/weights" for step in (4, 8, 12)]).weights

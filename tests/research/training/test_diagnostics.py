@@ -11,6 +11,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from treadle.experiments.benchmarks.diagnostics import measure
 from treadle.research.kernels import largest
 from treadle.research.model import attention, watch
 from treadle.research.model.context import context_for
@@ -71,9 +72,9 @@ def test_the_sizes_are_those_of_each_layers_arrays(monkeypatch):
     unrolled = small.program(EXPERIMENT | {"model.scan": False}).network
     logits, attend = [], attention.Attention.attend
 
-    def spy(self, q, k, v, context):
+    def spy(self, q, k, v, context, *more):
         logits.append(((q, k, context.segments), self.config.window))
-        return attend(self, q, k, v, context)
+        return attend(self, q, k, v, context, *more)
 
     def forward(weights):
         context = context_for(batch["inputs"], unrolled.compute, 0)
@@ -150,3 +151,9 @@ def test_a_model_without_the_stack_has_sizes_by_weight_and_for_the_activations_t
     looked_up = before["table.embedding"][batch["inputs"]]
     assert row["activation_rms/layers.0"] == pytest.approx(np.mean(looked_up**2) ** 0.5, rel=1e-5)
     assert np.linalg.norm([row[f"grad_norm/{name}"] for name in before]) == pytest.approx(row["grad_norm"])
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_both_steps_and_brackets_its_median():
+    found = measure(small.program({"model": Own()}).config, 7)
+    assert found["batch"] == [16, 16] and found["interval"][0] <= found["cost"] <= found["interval"][1]
