@@ -48,6 +48,45 @@ def test_cudnn_attention_follows_plain_attention(train, more, gpu_platform):
     assert train("fused", "model.attention=cudnn", *more) == pytest.approx(plain, abs=0.02)
 
 
+def test_the_grouped_matmul_kernel_follows_the_experts_blocks(train, gpu_platform):
+    experts = ["precision=bf16", "reduce_precision=bf16", "model.experts=8", "model.mlp_width=192"]
+    plain = train("plain", "model.expert_kernel=xla", *experts)
+    if gpu_platform == "cpu":
+        pytest.skip("Mosaic's half needs an NVIDIA GPU")
+    assert train("grouped", *experts) == pytest.approx(plain, abs=0.02)
+
+
+RARER_WAYS = """
+import jax, jax.numpy as jnp
+from treadle.parallel.regions.mask import Mask
+from treadle.research.kernels.check import require
+from treadle.research.kernels.gpu import GpuKernels, generation_of
+
+kernels, starts = GpuKernels(generation=generation_of(jax.devices()[0])), jnp.zeros((1, 64), int)
+for keys, key_size, value_size, mask, sinks, cap in [
+    (64, 256, 256, Mask(), None, None),
+    (64, 192, 128, Mask(), None, None),
+    (64, 192, 128, Mask(starts), None, None),
+    (64, 64, 64, Mask(starts, window=8), jnp.zeros(4), None),
+    (64, 128, 128, Mask(), None, 50),
+    (72, 128, 128, Mask(starts, window=8), None, None),
+    (256, 128, 128, Mask(starts, window=200), None, None),
+    (256, 128, 128, Mask(offset=jnp.array(0)), None, None),
+]:
+    shapes = [(1, 64, 4, key_size), (1, keys, 2, key_size), (1, keys, 2, value_size)]
+    attend = lambda *qkv: kernels.attention(*qkv, mask, asked="auto", sinks=sinks, scale=1, cap=cap)
+    jax.eval_shape(attend, *(jnp.zeros(each, jnp.bfloat16) for each in shapes))
+require(kernels.checks)
+print(len(kernels.checks))
+"""
+
+
+def test_cudnn_takes_wide_heads_sinks_caps_and_the_masks_of_context_parallelism(one_gpu, gpu_platform):
+    if gpu_platform == "cpu":
+        pytest.skip("needs an NVIDIA GPU. test_attention.py has the same masks on a CPU")
+    assert int(subprocess.check_output([sys.executable, "-c", RARER_WAYS], env=one_gpu, timeout=280)) >= 4
+
+
 def test_fp8_and_offloading_follow_bf16(train):
     narrow = train("fp8", "precision=bf16", "model.fp8=true", "model.remat=offload", "model.scan=true")
     assert narrow == pytest.approx(train("bf16", "precision=bf16"), abs=0.05)

@@ -1,7 +1,7 @@
 """The grouped matmul's path, with a product that a CPU can run, and the real kernel compiled for an H100."""
 
 import sys
-from unittest import mock
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ import pytest
 import small
 from gpu_library import EMULATED
 
-from treadle.parallel.compat_gpu import mosaic_grouped_matmul
+import treadle
+from treadle.parallel.compat_gpu import CUDNN_CAPS_SCORES, mosaic_grouped_matmul
 from treadle.parallel.compiled.devices import cluster_devices
 from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.kernels.grouped import GroupedKernels
@@ -54,9 +55,29 @@ def test_auto_checks_the_kernel_that_it_takes_and_says_why_it_takes_none(changes
     assert any("grouped matmul" in each for each in program.kernels.warnings) == warned
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
-def test_the_real_kernel_compiles_for_an_h100_forward_and_backward():
-    (device, *_), shape = cluster_devices("dgx-h100", 1), jax.ShapeDtypeStruct
+@pytest.fixture
+def h100s(monkeypatch):
+    if sys.platform != "linux":
+        pytest.skip("XLA's GPU compiler is built for Linux only")
+    devices = cluster_devices("dgx-h100", 1)
+    from jax.experimental.pallas.ops.gpu import transposed_ragged_dot_mgpu as kernel
+
+    class WithAnH100:  # The kernel asks the first device how many multiprocessors it has.
+        def __getattr__(self, name):
+            return (lambda: [SimpleNamespace(core_count=132)]) if name == "devices" else getattr(jax, name)
+
+    monkeypatch.setattr(kernel, "jax", WithAnH100())
+    return devices
+
+
+def test_a_step_on_a_mesh_lowers_with_the_real_kernels_and_a_soft_cap(h100s):
+    changes = {"batch_size": 16, "model": {"layers": 1, "score_cap": 50}, "mesh.expert": 4}
+    text = small.Program(treadle.recipe("qwen3-30b-a3b").override(changes), h100s).lower().as_text()
+    assert "mosaic_gpu" in text and ("soft_cap_bwd" in text) == CUDNN_CAPS_SCORES
+
+
+def test_the_real_kernel_compiles_for_an_h100_forward_and_backward(h100s):
+    device, shape = h100s[0], jax.ShapeDtypeStruct
     on_it = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "gpu"), jax.P())
 
     def gradients(x, weight, sizes):
@@ -65,8 +86,7 @@ def test_the_real_kernel_compiles_for_an_h100_forward_and_backward():
         return pullback(out)
 
     arguments = [((1, 1, 4096, 2048), jnp.bfloat16), ((16, 2048, 2880), jnp.bfloat16), ((16,), jnp.int32)]
-    with mock.patch("jax.devices", lambda: [mock.Mock(core_count=132)]):  # The kernel asks the first GPU.
-        traced = jax.jit(gradients).trace(*(shape(*each, sharding=on_it) for each in arguments))
+    traced = jax.jit(gradients).trace(*(shape(*each, sharding=on_it) for each in arguments))
     compiled = traced.lower(lowering_platforms=("cuda",)).compile()
     assert compiled.as_text().count('custom_call_target="mosaic_gpu') == 3
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * 4096 * 2880 * 2

@@ -122,10 +122,17 @@ def test_gpt2_fits_64_sequences_on_one_gpu():
 
 
 @pytest.mark.slow
-def test_packing_holds_no_square_buffer_for_each_head_or_layer():
-    _, report, text = compiled("llama3-8b", 2, "batch_size=16 data.pack=true")
-    assert set(re.findall(rf"\[((?:\d+,)*){LENGTH},{LENGTH}\]", text)) <= {"", "1,", "1,1,", "1,1,1,"}
-    assert report.peak_bytes < compiled("llama3-8b", 2, "batch_size=16")[1].peak_bytes + 1e9
+def test_long_packed_rows_hold_nothing_square_hide_their_transfers_and_gain_from_a_window():
+    long = "batch_size=2 seq_len=32768 data.pack=true mesh.context=4 mesh.fsdp=2"
+    (_, full, text), (_, windowed, near) = (
+        compiled("llama3-8b", 1, long + each) for each in ("", " model.window=1024")
+    )
+    shapes = {tuple(map(int, each.split(","))) for each in re.findall(r"\[([\d,]+)\]", text + near)}
+    assert not {shape[-2:] for shape in shapes} & {(4096, 32768), (8192, 32768), (8192, 9216), (9216, 9216)}
+    hidden = sum(each.sent_bytes for each in full.collectives if each.overlapped)
+    assert hidden >= 0.8 * sum(each.sent_bytes for each in full.collectives)
+    assert full.work.attention_flops == pytest.approx(7 * LAYERS * WIDTH * 32768**2 / 4)
+    assert 1024 / 16384 < windowed.work.attention_flops / full.work.attention_flops < 0.15
 
 
 @pytest.mark.slow
@@ -153,8 +160,8 @@ def test_mixtrals_cost_follows_the_active_experts():
 @pytest.mark.slow
 def test_dropless_work_and_traffic_follow_the_routed_tokens():
     changes = "batch_size=8 model.layers=1 model.scan=false model.remat=none model.vocab_size=256"
-    program, report, _ = compiled("qwen3-30b-a3b", 1, changes)
-    assert 1 < work(program, report) < 1.5  # Every expert would be 11.
+    program, report, text = compiled("qwen3-30b-a3b", 1, changes)
+    assert "treadle_grouped_matmul" in text and 1 < work(program, report) < 1.5  # Every expert would be 11.
     routed = 4096 * 8 * 2048 * 2  # A device's choices, in bf16.
     assert 4 < moved(report, "all-to-all", "expert") / routed < 5  # There and back, forward and backward.
 
