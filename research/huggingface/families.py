@@ -66,6 +66,10 @@ def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
     for key, allowed in _ONLY.items():
         if key not in read and settings.get(key, allowed[0]) not in allowed:
             raise unimplemented(key, settings[key])
+    if "layer_types" not in read and len({*(settings.get("layer_types") or ())}) > 1:
+        raise InputError(
+            f"layer_types mixes kinds of attention, which {family.name} does not. Use another model."
+        )
     known = (*_ONLY, *_OTHERS, *read)
     if unknown := [
         key

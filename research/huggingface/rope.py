@@ -67,8 +67,15 @@ class Rope(Trait):
 
     @property
     def known(self) -> tuple[str, ...]:
-        optional = [self.share_field] * bool(self.share) + [*(self.local or ())[:1]]
-        return self.theta_field, "rope_scaling", "rope_parameters", ORIGINAL, *map(str, optional)
+        optional = [self.share_field, SHARE] * bool(self.share) + [*(self.local or ())[:1]]
+        return (
+            self.theta_field,
+            "rope_theta",
+            "rope_scaling",
+            "rope_parameters",
+            ORIGINAL,
+            *map(str, optional),
+        )
 
     def read(self, settings: Settings, layers: list[Facts]) -> None:
         key = "rope_scaling" if settings.get("rope_scaling") else "rope_parameters"

@@ -386,7 +386,7 @@ QWEN3_5 = QWEN3.like(
     ByLayer(
         "mixer",
         "delta",
-        ("full_attention_interval",),
+        ("full_attention_interval", "layer_types"),
         _linear,
         lambda linear: {"layer_types": [LINEAR if each else FULL for each in linear]},
         otherwise="attention",

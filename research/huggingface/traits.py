@@ -122,17 +122,18 @@ class Windows(Trait):
 
     @property
     def known(self) -> tuple[str, ...]:
-        return "sliding_window", "sliding_window_pattern", "sliding_window_size"
+        return (
+            "sliding_window",
+            "sliding_window_pattern",
+            "sliding_window_size",
+            *["layer_types"] * bool(self.local),
+        )
 
     def read(self, settings: Settings, layers: list[Facts]) -> None:
         on = settings.get("use_sliding_window") or not self.switched
         size = Field("window", "sliding_window", self.size).value(settings) if on else None
         usual = [LOCAL if not self.local or self.local(settings, at) else FULL for at in range(len(layers))]
         kinds = each_layer(settings, "layer_types", usual, (FULL, LOCAL))
-        if not self.local and len({*kinds}) > 1:
-            raise InputError(
-                "layer_types mixes kinds of attention, which this family does not. Use another model."
-            )
         for layer, kind in zip(layers, kinds, strict=True):
             layer |= {"window": size if kind == LOCAL else None, "local": kind == LOCAL}
 
@@ -143,6 +144,8 @@ class Windows(Trait):
         settings["use_sliding_window"] = bool(size)
         if self.local:
             settings["layer_types"] = [LOCAL if each.get("window") else FULL for each in layers]
+        if self.local and self.switched:  # For readers that know no layer_types.
+            settings["max_window_layers"] = [*settings["layer_types"], LOCAL].index(LOCAL)
 
 
 @dataclass(frozen=True)

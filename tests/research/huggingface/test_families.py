@@ -33,6 +33,7 @@ LLAMA3 = {"factor": 32, "low_freq_factor": 2, "high_freq_factor": 5, "original_m
         (LLAMA | {"num_hidden_layers": 0}, "num_hidden_layers cannot be 0"),
         (QWEN | {"layer_types": ["full_attention", "chunked_attention"]}, "layer_types is chunked_attention"),
         (QWEN | {"layer_types": ["full_attention"]}, "layer_types lists 1 layers of 2"),
+        (LLAMA | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types mixes"),
         (MIXTRAL | {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types mixes"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func is softmax"),
@@ -61,6 +62,12 @@ def test_both_spellings_of_rope_scaling_give_the_same_model():
 def test_qwen_s_window_counts_only_where_it_is_switched_on():
     switched = [{}, {"use_sliding_window": True}, {"use_sliding_window": True, "max_window_layers": 0}]
     assert [from_settings(QWEN | each)[0].window for each in switched] == [None, None, 8]
+
+
+def test_neox_s_fields_may_come_under_both_their_names(capsys):
+    old = {"model_type": "gpt_neox", "rotary_pct": 0.5, "rotary_emb_base": 500}
+    assert from_settings(old | {"partial_rotary_factor": 0.5, "rope_theta": 500}) == from_settings(old)
+    assert not capsys.readouterr().err
 
 
 def test_code_that_transformers_has_taken_in_is_no_reason_to_refuse():
