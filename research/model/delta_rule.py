@@ -40,14 +40,8 @@ def delta_rule(
     spans = jnp.matmul(jnp.tri(size), log_decay * jnp.tri(size, k=-1), precision="highest")
     left_CxC = jnp.tril(jnp.exp(spans))
     of_state_Cx1 = jnp.exp(spans[..., :1] + log_decay[..., :1, :])
-    solved = jax.lax.linalg.triangular_solve(
-        strength * (k @ k.mT) * left_CxC,
-        strength * jnp.concatenate([v, of_state_Cx1 * k], -1),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
-    fresh, erased = jnp.split(solved, [v.shape[-1]], -1)
+    solver_CxC = _inverse(jnp.tril(strength * (k @ k.mT) * left_CxC, -1))
+    fresh, erased = solver_CxC @ (strength * v), solver_CxC @ (strength * of_state_Cx1 * k)
 
     def step(state: jax.Array, chunk: Any) -> tuple[jax.Array, Any]:
         fresh, erased, keys, kept = chunk
@@ -58,3 +52,23 @@ def delta_rule(
     state_BxHxKxV, (states, written) = jax.lax.scan(step, state_BxHxKxV, (fresh, erased, *at_the_end))
     out = (of_state_Cx1 * q) @ states + ((q @ k.mT) * left_CxC) @ written
     return out.transpose(1, 0, 3, 2, 4).reshape(rows, -1, heads, v.shape[-1])[:, :length], state_BxHxKxV
+
+
+@jax.custom_jvp
+def _inverse(lower_CxC: jax.Array) -> jax.Array:
+    """Of the identity plus a strictly lower triangle, by matmuls alone, so that it compiles anywhere.
+
+    Each round joins the inverses of two neighbouring blocks on the diagonal into that of one block.
+    """
+    size = lower_CxC.shape[-1]
+    at = jnp.arange(size)
+
+    def join(level: jax.Array, inverse: jax.Array) -> jax.Array:
+        between = jnp.where((at[:, None] ^ at) >> level == 1, lower_CxC, 0)
+        return inverse - inverse @ between @ inverse
+
+    with jax.default_matmul_precision("highest"):
+        return jax.lax.fori_loop(0, (size - 1).bit_length(), join, jnp.eye(size) + jnp.zeros_like(lower_CxC))
+
+
+_inverse.defjvps(lambda change, inverse, _: -inverse @ change @ inverse)
