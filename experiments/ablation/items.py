@@ -1,7 +1,7 @@
 """Differences on a benchmark, whose noise comes from its items as well as from the seeds."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
@@ -17,15 +17,17 @@ from treadle.terminal import count, plural
 class TaskMetric:
     """A metric of `runs` that may be a task's, such as eval_acc/piqa. It is true if it is."""
 
-    def __init__(self, name: str, runs: Iterable[Run]):
+    def __init__(self, name: str, runs: Sequence[Run]):
         self._metric, _, task = name.removeprefix("eval_").partition("/")
         stored = {run: results.read(run.path / TASKS / str(run.steps), task) for run in runs if task}
         self._results: dict[Run, Result] = {
             run: each for run, each in stored.items() if each and self._metric in each.higher_is_better
         }
+        error = f"eval_{results.stderr_of(self._metric)}/{task}"
+        self._logged = any(error in row for run in runs for row in run.rows)
 
     def __bool__(self) -> bool:
-        return bool(self._results)
+        return self._logged
 
     @property
     def higher_is_better(self) -> bool:
@@ -39,7 +41,7 @@ class TaskMetric:
         found = []
         if len({(each.shots, each.chat) for each in self._results.values()}) > 1:
             found.append("The runs were scored with different shots, or not all with a chat template.")
-        if self and not self.by_item:
+        if self._results and not self.by_item:
             found.append(
                 f"{self._metric} is no mean over items, so the intervals leave out the items' noise."
             )

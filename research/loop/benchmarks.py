@@ -20,7 +20,7 @@ from treadle.research.inference.live import LiveModel
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.opening import check_tasks, open_tasks
 from treadle.research.inference.tasks.results import Result
-from treadle.research.inference.tasks.suite import Suite, keep
+from treadle.research.inference.tasks.suite import Suite
 from treadle.research.inference.tasks.task import Settings
 from treadle.research.loop.opening import Attempt
 from treadle.research.runs.folder import writing
@@ -110,7 +110,9 @@ class Benchmarks:
         try:
             group.once(lambda: self._note(0))
             if found:
-                keep(found, self._folder / str(step))
+                _together(
+                    lambda: results.save(found, self._folder / str(step)) if group.rank() == 0 else None
+                )
         except TreadleError as error:
             warn(f"The items' results for step {step:,} are not kept. {error}")
 

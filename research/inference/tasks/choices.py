@@ -98,6 +98,13 @@ class Choices(Task):
             wanted *= 2
 
 
+def looks_like_task(path: Path) -> bool:
+    """Whether a file's first record has an item's fields."""
+    reader = open_reader(Piece(path, path.stat().st_size)) if path.is_file() else None
+    first = next(reader.values(), None) if isinstance(reader, Records) else None
+    return isinstance(first, tuple) and isinstance(first[1], dict) and {*Item._fields} <= first[1].keys()
+
+
 def _read(path: Path) -> tuple[list[str], list[Item]]:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the task's path.")

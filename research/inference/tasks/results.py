@@ -102,7 +102,9 @@ def save(results: Iterable[Result], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for each in results:
         content = orjson.dumps(
-            {"format": FORMAT} | vars(each), default=str, option=orjson.OPT_SERIALIZE_NUMPY
+            {"format": FORMAT} | vars(each),
+            default=str,
+            option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS,
         )
         write_whole(file_of(folder, each.name), content + b"\n")
 

@@ -1,6 +1,7 @@
 """`treadle eval`."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -11,7 +12,7 @@ from treadle.cli._model import Overrides, load_model
 from treadle.cli._shared import Code, Devices, Json, print_json
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.terminal import console, say
+from treadle.terminal import console, say, warn
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel
@@ -77,6 +78,7 @@ def command(
 ) -> None:
     """Score a model on benchmarks, or measure its loss, perplexity and bits per byte on some data."""
     from treadle.data.paths import find
+    from treadle.research.inference.tasks.choices import looks_like_task
     from treadle.research.inference.tasks.opening import open_tasks
     from treadle.research.inference.tasks.suite import Suite, keep
     from treadle.research.inference.tasks.task import Settings
@@ -92,6 +94,8 @@ def command(
     # Mistakes in the data and the tasks are told before any weights are read.
     if data is not None:
         find(data)
+        if looks_like_task(Path(data).expanduser()):
+            warn(f"--data gives the loss on the text of {data}. To score its choices, use --tasks.")
     opened = open_tasks(tasks) if tasks else None
     run, patience = Path(model).expanduser(), _PATIENCE if wait is None else wait
     if follow:
@@ -159,8 +163,18 @@ def _follow(run: Path, lm: "LanguageModel", suite: "Suite", patience: int, json:
 
 
 def _score(lm: "LanguageModel", suite: "Suite") -> list["Result"]:
+    """With a bar on a terminal, and elsewhere a line a minute."""
+    spoke = time.monotonic()
+
+    def on_part(done: int) -> None:
+        nonlocal spoke
+        update(total=suite.size, completed=done)
+        if not console.is_terminal and done < suite.size and time.monotonic() > spoke + 60:
+            spoke = time.monotonic()
+            say(f"Scored {done:,} of {suite.size:,} requests.")
+
     with _progress("Scoring") as update:
-        return suite.score(lm, lambda done: update(total=suite.size, completed=done))
+        return suite.score(lm, on_part)
 
 
 def _summaries(results: list["Result"]) -> dict[str, Any]:

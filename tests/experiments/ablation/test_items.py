@@ -96,8 +96,9 @@ def test_runs_that_were_scored_unlike_are_told_of(tmp_path):
 
 def test_lost_or_damaged_items_give_no_verdict(tmp_path):
     compared(tmp_path, *answers(300, 0.2))
-    (tmp_path / "b1/tasks/10/quiz.json").unlink()
-    assert "lost its items" in treadle.compare(tmp_path, metric=METRIC).variants[1].note
+    for file in tmp_path.glob("*/tasks/10/quiz.json"):
+        file.unlink()
+        assert "lost its items" in treadle.compare(tmp_path, metric=METRIC).variants[1].note
     (tmp_path / "b1/tasks/10/quiz.json").write_text('{"format": 1}')
     with pytest.raises(treadle.InputError, match=r"quiz\.json does not hold"):
         treadle.compare(tmp_path, metric=METRIC)

@@ -150,3 +150,11 @@ def test_the_command_refuses_mistakes_before_it_looks_for_the_model(options, sai
     (tmp_path / "empty.jsonl").touch()
     with pytest.raises(InputError, match=said):
         command("no-such-model", **options)
+
+
+def test_a_task_that_is_given_as_text_is_told_of(tmp_path, capsys):
+    text = quizzes.write_lines(tmp_path / "text.jsonl", [{"text": "The cat"}])
+    for file, told in ((text, False), (quizzes.write_quiz(tmp_path), True)):
+        with pytest.raises(InputError, match="no-such-model"):
+            command("no-such-model", data=str(file))
+        assert ("use --tasks" in capsys.readouterr().err) == told
