@@ -1,6 +1,7 @@
 """A user's own multiple-choice task: records of `context`, `choices` and `answer`."""
 
 import random
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -163,6 +164,12 @@ def _item(record: Any) -> Item:
         raise ValueError(f"the choices are {choices!r:.60}, which is not a list of texts")
     if "" in choices:
         raise ValueError(f"choice {choices.index('')} is empty")
+    if isinstance(answer, str) and re.fullmatch("[0-9]{1,9}", answer):
+        if answer in map(str.strip, choices):
+            raise ValueError(
+                f"the answer {answer!r} may be a choice's text or its number, so drop the quotes"
+            )
+        answer = int(answer)
     if isinstance(answer, bool) or not isinstance(answer, int | float):
         raise ValueError(f"the answer is {answer!r:.40}, which is not the number of a choice")
     if answer not in range(len(choices)):

@@ -42,6 +42,7 @@ def posed(path, **settings):
         ({"answer": -1}, "out of range"),
         ({"answer": 0.5}, "out of range"),
         ({"answer": True}, "not the number of a choice"),
+        ({"choices": [" 1", " 2"], "answer": "1"}, "text or its number"),
         ({"answer": "A"}, "not the number of a choice"),
     ],
 )
@@ -58,6 +59,7 @@ def test_a_bad_item_is_refused_with_its_line_and_the_number_of_others(line, said
         ("quiz.jsonl", lambda text: text.replace("\n", "\r\n").encode("utf-8-sig")),
         ("quiz.jsonl", lambda text: text.encode("utf-16")),
         ("quiz.jsonl", lambda text: text.replace("}", ".0}").encode()),
+        ("quiz.jsonl", lambda text: text.replace("0}", '"0"}').encode()),
         ("quiz.jsonl.gz", lambda text: gzip.compress(text.encode())),
         ("quiz.json", lambda text: json.dumps(quizzes.items(), indent=2).encode()),
     ],
@@ -66,7 +68,7 @@ def test_a_file_as_people_save_it_is_the_same_task(name, save, tmp_path):
     clean, saved = quizzes.write_quiz(tmp_path), tmp_path / "a, b" / name
     saved.parent.mkdir()
     saved.write_bytes(save(clean.read_text()))
-    assert open_tasks(saved).names == ["quiz"] and posed(saved) == posed(clean)
+    assert open_tasks(saved).names == ["quiz"] and Choices(saved)._items == Choices(clean)._items
 
 
 def test_the_scores_follow_their_definitions(tmp_path):

@@ -53,8 +53,9 @@ def evaluate(model, folder, settings, iters=0):
     return json.loads(json.dumps([found["results"], answers]))
 """
 TRANSFORMERS = """
-import lm_eval.evaluator
+import lm_eval.evaluator, torch
 from lm_eval.models.huggingface import HFLM
+torch.set_num_threads(1)
 model = HFLM(sys.argv[1] + "/model", device="cpu", dtype="float32")
 print(json.dumps([evaluate(model, sys.argv[1], each, 100) for each in json.loads(sys.argv[2])]))
 """
