@@ -23,6 +23,7 @@ from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections
 from treadle.research.display.table import Table
 from treadle.research.history import eras, in_force
+from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
 from treadle.research.objectives.config import LossConfig
 from treadle.research.records import CONFIG, FORMAT, read_record
@@ -127,6 +128,8 @@ class Config:
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
     eval: Annotated[EvalConfig, FREE] = EvalConfig()
+    samples: Annotated[SamplesConfig | None, FREE] = None
+    """Set any of its keys to log text that the model writes as it trains."""
     checkpoint: Annotated[CheckpointConfig, FREE] = CheckpointConfig()
     cluster: Annotated[ClusterConfig, FREE, INFERENCE] = ClusterConfig()
 

@@ -11,7 +11,7 @@ from treadle.errors import InputError
 from treadle.research.inference.generation import Draft
 from treadle.research.inference.prompts import require_utf8, text_after
 
-LEAD = 8  # Tokens decoded before new ones, which is enough to finish a character and to settle a space.
+LEAD = 8  # Tokens decoded before new ones, which is enough to settle a leading space.
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class TextDraft(Draft):
         return Sample(self.text, self.tokens, self.log_probabilities, self.finish, self.prompt)
 
     def _text(self, count: int) -> str:
-        return text_after(self.prompt[-LEAD:], self.tokens[:count], self.tokenizer)
+        return text_after(self.prompt, self.tokens[:count], self.tokenizer)
 
     def _stop_in(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.stops if stop in text), default=None)
@@ -67,7 +67,8 @@ class TextDraft(Draft):
     def _may_stop(self, before: int) -> bool:
         """Looks only at the end, so that a long text is not decoded again and again."""
         reach = len(self.tokens) - before + max(len(stop.encode()) for stop in self.stops) + LEAD
-        return self._stop_in(self.tokenizer.decode((self.prompt[-LEAD:] + self.tokens)[-reach:])) is not None
+        end = self.tokenizer.decode((self.prompt[-LEAD:] + self.tokens)[-reach:])
+        return "\ufffd" in end or self._stop_in(end) is not None  # A character cut in two can garble others.
 
     def _settled(self) -> str:
         """The text, less an end that may yet become another character or a stop string."""

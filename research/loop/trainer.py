@@ -26,6 +26,7 @@ from treadle.research.loop.meter import Meter
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
 from treadle.research.loop.rewind import USUAL, Rewound, Spike, Watch, rewind
+from treadle.research.loop.samples import log_samples
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import RunFolder
@@ -224,7 +225,9 @@ class Trainer(Inspectable):
         config, meter, checkpoints = self.config, self._meter, self._attempt.checkpoints
         final, saves, evaluates = self.step == config.steps, checkpoints.due(self.step), self._evaluates()
         scores = self._benchmarks.due(self.step)
-        if not (last or saves or evaluates or scores or meter.logs(self.step) or self.step in config.phases):
+        samples = config.samples and config.samples.due(self.step, config.steps)
+        due = saves or evaluates or scores or samples
+        if not (last or due or meter.logs(self.step) or self.step in config.phases):
             return
         rows = meter.read()
         if spike := self._watch.first_spike(meter.losses):
@@ -240,6 +243,8 @@ class Trainer(Inspectable):
             self._watchdog.beat()
         if evaluates:
             self._log_evaluation()
+        if samples:
+            log_samples(self.lm, self.step, self.path, self._attempt.metrics)
         meter.restart()
 
     def _evaluates(self) -> bool:

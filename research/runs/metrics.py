@@ -89,6 +89,12 @@ class MetricsWriter:
                 if self._board:
                     self._board.write(json.loads(line))
 
+    def write_text(self, step: int, name: str, text: str) -> None:
+        """For TensorBoard only."""
+        if self._board:
+            with writing(self._path):
+                self._board.write_text(step, name, text)
+
     def close(self) -> None:
         if self._file:
             self._file.close()
@@ -119,6 +125,14 @@ class _TensorBoard:
             if name != "step" and isinstance(value, int | float)
         ]
         self._add(step=row["step"], summary=self._summary(value=values))
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        from tensorboardX import summary
+
+        # TensorBoard reads Markdown, and shows an indented block as it is.
+        self._add(
+            step=step, summary=summary.text(name, "".join(f"    {line}\n" for line in text.splitlines()))
+        )
 
     def _add(self, **fields: Any) -> None:
         event = self._events.Event(wall_time=time.time(), **fields).SerializeToString()

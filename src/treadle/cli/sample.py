@@ -1,14 +1,14 @@
 """`treadle sample`."""
 
-import sys
 from typing import Annotated, Any
 
 import typer
 
 from treadle.cli._model import Model, Overrides, load_model
 from treadle.cli._shared import Code, Devices, Json, print_json
+from treadle.cli._stream import Stream
+from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.terminal import printable
 
 
 def command(
@@ -28,22 +28,38 @@ def command(
         float | None, typer.Option(min=0, max=1, help="Choose among the likeliest tokens that sum to this.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The same seed gives the same text.")] = 0,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End the text before this string. Repeat it for several.")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, help="How many to write for each prompt.")] = 1,
+    logprobs: Annotated[
+        bool, typer.Option("--logprobs", help="With --json, add each token and its log-probability.")
+    ] = False,
     devices: Devices = None,
     code: Code = None,
     json: Json = False,
 ) -> None:
     """Continue a prompt with a trained model."""
-    texts = prompt or [""]
+    if logprobs and not json:
+        raise InputError("--logprobs adds fields to the JSON output. Add --json.")
+    texts = [text for text in prompt or [""] for _ in range(samples)]
     prompts: list[Any] = [[{"role": "user", "content": text}] if chat else text for text in texts]
-    completions = load_model(model, overrides, code, devices).generate(
-        prompts, max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed
+    stream = Stream(["" if chat else text for text in texts])
+    shown: dict[str, Any] = {} if json else {"on_text": stream.on_text, "on_progress": stream.on_progress}
+    found = load_model(model, overrides, code, devices).sample(
+        prompts,
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        stop=stop,
+        **shown,
     )
-    if group.rank() > 0:
-        return
-    pairs = list(zip(texts, completions, strict=True))
-    if json:
-        print_json({"samples": [{"prompt": text, "completion": new} for text, new in pairs]})
-    else:
-        shown = printable("\n---\n".join(new if chat else text + new for text, new in pairs))
-        encoding = sys.stdout.encoding or "utf-8"
-        print(shown.encode(encoding, "backslashreplace").decode(encoding))
+    if json and group.rank() == 0:
+        fields = ("tokens", "log_probabilities", "finish") if logprobs else ()
+        rows = [
+            {"prompt": text, "completion": each.text} | {name: getattr(each, name) for name in fields}
+            for text, each in zip(texts, found, strict=True)
+        ]
+        print_json({"samples": rows})
