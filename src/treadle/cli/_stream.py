@@ -7,7 +7,7 @@ from treadle.terminal import printable
 
 
 class Stream:
-    """The first sample appears as it grows, and the others once all are finished. Each follows its `start`."""
+    """The first sample appears as it grows, and the others when all are done. Each follows its `start`."""
 
     def __init__(self, starts: list[str]):
         self._waiting = list(starts)

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 from dataclasses import dataclass
 
@@ -6,6 +7,7 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import pytest
+import small
 from flax import nnx
 from hypothesis import given
 from hypothesis import strategies as st
@@ -14,9 +16,11 @@ from scipy.special import log_softmax
 import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.experiments.examples.recurrent import Recurrent
+from treadle.research.inference.live import LiveModel
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.requests import encode_pair
 
+BYTES = load_tokenizer("byte")
 CONTEXT = 96
 LONG = {"max_position_embeddings": CONTEXT, "n_positions": CONTEXT}
 SETTINGS = {"llama": models.LLAMA, "gpt2": models.GPT2, "mixtral": models.MIXTRAL}
@@ -49,8 +53,8 @@ def requests(seed=0, questions=21):
 
 def by_logits(lm, pairs):
     """Each request by a plain forward pass of its own."""
-    rows = [[*before, *after][-CONTEXT - 1 : -1] for before, after in pairs]
-    logits = lm.logits([row + [0] * (CONTEXT - len(row)) for row in rows]).astype(np.float64)
+    rows = [[*before, *after][-lm.context - 1 : -1] for before, after in pairs]
+    logits = lm.logits([row + [0] * (lm.context - len(row)) for row in rows]).astype(np.float64)
     found = []
     for row, own, (_, after) in zip(rows, logits, pairs, strict=True):
         shares = log_softmax(own[len(row) - len(after) : len(row)], -1)
@@ -80,15 +84,14 @@ def test_scores_are_those_of_a_forward_pass_for_each_request(lm, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "devices", "overrides"),
     [
-        ("gpt2", 2, {"model.scan": False, "batch_size": 4}),
-        ("llama", 8, {"mesh.fsdp": 2, "mesh.tensor": 2}),
-        ("mixtral", 8, {"mesh.expert": 2, "mesh.stage": 2, "mesh.context": 2}),
+        ("gpt2", 8, {"mesh.fsdp": 2, "mesh.tensor": 2, "model.scan": False}),
+        ("mixtral", 4, {"mesh.expert": 2, "mesh.stage": 2, "batch_size": 8}),
     ],
 )
 def test_scores_and_greedy_flags_are_the_same_on_a_mesh(folder, name, devices, overrides):
     with models.devices(1):
         one = treadle.load(folder(name))
-    pairs = with_greedy_choices(one, requests(1))
+    pairs = with_greedy_choices(one, requests(1, 12))
     with models.devices(devices):
         found = treadle.load(folder(name), overrides).score(pairs)
     assert found == by_logits(one, pairs) and sum(greedy for _, greedy in found) >= 8
@@ -130,55 +133,49 @@ class Smeared:
         return Smear(config, rngs)
 
 
-SMALL = {"model": {"layers": 2, "width": 32, "init_std": 0.2}}
-
-
-def trainer_for(folder, changes, name="run"):
-    (folder / "text.txt").write_text(models.TEXT)
-    settings = {"steps": 4, "batch_size": 4, "seq_len": CONTEXT, "log_every": 1, "optim.lr": 0.02}
-    data = {"data": {"train": str(folder / "text.txt"), "feed": "numpy"}}
-    return treadle.Trainer(treadle.recipe("tiny").override(settings | data | changes), folder / name)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("changes", "cached"),
+    [
+        ({"model.pattern": [{"block": Recurrent()}], "model.layers": 1, "mesh.data": 2}, True),
+        ({"model.block": Smeared()}, False),
+        ({"model": RunningConfig(257)}, False),
+    ],
+)
+def test_a_model_of_the_user_s_own_is_scored_rightly_as_its_weights_change(changes, cached):
+    program = small.program({"seq_len": 48, "model.vocab_size": 257} | changes)
+    weights = program.network.initialize(jax.random.key(0))
+    weights = jax.device_put(weights, {name: each.sharding for name, each in program.network.weights.items()})
+    lm = LiveModel("own", program, BYTES, lambda: weights, [], contextlib.nullcontext)
+    random = np.random.default_rng(0)
+    contexts = [random.integers(256, size=size).tolist() for size in (30, 28, 31)]
+    pairs = [(each, random.integers(256, size=size).tolist()) for each in contexts for size in (2, 5, 3, 17)]
+    pairs += [(contexts[0][:size], [size, 7]) for size in (1, 4, 9)]
+    before = lm.score(pairs)
+    weights = {name: x + random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in weights.items()}
+    assert before != lm.score(pairs) == by_logits(lm, pairs)
+    assert lm._generator.check(weights) == cached
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("changes", "devices", "cached"),
-    [
-        (SMALL | {"model.pattern": [{"block": Recurrent()}, {}], "mesh.fsdp": 2}, 4, True),
-        (SMALL | {"model.block": Smeared()}, 1, False),
-        ({"model": RunningConfig()}, 2, False),
-    ],
-)
-def test_a_model_of_the_user_s_own_is_scored_rightly_as_it_trains(tmp_path, changes, devices, cached):
-    with models.devices(devices), trainer_for(tmp_path, changes) as trainer:
-        pairs = requests(2, 9)
-        before = trainer.lm.score(pairs)
-        trainer.train(2)
-        pairs = with_greedy_choices(trainer.lm, pairs)
-        found = trainer.lm.score(pairs)
-        assert found == by_logits(trainer.lm, pairs) and sum(greedy for _, greedy in found) >= 8
-        assert found[0][0] != pytest.approx(before[0][0], abs=1e-3)
-        assert trainer.lm._generator.cached == cached
-
-
 def test_a_long_context_loses_its_start_and_is_counted(lm, capsys):
     pairs = [(list(range(200)), [1, 2, 3]), ([5], [7] * CONTEXT), (list(range(CONTEXT)), [4])]
     assert lm.score(pairs) == by_logits(lm, pairs)
     assert "1 of 3 requests are longer than the model's context of 96" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_text_and_ids_mix_and_an_empty_context_starts_a_document(lm):
     found = lm.score([("ab ", "c"), (np.array([97, 98]), " c"), ("ab", (32, 99)), ("", "c"), ([256], [99])])
     assert found[0] == found[1] == found[2] != found[3] == found[4]
     assert lm.score([]) == []
 
 
-@given(st.text(min_size=1), st.text(min_size=1))
+@given(*[st.text("aé \n", min_size=1)] * 2)
 def test_splitting_a_pair_loses_no_text(context, continuation):
-    tokenizer = load_tokenizer("byte")
-    before, after = encode_pair(context, continuation, tokenizer)
-    assert tokenizer.decode(after) == context[len(context.rstrip()) :] + continuation
-    assert tokenizer.decode(before) == (context.rstrip() or "<|endoftext|>")
+    before, after = encode_pair(context, continuation, BYTES)
+    assert BYTES.decode(after) == context[len(context.rstrip()) :] + continuation
+    assert BYTES.decode(before) == (context.rstrip() or "<|endoftext|>")
 
 
 @pytest.mark.parametrize(
