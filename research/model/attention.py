@@ -62,6 +62,7 @@ class Heads(nnx.Module):
             jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2).astype(old.dtype), filled, axis=2)
             for old, x in zip(held, new, strict=True)
         ]
+        held = jax.lax.optimization_barrier(held)  # Or XLA may update a second copy for the matmul to read.
         context.cache[self] = (*held, filled + new[0].shape[1])
         slots = jnp.arange(held[0].shape[2])
         distance = filled + jnp.arange(new[0].shape[1])[:, None] - slots

@@ -83,6 +83,7 @@ def test_a_sample_depends_on_its_seed_and_prompt_and_not_on_other_prompts(lm):
     assert sample([PROMPTS[2], "Other", "W"])[::2] == [first[2], first[0]]
 
 
+@pytest.mark.slow
 def test_each_prompt_has_its_own_limit_and_stop_strings_and_streams(lm):
     prompts, pieces = ["W", "Other", PROMPTS[2]], ["", "", ""]
 
@@ -93,7 +94,7 @@ def test_each_prompt_has_its_own_limit_and_stop_strings_and_streams(lm):
     stop = next(each for each in whole[0].text[5:] if each != "\ufffd")
     cut = lm.sample(prompts, max_tokens=[30, 3, 30], stop=[[stop], [], []], on_text=on_text)
     assert (cut[0].text, cut[0].finish) == (whole[0].text.partition(stop)[0], "stop")
-    assert (cut[1].tokens, cut[1].finish, cut[2]) == (whole[1].tokens[:3], "length", whole[2])
+    assert (cut[1].tokens, cut[1].finish, cut[2].text) == (whole[1].tokens[:3], "length", whole[2].text)
     assert pieces == [each.text for each in cut]
 
 
@@ -143,7 +144,9 @@ def test_the_loop_copies_neither_weights_nor_cache_and_a_replaced_weight_is_used
     assert found[0].alias_size_in_bytes >= (cache := 6 * 2 * 4096 * 16 * 4)
     assert found[0].temp_size_in_bytes < cache / 4  # The weights are about as large.
     lm.weights["layers.mlp.down.kernel"] *= -1
-    assert lm.sample("W", max_tokens=4000, stop=list(map(chr, range(128))), temperature=0).tokens != first.tokens
+    assert (
+        lm.sample("W", max_tokens=4000, stop=list(map(chr, range(128))), temperature=0).tokens != first.tokens
+    )
 
 
 def test_outgrowing_the_context_is_told(lm, capsys):

@@ -139,17 +139,22 @@ class Smeared:
     [
         ({"model.pattern": [{"block": Recurrent()}], "model.layers": 1, "mesh.data": 2}, True),
         ({"model.block": Smeared()}, False),
-        ({"model": RunningConfig(257)}, False),
+        ({"model": RunningConfig(small.VOCAB)}, False),
     ],
 )
 def test_a_model_of_the_user_s_own_is_scored_rightly_as_its_weights_change(changes, cached):
-    program = small.program({"seq_len": 48, "model.vocab_size": 257} | changes)
+    with models.devices(2):
+        program = small.program({"seq_len": 48} | changes)
     weights = program.network.initialize(jax.random.key(0))
     weights = jax.device_put(weights, {name: each.sharding for name, each in program.network.weights.items()})
     lm = LiveModel("own", program, BYTES, lambda: weights, [], contextlib.nullcontext)
     random = np.random.default_rng(0)
-    contexts = [random.integers(256, size=size).tolist() for size in (30, 28, 31)]
-    pairs = [(each, random.integers(256, size=size).tolist()) for each in contexts for size in (2, 5, 3, 17)]
+    contexts = [random.integers(small.VOCAB, size=size).tolist() for size in (30, 28, 31)]
+    pairs = [
+        (each, random.integers(small.VOCAB, size=size).tolist())
+        for each in contexts
+        for size in (2, 5, 3, 17)
+    ]
     pairs += [(contexts[0][:size], [size, 7]) for size in (1, 4, 9)]
     before = lm.score(pairs)
     weights = {name: x + random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in weights.items()}
