@@ -23,7 +23,8 @@ def lookup(
     share the table, and an all-to-all puts the rows together.
     """
     columns = place(("vocab", "embed"), table_VxD.shape, STORAGE)[1] if stored else ()
-    table_VxD = _pad(table_VxD)
+    if tokens_BxT.shape[1] > 1 or len(table_VxD) % ways(["tensor"]):  # One token is not worth a copy.
+        table_VxD = _pad(table_VxD)
     split_by = {
         axis: at for at, axes in enumerate(place(("scored", "length"), tokens_BxT.shape)) for axis in axes
     }

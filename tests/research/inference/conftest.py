@@ -4,6 +4,6 @@ import pytest
 
 @pytest.fixture(scope="module", autouse=True)
 def one_device():
-    """Replicas would only repeat the work. A test with a mesh asks for its devices."""
+    """It compiles sooner. A test with a mesh asks for its devices."""
     with models.devices(1):
         yield

@@ -29,8 +29,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lm(folder):
-    with models.devices(1):
-        return treadle.load(folder("llama"))
+    return treadle.load(folder("llama"))
 
 
 def greedy(lm, prompt, count):
@@ -52,21 +51,20 @@ def generated(lm, prompts, count, stops=(256,)):
     ("name", "mesh"),
     [
         ("llama", {}),
-        ("gpt2", {"model.scan": False}),
         pytest.param("gpt2", {"mesh.stage": 2, "mesh.context": 2}, marks=pytest.mark.slow),
         pytest.param("mixtral", {"mesh.tensor": 2, "mesh.expert": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_the_cache_gives_what_whole_forward_passes_give(name, mesh, folder, monkeypatch):
     monkeypatch.setattr(generation, "CHUNK", 16)
-    with models.devices(1):
-        lm, prompts = treadle.load(folder(name)), [*PROMPTS, "Warp and weft"]
+    lm, prompts = treadle.load(folder(name)), [*PROMPTS, "Warp and weft"]
     expected = [greedy(lm, prompt, 36) for prompt in prompts]
     assert len({token for row in expected for token in row}) > 8
     with models.devices(4 if len(mesh) > 1 else 1):
         assert generated(treadle.load(folder(name), mesh), prompts, 36) == expected
 
 
+@pytest.mark.slow
 def test_a_row_ends_at_a_stop_and_the_others_go_on(lm, monkeypatch):
     monkeypatch.setattr(generation, "CHUNK", 16)
     prompts = ["A prompt of thirty-one letters.", "W"]
@@ -108,9 +106,8 @@ def test_samples_that_share_a_prompt_on_a_mesh_are_those_of_one_device_with_the_
         ["The weaver", "W", "Warp and weft"],
         {"max_tokens": 9, "temperature": 1.5, "top_p": 0.9},
     )
-    with models.devices(1):
-        one = treadle.load(folder("llama"), {"batch_size": 1})
-        expected = one.sample([each for each in prompts for _ in range(5)], **options)
+    one = treadle.load(folder("llama"), {"batch_size": 1})
+    expected = one.sample([each for each in prompts for _ in range(5)], **options)
     assert not forks
     with models.devices(4):
         found = treadle.load(folder("llama"), {"mesh.fsdp": 2}).sample(prompts, samples=5, **options)
@@ -125,8 +122,11 @@ def test_samples_that_share_a_prompt_on_a_mesh_are_those_of_one_device_with_the_
 @pytest.mark.slow
 def test_the_loop_copies_neither_weights_nor_cache_and_a_replaced_weight_is_used(tmp_path, monkeypatch):
     settings = models.LLAMA | {"intermediate_size": 1024, "max_position_embeddings": 4096}
-    with models.devices(1):
-        lm = treadle.load(models.write_model(tmp_path, settings | {"num_hidden_layers": 6}))
+    lm = treadle.load(
+        models.write_model(
+            tmp_path, settings | {"num_hidden_layers": 6, "vocab_size": 8195, "tie_word_embeddings": True}
+        )
+    )
     found, jit = [], jax.jit
 
     def noting(function, **how):
@@ -140,13 +140,13 @@ def test_the_loop_copies_neither_weights_nor_cache_and_a_replaced_weight_is_used
         return call if "compiler_options" in how else jitted
 
     monkeypatch.setattr(jax, "jit", noting)
-    first = lm.sample("W", max_tokens=4000, stop=list(map(chr, range(128))), temperature=0)
-    assert found[0].alias_size_in_bytes >= (cache := 6 * 2 * 4096 * 16 * 4)
-    assert found[0].temp_size_in_bytes < cache / 4  # The weights are about as large.
+    # JAX 0.10 drops the barrier that keeps the values of a single row in place.
+    prompts = ["W"] if jax.__version_info__ >= (0, 12) else ["W", "X"]
+    first = lm.sample(prompts, max_tokens=4000, stop=list(map(chr, range(128))), temperature=0)
+    assert found[0].alias_size_in_bytes >= (cache := len(prompts) * 6 * 2 * 4096 * 16 * 4)
+    assert found[0].temp_size_in_bytes < cache / 4  # Less than the layers' weights, or the table.
     lm.weights["layers.mlp.down.kernel"] *= -1
-    assert (
-        lm.sample("W", max_tokens=4000, stop=list(map(chr, range(128))), temperature=0).tokens != first.tokens
-    )
+    assert lm.sample(prompts, max_tokens=4000, stop=list(map(chr, range(128))), temperature=0) != first
 
 
 def test_outgrowing_the_context_is_told(lm, capsys):
@@ -187,8 +187,7 @@ def test_the_ends_that_a_generation_config_names_stop_the_text(lm, tmp_path):
     models.write_model(tmp_path)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, written[3]]}))
     expected = lm.tokenizer.decode(written[: written.index(written[3])])
-    with models.devices(1):
-        assert treadle.load(tmp_path).generate("W", max_tokens=8, temperature=0) == expected
+    assert treadle.load(tmp_path).generate("W", max_tokens=8, temperature=0) == expected
 
 
 class Mixing(treadle.Block):

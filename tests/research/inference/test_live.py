@@ -53,8 +53,7 @@ def test_two_processes_share_the_prompts_and_write_what_one_device_does(tmp_path
     done = cli(
         "launch", "--processes", 2, "--devices", 1, "--", "sample", folder, *flags, "--json", "--logprobs"
     )
-    with models.devices(1):
-        expected = [each for own in treadle.load(folder).sample(prompts, **options) for each in own]
+    expected = [each for own in treadle.load(folder).sample(prompts, **options) for each in own]
     for found, each in zip(json.loads(done.stdout)["samples"], expected, strict=True):
         assert (found["completion"], found["tokens"], found["finish"]) == (
             each.text,

@@ -37,8 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def lm(folder):
-    with models.devices(1):
-        return treadle.load(folder("llama"))
+    return treadle.load(folder("llama"))
 
 
 def requests(seed=0, questions=21):
@@ -89,8 +88,7 @@ def test_scores_are_those_of_a_forward_pass_for_each_request(lm, monkeypatch):
     ],
 )
 def test_scores_and_greedy_flags_are_the_same_on_a_mesh(folder, name, devices, overrides):
-    with models.devices(1):
-        one = treadle.load(folder(name))
+    one = treadle.load(folder(name))
     pairs = with_greedy_choices(one, requests(1, 12))
     with models.devices(devices):
         found = treadle.load(folder(name), overrides).score(pairs)
