@@ -11,6 +11,16 @@ from treadle.parallel.compiled.collectives import Collective
 from treadle.research.config import Config
 
 
+@dataclass(frozen=True)
+class Change:
+    """Another layout, as the formula sees it. It was not compiled."""
+
+    overrides: dict[str, Any]
+    speedup: float
+    """Its rate over the plan's."""
+    peak_bytes: int
+
+
 @dataclass(frozen=True, repr=False)
 class Figures:
     """Memory and collectives are the compiler's, for one GPU. Times and rates are estimates."""
@@ -32,6 +42,8 @@ class Figures:
     notes: list[str]
     tried: list["Figures"] = field(default_factory=list)
     """Every layout that a search compiled, best first."""
+    advice: list[Change] = field(default_factory=list)
+    """The one or two changes that would help most, best first. A search gives none."""
 
     @property
     def gpus(self) -> int:
@@ -95,6 +107,7 @@ class Figures:
         values = self.audit.as_json() | {name: getattr(self, name) for name in names.split()}
         values |= {
             "tokens_per_second": self.tokens_per_second_per_gpu * self.gpus,
+            "advice": [dataclasses.asdict(each) for each in self.advice],
             "bound": self.estimate.bound,
             "estimate": dataclasses.asdict(self.estimate),
             "cluster": dataclasses.asdict(self.cluster),

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from treadle.data.sampling.batches import token_arrays
 from treadle.experiments.plan import report
+from treadle.experiments.plan.advice import advise
 from treadle.experiments.plan.estimate import estimate
 from treadle.experiments.plan.figures import Figures
 from treadle.experiments.plan.stand_in import stand_ins
@@ -23,16 +25,21 @@ from treadle.research.training.program import Program
 
 
 class Plan(Figures):
-    """Figures that show themselves as a report."""
+    """Figures that show themselves as a short report."""
+
+    @property
+    def details(self) -> report.Report:
+        """The report with its tables of memory, collectives and time."""
+        return report.Report(self, details=True)
 
     def __repr__(self) -> str:
-        return report.as_text(self)
+        return repr(report.Report(self))
 
     def _repr_html_(self) -> str:
-        return report.as_html(self)
+        return report.Report(self)._repr_html_()
 
 
-def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
+def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advised: bool = False) -> Plan:
     """Compiles the trainer's step for the cluster's compile-only `devices`."""
     kernels = GpuKernels(stand_ins(config.deterministic), generation_of(devices[0]))
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
@@ -53,7 +60,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
     }
     weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
     gathered = weights * ("average" in held and config.mesh.shard_optimizer)  # The average, to evaluate it.
-    return Plan(
+    plan = Plan(
         config=program.config,
         cluster=cluster,
         nodes=len(devices) // cluster.gpus_per_node,
@@ -67,6 +74,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any]) -> Plan:
         stand_in=found.work.attention_flops > 0,
         notes=_notes(program),
     )
+    return replace(plan, advice=advise(plan, program.network.weights)) if advised else plan
 
 
 def _notes(program: Program) -> list[str]:

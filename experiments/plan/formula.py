@@ -9,10 +9,12 @@ from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.parallel.compiled.work import Work
 from treadle.parallel.mesh import AXES
+from treadle.parallel.schedule import Schedule
 from treadle.parallel.sharding import STORAGE
 from treadle.research.config import Config
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
+from treadle.research.training.layout import schedule_of
 
 DROPLESS_ROWS = 1.3  # With their room for uneven loads and their padding, for each choice of an expert.
 
@@ -82,7 +84,10 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     mesh, remat = config.mesh, getattr(config.model, "remat", "none")
     number = 2 if config.precision == "bf16" else 4  # Bytes.
     data, microbatches = mesh.data or 1, config.microbatches or 1
-    ticks = microbatches + mesh.stage - 1
+    schedule = schedule_of(config)
+    ticks = schedule.passes * _turns(schedule)
+    if schedule.laps > 1 and remat == "none":
+        remat = "light"
     tokens = (
         config.largest_batch * config.seq_len / math.prod(mesh.sizes().values()) * mesh.stage / microbatches
     )
@@ -96,15 +101,16 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     moments = 1 if getattr(config.optim, "name", "") == "muon" else 2
     moments += bool(getattr(config.optim, "ema", None))
     state = 4 * stored * (1 + moments / (data if mesh.shard_optimizer else 1))
-    light = sizes.outputs + 3 * sizes.attention
-    saved = {"none": 3 * light, "light": light, "mlp": light - sizes.mlp_outputs, "offload": 0}
+    light = sizes.outputs + sizes.attention
+    saved = {"none": 3.5 * light, "light": light, "mlp": light - sizes.mlp_outputs, "offload": 0}
     held = number * tokens * saved.get(remat, sizes.layers * sizes.width)
-    if mesh.stage > 1:  # The pipeline keeps every microbatch, and what enters and leaves it.
-        held = ticks * (held / mesh.stage + 8 * number * tokens * sizes.width)
+    if mesh.stage > 1:  # The pipeline keeps every tick of a pass, and what enters and leaves it.
+        held = _turns(schedule) * held / mesh.stage + 8 * schedule.in_flight * number * tokens * sizes.width
     one_layer = number * (3 * tokens * light + 4 * gathered * mesh.stage) / sizes.layers
     logits = 8 * min(2**28, tokens * sizes.head / sizes.width) + 8 * sizes.head / mesh.tensor
-    gradients = stored * (4 if ticks == 1 else 8)
-    temporaries = held + one_layer + logits + gradients + number * gathered * (remat == "none")
+    # An interleaved pipeline sums gradients in place, but holds a second copy of the weights.
+    gradients = stored * (4 + number if schedule.laps > 1 else 4 if ticks == 1 else 8)
+    temporaries = held + max(one_layer, logits) + gradients + number * gathered * (remat == "none")
 
     again = {"mlp": sizes.used_by_mlp, "full": sizes.used}.get(remat, 0)
     forward_attention = 2 * passed * sizes.attention * config.seq_len
@@ -113,7 +119,7 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
         number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
         + 8 * scored * sizes.head / sizes.width,
         20 * ticks * sizes.layers / mesh.stage,
-        forward_attention * (3.5 + (remat == "full" or mesh.context > 1)) * (1.15 if mesh.context > 1 else 1),
+        forward_attention * (3.5 + (remat == "full")),
     )
     traffic = _traffic(sizes, config, cluster, number * tokens * sizes.width, stored)
     return Guess(estimate(work, traffic, state, cluster).seconds, state, temporaries)
@@ -126,11 +132,15 @@ def _traffic(
     mesh, ways, remat = config.mesh, config.mesh.sizes(), getattr(config.model, "remat", "none")
     number = 2 if config.precision == "bf16" else 4
     sent = number if config.reduce_precision == "bf16" else 4
-    ticks = (config.microbatches or 1) + mesh.stage - 1
-    layer_runs = ticks * sizes.layers // mesh.stage
+    schedule = schedule_of(config)
+    ticks = schedule.passes * _turns(schedule)
+    layer_runs = ticks * sizes.layers / mesh.stage
+    # XLA keeps one collective in flight, so those inside a layer leave little room to hide the weights'.
+    hidden = 1.0 if mesh.tensor == mesh.context == 1 and schedule.laps == 1 else 0.4
+    paired = 0.5 * (schedule.lanes > 1)
     found = []
 
-    def send(op: str, axes: tuple[str, ...], size: float, count: int, overlapped: bool = False) -> None:
+    def send(op: str, axes: tuple[str, ...], size: float, count: float, hidden: float = 0) -> None:
         devices, nodes = 1, 1
         for axis in axes:
             stride = math.prod(ways[inner] for inner in AXES[AXES.index(axis) + 1 :])
@@ -138,19 +148,32 @@ def _traffic(
             nodes *= min(ways[axis], math.ceil(stride * ways[axis] / cluster.gpus_per_node))
         if devices > 1 and size:
             link = "network" if nodes > 1 else "nvlink"
-            found.append(Collective(op, axes, int(size), count, link, overlapped, "", devices, nodes))
+            for overlapped, runs in ((True, round(count * hidden)), (False, round(count * (1 - hidden)))):
+                found.append(Collective(op, axes, int(size), runs, link, overlapped, "", devices, nodes))
 
     for axes, numbers, runs in (
         (STORAGE, sizes.dense / sizes.layers, layer_runs),
         (("fsdp", "context"), sizes.experts / mesh.expert / sizes.layers, layer_runs),
     ):
-        send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), True)
-        send("reduce-scatter", axes, sent * numbers / mesh.tensor, runs, True)
-    send("all-reduce", STORAGE, sent * sizes.head / mesh.tensor, ticks if mesh.stage == 1 else 1)
-    send("all-reduce", ("data",), sent * stored, 1, ticks == 1 and not mesh.shard_optimizer)
+        send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), hidden)
+        send("reduce-scatter", axes, sent * numbers / mesh.tensor, runs, hidden)
+    send("all-reduce", STORAGE, sent * sizes.head / mesh.tensor, schedule.passes)
+    send("all-reduce", ("data",), sent * stored, 1, mesh.stage == 1)
     send("all-gather", ("data",), 4 * stored * mesh.shard_optimizer, 1)
-    send("all-gather", ("tensor",), stream * mesh.tensor, layer_runs * (12 if remat == "full" else 10))
-    send("all-to-all", ("expert",), stream * sizes.slots, layer_runs * (6 if remat != "none" else 4))
+    send(
+        "all-gather",
+        ("tensor",),
+        stream * mesh.tensor,
+        layer_runs * (12 if remat == "full" else 10),
+        paired or 0.2,
+    )
+    send("all-to-all", ("expert",), stream * sizes.slots, layer_runs * (6 if remat != "none" else 4), paired)
     send("all-gather", ("context",), stream * (mesh.context + 1), layer_runs * 3)
-    send("collective-permute", ("stage",), stream, 2 * ticks)
+    send("collective-permute", ("stage",), stream, 2 * ticks * schedule.laps, 1.5 * paired)
+    send("all-to-all", ("stage",), number * stored * (schedule.laps > 1), 2)
     return found
+
+
+def _turns(schedule: Schedule) -> float:
+    """How often a stage runs all of its layers in a pass, idle ticks included."""
+    return schedule.ticks * schedule.lanes / schedule.laps

@@ -38,12 +38,15 @@ def plan(
     from treadle.experiments.plan.forecast import forecast
     from treadle.experiments.plan.search import search as find_best
 
-    return find_best(config, cluster, devices, keep) if search else forecast(config, cluster, devices)
+    if search:
+        return find_best(config, cluster, devices, keep)
+    return forecast(config, cluster, devices, advised=True)
 
 
 def _with_model(config: Config) -> Config:
     """The model as the trainer would complete it, without opening any data."""
     if config.init_from:
+        from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
         from treadle.research.inference.loading import open_source
         from treadle.research.inference.origin import inherited_model
 

@@ -24,59 +24,63 @@ class Section:
     colour: str = ""
 
 
-def show(plan: Figures, console: Console) -> None:
-    for number, section in enumerate(sections(plan)):
-        console.print(
-            "\n" * bool(number) + printable(section.title), style=f"bold {section.colour}", soft_wrap=True
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The answer, what would improve it, and with `details` the tables behind it."""
+
+    plan: Figures
+    details: bool = False
+
+    @property
+    def sections(self) -> list[Section]:
+        plan = self.plan
+        tables = [_memory(plan), _traffic(plan), _time(plan)] if self.details else []
+        return [
+            _answer(plan),
+            _search(plan) if plan.tried else _advice(plan),
+            *tables,
+            _notes(plan, self.details),
+        ]
+
+    def show(self, console: Console) -> None:
+        for number, section in enumerate(self.sections):
+            title = "\n" * bool(number) + printable(section.title)
+            console.print(title, style=f"bold {section.colour}", soft_wrap=True)
+            if section.rows:
+                table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
+                for heading, right in zip(section.rows[0], _numeric(section), strict=True):
+                    justify: Literal["left", "right"] = "right" if right else "left"
+                    table.add_column(heading, justify=justify, overflow="fold", no_wrap=heading == "kind")
+                for row in section.rows[1:]:
+                    table.add_row(*row)
+                console.print(table)
+            for line in section.lines:
+                console.print(f"  {printable(line)}", soft_wrap=True)
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        self.show(
+            Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
         )
-        if section.rows:
-            table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
-            for heading, right in zip(section.rows[0], _numeric(section), strict=True):
-                justify: Literal["left", "right"] = "right" if right else "left"
-                table.add_column(heading, justify=justify, overflow="fold", no_wrap=heading == "kind")
-            for row in section.rows[1:]:
-                table.add_row(*row)
-            console.print(table)
-        for line in section.lines:
-            console.print(f"  {printable(line)}", soft_wrap=True)
+        return text.getvalue().rstrip()
 
-
-def as_text(plan: Figures) -> str:
-    text = io.StringIO()
-    show(
-        plan, Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
-    )
-    return text.getvalue().rstrip()
-
-
-def as_html(plan: Figures) -> str:
-    parts = []
-    for section in sections(plan):
-        parts.append(f'<h4 style="color: {section.colour or "inherit"}">{html.escape(section.title)}</h4>')
-        rows = []
-        for number, row in enumerate(section.rows):
-            tag = "td" if number else "th"
-            cells = (
-                f'<{tag} style="text-align: {"right" if right else "left"}">{html.escape(cell)}</{tag}>'
-                for cell, right in zip(row, _numeric(section), strict=True)
+    def _repr_html_(self) -> str:
+        parts = []
+        for section in self.sections:
+            parts.append(
+                f'<h4 style="color: {section.colour or "inherit"}">{html.escape(section.title)}</h4>'
             )
-            rows.append(f"<tr>{''.join(cells)}</tr>")
-        parts += [f"<table>{''.join(rows)}</table>"] if rows else []
-        parts += [f"<p>{html.escape(line)}</p>" for line in section.lines]
-    return f"<div>{''.join(parts)}</div>"
-
-
-def sections(plan: Figures) -> list[Section]:
-    config = plan.config
-    title = (
-        f"{count(plan.parameters)} parameters on {plan.nodes} × {plan.cluster.name} ({plan.gpus:,} GPUs), "
-        f"{config.largest_batch:,} × {config.seq_len:,} tokens a step in {config.precision}"
-    )
-    notes = ["Compiled by XLA for these GPUs, without autotuning. Nothing was run.", *plan.notes]
-    if plan.stand_in:
-        notes.insert(1, "A stand-in with the same buffers replaced cuDNN's attention kernel.")
-    found = [Section(title, lines=[brief(plan.layout), *notes]), _memory(plan), _traffic(plan), _time(plan)]
-    return [*found, _search(plan)] if plan.tried else found
+            rows = []
+            for number, row in enumerate(section.rows):
+                tag = "td" if number else "th"
+                cells = (
+                    f'<{tag} style="text-align: {"right" if right else "left"}">{html.escape(cell)}</{tag}>'
+                    for cell, right in zip(row, _numeric(section), strict=True)
+                )
+                rows.append(f"<tr>{''.join(cells)}</tr>")
+            parts += [f"<table>{''.join(rows)}</table>"] if rows else []
+            parts += [f"<p>{html.escape(line)}</p>" for line in section.lines]
+        return f"<div>{''.join(parts)}</div>"
 
 
 def brief(layout: dict[str, Any]) -> str:
@@ -85,26 +89,59 @@ def brief(layout: dict[str, Any]) -> str:
         {
             key: value
             for key, value in layout.items()
-            if key == "microbatches" or value is True or value not in (1, False)
+            if key == "microbatches" or value is True or value not in (1, False, None)
         }
     )
+
+
+def _answer(plan: Figures) -> Section:
+    config, memory = plan.config, f"{_gib(plan.peak_bytes)} of {_gib(plan.limit_bytes)} on each GPU"
+    rate = f"{plan.tokens_per_second_per_gpu:,.0f} tokens/s per GPU"
+    title = f"It fits, in {memory}, at an estimated {rate}" if plan.fits else f"It does not fit: {memory}"
+    lines = [
+        f"{count(plan.parameters)} parameters on {plan.nodes} × {plan.cluster.name} ({plan.gpus:,} GPUs), "
+        f"{config.largest_batch:,} × {config.seq_len:,} tokens a step in {config.precision}",
+        brief(plan.layout),
+        f"Estimate, not a measurement: {_seconds(plan.step_seconds)} a step, {plan.mfu:.0%} MFU, "
+        f"{count(plan.gpu_hours)} GPU-hours, bound by {_BOUNDS[plan.estimate.bound]}",
+    ]
+    for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):
+        if total := sum(getattr(each, key) for each in plan.collectives):
+            share = overlapped_share(plan.collectives, key)
+            lines.append(
+                f"{name}: {_bytes(total)} a step from each GPU, of which {share:.0%} overlaps compute"
+            )
+    return Section(title, lines=lines, colour="green" if plan.fits else "red")
+
+
+def _advice(plan: Figures) -> Section:
+    lines = []
+    for change in plan.advice:
+        speed = f"about {change.speedup:.2f}× the speed, in {_gib(change.peak_bytes)}"
+        lines += [_overrides(change.overrides), f"  {speed}"]
+    if lines:
+        check = "A formula gave these. Add the keys to compile one, or use --search."
+        return Section(
+            "What would help most" if plan.fits else "What should make it fit", lines=[*lines, check]
+        )
+    if plan.fits:
+        return Section("A formula finds no layout that is clearly faster. --search compiles the likeliest.")
+    advice = "Use more nodes or a shorter seq_len, or let --search compile the smallest."
+    return Section("A formula finds no layout that fits", lines=[advice])
+
+
+def _notes(plan: Figures, details: bool) -> Section:
+    lines = ["Compiled by XLA for these GPUs, without autotuning. Nothing was run."]
+    lines += ["A stand-in with the same buffers replaced each fused kernel."] * plan.stand_in
+    more = "--details (in Python, .details) adds the tables of memory, collectives and time."
+    return Section("Notes", lines=[*lines, *plan.notes, *[more] * (not details)])
 
 
 def _memory(plan: Figures) -> Section:
     sizes = (plan.weight_bytes, plan.optimizer_bytes, plan.temporary_bytes, plan.peak_bytes, plan.limit_bytes)
     limit = f"limit ({plan.config.cluster.memory_fraction:.0%} of the card)"
     rows = [["weights", "optimizer", "temporaries", "peak", limit], [_gib(size) for size in sizes]]
-    evaluation = f"Evaluation peaks at {_gib(plan.evaluation_bytes)}."
-    if plan.fits:
-        return Section("Memory per GPU: fits", rows, [evaluation], "green")
-    if plan.weight_bytes + plan.optimizer_bytes > plan.temporary_bytes:
-        advice = "Try a larger mesh.fsdp, mesh.shard_optimizer=true or more nodes"
-    else:
-        advice = "Try more microbatches, model.remat=full, or mesh.tensor or mesh.context"
-    lines = [evaluation] if plan.tried else [evaluation, f"{advice}. --search looks for a layout that fits."]
-    return Section(
-        f"Memory per GPU: does not fit, by {_gib(plan.peak_bytes - plan.limit_bytes)}", rows, lines, "red"
-    )
+    return Section("Memory per GPU", rows, [f"Evaluation peaks at {_gib(plan.evaluation_bytes)}."])
 
 
 def _traffic(plan: Figures) -> Section:
@@ -125,15 +162,7 @@ def _traffic(plan: Figures) -> Section:
         rows.append(
             [op, ", ".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]
         )
-    lines = []
-    for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):
-        total = sum(getattr(each, key) for each in found)
-        hidden = sum(getattr(each, key) for each in found if each.overlapped)
-        lines.append(
-            f"{name}: {_bytes(total)}" + (f", of which {hidden / total:.0%} overlaps" if total else "")
-        )
-    title = f"Collectives per GPU and step: {overlapped_share(found):.0%} of their bytes overlap compute"
-    return Section(title, rows, lines)
+    return Section("Collectives per GPU and step", rows)
 
 
 def _time(plan: Figures) -> Section:
@@ -154,7 +183,7 @@ def _time(plan: Figures) -> Section:
         f"Collectives {_seconds(sum(time.overlapped.values()))} beside those, "
         f"and {_seconds(sum(time.exposed.values()))} after them",
     ]
-    return Section(f"Estimate, not a measurement: bound by {_BOUNDS[time.bound]}", rows, lines)
+    return Section("Estimated time", rows, lines)
 
 
 def _search(plan: Figures) -> Section:

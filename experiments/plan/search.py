@@ -1,8 +1,6 @@
 """Ranks layouts by formula, compiles the best few, and keeps the fastest that is seen to fit."""
 
-import contextlib
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +8,17 @@ from treadle.errors import InputError
 from treadle.experiments.plan.figures import layout_of, memory_limit
 from treadle.experiments.plan.forecast import Plan, forecast
 from treadle.experiments.plan.formula import Sizes, guess
+from treadle.experiments.plan.layouts import layouts
 from treadle.experiments.plan.report import brief
 from treadle.parallel.compiled.clusters import Cluster
-from treadle.parallel.mesh import MeshConfig, build_mesh, divisors
+from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.config import Config
 from treadle.research.model.network import Network
-from treadle.research.model.options import groups_of
-from treadle.research.model.weights import Weight
 from treadle.research.training.layout import resolve
 from treadle.terminal import say
 
 ENOUGH_FITTING = 3
 MOST_COMPILED = 6
-_POLICIES = ("none", "light", "mlp", "full")  # The estimate has no price for `offload`.
 
 
 def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Collection[str]) -> Plan:
@@ -35,7 +31,7 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
         raise InputError(f"No layout of {len(devices)} GPUs keeps {', '.join(keep)} as given. Leave one out.")
     say(f"Ranked {len(left):,} layouts by formula.")
     tried: list[Plan] = []
-    caution = 0.9  # The formula's temporaries are scaled by this, which a layout that does not fit raises.
+    caution = 0.95  # The formula's temporaries are scaled by this, which a layout that does not fit raises.
     while left and len(tried) < MOST_COMPILED and sum(each.fits for each in tried) < ENOUGH_FITTING:
         peaks = [each.state_bytes + caution * each.temporary_bytes for _, each in left]
         hopeful = [pair for pair, peak in zip(left, peaks, strict=True) if peak <= limit]
@@ -62,40 +58,3 @@ def _kind(mesh: MeshConfig, cluster: Cluster) -> tuple[int, ...]:
     """Of how `data` and `fsdp` share their GPUs, what matters most is whether weights cross the network."""
     crosses = mesh.fsdp * mesh.expert * mesh.context * mesh.tensor > cluster.gpus_per_node
     return mesh.stage, mesh.expert, mesh.context, mesh.tensor, crosses
-
-
-def layouts(
-    config: Config, weights: dict[str, Weight], devices: int, keep: Collection[str]
-) -> Iterator[Config]:
-    """Every valid way to run `config` on that many devices, as a resolved config."""
-    own = bool(groups_of(config.model))
-    named = {axis for weight in weights.values() for axis in weight.axes}
-    useful = {
-        "stage": "layers" in named,
-        "expert": "experts" in named,
-        "context": own,
-        "tensor": bool(named & {"heads", "mlp", "vocab"}),
-    }
-    given = layout_of(config)
-
-    def choices(key: str, every: Sequence[Any]) -> Sequence[Any]:
-        return [given[key]] if key in keep and given.get(key) is not None else every
-
-    small = [ways for ways in divisors(devices) if ways <= 16]
-    axes = {axis: choices(f"mesh.{axis}", small if use else [1]) for axis, use in useful.items()}
-    axes["fsdp"] = choices("mesh.fsdp", divisors(devices))
-    axes["data"] = choices("mesh.data", [None])
-    axes["shard_optimizer"] = choices("mesh.shard_optimizer", [False, True])
-    models = (
-        [replace(config.model, remat=each) for each in choices("model.remat", _POLICIES)]
-        if own
-        else [config.model]
-    )
-    for values in itertools.product(*axes.values()):
-        mesh = MeshConfig(**dict(zip(axes, values, strict=True)))
-        with contextlib.suppress(InputError):
-            base = resolve(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
-            rows = config.largest_batch // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
-            for parts, model in itertools.product(choices("microbatches", divisors(rows)), models):
-                if rows % parts == 0:
-                    yield replace(base, microbatches=parts, model=model)

@@ -39,11 +39,11 @@ def cluster_devices(cluster: str | os.PathLike[str] | Cluster, nodes: int) -> li
             "Compiling for GPUs needs the CUDA compiler, which runs on any Linux machine. "
             'In Treadle\'s folder, run: pip install ".[plan]"'
         )
-    from jax.experimental import topologies
-
-    from treadle.parallel.compat import load_gpu_compiler
+    from treadle.parallel.compat import load_gpu_compiler  # Before JAX, which it loads quietly.
 
     load_gpu_compiler(cuda)
+    from jax.experimental import topologies
+
     shape = f"{nodes}x1x{cluster.gpus_per_node}"
     return topologies.get_topology_desc(
         platform="cuda", target_config=_target(cluster), topology=shape

@@ -23,20 +23,26 @@ def command(
     search: Annotated[
         bool, typer.Option("--search", help="Find the best mesh, microbatches and remat. Keys given stay.")
     ] = False,
+    details: Annotated[
+        bool, typer.Option("--details", help="Add the tables of memory, collectives and time.")
+    ] = False,
     json: Json = False,
     code: Code = None,
 ) -> None:
     """Compile the training step for a cluster that is not here: memory, collectives and a time estimate."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # A GPU that is here stays free.
+    os.environ.setdefault(
+        "TF_CPP_MIN_LOG_LEVEL", "3"
+    )  # XLA reads it as it loads, and then logs only a crash.
     _, config = config_from(arguments, code=code)
     given = [argument.partition("=")[0] for argument in arguments or [] if "=" in argument]
 
     from treadle.experiments.plan.planner import plan
-    from treadle.experiments.plan.report import show
+    from treadle.experiments.plan.report import Report
 
     with console.status("Compiling"):
         found = plan(config, cluster, nodes, search=search, keep=given)
     if json:
         print_json(found.to_dict())
     else:
-        show(found, results)
+        Report(found, details).show(results)

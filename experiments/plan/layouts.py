@@ -1,0 +1,84 @@
+"""The ways to run a config on some devices. None of them changes the experiment."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from treadle.errors import InputError
+from treadle.experiments.plan.figures import layout_of
+from treadle.parallel.mesh import AXES, MeshConfig, divisors
+from treadle.research.config import Config
+from treadle.research.model.options import groups_of
+from treadle.research.model.weights import Weight
+from treadle.research.training.layout import resolve, schedule_of
+
+FEWEST_TOKENS = 1024  # On a device at once. Smaller microbatches save little memory, and starve the matmuls.
+_POLICIES = ("none", "light", "mlp", "full")  # The estimate has no price for `offload`.
+
+
+def layouts(
+    config: Config,
+    weights: dict[str, Weight],
+    devices: int,
+    keep: Collection[str] = (),
+    moved: int = len(AXES),
+) -> Iterator[Config]:
+    """Every valid way to run `config` on that many devices, as a resolved config. Keys in `keep` stay.
+
+    At most `moved` axes, apart from `data`, change their size.
+    """
+    groups = groups_of(config.model)
+    named = {axis for weight in weights.values() for axis in weight.axes}
+    useful = {
+        "stage": "layers" in named,
+        "expert": "experts" in named,
+        "context": bool(groups),
+        "tensor": bool(named & {"heads", "mlp", "vocab"}),
+    }
+    given = layout_of(config)
+
+    def choices(key: str, every: Sequence[Any]) -> Sequence[Any]:
+        return [given[key]] if key in keep and given.get(key) is not None else every
+
+    def pipelines(base: Config) -> Iterator[Config]:
+        """GPipe, and the two shortest runs of layers, each with one lane and with two."""
+        stages, seen = base.mesh.stage, set()
+        runs = divisors(max((len(each.layers) for each in groups), default=stages) // stages)
+        for laps in choices("mesh.interleave", sorted({1, *runs[-2:]}) if stages > 1 else [1]):
+            for in_flight in choices("mesh.in_flight", [None, 2 * stages] if laps > 1 else [None]):
+                each = replace(base, mesh=replace(base.mesh, interleave=laps, in_flight=in_flight))
+                if (schedule := schedule_of(each)) not in seen:
+                    seen.add(schedule)
+                    yield each
+
+    small = [ways for ways in divisors(devices) if ways <= 16]
+    axes = {axis: choices(f"mesh.{axis}", small if use else [1]) for axis, use in useful.items()}
+    axes["fsdp"] = choices("mesh.fsdp", divisors(devices))
+    axes["data"] = choices("mesh.data", [None])
+    axes["shard_optimizer"] = choices("mesh.shard_optimizer", [False, True])
+    models = (
+        [replace(config.model, remat=each) for each in choices("model.remat", _POLICIES)]
+        if groups
+        else [config.model]
+    )
+    for values in itertools.product(*axes.values()):
+        mesh = MeshConfig(**dict(zip(axes, values, strict=True)))
+        used = math.prod(mesh.sizes().values())
+        changed = sum(getattr(mesh, axis) != getattr(config.mesh, axis) for axis in AXES if axis != "data")
+        idle_key = (
+            mesh.shard_optimizer and used == devices and not mesh.data and "mesh.shard_optimizer" not in keep
+        )
+        if devices % used or changed > moved or idle_key:
+            continue
+        with contextlib.suppress(InputError):
+            base = resolve(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
+            rows = config.largest_batch // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
+            most = max(1, rows * config.seq_len // (mesh.context * mesh.tensor * FEWEST_TOKENS))
+            for parts in choices("microbatches", [each for each in divisors(rows) if each <= most]):
+                for each in pipelines(replace(base, microbatches=parts)) if rows % parts == 0 else ():
+                    # An interleaved pipeline takes `none` as `light`.
+                    alike = each.mesh.interleave > 1 and len(models) > 1
+                    yield from (replace(each, model=model) for model in models[alike:])
