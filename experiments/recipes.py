@@ -154,17 +154,16 @@ def llama3_8b() -> Config:
 
 
 def llama3_70b() -> Config:
-    """Llama 3 70B: tensor parallelism inside each node, and a pipeline over four of them."""
+    """Llama 3 70B: FSDP over 16 nodes, and replicas of those."""
     return llama3_8b().override(
         {
-            "microbatch_tokens": 1024,
             "model.layers": 80,
             "model.width": 8192,
             "model.heads": 64,
             "model.mlp_width": 28_672,
-            "model.remat": "full",
+            "model.remat": "mlp",
             "optim.lr": 1.5e-4,
-            "mesh": {"stage": 4, "fsdp": 1, "tensor": 8, "shard_optimizer": True},
+            "mesh.fsdp": 128,
         }
     )
 

@@ -14,7 +14,12 @@ MOST_TRIPS = 1 << 16
 UNEVEN = "treadle_uneven_load"
 """The named scope of a loop that takes no trip on usual data: even loads, and documents that are not tiny."""
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {"copy": int, "add": operator.add, "LT": operator.lt}
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "copy": int,
+    "opt-barrier": int,
+    "add": operator.add,
+    "LT": operator.lt,
+}
 _COMPUTATION = re.compile(r"(ENTRY )?%([\w.\-]+) .*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%([\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*?)\)(?:, (.*))?$")
 _ARRAY = re.compile(r"\b([a-z]\w*)\[([\d,<=]*)\]")
@@ -151,20 +156,24 @@ class Module:
             return 0
         if known := loop.find(r'"known_trip_count":\{"n":"(\d+)"'):
             return int(known)
-        # XLA drops its count when it peels a trip off a loop, so the loop's counter is run here.
-        index = loop.find(r'"known_induction_variable":\{"tuple_index":"(\d+)"')
+        # XLA drops its count when it peels a trip off a loop, and has none for the loop over microbatches.
+        # So the loop's counters are run here.
         body, condition = loop.calls[0], loop.find(r"condition=%([\w.\-]+)") or ""
+
+        def counters(where: str, state: str, parameters: list[Any]) -> dict[int, int]:
+            found = {}
+            for at, name in enumerate(self.computations[where][state].operands):
+                if self.computations[where][name].arrays == [Array("s32", ())]:
+                    with contextlib.suppress(LookupError, ValueError):
+                        found[at] = self._scalar(where, name, parameters)
+            return found
+
         with contextlib.suppress(LookupError, ValueError):
-            at = int(index or "")
-            counter = self._scalar(
-                computation, self.computations[computation][loop.operands[0]].operands[at], []
-            )
+            state = counters(computation, loop.operands[0], [])
             for trips in range(MOST_TRIPS):
-                if not self._scalar(condition, self.roots[condition], [{at: counter}]):
+                if not self._scalar(condition, self.roots[condition], [state]):
                     return trips
-                counter = self._scalar(
-                    body, self.computations[body][self.roots[body]].operands[at], [{at: counter}]
-                )
+                state = counters(body, self.roots[body], [state])
         raise loop.refuse("the compiler does not know how often this loop runs")
 
     def _scalar(self, computation: str, name: str, parameters: list[Any]) -> Any:

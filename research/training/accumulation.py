@@ -136,25 +136,24 @@ def _accumulated(
         parts = jax.tree.map(
             lambda x: constrain(split_rows(x, count), None, "batch", *[None] * (x.ndim - 1)), own
         )
-        last = jax.tree.map(lambda x: x[-1], parts)
         once = jax.jit(partial(on_rows, False), inline=True)  # So that finding shapes takes no second trace.
 
         # The scalars are summed in the loop too: stacking them costs Llama 3 8B 15 GiB before JAX 0.12.
-        def add(run: Any, total: Any, part: Any) -> tuple[Any, None]:
-            # The rows wait for the pass before. Otherwise XLA may hold two passes' activations at once, or
-            # run a second copy of the forward pass to start an all-gather early.
-            arrays, so_far = total
-            done, so_far, part = jax.lax.optimization_barrier(
-                ({name: arrays[name] for name in awaited}, so_far, part)
-            )
+        def add(run: Any, at: Any, total: Any) -> Any:
+            # The rows wait for the pass before. Otherwise XLA may hold two passes' activations at once.
+            (arrays, so_far), part = total, jax.tree.map(lambda x: x[at], parts)
+            done = {name: arrays[name] for name in awaited}
+            done, so_far, part = jax.lax.optimization_barrier((done, so_far, part))
             arrays, scalars = run(arrays | done, part)
-            return (arrays, optax.tree.add(so_far, scalars)), None
+            return arrays, optax.tree.add(so_far, scalars)
 
-        start = (zeros, jax.tree.map(jnp.zeros_like, jax.eval_shape(once, zeros, last)[1]))
-        total = jax.lax.scan(
-            partial(add, once), start, jax.tree.map(lambda x: x[: count - last_apart], parts)
-        )[0]
-        return add(partial(on_rows, True), total, last)[0] if last_apart else total
+        scalars = jax.eval_shape(once, zeros, jax.tree.map(lambda x: x[0], parts))[1]
+        total = (zeros, jax.tree.map(jnp.zeros_like, scalars))
+        # XLA unrolls a loop whose trips it can count. That compiles a pass two or three times, and before
+        # JAX 0.12 it allocates the saved activations of two passes together.
+        first = jax.lax.optimization_barrier(jnp.zeros((), int)) if zeros else 0
+        total = jax.lax.fori_loop(first, count - last_apart, partial(add, once), total)
+        return add(partial(on_rows, True), count - 1, total) if last_apart else total
 
     rows = jnp.arange(len(next(iter(batch.values()))))
     return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
