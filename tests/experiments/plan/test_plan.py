@@ -73,7 +73,10 @@ def test_both_reports_label_the_estimate_and_the_stand_in_and_keep_names_as_text
         planned("tiny", 2, **SMALL), cluster=dataclasses.replace(H100, name="<b>[red]\x1b")
     )
     for report in (repr(found), found._repr_html_()):
-        assert "Estimate, not a measurement" in report and "stand-in" in report and "reduce-scatter" in report
+        assert "Estimate, not a measurement" in report and "stand-in" in report
+        assert "reduce-scatter" not in report and "--details" in report
+    assert "reduce-scatter" in repr(found.details) and "reduce-scatter" in found.details._repr_html_()
+    assert repr(found).startswith("It fits") and len(repr(found).splitlines()) < 20
     assert "<b>[red]\\x1b" in repr(found)
     assert "&lt;b&gt;[red]" in found._repr_html_()
 
@@ -115,8 +118,15 @@ def test_nine_tenths_of_llamas_bytes_overlap_compute(nodes, microbatches):
     found = planned("llama3-8b", nodes)
     assert found.fits and found.config.microbatches == microbatches
     assert overlapped_share(found.collectives) >= 0.9
+    assert overlapped_share(found.collectives, "network_bytes") >= 0.8
     # Peeled and doubled loops still count up to every layer, for every microbatch.
     assert found.audit.work.attention_flops == microbatches * 32 * 7 * 8192 * 8192 * 4096
+
+
+@pytest.mark.slow
+def test_llama_70b_fits_without_recomputing_everything_at_1000_tokens_a_second():
+    found = planned("llama3-70b", 32)
+    assert found.fits and found.config.model.remat != "full" and found.tokens_per_second_per_gpu >= 1000
 
 
 LLAMA2_7B = {"model.vocab_size": 32_000, "model.kv_heads": 32, "model.mlp_width": 11_008, "seq_len": 4096}
@@ -142,7 +152,8 @@ def test_a_plan_that_does_not_fit_exits_0_with_json_alone(cli, tmp_path):
     (tmp_path / "small.toml").write_text('gpu = "a100"\ngpus_per_node = 2\nmemory_gib = 0.001\n')
     done = cli("plan", "model.layers=1", "optim.name=adamw", "--cluster", tmp_path / "small.toml", "--json")
     values = json.loads(done.stdout)
-    assert not values["fits"] and values["gpus"] == 2
+    assert not values["fits"] and values["gpus"] == 2 and values["advice"] == []
+    assert not done.stderr  # Neither XLA nor its CUDA plugin logs a line.
     assert {"op", "axes", "bytes", "count", "link", "overlapped"} <= values["collectives"][0].keys()
 
 

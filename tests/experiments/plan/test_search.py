@@ -9,6 +9,7 @@ from flax import nnx
 import treadle
 from treadle.errors import InputError
 from treadle.experiments.plan import search
+from treadle.experiments.plan.advice import advise
 from treadle.experiments.plan.formula import Sizes, guess
 from treadle.experiments.plan.planner import plan
 from treadle.parallel.compiled.clusters import CLUSTERS
@@ -49,6 +50,29 @@ def test_the_formula_knows_the_usual_trades():
     assert recomputing.temporary_bytes < usual.temporary_bytes < guessed(microbatches=8).temporary_bytes
     assert recomputing.seconds > 1.2 * usual.seconds
     assert guessed(**{"mesh.fsdp": 1, "mesh.tensor": 8}).seconds > usual.seconds
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, None),
+        ({"model.remat": "full"}, {"model.remat": "light"}),
+        ({"microbatches": 1}, {"microbatches": 4}),  # It does not fit.
+    ],
+)
+def test_the_advice_undoes_a_poor_key_and_leaves_a_good_layout_alone(changes, expected):
+    config = resolve(treadle.recipe("llama3-8b").override({"batch_size": 32} | changes), 8, "gpu")
+    weights, limit = weights_of(config), 60 * 2**30
+    _, state, temporaries = guess(Sizes.of(config, weights), config, H100)
+    known = {"config": config, "cluster": H100, "gpus": 8, "layout": search.layout_of(config)}
+    memory = {
+        "weight_bytes": state,
+        "optimizer_bytes": 0,
+        "temporary_bytes": temporaries,
+        "limit_bytes": limit,
+    }
+    found = advise(SimpleNamespace(**known, **memory, fits=state + temporaries < limit), weights)
+    assert [each.overrides for each in found] == [expected] * bool(expected)
 
 
 @pytest.mark.parametrize("fitting", [(), (3,), (0, 1, 2), (1, 4)])

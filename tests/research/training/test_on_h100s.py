@@ -88,6 +88,12 @@ def test_bytes_across_nodes_do_not_grow_with_microbatches():
 
 
 @pytest.mark.slow
+def test_gradients_cross_nodes_during_the_last_of_several_microbatches():
+    _, report, _ = compiled("llama3-8b", 2, "batch_size=128")
+    assert report.as_json()["network_overlapped_share"] >= 0.8
+
+
+@pytest.mark.slow
 def test_the_reductions_precision_is_a_setting_and_weights_travel_in_bf16_regardless():
     _, report, _ = compiled("llama3-8b", 2, "batch_size=16 reduce_precision=fp32")
     large = {(each.op, each.dtype) for each in report.collectives if each.bytes > 1e7}
