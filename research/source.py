@@ -47,12 +47,16 @@ class Source(ABC):
 
     def read(self, network: Network, key: Any = None) -> Weights:
         """The weights, laid out as `network` stores them. Given a random `key`, those it adds start anew."""
+        self.check_fits(network.model, may_add=key is not None)
+        return self.read_fitted(network, key)
+
+    def read_fitted(self, network: Network, key: Any = None) -> Weights:
+        """`read`, for a caller that has been through `check_fits`."""
         from treadle.research.model.network import Network
         from treadle.research.model.regrouping import regroup
 
         if not self._changes(network.model):
             return self._read(network)
-        self.check_fits(network.model, may_add=key is not None)
         own = Network(self.config.model, network.mesh)
         return regroup(self._read(own), own, network, key)
 

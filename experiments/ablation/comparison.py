@@ -3,9 +3,10 @@
 import json
 import math
 import os
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,11 @@ from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.findings import Findings, Variant, index_of
 from treadle.experiments.ablation.items import TaskMetric
 from treadle.experiments.ablation.paired import Effect
-from treadle.experiments.ablation.results import Group, Run, Source, read_groups
+from treadle.experiments.ablation.results import Group, Run, Source, is_seed, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
 from treadle.files import write_whole
 from treadle.research.display.table import Table, escape_markdown
-from treadle.research.loop.changes import differences
+from treadle.research.loop.changes import differences, under
 from treadle.terminal import count
 
 HIGHER_IS_BETTER = ("tokens_per_second", "mfu")
@@ -139,7 +140,7 @@ def compare(
                 effect.more_seeds,
                 effect.note,
                 values,
-                {key: now for key, (_, now) in changed.items() if key not in ("seed", "init_overrides")},
+                {key: now for key, (_, now) in changed.items() if _is_news(key, changed)},
             )
         )
 
@@ -151,6 +152,13 @@ def compare(
             "The baseline failed, so only its finished seeds count. Choose another with --baseline."
         )
     return Comparison(metric, higher, groups[first].name, variants, warnings, groups, task.by_item)
+
+
+def _is_news(key: str, changed: Mapping[str, Any]) -> bool:
+    """The history of a key that itself differs says nothing more."""
+    past = re.fullmatch(r"history\.\d+\.(.*)", key)
+    repeated = past and any(under(past[1], each) or under(each, past[1]) for each in changed)
+    return not (repeated or is_seed(key) or key == "init_overrides")
 
 
 def _config(group: Group) -> dict[str, Any]:

@@ -3,13 +3,14 @@
 sweep.json              the variants in order: each one's name, folder, seeds, config and data
 VARIANT/seed-N/         an ordinary run
 VARIANT/seed-N.json     that trial's status, once a worker has taken it
+.trunk/                 for a sweep of branches, the checkpoints that they start from
 """
 
 import os
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -112,8 +113,17 @@ class SweepFolder:
                 "Choose a new or empty folder for --out."
             )
 
-    def register(self, variants: dict[str, Config], facts: dict[str, Any], seeds: list[int]) -> None:
-        """Adds what is new. `facts` holds what each variant's config does not say of its experiment."""
+    def register(
+        self,
+        variants: dict[str, Config],
+        facts: dict[str, Any],
+        seeds: list[int],
+        prepare: Callable[[], None] = lambda: None,
+    ) -> None:
+        """Adds what is new. `facts` holds what each variant's config does not say of its experiment.
+
+        `prepare` runs once the variants are accepted, and before any other worker sees them.
+        """
         with self._locked():
             stored = {entry["name"]: entry for entry in self._entries()}
             taken = {INDEX, REPORT, *(entry["folder"].casefold() for entry in stored.values())}
@@ -135,6 +145,7 @@ class SweepFolder:
                 }
             # A command that names only some of the variants leaves the baseline as it was.
             earlier = {entry["folder"]: entry for entry in stored.values()} if unnamed else {}
+            prepare()
             write_json(self.path / INDEX, {"format": FORMAT, "variants": [*(earlier | asked).values()]})
 
     def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:

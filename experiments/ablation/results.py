@@ -152,9 +152,14 @@ def _trials_by_path(sweep: Path) -> dict[Path, Trial]:
     return {trial.path: trial for trial in SweepFolder(sweep).trials()}
 
 
+def is_seed(key: str) -> bool:
+    """A branch with another seed keeps its trunk's in its history."""
+    return bool(re.fullmatch(r"(history\.\d+\.)?seed", key))
+
+
 def _experiment(run: Run) -> str:
     """The same text for runs that differ only in seed."""
-    keys = {key: value for key, value in settings(run.config).items() if key != "seed"}
+    keys = {key: value for key, value in settings(run.config).items() if not is_seed(key)}
     described = json.dumps([keys, run.facts.get("data", run.config.get("data"))])
     return json.dumps(json.loads(described, parse_int=float), sort_keys=True)  # So that 1 equals 1.0.
 

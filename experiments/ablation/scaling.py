@@ -100,7 +100,7 @@ def fit_power_law(points: dict[float, dict[int, float]], metric: str, against: s
     if len(points) < 4:
         raise InputError(
             f"A curve has three unknowns, so it needs finished runs at four values of {against}, "
-            f"not {len(points)}. Sweep a ladder, such as --ladder 32,64,96,128."
+            f"not {len(points)}. Sweep a ladder, such as --ladder 32,64,96,128, or four --cooldowns."
         )
     sizes = sorted(points)
     floor, scale, exponent, residual = _solve(sizes, [np.mean([*points[size].values()]) for size in sizes])

@@ -6,6 +6,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import jax
 
 from treadle.data.corpus import Corpus
 from treadle.errors import Diverged, InputError, Preempted, TreadleError
+from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
 from treadle.parallel.cluster import group
@@ -23,17 +25,21 @@ from treadle.research.inference.origin import inherit
 from treadle.research.inference.tasks.opening import open_tasks
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
+from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import open_data, whole_data
 from treadle.research.loop.opening import fit_vocabulary
+from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
+from treadle.research.loop.trunk import Trunk, check_same_data, forked
+from treadle.research.runs.folder import RunFolder
 from treadle.research.training.layout import resolve
 from treadle.research.training.program import Program
 from treadle.terminal import say, warn
 
 
 def sweep(
-    config: Config,
+    config: Config | str | os.PathLike[str],
     grid: Changes | None = None,
     *,
     out: str | os.PathLike[str],
@@ -43,23 +49,39 @@ def sweep(
     ladder: Iterable[int] | None = None,
     callbacks: Iterable[Callback] = (),
     retry: bool = False,
+    changes: Changes | None = None,
+    cooldowns: Iterable[int] | None = None,
 ) -> list[Trial]:
     """Trains each variant of `config` with each seed in the folder `out`, and returns the trials.
 
     `grid` gives each dotted key a list of values. With `samples`, that many points are drawn instead, and a
     key may have a range: "0..0.2" or "log:1e-4..1e-2". `variants` names sets of changes, and `ladder` lists
-    model widths. `seeds` counts up from `config.seed`, or lists them.
+    model widths. `seeds` counts up from `config.seed`, or lists them. `changes` apply to all variants.
+
+    If `config` is the path of a checkpoint or a run, each trial is a branch of it, and its seed orders the
+    data still to come. `cooldowns` then lists lengths in steps, each of which ends in a decay.
 
     Only what is missing runs, and other processes may work on the same folder. A trial that diverges or
     crashes is recorded as such; `retry` runs those again.
     """
-    configs, seeds = expand(config, grid, variants=variants, samples=samples, ladder=ladder, seeds=seeds)
     folder, callbacks = SweepFolder(out), list(callbacks)
+    design: dict[str, Any] = {"variants": variants, "samples": samples, "ladder": ladder, "seeds": seeds}
+    branches = None
+    if isinstance(config, str | os.PathLike):
+        branches = Branches(config, changes or {}, cooldowns, folder.path)
+        configs, seeds = branches.expand(grid, **design)
+    elif cooldowns is not None:
+        raise InputError("Cooldowns are branches. Give the path of a run in place of the config.")
+    else:
+        configs, seeds = expand(config.override(changes) if changes else config, grid, **design)
+    trunks = {name: branches.trunk(each) for name, each in configs.items()} if branches else {}
     folder.check_usable()
-    start(config.cluster, deterministic=any(each.deterministic for each in configs.values()))
+    first = branches.base if branches else next(iter(configs.values()))
+    start(first.cluster, deterministic=any(each.deterministic for each in configs.values()))
     with _stopping_on_sigterm():
-        facts = _examine(configs)
-        group.once(lambda: folder.register(configs, facts, seeds))
+        facts = _examine(configs, trunks)
+        keep = partial(branches.keep, configs.values()) if branches else lambda: None
+        group.once(lambda: folder.register(configs, facts, seeds, keep))
         if retry:
             group.once(folder.forget_failures)
         places = group.once(lambda: [(each.variant, each.seed, str(each.path)) for each in folder.trials()])
@@ -70,27 +92,33 @@ def sweep(
         for index in order:
             with _claimed(trials[index]) as ours:
                 if ours:
-                    _run(trials[index], configs[trials[index].variant], callbacks)
+                    name = trials[index].variant
+                    _run(trials[index], configs[name], trunks.get(name), callbacks)
     return trials
 
 
-def _examine(configs: dict[str, Config]) -> dict[str, dict[str, Any]]:
+def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, dict[str, Any]]:
     """Refuses now whatever a trial would refuse later. Returns the hashes of each variant's data."""
     corpora: dict[str, Corpus] = {}
     facts = {}
     for name, config in configs.items():
         try:
             standard_callbacks(config)
-            tokenizer = None
+            trunk = trunks.get(name)
+            begun = trunk.source if trunk else None
+            tokenizer = stored_tokenizer(config, RunFolder(begun)) if begun else None
             if config.init_from:
-                origin = inherit(config)
-                origin.source.check_fits(origin.config.model)
+                origin = inherit(config, begun)
+                _ = origin.added
                 config, tokenizer = origin.config, origin.tokenizer
             resolve(config, jax.device_count(), jax.default_backend())
             key = repr((whole_data(config), config.seq_len))
             if key not in corpora:
                 corpora[key] = open_data(config, tokenizer)
             facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}
+            if trunk:
+                check_same_data(trunk, config, corpora[key].identity)
+                facts[name]["trunk"] = f"step {trunk.step} of {trunk.path}"
             open_frozen(config, corpora[key].tokenizer)
             _build(fit_vocabulary(config, corpora[key].tokenizer))
         except InputError as error:
@@ -136,7 +164,7 @@ def _claimed(trial: Trial) -> Iterator[bool]:
         yield group.once(take)
 
 
-def _run(trial: Trial, config: Config, callbacks: list[Callback]) -> None:
+def _run(trial: Trial, config: Config, trunk: Trunk | None, callbacks: list[Callback]) -> None:
     def record(status: str, error: str | None = None) -> None:
         if group.rank() == 0:
             trial.record(status, error)
@@ -144,7 +172,11 @@ def _run(trial: Trial, config: Config, callbacks: list[Callback]) -> None:
     record("started")
     label = report.TRIAL.set(str(trial))
     try:
-        with Trainer(config.override({"seed": trial.seed}), trial.path, callbacks=callbacks) as trainer:
+        seed = {"seed": trial.seed}
+        config = continued(config, trunk.step, seed) if trunk else config.override(seed)
+        with forked(trunk, config, trial.path) if trunk else contextlib.nullcontext():
+            trainer = Trainer(config, trial.path, callbacks=callbacks)
+        with trainer:
             trainer.train()
     except Diverged as error:
         record("diverged", str(error))

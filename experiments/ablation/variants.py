@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from treadle.errors import InputError
@@ -19,6 +19,7 @@ _NUMBER = r"([-+]?(?:\d*\.)?\d+(?:e[-+]?\d+)?)"
 _RANGE = re.compile(rf"(log:)?{_NUMBER}\.\.{_NUMBER}", re.IGNORECASE)
 
 Changes = Mapping[str, Any]
+Derive = Callable[[Config, Changes], Config]
 
 
 def expand(
@@ -29,8 +30,12 @@ def expand(
     samples: int | None = None,
     ladder: Iterable[int] | None = None,
     seeds: int | Iterable[int] = 3,
+    derive: Derive = Config.override,
 ) -> tuple[dict[str, Config], list[int]]:
-    """Each variant's validated config by name, the baseline first, and the seeds that they share."""
+    """Each variant's validated config by name, the baseline first, and the seeds that they share.
+
+    `derive` makes a variant's config from the base and its changes.
+    """
     if not isinstance(config, Config):
         raise InputError(f"A sweep starts from a config, such as treadle.recipe(), not from {config!r}.")
     axes = {key: _choices(key, values, samples) for key, values in (grid or {}).items()}
@@ -53,7 +58,7 @@ def expand(
             raise InputError("Variants share their seeds, so `seed` cannot vary among them. Use --seeds N.")
         if both := changes.keys() & axes.keys():
             raise InputError(f"Variant {label} sets {min(both)}, which the sweep also varies. Drop one.")
-        variant = _override(base, {**changes, **point, "seed": config.seed}, label)
+        variant = _override(base, {**changes, **point, "seed": config.seed}, label, derive)
         stored = flatten(variant.to_dict())
         words = [label, "" if width is None else f"width={width}"]
         words += [f"{key}={_spell(stored.get(key, value))}" for key, value in point.items()]
@@ -98,9 +103,9 @@ def _named(config: Config, variants: Mapping[str, Changes | Config]) -> dict[str
     return {BASELINE: (config, {})} | named
 
 
-def _override(config: Config, changes: Changes, variant: str) -> Config:
+def _override(config: Config, changes: Changes, variant: str, derive: Derive = Config.override) -> Config:
     try:
-        return config.override(changes)
+        return derive(config, changes)
     except InputError as error:
         raise InputError(f"In variant {variant}: {error}" if variant else str(error)) from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,11 @@ class Origin:
     tokenizer: Tokenizer
     source: Source
 
+    @cached_property
+    def added(self) -> list[str]:
+        """The weights that the source lacks. Asking refuses a model that the source cannot fill."""
+        return self.source.check_fits(self.config.model, may_add=True)
+
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
         say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")
@@ -39,9 +45,9 @@ class Origin:
                 f"optim.lr={self.config.optim.lr:g} suits training from scratch, and may undo what the model "
                 "has learned. The `finetune` recipe is gentler."
             )
-        if added := self.source.check_fits(network.model, may_add=True):
+        if added := self.added:
             say(f"These weights are not in {self.source.name}, and start anew: {', '.join(added)}.")
-        return self.source.read(network, key)
+        return self.source.read_fitted(network, key)
 
 
 def inherit(config: Config, begun: Path | None = None) -> Origin:

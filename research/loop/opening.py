@@ -81,9 +81,10 @@ def open_run(
     resources.callback(folder.release)
     with Watchdog(asked.cluster) as watchdog:
         check_can_save(folder.path)
+        config = resume.with_stored_choices(asked, folder, extend=extend)
         with watchdog.patient("preparing text"):
-            corpus = _open_corpus(asked, folder, hosts, origin)
-        config = resume.with_stored_choices(fit_vocabulary(asked, corpus.tokenizer), folder, extend=extend)
+            corpus = _open_corpus(config, folder, hosts, origin)
+        config = fit_vocabulary(config, corpus.tokenizer)
         frozen = open_frozen(config, corpus.tokenizer)
         models = {name: source.config.model for name, source in frozen.items()}
         program = Program(
@@ -133,7 +134,7 @@ def fit_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
 
 def _origin(config: Config, folder: RunFolder) -> Origin:
     origin = inherit(config, folder.path if group.once(lambda: saved_steps(folder.path)) else None)
-    origin.source.check_fits(origin.config.model, may_add=True)
+    _ = origin.added  # A misfit is refused before data is read.
     return origin
 
 

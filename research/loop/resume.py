@@ -19,6 +19,8 @@ from treadle.research.runs.metrics import read_metrics
 from treadle.research.sections import from_tree
 from treadle.terminal import say
 
+ADD_A_SOURCE = "To bring in other data, add a source: data.train.NAME.path=PATH."
+
 
 def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
     """The folder's config, unless it never took a step: then there is nothing to resume, or to lose."""
@@ -106,14 +108,14 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
             f"{folder.path} has lost the data's hashes in facts.json, so a resume might be on other data. "
             "Restore that file. If you are sure of the data, copy it from a new run of this command."
         )
-    altered = _altered_data(stored_data, data, config, step)
+    altered = altered_data(stored_data, data, config, step)
     lines += [
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
         for part in altered
     ]
     if lines:
         name = shlex.quote(str(folder.path))
-        more = "To bring in other data, add a source: data.train.NAME.path=PATH. " * ("train" in altered)
+        more = f"{ADD_A_SOURCE} " * ("train" in altered)
         raise InputError(
             f"{folder.path} holds a different experiment:\n" + "\n".join(lines) + "\n"
             f"{earlier.advice(stored_data, data)}{more}"
@@ -127,7 +129,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
     return stored["steps"]
 
 
-def _altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, step: int) -> list[str]:
+def altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, step: int) -> list[str]:
     """Sources and validation sets may be added, and a source that has given no row yet may be replaced."""
     drawn = {name for start, weights in mixtures(config).items() if start < step for name in weights}
     unused = stored["train"].keys() - drawn

@@ -64,7 +64,8 @@ class Trainer(Inspectable):
     def train(self, steps: int | None = None) -> Metrics:
         """Takes `steps` more steps, or all that are left, and saves. A signal saves and raises Preempted.
 
-        After any other exception, the next call goes on from the newest checkpoint.
+        A rewind does not move the step to stop at. After any other exception, the next call goes on from the
+        newest checkpoint.
         """
         if not self._resources:
             raise InputError(f"This Trainer is closed. Make a new one on {self.path} to go on.")

@@ -12,7 +12,7 @@ from treadle.errors import InputError
 from treadle.files import write_json
 from treadle.parallel.cluster import group
 from treadle.research.config import Config, stored_form, unstored
-from treadle.research.loop.resume import stored_experiment
+from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, stored_experiment
 from treadle.research.records import FORMAT
 from treadle.research.runs import checksums
 from treadle.research.runs.checkpoints import KEEP, SAVED, saved_steps
@@ -32,11 +32,15 @@ class Trunk:
     stored: dict[str, Any]
     """Its config.json, as it was when the branch began."""
     copy: Path | None = None
-    """A run that holds the same checkpoint, and is read in place of `path`."""
+    """A run that holds the same checkpoint, and is read in place of `path` once it exists."""
 
     @property
     def config(self) -> Config:
         return unstored(self.stored)
+
+    @property
+    def source(self) -> Path:
+        return self.copy if self.copy and saved_steps(self.copy) else self.path
 
 
 def locate(checkpoint: str | os.PathLike[str]) -> tuple[Path, int | None]:
@@ -67,6 +71,13 @@ def open_trunk(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str] |
     return Trunk(path, step or steps[-1], stored)
 
 
+def check_same_data(trunk: Trunk, config: Config, identity: dict[str, Any]) -> None:
+    """What opening the branch would say of its data, without making it."""
+    stored = (RunFolder(trunk.source).stored_facts() or {}).get("data", identity)
+    for part in altered_data(stored, identity, config, trunk.step):
+        raise InputError(f"data.{part} is not the same content as in {trunk.path}. {ADD_A_SOURCE}")
+
+
 @contextlib.contextmanager
 def forked(trunk: Trunk, config: Config, out: str | os.PathLike[str]) -> Iterator[None]:
     """Makes `out` a branch, unless it is that one already. A refusal in the block takes a new one back."""
@@ -75,14 +86,14 @@ def forked(trunk: Trunk, config: Config, out: str | os.PathLike[str]) -> Iterato
     folder.claim()
     try:
         try:
-            group.once(lambda: _fork(trunk, config, folder))
+            group.once(lambda: fork(trunk, config, folder))
         finally:
             folder.release()
         yield
     except InputError:
         if group.rank() == 0 and not was_run:
             _take_back(folder.path, keep_folder=existed)
-            checkpoint = (trunk.copy or trunk.path) / "checkpoints" / str(trunk.step)
+            checkpoint = trunk.source / "checkpoints" / str(trunk.step)
             if checkpoint.is_dir() and (fault := checksums.damage(checkpoint, together=False)):
                 raise InputError(f"{checkpoint} is damaged ({fault}). Branch from another one.") from None
         raise
@@ -93,9 +104,12 @@ def _is_made(out: str | os.PathLike[str]) -> bool:
     return bool(saved_steps(path)) or (path / SAVED).exists()
 
 
-def _fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
-    """The checkpoint comes last. Until it is there, repeating the command does all of this again."""
-    out, source, begun = folder.path, trunk.copy or trunk.path, folder.stored_branch()
+def fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
+    """It is for one process, which keeps others out of the folder.
+
+    The checkpoint comes last. Until it is there, repeating the command does all of this again.
+    """
+    out, source, begun = folder.path, trunk.source, folder.stored_branch()
     if begun and (begun["trunk"], begun["step"]) == (str(trunk.path), trunk.step):
         if _is_made(out):
             return
@@ -109,6 +123,7 @@ def _fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
             f"{source} has lost its facts.json, so its data cannot be checked. Restore that file."
         )
     with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
         write_json(out / "config.json", stored_form(config, config))
         record = {"trunk": str(trunk.path), "step": trunk.step, "config": trunk.stored}
         write_json(out / BRANCH, {"format": FORMAT} | record)

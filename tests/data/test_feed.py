@@ -153,3 +153,17 @@ def test_both_feeds_are_right_on_the_gpus(text, gpu_environment, gpu_platform, k
     command = [sys.executable, "-c", f"TEXT = {str(text)!r}\n{code}\nprint(jax.default_backend())"]
     done = subprocess.run(command, env=gpu_environment, capture_output=True, text=True, timeout=500)
     assert done.stdout.split() == ["RESULT", "50", gpu_platform], done.stderr
+
+
+@pytest.mark.parametrize("kind", ["numpy", pytest.param("dali", marks=pytest.mark.slow)])
+def test_a_ramp_gives_the_rows_of_a_constant_batch_in_other_groups(tmp_path, kind):
+    (tmp_path / "text.txt").write_text("".join(map(str, range(300))))
+    data, sizes = DataConfig(str(tmp_path / "text.txt")), {0: 8, 2: 24, 5: 16}
+    plain, ramp = (open_corpus(data, seq_len=16, batch_size=each, seed=0).train for each in (8, sizes))
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("data",))
+    with open_feed(kind, ramp, jax.NamedSharding(mesh, jax.P("data")), start=1) as feed:
+        found = [np.array(next(feed)["inputs"]) for _ in range(6)]
+    assert [len(batch) for batch in found] == [8, 24, 24, 24, 16, 16]
+    expected = [plain.host_batch(index)["inputs"] for index in range(1, 15)]
+    assert np.array_equal(np.concatenate(found), np.concatenate(expected))
+    assert ramp.epochs(7) == plain.epochs(15)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.cli._shared import Code, Devices, Json, config_from
+from treadle.cli._shared import Code, Devices, Json, changes_from, config_from, import_code
 from treadle.cli.compare import show
 from treadle.errors import InputError, Interrupted
 from treadle.parallel.cluster import group
@@ -35,6 +35,16 @@ def command(
     ladder: Annotated[
         str | None, typer.Option(help="Model widths, as 64,128,256,512, to fit a curve to.")
     ] = None,
+    trunk: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="CHECKPOINT", help="Branch each trial from this, in place of a recipe."
+        ),
+    ] = None,
+    cooldowns: Annotated[
+        str | None,
+        typer.Option(help="With --from RUN: lengths in steps, as 1000,2000,4000,8000, to decay to."),
+    ] = None,
     data: Annotated[str | None, typer.Option(help="Text or a prepared dataset, as for train.")] = None,
     val_data: Annotated[
         str | None, typer.Option(help="Validation data. Default: held out from --data.")
@@ -47,18 +57,31 @@ def command(
 ) -> None:
     """Train variants of a recipe with shared seeds, and compare them."""
     from treadle.experiments.ablation.folder import REPORT, SweepFolder
-    from treadle.experiments.ablation.variants import expand
+    from treadle.experiments.ablation.variants import expand, split_values
     from treadle.experiments.ablation.workers import WORKER, run_workers
 
     fixed, grid = _split(arguments or [])
     flags = {"data.train": data, "data.validation": val_data}
     if both := [key for key, value in flags.items() if value is not None and key in grid]:
         raise InputError(f"{both[0]} is swept, and also set by a flag. Drop --data or --val-data.")
-    _, config = config_from(fixed, flags, code)
     design: dict[str, Any] = {"seeds": seeds, "samples": samples, "variants": _variants(variant or [])}
     design["ladder"] = None if ladder is None else [width.strip() for width in ladder.split(",")]
-    expand(config, grid, **design)
     folder = SweepFolder(out)
+    if trunk is not None:
+        from treadle.experiments.ablation.branches import Branches
+
+        import_code(code)
+        if recipe := next((each for each in fixed if "=" not in each), None):
+            raise InputError(f"--from brings the trunk's config, so {recipe} has no use. Leave it out.")
+        changes, lengths = changes_from(fixed, flags), None if cooldowns is None else split_values(cooldowns)
+        branches = Branches(trunk, changes, lengths, folder.path)
+        branches.expand(grid, **design)
+        config, design = branches.base, design | {"changes": changes, "cooldowns": lengths}
+    elif cooldowns is not None:
+        raise InputError("--cooldowns are branches of a run. Name it with --from.")
+    else:
+        _, config = config_from(fixed, flags, code)
+        expand(config, grid, **design)
     folder.check_usable()
 
     is_worker, has_ranks = WORKER in os.environ, detect().size > 1
@@ -72,7 +95,7 @@ def command(
         from treadle.experiments.ablation.trials import sweep
 
         try:
-            sweep(config, grid, out=out, retry=retry and not is_worker, **design)
+            sweep(trunk or config, grid, out=out, retry=retry and not is_worker, **design)
         except KeyboardInterrupt:
             raise Interrupted("Stopped by a signal. Repeat the sweep to go on.") from None
         if is_worker or group.rank():
@@ -90,7 +113,7 @@ def command(
     validates = config.data.validation or config.data.holdout
     comparison, fit = compare(out, metric="eval_loss" if validates else "loss"), None
     try:
-        fit = comparison.fit() if ladder else None
+        fit = comparison.fit("tokens" if cooldowns else "flops") if ladder or cooldowns else None
     except InputError as error:
         warn(str(error))
     show(comparison, fit, [out / REPORT], as_json)

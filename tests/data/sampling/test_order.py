@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.data.sampling.order import Mixture, epoch_keys, permute
+from treadle.data.sampling.order import Mixture, Pace, epoch_keys, permute, shuffle
 
 
 def order(size, seed=0, epoch=0, first=None):
@@ -57,3 +57,35 @@ def test_when_weights_change_each_source_goes_on_from_where_it_was(first, second
     for source, count in enumerate(mixture.counts(400)):
         assert draws[sources == source].tolist() == list(range(count))
     assert np.array_equal(sources[change:], Mixture({0: second}).deal(np.arange(400 - change))[0])
+
+
+@given(st.integers(1, 40), st.dictionaries(st.integers(1, 100), st.integers(1, 9), max_size=4))
+def test_a_new_seed_keeps_the_past_and_each_epoch_still_has_each_row_once(size, later):
+    draws, seeds = np.arange(4 * size), {0: 0}
+    for first, seed in sorted(later.items()):
+        before = shuffle(draws, size, "a", seeds)
+        seeds[first] = seed
+        rows, keys = shuffle(draws, size, "a", seeds)
+        assert np.array_equal(rows[:first], before[0][:first])
+        assert np.array_equal(np.sort(rows.reshape(4, size)), np.tile(np.arange(size), (4, 1)))
+        assert (keys.reshape(4, size) == keys[::size, None]).all()  # Text is cut alike all through an epoch.
+
+
+def test_seeds_that_begin_in_the_middle_of_an_epoch_differ_at_once():
+    rests = {tuple(shuffle(np.arange(50, 100), 100, "a", {0: 0, 50: seed})[0]) for seed in (1, 2, 3)}
+    assert len(rests) == 3
+
+
+STEPS = st.dictionaries(st.integers(0, 12), st.integers(1, 5), max_size=4)
+
+
+@given(STEPS, STEPS)
+def test_batches_take_consecutive_rows_through_ramps_and_skips(sizes, skips):
+    sizes = {0: 3} | sizes
+    pace, position, size = Pace(sizes, skips), 0, 0
+    for index in range(15):
+        size = sizes.get(index, size)
+        assert pace.passed(index) == position
+        position += skips.get(index, 0) * size
+        assert (pace.first(index), pace.size(index)) == (position, size)
+        position += size

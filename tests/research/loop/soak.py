@@ -12,6 +12,7 @@ import collections
 import contextlib
 import gc
 import importlib
+import itertools
 import json
 import mmap
 import os
@@ -142,7 +143,9 @@ def soak(faults, seed):
             finished += name in expected
             found = outcome(name)
             assert found[1] and found[2], "the run should have rewound, and have weights"
-            assert expected.setdefault(name, found) == found, f"{name} differs from the unbroken run"
+            for want, got in zip(expected.setdefault(name, found), found, strict=True):
+                differing = [pair for pair in itertools.zip_longest(want, got) if pair[0] != pair[1]]
+                assert not differing, f"{name} differs from the unbroken run: {differing[:3]}"
         shutil.rmtree(name)
     kinds = ", ".join(f"{dealt[fault]} × {fault}" for fault in ALLOWED)
     print(f"{dealt.total()} faults ({kinds}) over {finished} runs changed no loss and no weight.")

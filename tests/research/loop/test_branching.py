@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from runs import arguments, config, contents, losses, trained, write_text
+from runs import config, contents, losses, trained, write_text
 
 import treadle
 from treadle import InputError, Trainer
+from treadle.research.loop import preflight
 
 STABLE = {"steps": 16, "schedule": {"kind": "wsd", "warmup_steps": 2, "decay_steps": 3}, "eval.every": 4}
 
@@ -158,13 +159,19 @@ def test_a_branch_of_a_running_trunk_resumes_extends_and_branches_once_the_trunk
 
 
 @pytest.mark.slow
-def test_the_command_branches_and_two_ranks_go_on_with_a_ramp_through_dali(home, cli, tmp_path):
-    cli(*arguments(home[0] / "text.txt", tmp_path / "trunk", "--stop-at", 4))
-    changes = ["steps=8", 'batch_size={"0": 8, "6": 4}', "skip_batches.5=1", "data.feed=dali"]
-    command = ["branch", tmp_path / "trunk/checkpoints/4", *changes, "--out", tmp_path / "a"]
-    cli("launch", "--processes", 2, "--devices", 1, "--", *command)
+def test_two_launched_ranks_branch_with_a_ramp_through_dali(eighth, cli, tmp_path):
+    changes = ["steps=12", 'batch_size={"0": 8, "10": 16}', "skip_batches.9=1", "data.feed=dali"]
+    cli("launch", "--processes", 2, "--devices", 1, "--", "branch", eighth, *changes, "--out", tmp_path / "a")
     assert (tmp_path / "a/loss.png").exists()
-    assert list(treadle.Metrics(tmp_path / "a")["tokens"].values())[4:] == [640, 768, 832, 896]
-    again = treadle.recipe(tmp_path / "a/config.json").override({"data.feed": "numpy", "mesh.tensor": 2})
+    assert list(treadle.Metrics(tmp_path / "a")["tokens"].values())[8:] == [1152, 1280, 1536, 1792]
+    again = treadle.recipe(tmp_path / "a/config.json").override({"data.feed": "numpy"})
     trained(Trainer(again, tmp_path / "again"))
     np.testing.assert_allclose(losses(tmp_path / "a"), losses(tmp_path / "again"), rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_launch_takes_the_checkpoint_before_the_job_is_queued(home, tmp_path):
+    trunk = shutil.copytree(home[0] / "trunk", tmp_path / "trunk")
+    preflight.get_branch_ready(str(trunk / "checkpoints/12"), {}, tmp_path / "a", several_hosts=True)
+    shutil.rmtree(trunk)
+    np.testing.assert_equal(trained(treadle.branch(trunk / "checkpoints/12", out=tmp_path / "a")), home[1])

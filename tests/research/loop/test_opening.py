@@ -12,10 +12,11 @@ from runs import config, contents, losses, write_text
 import treadle
 from treadle import InputError, Trainer
 from treadle.data.tokenizer import load_tokenizer
-from treadle.research.loop import preflight, resume
+from treadle.research.loop import opening, preflight, resume
 from treadle.research.runs.checkpoints import SAVED
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.lock import Lock
+from treadle.research.runs.source import Run
 from treadle.research.training.schedule import ScheduleConfig
 
 
@@ -229,3 +230,28 @@ def test_too_much_raw_text_for_several_hosts_gets_a_prepare_command_that_works(t
         preflight.get_ready(config(text), tmp_path / "run", several_hosts=True)
     cli(*shlex.split(str(caught.value).splitlines()[-1])[1:])
     preflight.get_ready(config("prepared/1"), tmp_path / "run", several_hosts=True)
+
+
+@pytest.mark.slow
+def test_nccls_log_is_captured_before_weights_are_read_and_their_fit_is_checked_once(begun, monkeypatch):
+    events = []
+
+    def noting(name, function):
+        return lambda *given, **named: events.append(name) or function(*given, **named)
+
+    monkeypatch.setattr(opening, "_uses_nccl", lambda: True)
+    monkeypatch.setattr(
+        opening, "capture_log", lambda folder, rank: events.append(folder.is_dir() and folder)
+    )
+    for name in ("check_fits", "_read"):
+        monkeypatch.setattr(Run, name, noting(name, getattr(Run, name)))
+    Trainer(config("text.txt").override({"init_from": "run", "model.window": 4}), "new").close()
+    assert events == ["check_fits", begun / "new/attempts/1", "_read"]
+    assert (begun / "new/attempts/1/attempt.json").exists()
+
+
+def test_a_resume_takes_a_change_to_the_future_and_says_so(begun, capsys):
+    with Trainer(config("text.txt", {"skip_batches.6": 1}), "run") as trainer:
+        assert trainer.step == 5
+    assert "After step 5, skip_batches changes" in capsys.readouterr().err
+    assert treadle.recipe("run/config.json").skip_batches == {6: 1}
