@@ -266,10 +266,11 @@ def gpt_oss_20b() -> Config:
 
 
 def deepseek_v3() -> Config:
-    """DeepSeek-V3's shape, dropless, for 128 nodes."""
+    """DeepSeek-V3's shape, dropless: experts split inside each node, and weights over 128 nodes."""
     return qwen3_30b_a3b().override(
         {
             "batch_size": 8192,
+            "microbatch_tokens": 16_384,
             "data.tokenizer": "deepseek-ai/DeepSeek-V3",
             "model": {
                 "vocab_size": 129_280,
@@ -297,7 +298,7 @@ def deepseek_v3() -> Config:
                 "remat": "full",
             },
             "optim.lr": 2.2e-4,
-            "mesh": {"fsdp": 16, "expert": 64, "shard_optimizer": False},
+            "mesh": {"fsdp": 128, "expert": 8, "shard_optimizer": False},
         }
     )
 

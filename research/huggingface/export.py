@@ -98,10 +98,11 @@ def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> 
     }
     if tokenizer:
         tokenizer.save(folder)
-        if settings["model_type"] == "qwen2" and "Qwen2" not in tokenizer.settings["tokenizer_class"]:
+        overruled = {"qwen2": "Qwen2", "qwen3_5_moe_text": "Qwen3.5-MoE"}.get(settings["model_type"])
+        if overruled and "Qwen" not in tokenizer.settings["tokenizer_class"]:
             warn(
-                "For any Qwen2 model, AutoTokenizer in transformers 5 applies Qwen's own rules for text. "
-                "Load this tokenizer with PreTrainedTokenizerFast.from_pretrained."
+                f"For any {overruled} model, AutoTokenizer in transformers 5 applies Qwen's own rules for "
+                "text. Load this tokenizer with PreTrainedTokenizerFast.from_pretrained."
             )
         ends = list(
             dict.fromkeys(
