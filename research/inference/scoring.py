@@ -58,8 +58,8 @@ class Question:
 
     @property
     def gains_by_sharing(self) -> bool:
-        """Whether that saves more tokens than it pads."""
-        return (len(self.pieces) - 1) * len(self.shared) > (len(self.pieces) + 1) * PART
+        """Whether that saves more tokens than it pads: half a part, for the context and for each piece."""
+        return (len(self.pieces) - 1) * len(self.shared) > (len(self.pieces) + 1) * PART // 2
 
 
 class Scorer:
