@@ -14,16 +14,17 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from treadle.data.sampling.batches import Batches
+from treadle.data.sampling.batches import Array, Batches
 from treadle.data.sampling.rows import Block, blank
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.compat import turn_cuda_graphs_off
+from treadle.parallel.sharding import spec
 from treadle.terminal import say
 
 DALI = "nvidia.dali.plugin.jax"
 DEPTH = 2  # Iterations that DALI keeps in flight, and batches that wait ready for the step.
 Batch = dict[str, jax.Array]
-Slice = tuple[range, range]  # Rows and columns.
+Slice = tuple[range, dict[str, tuple]]  # Rows, and the index into those rows of each array.
 
 
 class Feed:
@@ -84,7 +85,7 @@ def _finish(orders: queue.SimpleQueue, thread: threading.Thread) -> None:
 def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding, start: int = 0) -> Feed:
     """A feed of `batches` from index `start`. `kind` is `dali`, `numpy` or `auto`.
 
-    It yields the arrays of `Batches.host_batch`, as global arrays with `sharding`.
+    It yields the arrays of `Batches.host_batch`, as global arrays that lie as `sharding_of` says.
     """
     if kind != "numpy" and (problem := _dali_problem()):
         if kind == "dali":
@@ -96,7 +97,8 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
     parts = list(batches.stretches(start))
     if kind == "numpy":
         return Feed("numpy", _chained(_through_numpy(part, sharding, first) for part, first in parts))
-    shape = (max(part.batch_size for part, _ in parts), batches.seq_len)
+    row = max(math.prod(array.shape) for array in batches.arrays.values())
+    shape = (max(part.batch_size for part, _ in parts), row)
     group = min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
     if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         turn_cuda_graphs_off()
@@ -124,21 +126,28 @@ def _dali_problem() -> str | None:
     return None
 
 
+def sharding_of(array: Array, rows: jax.sharding.NamedSharding) -> jax.sharding.NamedSharding:
+    """Where a batch's array lies, if the batch's rows lie as `rows` says."""
+    if not any(array.axes):
+        return rows
+    with jax.sharding.use_abstract_mesh(rows.mesh.abstract_mesh):
+        within = spec(("batch", *array.axes), (rows.mesh.size, *array.shape))[1:]
+    return jax.sharding.NamedSharding(rows.mesh, jax.sharding.PartitionSpec(rows.spec[0], *within))
+
+
 def _slices(batches: Batches, sharding: jax.sharding.NamedSharding) -> dict[Any, Slice]:
-    """The rows and columns that each of this process's devices holds."""
-    shape = (batches.batch_size, batches.seq_len)
-    indices = sharding.addressable_devices_indices_map(shape)
-    return {device: (range(shape[0])[at[0]], range(shape[1])[at[1]]) for device, at in indices.items() if at}
+    """What each of this process's devices holds."""
+    found: dict[Any, Slice] = {}
+    for name, array in batches.arrays.items():
+        shape = (batches.batch_size, *array.shape)
+        for device, at in sharding_of(array, sharding).addressable_devices_indices_map(shape).items():
+            assert at is not None
+            found.setdefault(device, (range(shape[0])[at[0]], {}))[1][name] = (slice(None), *at[1:])
+    return found
 
 
 def _indices(batches: Batches, start: int) -> Iterator[int]:
     return itertools.count(start) if batches.count is None else iter(range(start, batches.count))
-
-
-def _columns(block: Block, columns: range) -> Block:
-    tokens, weights = block
-    first, stop = columns.start, columns.stop
-    return tokens[:, first : stop + 1], None if weights is None else weights[:, first:stop]
 
 
 def _assemble(
@@ -148,7 +157,7 @@ def _assemble(
     return {
         name: jax.make_array_from_single_device_arrays(
             (batches.batch_size, *array.shape),
-            sharding,
+            sharding_of(array, sharding),
             [_on(device, part[name]) for device, part in parts.items()],
         )
         for name, array in batches.arrays.items()
@@ -162,18 +171,12 @@ def _on(device: Any, array: Any) -> jax.Array:
 def _through_numpy(
     batches: Batches, sharding: jax.sharding.NamedSharding, start: int
 ) -> Generator[Batch, None, None]:
-    places = {
-        name: sharding.addressable_devices_indices_map((batches.batch_size, *array.shape))
-        for name, array in batches.arrays.items()
-    }
-    rows = {
-        device: range(batches.batch_size)[at[0]] for device, at in next(iter(places.values())).items() if at
-    }
+    slices = _slices(batches, sharding)
     for index in _indices(batches, start):
-        read = {each: batches.read_arrays(index, each) for each in set(rows.values())}
+        read = {rows: batches.read_arrays(index, rows) for rows in {rows for rows, _ in slices.values()}}
         parts = {
-            device: {name: read[own][name][:, *(at[device] or ())[1:]] for name, at in places.items()}
-            for device, own in rows.items()
+            device: {name: read[rows][name][at] for name, at in within.items()}
+            for device, (rows, within) in slices.items()
         }
         yield _assemble(parts, batches, sharding)
 
@@ -192,26 +195,26 @@ def _through_dali(
     last = sys.maxsize if batches.count is None else batches.count - 1  # Past it, batches have another size.
 
     @functools.lru_cache(maxsize=(DEPTH + 2) * len(slices))  # Devices that hold the same rows share a read.
-    def read(first: int, rows: range) -> list[Block]:
-        blocks = []
+    def read(first: int, rows: range) -> list[Any]:
+        steps = []
         for index in range(first, first + group):
             try:
-                blocks.append(batches.read(min(index, last), rows))
+                steps.append((batches.read if batches.plain else batches.read_arrays)(min(index, last), rows))
             except Exception as error:  # DALI reads ahead, and would raise it before steps that are sound.
                 failures[index] = error
-                tokens, weights = blank(len(rows), batches.seq_len, batches.tokenizer)
-                blocks.append((tokens, weights if batches.masked else None))
-        return blocks
+                steps.append(_nothing(batches, len(rows)))
+        return steps
 
-    def source(rows: range, columns: range) -> Iterator[list]:
+    def source(rows: range, within: dict[str, tuple]) -> Iterator[list]:
         for first in itertools.count(start, group):
-            kinds = zip(*(_columns(block, columns) for block in read(first, rows)), strict=True)
-            yield [list(map(np.ascontiguousarray, steps)) for steps in kinds if steps[0] is not None]
+            kinds = zip(*(_cut(step, within) for step in read(first, rows)), strict=True)
+            yield [list(map(np.ascontiguousarray, steps)) for steps in kinds]
 
-    keys = {d: (d.local_hardware_id if d.platform == "gpu" else None, *at) for d, at in slices.items()}
+    keys = {d: (d.local_hardware_id if d.platform == "gpu" else None, repr(at)) for d, at in slices.items()}
+    width = sharding.shard_shape((batches.batch_size, batches.seq_len))[1] if batches.plain else None
     iterators = {
-        (gpu, rows, columns): _dali_iterator(source(rows, columns), gpu, group, len(columns), batches.masked)
-        for gpu, rows, columns in set(keys.values())
+        key: _dali_iterator(source(*slices[device]), key[0], group, list(batches.arrays), width)
+        for key, device in {key: device for device, key in keys.items()}.items()
     }
     for index in _indices(batches, start):
         if (index - start) % group == 0:
@@ -222,26 +225,42 @@ def _through_dali(
         yield _assemble({device: ready.pop(0) for device, ready in steps.items()}, batches, sharding)
 
 
+def _nothing(batches: Batches, rows: int) -> Block | dict[str, np.ndarray]:
+    """What stands in for rows that could not be read."""
+    if batches.plain:
+        return blank(rows, batches.seq_len, batches.tokenizer)
+    return {name: np.zeros((rows, *each.shape), each.dtype) for name, each in batches.arrays.items()}
+
+
+def _cut(step: Block | dict[str, np.ndarray], within: dict[str, tuple]) -> list[np.ndarray]:
+    """A device's part of the rows that were read for it."""
+    if isinstance(step, dict):
+        return [step[name][at] for name, at in within.items()]
+    (tokens, weights), (_, columns) = step, within["inputs"]
+    narrow = tokens[:, columns.start : columns.stop and columns.stop + 1]
+    return [narrow, weights[:, columns]] if weights is not None and "weights" in within else [narrow]
+
+
 @jax.jit
 def _unstack(group: Batch) -> list[Batch]:
-    return [{name: array[step] for name, array in group.items()} for step in range(len(group["inputs"]))]
+    return [dict(zip(group, step, strict=True)) for step in zip(*group.values(), strict=True)]
 
 
 def _dali_iterator(
-    source: Iterator, gpu: int | None, group: int, width: int, masked: bool
+    source: Iterator, gpu: int | None, group: int, names: list[str], width: int | None
 ) -> Iterator[Batch]:
-    """Widens and shifts on the device. Its arrays are [group, rows, width]."""
+    """Its arrays are [group, rows, ...]. With a `width`, it widens and shifts plain text on the device."""
     from nvidia.dali import fn, types
     from nvidia.dali.plugin.jax import data_iterator
 
     def pipeline() -> tuple:
-        narrow = fn.external_source(source, num_outputs=1 + masked, batch=True)
-        tokens, *weights = (array if gpu is None else array.gpu() for array in narrow)
-        wide = fn.cast(tokens, dtype=types.DALIDataType.INT32)
-        shifted = (fn.slice(wide, start=[i], shape=[width], axes=[1]) for i in (0, 1))
-        return *shifted, *weights
+        given = fn.external_source(source, num_outputs=len(names) - bool(width), batch=True)
+        first, *others = (array if gpu is None else array.gpu() for array in given)
+        if not width:
+            return first, *others
+        wide = fn.cast(first, dtype=types.DALIDataType.INT32)
+        return *(fn.slice(wide, start=[i], shape=[width], axes=[1]) for i in (0, 1)), *others
 
-    names = ["inputs", "targets", "weights"][: 2 + masked]
     build: Callable = data_iterator(pipeline, output_map=names)
     return build(batch_size=group, num_threads=1, device_id=gpu, prefetch_queue_depth=DEPTH)
 
@@ -255,8 +274,8 @@ def checked(stream: Iterator[Batch], batches: Batches, start: int, hold: int) ->
     for index, batch in enumerate(held, start):
         for name, array in batch.items():
             for shard in array.addressable_shards:
-                rows, columns = shard.index
-                expected = batches.read_arrays(index, range(batches.batch_size)[rows])[name][:, columns]
+                rows, *within = shard.index
+                expected = batches.read_arrays(index, range(batches.batch_size)[rows])[name][:, *within]
                 if not np.array_equal(shard.data, expected):
                     raise TreadleError(
                         f"DALI gave wrong {name} on {shard.device} for step {index + 1}. "

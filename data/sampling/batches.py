@@ -19,6 +19,8 @@ class Array(NamedTuple):
     shape: tuple[int, ...]
     """Of one row."""
     dtype: type
+    axes: tuple[str | None, ...] = ()
+    """A logical axis, or None, for each of `shape`. Without any, a row goes whole to each of its devices."""
 
 
 def token_arrays(seq_len: int, masked: bool = False) -> dict[str, Array]:
@@ -44,8 +46,13 @@ class Batches(ABC):
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """What a batch holds, by name. The NumPy feed, the step and `plan` go by this alone."""
+        """What a batch holds, by name. The feeds, the step and `plan` go by this alone."""
         return token_arrays(self.seq_len, self.masked)
+
+    @property
+    def plain(self) -> bool:
+        """Whether a batch is just `widen` of what `read` gives, which DALI can then do on the device."""
+        return type(self).read_arrays is Batches.read_arrays
 
     def read_arrays(self, index: int, rows: range) -> dict[str, np.ndarray]:
         """These rows of batch `index`, as `arrays` declares them."""

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from treadle.data.feed import sharding_of
 from treadle.data.sampling.batches import token_arrays
 from treadle.research.config import Config
 from treadle.research.model.network import Network
@@ -96,7 +97,9 @@ class Program(Placement):
         """A global batch of the `arrays` that a source declares, by default those of plain text."""
         return {
             name: jax.ShapeDtypeStruct(
-                (self.config.largest_batch, *each.shape), each.dtype, sharding=self.batch_sharding
+                (self.config.largest_batch, *each.shape),
+                each.dtype,
+                sharding=sharding_of(each, self.batch_sharding),
             )  # type: ignore[misc]
             for name, each in (arrays or token_arrays(self.config.seq_len)).items()
         }
