@@ -1,0 +1,1 @@
+"""Images beside text. A run without them imports nothing from here but `layout`."""

@@ -1,0 +1,35 @@
+"""What a model asks of its images: their pixels, and the tokens that stand for each in a row."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from treadle.data.sampling.batches import Array
+from treadle.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ImageLayout:
+    size: int
+    """Each image is stretched to a square of this many pixels a side."""
+    tokens: int
+    """How many placeholders stand for one image."""
+    placeholder: int
+    """Their id, which no text may give. With the byte tokenizer 255 serves, since UTF-8 never has it."""
+    before: str = ""
+    """Text before an image's placeholders. It may spell special tokens, and is outside the loss."""
+    after: str = ""
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    """Of red, green and blue, on a scale of 0 to 1."""
+    std: tuple[float, ...] = (0.5, 0.5, 0.5)
+    resample: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
+
+    def ids(self, tokenizer: Tokenizer) -> list[int]:
+        """What a row holds for one image."""
+        before, after = (tokenizer.encode(text, special=True) for text in (self.before, self.after))
+        return [*before, *[self.placeholder] * self.tokens, *after]
+
+    def array(self, slots: int = 1) -> Array:
+        """A batch's `images`, with room for `slots` in each row."""
+        return Array((slots, self.size, self.size, 3), np.float32)
