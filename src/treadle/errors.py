@@ -20,6 +20,10 @@ class InputError(TreadleError, ValueError):
     exit_status = 2
 
 
+class Conflict(TreadleError):
+    """An object in a bucket is not the version that a read or a conditional write expected."""
+
+
 class Diverged(TreadleError):
     """Several steps in a row were not finite. The last good checkpoint is intact."""
 

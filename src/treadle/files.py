@@ -1,12 +1,33 @@
-"""The cache folder, whole-or-nothing writes, and JSON files that carry a format version."""
+"""Paths and URLs, the cache folder, whole-or-nothing writes, and JSON files that carry a format version."""
 
 import json
 import os
+import re
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 from treadle.errors import InputError
+
+if TYPE_CHECKING:
+    from treadle.buckets.url import Url
+
+Location: TypeAlias = Union[Path, "Url"]
+"""A local path, or a place in a bucket. `isinstance(location, Path)` tells which."""
+_URL = re.compile(r"(?i)[a-z][a-z\d+.-]+:/")  # pathlib and typer fold a URL's two slashes into one.
+
+
+def is_url(path: object) -> bool:
+    return bool(_URL.match(str(path)))
+
+
+def locate(path: "str | Location") -> Location:
+    """What a user's path or URL names. Only a URL imports anything."""
+    if not is_url(path):
+        return Path(path).expanduser()
+    from treadle.buckets.url import Url
+
+    return Url.parse(str(path))
 
 
 def cache_folder(name: str) -> Path:
@@ -15,12 +36,16 @@ def cache_folder(name: str) -> Path:
     return Path(os.environ.get("TREADLE_CACHE") or default).expanduser().absolute() / name
 
 
-def write_whole(path: Path, content: str | bytes) -> None:
+def write_whole(path: Location, content: str | bytes) -> None:
     """Replaces `path` in one move, so that a crash or a full disk leaves the old file or the new one."""
+    content = content.encode() if isinstance(content, str) else content
+    if not isinstance(path, Path):
+        path.write_bytes(content)
+        return
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -28,16 +53,18 @@ def write_whole(path: Path, content: str | bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Location, value: Any) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_json(path: Path, *, newest_format: int | None = None) -> dict[str, Any]:
+def read_json(path: Location, *, newest_format: int | None = None) -> dict[str, Any]:
     """The JSON object in `path`. With `newest_format`, a file whose "format" is newer is refused."""
     try:
-        value = json.loads(path.read_bytes())  # From bytes, json detects UTF-16 and a byte-order mark.
+        content = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    try:
+        value = json.loads(content)  # From bytes, json detects UTF-16 and a byte-order mark.
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Fix or restore the file.") from None
     if not isinstance(value, dict):

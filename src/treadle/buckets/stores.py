@@ -1,0 +1,196 @@
+"""One attempt at each thing that Treadle asks of a store, through fsspec.
+
+fsspec has no common spelling for versions and conditions, so each store adds its own. Paths have no scheme.
+"""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any, ClassVar, NamedTuple
+
+from treadle.buckets.failures import patience, retrying, status_of
+from treadle.errors import InputError
+
+CONNECTIONS = 128
+
+
+class Stat(NamedTuple):
+    st_size: int
+    st_mtime: float
+    """By the store's clock, or 0 where it does not say."""
+    version: str
+    """It changes when the content does."""
+
+
+class Store:
+    """Any fsspec file system. `version` is None for no condition, and "" for an object that is absent."""
+
+    protocol: ClassVar[str]
+    extra: ClassVar[str]
+    version_key: ClassVar[str]
+    time_key: ClassVar[str] = "mtime"
+
+    def __init__(self, **options: Any) -> None:
+        try:
+            import fsspec
+
+            self.fs = fsspec.filesystem(
+                self.protocol, use_listings_cache=False, skip_instance_cache=True, **options
+            )
+        except ImportError:
+            raise InputError(
+                f'{self.protocol}:// needs a package. Install it: pip install ".[{self.extra}]".'
+            ) from None
+
+    def stat(self, path: str) -> Stat:
+        if (info := self.fs.info(path))["type"] != "file":
+            raise FileNotFoundError(path)
+        return self._stat(info)
+
+    def read(self, path: str, start: int, stop: int | None) -> tuple[bytes, str]:
+        """The bytes, and the version that the object had once they were read."""
+        whole = not start and stop is None
+        data = self.fs.cat_file(path) if whole else self.fs.cat_file(path, start, stop)
+        return data, self.stat(path).version
+
+    def fetch(self, path: str) -> tuple[bytes, str]:
+        """The whole object, and its version."""
+        before = self.stat(path).version
+        data, after = self.read(path, 0, None)
+        return (data, after) if before == after else self.fetch(path)
+
+    def write(self, path: str, data: bytes, version: str | None = None) -> str | None:
+        """Returns the new version, if the reply gives it."""
+        self.fs.pipe_file(path, data, **({} if version is None else self._condition(version)))
+        return None
+
+    def files(self, folder: str) -> Iterator[tuple[str, Stat]]:
+        """Every object below `folder`."""
+        for path, info in self.fs.find(folder, detail=True).items():
+            if info["type"] == "file" and path != folder and not path.endswith("/"):
+                yield path, self._stat(info)
+
+    def children(self, folder: str) -> Iterator[str]:
+        yield from (path for path in self.fs.ls(folder, detail=False) if path.rstrip("/") != folder)
+
+    def is_folder(self, path: str) -> bool:
+        return self.fs.info(path)["type"] == "directory"
+
+    def delete(self, path: str) -> None:
+        self.fs.rm_file(path)
+
+    def _stat(self, info: dict[str, Any]) -> Stat:
+        time = info.get(self.time_key)
+        return Stat(info["size"], time.timestamp() if time else 0.0, str(info[self.version_key]).strip('"'))
+
+    def _condition(self, version: str) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class S3(Store):
+    """One request for each thing. s3fs's own `info` and `cat_file` may make three, and hide the version."""
+
+    protocol, extra, version_key, time_key = "s3", "s3", "ETag", "LastModified"
+
+    def __init__(self) -> None:
+        settings = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        super().__init__(config_kwargs=settings | {"read_timeout": patience() / 4})
+        self.fs.retries = 1  # Its retries and botocore's would be silent.
+
+    def stat(self, path: str) -> Stat:
+        try:
+            reply = self.fs.call_s3("head_object", **self._place(path))
+        except OSError as error:
+            if status_of(error) in (400, 403):  # The refusal of a HEAD has no body to give its reason.
+                self.read(path, 0, 1)
+            raise
+        return self._stat(reply | {"size": reply["ContentLength"]})
+
+    def read(self, path: str, start: int, stop: int | None) -> tuple[bytes, str]:
+        from fsspec.asyn import sync
+
+        async def get() -> tuple[bytes, str]:
+            span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
+            reply = await self.fs._call_s3("get_object", **self._place(path), **span)  # fsspec's async form.
+            async with reply["Body"]:
+                return await reply["Body"].read(), reply["ETag"].strip('"')
+
+        return sync(self.fs.loop, get)
+
+    def fetch(self, path: str) -> tuple[bytes, str]:
+        return self.read(path, 0, None)
+
+    def write(self, path: str, data: bytes, version: str | None = None) -> str | None:
+        if version is None:
+            return super().write(path, data)
+        condition = {"IfMatch": f'"{version}"'} if version else {"IfNoneMatch": "*"}
+        return self.fs.call_s3("put_object", **self._place(path), Body=data, **condition)["ETag"].strip('"')
+
+    def files(self, folder: str) -> Iterator[tuple[str, Stat]]:
+        for name, entry in self._list(folder):
+            if not name.endswith("/"):  # Consoles make such objects to stand for folders.
+                yield name, self._stat(entry | {"size": entry["Size"]})
+
+    def children(self, folder: str) -> Iterator[str]:
+        yield from (name for name, _ in self._list(folder, Delimiter="/") if name != f"{folder}/")
+
+    def is_folder(self, path: str) -> bool:
+        return any(self._list(path, MaxKeys=1)) or "/" not in path
+
+    def delete(self, path: str) -> None:
+        self.fs.call_s3("delete_object", **self._place(path))
+
+    def _list(self, folder: str, **options: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+        bucket, _, prefix = f"{folder}/".partition("/")
+        while True:  # A page that fails is asked for again, not the whole listing.
+            ask = functools.partial(
+                self.fs.call_s3, "list_objects_v2", Bucket=bucket, Prefix=prefix, **options
+            )
+            page = retrying(f"s3://{folder}", "list", ask)
+            for entry in (*page.get("Contents", ()), *page.get("CommonPrefixes", ())):
+                yield f"{bucket}/{entry.get('Key') or entry['Prefix']}", entry
+            if not page.get("IsTruncated"):
+                return
+            options["ContinuationToken"] = page["NextContinuationToken"]
+
+    @staticmethod
+    def _place(path: str) -> dict[str, str]:
+        bucket, _, key = path.partition("/")
+        if not key:
+            raise FileNotFoundError(path)
+        return {"Bucket": bucket, "Key": key}
+
+
+class Gcs(Store):
+    protocol, extra, version_key = "gs", "gcs", "generation"
+
+    def _condition(self, version: str) -> dict[str, Any]:
+        return {"if_generation_match": int(version or 0)}
+
+
+class Azure(Store):
+    protocol, extra, version_key, time_key = "az", "azure", "etag", "last_modified"
+
+    def _condition(self, version: str) -> dict[str, Any]:
+        from azure.core import MatchConditions
+
+        unchanged = {"etag": f'"{version}"', "match_condition": MatchConditions.IfNotModified}
+        return unchanged if version else {"overwrite": False}
+
+
+class Hub(Store):
+    """Hugging Face's repositories, which are only read."""
+
+    protocol, extra, version_key = "hf", "hf", "blob_id"
+
+
+STORES: dict[str, type[Store]] = {"s3": S3, "gs": Gcs, "az": Azure, "hf": Hub}
+
+
+@functools.cache
+def connect(scheme: str) -> Store:
+    """This process's client, with the credentials and the endpoint that the store's own tools would use."""
+    return STORES[scheme]()
+
+
+os.register_at_fork(after_in_child=connect.cache_clear)
