@@ -25,6 +25,7 @@ from treadle.research.display.table import Table
 from treadle.research.history import eras, in_force
 from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
+from treadle.research.model.lora import LoraConfig
 from treadle.research.objectives.config import LossConfig
 from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
@@ -120,6 +121,8 @@ class Config:
     rewind: RewindConfig | None = None
     """A policy that steps over spikes. It is off by default."""
     model: Annotated[ModelConfig, INFERENCE] = ModelConfig()
+    lora: LoraConfig | None = None
+    """Set any of its keys to freeze the model and train [low-rank adapters](lora.md)."""
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
@@ -237,6 +240,8 @@ class Config:
             raise InputError(
                 "optim.mup_width needs weights that start at 1/√fan-in. Set model.init_std=none."
             )
+        if getattr(self.optim, "mup_width", None) and self.lora:
+            raise InputError("optim.mup_width has no rule for lora's adapters. Set optim.mup_width=none.")
         if self.largest_batch * self.seq_len > MOST_TOKENS:
             raise InputError(
                 f"batch_size={self.largest_batch} × seq_len={self.seq_len} exceeds the {MOST_TOKENS:,} "

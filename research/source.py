@@ -55,6 +55,7 @@ class Source(ABC):
         from treadle.research.model.network import Network
         from treadle.research.model.regrouping import regroup
 
+        network = network.base
         if not self._changes(network.model):
             return self._read(network)
         own = Network(self.config.model, network.mesh)

@@ -50,7 +50,7 @@ class CacheCheck:
     @cached_property
     def _agrees(self) -> Any:
         """Each shard has two rows, of which the second starts with padding. They are read in three calls."""
-        network = Network(self._network.model, self._network.mesh, Compute(kernels=ExactKernels()))
+        network = self._network.like(compute=Compute(kernels=ExactKernels()))
         passes, length = Passes(network, self._context, self._options), max(3, min(self._context, LENGTH))
         tokens = np.random.default_rng(0).integers(network.model.vocab_size, size=(2 * passes.shards, length))
         first, ends = np.tile([0, 1], passes.shards), (length // 2, length - 1, length)

@@ -50,7 +50,9 @@ class Unstacker:
         self._transposes = self._apart and isinstance(compute.kernels, CpuKernels) and network.mesh.size == 1
         if self._transposes:
             compute = replace(compute, kernels=FewRowsKernels())
-        self.network = Network(replace(model, scan=False), network.mesh, compute) if self._apart else network
+        self.network = (
+            network.like(model=replace(model, scan=False), compute=compute) if self._apart else network
+        )
         self._changed = {
             name: each
             for name, each in described.items()

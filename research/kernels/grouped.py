@@ -25,7 +25,9 @@ class GroupedKernels(Kernels):
         self._product, self._sizes = product, sizes_G
 
     def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
-        return _matmul(self._product, x[0, 0], weight, self._sizes)[None, None]
+        inputs, outputs = ((0, -size % WIDTH_UNIT) for size in weight.shape[1:])  # An adapter is narrower.
+        x, padded = jnp.pad(x[0, 0], ((0, 0), inputs)), jnp.pad(weight, ((0, 0), (0, 0), outputs))
+        return _matmul(self._product, x, padded, self._sizes)[None, None, :, : weight.shape[2]]
 
     def add_expert_bias(self, y: jax.Array, bias_GxO: jax.Array) -> jax.Array:
         owners_N = jnp.searchsorted(

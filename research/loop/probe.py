@@ -38,7 +38,7 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
     name = " or ".join(dict.fromkeys(each.__name__ for each in own if each is not LossConfig))
     if not name or config.seq_len < 2:
         return
-    network = Network(config.model, program.mesh, Compute(kernels=ExactKernels()))
+    network = program.network.like(compute=Compute(kernels=ExactKernels()))
     objective = replace(program.objective, network=network)
     # In training, full experts rightly let one document crowd out the next.
     crowds = config.data.pack and any(each.options.capacity_factor for each in groups_of(config.model))

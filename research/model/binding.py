@@ -114,7 +114,8 @@ def having(method: str, module: nnx.Module) -> list[Any]:
 
 
 def name_of(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
+    """A matrix keeps its name inside a `LowRank`."""
+    return ".".join(str(part) for part in path if part != "unadapted")
 
 
 def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:

@@ -14,6 +14,7 @@ from treadle.research.kernels.plain import kernels, using
 from treadle.research.model.binding import variables
 from treadle.research.model.context import Context, Statistic
 from treadle.research.model.layers import MLP, Linear, normal, projections
+from treadle.research.model.low_rank import LowRank
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions
 from treadle.research.model.parts import Router
 from treadle.research.model.routing import rebalance, route
@@ -44,7 +45,7 @@ class Experts(nnx.Module):
     ) -> jax.Array:
         structure, weights = nnx.split(self.experts)
         # A grouped matmul reads every expert however few the tokens, and only our own layers know of it.
-        ours = all(type(each) in (MLP, Linear) for _, each in nnx.iter_modules(self.experts))
+        ours = all(type(each) in (MLP, Linear, LowRank) for _, each in nnx.iter_modules(self.experts))
         wanted = ours and self.config.expert_kernel == "auto" and not generating
         grouped = wanted and kernels().grouped(x_BxTxD.dtype, self.experts.up.kernel[...], self.config.fp8)
 

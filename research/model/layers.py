@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from treadle.parallel.sharding import Axes, constrain
 from treadle.research.kernels.plain import kernels
 from treadle.research.model.context import Context
+from treadle.research.model.low_rank import LowRank
 from treadle.research.model.options import ModelOptions
 from treadle.research.model.weights import Role
 
@@ -60,13 +61,20 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         product = kernels().expert_matmul if self.leading else kernels().matmul
         x = self._lay_out(x, "length", self.axes[0])
-        y = self._lay_out(product(x, self.kernel[...], fp8=self.fp8), "length", self.axes[1])
-        if self.axes[1] == "embed":  # Back in the residual stream: the sum over `tensor` is a reduce-scatter.
-            y = self._lay_out(y, "sequence", None)
+        kernel: Any = self.kernel
+        adapted = isinstance(kernel, LowRank)
+        y = self._leave(product(x, (kernel.unadapted if adapted else kernel)[...], fp8=self.fp8))
+        if adapted:
+            y += self._leave(kernel.change(x))
         if self.bias is not None:
             bias = self.bias[...]
             y = kernels().add_expert_bias(y, bias) if self.leading else y + bias.astype(y.dtype)
         return checkpoint_name(y, "mlp" if self.axes[1] == "mlp" else "matmul")
+
+    def _leave(self, y: jax.Array) -> jax.Array:
+        y = self._lay_out(y, "length", self.axes[1])
+        # Back in the residual stream, the sum over `tensor` is a reduce-scatter.
+        return self._lay_out(y, "sequence", None) if self.axes[1] == "embed" else y
 
     def _lay_out(self, x: jax.Array, position: str, feature: str | None) -> jax.Array:
         axes = (*self.leading, "batch", position, feature)

@@ -22,6 +22,9 @@ from treadle.research.model.weights import MATRICES, Weight, Weights, matching, 
 class Network:
     """`model` is a config with `vocab_size` and `build(rngs)`. Nothing is allocated until `initialize`."""
 
+    adapted = False
+    """Whether it has LoRA's adapters."""
+
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
@@ -31,6 +34,15 @@ class Network:
         families = {name: each.family for name, each in self.weights.items() if each.parameter or each.rule}
         for name in matching(freeze, families, "freeze"):
             self.weights[name] = replace(self.weights[name], trained=False, rule=lambda state, _: state)
+
+    @property
+    def base(self) -> "Network":
+        """The model with any adapters off. It takes the same weights."""
+        return self
+
+    def like(self, *, model: Any = None, compute: Compute | None = None) -> "Network":
+        """Another way to run the same weights."""
+        return Network(model or self.model, self.mesh, compute or self.compute)
 
     @property
     def parameters(self) -> int:
@@ -62,8 +74,10 @@ class Network:
         with mesh, jax.default_matmul_precision(exact), using(self.compute.kernels):
             yield
 
-    def initialize(self, key: jax.Array) -> Weights:
-        """Fresh weights. Under jit with `abstract`'s shardings, each device makes only its own slices."""
+    def initialize(self, key: jax.Array, given: Weights | None = None) -> Weights:
+        """Fresh weights, unless they are `given`. Under jit, each device makes only its own slices."""
+        if given:
+            return given
         state = nnx.state(self.model.build(nnx.Rngs(key)))
         return {name_of(path): each.get_value() for path, each in nnx.to_flat_state(state)}
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.errors import InputError
 from treadle.imports import while_importing
@@ -74,7 +74,7 @@ class Placement:
             interleave=config.mesh.interleave,
             shard_optimizer=config.mesh.shard_optimizer,
         )
-        self.network = Network(config.model, self.mesh, compute, config.freeze)
+        self.network = network_of(config, self.mesh, compute)
         if config.mesh.stage > 1 and not any(each.layers for each in self.network.weights.values()):
             raise InputError("mesh.stage needs Treadle's stack of layers. Use model.block, or mesh.stage=1.")
         self._ready: dict[Hashable, jax.stages.Compiled] = {}
@@ -112,6 +112,14 @@ class Placement:
         if len(_executables) > 12:
             del _executables[next(iter(_executables))]
         return _executables[key]
+
+
+def network_of(config: Config, mesh: Mesh, compute: Compute | None = None) -> Network:
+    if config.lora is None:
+        return Network(config.model, mesh, compute, config.freeze)
+    from treadle.research.model.adapted import AdaptedNetwork
+
+    return AdaptedNetwork(config.model, mesh, compute, config.freeze, lora=config.lora)
 
 
 def _kernels_for(device: Any, precision: str) -> Kernels:

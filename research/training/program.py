@@ -77,7 +77,7 @@ class Program(Placement):
         """The state before the first step, born sharded. `given` weights are used up."""
 
         def fresh(key: jax.Array, given: Weights) -> State:
-            weights = given or self.network.initialize(key)
+            weights = self.network.initialize(key, given)
             state = {"weights": weights, "optimizer": self.moments.initialize(weights)}
             if "average" in self.abstract_state:
                 state["average"] = {name: weights[name] for name in self.moments.trained}
