@@ -10,6 +10,8 @@ REFERENCE_PYTHON ?= $(PYTHON)
 REFERENCE := .venv-reference
 HARNESS := lm-eval|dataproperty|pytablewriter|tabledata|typepy
 JAX ?= 0.11.2
+# The S3 server that the slow tests start on loopback.
+WEED ?= $(CURDIR)/.venv-seaweedfs/bin/weed
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
@@ -52,7 +54,10 @@ test: $(STAMP)-test
 	$(PYTEST) -m "not slow"
 
 test-all: $(STAMP)-all $(REFERENCE)/.made
-	TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" $(PYTEST)
+	@test -x "$(WEED)" || command -v micromamba >/dev/null \
+		|| { echo "The slow tests need SeaweedFS. Install micromamba, or run: make test-all WEED=/path/to/weed"; exit 1; }
+	test -x "$(WEED)" || micromamba create --quiet --yes --prefix ./.venv-seaweedfs --override-channels -c conda-forge seaweedfs=4.18
+	TREADLE_WEED="$(WEED)" TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" $(PYTEST)
 
 lint: $(STAMP)-lint
 	$(BIN)/ruff check .
@@ -102,7 +107,7 @@ $(STAMP):
 extras_core :=
 extras_test := test plan
 extras_lint := lint
-extras_all := test plan notebook wandb eval
+extras_all := test plan notebook wandb eval s3
 comma := ,
 extras = $(subst $() ,$(comma),$(strip $(CUDA) $(extras_$*)))
 

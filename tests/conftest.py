@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from hypothesis import settings
+from seaweed import bucket, s3_server  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
