@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import InputError, suggest
+from treadle.experiments.vision_recipes import vision_tiny
 from treadle.files import read_json
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config, load_config
@@ -330,6 +331,7 @@ RECIPES: dict[str, Callable[[], Config]] = {
         deepseek_tiny,
         hybrid_tiny,
         finetune,
+        vision_tiny,
         gpt2_124m,
         llama3_8b,
         llama3_70b,

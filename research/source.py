@@ -68,8 +68,14 @@ class Source(ABC):
         from treadle.research.model.regrouping import shapes
 
         have, need = shapes(self.config.model), shapes(model)
-        layers = {layer for _, layer in have}
-        added = [each for each in need if may_add and each not in have and each[1] in layers]
+        layers = {(_stack(name), layer) for name, layer in have}
+        stacks = {stack for stack, _ in layers}
+        added = [
+            (name, layer)
+            for name, layer in need
+            if may_add and (name, layer) not in have
+            if (_stack(name), layer) in layers or _stack(name) not in stacks
+        ]
         for name, layer in (each for each in have | need if each not in added):
             if (was := have.get((name, layer), "absent")) != (now := need.get((name, layer), "absent")):
                 raise InputError(
@@ -110,6 +116,11 @@ class Source(ABC):
 
     def no_tokenizer(self) -> InputError:
         return InputError(f"{self.name} has no tokenizer.json. Add one, or name one with data.tokenizer.")
+
+
+def _stack(name: str) -> bool:
+    """Which of two a weight belongs to. A whole encoder may be added, but no layer to either."""
+    return name.startswith("vision.")
 
 
 def for_inference(config: Config) -> Config:

@@ -1,4 +1,4 @@
-"""Causal attention on each device's own rows and heads, with the positions split over the `context` axis.
+"""Attention on each device's own rows and heads, with the positions split over the `context` axis.
 
 B batch, T queries, S keys, H heads, G key heads, K key width, V value width.
 """
@@ -28,14 +28,15 @@ def attend(
     scale: float | None = None,
     cap: float | None = None,
     sinks: jax.Array | None = None,
+    causal: bool = True,
 ) -> jax.Array:
     """Attention to the last `window` positions of the same segment. `segments` is [B, T].
 
     A score is `scale` · q·k, or `cap` · tanh of that over `cap`. Each head's sink is the score of one more
-    key, whose value is zero.
+    key, whose value is zero. Attention that is not `causal` is to all positions, and is not split by them.
     """
     length = q.shape[1]
-    split = ways(["context"]) > 1 and length % (2 * ways(["context"])) == 0
+    split = causal and ways(["context"]) > 1 and length % (2 * ways(["context"])) == 0
     window = window if window and window < length else None
     heads = spec(("batch", "length" if split else None, "heads", None), k.shape)
     share = _whole if not split else _neighbours if window else _balanced
@@ -43,7 +44,7 @@ def attend(
     def local(*arrays: jax.Array) -> jax.Array:
         *qkv, starts, sinks = arrays
         bound = partial(kernel, sinks=sinks, scale=scale or q.shape[-1] ** -0.5, cap=cap)
-        return share(bound, Mask(starts, window=window), *qkv)
+        return share(bound, Mask(starts, window=window, causal=causal), *qkv)
 
     specs = (heads, heads, heads, PartitionSpec(heads[0]), PartitionSpec(heads[2]))
     starts = None if segments is None else document_starts(segments)

@@ -17,9 +17,13 @@ class Mask:
     """The position of the first query. Without it, the queries are the last of the keys."""
     window: int | None = field(default=None, metadata={"static": True})
     """The longest stretch."""
+    causal: bool = field(default=True, metadata={"static": True})
+    """If not, every query sees every key, and the other fields are unset."""
 
     def stretches(self, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
         """Each query's first and last key, [B or 1, T]."""
+        if not self.causal:
+            return jnp.zeros((1, queries), int), jnp.full((1, queries), keys - 1)
         last = (keys - queries if self.offset is None else self.offset) + jnp.arange(queries)[None]
         first = jnp.maximum(last + 1 - (self.window or keys), 0 if self.starts is None else self.starts)
         return first, jnp.broadcast_to(last, first.shape)

@@ -12,7 +12,7 @@ from treadle.research.model.parts import Router
 Facts = dict[str, Any]
 """One layer's options by dotted key. The width of its MLP is `expert_width` if it has experts."""
 
-_IDLE = (*marked(ModelConfig, RUNNING), "multi_token")  # The logits do not depend on these.
+_IDLE = (*marked(ModelConfig, RUNNING), "multi_token", "vision")  # The logits of text do not depend on these.
 _OF_ROPE = ("rope_theta", "rope_scaling", "rope_linear", "yarn", "longrope")
 _OF_ATTENTION = ("head_width", "window", "score_scale", "score_cap", "sinks", "attention_gate", "rope_share")
 _OF_MIXER = {

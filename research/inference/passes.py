@@ -18,7 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treadle.parallel.sharding import BATCH, constrain, sharded, spec
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.inference.unstacked import joined
-from treadle.research.model.context import Context, context_for
+from treadle.research.model.context import ARRAYS, Context, context_for
 from treadle.research.model.network import Network
 from treadle.research.model.prediction import Prediction
 
@@ -139,6 +139,7 @@ class Passes:
         caches = {bound.module: cache}
         context = Context(positions, segments, cache=caches, compute=self.network.compute)
         context.lengths = (filled + 1 if end is None else end) - first_B
+        context.arrays = weights.get(ARRAYS, {})
         prediction = self.network.predict(bound, tokens_BxT, context)
         return jax.tree.map(
             lambda old, new: jnp.asarray(new, old.dtype), cache, caches[bound.module]
@@ -217,6 +218,7 @@ class FullPasses(Passes):
         slots = first_B[:, None] + jnp.arange(min(cache.shape[1], self.context))
         whole = jnp.take_along_axis(cache, slots, axis=1, mode="clip")
         context = replace(context_for(whole, self.network.compute), lengths=filled + 1 - first_B)
+        context.arrays = weights.get(ARRAYS, {})
         prediction = self.network(joined(weights), whole, context)
         new_BxT = filled + jnp.arange(tokens_BxT.shape[1]) - first_B[:, None]
         return cache, at_positions(prediction, new_BxT)

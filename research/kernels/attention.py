@@ -22,7 +22,7 @@ def portable_attention(
     if queries * keys > MOST_SCORES:
         return flash(Tiled(PlainTile(scale, cap), TILE), q, k, v, mask, sinks)
     seen = visible(*mask.stretches(queries, keys), jnp.arange(keys))
-    return xla_attention(q, k, v, seen, queries == keys, scale=scale, cap=cap, sinks=sinks)
+    return xla_attention(q, k, v, seen, mask.causal and queries == keys, scale=scale, cap=cap, sinks=sinks)
 
 
 def xla_attention(

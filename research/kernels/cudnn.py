@@ -71,7 +71,7 @@ class Cudnn:
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Result:
         near_k, near_v, starts, extra = _near(q, k, v, mask)
-        result = self._square(_lead(q, extra), near_k, near_v, starts, mask.window, None)
+        result = self._square(_lead(q, extra), near_k, near_v, starts, mask, None)
         result = Result(*(each[:, extra:] for each in result))
         if mask.offset is None:
             return result
@@ -84,7 +84,7 @@ class Cudnn:
     ) -> tuple[jax.Array, ...]:
         near_k, near_v, starts, extra = _near(q, k, v, mask)
         saved = _lead((whole, gradient), extra)
-        dq, *near = self._square(_lead(q, extra), near_k, near_v, starts, mask.window, saved)
+        dq, *near = self._square(_lead(q, extra), near_k, near_v, starts, mask, saved)
         if mask.offset is None:
             return dq[:, extra:], *near
         sequences, inside, seen = _earlier(q, k, mask)
@@ -92,11 +92,11 @@ class Cudnn:
         place = partial(jax.lax.dynamic_update_slice_in_dim, start_index=mask.offset, axis=1)
         return dq + _where(inside, more, 0), *map(place, _where(seen, far, [0, 0]), near)
 
-    def _square(self, q: Any, k: Any, v: Any, starts: Any, window: int | None, saved: Any) -> Any:
+    def _square(self, q: Any, k: Any, v: Any, starts: Any, mask: Mask, saved: Any) -> Any:
         """Either pass, where each key is a query too. A call takes only so many documents."""
         if starts is None:
             back = saved and (saved[0].out, saved[0].log_sums.swapaxes(1, 2), saved[1])
-            found = self.call(q, k, v, back, scale=self.scale, causal=True, window=window)
+            found = self.call(q, k, v, back, scale=self.scale, causal=mask.causal, window=mask.window)
             return tuple(found) if saved else Result(found[0], found[1].swapaxes(1, 2))
         rows, length = starts.shape
         room = rows * max(2, min(MOST_SEQUENCES, length, WORKSPACE // (4 * math.prod(q.shape))))
@@ -105,7 +105,7 @@ class Cudnn:
         def some(turn: Any) -> Any:
             bounds = jnp.searchsorted(document_N, turn * room + jnp.arange(room + 1), method="compare_all")
             sequences = _Sequences(*(bounds[:-1], jnp.diff(bounds)) * 2)
-            return self._listed(q, k, v, saved, sequences, causal=True, window=window)
+            return self._listed(q, k, v, saved, sequences, causal=True, window=mask.window)
 
         def more(turn: jax.Array, found: Any) -> Any:
             return _where((document_N // room == turn).reshape(rows, length), some(turn), found)

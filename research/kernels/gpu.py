@@ -115,6 +115,7 @@ class GpuKernels(Kernels):
             f"groups of {group}": group > 1,
             "documents": given.starts is not None,
             "a window": given.window,
+            "later keys": not given.causal,
             "earlier keys": keys > queries,
             "sinks": sinks is not None,
             "a cap": cap,
@@ -128,6 +129,7 @@ class GpuKernels(Kernels):
                     None if given.starts is None else jnp.asarray(starts),
                     None if given.offset is None else jnp.asarray(offset),
                     given.window and 100,
+                    given.causal,
                 )
                 return kernel(q, k, v, mask, sinks=sinks, scale=size**-0.5, cap=cap and 2.0)
 

@@ -142,7 +142,7 @@ class _Tiling:
     def sweep(self, visit: Callable[[Any, _Span, _Span], Any], total: Any) -> Any:
         """Visits each tile that is not hidden whatever the data."""
         row, column = np.mgrid[: self.queries : self._height, : self.keys : self._width].reshape(2, -1)
-        if self._mask.offset is None:
+        if self._mask.causal and self._mask.offset is None:
             ahead = self.keys - self.queries + row - column
             near = (ahead + self._height > 0) & (ahead - self._width + 1 < (self._mask.window or self.keys))
             row, column = row[near], column[near]

@@ -1,4 +1,4 @@
-"""Causal grouped-query attention. B batch, T position, D width, H heads, K head width."""
+"""Grouped-query attention. B batch, T position, D width, H heads, K head width."""
 
 from functools import partial
 from typing import Any
@@ -22,6 +22,8 @@ from treadle.research.model.rope import rotate
 class Heads(nnx.Module):
     """What every kind of attention does once it has queries, keys and values."""
 
+    causal = True
+
     def __init__(self, config: ModelOptions, rngs: nnx.Rngs):
         self.config, size = config, config.heads * config.value_size
         self.out = projections(config, rngs)[1](size, "heads")
@@ -38,7 +40,7 @@ class Heads(nnx.Module):
         config = self.config
         watch.attention(context, q, k, config.window, config.score_scale, config.score_cap)
         kernel = partial(kernels().attention, asked=config.attention)
-        return attend(q, k, v, context.segments, config.window, kernel, **self._scoring)
+        return attend(q, k, v, context.segments, config.window, kernel, causal=self.causal, **self._scoring)
 
     def _leave(self, out_BxTxHxK: jax.Array, x_BxTxD: jax.Array | None) -> jax.Array:
         out = out_BxTxHxK.reshape(*out_BxTxHxK.shape[:2], -1)

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from treadle.research import sections
 from treadle.research.model.options import ModelOptions
+from treadle.research.model.parts import Vision
 
 if TYPE_CHECKING:
     from flax import nnx
+
+    from treadle.data.images.layout import ImageLayout
+    from treadle.data.tokenizer import Tokenizer
+    from treadle.research.model.weights import Weight
 
 
 @dataclass(frozen=True)
@@ -17,9 +23,46 @@ class ModelConfig(ModelOptions):
     """A decoder."""
 
     def build(self, rngs: nnx.Rngs) -> nnx.Module:
+        if self.vision:
+            from treadle.research.model.vision import VisionLanguageModel
+
+            return VisionLanguageModel(self, rngs)
         from treadle.research.model.transformer import Transformer
 
         return Transformer(self, rngs)
+
+    def other_flops(self, weights: Mapping[str, Weight]) -> float:
+        """What a row costs beside its tokens, forward and backward: its images."""
+        if not (vision := self.vision):
+            return 0
+        passes = {"vision": vision.patches, "projector": vision.tokens}
+        own = {name: each for name, each in weights.items() if name.partition(".")[0] in passes}
+        # No gradient need go back through an encoder that is frozen whole.
+        backward = any(each.trained for name, each in own.items() if name.startswith("vision."))
+        matmuls = sum(
+            each.size * passes[name.partition(".")[0]] * (2 + 2 * backward + 2 * each.trained)
+            for name, each in own.items()
+            if each.role == "matrix"
+        )
+        attention = 4 * vision.layers * vision.width * vision.patches**2 * (3 if backward else 1)
+        return vision.per_row * (matmuls + attention)
+
+
+def image_layout(model: Any, tokenizer: Tokenizer) -> ImageLayout | None:
+    """What a `model` section asks of its images, if it reads any."""
+    if not (vision := vision_of(model)):
+        return None
+    from treadle.data.images.layout import ImageLayout
+
+    same = {
+        key: getattr(vision, key) for key in ("size", "tokens", "before", "after", "mean", "std", "resample")
+    }
+    return ImageLayout(placeholder=vision.placeholder(model.vocab_size or tokenizer.vocab_size), **same)
+
+
+def vision_of(model: Any) -> Vision | None:
+    """A field of that name in the user's own class is the user's own business."""
+    return vision if isinstance(vision := getattr(model, "vision", None), Vision) else None
 
 
 def own_classes(model: Any) -> dict[str, type]:

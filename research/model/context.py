@@ -13,6 +13,9 @@ from treadle.parallel.schedule import laps_of
 from treadle.parallel.sharding import ways
 from treadle.research.kernels.plain import Kernels
 
+ARRAYS = "context.arrays"
+"""In generation, a context's `arrays` travel to the compiled loop among the weights, under this name."""
+
 
 class Statistic(nnx.Variable):
     """State that no gradient trains. `context.record` gives it a value for each token.
@@ -91,6 +94,8 @@ class Context:
     """In training, the tokens to predict. They are for the model itself, and not for its blocks."""
     lengths: jax.Array | None = None
     """[B]. The tokens in each row's whole text, where the call brings only some of them, or padding too."""
+    arrays: dict[str, jax.Array] = field(default_factory=dict)
+    """These rows of the batch's arrays, such as `images`. They too are for the model, and not its blocks."""
 
     @property
     def training(self) -> bool:

@@ -56,6 +56,7 @@ class Network:
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with nothing for recomputation or for a frozen weight's gradient."""
         matmuls = sum(each.size * each.share * (6 if each.trained else 4) for each in self.weights.values())
+        matmuls += getattr(self.model, "other_flops", lambda _: 0)(self.weights) / seq_len
         return round(matmuls + 3 * getattr(self.model, "attention_flops", lambda _: 0)(seq_len))
 
     @property

@@ -20,6 +20,7 @@ from treadle.research.model.parts import (
     RopeScaling,
     Router,
     Shared,
+    Vision,
     Yarn,
 )
 
@@ -37,6 +38,7 @@ _OF_THE_WHOLE = (
     "scale_embeddings",
     "logit_cap",
     "multi_token",
+    "vision",
 )
 
 
@@ -149,6 +151,8 @@ class ModelOptions:
     """A soft cap on the logits."""
     multi_token: MultiToken | None = None
     """Multi-token prediction."""
+    vision: Vision | None = None
+    """An encoder of images."""
 
     @property
     def key_heads(self) -> int:
@@ -226,6 +230,16 @@ class ModelOptions:
         found = {layer: options for options, layers in self.groups for layer in layers}
         return [found[layer] for layer in range(self.layers)]
 
+    @property
+    def encoder(self) -> ModelOptions:
+        """Those of the encoder's blocks, which are run as the decoder's are."""
+        assert self.vision
+        sizes = {
+            key: getattr(self.vision, key) for key in ("layers", "width", "heads", "mlp_width", "norm_eps")
+        }
+        running = {key: getattr(self, key) for key in ("init_std", "remat", "scan", "attention")}
+        return ModelOptions(activation="gelu", norm="layer", bias="all", rope_share=0, **sizes, **running)
+
     def attention_flops(self, seq_len: int) -> float:
         """A token's share of the forward pass that is no matmul with a weight. Hidden keys count nothing."""
         layers = self.each_layer
@@ -253,6 +267,8 @@ class ModelOptions:
 
     def check_stack(self) -> None:
         """What `check` leaves until `init_from` has brought the model's sizes."""
+        if self.vision:
+            self.vision.check_sizes(self.vocab_size)
         if (listed := len(self.prefix) + len(self.pattern)) > self.layers:
             raise InputError(
                 f"model.prefix and model.pattern need {listed} layers, and model.layers is {self.layers}. "

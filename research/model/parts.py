@@ -8,6 +8,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.errors import InputError
 from treadle.limits import Count, Size
+from treadle.parallel.mesh import divisors, nearest
 
 
 @dataclass(frozen=True)
@@ -159,3 +160,69 @@ class MultiToken:
     """Tokens predicted beyond the next, each by a block of its own that runs only in training."""
     weight: NonNegativeFloat = 0.3
     """Of their mean cross-entropy, in what is minimized."""
+
+
+@dataclass(frozen=True)
+class Vision:
+    """A vision transformer, and the projector that turns its outputs into tokens."""
+
+    size: Annotated[int, Field(gt=0, le=4096)] = 224
+    """Side of the square that images are resized to, in pixels."""
+    patch: Size = 16
+    """Side of a patch, in pixels."""
+    layers: Count = 4
+    """Blocks in the encoder."""
+    width: Size = 128
+    """Size of the encoder's residual stream."""
+    heads: Size = 4
+    """The encoder's attention heads."""
+    mlp_width: Size | None = None
+    """By default, 4 × `width`."""
+    norm_eps: PositiveFloat = 1e-6
+    """Added to the variance."""
+    merge: Size = 1
+    """The projector makes one token of each square of this many patches a side."""
+    projector: Literal["linear", "mlp"] = "linear"
+    """One matrix, or two with biases and a GELU between them."""
+    per_row: Count = 1
+    """The most images in a sequence, in training. Every row pays for this many."""
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    """Taken from red, green and blue, which run from 0 to 1."""
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
+    """They are then divided by this."""
+    resample: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
+    """The filter that resizes images."""
+    token: Annotated[int, Field(ge=0)] | None = None
+    """The id that holds the place of an image's token. By default, one past the vocabulary."""
+    before: str = ""
+    """Text before each image. It may spell special tokens."""
+    after: str = ""
+    """Text after each image."""
+    tile_edge: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """In generation, also show an image in SmolVLM's tiles, with its longer edge at this many pixels."""
+
+    @property
+    def patches(self) -> int:
+        return (self.size // self.patch) ** 2
+
+    @property
+    def tokens(self) -> int:
+        """That stand for one image."""
+        return self.patches // self.merge**2
+
+    def placeholder(self, vocab_size: int) -> int:
+        return vocab_size if self.token is None else self.token
+
+    def check_sizes(self, vocab_size: int | None) -> None:
+        for key, whole, name in (
+            ("patch", self.size, f"model.vision.size={self.size}"),
+            ("merge", self.size // self.patch, f"the {self.size // self.patch} patches along a side"),
+            ("heads", self.width, f"model.vision.width={self.width}"),
+        ):
+            if whole % (part := getattr(self, key)):
+                fixes = " or ".join(f"model.vision.{key}={size}" for size in nearest(part, divisors(whole)))
+                raise InputError(f"model.vision.{key}={part} does not divide {name}. Use {fixes}.")
+        if vocab_size and (self.token or 0) > vocab_size:
+            raise InputError(
+                f"model.vision.token={self.token} lies past model.vocab_size={vocab_size}. Leave it out."
+            )

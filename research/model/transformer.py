@@ -42,10 +42,14 @@ class Transformer(nnx.Module):
     def _output_layer(self) -> nnx.Param:
         return self.embed if self.head is None else self.head
 
-    def __call__(self, tokens_BxT: jax.Array, context: Context) -> Prediction:
+    def embed_tokens(self, tokens_BxT: jax.Array, context: Context) -> jax.Array:
         x_BxTxD = lookup(self.embed[...], tokens_BxT, context.compute.dtype, stored=self.head is not None)
         if self.config.scale_embeddings:
             x_BxTxD *= jnp.asarray(self.config.width**0.5, x_BxTxD.dtype)
+        return x_BxTxD
+
+    def __call__(self, tokens_BxT: jax.Array, context: Context) -> Prediction:
+        x_BxTxD = self.embed_tokens(tokens_BxT, context)
         if self.positions is not None:
             x_BxTxD += lookup(self.positions[...], context.positions, context.compute.dtype)
         embedded_BxTxD, cache = x_BxTxD, context.cache or {}

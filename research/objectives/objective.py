@@ -28,9 +28,10 @@ class Model:
         separator: jax.Array,
         packed: bool,
         key: Any,
+        batch: Mapping[str, jax.Array] = {},
     ):
         self._network, self._bound, self._rows = network, network.bind(weights), rows_B
-        self._packed, self._key, self._calls = packed, key, 0
+        self._packed, self._key, self._calls, self._batch = packed, key, 0, batch
         self.module, self.training, self.separator = self._bound.module, key is not None, separator
         self.sums = dict.fromkeys(("masked", "unmasked", "statistics"), Mean(jnp.zeros(()), jnp.zeros(())))
         """Of what the model's parts added to the loss or recorded, over all calls."""
@@ -45,6 +46,7 @@ class Model:
                 f"{len(self._rows)} rows, and call it once for each array of tokens."
             )
         context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
+        context.arrays = dict(self._batch)
         ones = jnp.ones(tokens_BxT.shape)
         if self.training:
             context.targets = targets
@@ -101,9 +103,9 @@ class Objective:
         key: Any,
     ) -> Terms:
         """`rows_B` numbers the rows in the global batch. Without a `key`, it evaluates."""
-        model = Model(self.network, weights, rows_B, separator, self.packed, key)
+        model = Model(self.network, weights, rows_B, separator, self.packed, key, batch)
         others = {
-            name: Model(each, frozen[name], rows_B, separator, self.packed, None)
+            name: Model(each, frozen[name], rows_B, separator, self.packed, None, batch)
             for name, each in self.frozen.items()
         }
         if "targets" in batch:

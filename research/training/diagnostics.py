@@ -75,7 +75,7 @@ def norms(kind: str, arrays: Weights, described: Mapping[str, Weight]) -> dict[s
     """The norm of each layer's arrays together, and of each array outside the stack."""
     squares = {}
     for name, x in arrays.items():
-        if (layers := described[name].layers) is None:
+        if (layers := _layers(described[name])) is None:
             squares[name] = jnp.square(x).sum()
         else:
             so_far = squares.get("layers", jnp.zeros(_depth(described)))
@@ -95,4 +95,9 @@ def numbers(results: Mapping[str, jax.Array]) -> dict[str, Any]:
 
 
 def _depth(described: Mapping[str, Weight]) -> int:
-    return max((each.layers[-1] + 1 for each in described.values() if each.layers), default=0)
+    return max((layers[-1] + 1 for each in described.values() if (layers := _layers(each))), default=0)
+
+
+def _layers(weight: Weight) -> range | None:
+    """An encoder's layers are not the decoder's, so its weights go by their names."""
+    return None if weight.family.startswith("vision.") else weight.layers
