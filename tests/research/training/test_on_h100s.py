@@ -204,7 +204,7 @@ def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, chang
         ({}, {"CAUSAL"}),
         ({"mesh.context": 2, "mesh.stage": 2, "data.pack": True}, {"PADDING", "PADDING_CAUSAL"}),
     ],
-    ids=str,
+    ids=["plain", "packed and split"],
 )
 def test_the_real_cudnn_kernel_is_lowered_each_way_and_takes_the_mask_as_a_description(changes, masks):
     config = treadle.recipe("llama3-8b").override({"batch_size": 16, "mesh.fsdp": 2} | changes)
