@@ -170,7 +170,7 @@ def llama3_70b() -> Config:
 
 
 def mixtral_8x7b() -> Config:
-    """Mixtral 8x7B: an expert on each GPU of a node, and weights split over eight nodes."""
+    """Mixtral 8x7B: an expert on each GPU of a node, and weights split over four nodes or more."""
     return llama3_8b().override(
         {
             "batch_size": 1024,
@@ -180,7 +180,8 @@ def mixtral_8x7b() -> Config:
             "model.rope_theta": 1_000_000,
             "model.experts": 8,
             "model.capacity_factor": 1.25,
-            "mesh": {"fsdp": 8, "expert": 8},
+            "model.remat": "mlp",
+            "mesh": {"fsdp": 4, "expert": 8, "shard_optimizer": True},
         }
     )
 
