@@ -13,7 +13,7 @@ from treadle.data.leaks import Use, warn_of_leaks
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.sources import Sources
-from treadle.data.sampling.batches import Batches, Evaluation, Training
+from treadle.data.sampling.batches import Array, Batches, Evaluation, Training, token_arrays
 from treadle.data.sampling.holdout import split_records, split_text
 from treadle.data.sampling.order import Pace
 from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, fit_records, record_spans
@@ -24,7 +24,7 @@ from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.terminal import warn
 
-__all__ = ["Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
+__all__ = ["BatchSource", "Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
 Found = dict[str, Dataset | Sources]
 
 
@@ -48,6 +48,23 @@ class Corpus:
     def epochs(self, steps: int) -> dict[str, float]:
         """How many times `steps` batches go through each source."""
         return self.train.epochs(steps)
+
+
+@dataclass(frozen=True)
+class BatchSource:
+    """Makes a run's batches: rows of text, unless the objective's `source()` gives a subclass."""
+
+    def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
+        """What a batch holds, for tools that open no data."""
+        return token_arrays(seq_len, masked=held_out)
+
+    def settled(self, config: DataConfig) -> DataConfig:
+        """`config` with what this source decides for it. It refuses what it cannot do."""
+        return config
+
+    def open(self, config: DataConfig, **options: Any) -> Corpus:
+        """`config` is settled, and `options` are those of `open_corpus`."""
+        return open_corpus(config, **options)
 
 
 def open_corpus(

@@ -1,7 +1,7 @@
 """Writes the docs' tables of config keys from the dataclasses and their docstrings. Run `make docs`.
 
 A table follows a line such as `<!-- make docs: optim schedule -->`, which names its sections. The one that
-names none gets every key that is in no other table.
+names none gets every key that is in no other table. A section that a `name` chooses goes by that name.
 """
 
 import ast
@@ -16,6 +16,7 @@ from pathlib import Path
 
 from treadle import keys
 from treadle.research.config import Config
+from treadle.research.sections import name_of
 
 TABLE = re.compile(r"^(<!-- make docs:?([\w ]*) -->\n)(?:\n(?:\|.*\n)+)?", re.MULTILINE)
 HEAD = "| Key | Default | On a resume | Meaning |\n|---|---|---|---|\n"
@@ -52,7 +53,8 @@ def rows(cls: type, prefix: str = "", all_free: bool = False) -> Iterator[tuple[
             named = typing.get_origin(kind) is dict
             section = typing.get_args(kind)[1] if named else kind
             if dataclasses.is_dataclass(section):
-                yield from rows(section, f"{key}.{'NAME.' * named}", free)
+                inner = rows(section, f"{key}.{'NAME.' * named}", free)
+                yield from ((name_of(section) or each, line) for each, line in inner)
 
 
 def default(field: dataclasses.Field[object]) -> str:

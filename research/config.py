@@ -26,7 +26,7 @@ from treadle.research.history import eras, in_force
 from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.lora import LoraConfig
-from treadle.research.objectives.config import LossConfig
+from treadle.research.objectives.config import BuiltIn, LossConfig
 from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.training.optimizer import OptimConfig
@@ -126,8 +126,8 @@ class Config:
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
-    objective: Any = None
-    """Your own objective, in place of the next token: a dataclass whose `build()` returns a function."""
+    objective: Any | BuiltIn = None
+    """In place of the next token: one that `objective.name` chooses, or [your own](objectives.md)."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
     eval: Annotated[EvalConfig, FREE] = EvalConfig()
@@ -222,7 +222,8 @@ class Config:
             dataclasses.is_dataclass(type(self.objective)) and hasattr(self.objective, "build")
         ):
             raise InputError(
-                "objective must be an instance of a dataclass with `build()`. Name it in objective.type."
+                "objective must be an instance of a dataclass with `build()`. Choose one with "
+                "objective.name, or name your own in objective.type."
             )
         if self.objective is not None and self.loss != LossConfig():
             raise InputError(

@@ -19,6 +19,7 @@ from treadle.research.user_code import find_class
 from treadle.terminal import warn
 
 TYPE = "type"  # The key that names a section's class, where that is the user's own.
+NAME = "name"  # The key that chooses among our own classes for a section.
 
 
 class _Typed(str):
@@ -29,6 +30,7 @@ class _Section(dict[str, Any]):
     """A dictionary that stands for a dataclass, into which an override's dictionary is merged."""
 
     assigned: frozenset[str] = frozenset()  # The fields that an override has named.
+    choices: Mapping[str, type] = {}  # The classes that its NAME may choose.
 
 
 class _Options(dict[str, Any]):
@@ -43,7 +45,9 @@ def to_tree(value: Any, kind: Any = None) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         cls: Any = type(value)
         tree = {name: to_tree(getattr(value, name), hint) for name, hint in field_types(cls).items()}
-        return _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
+        section = _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
+        section.choices = {} if {TYPE, NAME} <= section.keys() else _choices(kind)
+        return section
     if isinstance(value, Mapping):
         return {str(key): to_tree(item, _entry_type(kind)) for key, item in value.items()}
     if isinstance(value, list | tuple) and any(isinstance(item, Mapping | os.PathLike) for item in value):
@@ -56,9 +60,14 @@ def to_tree(value: Any, kind: Any = None) -> Any:
 def from_tree(kind: Any, value: Any, key: str = "") -> Any:
     """The validated value of type `kind`. Errors name its dotted `key`."""
     if isinstance(value, dict):
-        cls = value.get(TYPE) or next(filter(dataclasses.is_dataclass, _members(kind)), None)
+        cls = value.get(TYPE) or _our_class(kind, value)
         if cls is not None:
             return _section(_class_named(cls, key), value, key)
+        if choices := _choices(kind):
+            raise InputError(
+                f"{key}.{NAME} is {value.get(NAME, 'not set')}. {suggest(str(value.get(NAME, '')), choices)} "
+                f"For a class of your own, set {key}.{TYPE}."
+            )
         if (entry := _entry_type(kind)) is not Any:
             value = {name: from_tree(entry, item, f"{key}.{name}") for name, item in value.items()}
     elif all(map(dataclasses.is_dataclass, _members(kind))):
@@ -126,8 +135,10 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
             tree[parent] = {}
         tree = tree[parent]
     _note(tree, name)
-    if name == TYPE and isinstance(tree, _Section):  # Another class has other fields, with its own defaults.
-        kept = tree.assigned.intersection(field_types(_class_named(value, key)) if value else ())
+    renamed = name == NAME and getattr(tree, "choices", None) and value != tree.get(NAME)
+    if isinstance(tree, _Section) and (name == TYPE or renamed):  # Another class has other fields.
+        cls = tree.choices.get(str(value)) if renamed else value and _class_named(value, key)
+        kept = tree.assigned.intersection(field_types(cls) if cls else ())
         for field in tree.keys() - kept:
             del tree[field]
     if isinstance(value, Mapping) and isinstance(tree.get(name), _Section):
@@ -173,7 +184,7 @@ def without(mark: Mark, kind: Any, value: Any) -> Any:
         return [without(mark, _item_type(kind), item) for item in value]
     if not isinstance(value, dict):
         return value
-    cls: Any = next(filter(dataclasses.is_dataclass, _members(kind)), None)
+    cls = _our_class(kind, value)
     dropped: tuple[str, ...] = ()
     if isinstance(value.get(TYPE), str):
         namesakes = value.keys() & marked(cls, mark) if cls else ()
@@ -233,6 +244,24 @@ def _options(cls: type, entry: dict[str, Any], key: str) -> dict[str, Any]:
 def _note(tree: dict[str, Any], field: str) -> None:
     if isinstance(tree, _Section):
         tree.assigned |= {field}
+
+
+def name_of(cls: Any) -> str | None:
+    """What chooses a dataclass, if its NAME has just one value."""
+    kind = field_types(cls).get(NAME) if dataclasses.is_dataclass(cls) else None
+    names = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
+    return names[0] if len(names) == 1 else None
+
+
+def _choices(kind: Any) -> dict[str, type]:
+    return {name: each for each in _members(kind) if (name := name_of(each))}
+
+
+def _our_class(kind: Any, tree: dict[str, Any]) -> Any:
+    """The dataclass of `kind` that `tree` stands for, if there is one."""
+    if choices := _choices(kind):
+        return choices.get(str(tree.get(NAME)))
+    return next(filter(dataclasses.is_dataclass, _members(kind)), None)
 
 
 def _class_named(value: Any, key: str) -> type:

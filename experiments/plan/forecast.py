@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.sampling.batches import token_arrays
 from treadle.experiments.plan import report
 from treadle.experiments.plan.advice import advise
 from treadle.experiments.plan.estimate import estimate
@@ -44,7 +43,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     kernels = GpuKernels(stand_ins(config.deterministic), generation_of(devices[0]))
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
     program = Program(config, devices, kernels=kernels, frozen=frozen)
-    batch = program.abstract_batch(token_arrays(config.seq_len, masked=True))
+    batch = program.abstract_batch(held_out=True)
     byte_lengths = np.zeros(config.model.vocab_size or 0, np.int32)
     arguments = (program.network.abstract, program.frozen, batch, byte_lengths)
     lowered = [

@@ -1,7 +1,7 @@
-"""Embedding and cross-entropy with the vocabulary split over `tensor`. No device holds all the logits."""
+"""Embedding and logits with the vocabulary split over `tensor`. No device holds all the logits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -64,26 +64,41 @@ def score(
 
     `project(x_NxD, table_VxD)` gives fp32 logits.
     """
-    vocab_size, split = len(table_VxD), ways(["tensor"]) > 1
-    table_VxD = _pad(table_VxD)
+    picked, log_z = by_slices(
+        lambda logits, targets, first_id: _pick(logits, targets, first_id, len(table_VxD)),
+        [(x_BxTxD, table_VxD, project)],
+        targets_BxT,
+    )
+    return picked.sum(-1), jax.nn.logsumexp(log_z, -1) if ways(["tensor"]) > 1 else log_z[..., 0]
+
+
+def by_slices(
+    function: Callable[..., Any], heads: Sequence[tuple[jax.Array, jax.Array, Any]], targets_BxT: jax.Array
+) -> Any:
+    """What `function` makes of each device's slice of the vocabulary, as arrays [batch, position, slice].
+
+    Each head is `score`'s vectors, table and `project`. `function(*each head's logits, targets, first id)`
+    sees a chunk of tokens, and gives a few numbers for each. Logits past a table's end are padding.
+    """
+    xs, tables, projections = zip(*heads, strict=True)
+    tables = tuple(_pad(each, max(map(len, tables))) for each in tables)
     rows = spec(("scored", "length"), targets_BxT.shape)
 
-    def local(x: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def chunk(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            return _pick(project(part[0], table), part[1], _first_id(table), vocab_size)
+    def local(xs: Any, tables: Any, targets: jax.Array) -> Any:
+        def chunk(part: Sequence[jax.Array]) -> Any:
+            logits = (project(x, table) for project, x, table in zip(projections, part, tables, strict=False))
+            return function(*logits, part[-1], _first_id(tables[0]))
 
-        parts = _chunks(len(table), x, targets)
+        parts = _chunks(sum(map(len, tables)), *xs, targets)
         if len(parts[0]) == 1:
-            picked, log_z = chunk((parts[0][0], parts[1][0]))
+            found = chunk([each[0] for each in parts])
         else:
-            picked, log_z = jax.lax.map(jax.checkpoint(chunk), parts)
-        return picked.reshape(*targets.shape, 1), log_z.reshape(*targets.shape, 1)
+            found = jax.lax.map(jax.checkpoint(chunk), parts)
+        return jax.tree.map(lambda each: each.reshape(*targets.shape, 1), found)
 
-    # Each device scores its own slice of the vocabulary, and two numbers a token are combined outside.
-    slices = PartitionSpec(*rows, "tensor" if split else None)
-    inputs = (rows, spec(("vocab", None), table_VxD.shape), rows)
-    picked, log_z = region(local, inputs, (slices, slices))(x_BxTxD, table_VxD, targets_BxT)
-    return picked.sum(-1), jax.nn.logsumexp(log_z, -1) if split else log_z[..., 0]
+    slices = PartitionSpec(*rows, "tensor" if ways(["tensor"]) > 1 else None)
+    inputs = (rows, spec(("vocab", None), tables[0].shape), rows)
+    return region(local, inputs, slices)(xs, tables, targets_BxT)
 
 
 def weighted_sums(
@@ -140,10 +155,11 @@ def _chunks(columns: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     return tuple(each.reshape(count, -1, *each.shape[2:]) for each in arrays)
 
 
-def _pad(table: jax.Array) -> jax.Array:
+def _pad(table: jax.Array, least: int = 0) -> jax.Array:
     """Zero rows that make the vocabulary divide, and a large one suit tensor cores. They are never stored."""
-    multiple = ways(["tensor"]) * (8 if len(table) > 4096 else 1)
-    return jnp.pad(table, ((0, -len(table) % multiple), (0, 0)))
+    size = max(len(table), least)
+    multiple = ways(["tensor"]) * (8 if size > 4096 else 1)
+    return jnp.pad(table, ((0, size - len(table) + -size % multiple), (0, 0)))
 
 
 def _first_id(table: jax.Array) -> jax.Array | int:

@@ -4,14 +4,15 @@ import os
 from dataclasses import replace
 
 from treadle.data.config import DataConfig, Source
-from treadle.data.corpus import Corpus, open_corpus
+from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.config import Config
 from treadle.research.history import in_force
+from treadle.research.objectives.config import source_of
 
 
 def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
-    return open_corpus(
+    return source_of(config.objective).open(
         whole_data(config),
         seq_len=config.seq_len,
         batch_size=config.batch_sizes,
@@ -36,9 +37,9 @@ def whole_data(config: Config) -> DataConfig:
     A source is known by its name, or failing that by its path. It keeps its first name here, since that
     seeds its order, and its newest path, since data may move.
     """
-    eras = config.eras
+    eras, data = config.eras, source_of(config.objective).settled(config.data)
     if all(not isinstance(era.data.train, dict) for era in eras.values()) or len(eras) == 1:
-        return config.data
+        return data
     paths: dict[str, str] = {}
     first_names: dict[str, str] = {}
     phases: dict[int, dict[str, float]] = {}
@@ -61,7 +62,7 @@ def whole_data(config: Config) -> DataConfig:
         name: Source(path, {step: weights.get(name, 0.0) for step, weights in phases.items()})
         for name, path in paths.items()
     }
-    return replace(config.data, train=train)
+    return replace(data, train=train)
 
 
 def mixtures(config: Config) -> dict[int, dict[str, float]]:

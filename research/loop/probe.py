@@ -19,7 +19,8 @@ from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.config import LossConfig
+from treadle.research.objectives.config import BuiltIn, LossConfig
+from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Model
 from treadle.research.training.program import Program
 from treadle.terminal import warn
@@ -33,13 +34,15 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
     config = program.config
     own = [
         *own_classes(config.model).values(),
-        *(type(each) for each in (config.objective, config.loss) if each),
+        *(type(each) for each in (config.objective, config.loss) if each and not isinstance(each, BuiltIn)),
     ]
     name = " or ".join(dict.fromkeys(each.__name__ for each in own if each is not LossConfig))
     if not name or config.seq_len < 2:
         return
     network = program.network.like(compute=Compute(kernels=ExactKernels()))
     objective = replace(program.objective, network=network)
+    if hasattr(config.objective, "source"):  # It cannot read these rows, so only the model is tried.
+        objective = replace(objective, function=next_token(), frozen={})
     # In training, full experts rightly let one document crowd out the next.
     crowds = config.data.pack and any(each.options.capacity_factor for each in groups_of(config.model))
 

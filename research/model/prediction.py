@@ -1,13 +1,15 @@
 """A model's output, as objectives see it. B batch, T position, D width, V vocabulary."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from treadle.errors import InputError
-from treadle.parallel.regions.vocabulary import score
+from treadle.parallel.regions.vocabulary import by_slices, score
 from treadle.research.kernels.plain import kernels
 
 
@@ -45,6 +47,30 @@ class Prediction:
     def log_z(self) -> jax.Array:
         """The log of the softmax's denominator, [B, T]."""
         return self._scores[1]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.hidden.shape[-1] if self.table is None else len(self.table)
+
+    def reduce(self, function: Callable[..., Any], *others: "Prediction") -> Any:
+        """A few numbers for each token from these logits and the `others`', which are never held whole.
+
+        `function(*logits [N, V'], targets [N], ids [V'])` sees some tokens and a slice of the vocabulary,
+        and gives arrays [N]. They come back as [B, T, slice]. A model's logits past its `vocab_size` are 0.
+        """
+        every = (self, *others)
+
+        def on_slice(*given: Any) -> Any:
+            return function(*given[:-1], given[-1] + jnp.arange(given[0].shape[-1]))
+
+        assert self.targets is not None
+        if all(each.table is not None for each in every):
+            heads: Any = [(each.hidden, each.table, each.project) for each in every]
+            return by_slices(on_slice, heads, self.targets)
+        size = max(each.vocab_size for each in every)  # A model of the user's gave whole logits.
+        logits = (jnp.pad(each.logits, ((0, 0), (0, 0), (0, size - each.vocab_size))) for each in every)
+        found = jax.vmap(lambda *row: on_slice(*row, 0))(*logits, self.targets)
+        return jax.tree.map(lambda each: each[..., None], found)
 
     @cached_property
     def _scores(self) -> tuple[jax.Array, jax.Array]:

@@ -1,16 +1,25 @@
-"""The `loss` section of a config: what the next-token objective minimizes for each token."""
+"""The `loss` and `objective` sections of a config. Nothing here needs JAX until it is built.
+
+An objective is a dataclass with `build()`. It may also have `models()`, which names frozen models, and
+`source()`, which gives the `BatchSource` that it reads in place of text.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+
+from treadle.errors import InputError
+from treadle.keys import FREE
 
 if TYPE_CHECKING:
     import jax
 
+    from treadle.data.corpus import BatchSource
     from treadle.research.model.prediction import Prediction
 
 
@@ -29,3 +38,40 @@ class LossConfig:
 
         loss.tokenwise = True  # type: ignore[attr-defined]  # It reads no more than these two of each token.
         return loss
+
+
+@dataclass(frozen=True)
+class Distill:
+    """Learns a teacher's distribution over the next token."""
+
+    name: Literal["distill"] = "distill"
+    """Chooses this objective."""
+    teacher: Annotated[str | None, FREE] = None
+    """A run or a Hugging Face model with the run's tokenizer. It may move, but must not change."""
+    kl: Literal["forward", "reverse"] = "forward"
+    """KL(teacher ‖ student), which covers all that the teacher might write, or KL(student ‖ teacher)."""
+    temperature: PositiveFloat = 1.0
+    """Divides both models' logits in the KL term, which is multiplied by its square."""
+    cross_entropy: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of the loss that is the cross-entropy with the text. The rest is the KL term."""
+
+    def models(self) -> dict[str, str]:
+        if not self.teacher:
+            raise InputError("Distillation needs a teacher. Set objective.teacher to a run or a model.")
+        return {"teacher": self.teacher}
+
+    def build(self) -> Callable[..., Any]:
+        from treadle.research.objectives.distill import distill
+
+        return partial(distill, self)
+
+
+BuiltIn = Distill
+"""What `objective.name` chooses among."""
+
+
+def source_of(objective: Any) -> BatchSource:
+    """What makes the objective's batches. None is the next token's."""
+    from treadle.data.corpus import BatchSource
+
+    return getattr(objective, "source", BatchSource)()

@@ -39,7 +39,10 @@ def lower(placement: Placement, objective: Objective, *arguments: Any) -> jax.st
         def run(weights: Weights, part: Batch, rows_B: jax.Array) -> Any:
             return objective(weights, frozen, part, rows_B, placement.separator, None)
 
-        terms, counted = step.evaluate(run, weights, batch, placement.schedule.passes), batch["weights"] > 0
+        terms = step.evaluate(run, weights, batch, placement.schedule.passes)
+        if not {"targets", "weights"} <= batch.keys():  # It is not text.
+            return terms.losses, terms.metrics, 0, 0
+        counted = batch["weights"] > 0
         return terms.losses, terms.metrics, counted.sum(), (byte_lengths[batch["targets"]] * counted).sum()
 
     return placement.lowered(evaluate, arguments, placement.replicated)

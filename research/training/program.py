@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from treadle.data.feed import sharding_of
-from treadle.data.sampling.batches import token_arrays
 from treadle.research.config import Config
 from treadle.research.model.network import Network
 from treadle.research.model.weights import Weights
+from treadle.research.objectives.config import source_of
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
 from treadle.research.training import average, diagnostics, step
@@ -93,15 +93,16 @@ class Program(Placement):
             name: jax.device_put(x, places[name]) for name, x in state.get("average", {}).items()
         }
 
-    def abstract_batch(self, arrays: Mapping[str, Any] | None = None) -> Batch:
-        """A global batch of the `arrays` that a source declares, by default those of plain text."""
+    def abstract_batch(self, arrays: Mapping[str, Any] | None = None, *, held_out: bool = False) -> Batch:
+        """A global batch of `arrays`, by default those that the objective's source declares."""
+        arrays = arrays or source_of(self.config.objective).arrays(self.config.seq_len, held_out=held_out)
         return {
             name: jax.ShapeDtypeStruct(
                 (self.config.largest_batch, *each.shape),
                 each.dtype,
                 sharding=sharding_of(each, self.batch_sharding),
             )  # type: ignore[misc]
-            for name, each in (arrays or token_arrays(self.config.seq_len)).items()
+            for name, each in arrays.items()
         }
 
     def lower(self, batch: Batch | None = None, *, diagnosed: bool = False) -> jax.stages.Lowered:
