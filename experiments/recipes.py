@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import InputError, suggest
-from treadle.experiments.vision_recipes import vision_tiny
+from treadle.experiments.vision_recipes import vision_join, vision_tiny
 from treadle.files import read_json
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config, load_config
@@ -333,6 +333,7 @@ RECIPES: dict[str, Callable[[], Config]] = {
         hybrid_tiny,
         finetune,
         vision_tiny,
+        vision_join,
         gpt2_124m,
         llama3_8b,
         llama3_70b,

@@ -19,7 +19,9 @@ from treadle.files import read_json
 from treadle.research.config import Config
 from treadle.research.huggingface.families import family_of, from_settings, text_settings
 from treadle.research.huggingface.stored import Stored, bare, check_quantization
-from treadle.research.huggingface.tensors import tensors_of
+from treadle.research.huggingface.table import SMOLVLM
+from treadle.research.huggingface.tensors import Tensor, tensors_of
+from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import ModelConfig
 from treadle.research.source import GENERATION, STOPS, Source, for_inference
 from treadle.terminal import say
@@ -30,7 +32,8 @@ if TYPE_CHECKING:
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EVALUATION_LENGTH = 2048  # Papers' usual window. A model's full length is often far too much for memory.
-_SMALL_FILES = ["config.json", "generation_config.json", INDEX, *FILES]
+_SETTINGS = ["config.json", "preprocessor_config.json", "processor_config.json"]
+_SMALL_FILES = [*_SETTINGS, "generation_config.json", INDEX, *FILES]
 # Older versions saved these.
 _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)")
 HEAD = "lm_head.weight"
@@ -39,14 +42,24 @@ _MISMATCH = "Check that config.json and the weights belong together."
 
 def architecture(name: str) -> tuple[ModelConfig, int]:
     """The model of a config.json or of hf:NAME, and its context. No weights are needed, of any type."""
-    path = download(name, ["config.json"]) / "config.json" if name.startswith("hf:") else Path(name)
+    path = download(name, _SETTINGS) / "config.json" if name.startswith("hf:") else Path(name)
     settings = read_json(path)
-    with _reading(name):
-        return from_settings(settings)
+    with reading(name):
+        return _model_of(settings, path.parent)
+
+
+def _model_of(settings: Settings, folder: Path) -> tuple[ModelConfig, int]:
+    model, context = from_settings(settings)
+    if settings.get("model_type") in SMOLVLM:
+        from treadle.research.huggingface.vision import read_smolvlm
+
+        model = replace(model, vision=read_smolvlm(settings, folder))
+        model.check_stack()
+    return model, context
 
 
 @contextmanager
-def _reading(name: str) -> Iterator[None]:
+def reading(name: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
@@ -55,39 +68,19 @@ def _reading(name: str) -> Iterator[None]:
         raise InputError(f"The config.json of {name} is malformed ({error}). Restore it.") from None
 
 
-class Checkpoint(Source):
+class Repository:
     """`folder` is None for a name on the Hub, whose weights are downloaded only when they are needed."""
 
     def __init__(self, name: str, folder: Path | None):
         self.name, self._remote = name, folder is None
-        self._folder = folder or download(name, _SMALL_FILES)
-        if not (self._folder / "config.json").is_file():
+        self.folder = folder or download(name, _SMALL_FILES)
+        if not (self.folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json, or none is cached. Check the name and the network.")
-        given = read_json(self._folder / "config.json")
-        with _reading(name):
-            self._settings = text_settings(given)
-            model, self.context = from_settings(self._settings)
-            check_quantization(self._settings)
-        self.model_type = self._settings["model_type"]
-        self.config = for_inference(Config(seq_len=min(self.context, EVALUATION_LENGTH), model=model))
-
-    @cached_property
-    def tokenizer(self) -> Tokenizer | None:
-        if not (self._folder / "tokenizer.json").is_file():
-            return None
-        tokenizer, generation = load_tokenizer(self._folder), self._folder / "generation_config.json"
-        if self._remote:
-            tokenizer.name = self.name.removeprefix("hf:")
-        if generation.is_file():
-            tokenizer.settings[GENERATION] = read_json(generation)
-        ends = (self._settings | tokenizer.settings.get(GENERATION, {})).get("eos_token_id")
-        if others := sorted({*(ends if isinstance(ends, list) else [ends])} - {None, tokenizer.eos_id}):
-            tokenizer.settings[STOPS] = others
-        return tokenizer
+        self.given = read_json(self.folder / "config.json")
 
     def fetch(self) -> list[Path]:
         """The files of weights, downloaded if need be."""
-        folder, names = self._folder, [SINGLE]
+        folder, names = self.folder, [SINGLE]
         if (folder / INDEX).is_file() and not (folder / SINGLE).is_file():
             places = read_json(folder / INDEX).get("weight_map")
             names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
@@ -102,7 +95,7 @@ class Checkpoint(Source):
 
     def _absent(self, name: str) -> InputError:
         pickles = sorted(
-            path.name for path in self._folder.iterdir() if path.suffix in (".bin", ".pt", ".pth")
+            path.name for path in self.folder.iterdir() if path.suffix in (".bin", ".pt", ".pth")
         )
         convert = (
             "Pickles can run code, so Treadle never opens them. Save the model again with transformers 5."
@@ -116,6 +109,47 @@ class Checkpoint(Source):
             )
         return InputError(f"{self.name} lacks {name}. Download or copy it again.")
 
+    def claim(self, tensors: list[Tensor], stored: Stored, unused: dict[str, str]) -> None:
+        """Takes `tensors` out of `unused`, and refuses any that is absent or has another shape."""
+        for tensor in tensors:
+            if not (key := unused.pop(bare(tensor.name), None)):
+                raise InputError(f"{self.name} lacks the tensor {tensor.name}. {_MISMATCH}")
+            if (shape := stored.shape(tensor.name)) != tensor.shape:
+                raise InputError(
+                    f"In {self.name}, {key} has shape {list(shape)}, where config.json calls for "
+                    f"{list(tensor.shape)}. {_MISMATCH}"
+                )
+
+    def surplus(self, key: str) -> InputError:
+        return InputError(f"{self.name} has a tensor {key} that its model would not use. {_MISMATCH}")
+
+
+class Checkpoint(Repository, Source):
+    """A language model."""
+
+    def __init__(self, name: str, folder: Path | None):
+        super().__init__(name, folder)
+        with reading(name):
+            self._settings = text_settings(self.given)
+            model, self.context = _model_of(self.given, self.folder)
+            check_quantization(self._settings)
+        self.model_type = self._settings["model_type"]
+        self.config = for_inference(Config(seq_len=min(self.context, EVALUATION_LENGTH), model=model))
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        if not (self.folder / "tokenizer.json").is_file():
+            return None
+        tokenizer, generation = load_tokenizer(self.folder), self.folder / "generation_config.json"
+        if self._remote:
+            tokenizer.name = self.name.removeprefix("hf:")
+        if generation.is_file():
+            tokenizer.settings[GENERATION] = read_json(generation)
+        ends = (self._settings | tokenizer.settings.get(GENERATION, {})).get("eos_token_id")
+        if others := sorted({*(ends if isinstance(ends, list) else [ends])} - {None, tokenizer.eos_id}):
+            tokenizer.settings[STOPS] = others
+        return tokenizer
+
     def _read(self, network: Network) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
@@ -124,6 +158,10 @@ class Checkpoint(Source):
         tensors = tensors_of(
             family, network, stacked=any(name.endswith("experts.gate_up_proj") for name in unused)
         )
+        if self.config.model.vision:
+            from treadle.research.huggingface.vision import smolvlm_tensors
+
+            tensors = smolvlm_tensors(tensors, network)
         if "head" not in network.weights and unused.pop(HEAD, ""):
             table = tensors[0].name
             if bare(table) not in unused:
@@ -135,14 +173,7 @@ class Checkpoint(Source):
                     f"In {self.name}, tie_word_embeddings is true, but {HEAD} differs from {table}. "
                     "Set it to false in config.json to use both."
                 )
-        for tensor in tensors:
-            if not (key := unused.pop(bare(tensor.name), None)):
-                raise InputError(f"{self.name} lacks the tensor {tensor.name}. {_MISMATCH}")
-            if (shape := stored.shape(tensor.name)) != tensor.shape:
-                raise InputError(
-                    f"In {self.name}, {key} has shape {list(shape)}, where config.json calls for "
-                    f"{list(tensor.shape)}. {_MISMATCH}"
-                )
+        self.claim(tensors, stored, unused)
         self._pass_over(unused)
         if stored.quantized:
             say(f"Widening the quantized weights of {self.name}. Activations are not quantized.")
@@ -162,6 +193,6 @@ class Checkpoint(Source):
         for name, key in sorted(unused.items()):
             left_out |= (found := {part for part, names in parts.items() if re.fullmatch(names, name)})
             if not found and not _BUFFERS.fullmatch(key):
-                raise InputError(f"{self.name} has a tensor {key} that its model would not use. {_MISMATCH}")
+                raise self.surplus(key)
         if left_out:
             say(f"Leaving out the weights for {' and '.join(sorted(left_out))} in {self.name}.")

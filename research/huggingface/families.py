@@ -7,7 +7,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.research.huggingface.layering import Facts, facts_of, model_of
 from treadle.research.huggingface.rope import CONTEXT
-from treadle.research.huggingface.table import FAMILIES, WITH_IMAGES, Family
+from treadle.research.huggingface.table import FAMILIES, SMOLVLM, WITH_IMAGES, Family
 from treadle.research.huggingface.traits import Field, Settings, unimplemented
 from treadle.research.model.config import ModelConfig, own_classes
 from treadle.terminal import warn
@@ -40,17 +40,28 @@ _OTHERS = """
     return_dict unsloth_* gradient_checkpointing max_length do_sample temperature top_k top_p is_decoder
     ep_size aux_loss_alpha seq_aux num_nextn_predict_layers *mtp_*
 """.split()  # noqa: SIM905
+_IDLE_IN_SMOLVLM = """
+    length_penalty num_beam_groups num_beams num_return_sequences perceiver_config pixel_shuffle_factor
+    repetition_penalty typical_p
+""".split()  # noqa: SIM905
 
 
 def text_settings(settings: Settings) -> Settings:
     """Those of the language model alone, where the model also sees images."""
     kind, classes = settings.get("model_type"), settings.get("architectures") or []
-    if str(kind) not in WITH_IMAGES or not all(
+    if str(kind) not in (*WITH_IMAGES, *SMOLVLM) or not all(
         str(name).endswith("ForConditionalGeneration") for name in classes
     ):
         return settings
     inherited = ("quantization_config", "tie_word_embeddings", "eos_token_id", "auto_map")
     outer = {key: settings[key] for key in inherited if key in settings}
+    if kind in SMOLVLM:
+        text = settings.get("text_config") or {}
+        if text.get("model_type", "llama") != "llama":
+            raise unimplemented("text_config.model_type", text["model_type"])
+        own = {key: value for key, value in text.items() if key not in _IDLE_IN_SMOLVLM}
+        tied = {"tie_word_embeddings": settings.get("tie_word_embeddings", False)}  # The head is the outer's.
+        return outer | own | tied | {"model_type": "llama", "architectures": []}
     return (
         outer
         | (settings.get("text_config") or {})

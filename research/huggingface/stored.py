@@ -111,7 +111,7 @@ class Stored:
 
 
 def bare(name: str) -> str:
-    return re.sub(r"^((model|transformer|gpt_neox|language_model)\.)*", "", name).replace(
+    return re.sub(r"^((model|transformer|gpt_neox|language_model|text_model)\.)*", "", name).replace(
         "embed_out", "lm_head"
     )
 

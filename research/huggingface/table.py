@@ -97,10 +97,10 @@ def _dense(settings: Settings, count: int) -> list[bool]:
     return [at in listed or not every(settings, "decoder_sparse_step", 1, at) for at in range(count)]
 
 
-_TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_python_tanh", "gelu_accurate", "gelu_fast")
-_SILU, _GEGLU = dict.fromkeys(("silu", "swish"), "swiglu"), dict.fromkeys(_TANH, "geglu")
+TANH = ("gelu_pytorch_tanh", "gelu_new", "gelu_python_tanh", "gelu_accurate", "gelu_fast")
+_SILU, _GEGLU = dict.fromkeys(("silu", "swish"), "swiglu"), dict.fromkeys(TANH, "geglu")
 _GELU, _EXACT = (
-    dict.fromkeys(("gelu_new", *_TANH), "gelu"),
+    dict.fromkeys(("gelu_new", *TANH), "gelu"),
     dict.fromkeys(("gelu", "gelu_python"), "gelu_exact"),
 )
 _RENORMALIZED = {"normalize_gates": True}
@@ -449,3 +449,5 @@ FAMILIES = {
 }
 # Models that also see images, and the family of their text.
 WITH_IMAGES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+# Those whose encoder is read too. Their text is a Llama's.
+SMOLVLM = ("idefics3", "smolvlm")

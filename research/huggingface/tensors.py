@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from treadle.research.model.weights import Weight
 
 _SUFFIXES = {".kernel": ".weight", ".scale": ".weight", ".bias": ".bias"}
+_APART = ("multi_token.", "vision.", "projector.")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ class Tensor:
             return []
         if self.name.endswith("conv1d.weight"):
             value = value[:, 0]
+        if self.name.endswith("patch_embedding.weight"):
+            value = value.reshape(len(value), -1)
         value = value.swapaxes(-1, -2) if self.transposed else value
         value = value.astype(np.float32) + self.offset if self.offset else value
         ends = np.cumsum(self.widths[:-1], dtype=int) // self.turns
@@ -72,7 +75,7 @@ def tensors_of(family: Family, network: Network, *, stacked: bool = False) -> li
     weights = {
         name: each
         for name, each in network.weights.items()
-        if (each.parameter or name.endswith(".balance_bias")) and not name.startswith("multi_token.")
+        if (each.parameter or name.endswith(".balance_bias")) and not name.startswith(_APART)
     }
     found = list(_tensors(family, family.names.outside, {name: name for name in weights}, weights))
     for options, layers in network.model.groups:

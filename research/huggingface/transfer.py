@@ -14,14 +14,14 @@ from treadle.research.model.weights import Weights
 
 
 class Assembly:
-    """Weights that start at zero, in their places on the mesh, and are filled in."""
+    """Weights that start as `given` or at zero, in their places on the mesh, and are filled in."""
 
-    def __init__(self, network: Network):
+    def __init__(self, network: Network, given: Weights | None = None):
         self._places = {name: each.sharding for name, each in network.weights.items()}
         abstract = network.abstract
-        self.weights: Weights = jax.jit(
-            lambda: jax.tree.map(jnp.zeros_like, abstract), out_shardings=self._places
-        )()
+        self.weights: Weights = (
+            given or jax.jit(lambda: jax.tree.map(jnp.zeros_like, abstract), out_shardings=self._places)()
+        )
 
     def add(self, tensor: Tensor, value: np.ndarray) -> None:
         """Each device is sent only its own slice, which it widens and transposes itself."""
