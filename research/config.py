@@ -102,6 +102,8 @@ class Config:
     """The run or Hugging Face model whose weights the run starts from."""
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys that overrule that model's own. `override` lists those set with `init_from` or after it."""
+    encoder_from: str | None = None
+    """A SigLIP or SmolVLM, whose [encoder of images](vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
     """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
@@ -228,6 +230,10 @@ class Config:
         if self.objective is not None and self.loss != LossConfig():
             raise InputError(
                 "loss belongs to the next-token objective, and objective replaces that. Leave one out."
+            )
+        if self.encoder_from and not self.init_from:
+            raise InputError(
+                "encoder_from joins an encoder to a trained language model. Name one in init_from."
             )
         if not self.init_from:
             getattr(self.model, "check_stack", dict)()

@@ -12,6 +12,7 @@ from treadle.parallel.mesh import AXES
 from treadle.parallel.schedule import Schedule
 from treadle.parallel.sharding import STORAGE
 from treadle.research.config import Config
+from treadle.research.model.config import vision_of
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
 from treadle.research.training.layout import schedule_of
@@ -51,15 +52,17 @@ class Sizes:
     @classmethod
     def of(cls, config: Config, weights: dict[str, Weight]) -> "Sizes":
         """A model without Treadle's stack counts as one layer."""
-        sizes, model = cls(), config.model
+        sizes, model, vision = cls(), config.model, vision_of(config.model)
         for weight in (each for each in weights.values() if each.parameter and each.matrix):
             named, numbers = dict(zip(weight.axes, weight.shape, strict=True)), math.prod(weight.shape)
-            sizes.layers = max(sizes.layers, weight.layers[-1] + 1 if weight.layers else 1)
-            sizes.width = max(sizes.width, named.get("embed", min(weight.shape[-2:])))
+            inputs = vision and vision.inputs_of(weight.family)
+            if not inputs:
+                sizes.layers = max(sizes.layers, weight.layers[-1] + 1 if weight.layers else 1)
+                sizes.width = max(sizes.width, named.get("embed", min(weight.shape[-2:])))
             if "vocab" in named:
                 sizes.tables, sizes.head = sizes.tables + numbers, numbers
                 continue
-            share = 1.0
+            share = inputs / config.seq_len if inputs else 1.0
             if "experts" in named:
                 factor = getattr(model, "capacity_factor", None)
                 share = min(1, (factor or DROPLESS_ROWS) * weight.share)

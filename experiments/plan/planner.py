@@ -47,10 +47,9 @@ def _with_model(config: Config) -> Config:
     """The model as the trainer would complete it, without opening any data."""
     if config.init_from:
         from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
-        from treadle.research.inference.loading import open_source
-        from treadle.research.inference.origin import inherited_model
+        from treadle.research.inference.origin import inherited_model, open_origin
 
-        return replace(config, model=inherited_model(config, open_source(config.init_from)))
+        return replace(config, model=inherited_model(config, open_origin(config)))
     if config.model.vocab_size:
         return config
     from treadle.data.tokenizer import load_tokenizer

@@ -3,7 +3,7 @@
 import math
 import shutil
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,7 @@ def write(
     tensors: list[Tensor],
     take: Callable[[Tensor], np.ndarray],
     dtype: np.dtype,
+    beside: Mapping[str, Settings] = {},
 ) -> None:
     """The folder appears whole or not at all. Every process calls `take`, and the first one writes."""
     out = out.expanduser().resolve()
@@ -58,6 +59,8 @@ def write(
     try:
         on_disk(lambda: partial.mkdir(parents=True))
         on_disk(_describe, partial, settings | {"torch_dtype": dtype.name}, tokenizer)
+        for name, content in beside.items():
+            on_disk(write_json, partial / name, content)
         for name, own in files.items():
             on_disk(_save, {tensor.name: take(tensor) for tensor in own}, partial / name)
         if len(files) > 1:

@@ -13,7 +13,7 @@ from treadle.files import read_json
 from treadle.research import sections
 from treadle.research.huggingface.families import to_settings
 from treadle.research.huggingface.table import FAMILIES, TANH
-from treadle.research.huggingface.tensors import Tensor
+from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings, unimplemented
 from treadle.research.model.parts import Vision
 from treadle.terminal import warn
@@ -90,8 +90,16 @@ def read_smolvlm(settings: Settings, folder: Path) -> Vision:
     return sections.from_tree(Vision, found, "model.vision")
 
 
-def smolvlm_settings(model: Any, context: int) -> Settings:
-    """The config.json of the SmolVLM that computes what `model` does."""
+def as_smolvlm(
+    network: Network, context: int, tokenizer: Tokenizer | None
+) -> tuple[Settings, list[Tensor], dict[str, Settings]]:
+    """The config.json, the tensors and the processor's files of the SmolVLM that computes the same."""
+    settings = _settings(network.model, context)
+    tensors = smolvlm_tensors(tensors_of(FAMILIES["llama"], network), network)
+    return settings, tensors, _processor_files(network.model.vision, tokenizer)
+
+
+def _settings(model: Any, context: int) -> Settings:
     vision, text = model.vision, to_settings(replace(model, vision=None), context, "llama")
     if text["model_type"] != "llama":
         raise InputError(
@@ -119,7 +127,7 @@ def smolvlm_settings(model: Any, context: int) -> Settings:
     }
 
 
-def processor_files(vision: Vision, tokenizer: Tokenizer | None) -> dict[str, Settings]:
+def _processor_files(vision: Vision, tokenizer: Tokenizer | None) -> dict[str, Settings]:
     """Those from which transformers makes the model's inputs as Treadle does, by name."""
     images = {
         "image_processor_type": "Idefics3ImageProcessor",

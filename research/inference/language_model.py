@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 import jax
 import numpy as np
@@ -23,17 +23,19 @@ from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
 from treadle.research.huggingface.export import write
 from treadle.research.huggingface.families import family_of, to_settings
-from treadle.research.huggingface.tensors import tensors_of
+from treadle.research.huggingface.tensors import Tensor, tensors_of
+from treadle.research.huggingface.traits import Settings
 from treadle.research.huggingface.transfer import take
 from treadle.research.inference.generation import STRETCH, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import Ids, Prompt, checked_ids, encode_prompt, is_one_prompt
 from treadle.research.inference.requests import encode_requests
-from treadle.research.inference.samples import TextDraft, limits_for, stops_for
+from treadle.research.inference.samples import Encoded, TextDraft, limits_for, stops_for
 from treadle.research.inference.sampling import Sampling, keys_for
 from treadle.research.inference.scoring import Scorer
 from treadle.research.inference.shapes import bucket, round_up
-from treadle.research.model.context import context_for
+from treadle.research.model.config import vision_of
+from treadle.research.model.context import ARRAYS, context_for
 from treadle.research.model.options import rope_reach
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
@@ -42,6 +44,9 @@ from treadle.research.source import Source
 from treadle.research.training.evaluation import score
 from treadle.research.training.placement import DTYPES, Placement
 from treadle.terminal import count, say, warn
+
+if TYPE_CHECKING:
+    from treadle.research.inference.sight import Sight
 
 EVALUATION_TOKENS = 8192  # On a device at once, unless `batch_size` is given.
 STOP_STRETCH = 8  # Tokens written between two looks for stop strings.
@@ -85,15 +90,21 @@ class LanguageModel:
             raise self._source.no_tokenizer()
         return self._tokenizer
 
-    def logits(self, ids: Sequence[Sequence[int]] | np.ndarray | jax.Array) -> np.ndarray:
-        """float32 [batch, position, vocabulary], for rows of token ids that have one length."""
-        tokens = _checked_rows(ids, self.config.model.vocab_size or 0)
+    def logits(
+        self, ids: Sequence[Sequence[int]] | np.ndarray | jax.Array, *, images: Any = None
+    ) -> np.ndarray:
+        """float32 [batch, position, vocabulary], for rows of token ids that have one length.
+
+        `images` are normalized pixels, [batch, image, height, width, 3], in the order of a row's placeholders.
+        """
+        tokens = _checked_rows(ids, (self.config.model.vocab_size or 0) + (images is not None))
+        arrays = {} if images is None else self._sight.arrays(tokens, images)
         length = tokens.shape[1]
         self._check_length(length)
         most = min(self._trained, rope_reach(self.config.model, length))
         padded = max(length, min(bucket(length), round_up(length, 256), most))
         with self._network.tracing():
-            logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))))
+            logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))), arrays)
         return np.asarray(logits)[:, :length].copy()
 
     def score(
@@ -137,6 +148,7 @@ class LanguageModel:
         seed: int = 0,
         stop: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
         samples: int | None = None,
+        images: Any = None,
         on_text: Callable[[int, str], None] | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Any:
@@ -146,6 +158,9 @@ class LanguageModel:
         sample depends on the seed and its prompt, and a prompt that is repeated gets another each time.
         `max_tokens` may be a list, and `stop` a list of lists, with an entry for each prompt.
 
+        `images` is an image or a list of them, or for a list of prompts, has such an entry for each. An image
+        is a path, a file's bytes, a PIL image or a uint8 array. It goes first, or where `<image>` stands.
+
         `on_text` gets a sample's number and each new piece of its text. `on_progress` is told how many
         samples are finished, of how many.
         """
@@ -153,25 +168,26 @@ class LanguageModel:
         if samples is not None and not (isinstance(samples, Integral) and samples >= 1):
             raise InputError(f"samples={samples!r} must be a whole number, 1 or more.")
         listed: Any = [prompts] if one else prompts
-        encoded = [encode_prompt(prompt, self.tokenizer) for prompt in listed]
+        encoded, arrays = self._encode(listed, [images] if one and images is not None else images)
         asked = zip(encoded, limits_for(max_tokens, len(encoded)), stops_for(stop, len(encoded)), strict=True)
-        rows = [(*prompt, limit, stops) for prompt, limit, stops in asked for _ in range(samples or 1)]
-        keys = keys_for((row[0] for row in rows), seed)
+        rows = [row for row in asked for _ in range(samples or 1)]
+        keys = keys_for((prompt.identity for prompt, *_ in rows), seed)
         drafts = [
             TextDraft(
-                ids,
+                prompt.read,
                 keys[at],
                 limit,
-                ends,
+                prompt.ends,
+                ids=prompt.ids,
                 tokenizer=self.tokenizer,
                 stops=stops,
                 on_text=on_text and partial(on_text, at),
             )
-            for at, (ids, ends, limit, stops) in enumerate(rows)
+            for at, (prompt, limit, stops) in enumerate(rows)
         ]
         with self._working():
             self._generator.write(
-                self._generation_weights(),
+                self._generation_weights() | {ARRAYS: arrays},
                 drafts,
                 sampling,
                 batch_size=self._batch_size,
@@ -233,16 +249,38 @@ class LanguageModel:
         """Writes a new folder that transformers loads, and returns the name of its architecture there."""
         if dtype not in DTYPES:
             raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
-        settings = to_settings(self.config.model, self.context, self._model_type)
-        tensors, stored = tensors_of(family_of(settings), self._network), np.dtype(DTYPES[dtype])
-        write(
-            Path(out), settings, self._tokenizer, tensors, partial(take, self.weights, dtype=stored), stored
-        )
+        settings, tensors, beside = self._in_transformers()
+        stored = np.dtype(DTYPES[dtype])
+        values = partial(take, self.weights, dtype=stored)
+        write(Path(out), settings, self._tokenizer, tensors, values, stored, beside)
         if self._tokenizer is None:
             warn(f"{self._name} has no tokenizer, so {out} has none.")
         if getattr(self.config.model, "multi_token", None):
             say(f"The blocks of model.multi_token only serve training, so {out} leaves them out.")
         return settings["architectures"][0]
+
+    def _in_transformers(self) -> tuple[Settings, list[Tensor], dict[str, Settings]]:
+        """The model's config.json, its tensors, and other files that describe it."""
+        if vision_of(self.config.model):
+            from treadle.research.huggingface.vision import as_smolvlm
+
+            return as_smolvlm(self._network, self.context, self._tokenizer)
+        settings = to_settings(self.config.model, self.context, self._model_type)
+        return settings, tensors_of(family_of(settings), self._network), {}
+
+    def _encode(self, prompts: Sequence[Any], images: Any) -> tuple[list[Encoded], dict[str, jax.Array]]:
+        if images is None and not vision_of(self.config.model):
+            return [Encoded.of(*encode_prompt(prompt, self.tokenizer)) for prompt in prompts], {}
+        with self._working():
+            return self._sight.encode(self.weights, list(prompts), images, self.tokenizer)
+
+    @cached_property
+    def _sight(self) -> "Sight":
+        if not vision_of(self.config.model):
+            raise InputError(f"{self._name} has no model.vision, so it reads no images. Leave them out.")
+        from treadle.research.inference.sight import Sight
+
+        return Sight(self._passes)
 
     def _use(self, placement: Placement, seq_len: int) -> None:
         self.config, self._network = replace(placement.config, seq_len=seq_len), placement.network
@@ -284,8 +322,9 @@ class LanguageModel:
         )
         return Placement(config, jax.devices(), hosts=self._hosts, separator=separator)
 
-    def _forward(self, weights: Weights, tokens_BxT: jax.Array) -> jax.Array:
-        return self._network(weights, tokens_BxT, context_for(tokens_BxT, self._network.compute)).logits
+    def _forward(self, weights: Weights, tokens_BxT: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:
+        context = replace(context_for(tokens_BxT, self._network.compute), arrays=arrays)
+        return self._network(weights, tokens_BxT, context).logits
 
     def _check_length(self, length: int) -> None:
         name, trained = self._name, self._trained

@@ -11,7 +11,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
-from treadle.research.model.config import own_classes
+from treadle.research.model.config import own_classes, vision_of
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
 from treadle.terminal import say, warn
@@ -53,7 +53,7 @@ class Origin:
 def inherit(config: Config, begun: Path | None = None) -> Origin:
     """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
     assert config.init_from
-    source = Run(config.init_from, begun) if begun else open_source(config.init_from)
+    source = Run(config.init_from, begun) if begun else open_origin(config)
     model = inherited_model(config, source)
     named = "data.tokenizer" in config.init_overrides
     tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
@@ -63,6 +63,16 @@ def inherit(config: Config, begun: Path | None = None) -> Origin:
     tokenizer.settings["model_max_length"] = source.context
     data = config.data if named else replace(config.data, tokenizer=config.init_from)
     return Origin(replace(config, model=model, data=data), tokenizer, source)
+
+
+def open_origin(config: Config) -> Source:
+    assert config.init_from
+    source = open_source(config.init_from)
+    if not config.encoder_from:
+        return source
+    from treadle.research.huggingface.encoder import WithEncoder
+
+    return WithEncoder(source, config.encoder_from, vision_of(config.model))
 
 
 def inherited_model(config: Config, source: Source) -> Any:
@@ -75,6 +85,10 @@ def inherited_model(config: Config, source: Source) -> Any:
         model = replace(model, **{key: getattr(config.model, key) for key in marked(type(model), RUNNING)})
         mine = {key: getattr(config.model, key) for key in ("block", "pattern", "prefix")}
         model = replace(model, **{key: value for key, value in mine.items() if value})
+        # Training cuts no image into tiles, so the model that it gives should not either.
+        model = replace(
+            model, vision=replace(model.vision, tile_edge=None) if model.vision else config.model.vision
+        )
     changes = {key: _value(config, key) for key in keys if _value(config, key.rpartition(".")[0]) is not None}
     model = replace(config, model=model).override(changes).model
     return replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)

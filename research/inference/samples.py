@@ -3,8 +3,9 @@
 import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
@@ -29,8 +30,25 @@ class Sample:
     prompt_tokens: list[int]
 
 
+class Encoded(NamedTuple):
+    """A prompt, ready to be continued."""
+
+    ids: list[int]
+    ends: set[int]
+    read: list[int]
+    """What the model is given, in which an image's placeholders name its features."""
+    identity: list[int]
+    """What its samples depend on, beside the seed."""
+
+    @classmethod
+    def of(cls, ids: list[int], ends: set[int]) -> "Encoded":
+        return cls(ids, ends, ids, ids)
+
+
 @dataclass(kw_only=True)
 class TextDraft(Draft):
+    ids: list[int]
+    """The prompt as the caller knows it."""
     tokenizer: Tokenizer
     stops: Sequence[str]
     on_text: Callable[[str], None] | None
@@ -56,10 +74,15 @@ class TextDraft(Draft):
 
     def sample(self) -> Sample:
         assert self.finish
-        return Sample(self.text, self.tokens, self.log_probabilities, self.finish, self.prompt)
+        return Sample(self.text, self.tokens, self.log_probabilities, self.finish, self.ids)
+
+    @cached_property
+    def _before(self) -> list[int]:
+        """The prompt's text, without its images."""
+        return [each for each in self.prompt if each < self.tokenizer.vocab_size]
 
     def _text(self, count: int) -> str:
-        return text_after(self.prompt, self.tokens[:count], self.tokenizer)
+        return text_after(self._before, self.tokens[:count], self.tokenizer)
 
     def _stop_in(self, text: str) -> int | None:
         return min((text.index(stop) for stop in self.stops if stop in text), default=None)
@@ -67,7 +90,7 @@ class TextDraft(Draft):
     def _may_stop(self, before: int) -> bool:
         """Looks only at the end, so that a long text is not decoded again and again."""
         reach = len(self.tokens) - before + max(len(stop.encode()) for stop in self.stops) + LEAD
-        end = self.tokenizer.decode((self.prompt[-LEAD:] + self.tokens)[-reach:])
+        end = self.tokenizer.decode((self._before[-LEAD:] + self.tokens)[-reach:])
         return "\ufffd" in end or self._stop_in(end) is not None  # A character cut in two can garble others.
 
     def _settled(self) -> str:

@@ -1,13 +1,13 @@
 """Prompts with images.
 
 Each image goes through the encoder once, before any text is read. Its outputs become rows of a table, which
-the prompt names by ids past the vocabulary. So the generator cuts, shares and forks such prompts as any others.
+the prompt names by ids past the vocabulary. So the generator cuts and shares such prompts as any others.
 """
 
 import io
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,9 +22,11 @@ from treadle.data.images.layout import ImageLayout
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.inference.passes import Passes
-from treadle.research.inference.prompts import Encoded, encode_prompt, is_one_prompt, require_utf8
+from treadle.research.inference.prompts import encode_prompt, is_one_prompt, require_utf8
+from treadle.research.inference.samples import Encoded
 from treadle.research.inference.shapes import bucket
 from treadle.research.inference.tiles import tiles_of
+from treadle.research.model.config import image_layout
 from treadle.research.model.context import Context
 from treadle.research.model.vision import first_feature
 from treadle.research.model.weights import Weights
@@ -42,9 +44,14 @@ class _Shown(NamedTuple):
 
 
 class Sight:
-    def __init__(self, passes: Passes, layout: ImageLayout, tokenizer: Tokenizer):
-        self._passes, self._layout, self._tokenizer = passes, layout, tokenizer
-        network, self._model = passes.network, passes.network.model
+    """The encoder of the model that `passes` runs."""
+
+    def __init__(self, passes: Passes):
+        self._passes, self._model, network = passes, passes.network.model, passes.network
+        self._vision, self._placeholder = (
+            self._model.vision,
+            self._model.vision.placeholder(self._model.vocab_size),
+        )
         self._everywhere = NamedSharding(network.mesh, PartitionSpec())
 
         def see(weights: Weights, images: jax.Array) -> jax.Array:
@@ -53,20 +60,40 @@ class Sight:
 
         self._see = passes.compile(see, out_shardings=self._everywhere)
 
-    def __call__(
-        self, weights: Weights, prompts: Sequence[Any], images: Sequence[Any]
+    def arrays(self, tokens_BxT: np.ndarray, images: Any) -> dict[str, np.ndarray]:
+        """Pixels that are already normalized, as a batch has them."""
+        pixels, each = np.asarray(images), self._vision.tokens
+        if pixels.dtype.kind in "iu" or pixels.ndim != 5:
+            raise InputError("logits takes normalized pixels, as floats: [batch, image, height, width, 3].")
+        for row, count in enumerate((tokens_BxT == self._placeholder).sum(1)):
+            if count % each or count > each * pixels.shape[1]:
+                raise InputError(
+                    f"Row {row} has {count} placeholders for {plural(pixels.shape[1], 'image')}. "
+                    f"Give the id {self._placeholder} {each} times for each."
+                )
+        return {"images": pixels.astype(np.float32)}
+
+    def encode(
+        self, weights: Weights, prompts: list[Any], images: Any, tokenizer: Tokenizer
     ) -> tuple[list[Encoded], dict[str, jax.Array]]:
         """The prompts, and the arrays that the model needs to read them. `images` has an entry for each."""
+        images = [None] * len(prompts) if images is None else images
+        if not isinstance(images, list | tuple | np.ndarray) or len(images) != len(prompts):
+            raise InputError(f"images must be a list with an entry for each of the {len(prompts)} prompts.")
+        layout = image_layout(self._model, tokenizer)
+        assert layout
         files = [_files(prompt, own) for prompt, own in zip(prompts, images, strict=True)]
-        plain = [self._plain(prompt, len(own)) for prompt, own in zip(prompts, files, strict=True)]
+        plain = [
+            _plain(prompt, len(own), layout, tokenizer) for prompt, own in zip(prompts, files, strict=True)
+        ]
         shown: dict[decode.File, _Shown] = {}
 
         def views() -> Iterator[np.ndarray]:
             """One image at a time, so that their pixels are never all in memory."""
             end = 0
             for file in dict.fromkeys(file for own in files for file in own):
-                pixels, ids = self._look(file)
-                start, end = end, end + len(pixels) * self._layout.tokens
+                pixels, ids = self._look(file, layout, tokenizer)
+                start, end = end, end + len(pixels) * layout.tokens
                 shown[file] = _Shown(ids, range(start, end), zlib.crc32(pixels.tobytes()))
                 yield from pixels
 
@@ -75,44 +102,31 @@ class Sight:
             return plain, {}
         table = np.concatenate(features).reshape(-1, self._model.width)
         table = np.pad(table, ((0, bucket(len(table)) - len(table)), (0, 0)))
-        encoded = [self._placed(each, [shown[file] for file in own]) for each, own in zip(plain, files, strict=True)]
-        return encoded, {"features": jax.make_array_from_callback(table.shape, self._everywhere, table.__getitem__)}
+        encoded = [
+            self._placed(prompt, [shown[file] for file in own], layout.ids(tokenizer))
+            for prompt, own in zip(plain, files, strict=True)
+        ]
+        placed = jax.make_array_from_callback(table.shape, self._everywhere, table.__getitem__)
+        return encoded, {"features": placed}
 
-    def _plain(self, prompt: Any, count: int) -> Encoded:
-        """With each image as training has it."""
-        if not count:
-            return Encoded.of(*encode_prompt(prompt, self._tokenizer))
-        if not is_one_prompt(prompt) or not isinstance(prompt, str | list | tuple):
-            raise InputError("A prompt with images is text or a chat's messages. Give one of those.")
-        chat = not isinstance(prompt, str)
-        given = [*map(dict, prompt)] if chat else require_utf8(prompt, "prompt")
-        ids = marks.encode_prompt(given, count, self._layout, self._tokenizer)
-        if ids.count(self._layout.placeholder) != count * self._layout.tokens:
-            raise InputError(
-                f"The prompt's text gives the id {self._layout.placeholder}, which holds the place of images. "
-                "Change the text, or model.vision.token."
-            )
-        ends = encode_prompt("", self._tokenizer)[1]
-        return Encoded.of(ids, ends | turn_ends(self._tokenizer) if chat else ends)
-
-    def _look(self, file: decode.File) -> tuple[np.ndarray, list[int]]:
-        own = self._layout.ids(self._tokenizer)
-        if not (edge := self._model.vision.tile_edge):
-            return decode.pixels([file], self._layout), own
-        tiles = tiles_of(decode.picture(file), edge, self._layout, self._tokenizer)
-        return tiles.pixels, tiles.ids + own
+    def _look(
+        self, file: decode.File, layout: ImageLayout, tokenizer: Tokenizer
+    ) -> tuple[np.ndarray, list[int]]:
+        if not (edge := self._vision.tile_edge):
+            return decode.pixels([file], layout), layout.ids(tokenizer)
+        return tiles_of(decode.picture(file), edge, layout, tokenizer)
 
     def _features(self, weights: Weights, views: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-        size = self._passes.shards * max(1, self._passes.tokens // self._model.vision.patches)
+        size = self._passes.shards * max(1, self._passes.tokens // self._vision.patches)
         while some := list(islice(views, size)):
             yield np.asarray(self._see(weights, np.stack(some + some[:1] * (size - len(some)))))[: len(some)]
 
-    def _placed(self, plain: Encoded, shown: list[_Shown]) -> Encoded:
+    def _placed(self, plain: Encoded, shown: list[_Shown], own: list[int]) -> Encoded:
+        """`plain` has `own` for each of its images."""
         if not shown:
             return plain
-        layout, ids = self._layout, list(plain.ids)
-        own = layout.ids(self._tokenizer)
-        starts = np.flatnonzero(np.equal(ids, layout.placeholder))[:: layout.tokens] - own.index(layout.placeholder)
+        ids, placeholder = list(plain.ids), self._placeholder
+        starts = np.flatnonzero(np.equal(ids, placeholder))[:: self._vision.tokens] - own.index(placeholder)
         for start, image in reversed([*zip(starts, shown, strict=True)]):
             ids[start : start + len(own)] = image.ids
         if len(ids) > self._passes.context:
@@ -121,8 +135,26 @@ class Sight:
                 f"context is {self._passes.context:,}. Shorten it, or raise seq_len."
             )
         rows = (first_feature(self._model) + row for image in shown for row in image.rows)
-        read = [next(rows) if each == layout.placeholder else each for each in ids]
+        read = [next(rows) if each == placeholder else each for each in ids]
         return Encoded(ids, plain.ends, read, ids + [image.checksum for image in shown])
+
+
+def _plain(prompt: Any, count: int, layout: ImageLayout, tokenizer: Tokenizer) -> Encoded:
+    """With each image as training has it."""
+    if not count:
+        return Encoded.of(*encode_prompt(prompt, tokenizer))
+    if not is_one_prompt(prompt) or not isinstance(prompt, str | list | tuple):
+        raise InputError("A prompt with images is text or a chat's messages. Give one of those.")
+    chat = not isinstance(prompt, str)
+    given = [*map(dict, prompt)] if chat else require_utf8(prompt, "prompt")
+    ids = marks.encode_prompt(given, count, layout, tokenizer)
+    if ids.count(layout.placeholder) != count * layout.tokens:
+        raise InputError(
+            f"The prompt's text gives the id {layout.placeholder}, which holds the place of images. "
+            "Change the text, or model.vision.token."
+        )
+    ends = encode_prompt("", tokenizer)[1]
+    return Encoded.of(ids, ends | turn_ends(tokenizer) if chat else ends)
 
 
 def _files(prompt: Any, given: Any) -> list[decode.File]:

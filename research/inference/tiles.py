@@ -1,7 +1,6 @@
 """An image as SmolVLM's processor shows it: in tiles, row by row, and then whole."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -11,21 +10,20 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.research.huggingface.vision import EDGE
 
 
-@dataclass(frozen=True)
-class Tiles:
-    pixels: np.ndarray
-    """float32[views, size, size, 3], normalized. The last is the whole image."""
-    ids: list[int]
-    """What comes before the whole image's own ids in a prompt."""
+def tiles_of(
+    image: Image.Image, edge: int, layout: ImageLayout, tokenizer: Tokenizer
+) -> tuple[np.ndarray, list[int]]:
+    """Normalized views, float32[views, size, size, 3], and the ids that stand for them all in a prompt.
 
-
-def tiles_of(image: Image.Image, edge: int, layout: ImageLayout, tokenizer: Tokenizer) -> Tiles:
-    """`edge` is what the longer side is scaled to. Each of the three resizings rounds, as the processor's do."""
+    The longer side is scaled to `edge`, and then both to whole tiles. Each resizing rounds the pixels, so
+    one in place of the two would give others than the processor's.
+    """
     size, resample = layout.size, Image.Resampling[layout.resample.upper()]
-    even = _scaled(image.size, edge)
-    image = image.resize(tuple(max(1, side + side % 2 * (side != edge)) for side in even), resample)  # type: ignore[arg-type]
-    whole_tiles = _scaled(image.size, math.ceil(edge / size) * size)
-    columns, rows = (max(1, math.ceil(side / size)) for side in whole_tiles)
+    width, height = _scaled(image.size, edge)
+    even = (width, height + height % 2) if image.width >= image.height else (width + width % 2, height)
+    image = image.resize((max(1, even[0]), max(1, even[1])), resample)
+    columns, rows = (math.ceil(side / size) for side in _scaled(image.size, math.ceil(edge / size) * size))
+    columns, rows = max(1, columns), max(1, rows)
     image = image.resize((columns * size, rows * size), resample)
 
     views, ids, text = [], [], ""
@@ -37,7 +35,7 @@ def tiles_of(image: Image.Image, edge: int, layout: ImageLayout, tokenizer: Toke
     ids += tokenizer.encode("\n\n") if views else []
     views.append(image.resize((size, size), resample))
     mean, std = np.array([layout.mean, layout.std], np.float32)
-    return Tiles((np.stack(views, dtype=np.float32) / 255 - mean) / std, ids)
+    return (np.stack(views, dtype=np.float32) / 255 - mean) / std, ids + layout.ids(tokenizer)
 
 
 def _scaled(sides: tuple[int, int], longer: int) -> tuple[int, int]:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from flax import nnx
 
     from treadle.data.images.layout import ImageLayout
+    from treadle.data.sampling.batches import Array
     from treadle.data.tokenizer import Tokenizer
     from treadle.research.model.weights import Weight
 
@@ -35,17 +36,15 @@ class ModelConfig(ModelOptions):
         """What a row costs beside its tokens, forward and backward: its images."""
         if not (vision := self.vision):
             return 0
-        passes = {"vision": vision.patches, "projector": vision.tokens}
-        own = {name: each for name, each in weights.items() if name.partition(".")[0] in passes}
         # No gradient need go back through an encoder that is frozen whole.
-        backward = any(each.trained for name, each in own.items() if name.startswith("vision."))
+        backward = any(each.trained for name, each in weights.items() if name.startswith("vision."))
         matmuls = sum(
-            each.size * passes[name.partition(".")[0]] * (2 + 2 * backward + 2 * each.trained)
-            for name, each in own.items()
+            each.size * vision.inputs_of(name) * (2 + 2 * backward + 2 * each.trained)
+            for name, each in weights.items()
             if each.role == "matrix"
         )
         attention = 4 * vision.layers * vision.width * vision.patches**2 * (3 if backward else 1)
-        return vision.per_row * (matmuls + attention)
+        return matmuls + vision.per_row * attention
 
 
 def image_layout(model: Any, tokenizer: Tokenizer) -> ImageLayout | None:
@@ -58,6 +57,16 @@ def image_layout(model: Any, tokenizer: Tokenizer) -> ImageLayout | None:
         key: getattr(vision, key) for key in ("size", "tokens", "before", "after", "mean", "std", "resample")
     }
     return ImageLayout(placeholder=vision.placeholder(model.vocab_size or tokenizer.vocab_size), **same)
+
+
+def arrays_of(model: Any) -> dict[str, Array]:
+    """What a `model` section reads of a batch, beside its tokens."""
+    import numpy as np
+
+    from treadle.data.sampling.batches import Array
+
+    vision = vision_of(model)
+    return {"images": Array((vision.per_row, vision.size, vision.size, 3), np.float32)} if vision else {}
 
 
 def vision_of(model: Any) -> Vision | None:

@@ -210,6 +210,12 @@ class Vision:
         """That stand for one image."""
         return self.patches // self.merge**2
 
+    def inputs_of(self, weight: str) -> int:
+        """How many vectors of a row the weight of this name multiplies, or 0 if it is the decoder's."""
+        return self.per_row * {"vision": self.patches, "projector": self.tokens}.get(
+            weight.partition(".")[0], 0
+        )
+
     def placeholder(self, vocab_size: int) -> int:
         return vocab_size if self.token is None else self.token
 

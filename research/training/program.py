@@ -11,6 +11,7 @@ import numpy as np
 
 from treadle.data.feed import sharding_of
 from treadle.research.config import Config
+from treadle.research.model.config import arrays_of
 from treadle.research.model.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.config import source_of
@@ -94,8 +95,10 @@ class Program(Placement):
         }
 
     def abstract_batch(self, arrays: Mapping[str, Any] | None = None, *, held_out: bool = False) -> Batch:
-        """A global batch of `arrays`, by default those that the objective's source declares."""
-        arrays = arrays or source_of(self.config.objective).arrays(self.config.seq_len, held_out=held_out)
+        """A global batch of `arrays`, by default those that the objective's source and the model declare."""
+        if not arrays:
+            arrays = source_of(self.config.objective).arrays(self.config.seq_len, held_out=held_out)
+            arrays = arrays | arrays_of(self.config.model)
         return {
             name: jax.ShapeDtypeStruct(
                 (self.config.largest_batch, *each.shape),

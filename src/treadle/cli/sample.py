@@ -1,5 +1,6 @@
 """`treadle sample`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,10 @@ def command(
     prompt: Annotated[
         list[str] | None,
         typer.Option(help="Text to continue. Repeat it for a batch. Default: a new document."),
+    ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image to put first in each prompt, or at <image>. Repeatable."),
     ] = None,
     chat: Annotated[
         bool, typer.Option("--chat", help="Give each prompt as a user's message, and print the reply.")
@@ -42,6 +47,9 @@ def command(
     """Continue a prompt with a trained model."""
     if logprobs and not json:
         raise InputError("--logprobs adds fields to the JSON output. Add --json.")
+    for file in image or ():  # Before a model is loaded for nothing.
+        if not Path(file).expanduser().exists():
+            raise InputError(f"There is no image {file}. Check the path.")
     texts = [text for text in prompt or [""] for _ in range(samples)]
     prompts: list[Any] = [[{"role": "user", "content": text}] if chat else text for text in texts]
     stream = Stream(["" if chat else text for text in texts])
@@ -54,6 +62,7 @@ def command(
         top_p=top_p,
         seed=seed,
         stop=stop,
+        images=[image] * len(prompts) if image else None,
         **shown,
     )
     if json and group.rank() == 0:
