@@ -95,7 +95,7 @@ class LanguageModel:
     ) -> np.ndarray:
         """float32 [batch, position, vocabulary], for rows of token ids that have one length.
 
-        `images` are normalized pixels, [batch, image, height, width, 3], in the order of a row's placeholders.
+        `images` are normalized pixels, [batch, image, height, width, 3], in the order of the placeholders.
         """
         tokens = _checked_rows(ids, (self.config.model.vocab_size or 0) + (images is not None))
         arrays = {} if images is None else self._sight.arrays(tokens, images)

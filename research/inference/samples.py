@@ -47,8 +47,8 @@ class Encoded(NamedTuple):
 
 @dataclass(kw_only=True)
 class TextDraft(Draft):
-    ids: list[int]
-    """The prompt as the caller knows it."""
+    ids: list[int] | None = None
+    """The prompt as the caller knows it, if the model reads another."""
     tokenizer: Tokenizer
     stops: Sequence[str]
     on_text: Callable[[str], None] | None
@@ -74,7 +74,7 @@ class TextDraft(Draft):
 
     def sample(self) -> Sample:
         assert self.finish
-        return Sample(self.text, self.tokens, self.log_probabilities, self.finish, self.ids)
+        return Sample(self.text, self.tokens, self.log_probabilities, self.finish, self.ids or self.prompt)
 
     @cached_property
     def _before(self) -> list[int]:
