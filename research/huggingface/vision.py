@@ -94,12 +94,12 @@ def as_smolvlm(
     network: Network, context: int, tokenizer: Tokenizer | None
 ) -> tuple[Settings, list[Tensor], dict[str, Settings]]:
     """The config.json, the tensors and the processor's files of the SmolVLM that computes the same."""
-    settings = _settings(network.model, context)
+    settings = smolvlm_settings(network.model, context)
     tensors = smolvlm_tensors(tensors_of(FAMILIES["llama"], network), network)
     return settings, tensors, _processor_files(network.model.vision, tokenizer)
 
 
-def _settings(model: Any, context: int) -> Settings:
+def smolvlm_settings(model: Any, context: int) -> Settings:
     vision, text = model.vision, to_settings(replace(model, vision=None), context, "llama")
     if text["model_type"] != "llama":
         raise InputError(
