@@ -32,6 +32,7 @@ from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
 from treadle.research.loop.trunk import Trunk, check_same_data, forked
+from treadle.research.model.config import vision_of
 from treadle.research.objectives.config import source_of
 from treadle.research.runs.folder import RunFolder
 from treadle.research.training.layout import resolve
@@ -113,7 +114,9 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
                 _ = origin.added
                 config, tokenizer = origin.config, origin.tokenizer
             resolve(config, jax.device_count(), jax.default_backend())
-            key = repr((whole_data(config), config.seq_len, source_of(config.objective)))
+            key = repr(
+                (whole_data(config), config.seq_len, source_of(config.objective), vision_of(config.model))
+            )
             if key not in corpora:
                 corpora[key] = open_data(config, tokenizer)
             facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}

@@ -44,6 +44,9 @@ class WithEncoder(Source):
     def tokenizer(self) -> Tokenizer | None:
         return self._text.tokenizer
 
+    def fetch(self) -> list[Path]:
+        return self._text.fetch() + self._encoder.fetch()
+
     def check_fits(self, model: Any, *, may_add: bool = False) -> list[str]:
         model.check_stack()
         super().check_fits(model, may_add=may_add)

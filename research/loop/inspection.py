@@ -57,16 +57,16 @@ class Inspectable:
         """The residual stream after each block, [B, T, D] and without dropout, on `batch` or the next one."""
         program, network = self.program, self.program.network
 
-        def capture(weights: Weights, tokens_BxT: jax.Array) -> list[jax.Array]:
+        def capture(weights: Weights, rows: Batch) -> list[jax.Array]:
             separator = jnp.int32(program.separator) if program.config.data.pack else None
-            context = context_for(tokens_BxT, network.compute, separator)
-            context.activations = []
-            network(weights, tokens_BxT, context)
+            context = context_for(rows["inputs"], network.compute, separator)
+            context.activations, context.arrays = [], rows
+            network(weights, rows["inputs"], context)
             return context.activations
 
-        tokens_BxT = self._place(batch)["inputs"]
+        rows = self._place(batch)
         with network.tracing():
-            return jax.jit(capture)(self.state["weights"], tokens_BxT)
+            return jax.jit(capture)(self.state["weights"], rows)
 
     def _place(self, batch: dict[str, np.ndarray] | None) -> Batch:
         arrays = {name: np.asarray(x) for name, x in (batch or self.batch()).items()}

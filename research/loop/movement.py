@@ -11,6 +11,7 @@ from treadle.research.loop.corpus import open_data
 from treadle.research.loop.detached import program_for
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
+from treadle.research.objectives.objective import Batch
 from treadle.terminal import say
 
 PROBED_TOKENS = 2048  # Their logits are held whole.
@@ -35,22 +36,22 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
                 say(f"Step {done + 1} was not finite with {network.parameters:,} parameters.")
                 state["weights"] = jax.tree.map(lambda x: x * jnp.nan, state["weights"])
                 break
-        unseen_BxT = next(feed)["inputs"]
+        unseen = next(feed)
 
-    def outputs(weights: Weights, tokens_BxT: jax.Array) -> list[jax.Array]:
+    def outputs(weights: Weights, rows: Batch) -> list[jax.Array]:
         separator = jnp.int32(program.separator) if config.data.pack else None
-        context = context_for(tokens_BxT, network.compute, separator)
-        context.activations = []
-        logits = network(weights, tokens_BxT, context).logits
+        context = context_for(rows["inputs"], network.compute, separator)
+        context.activations, context.arrays = [], rows
+        logits = network(weights, rows["inputs"], context).logits
         return [x.astype(jnp.float32) for x in (*context.activations, logits)]
 
-    def sizes(first: Weights, last: Weights, tokens_BxT: jax.Array) -> list[jax.Array]:
-        tokens_BxT = tokens_BxT[: max(1, PROBED_TOKENS // config.seq_len)]
+    def sizes(first: Weights, last: Weights, batch: Batch) -> list[jax.Array]:
+        rows = {name: x[: max(1, PROBED_TOKENS // config.seq_len)] for name, x in batch.items()}
         tables = {name: x for name, x in first.items() if network.weights[name].role == "table"}
-        pairs = zip(outputs(first, tokens_BxT), outputs(last | tables, tokens_BxT), strict=True)
+        pairs = zip(outputs(first, rows), outputs(last | tables, rows), strict=True)
         return [jnp.sqrt(jnp.stack([jnp.mean(old**2), jnp.mean((new - old) ** 2)])) for old, new in pairs]
 
-    arguments = (first, state["weights"], unseen_BxT)
+    arguments = (first, state["weights"], unseen)
     found = program.compiled("movement", {}, lambda: program.lowered(sizes, arguments, program.replicated))(
         *arguments
     )

@@ -17,7 +17,7 @@ from treadle.data.feed import open_feed
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
-from treadle.research.inference.loading import open_source
+from treadle.research.inference.origin import open_origin
 from treadle.research.loop.changes import differences
 from treadle.research.loop.detached import program_for
 from treadle.research.loop.spikes import Spike, badness, largest_spike
@@ -74,7 +74,7 @@ def _state_before(folder: Path, program: Program, saved: list[int]) -> tuple[int
         return read_state(folder, program.abstract_state, saved)
     origin = program.config.init_from
     return 0, program.initialize(
-        open_source(origin).read(program.network, program.key(0)) if origin else None
+        open_origin(program.config).read(program.network, program.key(0)) if origin else None
     )
 
 

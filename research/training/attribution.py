@@ -36,7 +36,13 @@ def by_row(
             rows_B, separator = jnp.full_like(rows_B, row), jnp.int32(program.separator)
             terms = program.objective(weights, frozen, part, rows_B, separator, key)
             model = Model(
-                network, jax.lax.stop_gradient(weights), rows_B, separator, program.config.data.pack, None
+                network,
+                jax.lax.stop_gradient(weights),
+                rows_B,
+                separator,
+                program.config.data.pack,
+                None,
+                part,
             )
             nats_BxT = model(part["inputs"], part["targets"]).cross_entropy * part.get("weights", 1)
             rows = jnp.float32(len(rows_B))
