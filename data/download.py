@@ -4,13 +4,14 @@ import re
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.files import is_url
 from treadle.terminal import console
 
 
 def is_hub_name(name: str) -> bool:
     """Whether `name` is `hf:NAME`, or has the shape of a Hub name and is no path on this machine."""
     shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not name.endswith(".json")
-    return name.startswith("hf:") or bool(shaped and not Path(name).exists())
+    return (name.startswith("hf:") and not is_url(name)) or bool(shaped and not Path(name).exists())
 
 
 def download(name: str, patterns: list[str]) -> Path:

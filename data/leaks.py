@@ -1,6 +1,7 @@
 """Finds validation documents that the training data holds too, token for token."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from treadle.terminal import say, warn
 # What is searched of each source, so that a start waits a second or two at most.
 STORED_DOCUMENTS = 2**24
 HASHED_TOKENS = 2**26  # Where a dataset does not keep its documents' hashes.
+_FROM_A_BUCKET, _SHARDS_FROM_A_BUCKET = 16, 8  # That many times less is searched there, in so many shards.
 _VALIDATION_DOCUMENTS = 2**20
 
 
@@ -57,7 +59,9 @@ def _held_hashes(use: Use) -> np.ndarray:
     dataset, held = use
     if not len(held):
         return np.zeros(0, np.uint64)
-    tokens = np.concatenate([dataset.tokens.read(start, stop - start) for start, stop in held.tolist()])
+    tokens = np.concatenate(
+        [*dataset.tokens.map(lambda at: dataset.tokens.read(at[0], at[1] - at[0]), held.tolist())]
+    )
     ends = np.cumsum(held[:, 1] - held[:, 0])
     if dataset.mask is None:
         ends = 1 + np.flatnonzero(tokens == dataset.tokenizer.eos_id)
@@ -79,27 +83,32 @@ def _first_hashes(dataset: Dataset) -> np.ndarray:
 def _documents(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Chunks of the first documents' hashes, starts and stops."""
     last, stored = 0, "checksums" in dataset.manifest
-    for hashes, stops in _stored(dataset) if stored else _computed(dataset):
+    most = STORED_DOCUMENTS if stored else HASHED_TOKENS
+    if dataset.tokens.remote:
+        most //= _FROM_A_BUCKET
+        if stored and dataset.index:
+            dataset = replace(dataset, index=dataset.index[:_SHARDS_FROM_A_BUCKET])
+    for hashes, stops in _stored(dataset, most) if stored else _computed(dataset, most):
         edges = np.concatenate([[last], stops])
         yield hashes, edges[:-1], stops
         last = edges[-1]
 
 
-def _stored(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _stored(dataset: Dataset, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     assert dataset.folder
     shards, count = dataset.manifest["shards"], 0
     paths = [(shard_file(dataset.folder, shard["name"], "hashes"), shard["documents"]) for shard in shards]
     hashes = Stream(Extent(path, np.dtype("<u8"), length) for path, length in paths)
     for stops in dataset.document_ends():
-        stops = stops[: STORED_DOCUMENTS - count]
+        stops = stops[: most - count]
         yield hashes.read(count, len(stops)), stops
-        if (count := count + len(stops)) == STORED_DOCUMENTS:
+        if (count := count + len(stops)) == most:
             return
 
 
-def _computed(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _computed(dataset: Dataset, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     hashes, pending, ends = DocumentHashes(), np.zeros(0, np.int64), dataset.document_ends()
-    for start, tokens in chunks(dataset.tokens.select([(0, min(HASHED_TOKENS, len(dataset.tokens)))])):
+    for start, tokens in chunks(dataset.tokens.select([(0, min(most, len(dataset.tokens)))])):
         if dataset.index is None:  # Its ends come in the same chunks.
             pending = next(ends)
         while dataset.index and pending.max(initial=0) < start + len(tokens):

@@ -11,9 +11,10 @@ from treadle.data.prepare.build import prepare, work_key
 from treadle.data.prepare.shard import Job
 from treadle.data.read.sources import Sources, find_sources, standard_library
 from treadle.data.store import foreign
-from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, open_prepared
+from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, listed, open_prepared
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location, is_url, locate
 from treadle.terminal import say, warn
 
 
@@ -59,18 +60,18 @@ class Opener:
         return cache.folder() / work_key(sources.files, job, [file.left_out for file in sources.files])[:24]
 
 
-def find(path: str | Path | None) -> Dataset | Sources:
+def find(path: str | Location | None) -> Dataset | Sources:
     """The prepared dataset at `path`, or else its files. None is Python's standard library."""
     if path is None:
         return standard_library()
-    folder = Path(path).expanduser()
-    folder = folder.parent if folder.name == MANIFEST and is_dataset(folder.parent) else folder
+    folder = locate(path)
+    folder = listed(folder.parent if folder.name == MANIFEST and is_dataset(folder.parent) else folder)
     if str(path) and is_dataset(folder):
-        return open_prepared(folder, hold=cache.hold_if_cached(folder))
-    return find_sources([path])
+        return open_prepared(folder, hold=cache.hold_if_cached(folder) if isinstance(folder, Path) else None)
+    return find_sources([folder if is_url(folder) else path])
 
 
-def token_files(sources: Sources) -> list[Path]:
+def token_files(sources: Sources) -> list[Location]:
     """The token files among `sources`, unless they are strays among raw text."""
     tokens = [file.path for file in sources.files if file.path.suffix in foreign.SUFFIXES]
     # What nanoGPT's and others' scripts leave beside their output.
@@ -80,5 +81,5 @@ def token_files(sources: Sources) -> list[Path]:
     return tokens if not rest and code <= len(tokens) else []
 
 
-def _is_tokens(path: Path) -> bool:
+def _is_tokens(path: Location) -> bool:
     return path.suffix in foreign.SUFFIXES or path.name.endswith(foreign.COMPANIONS)

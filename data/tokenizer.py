@@ -6,7 +6,6 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import orjson
 
 from treadle.data.download import download, is_hub_name
 from treadle.errors import InputError
-from treadle.files import read_json, write_json, write_whole
+from treadle.files import Location, locate, read_json, write_json, write_whole
 from treadle.terminal import warn
 
 END_OF_TEXT = "<|endoftext|>"
@@ -163,9 +162,9 @@ class Tokenizer:
         text = "" if self._byte_fallback else "".join(texts)
         return sum(text.count(one) for one in set(text) if not one.isspace() and not self.encode(one))
 
-    def save(self, folder: str | Path) -> None:
+    def save(self, folder: str | Location) -> None:
         """Writes the files from which `load_tokenizer` and transformers read this tokenizer."""
-        folder = Path(folder)
+        folder = locate(folder)
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "tokenizer_config.json", self.settings)
         write_whole(folder / "tokenizer.json", self._definition)
@@ -258,13 +257,13 @@ def _byte_definition() -> bytes:
     return orjson.dumps(definition)
 
 
-def load_tokenizer(name: str | Path) -> Tokenizer:
+def load_tokenizer(name: str | Location) -> Tokenizer:
     """`byte`, a tokenizer.json, a folder that holds one (a dataset or run too), or a Hugging Face name."""
-    name = str(name)
+    given, name = name, str(name)
     if name == "byte":
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END_OF_TEXT}
         return ByteTokenizer(name, _byte_definition(), settings | {"clean_up_tokenization_spaces": False})
-    path = download(name, [*FILES, "config.json"]) if is_hub_name(name) else Path(name).expanduser()
+    path = download(name, [*FILES, "config.json"]) if is_hub_name(name) else locate(given)
     candidates = [path, path / "tokenizer.json", path / "tokenizer" / "tokenizer.json"]
     file = next((candidate for candidate in candidates if candidate.is_file()), None)
     if file is None:
@@ -285,7 +284,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         raise InputError(f"{file} is not a usable tokenizer.json ({error!r}). Save it again.") from None
 
 
-def _read_settings(folder: Path) -> dict[str, Any]:
+def _read_settings(folder: Location) -> dict[str, Any]:
     """All that transformers keeps beside a tokenizer.json, as one tokenizer_config.json."""
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):
@@ -311,7 +310,7 @@ def _by_name(templates: Any) -> dict[str, str]:
     return {"default": templates} if templates and isinstance(templates, str) else dict(templates or {})
 
 
-def _settle_separator(parsed: dict[str, Any], settings: dict[str, Any], folder: Path) -> bool:
+def _settle_separator(parsed: dict[str, Any], settings: dict[str, Any], folder: Location) -> bool:
     """Sets `eos_token` in `settings`. Returns whether `parsed` had to be given a new token for it."""
     added = parsed["added_tokens"] = parsed.get("added_tokens") or []
     pieces = parsed["model"]["vocab"]

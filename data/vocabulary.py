@@ -18,6 +18,7 @@ from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import Sources
 from treadle.data.tokenizer import BYTE_CHARACTERS, END_OF_TEXT, Tokenizer, added_token
 from treadle.errors import InputError, TreadleError
+from treadle.files import Location, is_url
 from treadle.terminal import plural, warn
 
 # GPT-4's rule for words, in the form that Llama 3 uses. No token lies across two words.
@@ -31,7 +32,7 @@ _AT_ONCE = 128  # Texts, of up to a megabyte each, that the library holds.
 
 def train_tokenizer(
     sources: Sources,
-    out: Path,
+    out: Location,
     vocab_size: int,
     *,
     special: Sequence[str] = (),
@@ -58,7 +59,7 @@ def train_tokenizer(
         raise InputError("Training a tokenizer needs rustbpe. Run `pip install rustbpe`.") from None
     try:  # Before the training, which may be long.
         out.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(".partial", f".{out.name}.", out.parent))
+        partial = Path(tempfile.mkdtemp(".partial", f".{out.name}.", None if is_url(out) else out.parent))
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     try:
@@ -71,8 +72,9 @@ def train_tokenizer(
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
         tokenizer = _tokenizer(str(out), [bytes(token) for token, _ in ranked], special)
         try:
-            tokenizer.save(partial / "tokenizer")
-            (partial / "tokenizer").rename(out.resolve())
+            tokenizer.save(out if is_url(out) else partial / "tokenizer")  # Its last file makes it whole.
+            if not is_url(out):
+                (partial / "tokenizer").rename(out.resolve())
         except OSError as error:
             raise TreadleError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     finally:

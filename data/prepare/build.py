@@ -18,14 +18,14 @@ from treadle.data.prepare.curation import Curation
 from treadle.data.prepare.manifest import gather, join_checksums
 from treadle.data.prepare.ngrams import write_index
 from treadle.data.prepare.shard import Job, Task
-from treadle.data.prepare.share import cores, share
+from treadle.data.prepare.share import conclude, cores, share
 from treadle.data.read.raw import Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import File, Sources
 from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, UNFINISHED, is_dataset, shard_file
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
-from treadle.errors import InputError, TreadleError
-from treadle.files import read_json, write_json
+from treadle.errors import Conflict, InputError, Lost, TreadleError
+from treadle.files import Location, is_url, overlapped, read_json, write_json
 from treadle.parallel.cluster.environment import Job as Place
 
 SMALLEST_SHARD = 2**23  # Bytes of input.
@@ -50,7 +50,7 @@ def _hash(value: Any) -> str:
 
 def prepare(
     sources: Sources,
-    out: Path,
+    out: Location,
     tokenizer: Tokenizer,
     *,
     text_field: str | None = None,
@@ -62,16 +62,17 @@ def prepare(
     """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once."""
     job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation())
     wanted = fingerprint(sources.files, job)
-    if not (out / MANIFEST).exists():
+    if not (out / MANIFEST).is_file():
         try:
             _build(job, sources, wanted, workers, place or Place())
-        except (OSError, InputError) as error:
-            if (out / MANIFEST).exists():
+        except (OSError, InputError, Conflict, Lost) as error:
+            if (out / MANIFEST).is_file():
                 pass  # Another process finished, and cleared away what this one was using.
             elif isinstance(error, OSError):
                 kind = TreadleError if (out / UNFINISHED).is_dir() else InputError
+                where = f"a temporary file for {out} (TMPDIR says where)" if job.remote else out
                 raise kind(
-                    f"Cannot write {out}: {error.strerror}. It is not a dataset yet. "
+                    f"Cannot write {where}: {error.strerror}. It is not a dataset yet. "
                     "Fix that and repeat the command, which goes on where it stopped."
                 ) from None
             else:
@@ -82,7 +83,10 @@ def prepare(
             f"{out} already holds a dataset, made from other files, another tokenizer or other options. "
             "Choose another --out, or delete it."
         )
-    shutil.rmtree(out / UNFINISHED, ignore_errors=True)
+    if isinstance(scratch := job.scratch, Path):
+        shutil.rmtree(scratch, ignore_errors=True)
+    else:
+        scratch.rmtree()
     return manifest
 
 
@@ -114,14 +118,22 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
         [receipt] = run([Task(drafts.INDEX, [], work_key([], job))], lambda _: {"counts": index()})
         made["exclude"] = {"sources": asked.exclude.name, "words": asked.exclude_words, **receipt["counts"]}
     receipts = _through_drafts(job, tasks, run) if asked.drafts else run(tasks)
-    manifest = gather(job, sources, tasks, receipts)
+    manifest = gather(job, sources, tasks, receipts) | {"curation": made, "fingerprint": wanted}
+    conclude(job, partial(_finish, job, manifest))
+
+
+def _finish(job: Job, manifest: dict[str, Any], check: Callable[[], None]) -> None:
+    out = job.out
     join_checksums(job, manifest)
     kept = {shard_file(out, one["name"], kind) for one in manifest["shards"] for kind in one["sha256"]}
-    for path in (out / "shards").iterdir():  # An earlier attempt, with other input, may have left more.
+    paths = list((out / "shards").iterdir())
+    check()
+    for path in paths:  # An earlier attempt, with other input, may have left more.
         if str(path) not in kept and path != out / CHECKSUMS:
             path.unlink(missing_ok=True)
     job.tokenizer.save(out / "tokenizer")
-    write_json(out / MANIFEST, manifest | {"curation": made, "fingerprint": wanted})
+    check()
+    write_json(out / MANIFEST, manifest)
 
 
 def _plan(job: Job, files: list[File]) -> list[Task]:
@@ -130,17 +142,9 @@ def _plan(job: Job, files: list[File]) -> list[Task]:
     size = min(2**30, max(SMALLEST_SHARD, 1 << (sum(file.size for file in files) // 2048).bit_length()))
     groups: list[list[tuple[Piece, File]]] = [[]]
     filled = 0
-    for file in files:
-        whole, large = Piece(file.path, file.size), file.size > size * 3 // 2 and not file.left_out
-        reader = open_reader(whole) if large or file.named else None
-        if file.named and reader is None:
-            raise InputError(
-                f"{file.path} is a binary file. Give text, JSON, CSV, Parquet, Arrow or WebDataset; unpack a "
-                "zip archive first. Token files need no preparing: give them to --data."
-            )
-        if reader and reader.format == "text" and job.curation.key():
-            large = False  # One worker must see the whole document to judge it.
-        for piece in reader.divide(size) if reader and large else [whole]:
+    divided = overlapped(partial(_divide, job, size), files, any(is_url(file.path) for file in files))
+    for file, pieces in zip(files, divided, strict=True):
+        for piece in pieces:
             if filled and filled + piece.size > size * 3 // 2:
                 groups.append([])
                 filled = 0
@@ -152,6 +156,19 @@ def _plan(job: Job, files: list[File]) -> list[Task]:
         key = work_key(own, job, [(piece.start, piece.stop, file.left_out) for piece, file in group])
         tasks.append(Task(f"{number:05}", pieces, key, own))
     return tasks
+
+
+def _divide(job: Job, size: int, file: File) -> list[Piece]:
+    whole, large = Piece(file.path, file.size), file.size > size * 3 // 2 and not file.left_out
+    reader = open_reader(whole) if large or file.named else None
+    if file.named and reader is None:
+        raise InputError(
+            f"{file.path} is a binary file. Give text, JSON, CSV, Parquet, Arrow or WebDataset; unpack a "
+            "zip archive first. Token files need no preparing: give them to --data."
+        )
+    if reader and reader.format == "text" and job.curation.key():
+        large = False  # One worker must see the whole document to judge it.
+    return reader.divide(size) if reader and large else [whole]
 
 
 def _through_drafts(job: Job, tasks: list[Task], run: Callable[..., list[dict]]) -> list[dict[str, Any]]:

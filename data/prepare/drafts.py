@@ -6,7 +6,6 @@ So the sources are read once, and the user's filter runs once. Of equal document
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from treadle.data.read.text import Part
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.store.writer import PartialFile, ShardWriter
 from treadle.data.tokenizer import Tokenizer
+from treadle.files import Location
 
 SUFFIX = "-draft"
 INDEX, COPIES = "ngrams", "copies"
@@ -53,7 +53,7 @@ class Marks:
 
 
 class Draft:
-    def __init__(self, scratch: Path, name: str, receipt: dict[str, Any], first: int) -> None:
+    def __init__(self, scratch: Location, name: str, receipt: dict[str, Any], first: int) -> None:
         """`first` is the number of its first document among those of all drafts."""
         self.scratch, self.name, self.receipt, self.first = scratch, name, receipt, first
         self.counts = Counter(receipt["counts"])
@@ -74,7 +74,7 @@ class Draft:
             yield np.arange(first, first + len(marks) // 3, dtype="<u8"), marks.reshape(-1, 3)
 
 
-def write_copies(path: Path, drafts: list[Draft]) -> dict[str, Any]:
+def write_copies(path: Location, drafts: list[Draft]) -> dict[str, Any]:
     """Writes, in order, the numbers of the documents that repeat an earlier one. Returns a receipt."""
     chunks = (
         np.column_stack([marks[:, :2], numbers])[marks[:, 2] & _EXCLUDED == 0]
@@ -88,11 +88,13 @@ def write_copies(path: Path, drafts: list[Draft]) -> dict[str, Any]:
         return {"sha256": file.finish(path)}
 
 
-def finish_draft(draft: Draft, copies: Path | None, shards: Path, tokenizer: Tokenizer) -> dict[str, Any]:
+def finish_draft(
+    draft: Draft, copies: Location | None, shards: Location, tokenizer: Tokenizer
+) -> dict[str, Any]:
     """Writes the shard of the documents that stay, and returns its receipt."""
     tokens = draft.stream("tokens", tokenizer.dtype, draft.counts["tokens"])
     mask = draft.stream("mask", "u1", len(tokens)) if "mask" in draft.receipt["sha256"] else None
-    known = np.memmap(copies, "<u8", "r") if copies and copies.stat().st_size else np.zeros(0, "<u8")
+    known = engine.mapped(copies) if copies else np.zeros(0, "<u8")
     piece_ends = draft.first + np.cumsum(draft.receipt["documents"], dtype="<u8")
     in_pieces, last = np.zeros(len(piece_ends), np.int64), 0
     with ExitStack() as cleanup:

@@ -3,19 +3,18 @@
 import importlib.metadata
 from collections import Counter
 from contextlib import ExitStack
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from treadle.data.chat.earlier import MASKS
 from treadle.data.prepare import finetuning
 from treadle.data.prepare.account import CURATED
 from treadle.data.prepare.shard import EXAMPLES, MIXED, Job, Task
-from treadle.data.read.raw import BLOCK, Fault
+from treadle.data.read.raw import Fault
 from treadle.data.read.sources import Sources
 from treadle.data.store.dataset import CHECKSUMS, FORMAT
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
+from treadle.files import Location, overlapped
 
 _COUNTS = ("documents", "tokens", "empty", "skipped", "damaged_files", "unknown", "separators", "chats")
 
@@ -24,11 +23,11 @@ def join_checksums(job: Job, manifest: dict[str, Any]) -> None:
     """Puts the shards' block checksums in one file, so that reading a row opens no second file for them."""
     with ExitStack() as cleanup:
         joined = PartialFile(job.scratch, cleanup)
-        for shard in manifest["shards"]:
+        paths = [job.scratch / f"{shard['name']}.checksums" for shard in manifest["shards"]]
+        contents = overlapped(lambda path: path.read_bytes(), paths, job.remote)  # A 512th of a shard each.
+        for shard, content in zip(manifest["shards"], contents, strict=True):
             shard["blocks"] = {kind: joined.size + offset for kind, offset in shard["blocks"].items()}
-            with (job.scratch / f"{shard['name']}.checksums").open("rb") as file:
-                for block in iter(partial(file.read, BLOCK), b""):
-                    joined.write(block)
+            joined.write(content)
         manifest["checksums"] = {"bytes": joined.size, "sha256": joined.finish(job.out / CHECKSUMS)}
 
 
@@ -36,7 +35,7 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
     counts: Counter[str] = Counter()
     shards, left_out = [], {reason: list(paths) for reason, paths in sources.left_out.items()}
     faults: list[str] = []
-    files: dict[Path, dict[str, Any]] = {}
+    files: dict[Location, dict[str, Any]] = {}
     lines = 0
     for task, receipt in zip(tasks, receipts, strict=True):
         counts.update(receipt["counts"])

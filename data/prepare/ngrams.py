@@ -9,7 +9,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from treadle.data.read.sources import Sources
 from treadle.data.read.text import Part
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
+from treadle.files import Location
 
 _IGNORED, _LETTER, _SPACE, _IDEOGRAPH = range(4)
 _BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2**64.
@@ -83,9 +83,9 @@ class _Runs:
 class Index(_Runs):
     """The hashes that `write_index` wrote. They stay on disk."""
 
-    def __init__(self, path: Path, words: int) -> None:
+    def __init__(self, path: Location, words: int) -> None:
         super().__init__(words)
-        self._known = np.asarray(np.memmap(path, "<u8", "r"))
+        self._known = engine.mapped(path)
 
     def matches(self, parts: list[Part]) -> np.ndarray:
         """bool[len(parts)]: which share a run with the evaluation sets."""
@@ -95,7 +95,7 @@ class Index(_Runs):
         return np.bincount(owners[np.isin(hashes, found)], minlength=len(parts)) > 0
 
 
-def write_index(path: Path, sources: Sources, words: int) -> dict[str, int]:
+def write_index(path: Location, sources: Sources, words: int) -> dict[str, int]:
     """Writes the sorted hashes of the runs in `sources`. Counts the `records` and those `too_short`."""
     counts, runs = Counter(records=0, too_short=0), _Runs(words)
 

@@ -23,6 +23,7 @@ from treadle.data.store.dataset import UNFINISHED
 from treadle.data.store.writer import ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location, is_url
 
 EXAMPLES = 5  # Skipped records that are named. All are counted.
 MIXED = "holds both plain text and fine-tuning records. Prepare them apart; a mixture can train on both."
@@ -32,7 +33,7 @@ MIXED = "holds both plain text and fine-tuning records. Prepare them apart; a mi
 class Job:
     """What all shards of a dataset share."""
 
-    out: Path
+    out: Location
     tokenizer: Tokenizer
     text_field: str | None
     skip_bad: bool
@@ -41,6 +42,10 @@ class Job:
     @property
     def scratch(self) -> Path:
         return self.out / UNFINISHED
+
+    @property
+    def remote(self) -> bool:
+        return is_url(self.out)
 
 
 @dataclass(frozen=True)
@@ -182,7 +187,7 @@ class _Encoder:
             self._flush()
         return None
 
-    def finish(self, folder: Path, name: str) -> dict[str, Any]:
+    def finish(self, folder: Location, name: str) -> dict[str, Any]:
         self._flush()
         return self._writer.finish(folder, name)
 

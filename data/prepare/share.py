@@ -1,7 +1,8 @@
-"""Shares the shards among this process's workers, and among processes through the file system.
+"""Shares the shards among this process's workers, and among processes through the dataset's folder.
 
 A shard is done when its receipt is there. A lock on it only saves work: two processes that make the same
-shard write the same bytes, so a file system without locks gives the same dataset.
+shard write the same bytes, so a file system without locks gives the same dataset. In a bucket, the
+lock is a lease.
 """
 
 import fcntl
@@ -10,8 +11,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rich import progress
@@ -19,8 +21,8 @@ from rich import progress
 from treadle.data.prepare.shard import Job, Task, make_shard
 from treadle.data.prepare.worker import Worker, tokenizer_threads
 from treadle.data.store.dataset import MANIFEST
-from treadle.errors import InputError
-from treadle.files import read_json, write_json
+from treadle.errors import Held, InputError
+from treadle.files import overlapped, read_json, write_json
 from treadle.terminal import console, say
 
 Step = Callable[[Task], dict[str, Any]]
@@ -33,7 +35,7 @@ def cores() -> int:
 
 def read_receipt(job: Job, task: Task) -> dict[str, Any] | None:
     path = job.scratch / f"{task.name}.json"
-    receipt = read_json(path) if path.exists() else {}
+    receipt = read_json(path) if path.is_file() else {}
     return receipt if receipt.get("key") == task.key else None
 
 
@@ -47,7 +49,8 @@ def share(
     # Each rank starts on a share of its own, and then helps the others from the far end of theirs.
     first, stop = len(tasks) * rank // ranks, len(tasks) * (rank + 1) // ranks
     order = tasks[first:stop] + (tasks[stop:] + tasks[:first])[::-1]
-    pending = deque(task for task in order if not read_receipt(job, task))
+    receipts = partial(overlapped, partial(read_receipt, job), remote=job.remote)
+    pending = deque(task for task, done in zip(order, receipts(order), strict=True) if not done)
     total, left = (sum(piece.size for task in some for piece in task.pieces) for some in (tasks, pending))
     if 0 < len(pending) < len(tasks) and not (rank or step):
         say(f"Going on: {len(tasks) - len(pending):,} of {len(tasks):,} shards are done already.")
@@ -85,12 +88,21 @@ def share(
             failures.append(interrupt)
     if failures:
         raise failures[0]
-    receipts = [receipt for task in tasks if (receipt := read_receipt(job, task))]
-    if len(receipts) < len(tasks):
+    if len(found := list(filter(None, receipts(tasks)))) < len(tasks):
         raise InputError(
             f"Another `prepare`, with other input, is writing to {job.out}. Choose another --out."
         )
-    return receipts
+    return found
+
+
+def conclude(job: Job, write_manifest: Callable[[Callable[[], None]], None]) -> None:
+    """Returns when there is a manifest. One process writes it, and is given the check of its lock."""
+    while not (job.out / MANIFEST).is_file():
+        with _lock(job, "manifest") as check:
+            if check is None:
+                time.sleep(0.2)
+            elif not (job.out / MANIFEST).is_file():
+                write_manifest(check)
 
 
 def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int], None]) -> None:
@@ -101,15 +113,18 @@ def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int
             task = pending.popleft()
         except IndexError:
             return
-        with _lock(job, task) as free:
-            if read_receipt(job, task):
+        done = read_receipt(job, task)  # A lease costs requests, so it is not taken for nothing.
+        with nullcontext() if done else _lock(job, task.name) as check:
+            if done or read_receipt(job, task):
                 advance(sum(piece.size for piece in task.pieces))
-            elif (job.out / MANIFEST).exists():  # Another process has finished, and removed the receipts.
+            elif (job.out / MANIFEST).is_file():  # Another process has finished, and removed the receipts.
                 return
-            elif free:
+            elif check:
                 receipt = job.scratch / f"{task.name}.json"
                 receipt.unlink(missing_ok=True)  # One from other input must not outlive its shard.
-                write_json(receipt, make(task, advance) | {"key": task.key})
+                made = make(task, partial(_checked, check, advance))
+                check()
+                write_json(receipt, made | {"key": task.key})
             else:  # Come back to it, in case the process that has it dies.
                 pending.append(task)
                 if task.name in busy:
@@ -119,10 +134,28 @@ def _work(job: Job, pending: deque[Task], make: Callable, advance: Callable[[int
         advance(0)
 
 
+def _checked(check: Callable[[], None], advance: Callable[[int], None], size: int) -> None:
+    check()
+    advance(size)
+
+
 @contextmanager
-def _lock(job: Job, task: Task) -> Iterator[bool]:
-    """Whether we may make the shard. The system lets go of the lock when its process dies."""
-    with (job.scratch / f"{task.name}.lock").open("ab") as file:
+def _lock(job: Job, name: str) -> Iterator[Callable[[], None] | None]:
+    """None if another process has it, or else a function that raises once it is lost.
+
+    The system lets go of a lock when its process dies, and a lease then runs out.
+    """
+    if not isinstance(path := job.scratch / f"{name}.lock", Path):
+        from treadle.buckets.lease import Lease
+
+        try:
+            lease = Lease(path, wait=False)
+        except Held:
+            lease = None
+        with lease or nullcontext():
+            yield lease.check if lease else None
+        return
+    with path.open("ab") as file:
         free = True
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -130,7 +163,7 @@ def _lock(job: Job, task: Task) -> Iterator[bool]:
             free = False
         except OSError:
             pass  # This file system has no locks.
-        yield free
+        yield (lambda: None) if free else None
 
 
 @contextmanager

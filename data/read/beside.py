@@ -2,12 +2,11 @@
 
 import re
 from collections import defaultdict
-from pathlib import Path
 
 from treadle.data.read.raw import Piece
 from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import Location, read_json
 
 _PROSE = re.compile(r"(?i)(readme|licen[sc]e|copying|notice|citation|changelog)([._-].*)?")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # The `datasets` library's.
@@ -16,7 +15,7 @@ _NOTES = "notes on the data"
 _STATE = "state.json"
 
 
-def not_data(paths: list[Path]) -> dict[Path, str]:
+def not_data(paths: list[Location]) -> dict[Location, str]:
     """Those of `paths` that are not read, each with the reason."""
     reasons = _saved_datasets(paths)
     prose = {path for path in paths if _PROSE.fullmatch(path.name) and suffix_of(path) not in RECORD_SUFFIXES}
@@ -33,18 +32,18 @@ def not_data(paths: list[Path]) -> dict[Path, str]:
     return reasons | {path: _NOTES for path in prose if path.parent in over_records}
 
 
-def _has_records(path: Path) -> bool:
+def _has_records(path: Location) -> bool:
     if suffix_of(path) == ".jl":  # Or it is Julia.
         reader = open_reader(Piece(path, 0))
         return reader is not None and reader.format != "text"
     return suffix_of(path) in RECORD_SUFFIXES
 
 
-def _folders_over(paths: list[Path]) -> set[Path]:
+def _folders_over(paths: list[Location]) -> set[Location]:
     return {above for folder in {path.parent for path in paths} for above in (folder, *folder.parents)}
 
 
-def _saved_datasets(paths: list[Path]) -> dict[Path, str]:
+def _saved_datasets(paths: list[Location]) -> dict[Location, str]:
     """What `save_to_disk` and `map` leave beside a dataset's Arrow files."""
     reasons = {path: _NOTES for path in paths if path.name in _METADATA}
     arrows = defaultdict(list)

@@ -11,6 +11,7 @@ from treadle.data.read.base import SAMPLE, Records
 from treadle.data.read.fields import Fields
 from treadle.data.read.nested import top_name
 from treadle.data.read.raw import BLOCK, Blocks, Fault, Piece
+from treadle.files import is_url
 
 
 class Unreadable:
@@ -110,7 +111,8 @@ class Parquet(_Columnar):
         import pyarrow.parquet
 
         # These options make it stream a row group, which may be the whole file.
-        return pyarrow.parquet.ParquetFile(self.piece.path, buffer_size=BLOCK, pre_buffer=False)
+        source = self.piece.path.open("rb") if is_url(self.piece.path) else self.piece.path
+        return pyarrow.parquet.ParquetFile(source, buffer_size=BLOCK, pre_buffer=False)
 
     def _names(self) -> list[str]:
         return self._open().schema_arrow.names

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.data.read import compression
 from treadle.errors import InputError
+from treadle.files import Location
 
 BLOCK = 2**20
 _MARKS = {
@@ -24,7 +24,7 @@ _MARKS = {
 class Piece(NamedTuple):
     """A stretch of a file that one worker reads: bytes, or Parquet row groups. No `stop` means to the end."""
 
-    path: Path
+    path: Location
     size: int
     """Its share of the bytes on disk."""
     start: int = 0
@@ -52,7 +52,7 @@ class Damaged(Exception):
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Any]:
+def reading(path: Location) -> Iterator[Any]:
     """The open file. What its content makes a decoder raise becomes Damaged."""
     try:
         with path.open("rb") as file:

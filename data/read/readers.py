@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from treadle.data.read import compression, records
@@ -12,6 +11,7 @@ from treadle.data.read.fields import Fields
 from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
 from treadle.data.read.text import Part
 from treadle.errors import InputError
+from treadle.files import Location
 
 _LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 _ARROW = (".arrow", ".arrows", ".feather", ".ipc")
@@ -107,7 +107,7 @@ class _Table(Records):
         return self._scan(self._table.find, size)
 
 
-def suffix_of(path: Path) -> str:
+def suffix_of(path: Location) -> str:
     """The suffix that tells the format, which comes before that of any compression."""
     return (path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path).suffix.lower()
 

@@ -12,27 +12,33 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.data.read.beside import not_data
-from treadle.data.store.dataset import is_dataset
+from treadle.data.store.dataset import is_dataset, listed
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import Location, is_url, locate, overlapped, read_json
 
 
 class File(NamedTuple):
-    path: Path
+    path: Location
     size: int
-    stamp: tuple[int, int]
-    """When it was last written and changed. The second moves even when a copy keeps the first."""
+    stamp: tuple[int, int] | str
+    """When it was last written and changed. The second moves even when a copy keeps the first.
+
+    An object in a bucket has its version instead.
+    """
     named: bool
     """Whether the user named this very file, rather than a folder or glob."""
     left_out: str | None = None
     """Why it is not read, if it is not. It still has its place in the plan of the shards."""
 
-    def state(self) -> tuple[str, int, tuple[int, int]]:
+    def state(self) -> tuple[str, int, tuple[int, int] | str]:
         """What changes when the content does."""
         return str(self.path.absolute()), self.size, self.stamp
 
     def check_unchanged(self) -> None:
-        """What was read of a file that changed meanwhile may be short, or a mix of two versions."""
+        """What was read of a file that changed meanwhile may be short, or a mix of two versions.
+
+        In a bucket, each read makes that check, against the listing in which the file was found.
+        """
         try:
             now = _file(self.path, self.named)
         except FileNotFoundError:
@@ -44,7 +50,9 @@ class File(NamedTuple):
             )
 
 
-def _file(path: Path, named: bool) -> File:
+def _file(path: Location, named: bool) -> File:
+    if not isinstance(path, Path):
+        return File(path, path.stat().st_size, path.stat().version, named)
     status = path.stat()
     return File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)
 
@@ -57,28 +65,34 @@ class Sources:
     left_out: dict[str, list[str]] = field(default_factory=dict)
     """Paths that are not read, by the reason."""
 
-    def leave_out(self, path: Path, reason: str) -> None:
+    def leave_out(self, path: Location, reason: str) -> None:
         self.left_out.setdefault(reason, []).append(str(path))
 
 
-def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> Sources:
+def find_sources(paths: Sequence[str | Location], *, ignore: Location | None = None) -> Sources:
     """The files of each path in turn, those of a folder or glob sorted by name. `ignore` is a folder."""
     sources = Sources(", ".join(map(str, paths[:3])) + (", ..." if len(paths) > 3 else ""))
     seen = {ignore.resolve()} if ignore else set()
     is_run = functools.cache(_is_run)
-    for given in paths:
-        path = Path(given).expanduser()
+    places = overlapped(_split_glob, [locate(given) for given in paths], any(map(is_url, paths)))
+    for given, (folder, pattern) in zip(paths, places, strict=True):
+        path = folder / pattern
         try:
             if not str(given):
                 matches = []
             elif path.exists():
                 matches = [path]
-            elif Path(f"{path}.idx").exists():  # Megatron names a pair of files by their prefix.
-                matches = [Path(f"{path}.bin")]
+            elif path.with_name(
+                f"{path.name}.idx"
+            ).exists():  # Megatron names a pair of files by their prefix.
+                matches = [listed(path.with_name(f"{path.name}.bin"))]
+            elif is_url(path):
+                matches = sorted({match for match in folder.glob(pattern) if _shows(match, folder, pattern)})
             else:
                 matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
             if not matches:
-                fix = "Download it first." if re.match(r"\w+:", str(given)) else "Check the path."
+                foreign = re.match(r"\w+:", str(given)) and not is_url(given)
+                fix = "Download it first." if foreign else "Check the path."
                 raise InputError(f"There is no file or folder at {str(given)!r}. {fix}")
             for match in matches:
                 # A glob that reaches into a run leaves it out, as a folder does.
@@ -94,7 +108,20 @@ def find_sources(paths: Sequence[str | Path], *, ignore: Path | None = None) -> 
     return sources
 
 
-def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterator[File]:
+def _split_glob(path: Location) -> tuple[Location, str]:
+    """For a URL, the listed place above its first wildcard, and the rest."""
+    if isinstance(path, Path):
+        return path, ""
+    folder = next((each for each in (path, *path.parents) if not re.search(r"[*?[]", each.path)), path)
+    return folder.listed(), str(path).removeprefix(str(folder)).lstrip("/")
+
+
+def _shows(match: Location, folder: Location, pattern: str) -> bool:
+    """As on a disk, a name that begins with a dot is matched only by a pattern that spells the dot."""
+    return "/." in f"/{pattern}" or "/." not in str(match).removeprefix(str(folder))
+
+
+def _visit(path: Location, sources: Sources, seen: set[Location], named: bool) -> Iterator[File]:
     if not path.is_dir() and not path.is_file():
         if named:
             raise InputError(f"{path} is not a regular file, so it cannot be read twice. Save it to a file.")
@@ -119,7 +146,7 @@ def _visit(path: Path, sources: Sources, seen: set[Path], named: bool) -> Iterat
     return None
 
 
-def _is_run(folder: Path) -> bool:
+def _is_run(folder: Location) -> bool:
     """Whether Treadle trains into `folder`, as when --out lies inside --data."""
     with contextlib.suppress(InputError):
         if (folder / "sweep.json").is_file():

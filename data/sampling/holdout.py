@@ -26,9 +26,12 @@ def split_text(dataset: Dataset, fraction: float) -> tuple[Stream, Stream]:
 def _edges(dataset: Dataset, size: int, places: int) -> list[int] | None:
     """The starts and stops of runs of whole documents of about `size` tokens, if there are such."""
     total, edges = len(dataset.tokens), []
-    for place in range(1, places + 1):
+
+    def run(place: int) -> tuple[int | None, int | None]:
         stop = total if place == places else _document_edge(dataset, total * place // places, size // 4)
-        start = stop and _document_edge(dataset, stop - size, size // 4)
+        return stop and _document_edge(dataset, stop - size, size // 4), stop
+
+    for start, stop in dataset.tokens.map(run, range(1, places + 1)):
         if not start or not stop:
             return None
         edges += [start, stop]

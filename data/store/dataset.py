@@ -11,7 +11,7 @@ import numpy as np
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import Location, is_url, locate, overlapped, read_json
 from treadle.terminal import warn
 
 FORMAT = 1
@@ -37,19 +37,22 @@ class Dataset:
     index: list[tuple[int, Extent]] | None = None
     """For each shard, the position of its first token and its document ends. Few other tools keep one."""
     manifest: dict[str, Any] = field(default_factory=dict)
-    folder: Path | None = None
+    folder: Location | None = None
 
     def document_ends(self) -> Iterator[np.ndarray]:
         """The position after each document's last token, as int64 arrays of a bounded size."""
         if self.index is not None:
-            for first, extent in self.index:
-                for _, ends in chunks(Stream([extent])):
-                    yield first + ends.astype(np.int64)
+            parts = ((first, Stream([e]), at) for first, e in self.index for at in range(0, e.length, CHUNK))
+            yield from self.tokens.map(lambda part: _ends(*part), parts)
             return
         for start, tokens in chunks(self.tokens):
             last = tokens == self.tokenizer.eos_id
             last[-1] |= start + len(tokens) == len(self.tokens)
             yield start + 1 + np.flatnonzero(last)
+
+
+def _ends(first: int, stream: Stream, start: int) -> np.ndarray:
+    return first + stream.read(start, min(CHUNK, len(stream) - start)).astype(np.int64)
 
 
 def chunks(stream: Stream) -> Iterator[tuple[int, np.ndarray]]:
@@ -58,24 +61,32 @@ def chunks(stream: Stream) -> Iterator[tuple[int, np.ndarray]]:
         yield start, stream.read(start, min(CHUNK, len(stream) - start))
 
 
-def is_dataset(folder: Path) -> bool:
+def is_dataset(folder: Location) -> bool:
     """Whether `prepare` wrote this folder, or began to. Users' own folders may hold a manifest.json too."""
     finished = (folder / MANIFEST).is_file() and any(
         (folder / name).is_dir() for name in ("shards", "tokenizer")
     )
-    return finished or ((folder / UNFINISHED).is_dir() and (folder / "shards").is_dir())
+    if finished or not (folder / UNFINISHED).is_dir():
+        return finished
+    # A bucket has no empty folders, so there the first sign may be a lease.
+    return (folder / "shards").is_dir() or (is_url(folder) and any(folder.glob(f"{UNFINISHED}/*.lock")))
 
 
-def shard_file(folder: Path, name: str, kind: str) -> str:
+def shard_file(folder: Location, name: str, kind: str) -> str:
     return f"{folder}/shards/{name}.{kind}"
 
 
-def open_prepared(folder: Path, name: str | None = None, hold: object = None) -> Dataset:
+def listed(path: Location) -> Location:
+    """In a bucket, one listing then answers for all the files below `path`."""
+    return path if isinstance(path, Path) else path.listed()
+
+
+def open_prepared(folder: Location, name: str | None = None, hold: object = None) -> Dataset:
     """Opens a prepared dataset, and checks that its files have the sizes that the manifest implies.
 
     `hold` is kept for as long as the tokens can be read.
     """
-    if not (folder / MANIFEST).exists():
+    if not ((folder := listed(folder)) / MANIFEST).exists():
         raise InputError(f"{folder} is unfinished. Repeat the `treadle prepare` command to finish it.")
     manifest = read_json(folder / MANIFEST, newest_format=FORMAT)
     tokenizer = load_tokenizer(folder.absolute() / "tokenizer")
@@ -88,15 +99,15 @@ def open_prepared(folder: Path, name: str | None = None, hold: object = None) ->
         dtypes = {"tokens": np.dtype(manifest["dtype"]).newbyteorder("<"), "ends": np.dtype("<u8")}
         dtypes |= {"mask": np.dtype("u1")} if manifest["masked"] else {}
         absolute = folder.absolute()
-        checksums, listed = str(absolute / CHECKSUMS), manifest.get("checksums")
-        if listed:
-            _check_size(Extent(checksums, np.dtype("u1"), listed["bytes"]))
+        checksums, checked = str(absolute / CHECKSUMS), manifest.get("checksums")
+        if checked:
+            _found(Extent(checksums, np.dtype("u1"), checked["bytes"]), absolute)
         for shard in manifest["shards"]:
             for kind, dtype in dtypes.items():
                 length = shard["documents" if kind == "ends" else "tokens"]
-                path, blocks = shard_file(absolute, shard["name"], kind), shard["blocks"] if listed else None
-                extents[kind].append(Extent(path, dtype, length, 0, blocks and (checksums, blocks[kind])))
-                _check_size(extents[kind][-1])
+                path, blocks = shard_file(absolute, shard["name"], kind), shard["blocks"] if checked else None
+                extent = Extent(path, dtype, length, 0, blocks and (checksums, blocks[kind]))
+                extents[kind].append(_found(extent, absolute))
                 digest.update(shard["sha256"][kind].encode())
             firsts.append(firsts[-1] + shard["tokens"])
     except (KeyError, TypeError) as error:
@@ -115,15 +126,18 @@ def open_prepared(folder: Path, name: str | None = None, hold: object = None) ->
     )
 
 
-def _check_size(extent: Extent) -> None:
+def _found(extent: Extent, folder: Location) -> Extent:
+    """The extent of a file in `folder`, with its version, once the file is found to have the right size."""
     fix = "Copy it again, or delete the dataset and prepare it anew."
     try:
-        size = Path(extent.path).stat().st_size
+        local = isinstance(folder, Path)
+        status = (Path(extent.path) if local else folder / extent.path.removeprefix(f"{folder}/")).stat()
     except OSError as error:
         raise InputError(f"Cannot read the shard {extent.path}: {error.strerror}. {fix}") from None
-    if size != (expected := extent.length * extent.dtype.itemsize):
+    if (size := status.st_size) != (expected := extent.length * extent.dtype.itemsize):
         fault = "truncated" if size < expected else "too long"
         raise InputError(f"The shard {extent.path} is {fault}: {size:,} bytes, not {expected:,}. {fix}")
+    return extent if local else extent._replace(version=status.version)  # type: ignore[union-attr]
 
 
 def ensure_checked(dataset: Dataset) -> None:
@@ -150,14 +164,15 @@ def verify(dataset: Dataset) -> None:
     }
     if "checksums" in dataset.manifest:
         expected[str(dataset.folder / CHECKSUMS)] = dataset.manifest["checksums"]["sha256"]
-    damaged = []
-    for path, checksum in expected.items():
-        try:
-            with Path(path).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").hexdigest() != checksum:
-                    damaged.append(path)
-        except OSError as error:
-            raise InputError(f"Cannot read {path}: {error.strerror}. Copy it again.") from None
-    if damaged:
+    found = overlapped(_sha256, expected, dataset.tokens.remote)
+    if damaged := [path for path, digest in zip(expected, found, strict=True) if digest != expected[path]]:
         more = f" and {len(damaged) - 5} more" if len(damaged) > 5 else ""
         raise InputError(f"Wrong checksum: {', '.join(damaged[:5])}{more}. Copy again, or prepare anew.")
+
+
+def _sha256(path: str) -> str:
+    try:
+        with locate(path).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Copy it again.") from None

@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 import struct
-from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from treadle.data.store.dataset import CHUNK, Dataset, chunks
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location, is_url, locate, overlapped
 from treadle.terminal import warn
 
 SUFFIXES = (".bin", ".idx", ".npy", ".ds")
@@ -22,27 +23,32 @@ _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, 
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def open_foreign(name: str, files: list[Path], tokenizer: Tokenizer) -> Dataset:
+def open_foreign(name: str, files: list[Location], tokenizer: Tokenizer) -> Dataset:
     """The files end to end. Their ids are checked against the vocabulary: a sample now, and all as read."""
     paths = sorted({path.with_suffix(".bin") if path.suffix == ".idx" else path for path in files})
-    tokens = Stream((_extent(path.absolute(), tokenizer) for path in paths), limit=tokenizer.vocab_size)
+    paths = [path.absolute() for path in paths]
+    extents = list(overlapped(lambda path: _extent(path, tokenizer), paths, is_url(paths[0])))
+    tokens = Stream(extents, limit=tokenizer.vocab_size)
     if not len(tokens):
         raise InputError(f"{name} holds no tokens. Check the path.")
     # These files have no checksums. Large ones are only sampled, or they would hold up every start.
     digest = hashlib.sha256(str(len(tokens)).encode())
     step, size = (CHUNK, CHUNK) if len(tokens) <= 2**25 else (len(tokens) // 256, 4096)
-    for start in range(0, len(tokens), step):
-        digest.update(tokens.read(start, min(size, len(tokens) - start)).astype("<u4").data)
+    for sample in tokens.map(
+        lambda at: tokens.read(at, min(size, len(tokens) - at)), range(0, len(tokens), step)
+    ):
+        digest.update(sample.astype("<u4").data)
     if isinstance(tokenizer, ByteTokenizer):
         warn(
             f"{name} does not say which tokenizer made it and none was named, so its ids are taken as bytes."
         )
-    return Dataset(name, tokenizer, tokens, digest.hexdigest(), index=_datatrove_index(tokens))
+    filled = [path for path, extent in zip(paths, extents, strict=True) if extent.length]
+    return Dataset(name, tokenizer, tokens, digest.hexdigest(), index=_datatrove_index(tokens, filled))
 
 
-def _extent(path: Path, tokenizer: Tokenizer) -> Extent:
+def _extent(path: Location, tokenizer: Tokenizer) -> Extent:
     try:
-        size = path.stat().st_size
+        size = (status := path.stat()).st_size
         with path.open("rb") as file:
             head = file.read(12).ljust(12, b"\0")
         magic, _, count = struct.unpack("<iiI", head)
@@ -58,25 +64,33 @@ def _extent(path: Path, tokenizer: Tokenizer) -> Extent:
             extent = _bare(path, size, tokenizer)
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path}: {error.strerror}. Check the path.") from None
+    except InputError:
+        raise
     except (ValueError, struct.error) as error:
         raise InputError(f"Cannot read tokens from {path}: {error}. Restore or convert the file.") from None
     if size != (expected := extent.offset + extent.length * extent.dtype.itemsize):
         fault = "truncated" if size < expected else "too long"
         raise InputError(f"{path} is {fault}: {size:,} bytes, not {expected:,}. Copy it again.")
-    return extent
+    return extent._replace(version=getattr(status, "version", None))
 
 
-def _bare(path: Path, size: int, tokenizer: Tokenizer) -> Extent:
+def _numbers(file: BinaryIO, dtype: str, most: int) -> np.ndarray:
+    data = file.read(most * (width := np.dtype(dtype).itemsize))
+    return np.frombuffer(data, dtype, len(data) // width)
+
+
+def _bare(path: Location, size: int, tokenizer: Tokenizer) -> Extent:
     """nanoGPT's files have no header, so the width is the vocabulary's, or 32 bits where the data says so."""
-    dtype, head = tokenizer.dtype, np.fromfile(path, "<u2", count=4096)
+    with path.open("rb") as file:
+        dtype, head = tokenizer.dtype, _numbers(file, "<u2", 4096)
     if len(head) >= 16 and head[::2].any() and not head[1::2].any():
         dtype = np.dtype("<u4")
     return Extent(str(path), dtype, -(-size // dtype.itemsize))
 
 
-def _datatrove(path: Path, size: int, tokenizer: Tokenizer) -> Extent:
+def _datatrove(path: Location, size: int, tokenizer: Tokenizer) -> Extent:
     """Bare tokens. `.metadata` gives their width and number, and `.index` the end of each document."""
-    index, metadata, loss = (Path(f"{path.with_suffix('')}{ending}") for ending in COMPANIONS)
+    index, metadata, loss = (path.with_name(path.stem + ending) for ending in COMPANIONS)
     if loss.exists() and not all(flags.all() for _, flags in chunks(_whole(loss, "u1"))):
         raise ValueError(
             f"{loss.name} takes some out of the loss, and Treadle masks only fine-tuning records"
@@ -91,15 +105,16 @@ def _datatrove(path: Path, size: int, tokenizer: Tokenizer) -> Extent:
     return extent
 
 
-def _whole(path: Path, dtype: str) -> Stream:
-    return Stream([Extent(str(path), np.dtype(dtype), path.stat().st_size // np.dtype(dtype).itemsize)])
+def _whole(path: Location, dtype: str) -> Stream:
+    length = (status := path.stat()).st_size // np.dtype(dtype).itemsize
+    return Stream([Extent(str(path), np.dtype(dtype), length, version=getattr(status, "version", None))])
 
 
-def _datatrove_index(tokens: Stream) -> list[tuple[int, Extent]] | None:
+def _datatrove_index(tokens: Stream, paths: list[Location]) -> list[tuple[int, Extent]] | None:
     """The ends of the documents, if every file has an index that reaches its end."""
     index, first = [], 0
-    for extent in tokens.extents:
-        path = Path(f"{extent.path}.index")
+    for extent, beside in zip(tokens.extents, paths, strict=True):
+        path = beside.with_name(f"{beside.name}.index")
         ends = _whole(path, "<u8") if path.exists() else Stream([])
         if not len(ends) or ends.read(len(ends) - 1, 1)[0] != extent.length:
             return None
@@ -108,7 +123,7 @@ def _datatrove_index(tokens: Stream) -> list[tuple[int, Extent]] | None:
     return index
 
 
-def _numpy(path: Path) -> Extent:
+def _numpy(path: Location) -> Extent:
     with path.open("rb") as file:
         first_version = np.lib.format.read_magic(file) == (1, 0)
         read_header = (
@@ -122,7 +137,7 @@ def _numpy(path: Path) -> Extent:
         return Extent(str(path), dtype, math.prod(shape), file.tell())
 
 
-def _megatron(path: Path) -> Extent:
+def _megatron(path: Location) -> Extent:
     index = path.with_suffix(".idx")
     with index.open("rb") as file:
         magic, version, code, sequences, _ = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
@@ -145,13 +160,13 @@ def has_separators(dataset: Dataset) -> bool:
     if dataset.index is not None:
         ends = next(dataset.document_ends())
         return bool(np.all(head[ends[ends <= len(head)] - 1] == dataset.tokenizer.eos_id))
-    index = Path(dataset.tokens.extents[0].path).with_suffix(".idx")
+    index = locate(dataset.tokens.extents[0].path).with_suffix(".idx")
     if not index.exists():
         return dataset.tokenizer.eos_id in head
     with index.open("rb") as file:
         *_, sequences, documents = _MEGATRON_HEADER.unpack(file.read(_MEGATRON_HEADER.size))
-        ends = np.cumsum([0, *np.fromfile(file, "<i4", min(sequences, 2**16))])
+        ends = np.cumsum([0, *_numbers(file, "<i4", min(sequences, 2**16))])
         file.seek(_MEGATRON_HEADER.size + 12 * sequences)
-        firsts = np.fromfile(file, "<i8", min(documents, 2**10))
+        firsts = _numbers(file, "<i8", min(documents, 2**10))
     ends = ends[firsts[firsts < len(ends)]]
     return bool(np.all(head[ends[(ends > 0) & (ends <= len(head))] - 1] == dataset.tokenizer.eos_id))

@@ -4,13 +4,16 @@ import bisect
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from treadle.data.store.hashes import BLOCK, CHECKSUM, block_checksums, checksum
 from treadle.errors import InputError
+from treadle.files import is_url, overlapped
+
+T = TypeVar("T")
 
 
 class Extent(NamedTuple):
@@ -22,6 +25,8 @@ class Extent(NamedTuple):
     offset: int = 0
     checksums: tuple[str, int] | None = None
     """The file that lists the checksums of this one's blocks, and the byte at which they start."""
+    version: str | None = None
+    """For an object in a bucket: reading any other version of it is an error."""
 
 
 class _OpenFile:
@@ -34,6 +39,9 @@ class _OpenFile:
             self.descriptor = os.open(path, os.O_RDONLY)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}. Restore the file.") from None
+
+    def read(self, size: int, at: int) -> bytes:
+        return os.pread(self.descriptor, size, at)
 
     def __del__(self, close=os.close) -> None:  # type: ignore[no-untyped-def]  # noqa: ANN001
         if self.descriptor >= 0:
@@ -65,6 +73,8 @@ class Stream:
         self.limit, self._hold = limit, hold
         self._starts = [0, *itertools.accumulate(extent.length for extent in self.extents)]
         self._origins = self._starts
+        self.remote = bool(self.extents) and is_url(self.extents[0].path)
+        """Whether each read may wait for a bucket."""
         self._serial = next(self._serials)  # A later stream must not be given a file that was since replaced.
 
     def __len__(self) -> int:
@@ -101,9 +111,17 @@ class Stream:
         parts = [self._read(self.extents[index], *part) for index, *part in self._parts(start, length)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts or [np.zeros(0, np.uint8)])
 
+    def map(self, read: Callable[..., T], items: Iterable) -> Iterator[T]:
+        """As the built-in, for a function that reads this stream. From a bucket, many calls wait at once."""
+        return overlapped(read, items, self.remote)
+
     def gather(self, starts: Sequence[int], length: int, dtype: np.dtype) -> np.ndarray:
         """dtype[len(starts), length], with `read(start, length)` in each row."""
         rows, serial = np.empty((len(starts), length), dtype), self._serial
+        if self.remote:  # sampling/ahead.py overlaps the waits.
+            for row, start in enumerate(starts):
+                rows[row] = self.read(start, length)
+            return rows
         width, size = dtype.itemsize, length * dtype.itemsize
         # A row meets the fewest blocks that could hold it, or one more if it begins past their `spare` bytes.
         spare = -size % BLOCK
@@ -117,7 +135,7 @@ class Stream:
             # Nearly every row lies in one file that has the right type. Python's cost for each call is then
             # most of a feed's, so this is `_bytes` laid out flat. Whatever is unusual goes to `read`.
             if (index := bisect.bisect_right(self._starts, start) - 1) != last:
-                last, (path, stored, available, offset, checksums) = index, self.extents[index]
+                last, (path, stored, available, offset, checksums, _) = index, self.extents[index]
                 room = available - length if stored == dtype else -1
                 file = _open(path, serial)
             if (skip := start - self._starts[index]) <= room:
@@ -164,18 +182,26 @@ class Stream:
     def _bytes(self, extent: Extent, offset: int, size: int) -> bytes:
         """Bytes of the extent's file. Where it has checksums, their whole blocks are read and checked."""
         lead, trail = (offset % BLOCK, -(offset + size) % BLOCK) if extent.checksums else (0, 0)
-        file, first = _open(extent.path, self._serial), offset - lead
-        data = os.pread(file.descriptor, lead + size + trail, first)
+        first, read = offset - lead, self._reader(extent.path, extent.version, BLOCK)
+        data = read(lead + size + trail, first)
         while len(data) < lead + size:  # One call reads 2 GB at most.
-            if not (more := os.pread(file.descriptor, lead + size + trail - len(data), first + len(data))):
+            if not (more := read(lead + size + trail - len(data), first + len(data))):
                 raise InputError(f"{extent.path} has become shorter since it was opened. Restore the file.")
             data += more
         if extent.checksums:
             path, listed = extent.checksums
-            found, file = block_checksums(data), _open(path, self._serial)
-            if found != os.pread(file.descriptor, len(found), listed + first // BLOCK * CHECKSUM):
+            found, read = block_checksums(data), self._reader(path, None, BLOCK // 2)
+            if found != read(len(found), listed + first // BLOCK * CHECKSUM):
                 raise InputError(
                     f"{extent.path} is damaged: bytes {first:,} to {first + len(data):,} do not match "
                     f"{path}. Copy the dataset again, or delete it and prepare it anew."
                 )
         return data[lead : lead + size]
+
+    def _reader(self, path: str, version: str | None, block: int) -> Callable[[int, int], bytes]:
+        """Takes a size and an offset. From a bucket, it fetches and keeps whole blocks of `block` bytes."""
+        if not self.remote:
+            return _open(path, self._serial).read
+        from treadle.data.store.remote import blocks
+
+        return functools.partial(blocks.read, path, version or self._serial, block=block)

@@ -2,24 +2,32 @@
 
 import hashlib
 import os
+import tempfile
 import uuid
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from treadle.data.store.hashes import BLOCK, DocumentHashes, block_checksums
+from treadle.files import Location
 
 
 class PartialFile:
-    """A file that lies in `scratch` until it is finished, and that `cleanup` removes if it never is."""
+    """A file that lies in `scratch` until it is finished, and that `cleanup` removes if it never is.
 
-    def __init__(self, scratch: Path, cleanup: ExitStack) -> None:
+    On its way to a bucket it is a temporary file with no name, of which even a kill leaves nothing.
+    """
+
+    def __init__(self, scratch: Location, cleanup: ExitStack) -> None:
         self._path = scratch / f"{uuid.uuid4().hex}.partial"
-        cleanup.callback(self._path.unlink, missing_ok=True)
-        self._file = cleanup.enter_context(self._path.open("wb"))
+        if isinstance(self._path, Path):
+            cleanup.callback(self._path.unlink, missing_ok=True)
+            self._file: BinaryIO = cleanup.enter_context(self._path.open("wb"))
+        else:
+            self._file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         self._digest = hashlib.sha256()
         self.size = 0
 
@@ -27,18 +35,21 @@ class PartialFile:
         self.size += self._file.write(data)
         self._digest.update(data)
 
-    def finish(self, path: str | Path) -> str:
+    def finish(self, path: Location) -> str:
         """Moves it to `path`, and returns its SHA-256."""
         self._file.flush()
-        os.fsync(self._file.fileno())
-        self._path.replace(path)
+        if isinstance(path, Path):
+            os.fsync(self._file.fileno())
+            Path(self._path).replace(path)
+        else:
+            path.upload(self._file)
         return self._digest.hexdigest()
 
 
 class ShardWriter:
     """Takes a shard a chunk at a time. The checksums of its blocks stay in `scratch`, to be joined later."""
 
-    def __init__(self, scratch: Path, cleanup: ExitStack, eos_id: int) -> None:
+    def __init__(self, scratch: Location, cleanup: ExitStack, eos_id: int) -> None:
         self._scratch, self._cleanup, self._eos_id = scratch, cleanup, eos_id
         self.counts: Counter[str] = Counter()
         self._files: dict[str, PartialFile] = {}
@@ -63,7 +74,7 @@ class ShardWriter:
             self._files[kind] = PartialFile(self._scratch, self._cleanup)
         self._files[kind].write(numbers.view(np.uint8).data)
 
-    def finish(self, folder: Path, name: str) -> dict[str, Any]:
+    def finish(self, folder: Location, name: str) -> dict[str, Any]:
         """Moves the files to `folder`. Returns each kind's `sha256`, and where its `blocks` are listed."""
         checksums, blocks = PartialFile(self._scratch, self._cleanup), {}
         for kind, rest in self._unchecked.items():

@@ -4,21 +4,26 @@ import json
 import os
 import re
 import uuid
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias, Union
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 from treadle.errors import InputError
 
 if TYPE_CHECKING:
     from treadle.buckets.url import Url
 
+T = TypeVar("T")
 Location: TypeAlias = Union[Path, "Url"]
 """A local path, or a place in a bucket. `isinstance(location, Path)` tells which."""
 _URL = re.compile(r"(?i)[a-z][a-z\d+.-]+:/")  # pathlib and typer fold a URL's two slashes into one.
 
 
 def is_url(path: object) -> bool:
-    return bool(_URL.match(str(path)))
+    named = isinstance(path, os.PathLike) and not hasattr(path, "scheme")  # A Url refuses `os.fspath`.
+    return bool(_URL.match(os.fspath(path) if named else str(path)))  # type: ignore[call-overload]
 
 
 def locate(path: "str | Location") -> Location:
@@ -27,7 +32,21 @@ def locate(path: "str | Location") -> Location:
         return Path(path).expanduser()
     from treadle.buckets.url import Url
 
-    return Url.parse(str(path))
+    return path if isinstance(path, Url) else Url.parse(os.fspath(path))
+
+
+def overlapped(work: Callable[..., T], items: Iterable, remote: bool, at_once: int = 16) -> Iterator[T]:
+    """As `map`. For `remote` work, which mostly waits for a bucket, threads keep `at_once` items ahead."""
+    if not remote:
+        yield from map(work, items)
+        return
+    with ThreadPoolExecutor(at_once) as pool:
+        pending: deque[Future[T]] = deque()
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) == at_once:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def cache_folder(name: str) -> Path:

@@ -63,6 +63,10 @@ def _passing(error: Exception, url: str, verb: str) -> str:
     cannot = f"Cannot {verb} {url}:"
     if names & _NO_BUCKET:
         raise InputError(f"{cannot} there is no such bucket. Check its name, and the endpoint.") from None
+    if "GatedRepoError" in names:
+        raise InputError(f"{cannot} it is gated. Accept its terms, then run `hf auth login`.") from None
+    if names & {"RepositoryNotFoundError", "RevisionNotFoundError", "HFValidationError"}:
+        raise InputError(f"{cannot} no such repository or revision. Check it, or `hf auth login`.") from None
     if names & _EXPIRED:
         raise InputError(f"{cannot} the credentials have expired. Renew them, and repeat this.") from None
     if names & _NO_KEY:

@@ -8,6 +8,9 @@ import os
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
+import fsspec
+from fsspec.asyn import sync
+
 from treadle.buckets.failures import patience, retrying, status_of
 from treadle.errors import InputError
 
@@ -31,12 +34,9 @@ class Store:
     time_key: ClassVar[str] = "mtime"
 
     def __init__(self, **options: Any) -> None:
+        options = {"use_listings_cache": False, "skip_instance_cache": True} | options
         try:
-            import fsspec
-
-            self.fs = fsspec.filesystem(
-                self.protocol, use_listings_cache=False, skip_instance_cache=True, **options
-            )
+            self.fs = fsspec.filesystem(self.protocol, **options)
         except ImportError:
             raise InputError(
                 f'{self.protocol}:// needs a package. Install it: pip install ".[{self.extra}]".'
@@ -107,11 +107,10 @@ class S3(Store):
         return self._stat(reply | {"size": reply["ContentLength"]})
 
     def read(self, path: str, start: int, stop: int | None) -> tuple[bytes, str]:
-        from fsspec.asyn import sync
-
         async def get() -> tuple[bytes, str]:
-            span = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
-            reply = await self.fs._call_s3("get_object", **self._place(path), **span)  # fsspec's async form.
+            reply = await self.fs._call_s3(
+                "get_object", **self._place(path), **_range(start, stop)
+            )  # fsspec's async form.
             async with reply["Body"]:
                 return await reply["Body"].read(), reply["ETag"].strip('"')
 
@@ -179,9 +178,46 @@ class Azure(Store):
 
 
 class Hub(Store):
-    """Hugging Face's repositories, which are only read."""
+    """Hugging Face's repositories, which are only read. A version is the hash that a download's reply gives."""
 
-    protocol, extra, version_key = "hf", "hf", "blob_id"
+    protocol, version_key = "hf", "hash"
+
+    def __init__(self) -> None:
+        super().__init__(use_listings_cache=True)  # It cannot work without. Each listing clears it.
+
+    def stat(self, path: str) -> Stat:
+        if (info := self.fs.info(path, refresh=True, expand_info=True))["type"] != "file":
+            raise FileNotFoundError(path)
+        return self._stat(info)
+
+    def read(self, path: str, start: int, stop: int | None) -> tuple[bytes, str]:
+        from huggingface_hub import utils
+
+        headers = utils.build_hf_headers() | _range(start, stop) | {"Accept-Encoding": "identity"}
+        reply = utils.get_session().get(self.fs.url(path), headers=headers, timeout=patience() / 4)
+        utils.hf_raise_for_status(reply)
+        linked = (each.headers.get("X-Linked-Etag") for each in (*reply.history, reply))
+        version = next(filter(None, linked), None) or reply.headers["ETag"]
+        data = reply.content if reply.status_code == 206 else reply.content[start:stop]
+        return data, version.removeprefix("W/").strip('"')
+
+    def fetch(self, path: str) -> tuple[bytes, str]:
+        return self.read(path, 0, None)
+
+    def files(self, folder: str) -> Iterator[tuple[str, Stat]]:
+        self.fs.invalidate_cache()
+        return super().files(folder)
+
+    def children(self, folder: str) -> Iterator[str]:
+        self.fs.invalidate_cache()
+        return super().children(folder)
+
+    def _stat(self, info: dict[str, Any]) -> Stat:
+        return super()._stat(info | {"hash": info["lfs"]["sha256"] if info["lfs"] else info["blob_id"]})
+
+
+def _range(start: int, stop: int | None) -> dict[str, str]:
+    return {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"} if start or stop else {}
 
 
 STORES: dict[str, type[Store]] = {"s3": S3, "gs": Gcs, "az": Azure, "hf": Hub}

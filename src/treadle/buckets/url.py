@@ -1,17 +1,21 @@
 """A place in a bucket, with as much of `pathlib.Path` as makes sense there."""
 
 import contextlib
+import errno
 import fnmatch
+import functools
 import io
 import posixpath
 import re
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, NoReturn, TypeVar
+from typing import Any, BinaryIO, NoReturn, TypeVar
 
 from treadle.buckets.failures import retrying
+from treadle.buckets.listing import Listing
+from treadle.buckets.reading import Reader
 from treadle.buckets.stores import STORES, Stat, Store, connect
 from treadle.errors import Conflict, InputError
 
@@ -30,13 +34,14 @@ class Url:
     scheme: str
     path: str
     """BUCKET/KEY"""
+    listing: Listing | None = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def parse(text: str) -> "Url":
         """It also takes `s3:/bucket`, which is what pathlib makes of a URL."""
         scheme, _, rest = text.partition(":")
         scheme, path = _ALIASES.get(scheme.lower(), scheme.lower()), re.sub("/+", "/", rest).strip("/")
-        if re.search(r"\?.*=|^[^/]*@|^[^@/]*:.*@", path):  # These messages leave the URL out.
+        if re.search(r"\?[\w-]+=|^[^/]*@|^[^@/]*:.*@", path):  # These messages leave the URL out.
             raise InputError(
                 f"A {scheme}:// URL holds a key, an account or a signature, which would reach logs. Give "
                 "s3://BUCKET/KEY, gs://BUCKET/KEY or az://CONTAINER/KEY, with credentials in the environment."
@@ -55,7 +60,12 @@ class Url:
         raise InputError(f"Only a local path will do here, not {self}. Copy it to a disk.")
 
     def __truediv__(self, name: str | Path) -> "Url":
-        return Url(self.scheme, posixpath.normpath(f"{self.path}/{name}"))
+        return self._at(posixpath.normpath(f"{self.path}/{name}"))
+
+    def __reduce__(self) -> tuple:
+        """Of a listing, only the object's own entry goes to another process."""
+        stat = self.listing and self.listing.stats.get(self.path)
+        return Url, (self.scheme, self.path, Listing(self.path, {self.path: stat}) if stat else None)
 
     def __lt__(self, other: Any) -> bool:
         return self.parts < other.parts
@@ -83,7 +93,7 @@ class Url:
     @property
     def parent(self) -> "Url":
         """A bucket is its own parent."""
-        return Url(self.scheme, self.path.rpartition("/")[0] or self.path)
+        return self._at(self.path.rpartition("/")[0] or self.path)
 
     @property
     def parents(self) -> tuple["Url", ...]:
@@ -106,8 +116,18 @@ class Url:
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """A folder comes with its first object."""
 
+    def listed(self) -> "Url":
+        """This place as it is now. What is derived from it knows names, sizes and versions without asking."""
+        if self.listing and self.listing.covers(self.path):
+            return self
+        try:
+            stats = {self.path: self.stat()}
+        except FileNotFoundError:
+            stats = {url.path: stat for url, stat in self.files().items()}
+        return Url(self.scheme, self.path, Listing(self.path, stats))
+
     def stat(self) -> Stat:
-        return self._ask("read", lambda store: store.stat(self.path))
+        return self._look("read", lambda store: store.stat(self.path))
 
     def is_file(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
@@ -116,7 +136,7 @@ class Url:
 
     def is_dir(self) -> bool:
         with contextlib.suppress(FileNotFoundError):
-            return self._ask("list", lambda store: store.is_folder(self.path))
+            return self._look("list", lambda store: store.is_folder(self.path))
         return False
 
     def exists(self) -> bool:
@@ -125,20 +145,23 @@ class Url:
     def iterdir(self) -> Iterator["Url"]:
         """Objects and folders, by name. A missing folder is an empty one."""
         with contextlib.suppress(FileNotFoundError):
-            names = self._ask("list", lambda store: list(store.children(self.path)))
-            yield from sorted({Url(self.scheme, name.rstrip("/")) for name in names})
+            names = self._look("list", lambda store: list(store.children(self.path)))
+            yield from sorted({self._at(name.rstrip("/")) for name in names})
 
     def files(self) -> dict["Url", Stat]:
         """Every object below this folder, by name, for one request in each thousand."""
         with contextlib.suppress(FileNotFoundError):
-            found = self._ask("list", lambda store: dict(store.files(self.path)))
-            return {Url(self.scheme, name): found[name] for name in sorted(found, key=lambda n: n.split("/"))}
+            found = self._look("list", lambda store: dict(store.files(self.path)))
+            return {self._at(name): found[name] for name in sorted(found, key=lambda n: n.split("/"))}
         return {}
 
     def glob(self, pattern: str) -> Iterator["Url"]:
-        """Lists a folder for each wildcard that it meets. For `**`, use `files`."""
+        """Lists a folder for each wildcard that it meets, unless it is `listed`."""
         first, _, rest = pattern.rstrip("/").partition("/")
-        if rest and not re.search(r"[*?[]", first):
+        if first == "**":
+            below = {above for url in self.files() for above in url.parents[: -len(self.parents) - 1]}
+            matches = sorted({self, *below})
+        elif rest and not re.search(r"[*?[]", first):
             matches = [self / first]
         else:
             matches = [child for child in self.iterdir() if fnmatch.fnmatchcase(child.name, first)]
@@ -151,8 +174,12 @@ class Url:
             return b""
         try:
             data, found = self._ask("read", lambda store: store.read(self.path, start, start + size))
+        except FileNotFoundError:
+            if not version:
+                raise
+            raise Conflict(f"{self} has been deleted since it was opened. Restore it.") from None
         except EOFError:
-            data, found = b"", version and self.stat().version
+            data, found = b"", version and Url(self.scheme, self.path).stat().version
         if version and found != version:
             raise Conflict(
                 f"{self} has changed since it was opened. Restore it, or start anew with this one."
@@ -171,7 +198,12 @@ class Url:
     def open(self, mode: str = "rb") -> io.BufferedReader:
         """A file that can seek, and that reads one version of the object."""
         assert mode == "rb", "objects are written whole"
-        return io.BufferedReader(_Reader(self, self.stat()))
+        stat = self.stat()
+
+        def fetch(start: int, size: int) -> bytes:
+            return (_small_range if size <= 2**16 else Url.read_range)(self, start, size, stat.version)
+
+        return io.BufferedReader(Reader(fetch, stat.st_size))
 
     def download(self, target: Path) -> None:
         stat, size = self.stat(), 2**24
@@ -187,9 +219,19 @@ class Url:
     def touch(self) -> None:
         self.write_bytes(b"")
 
-    def upload(self, source: Path) -> None:
-        """As `write_bytes`, from a local file of any size."""
-        self._change("write", lambda store: store.fs.put_file(str(source), self.path))
+    def upload(self, source: Path | BinaryIO) -> None:
+        """As `write_bytes`, from a local file of any size. An open one needs no name."""
+
+        def attempt(store: Store) -> None:
+            if not isinstance(source, Path):
+                source.seek(
+                    0
+                )  # This flushes it, and on macOS the file that fsspec opens shares the position.
+            store.fs.put_file(
+                str(source) if isinstance(source, Path) else f"/dev/fd/{source.fileno()}", self.path
+            )
+
+        self._change("write", attempt)
 
     def copy(self, target: "Url") -> None:
         """Within one store, which moves the bytes itself."""
@@ -230,6 +272,17 @@ class Url:
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(Url.unlink, self.files()))
 
+    def _at(self, path: str) -> "Url":
+        return Url(self.scheme, path, self.listing)
+
+    def _look(self, verb: str, attempt: Callable[[Store | Listing], T]) -> T:
+        if not self.listing or not self.listing.covers(self.path):
+            return self._ask(verb, attempt)
+        try:
+            return attempt(self.listing)
+        except FileNotFoundError:
+            raise FileNotFoundError(errno.ENOENT, "No such object", str(self)) from None
+
     def _ask(self, verb: str, attempt: Callable[[Store], T]) -> T:
         return retrying(str(self), verb, lambda: attempt(connect(self.scheme)))
 
@@ -239,41 +292,7 @@ class Url:
         return self._ask(verb, attempt)
 
 
-class _Reader(io.RawIOBase):
-    """It asks for more the longer it goes on without a jump: little for a header, much for a scan."""
-
-    _FIRST, _MOST = 2**16, 2**24
-
-    def __init__(self, url: Url, stat: Stat) -> None:
-        self._url, self._stat = url, stat
-        self._position, self._start, self._held = 0, 0, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._stat.st_size)[whence]
-        return self._position
-
-    def readall(self) -> bytes:
-        return self.read(max(0, self._stat.st_size - self._position)) or b""
-
-    def readinto(self, buffer: Any) -> int:
-        wanted = min(len(buffer), self._stat.st_size - self._position)
-        done = 0
-        while done < wanted:
-            skip = self._position - self._start
-            if not 0 <= skip < len(self._held):
-                ahead = min(4 * len(self._held), self._MOST) if skip == len(self._held) else 0
-                size = min(max(wanted - done, ahead, self._FIRST), self._stat.st_size - self._position)
-                self._held = self._url.read_range(self._position, size, self._stat.version)
-                self._start, skip = self._position, 0
-                if not self._held:
-                    break
-            part = memoryview(self._held)[skip : skip + wanted - done]
-            buffer[done : done + len(part)] = part
-            done, self._position = done + len(part), self._position + len(part)
-        return done
+@functools.lru_cache(maxsize=32)
+def _small_range(url: Url, start: int, size: int, version: str) -> bytes:
+    """Readers open a file several times, to look at its first or last bytes."""
+    return url.read_range(start, size, version)

@@ -2,19 +2,21 @@
 
 import contextlib
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Json, print_json
+from treadle.files import locate
 from treadle.terminal import say
 
 
 def command(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or globs.")],
-    out: Annotated[Path, typer.Option(help="The dataset's folder.")],
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or globs, or their URLs.")
+    ],
+    out: Annotated[str, typer.Option(help="The dataset's folder or URL.")],
     tokenizer: Annotated[
         str, typer.Option(help="`byte`, a tokenizer.json, its folder, or a Hugging Face name.")
     ] = "byte",
@@ -65,17 +67,17 @@ def command(
         from treadle.data.tokenizer import load_tokenizer
         from treadle.parallel.cluster.environment import detect
 
-    job, out = detect(), out.expanduser()
-    found, loaded = find_sources(sources, ignore=out), load_tokenizer(tokenizer)
+    job, folder = detect(), locate(out)
+    found, loaded = find_sources(sources, ignore=folder), load_tokenizer(tokenizer)
     loaded = configure(loaded, from_flags(chat_template, chat_variable), special_tokens)
     with contextlib.redirect_stdout(sys.stderr):  # What a filter prints must not spoil --json.
-        excluded = find_sources(exclude, ignore=out) if exclude else None
+        excluded = find_sources(exclude, ignore=folder) if exclude else None
         curation = Curation(Filter.named(filter) if filter else None, excluded, exclude_words, dedup)
         options: dict = {"text_field": text_field, "skip_bad": skip_bad, "curation": curation}
-        manifest = prepare(found, out, loaded, workers=workers, place=job, **options)
+        manifest = prepare(found, folder, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
         warn_of_splits(found)
         warn_of_losses(manifest, loaded)
-        say(f"{account(manifest)}\nThe dataset is in {out}.")
+        say(f"{account(manifest)}\nThe dataset is in {folder}.")
         if json:
-            print_json({"path": str(out), **totals(manifest)})
+            print_json({"path": str(folder), **totals(manifest)})

@@ -1,18 +1,20 @@
 """`treadle tokenizer`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from treadle.cli._shared import Json, print_json
+from treadle.files import locate
 from treadle.terminal import plural, say
 
 
 def command(
-    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or globs.")],
+    sources: Annotated[
+        list[str], typer.Argument(metavar="SOURCE...", help="Files, folders or globs, or their URLs.")
+    ],
     vocab_size: Annotated[int, typer.Option(help="Tokens in all, with the 256 bytes and the special ones.")],
-    out: Annotated[Path, typer.Option(help="The tokenizer's folder, new or empty.")],
+    out: Annotated[str, typer.Option(help="The tokenizer's folder or URL, new or empty.")],
     special: Annotated[
         list[str] | None, typer.Option(help="A special token beside <|endoftext|>. Repeat it for more.")
     ] = None,
@@ -29,14 +31,14 @@ def command(
     from treadle.data.read.sources import find_sources
     from treadle.data.vocabulary import train_tokenizer
 
-    out = out.expanduser()
-    found = find_sources(sources, ignore=out)
+    folder = locate(out)
+    found = find_sources(sources, ignore=folder)
     made = train_tokenizer(
-        found, out, vocab_size, special=special or (), text_field=text_field, skip_bad=skip_bad
+        found, folder, vocab_size, special=special or (), text_field=text_field, skip_bad=skip_bad
     )
     say(
         f"Trained {plural(made['vocab_size'], 'token')} on {plural(made['characters'], 'character')}.\n"
-        f"The tokenizer is in {out}."
+        f"The tokenizer is in {folder}."
     )
     if json:
-        print_json({"path": str(out), **made})
+        print_json({"path": str(folder), **made})
