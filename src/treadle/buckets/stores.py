@@ -178,7 +178,7 @@ class Azure(Store):
 
 
 class Hub(Store):
-    """Hugging Face's repositories, which are only read. A version is the hash that a download's reply gives."""
+    """Hugging Face's repositories, which are only read. A version is the hash that a download carries."""
 
     protocol, version_key = "hf", "hash"
 
