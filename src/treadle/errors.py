@@ -24,6 +24,14 @@ class Conflict(TreadleError):
     """An object in a bucket is not the version that a read or a conditional write expected."""
 
 
+class Held(InputError):
+    """A live job has the lock or the lease."""
+
+
+class Lost(TreadleError):
+    """This job stalled or was cut off, and another has taken over its lease."""
+
+
 class Diverged(TreadleError):
     """Several steps in a row were not finite. The last good checkpoint is intact."""
 
