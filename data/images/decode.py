@@ -1,0 +1,154 @@
+"""Encoded images to a model's pixels, through one DALI pipeline that runs on a CPU or a GPU."""
+
+import functools
+import importlib
+import io
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from treadle.data.images import files
+from treadle.data.images.layout import ImageLayout
+from treadle.data.limits import RECORD_LIMIT
+from treadle.errors import InputError
+
+_AT_ONCE = 32  # Images that the host holds at their full size.
+File = str | os.PathLike[str] | bytes
+
+
+class View(NamedTuple):
+    """A part of an image. Corners are (y, x) from 0 to 1, and a `start` to the right of `end` mirrors it."""
+
+    encoded: bytes | None
+    """None gives zeros."""
+    start: Sequence[float] = (0, 0)
+    end: Sequence[float] = (1, 1)
+
+
+def dali() -> Any:
+    try:
+        return importlib.import_module("nvidia.dali")
+    except (ImportError, OSError) as error:
+        raise InputError(
+            f"Images need DALI, which does not load ({error}). On Linux, run: pip install nvidia-dali-cuda120"
+        ) from None
+
+
+def picture(file: File) -> Image.Image:
+    """A file, or its bytes, as the upright RGB image that training would see."""
+    return _named(files.upright, file)
+
+
+def pixels(images: Sequence[File], layout: ImageLayout) -> np.ndarray:
+    """float32[len(images), size, size, 3]: each file, or its bytes, as a batch with no augmentation has it."""
+    return on_host([View(_named(checked, file)) for file in images], layout)
+
+
+def checked(encoded: bytes) -> bytes:
+    """What to store, once Pillow and DALI have both decoded it. Raises ValueError with a reason."""
+    stored = files.for_dali(encoded)
+    try:
+        _host(None).run([np.frombuffer(stored, np.uint8)])
+    except RuntimeError:
+        raise ValueError("is damaged (DALI cannot decode it)") from None
+    return stored
+
+
+def on_host(views: Sequence[View], layout: ImageLayout) -> np.ndarray:
+    """float32[len(views), size, size, 3]."""
+    found = np.zeros((len(views), layout.size, layout.size, 3), np.float32)
+    used = [at for at, view in enumerate(views) if view.encoded is not None]
+    for first in range(0, len(used), _AT_ONCE):
+        some = used[first : first + _AT_ONCE]
+        found[some] = _host(layout).run(*_inputs([views[at] for at in some], layout)).as_array()
+    return found
+
+
+def on_device(
+    batches: Iterator[Sequence[View]], layout: ImageLayout, count: int, gpu: int | None, threads: int
+) -> Iterator[Any]:
+    """For each batch of `count` views, a JAX array as `on_host` gives. DALI reads two batches ahead."""
+    from nvidia.dali.plugin.jax import data_iterator
+
+    def pipeline() -> Any:
+        source = (_inputs(views, layout) for views in batches)
+        return _graph(layout, gpu is not None, *dali().fn.external_source(source, num_outputs=4))
+
+    build: Callable = data_iterator(pipeline, output_map=["images"])
+    iterator = build(batch_size=count, num_threads=threads, device_id=gpu, prefetch_queue_depth=2)
+    return (next(iterator)["images"] for _ in iter(int, 1))
+
+
+def _graph(layout: ImageLayout | None, on_gpu: bool, encoded: Any, *settings: Any) -> Any:
+    """It has no random operator. With no `layout`, it only decodes."""
+    fn, types = dali().fn, dali().types
+    # Without fancy upsampling, the GPU's colours would differ from the CPU's by many levels at each edge.
+    decoded = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
+    if layout is None:
+        return decoded
+    start, end, std = settings
+    kinds = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC, "lanczos": types.INTERP_LANCZOS3}
+    box = {"roi_start": start, "roi_end": end, "roi_relative": True}
+    resized = fn.resize(decoded, size=[layout.size] * 2, interp_type=kinds[layout.resample], **box)
+    return fn.crop_mirror_normalize(resized, mean=[255.0 * x for x in layout.mean], std=std, output_layout="HWC")
+
+
+def _inputs(views: Sequence[View], layout: ImageLayout) -> list[Any]:
+    """An unused slot is one pixel, divided by infinity."""
+    std = 255 * np.array(layout.std)
+    return [
+        [np.frombuffer(view.encoded or _one_pixel(), np.uint8) for view in views],
+        np.array([view.start for view in views], np.float32),
+        np.array([view.end for view in views], np.float32),
+        np.array([std if view.encoded else [np.inf] * 3 for view in views], np.float32),
+    ]
+
+
+@functools.cache
+def _one_pixel() -> bytes:
+    Image.new("RGB", (1, 1)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+class _Host:
+    """The pipeline on the CPU, run on demand by any thread."""
+
+    def __init__(self, layout: ImageLayout | None) -> None:
+        self._layout, self._lock = layout, threading.Lock()
+        self._pipeline: Any = None
+
+    def run(self, *inputs: Any) -> Any:
+        named = {f"input{number}": each for number, each in enumerate(inputs)}
+        with self._lock:
+            pipeline, self._pipeline = self._pipeline, None  # One that has failed cannot run again.
+            if pipeline is None:
+                threads = min(8, os.cpu_count() or 1) if self._layout else 1
+                pipeline = dali().Pipeline(_AT_ONCE, threads, device_id=None, prefetch_queue_depth=1)
+                with pipeline:
+                    sources = [dali().fn.external_source(name=name) for name in named]
+                    pipeline.set_outputs(_graph(self._layout, False, *sources))
+            [output], self._pipeline = pipeline.run(**named), pipeline
+            return output
+
+
+_host = functools.lru_cache(maxsize=4)(_Host)
+
+
+def _named(function: Callable[[bytes], Any], file: File) -> Any:
+    name = "The image" if isinstance(file, bytes) else os.fspath(file)
+    try:
+        if not isinstance(file, bytes):
+            with Path(file).expanduser().open("rb") as opened:
+                file = opened.read(RECORD_LIMIT + 1)
+        return function(file)
+    except OSError as error:
+        raise InputError(f"Cannot read the image {name}: {error.strerror}. Check the path.") from None
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"{name} {error}. Give another.") from None
