@@ -28,6 +28,18 @@ class Source:
 
 
 @dataclass(frozen=True)
+class ImagesConfig:
+    """How images are read and augmented. The model says at what size."""
+
+    field: Annotated[str | None, FREE, INFERENCE] = None
+    """The field of each record that holds or names its images. None finds it where it is plain."""
+    crop: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Training sees a random part of each image, of at least this share of its area. 1 is the whole."""
+    flip: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The chance that training sees an image mirrored."""
+
+
+@dataclass(frozen=True)
 class DataConfig:
     """What to train and validate on. Paths are FREE because a resume compares the tokens that they give."""
 
@@ -51,6 +63,8 @@ class DataConfig:
     """The chat template and its variables. None is the tokenizer's own."""
     special_tokens: Annotated[bool, FREE, INFERENCE] = False
     """Read text that spells a special token as that token."""
+    images: ImagesConfig | None = None
+    """For a model with a vision encoder. None reads whole images, with no augmentation."""
 
     def check(self) -> None:
         if not isinstance(self.train, dict):

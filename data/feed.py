@@ -1,5 +1,6 @@
 """Carries batches to the devices ahead of the step, through DALI or NumPy. Each gets only its slice."""
 
+import copy
 import functools
 import importlib
 import itertools
@@ -102,9 +103,11 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
     group = min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
     if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         turn_cuda_graphs_off()
+        if batches.images:
+            say("Images are decoded on the GPU, whose pixels may differ from the CPU's by a level or two.")
 
     def through_dali(part: Batches, first: int) -> Iterator[Batch]:
-        stream = _through_dali(part, sharding, first, group)
+        stream = (_with_images if part.images else _through_dali)(part, sharding, first, group)
         return checked(stream, part, first, hold=(DEPTH + 2) * group) if on_gpus else stream
 
     return Feed("dali", _chained(itertools.starmap(through_dali, parts)), ahead=group + DEPTH)
@@ -161,6 +164,7 @@ def _assemble(
             [_on(device, part[name]) for device, part in parts.items()],
         )
         for name, array in batches.arrays.items()
+        if all(name in part for part in parts.values())
     }
 
 
@@ -210,7 +214,7 @@ def _through_dali(
             kinds = zip(*(_cut(step, within) for step in read(first, rows)), strict=True)
             yield [list(map(np.ascontiguousarray, steps)) for steps in kinds]
 
-    keys = {d: (d.local_hardware_id if d.platform == "gpu" else None, repr(at)) for d, at in slices.items()}
+    keys = {d: (_gpu(d), repr(at)) for d, at in slices.items()}
     width = sharding.shard_shape((batches.batch_size, batches.seq_len))[1] if batches.plain else None
     iterators = {
         key: _dali_iterator(source(*slices[device]), key[0], group, list(batches.arrays), width)
@@ -223,6 +227,28 @@ def _through_dali(
         if index in failures:
             raise failures[index]
         yield _assemble({device: ready.pop(0) for device, ready in steps.items()}, batches, sharding)
+
+
+def _with_images(
+    batches: Batches, sharding: jax.sharding.NamedSharding, start: int, group: int
+) -> Generator[Batch, None, None]:
+    """The tokens go as text does. Each GPU decodes its own rows' images, and CPU devices share the work."""
+    text = copy.copy(batches)
+    text.images = None
+    keys = {device: (_gpu(device), rows) for device, (rows, _) in _slices(batches, sharding).items()}
+    distinct = set(keys.values())
+    decoders = {
+        (gpu, rows): batches.images.on_device(batches, start, rows, gpu, len(distinct))
+        for gpu, rows in distinct
+    }
+    for batch in _through_dali(text, sharding, start, group):
+        decoded = {key: next(decoder) for key, decoder in decoders.items()}
+        parts = {device: {"images": decoded[key]} for device, key in keys.items()}
+        yield batch | _assemble(parts, batches, sharding)
+
+
+def _gpu(device: Any) -> int | None:
+    return device.local_hardware_id if device.platform == "gpu" else None
 
 
 def _nothing(batches: Batches, rows: int) -> Block | dict[str, np.ndarray]:
@@ -268,18 +294,21 @@ def _dali_iterator(
 def checked(stream: Iterator[Batch], batches: Batches, start: int, hold: int) -> Generator[Batch, None, None]:
     """`stream`, after its first `hold` batches were kept together and found equal to NumPy's.
 
+    Images need only be as close as two decoders are.
     If DALI reused a buffer that JAX still holds, training would only get worse, with no error.
     """
     held = list(itertools.islice(stream, hold))
     for index, batch in enumerate(held, start):
+        read = functools.cache(functools.partial(batches.read_arrays, index))
         for name, array in batch.items():
+            same = batches.images.agree if batches.images and name == "images" else np.array_equal
             for shard in array.addressable_shards:
                 rows, *within = shard.index
-                expected = batches.read_arrays(index, range(batches.batch_size)[rows])[name][:, *within]
-                if not np.array_equal(shard.data, expected):
+                expected = read(range(batches.batch_size)[rows])[name][:, *within]
+                if not same(np.asarray(shard.data), expected):
                     raise TreadleError(
                         f"DALI gave wrong {name} on {shard.device} for step {index + 1}. "
-                        "Set data.feed=numpy, which gives the right batches without it."
+                        "Set data.feed=numpy, which gives the right batches from the CPU."
                     )
     while held:
         yield held.pop(0)

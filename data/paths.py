@@ -3,9 +3,11 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from treadle.data import cache
 from treadle.data.chat.earlier import warn_if_outdated
+from treadle.data.config import ImagesConfig
 from treadle.data.prepare.account import account, some, warn_of_losses
 from treadle.data.prepare.build import prepare, work_key
 from treadle.data.prepare.shard import Job
@@ -25,6 +27,8 @@ class Opener:
     tokenizer: Tokenizer
     text_field: str | None = None
     skip_bad: bool = False
+    images: ImagesConfig | None = None
+    """None leaves raw files' images unread."""
 
     def open(self, found: Dataset | Sources) -> Dataset:
         """The dataset for what `find` found. Raw text is prepared, unless the cache has it."""
@@ -41,22 +45,36 @@ class Opener:
             if others := [str(file.path) for file in found.files if not _is_tokens(file.path)]:
                 warn(f"Left out, beside token files: {some(others)}.")
             return foreign.open_foreign(found.name, tokens, self.tokenizer)
-        folder = self._cached(found)
+        images = self._images(found)
+        folder = self._cached(found, images)
         hold = cache.Hold(folder)
         fresh = not (folder / MANIFEST).exists()
-        manifest = prepare(found, folder, self.tokenizer, text_field=self.text_field, skip_bad=self.skip_bad)
+        manifest = prepare(
+            found, folder, self.tokenizer, text_field=self.text_field, skip_bad=self.skip_bad, images=images
+        )
         if fresh:
             say(f"Prepared {found.name}: {account(manifest)}")
         warn_of_losses(manifest | {"left_out": manifest["left_out"] | found.left_out}, self.tokenizer)
         return open_prepared(folder, found.name, hold)
 
     def unprepared_bytes(self, found: Dataset | Sources) -> int:
-        if isinstance(found, Dataset) or token_files(found) or (self._cached(found) / MANIFEST).exists():
+        if (
+            isinstance(found, Dataset)
+            or token_files(found)
+            or (self._cached(found, images := self._images(found)) / MANIFEST).exists()
+        ):
             return 0
-        return sum(file.size for file in found.files)
+        return sum(file.size for file in found.files) + (images.size if images else 0)
 
-    def _cached(self, sources: Sources) -> Path:
-        job = Job(cache.folder(), self.tokenizer, self.text_field, self.skip_bad)
+    def _images(self, sources: Sources) -> Any:
+        if self.images is None:
+            return None
+        from treadle.data.images.records import survey
+
+        return survey(sources, self.text_field, self.images.field)
+
+    def _cached(self, sources: Sources, images: Any) -> Path:
+        job = Job(cache.folder(), self.tokenizer, self.text_field, self.skip_bad, images=images)
         return cache.folder() / work_key(sources.files, job, [file.left_out for file in sources.files])[:24]
 
 

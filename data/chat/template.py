@@ -3,6 +3,8 @@
 import functools
 import itertools
 import json
+import os
+import re
 from datetime import datetime
 from typing import Any
 
@@ -21,6 +23,8 @@ PLAIN = (
     "{% if add_generation_prompt %}assistant:\n{% endif %}"
 )
 """For a tokenizer that has no chat template."""
+IMAGE = "\ufdd0"
+"""Stands in a message's text for an image. Unicode keeps it for such use, and never assigns it."""
 _TRACE = "treadle trace"  # No template can spell this name.
 _CAPTURES = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
 
@@ -64,11 +68,13 @@ class Template:
             raise InputError(f"The chat template does not compile: {error}. Fix it.") from None
 
     def render(self, messages: list[Message], variables: dict[str, Any], trace: Trace | None = None) -> str:
-        if self._wants_parts:
-            messages = list(map(_in_parts, messages))
+        image = any(IMAGE in one["content"] for one in messages) and self._image
+        if image or self._wants_parts:
+            messages = [_in_parts(one, images=bool(image)) for one in messages]
         if trace:
             messages = trace.watch(messages)
-        return self._render(variables | {"messages": messages, _TRACE: trace})
+        text = self._render(variables | {"messages": messages, _TRACE: trace})
+        return text.replace(image, IMAGE) if image else text
 
     def _render(self, context: dict[str, Any]) -> str:
         try:
@@ -89,14 +95,31 @@ class Template:
         chat = [{"role": role, "content": "Probe"} for role in ("user", "assistant")]
         return not writes(chat) and writes(list(map(_in_parts, chat)))
 
+    @functools.cached_property
+    def _image(self) -> str:
+        """What it writes for a message's part that is an image, if it knows such parts."""
+        asked = [_in_parts({"role": "user", "content": IMAGE * n + "Probe"}, images=True) for n in (1, 2)]
+        try:
+            one, two = (
+                self._render({"messages": [each], "bos_token": "", "eos_token": ""}) for each in asked
+            )
+        except Refused:
+            return ""
+        start = len(os.path.commonprefix([one, two]))  # noqa: RUF071
+        more = two[start : start + len(two) - len(one)].strip()
+        return more if two.count(more) == 2 and "type" not in more else ""  # Or it prints the list itself.
+
 
 @functools.lru_cache(maxsize=8)
 def compiled(source: str) -> Template:
     return Template(source)
 
 
-def _in_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+def _in_parts(message: Message, *, images: bool = False) -> Message:
+    text = message["content"]
+    texts = filter(None, re.split(f"({IMAGE})", text)) if images and text else [text]
+    parts = [{"type": "image"} if images and x == IMAGE else {"type": "text", "text": x} for x in texts]
+    return message | {"content": parts}
 
 
 def _refuse(reason: str) -> None:

@@ -95,7 +95,9 @@ def _graph(layout: ImageLayout | None, on_gpu: bool, encoded: Any, *settings: An
     kinds = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC, "lanczos": types.INTERP_LANCZOS3}
     box = {"roi_start": start, "roi_end": end, "roi_relative": True}
     resized = fn.resize(decoded, size=[layout.size] * 2, interp_type=kinds[layout.resample], **box)
-    return fn.crop_mirror_normalize(resized, mean=[255.0 * x for x in layout.mean], std=std, output_layout="HWC")
+    return fn.crop_mirror_normalize(
+        resized, mean=[255.0 * x for x in layout.mean], std=std, output_layout="HWC"
+    )
 
 
 def _inputs(views: Sequence[View], layout: ImageLayout) -> list[Any]:

@@ -29,7 +29,9 @@ class ImageFeed:
         views = [View(None)] * (len(rows) * slots)
         boxes = self._boxes(*order) if (order := batches.order(index, rows)) else None
         for row, (source, place) in enumerate(batches.drawn(index, rows)):
-            for at, encoded in enumerate(source.encoded(place) if hasattr(source, "images") else (), row * slots):
+            for at, encoded in enumerate(
+                source.encoded(place) if hasattr(source, "images") else (), row * slots
+            ):
                 views[at] = View(encoded) if boxes is None else View(encoded, *boxes[at])
         return views
 
@@ -37,7 +39,9 @@ class ImageFeed:
         found = decode.on_host(self.views(batches, index, rows), self.layout)
         return found.reshape(len(rows), *self.array.shape)
 
-    def on_device(self, batches: Batches, start: int, rows: range, gpu: int | None, peers: int) -> Iterator[Any]:
+    def on_device(
+        self, batches: Batches, start: int, rows: range, gpu: int | None, peers: int
+    ) -> Iterator[Any]:
         """These rows of each batch from `start`, as JAX arrays. `peers` pipelines share the host's cores."""
         count, failures = len(rows) * self.layout.per_row, dict[int, Exception]()
 
@@ -47,7 +51,9 @@ class ImageFeed:
                 try:
                     if batches.count is None or index < batches.count:
                         views = self.views(batches, index, rows)
-                except Exception as error:  # DALI reads ahead, and would raise it before steps that are sound.
+                except (
+                    Exception
+                ) as error:  # DALI reads ahead, and would raise it before steps that are sound.
                     failures[index] = error
                 yield views
 

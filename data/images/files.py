@@ -29,7 +29,9 @@ def for_dali(encoded: bytes) -> bytes:
     if image.format not in _CONVERTED and plain and not (turned or animated or _is_deep(encoded)):
         return encoded
     converted = io.BytesIO()
-    Image.fromarray(np.asarray(upright(encoded))).save(converted, "PNG", compress_level=3)  # With no metadata.
+    Image.fromarray(np.asarray(upright(encoded))).save(
+        converted, "PNG", compress_level=3
+    )  # With no metadata.
     return converted.getvalue()
 
 

@@ -24,12 +24,14 @@ class ImageLayout:
     """Of red, green and blue, on a scale of 0 to 1."""
     std: tuple[float, ...] = (0.5, 0.5, 0.5)
     resample: Literal["bilinear", "bicubic", "lanczos"] = "bilinear"
+    per_row: int = 1
+    """The most images that a row holds."""
 
     def ids(self, tokenizer: Tokenizer) -> list[int]:
         """What a row holds for one image."""
         before, after = (tokenizer.encode(text, special=True) for text in (self.before, self.after))
         return [*before, *[self.placeholder] * self.tokens, *after]
 
-    def array(self, slots: int = 1) -> Array:
-        """A batch's `images`, with room for `slots` in each row."""
-        return Array((slots, self.size, self.size, 3), np.float32)
+    def array(self, slots: int | None = None) -> Array:
+        """A batch's `images`, with room for `per_row`, or `slots`, in each row."""
+        return Array((slots or self.per_row, self.size, self.size, 3), np.float32)

@@ -82,7 +82,9 @@ class ImageReader:
 
     def named(self) -> Iterator[Found]:
         """The images of a file that may name them. Chats may have none for a long while."""
-        if isinstance(self._reader, WebDataset) or not (self._in_files or (self._chats and not self.captions)):
+        if isinstance(self._reader, WebDataset) or not (
+            self._in_files or (self._chats and not self.captions)
+        ):
             return
         for item in _values(self._reader):
             try:

@@ -76,7 +76,9 @@ class ImageRows:
 
     def read(self, places: Sequence[int]) -> Block:
         tokens, weights = blank(len(places), self._seq_len, self._dataset.tokenizer)
-        tokens = tokens.astype(np.promote_types(tokens.dtype, np.min_scalar_type(self._run.max())), copy=False)
+        tokens = tokens.astype(
+            np.promote_types(tokens.dtype, np.min_scalar_type(self._run.max())), copy=False
+        )
         for row, place in enumerate(places):
             column = 0
             for at in range(self._firsts[place], self._firsts[place + 1]):
@@ -97,7 +99,9 @@ class ImageRows:
     def _record(self, at: int) -> tuple[np.ndarray, np.ndarray]:
         assert self._dataset.mask is not None
         (start, stop), positions = self._spans[at].tolist(), self._index.positions(self._records[at])
-        ids, mask = (stream.read(start, stop - start) for stream in (self._dataset.tokens, self._dataset.mask))
+        ids, mask = (
+            stream.read(start, stop - start) for stream in (self._dataset.tokens, self._dataset.mask)
+        )
         before, runs = np.repeat(positions, len(self._run)), np.tile(self._run, len(positions))
         return np.insert(ids.astype(np.int64), before, runs), np.insert(mask, before, 0)
 

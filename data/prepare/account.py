@@ -16,7 +16,7 @@ def totals(manifest: dict[str, Any]) -> dict[str, Any]:
     """The same, for a script."""
     counts = ("documents", "tokens", "loss_tokens", "empty", "skipped", "unknown", "left_out", "dtype")
     return {key: manifest[key] for key in counts} | {
-        **{key: manifest[key] for key in COUNTS if key in manifest},
+        **{key: manifest[key] for key in (*COUNTS, "images", "images_converted") if key in manifest},
         **{key: manifest.get(key, 0) for key in CURATED},
         "shards": len(manifest["shards"]),
         "tokenizer": manifest["tokenizer"]["name"],
@@ -32,6 +32,11 @@ def account(manifest: dict[str, Any]) -> str:
         for (kind, *fields), count in kinds.items()
     )
     loss = f", {manifest['loss_tokens']:,} of them under the loss" if manifest["masked"] else ""
+    if "images" in manifest:
+        converted = manifest["images_converted"]
+        loss += f", and {plural(manifest['images'], 'image')}" + f" ({converted:,} converted to PNG)" * bool(
+            converted
+        )
     asked, rewritten, dropped = manifest.get("curation", {}), "", ""
     if asked.get("filter"):
         rewritten, dropped = (

@@ -22,7 +22,15 @@ from treadle.data.prepare.share import conclude, cores, share
 from treadle.data.read.raw import Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import File, Sources
-from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, UNFINISHED, is_dataset, shard_file
+from treadle.data.store.dataset import (
+    CHECKSUMS,
+    FORMAT,
+    MANIFEST,
+    UNFINISHED,
+    WITH_IMAGES,
+    is_dataset,
+    shard_file,
+)
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import Conflict, InputError, Lost, TreadleError
 from treadle.files import Location, is_url, overlapped, read_json, write_json
@@ -36,6 +44,7 @@ def fingerprint(files: Iterable[File], job: Job) -> str:
     """A hash that changes when a source, the tokenizer or an option does."""
     tokenizer, stamps = job.tokenizer, [file.state() for file in files]
     options = [job.text_field, job.skip_bad, *decisive(tokenizer), *job.curation.key()]
+    options += [job.images.field, job.images.stamp] if job.images else []
     return _hash([FORMAT, stamps, tokenizer.identity, tokenizer.chat_template, *options])
 
 
@@ -58,9 +67,13 @@ def prepare(
     curation: Curation | None = None,
     workers: int | None = None,
     place: Place | None = None,
+    images: Any = None,
 ) -> dict[str, Any]:
-    """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once."""
-    job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation())
+    """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once.
+
+    `images` is what `survey` found, if images are to be read.
+    """
+    job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation(), images)
     wanted = fingerprint(sources.files, job)
     if not (out / MANIFEST).is_file():
         try:
@@ -77,7 +90,7 @@ def prepare(
                 ) from None
             else:
                 raise
-    manifest = read_json(out / MANIFEST, newest_format=FORMAT)
+    manifest = read_json(out / MANIFEST, newest_format=WITH_IMAGES)
     if manifest.get("fingerprint") != wanted:
         raise InputError(
             f"{out} already holds a dataset, made from other files, another tokenizer or other options. "
@@ -103,7 +116,7 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
     tasks = _plan(job, sources.files)
     (out / UNFINISHED).mkdir(parents=True, exist_ok=True)
     (out / "shards").mkdir(exist_ok=True)
-    size = sum(file.size for file in sources.files)
+    size = sum(file.size for file in sources.files) + (job.images.size if job.images else 0)
     if workers is None:  # A small job is over before a worker would have started.
         # Ranks on one host divide its cores, unless the launcher has bound each to fewer.
         quick = size <= SMALLEST_SHARD * (8 if isinstance(job.tokenizer, ByteTokenizer) else 1)
@@ -139,7 +152,9 @@ def _finish(job: Job, manifest: dict[str, Any], check: Callable[[], None]) -> No
 def _plan(job: Job, files: list[File]) -> list[Task]:
     """The shards. They depend on the files alone, never on the number of workers."""
     # Aim at a thousand shards. A power of two stays put when a fixed file changes size a little.
-    size = min(2**30, max(SMALLEST_SHARD, 1 << (sum(file.size for file in files) // 2048).bit_length()))
+    listed, named = sum(file.size for file in files), job.images.size if job.images else 0
+    size = min(2**30, max(SMALLEST_SHARD, 1 << ((listed + named) // 2048).bit_length()))
+    size = max(2**14, size >> (named // max(1, listed)).bit_length())  # A short line may name a large image.
     groups: list[list[tuple[Piece, File]]] = [[]]
     filled = 0
     divided = overlapped(partial(_divide, job, size), files, any(is_url(file.path) for file in files))

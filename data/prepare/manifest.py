@@ -11,12 +11,13 @@ from treadle.data.prepare.account import CURATED
 from treadle.data.prepare.shard import EXAMPLES, MIXED, Job, Task
 from treadle.data.read.raw import Fault
 from treadle.data.read.sources import Sources
-from treadle.data.store.dataset import CHECKSUMS, FORMAT
+from treadle.data.store.dataset import CHECKSUMS, FORMAT, WITH_IMAGES
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
 from treadle.files import Location, overlapped
 
 _COUNTS = ("documents", "tokens", "empty", "skipped", "damaged_files", "unknown", "separators", "chats")
+_IMAGES = ("images", "image_bytes", "images_converted")
 
 
 def join_checksums(job: Job, manifest: dict[str, Any]) -> None:
@@ -53,6 +54,7 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
             lines += found["lines"]
         if receipt["sha256"]:
             sizes = {key: receipt["counts"][key] for key in ("tokens", "documents")}
+            sizes |= {key: receipt["counts"][key] for key in _IMAGES[:2] if key in receipt["counts"]}
             checks = {key: receipt[key] for key in ("sha256", "blocks")}
             shards.append({"name": task.name, **sizes, **checks, "pieces": pieces})
         for number, line, reason in receipt["faults"][: EXAMPLES - len(faults)]:
@@ -68,7 +70,8 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
         raise InputError(f"{sources.name} {MIXED}")
     tokenizer = job.tokenizer
     return {
-        "format": FORMAT,
+        "format": WITH_IMAGES if counts["images"] else FORMAT,
+        **{key: counts[key] for key in _IMAGES if counts["images"]},
         "dtype": tokenizer.dtype.name,
         "masked": masked.pop(),
         **{key: counts[key] for key in (*_COUNTS, *CURATED, *finetuning.COUNTS)},

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,9 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.files import Location, is_url
 
+if TYPE_CHECKING:
+    from treadle.data.images.records import Images
+
 EXAMPLES = 5  # Skipped records that are named. All are counted.
 MIXED = "holds both plain text and fine-tuning records. Prepare them apart; a mixture can train on both."
 
@@ -38,6 +41,11 @@ class Job:
     text_field: str | None
     skip_bad: bool
     curation: Curation = Curation()
+    images: "Images | None" = None
+
+    def __post_init__(self) -> None:
+        if self.images and self.curation.drafts:
+            raise InputError("--dedup and --exclude compare text, and cannot take images. Drop them.")
 
     @property
     def scratch(self) -> Path:
@@ -88,7 +96,8 @@ def make_shard(job: Job, task: Task, advance: Callable[[int], None]) -> dict[str
 
 def _read(job: Job, reader: Reader, encoder: "_Encoder", advance: Callable[[int], None]) -> Iterator[Fault]:
     """Gives the reader's documents to `encoder`, and yields the faults that are skipped."""
-    items, told = reader.read(job.text_field), 0
+    items = encoder.images.read(reader, job.text_field) if encoder.images else reader.read(job.text_field)
+    told = 0
     for item in _filtered(job, reader, items, encoder) if job.curation.filter else items:
         if fault := item if isinstance(item, Fault) else encoder.add(item, reader):
             if not job.skip_bad:
@@ -155,6 +164,11 @@ class _Encoder:
         self._encoded: list[tuple[np.ndarray, np.ndarray]] = []
         self._lines: list[int] = []
         self._size = 0
+        self.images = None
+        if job.images:
+            from treadle.data.prepare.images import ImageWriter
+
+            self.images = ImageWriter(job.images.field, job.tokenizer, self._writer)
 
     @property
     def documents(self) -> int:
@@ -173,7 +187,11 @@ class _Encoder:
             size, last = len(item.text), item.last
         else:
             try:
-                self._encoded.append(encode_record(item, self._tokenizer, self.counts))
+                self._encoded.append(
+                    self.images.encode(item, self.documents)
+                    if self.images
+                    else encode_record(item, self._tokenizer, self.counts)
+                )
             except InputError:
                 raise
             except ValueError as error:

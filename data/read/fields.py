@@ -60,6 +60,10 @@ def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | Non
     """A warning, if `fields` pass over a prompt or its mask in a file that starts with `records`."""
     objects = [record for record in records if isinstance(record, dict)]
     own = [name.lower() for name in fields]
+    if not named and any({"image", "images"} & record.keys() - {*fields} for record in objects):
+        return (
+            "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"
+        )
     if own == ["text"] and not named:
         # Of a columnar file only the text is sampled, and the other fields are null.
         cells = ((name.lower(), value) for record in objects for name, value in record.items())

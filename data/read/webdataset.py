@@ -15,6 +15,7 @@ from treadle.errors import InputError
 
 _USUAL = ("txt", "text", "json.text", "json.messages")
 _TEXTS = ("txt", "text", "json")
+IMAGES = ("jpg", "jpeg", "png", "webp", "gif", "bmp")
 _MEDIA = {"jpg", "jpeg", "png", "webp", "gif", "wav", "flac", "mp3", "mp4"}
 
 
@@ -22,6 +23,9 @@ class WebDataset(Records):
     format = "WebDataset"
     unit = "sample"
     done = 0
+    reads_images = False
+    key = ""
+    """The latest sample's."""
 
     def divide(self, size: int) -> list[Piece]:
         return [self.piece]
@@ -38,6 +42,8 @@ class WebDataset(Records):
                     f"{self.piece.path} is not a WebDataset of one text a sample: its members end in "
                     f"{', '.join(names[:10])}. Name the one to read with --text-field (data.text_field in a "
                     "config), or unpack it if it is an archive of files."
+                    + " Its images need a model with a vision encoder."
+                    * any(n in IMAGES for n in names)
                 )
         return choose_fields(sample, wanted, str(self.piece.path))
 
@@ -51,12 +57,16 @@ class WebDataset(Records):
                     if number:
                         yield fault or (number, record)
                     number, key, record, fault = number + 1, own_key, {}, None
+                    self.key = key.lstrip("/")
                 used = any(top_name(path, [name]) for path in fields) if fields else name.endswith(_TEXTS)
+                used |= self.reads_images and name.rpartition(".")[2] in IMAGES
                 try:
                     record[name] = _content(name, member, tar) if used else b""
                 except ValueError as error:
                     record[name] = b""  # Until the fields are chosen, no member's fault matters.
-                    fault = Fault(number, f"in {member.name}, {error}") if fields else None
+                    fault = (
+                        Fault(number, f"in {member.name}, {error}") if fields or self.reads_images else None
+                    )
         except (Damaged, tarfile.TarError) as error:
             # The record in hand may be whole, and damage to the next header does not make it less so.
             if number and not fault and all(top_name(path, list(record)) for path in fields or ()):
@@ -95,6 +105,8 @@ def _content(name: str, member: tarfile.TarInfo, tar: tarfile.TarFile) -> Any:
         raw = compression.decompress(io.BufferedReader(io.BytesIO(raw))).read(RECORD_LIMIT + 1)
     except compression.errors() as error:
         raise Damaged(f"the file is truncated or damaged ({error})") from None
+    if name.rpartition(".")[2] in IMAGES:
+        return raw
     if len(raw) > RECORD_LIMIT:
         raise ValueError(f"the text is over the limit of {RECORD_LIMIT >> 20} MiB")
     if name.endswith("json"):

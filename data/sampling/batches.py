@@ -4,7 +4,7 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,8 @@ class Batches(ABC):
     """Whether batches have weights."""
     count: int | None
     """Batches in one pass. Training has no end, and None."""
+    images: Any = None
+    """The `ImageFeed` that makes the array `images`, if any source of rows has one."""
 
     @abstractmethod
     def read(self, index: int, rows: range) -> Block:
@@ -47,16 +49,26 @@ class Batches(ABC):
     @property
     def arrays(self) -> dict[str, Array]:
         """What a batch holds, by name. The feeds, the step and `plan` go by this alone."""
-        return token_arrays(self.seq_len, self.masked)
+        arrays = token_arrays(self.seq_len, self.masked)
+        return arrays | {"images": self.images.array} if self.images else arrays
 
     @property
     def plain(self) -> bool:
-        """Whether a batch is just `widen` of what `read` gives, which DALI can then do on the device."""
+        """Whether its tokens are just `widen` of what `read` gives, which DALI can then do on the device."""
         return type(self).read_arrays is Batches.read_arrays
 
     def read_arrays(self, index: int, rows: range) -> dict[str, np.ndarray]:
         """These rows of batch `index`, as `arrays` declares them."""
-        return widen(self.read(index, rows))
+        arrays = widen(self.read(index, rows))
+        return arrays | {"images": self.images.on_host(self, index, rows)} if self.images else arrays
+
+    def drawn(self, index: int, rows: range) -> list[tuple[Any, int]]:
+        """For `images`: the source of each of these rows that is not padding, and its place there."""
+        raise NotImplementedError
+
+    def order(self, index: int, rows: range) -> tuple[int, np.ndarray] | None:
+        """For augmentation, if there is to be any: the seed, and these rows' places among all that are drawn."""
+        return None
 
     def stretches(self, start: int) -> Iterator[tuple["Batches", int]]:
         """From batch `start` on, each part that has one `batch_size`, and its first index."""
@@ -72,6 +84,10 @@ def widen(block: Block) -> dict[str, np.ndarray]:
     tokens, weights = block
     batch = {"inputs": tokens[:, :-1].astype(np.int32), "targets": tokens[:, 1:].astype(np.int32)}
     return batch if weights is None else batch | {"weights": weights}
+
+
+def _images_of(*sources: Rows) -> Any:
+    return next(filter(None, (getattr(rows, "images", None) for rows in sources)), None)
 
 
 class Training(Batches):
@@ -91,6 +107,7 @@ class Training(Batches):
         self.sources, self.tokenizer, self.seq_len = sources, tokenizer, seq_len
         self._pace, self.batch_size = pace, pace.size(0)
         self.masked, self.count = any(rows.masked for rows in sources.values()), None
+        self.images, self._seed_from = _images_of(*sources.values()), seeds
         self._mixture = Mixture({pace.passed(step): weights for step, weights in phases.items()})
         drawn = [(self._mixture.counts(pace.passed(step)), seed) for step, seed in sorted(seeds.items())]
         self._seeds = [{counts[source]: seed for counts, seed in drawn} for source in range(len(sources))]
@@ -124,9 +141,20 @@ class Training(Batches):
         tokens, weights = blank(len(rows), self.seq_len, self.tokenizer)
         for source in np.unique(chosen):
             here = chosen == source
-            tokens[here], own_weights = sources[source].read(places[here].tolist())
+            own_tokens, own_weights = sources[source].read(places[here].tolist())
+            tokens = tokens.astype(np.result_type(tokens, own_tokens), copy=False)
+            tokens[here] = own_tokens
             weights[here] = 1 if own_weights is None else own_weights
         return tokens, weights if self.masked else None
+
+    def drawn(self, index: int, rows: range) -> list[tuple[Any, int]]:
+        chosen, _, places = self.plan(index)[:, rows.start : rows.stop].tolist()
+        sources = list(self.sources.values())
+        return [(sources[source], place) for source, place in zip(chosen, places, strict=True)]
+
+    def order(self, index: int, rows: range) -> tuple[int, np.ndarray]:
+        seed = self._seed_from[max(step for step in self._seed_from if step <= index)]
+        return seed, self._pace.first(index) + np.array(rows)
 
     def _plan_group(self, first: int, size: int) -> np.ndarray:
         chosen, draws = self._mixture.deal(np.arange(first, first + size))
@@ -148,14 +176,21 @@ class Evaluation(Batches):
         self.rows, self.tokenizer, self.seq_len, self.batch_size = rows, tokenizer, seq_len, batch_size
         self.masked, self.count = True, -(-rows.count // batch_size)
         self._mixed, self._key = mixed, epoch_keys(0, "validation", np.zeros(1))
+        self.images = _images_of(rows)
 
     def read(self, index: int, rows: range) -> Block:
+        found, counted = self.rows.read(self._places(index, rows))
+        tokens, weights = blank(len(rows), self.seq_len, self.tokenizer)
+        tokens = tokens.astype(found.dtype, copy=False)
+        tokens[: len(found)], weights[: len(found)] = found, counted
+        return tokens, weights
+
+    def drawn(self, index: int, rows: range) -> list[tuple[Any, int]]:
+        return [(self.rows, place) for place in self._places(index, rows)]
+
+    def _places(self, index: int, rows: range) -> list[int]:
         chosen = index * self.batch_size + np.arange(rows.start, rows.stop)
         chosen = chosen[chosen < self.rows.count]
         if self._mixed:
             chosen = permute(chosen, self.rows.count, self._key)
-        tokens, weights = blank(len(rows), self.seq_len, self.tokenizer)
-        tokens[: len(chosen)], weights[: len(chosen)] = self.rows.read(
-            self.rows.locate(chosen, self._key).tolist()
-        )
-        return tokens, weights
+        return self.rows.locate(chosen, self._key).tolist()

@@ -15,6 +15,7 @@ from treadle.files import Location, is_url, locate, overlapped, read_json
 from treadle.terminal import warn
 
 FORMAT = 1
+WITH_IMAGES = 2  # The format of a dataset that has them, which an older reader must not take for text.
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 CHECKSUMS = "shards/checksums"
@@ -38,6 +39,8 @@ class Dataset:
     """For each shard, the position of its first token and its document ends. Few other tools keep one."""
     manifest: dict[str, Any] = field(default_factory=dict)
     folder: Location | None = None
+    images: tuple[Stream, Stream] | None = None
+    """The shards' `.images` and `.places`."""
 
     def document_ends(self) -> Iterator[np.ndarray]:
         """The position after each document's last token, as int64 arrays of a bounded size."""
@@ -88,9 +91,9 @@ def open_prepared(folder: Location, name: str | None = None, hold: object = None
     """
     if not ((folder := listed(folder)) / MANIFEST).exists():
         raise InputError(f"{folder} is unfinished. Repeat the `treadle prepare` command to finish it.")
-    manifest = read_json(folder / MANIFEST, newest_format=FORMAT)
+    manifest = read_json(folder / MANIFEST, newest_format=WITH_IMAGES)
     tokenizer = load_tokenizer(folder.absolute() / "tokenizer")
-    extents: dict[str, list[Extent]] = {"tokens": [], "ends": [], "mask": []}
+    extents: dict[str, list[Extent]] = {"tokens": [], "ends": [], "mask": [], "images": [], "places": []}
     firsts, digest = [0], hashlib.sha256()
     try:
         if tokenizer.identity != manifest["tokenizer"]["identity"]:
@@ -103,8 +106,15 @@ def open_prepared(folder: Location, name: str | None = None, hold: object = None
         if checked:
             _found(Extent(checksums, np.dtype("u1"), checked["bytes"]), absolute)
         for shard in manifest["shards"]:
-            for kind, dtype in dtypes.items():
-                length = shard["documents" if kind == "ends" else "tokens"]
+            kinds = [
+                (k, dtype, shard["documents" if k == "ends" else "tokens"]) for k, dtype in dtypes.items()
+            ]
+            if count := shard.get("images"):
+                kinds += [
+                    ("images", np.dtype("u1"), shard["image_bytes"]),
+                    ("places", np.dtype("<u8"), 3 * count),
+                ]
+            for kind, dtype, length in kinds:
                 path, blocks = shard_file(absolute, shard["name"], kind), shard["blocks"] if checked else None
                 extent = Extent(path, dtype, length, 0, blocks and (checksums, blocks[kind]))
                 extents[kind].append(_found(extent, absolute))
@@ -123,6 +133,7 @@ def open_prepared(folder: Location, name: str | None = None, hold: object = None
         index=list(zip(firsts, extents["ends"], strict=False)),
         manifest=manifest,
         folder=folder,
+        images=(Stream(extents["images"]), Stream(extents["places"])) if extents["images"] else None,
     )
 
 

@@ -59,10 +59,10 @@ class ShardWriter:
 
     def write(self, tokens: np.ndarray, mask: np.ndarray | None, ends: np.ndarray, lines: np.ndarray) -> None:
         """`ends` are positions in `tokens`, and `lines` say where in its source each such document began."""
-        self._write_checked("tokens", tokens)
-        self._write_checked("ends", (self.counts["tokens"] + ends).astype("<u8"))
+        self.write_checked("tokens", tokens)
+        self.write_checked("ends", (self.counts["tokens"] + ends).astype("<u8"))
         if mask is not None:
-            self._write_checked("mask", mask.astype(np.uint8))
+            self.write_checked("mask", mask.astype(np.uint8))
             self.counts["loss_tokens"] += int(mask.sum())
         self.append("lines", lines.astype("<u8"))
         self.append("hashes", self._hashes.add(tokens, ends))
@@ -84,7 +84,7 @@ class ShardWriter:
         sha256 = {kind: file.finish(folder / f"{name}.{kind}") for kind, file in self._files.items()}
         return {"sha256": sha256, "blocks": blocks}
 
-    def _write_checked(self, kind: str, numbers: np.ndarray) -> None:
+    def write_checked(self, kind: str, numbers: np.ndarray) -> None:
         self.append(kind, numbers)
         data = memoryview(self._unchecked.get(kind, b"") + numbers.view(np.uint8).data)
         whole = len(data) - len(data) % BLOCK

@@ -8,6 +8,7 @@ import typer
 
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Json, print_json
+from treadle.errors import InputError
 from treadle.files import locate
 from treadle.terminal import say
 
@@ -22,6 +23,15 @@ def command(
     ] = "byte",
     text_field: Annotated[
         str | None, typer.Option(help="The field with the text or the chat messages, or PROMPT,COMPLETION.")
+    ] = None,
+    images: Annotated[
+        bool,
+        typer.Option(
+            "--images", help="Keep each record's images too. A tar's are kept unless --text-field is given."
+        ),
+    ] = False,
+    image_field: Annotated[
+        str | None, typer.Option(help="The field that holds or names the images. It implies --images.")
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
     special_tokens: Annotated[
@@ -63,6 +73,7 @@ def command(
         from treadle.data.prepare.account import account, totals, warn_of_losses, warn_of_splits
         from treadle.data.prepare.build import prepare
         from treadle.data.prepare.curation import Curation, Filter
+        from treadle.data.read.readers import suffix_of
         from treadle.data.read.sources import find_sources
         from treadle.data.tokenizer import load_tokenizer
         from treadle.parallel.cluster.environment import detect
@@ -74,6 +85,17 @@ def command(
         excluded = find_sources(exclude, ignore=folder) if exclude else None
         curation = Curation(Filter.named(filter) if filter else None, excluded, exclude_words, dedup)
         options: dict = {"text_field": text_field, "skip_bad": skip_bad, "curation": curation}
+        tars = not text_field and any(
+            suffix_of(f.path) in (".tar", ".tgz") and not f.left_out for f in found.files
+        )
+        if images or image_field or tars:
+            from treadle.data.images.records import survey
+
+            options["images"] = survey(found, text_field, image_field)
+            if not options["images"] and (images or image_field):
+                raise InputError(
+                    f"{found.name} has no images in its first records. Check --image-field, or drop --images."
+                )
         manifest = prepare(found, folder, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
         warn_of_splits(found)
