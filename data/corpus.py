@@ -1,14 +1,15 @@
 """From a config to batches: the one door through which training and evaluation get their data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from treadle.data.chat.earlier import masks_of
 from treadle.data.chat.options import configure
-from treadle.data.config import DataConfig
+from treadle.data.config import DataConfig, ImagesConfig
 from treadle.data.leaks import Use, warn_of_leaks
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
@@ -23,6 +24,9 @@ from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.terminal import warn
+
+if TYPE_CHECKING:
+    from treadle.data.images.layout import ImageLayout
 
 __all__ = ["BatchSource", "Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
 Found = dict[str, Dataset | Sources]
@@ -75,13 +79,16 @@ def open_corpus(
     seed: int | dict[int, int],
     skips: dict[int, int] | None = None,
     tokenizer: Tokenizer | None = None,
+    images: "ImageLayout | Callable[[Tokenizer], Any] | None" = None,
 ) -> Corpus:
     """Opens the data, and prepares raw text that is not in the cache. `tokenizer` overrules the config's.
 
     A dictionary's keys are numbers of finished steps. Validation keeps the first batch size.
+    `images` is what the model asks of them, or gives that from the tokenizer.
     """
-    opener, train, validation = _find_all(config, tokenizer)
+    opener, train, validation = _find_all(config, tokenizer, bool(images))
     tokenizer = opener.tokenizer
+    feed = _image_feed(images(tokenizer) if callable(images) else images, opener)
     holdout = config.holdout if config.validation is None else 0
     sources: dict[str, Rows] = {}
     held: dict[str, Rows] = {}
@@ -94,7 +101,7 @@ def open_corpus(
         dataset = opener.open(found)
         if config.pack:
             _check_separators(dataset)
-        sources[name], held_rows, held_spans = _training_rows(dataset, holdout, seq_len, config.pack)
+        sources[name], held_rows, held_spans = _training_rows(dataset, holdout, seq_len, config.pack, feed)
         uses[name] = Use(dataset, held_spans)
         identity["train"][name] = dataset.identity
         identity |= masks_of(dataset)
@@ -110,11 +117,16 @@ def open_corpus(
         else:
             apart.append(dataset)
         held[name], identity["validation"][name] = (
-            _evaluation_rows(dataset, seq_len, seq_len),
+            _evaluation_rows(dataset, seq_len, seq_len, feed),
             dataset.identity,
         )
-    if group.rank() == 0:
-        warn_of_leaks(list(uses.values()), apart)
+    if feed and not any(use.dataset.images for use in uses.values()):
+        warn(
+            "The training data has no images for the model's encoder. `treadle prepare --images` keeps them."
+        )
+    texts = [use for use in uses.values() if not use.dataset.images]  # Equal captions are no leak.
+    if texts and group.rank() == 0:
+        warn_of_leaks(texts, [dataset for dataset in apart if not dataset.images])
     sizes, seeds = (each if isinstance(each, dict) else {0: each} for each in (batch_size, seed))
     shape = {"seq_len": seq_len, "batch_size": sizes[0]}
     return Corpus(
@@ -137,6 +149,8 @@ def open_evaluation(
     stride: int | None = None,
     text_field: str | None = None,
     skip_bad: bool = False,
+    images: "ImageLayout | None" = None,
+    image_field: str | None = None,
 ) -> Batches:
     """Batches, in order, in which each token of `path` after the first is a target with weight 1 once.
 
@@ -145,20 +159,24 @@ def open_evaluation(
     """
     if stride is not None and not 1 <= stride <= seq_len:
         raise InputError(f"The stride is {stride}. It must be from 1 to the sequence length, {seq_len}.")
-    dataset = Opener(tokenizer, text_field, skip_bad).open(find(path))
-    rows = _evaluation_rows(dataset, seq_len, stride or seq_len)
+    opener = Opener(tokenizer, text_field, skip_bad, ImagesConfig(image_field) if images else None)
+    rows = _evaluation_rows(opener.open(find(path)), seq_len, stride or seq_len, _image_feed(images, opener))
     return Evaluation(rows, tokenizer, seq_len=seq_len, batch_size=batch_size, mixed=False)
 
 
-def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None) -> int:
+def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None, images: Any = None) -> int:
     """The bytes of raw text that `open_corpus` would have to prepare now."""
-    opener, train, validation = _find_all(config, tokenizer)
+    opener, train, validation = _find_all(config, tokenizer, bool(images))
     return sum(map(opener.unprepared_bytes, [*train.values(), *validation.values()]))
 
 
-def _find_all(config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Opener, Found, Found]:
+def _find_all(
+    config: DataConfig, tokenizer: Tokenizer | None, images: bool = False
+) -> tuple[Opener, Found, Found]:
     """Every path is looked at before any is prepared, so that a mistyped one is told at once."""
     config.check()
+    if config.images and not images:
+        raise InputError("data.images is set, and this run reads no images. Set model.vision, or drop it.")
     if isinstance(config.train, dict):
         train = {name: find(config.train[name].path) for name in sorted(config.train)}
     else:
@@ -175,11 +193,33 @@ def _find_all(config: DataConfig, tokenizer: Tokenizer | None) -> tuple[Opener, 
         tokenizer = own[0] if named else load_tokenizer(config.tokenizer)
     prepared = [found for found in train.values() if isinstance(found, Dataset)]
     tokenizer = configure(tokenizer, config.chat, config.special_tokens, prepared)
-    return Opener(tokenizer, config.text_field, config.skip_bad), train, validation
+    options = (config.images or ImagesConfig()) if images else None
+    return Opener(tokenizer, config.text_field, config.skip_bad, options), train, validation
+
+
+def _image_feed(layout: "ImageLayout | None", opener: Opener) -> Any:
+    if not (layout and opener.images):
+        return None
+    from treadle.data.images.feed import ImageFeed
+
+    return ImageFeed(layout, opener.images)
+
+
+def _records(dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, feed: Any, name: str) -> Rows:
+    if not dataset.images:
+        return Records(dataset, fit_records(dataset, spans, seq_len, name), seq_len, pack)
+    if not feed:
+        raise InputError(
+            f"{dataset.name} has images, and the model has no vision encoder. Use the recipe vision-tiny, "
+            "set model.vision, or prepare the text alone."
+        )
+    from treadle.data.images.rows import ImageRows
+
+    return ImageRows(dataset, spans, seq_len, pack, feed, name)
 
 
 def _training_rows(
-    dataset: Dataset, holdout: float, seq_len: int, pack: bool
+    dataset: Dataset, holdout: float, seq_len: int, pack: bool, feed: Any
 ) -> tuple[Rows, Rows | None, np.ndarray]:
     """The rows to train on, those held out, and the starts and stops of what is held out."""
     fix = "or give validation data of its own (--val-data)" if holdout else "or check the path"
@@ -188,9 +228,15 @@ def _training_rows(
         if holdout and len(spans) < 2:
             raise InputError(f"{dataset.name} has one record, and validation needs another. Add more, {fix}.")
         spans, held_spans = split_records(spans, holdout) if holdout else (spans, spans[:0])
-        rows = Records(dataset, fit_records(dataset, spans, seq_len, dataset.name), seq_len, pack)
-        fitted = fit_records(dataset, held_spans, seq_len, f"the held-out part of {dataset.name}")
-        return rows, Records(dataset, fitted, seq_len, pack=False) if holdout else None, held_spans
+        rows, name = (
+            _records(dataset, spans, seq_len, pack, feed, dataset.name),
+            f"the held-out part of {dataset.name}",
+        )
+        return (
+            rows,
+            _records(dataset, held_spans, seq_len, False, feed, name) if holdout else None,
+            held_spans,
+        )
     tokens, held = split_text(dataset, holdout) if holdout else (dataset.tokens, None)
     if len(tokens) <= seq_len or (held is not None and len(held) < 2):
         raise InputError(
@@ -202,11 +248,9 @@ def _training_rows(
     return Ring(tokens, dataset.tokenizer, seq_len), held_rows, held_spans
 
 
-def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int) -> Rows:
+def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int, feed: Any) -> Rows:
     if dataset.mask is not None:
-        return Records(
-            dataset, fit_records(dataset, record_spans(dataset), seq_len, dataset.name), seq_len, False
-        )
+        return _records(dataset, record_spans(dataset), seq_len, False, feed, dataset.name)
     if len(dataset.tokens) < 2:
         raise InputError(f"{dataset.name} is too short: it has no token to predict. Add text.")
     return Sliding(dataset.tokens, dataset.tokenizer, seq_len, stride)

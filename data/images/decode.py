@@ -45,7 +45,7 @@ def picture(file: File) -> Image.Image:
 
 
 def pixels(images: Sequence[File], layout: ImageLayout) -> np.ndarray:
-    """float32[len(images), size, size, 3]: each file, or its bytes, as a batch with no augmentation has it."""
+    """float32[len(images), size, size, 3]: each file, or its bytes, as a validation batch has it."""
     return on_host([View(_named(checked, file)) for file in images], layout)
 
 
@@ -91,23 +91,23 @@ def _graph(layout: ImageLayout | None, on_gpu: bool, encoded: Any, *settings: An
     decoded = fn.decoders.image(encoded, device="mixed" if on_gpu else "cpu", jpeg_fancy_upsampling=True)
     if layout is None:
         return decoded
-    start, end, std = settings
+    start, end, mean = settings
     kinds = {"bilinear": types.INTERP_LINEAR, "bicubic": types.INTERP_CUBIC, "lanczos": types.INTERP_LANCZOS3}
     box = {"roi_start": start, "roi_end": end, "roi_relative": True}
     resized = fn.resize(decoded, size=[layout.size] * 2, interp_type=kinds[layout.resample], **box)
     return fn.crop_mirror_normalize(
-        resized, mean=[255.0 * x for x in layout.mean], std=std, output_layout="HWC"
+        resized, mean=mean, std=[255.0 * x for x in layout.std], output_layout="HWC"
     )
 
 
 def _inputs(views: Sequence[View], layout: ImageLayout) -> list[Any]:
-    """An unused slot is one pixel, divided by infinity."""
-    std = 255 * np.array(layout.std)
+    """An unused slot is one black pixel, from which no mean is taken."""
+    mean = 255 * np.array(layout.mean)
     return [
         [np.frombuffer(view.encoded or _one_pixel(), np.uint8) for view in views],
         np.array([view.start for view in views], np.float32),
         np.array([view.end for view in views], np.float32),
-        np.array([std if view.encoded else [np.inf] * 3 for view in views], np.float32),
+        np.array([mean * bool(view.encoded) for view in views], np.float32),
     ]
 
 

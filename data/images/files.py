@@ -1,4 +1,4 @@
-"""Image files as people save them, read by Pillow. Each function raises ValueError with a reason for a person."""
+"""Image files as people save them, read by Pillow. A fault is a ValueError, worded for a person."""
 
 import io
 import warnings
@@ -24,7 +24,7 @@ def for_dali(encoded: bytes) -> bytes:
     image = _load(encoded, small=True)
     # Pillow also finds an orientation in XMP and in a PNG's text, where DALI does not look.
     turned = image.getexif().get(0x0112, 1) != 1 and not (image.format == "JPEG" and _in_exif(image))
-    plain = image.mode in ("RGB", "L", "P", "1") and not image.has_transparency_data
+    plain = image.mode in ("RGB", "L", "P", "1", "CMYK") and not image.has_transparency_data
     animated = image.format != "MPO" and getattr(image, "is_animated", False)
     if image.format not in _CONVERTED and plain and not (turned or animated or _is_deep(encoded)):
         return encoded

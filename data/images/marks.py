@@ -21,7 +21,7 @@ _PARTS = ("image", "image_url", "input_image")
 
 
 def without_parts(value: Any, named: list[Any]) -> Any:
-    """Messages with `<image>` for each image part. `named` gains the images that the parts themselves give."""
+    """Messages with `<image>` for each image part. `named` gains the images that those parts give."""
     if isinstance(value, list):
         return [without_parts(item, named) for item in value]
     if not isinstance(value, dict):
@@ -57,7 +57,7 @@ def with_marks(record: Completion | Chat, count: int) -> Completion | Chat:
 
 @functools.lru_cache(maxsize=2)
 def marking(tokenizer: Tokenizer) -> Tokenizer:
-    """`tokenizer`, with the id `vocab_size` for the mark. So text is split at an image as at a special token."""
+    """`tokenizer`, with a new id for the mark. So text is split at an image as at a special token."""
     definition = orjson.loads(tokenizer._definition)
     mark = added_token(IMAGE, tokenizer.vocab_size) | {"special": False}
     definition["added_tokens"] = [*definition["added_tokens"], mark]

@@ -67,7 +67,7 @@ class Batches(ABC):
         raise NotImplementedError
 
     def order(self, index: int, rows: range) -> tuple[int, np.ndarray] | None:
-        """For augmentation, if there is to be any: the seed, and these rows' places among all that are drawn."""
+        """For augmentation, if there is any: the seed, and these rows' places among all that are drawn."""
         return None
 
     def stretches(self, start: int) -> Iterator[tuple["Batches", int]]:

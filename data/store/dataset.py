@@ -92,6 +92,8 @@ def open_prepared(folder: Location, name: str | None = None, hold: object = None
     if not ((folder := listed(folder)) / MANIFEST).exists():
         raise InputError(f"{folder} is unfinished. Repeat the `treadle prepare` command to finish it.")
     manifest = read_json(folder / MANIFEST, newest_format=WITH_IMAGES)
+    if manifest["format"] > FORMAT and "images" not in manifest:
+        read_json(folder / MANIFEST, newest_format=FORMAT)  # Which refuses it.
     tokenizer = load_tokenizer(folder.absolute() / "tokenizer")
     extents: dict[str, list[Extent]] = {"tokens": [], "ends": [], "mask": [], "images": [], "places": []}
     firsts, digest = [0], hashlib.sha256()
