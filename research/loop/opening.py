@@ -20,7 +20,7 @@ from treadle.research.inference.frozen import fingerprint, open_frozen
 from treadle.research.inference.origin import Origin, inherit
 from treadle.research.kernels.check import require
 from treadle.research.loop import preflight, probe, report, resume
-from treadle.research.loop.corpus import open_data, whole_data
+from treadle.research.loop.corpus import image_options, open_data, whole_data
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
@@ -141,7 +141,9 @@ def _origin(config: Config, folder: RunFolder) -> Origin:
 def _open_corpus(config: Config, folder: RunFolder, hosts: list[str], origin: Origin | None) -> Corpus:
     tokenizer = origin.tokenizer if origin else resume.stored_tokenizer(config, folder)
     if len(set(hosts)) > 1:
-        group.once(lambda: preflight.refuse_unprepared(whole_data(config), tokenizer))
+        group.once(
+            lambda: preflight.refuse_unprepared(whole_data(config), tokenizer, **image_options(config))
+        )
     return open_data(config, tokenizer)
 
 

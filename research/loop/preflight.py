@@ -13,7 +13,7 @@ from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.loop import resume
 from treadle.research.loop.changes import continued
-from treadle.research.loop.corpus import whole_data
+from treadle.research.loop.corpus import image_options, whole_data
 from treadle.research.loop.trunk import forked, open_trunk
 from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder
@@ -32,9 +32,10 @@ def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
     for source in open_frozen(config).values():
         source.fetch()
     if several_hosts:
-        refuse_unprepared(whole_data(config), tokenizer)
+        refuse_unprepared(whole_data(config), tokenizer, **image_options(config))
     else:
-        unprepared_bytes(whole_data(config), tokenizer)  # It also finds each path and loads the tokenizer.
+        # It also finds each path and loads the tokenizer.
+        unprepared_bytes(whole_data(config), tokenizer, **image_options(config))
 
 
 def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Path, *, several_hosts: bool) -> None:
@@ -45,15 +46,17 @@ def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Path, *, sev
         get_ready(config, Path(out), several_hosts=several_hosts)
 
 
-def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None) -> None:
+def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, images: Any = None) -> None:
     """Raises an InputError that gives the `prepare` commands, if there is too much raw text."""
-    raw = unprepared_bytes(data, tokenizer)
+    raw = unprepared_bytes(data, tokenizer, images)
     if raw <= RAW_TEXT_LIMIT:
         return
     train = [source.path for source in data.train.values()] if isinstance(data.train, dict) else [data.train]
     validation = data.validation.values() if isinstance(data.validation, dict) else [data.validation]
     options = ["--tokenizer", data.tokenizer, *["--skip-bad"] * data.skip_bad]
     options += ["--text-field", data.text_field] if data.text_field else []
+    options += ["--images"] * bool(images)
+    options += ["--image-field", data.images.field] if data.images and data.images.field else []
     paths = [path for path in (*train, *validation) if path and not Path(path, "manifest.json").is_file()]
     commands = [
         shlex.join(["treadle", "prepare", path, "--out", f"prepared/{number}", *options])

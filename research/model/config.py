@@ -54,7 +54,8 @@ def image_layout(model: Any, tokenizer: Tokenizer) -> ImageLayout | None:
     from treadle.data.images.layout import ImageLayout
 
     same = {
-        key: getattr(vision, key) for key in ("size", "tokens", "before", "after", "mean", "std", "resample")
+        key: getattr(vision, key)
+        for key in ("size", "tokens", "before", "after", "mean", "std", "resample", "per_row")
     }
     return ImageLayout(placeholder=vision.placeholder(model.vocab_size or tokenizer.vocab_size), **same)
 

@@ -8,9 +8,8 @@ import typer
 
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Json, print_json
-from treadle.errors import InputError
 from treadle.files import locate
-from treadle.terminal import say
+from treadle.terminal import say, warn
 
 
 def command(
@@ -93,9 +92,7 @@ def command(
 
             options["images"] = survey(found, text_field, image_field)
             if not options["images"] and (images or image_field):
-                raise InputError(
-                    f"{found.name} has no images in its first records. Check --image-field, or drop --images."
-                )
+                warn(f"{found.name} starts with no images, so it is read as text. See --image-field.")
         manifest = prepare(found, folder, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
         warn_of_splits(found)
