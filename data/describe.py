@@ -106,18 +106,47 @@ def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, *, lead:
 
 def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
     """Each row of the batch of update `step`, which counts from 1 as metrics do."""
-    batch, names = corpus.train.host_batch(step - 1), list(corpus.train.sources)
+    batch, names = corpus.train.without_images().host_batch(step - 1), list(corpus.train.sources)
     rows, origins = [], {name: Origins(dataset) for name, dataset in corpus.datasets.items()}
     for row, (source, epoch, place) in enumerate(corpus.train.plan(step - 1).T.tolist()):
         arrays = {name: array[row].tolist() for name, array in batch.items()}
-        text = corpus.tokenizer.decode([arrays["inputs"][0], *arrays["targets"]])
+        text = spelled(corpus, [arrays["inputs"][0], *arrays["targets"]])
         name = names[source]
         documents = [
             one for span in corpus.train.sources[name].spans(place) for one in origins[name].of(*span)
         ]
+        if corpus.datasets[name].images:
+            for one, added in zip(documents, corpus.train.sources[name].added(place), strict=True):  # type: ignore[attr-defined]
+                one["tokens"] += added
         origin = {"source": name, "epoch": epoch + 1, "position": documents[0]["position"]}
         rows.append({**origin, "documents": documents, "text": text, **arrays})
     return {"step": step, "rows": rows}
+
+
+def spelled(corpus: Corpus, ids: list[int]) -> str:
+    """The text of a row's tokens, with `<image>` for each image's placeholders."""
+    if not corpus.train.images:
+        return corpus.tokenizer.decode(ids)
+    layout = corpus.train.images.layout
+    runs = ((held, list(run)) for held, run in itertools.groupby(ids, lambda one: one == layout.placeholder))
+    return "".join(
+        "<image>" * (len(run) // layout.tokens) if held else corpus.tokenizer.decode(run)
+        for held, run in runs
+    )
+
+
+def step_sheet(corpus: Corpus, step: int) -> tuple[Any, int]:
+    """A contact sheet of the first rows of a step's batch, and how many rows those are."""
+    from treadle.data.images.sheet import MOST, contact_sheet
+
+    train, layout = corpus.train, corpus.train.images.layout
+    rows = min(train.plan(step - 1).shape[1], max(1, MOST // layout.per_row))
+    batch = train.read_arrays(step - 1, range(rows))
+    counted = (
+        targets[weights > 0] for targets, weights in zip(batch["targets"], batch["weights"], strict=True)
+    )
+    captions = [corpus.tokenizer.decode(ids[ids != corpus.tokenizer.eos_id]) for ids in counted]
+    return contact_sheet(batch["images"], layout, captions), rows
 
 
 def origin_of(document: dict[str, Any]) -> str:

@@ -1,6 +1,5 @@
 """Carries batches to the devices ahead of the step, through DALI or NumPy. Each gets only its slice."""
 
-import copy
 import functools
 import importlib
 import itertools
@@ -233,15 +232,13 @@ def _with_images(
     batches: Batches, sharding: jax.sharding.NamedSharding, start: int, group: int
 ) -> Generator[Batch, None, None]:
     """The tokens go as text does. Each GPU decodes its own rows' images, and CPU devices share the work."""
-    text = copy.copy(batches)
-    text.images = None
     keys = {device: (_gpu(device), rows) for device, (rows, _) in _slices(batches, sharding).items()}
     distinct = set(keys.values())
     decoders = {
         (gpu, rows): batches.images.on_device(batches, start, rows, gpu, len(distinct))
         for gpu, rows in distinct
     }
-    for batch in _through_dali(text, sharding, start, group):
+    for batch in _through_dali(batches.without_images(), sharding, start, group):
         decoded = {key: next(decoder) for key, decoder in decoders.items()}
         parts = {device: {"images": decoded[key]} for device, key in keys.items()}
         yield batch | _assemble(parts, batches, sharding)

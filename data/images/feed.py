@@ -13,6 +13,7 @@ from treadle.data.images.decode import View
 from treadle.data.images.layout import ImageLayout
 from treadle.data.sampling.batches import Batches
 from treadle.data.sampling.order import epoch_keys
+from treadle.files import overlapped
 
 LEVELS = 2.0
 """Of 255: how far an image from a GPU may be from the CPU's, on average over its pixels."""
@@ -28,10 +29,12 @@ class ImageFeed:
         slots = self.layout.per_row
         views = [View(None)] * (len(rows) * slots)
         boxes = self._boxes(*order) if (order := batches.order(index, rows)) else None
-        for row, (source, place) in enumerate(batches.drawn(index, rows)):
-            for at, encoded in enumerate(
-                source.encoded(place) if hasattr(source, "images") else (), row * slots
-            ):
+        drawn = [
+            (row, *each) for row, each in enumerate(batches.drawn(index, rows)) if hasattr(each[0], "images")
+        ]
+        remote = any(source.remote for _, source, _ in drawn)
+        for row, images in overlapped(lambda each: (each[0], each[1].encoded(each[2])), drawn, remote, 64):
+            for at, encoded in enumerate(images, row * slots):
                 views[at] = View(encoded) if boxes is None else View(encoded, *boxes[at])
         return views
 

@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
 from treadle.errors import InputError
+from treadle.files import is_url, overlapped
 
 _FIELDS = ("image", "images", "img", "image_path", "file_name", "file_names", *IMAGES)
 _IN_TARS = ("txt", "text", *(f"json.{name}" for name in ("text", *NAMES, "caption")))
@@ -49,18 +51,22 @@ def survey(sources: Sources, text_field: str | None, field: str | None) -> Image
     for file in sources.files:
         if file.left_out or not (file.named or suffix_of(file.path) in RECORD_SUFFIXES):
             continue
+        if any_found and suffix_of(file.path) in (".tar", ".tgz"):
+            continue  # It names no files.
         reader = ImageReader(open_reader(Piece(file.path, file.size)), text_field, field)
         any_found |= reader.captions
-        for found in reader.named():
-            any_found = True
-            if not isinstance(found.value, bytes):
-                try:
-                    status = found.value.stat()
-                except (OSError, ValueError):
-                    continue  # Reading will name it.
-                digest.update(repr((found.name, status.st_size, status.st_mtime_ns)).encode())
-                size += status.st_size
+        for stamp in overlapped(_stamp, reader.named(), is_url(file.path)):
+            digest.update(repr(stamp).encode())
+            size, any_found = size + stamp[0], True
     return Images(field, digest.hexdigest(), size) if any_found else None
+
+
+def _stamp(image: Found) -> tuple[int, float]:
+    """The size and time of a file. If there is none, reading will say so."""
+    with suppress(OSError, ValueError):
+        if not isinstance(image.value, bytes):
+            return (status := image.value.stat()).st_size, status.st_mtime
+    return 0, 0
 
 
 class ImageReader:

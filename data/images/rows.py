@@ -59,7 +59,7 @@ class ImageRows:
         records = np.searchsorted(record_spans(dataset)[:, 0], spans[:, 0])
         counts = self._index.firsts[records + 1] - self._index.firsts[records]
         lengths = spans[:, 1] - spans[:, 0] + counts * len(self._run)
-        self._records, self._spans = records, spans
+        self._records, self._spans, self.remote = records, spans, dataset.tokens.remote
         kept = self._fitting(lengths, counts, name)
         self._records, self._spans = records[kept], spans[kept]
         filled, held = (np.cumsum(np.append(0, x[kept])) for x in (lengths.clip(max=seq_len + 1), counts))
@@ -90,6 +90,11 @@ class ImageRows:
 
     def spans(self, place: int) -> list[tuple[int, int]]:
         return self._spans[self._firsts[place] : self._firsts[place + 1]].tolist()
+
+    def added(self, place: int) -> list[int]:
+        """For each of a row's `spans`, the tokens that its images add."""
+        records, firsts = self._records[self._firsts[place] : self._firsts[place + 1]], self._index.firsts
+        return ((firsts[records + 1] - firsts[records]) * len(self._run)).tolist()
 
     def encoded(self, place: int) -> list[bytes]:
         """A row's images, in the order of their placeholders."""

@@ -62,6 +62,11 @@ class Batches(ABC):
         arrays = widen(self.read(index, rows))
         return arrays | {"images": self.images.on_host(self, index, rows)} if self.images else arrays
 
+    def without_images(self) -> "Batches":
+        text = copy.copy(self)
+        text.images = None
+        return text
+
     def drawn(self, index: int, rows: range) -> list[tuple[Any, int]]:
         """For `images`: the source of each of these rows that is not padding, and its place there."""
         raise NotImplementedError

@@ -12,7 +12,7 @@ import numpy as np
 from rich.progress import track
 
 from treadle.data.corpus import Corpus
-from treadle.data.describe import describe_step
+from treadle.data.describe import describe_step, spelled
 from treadle.data.feed import open_feed
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
@@ -100,7 +100,7 @@ def _rows(program: Program, state: State, corpus: Corpus, batch: Any, step: int)
             each
             | {
                 "excess_nats": float(excess_BxT[number, span].sum()),
-                "text": corpus.tokenizer.decode(tokens[span]),
+                "text": spelled(corpus, tokens[span]),
             }
             for each, end in zip(row["documents"], ends, strict=True)
             for span in [slice(end - each["tokens"], end)]

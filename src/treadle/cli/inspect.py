@@ -9,7 +9,7 @@ import typer
 
 from treadle.cli._shared import Code, Devices, Json, import_code, print_json
 from treadle.errors import InputError
-from treadle.terminal import plural, printable, warn
+from treadle.terminal import plural, printable, say, warn
 
 
 def command(
@@ -34,6 +34,9 @@ def command(
     step: Annotated[
         int | None, typer.Option(min=1, max=10**9, help="Show the batch of this step of a run.")
     ] = None,
+    images: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help="With --step: draw its images as a contact sheet.")
+    ] = None,
     spike: Annotated[
         bool, typer.Option("--spike", help="Replay a run's largest spike, or --step, by row and layer.")
     ] = False,
@@ -53,6 +56,8 @@ def command(
         raise InputError(
             f"{given} goes only with --spike. Name one dataset or run, in quotes if it is a glob."
         )
+    if images and (spike or not step):
+        raise InputError("--images draws the batch of one step. Give a run and --step, without --spike.")
     import_code(code)
     if spike:
         return _replay(path, step, overrides or [], devices, json)
@@ -64,8 +69,10 @@ def command(
     from treadle.data.store import dataset as store
 
     if step:
-        report = describe.describe_step(_open_run(Path(path).expanduser().absolute(), step), step)
-        return print_json(report) if json else _show_step(report)
+        corpus = _open_run(Path(path).expanduser().absolute(), step)
+        report = describe.describe_step(corpus, step)
+        print_json(report) if json else _show_step(report)
+        return _draw(corpus, step, images)
     dataset = _open_dataset(path, tokenizer)
     if verify:
         store.verify(dataset)
@@ -151,6 +158,21 @@ def _show_step(report: dict[str, Any]) -> None:
         _print(row["text"])
     if any(one["file"] is None for row in report["rows"] for one in row["documents"]):
         warn("The dataset does not record its documents' files and lines. Prepare it again to see them.")
+
+
+def _draw(corpus: Any, step: int, path: Path | None) -> None:
+    from treadle.data.describe import step_sheet
+
+    if not path:
+        return say("--images FILE.png draws this step's images.") if corpus.train.images else None
+    if not corpus.train.images:
+        raise InputError("The run trains on no images. Drop --images.")
+    sheet, rows = step_sheet(corpus, step)
+    try:
+        sheet.save(path.expanduser())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot write {path} ({error}). Name a .png or .jpg file in a folder.") from None
+    return say(f"The images of rows 0 to {rows - 1} are in {path}.")
 
 
 def _print(text: str) -> None:
