@@ -7,16 +7,16 @@ later, or are added later, do not depend on what the trunk still holds.
 import os
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.variants import Changes, expand
+from treadle.files import Location
 from treadle.research.config import Config
 from treadle.research.loop.changes import continued
 from treadle.research.loop.trunk import Trunk, fork, locate, open_trunk
-from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.shelf import saved_steps
 from treadle.research.sections import flatten
 from treadle.research.training.schedule import ScheduleConfig
 
@@ -29,7 +29,7 @@ class Branches:
         checkpoint: str | os.PathLike[str],
         changes: Changes,
         cooldowns: Iterable[int | str] | None,
-        out: Path,
+        out: Location,
     ) -> None:
         self._checkpoint, self._changes, self._kept = checkpoint, changes, out / ".trunk"
         self._lengths = None if cooldowns is None else list(cooldowns)

@@ -7,7 +7,6 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, suggest
@@ -16,7 +15,7 @@ from treadle.experiments.ablation.items import TaskMetric
 from treadle.experiments.ablation.paired import Effect
 from treadle.experiments.ablation.results import Group, Run, Source, is_seed, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
-from treadle.files import write_whole
+from treadle.files import Location, locate, write_whole
 from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.terminal import count
@@ -54,7 +53,7 @@ class Comparison(Findings):
 
     def save(self, path: str | os.PathLike[str], *, fit: Fit | None = None) -> None:
         """Writes a self-contained report (.html), which can show a `fit`, or the table (.md or .csv)."""
-        path = Path(path).expanduser()
+        path = locate(path)
         kind = format_of(path)
         if kind == ".html":
             from treadle.experiments.ablation.report import report_html
@@ -86,7 +85,7 @@ class Comparison(Findings):
             raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
-def format_of(path: Path) -> str:
+def format_of(path: Location) -> str:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"Cannot tell the format of {path}. End its name with {', '.join(FORMATS)}.")
     return path.suffix.lower()

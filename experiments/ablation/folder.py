@@ -13,17 +13,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError
-from treadle.files import read_json, write_json
+from treadle.errors import Held, InputError
+from treadle.files import Location, locate, read_json, write_json
 from treadle.research.config import Config
 from treadle.research.loop.changes import differences
 from treadle.research.loop.metrics import Metrics
 from treadle.research.records import upgraded
-from treadle.research.runs.folder import writing
-from treadle.research.runs.lock import Lock
+from treadle.research.runs import lock
+from treadle.research.runs.folder import write_record, writing
 from treadle.research.sections import flatten
 
 FORMAT = 1
@@ -38,7 +37,7 @@ class Trial:
 
     variant: str
     seed: int
-    path: Path
+    path: Location
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -73,14 +72,14 @@ class Trial:
             content = {"format": FORMAT, "status": status, "error": error, "worker": _worker(os.getpid())}
             write_json(self.path.with_suffix(".json"), content)
 
-    def claim(self) -> Lock | None:
+    def claim(self) -> "lock.Lock | lock.Claim | None":
         """The lock that makes this trial ours, or None if a live worker has it."""
         place = self.path.with_name(f".{self.path.name}")
         with writing(place):
             place.mkdir(parents=True, exist_ok=True)
             try:
-                return Lock(place)
-            except InputError:
+                return lock.take(place)
+            except Held:
                 return None
 
     def _stored(self) -> dict[str, Any]:
@@ -90,7 +89,7 @@ class Trial:
 
 class SweepFolder:
     def __init__(self, path: str | os.PathLike[str]):
-        self.path = Path(path).expanduser().absolute()
+        self.path = locate(path).absolute()
 
     def exists(self) -> bool:
         return (self.path / INDEX).is_file()
@@ -146,7 +145,7 @@ class SweepFolder:
             # A command that names only some of the variants leaves the baseline as it was.
             earlier = {entry["folder"]: entry for entry in stored.values()} if unnamed else {}
             prepare()
-            write_json(self.path / INDEX, {"format": FORMAT, "variants": [*(earlier | asked).values()]})
+            write_record(self.path / INDEX, {"format": FORMAT, "variants": [*(earlier | asked).values()]})
 
     def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         if not any((self.path / old["folder"]).glob("seed-*")):
@@ -188,9 +187,9 @@ class SweepFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             while True:
                 try:
-                    lock = Lock(self.path)
+                    held = lock.take(self.path)
                     break
-                except InputError:  # Another worker is registering, which takes a moment.
+                except Held:  # Another worker is registering, which takes a moment.
                     if time.monotonic() > deadline:
                         raise
                     time.sleep(0.1)
@@ -200,7 +199,7 @@ class SweepFolder:
             with writing(self.path):
                 yield
         finally:
-            lock.release()
+            held.release()
 
 
 def _whole(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
+from treadle.files import Location, is_url, locate
 from treadle.research.config import Config
 from treadle.research.loop.changes import settings, under
 from treadle.research.runs.folder import RunFolder
@@ -24,7 +25,7 @@ Source = str | os.PathLike[str]
 
 
 class Run:
-    def __init__(self, path: Path, trial: Trial | None = None):
+    def __init__(self, path: Location, trial: Trial | None = None):
         self.path, self._trial = path, trial
         self.config = RunFolder(path).stored_config() or {}
         self.facts = RunFolder(path).stored_facts() or {}
@@ -89,7 +90,7 @@ class Group:
 
     name: str
     runs: dict[int, Run] = field(default_factory=dict)
-    home: Path | None = None
+    home: Location | None = None
     """The sweep or the folder of runs that it came from."""
 
 
@@ -103,7 +104,7 @@ def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
     seen = set()
     repeats: Counter[Any] = Counter()
     for source, home in _runs_in(sources, functools.cache(_trials_by_path)):
-        path = Path(source).expanduser().absolute()
+        path = locate(source).absolute()
         if path.resolve() in seen:
             continue
         seen.add(path.resolve())
@@ -122,9 +123,9 @@ def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
 
 
 def _runs_in(
-    sources: Iterable[Any], trials_of: Callable[[Path], dict[Path, Trial]]
-) -> Iterator[tuple[Source, Path | None]]:
-    def as_trial(path: Path) -> Source:
+    sources: Iterable[Any], trials_of: Callable[[Location], dict[Location, Trial]]
+) -> Iterator[tuple[Source, Location | None]]:
+    def as_trial(path: Location) -> Source:
         """A sweep knows the name of a run inside it, and how it ended."""
         return trials_of(path.parent.parent).get(path, path)
 
@@ -132,7 +133,7 @@ def _runs_in(
         if isinstance(source, Trial):
             yield source, None
         elif isinstance(source, str | os.PathLike):
-            path = Path(source).expanduser().absolute()
+            path = locate(source).absolute()
             if SweepFolder(path).exists():
                 yield from ((trial, None) for trial in SweepFolder(path).trials())
             elif (path / "config.json").is_file():
@@ -148,7 +149,7 @@ def _runs_in(
             raise InputError(f"Cannot compare {source!r}. Give what sweep returned, or paths of folders.")
 
 
-def _trials_by_path(sweep: Path) -> dict[Path, Trial]:
+def _trials_by_path(sweep: Location) -> dict[Location, Trial]:
     return {trial.path: trial for trial in SweepFolder(sweep).trials()}
 
 
@@ -175,8 +176,14 @@ def _with_distinct_names(groups: list[Group]) -> list[Group]:
         # Runs such as muon-seed0 and muon-seed1, or muon/0 and muon/1, are called muon.
         shared = os.path.commonprefix([str(path) for path in paths])  # noqa: RUF071 (Letters are meant.)
         stem = re.sub(r"((?<![a-z])(s|seed))?[-_=]?$", "", shared).rstrip("-_.,/ ") if paths[1:] else shared
-        places[id(group)] = Path(stem).parts or paths[0].parts
-        if parents[Path(stem)] > (paths[0].parent == Path(stem)):  # Another group's runs are there too.
+        # What runs in two buckets share may be no URL.
+        place = (
+            locate(stem)
+            if is_url(stem) and stem.startswith(f"{[paths[0], *paths[0].parents][-1]}/")
+            else Path(stem)
+        )
+        places[id(group)] = place.parts or paths[0].parts
+        if parents[place] > (paths[0].parent == place):  # Another group's runs are there too.
             places[id(group)] = paths[0].parts
     endings = Counter(place[-n:] for place in places.values() for n in range(1, len(place) + 1))
     for group in groups:

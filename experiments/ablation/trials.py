@@ -7,16 +7,16 @@ import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from treadle.data.corpus import Corpus
-from treadle.errors import Diverged, InputError, Preempted, TreadleError
+from treadle.errors import Diverged, InputError, Lost, Preempted, TreadleError
 from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
+from treadle.files import locate
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
@@ -87,7 +87,7 @@ def sweep(
         if retry:
             group.once(folder.forget_failures)
         places = group.once(lambda: [(each.variant, each.seed, str(each.path)) for each in folder.trials()])
-        paths = {(name, seed): Path(path) for name, seed, path in places}
+        paths = {(name, seed): locate(path) for name, seed, path in places}
         trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
         order = group.once(lambda: _missing(trials))
         say(f"{len(configs)} variant(s) × {len(seeds)} seed(s) in {out}: {len(order)} trial(s) to run.")
@@ -185,6 +185,8 @@ def _run(trial: Trial, config: Config, trunk: Trunk | None, callbacks: list[Call
     except Diverged as error:
         record("diverged", str(error))
         warn(f"{trial}: {error}")
+    except Lost:  # The trial is another worker's now, and so is its status.
+        raise
     except (Preempted, KeyboardInterrupt, InputError):  # None of these says anything about the variant.
         record("waiting")
         raise

@@ -138,6 +138,8 @@ def _explain(alarm: dict[str, Any], answers: dict[int, Any], silent: list[int]) 
 def _report(status: int, message: str, aloud: bool = True) -> None:
     terminal.console.quiet = not aloud
     terminal.say(message if status == Preempted.exit_status else f"Error: {message}", "red")
+    for handler in logging.getLogger("treadle").handlers:
+        handler.flush()
 
 
 def _exit(status: int) -> NoReturn:

@@ -82,9 +82,9 @@ def gather(value: Any, channel: str = "main") -> list[Any]:
     return _exchange(value, channel, reads=True)
 
 
-def collect(value: Any) -> list[Any]:
+def collect(value: Any, channel: str = "main") -> list[Any]:
     """Like `gather`, but only rank 0 gets the values, so that it stays cheap on thousands of ranks."""
-    return _exchange(value, "main", reads=rank() == 0)
+    return _exchange(value, channel, reads=rank() == 0)
 
 
 def _exchange(value: Any, channel: str, reads: bool) -> list[Any]:

@@ -6,17 +6,20 @@ import uuid
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.files import Location
 from treadle.parallel.cluster import group
 
 TIMEOUT = 10.0
 """Seconds for a file that rank 0 wrote to show on the other hosts."""
 
 
-def appears(path: Path) -> bool:
+def appears(path: Location) -> bool:
     """Whether this host sees what another has just made. Call it before opening such a name.
 
     NFS remembers for up to a minute that a name was missing. Listing its folder makes it forget.
     """
+    if not isinstance(path, Path):  # A bucket shows a write at once.
+        return True
     deadline = time.monotonic() + TIMEOUT
     while True:
         for name in (*reversed(path.parents), path):
@@ -27,12 +30,12 @@ def appears(path: Path) -> bool:
         time.sleep(0.2)
 
 
-def _list(folder: Path) -> None:
+def _list(folder: Location) -> None:
     with contextlib.suppress(OSError):
         list(folder.iterdir())
 
 
-def blind_ranks(folder: Path) -> list[int]:
+def blind_ranks(folder: Location) -> list[int]:
     """The ranks that do not see a file which rank 0 writes in `folder`. Every rank calls this."""
     if group.size() == 1:
         return []
@@ -47,7 +50,7 @@ def blind_ranks(folder: Path) -> list[int]:
         return name
 
     mark = folder / group.once(leave_mark)
-    sees = group.gather(appears(mark))
+    sees = group.gather(appears(mark) and mark.exists())
     _list(folder)  # An earlier job on this host may have looked for files that are there now.
     if group.rank() == 0:
         mark.unlink()

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import is_url, locate, read_json
 from treadle.keys import INFERENCE, patterns
 from treadle.research import sections
 from treadle.research.config import Config
@@ -63,10 +62,10 @@ def open_source(model: Models) -> Source:
     """Reads the config of a model, as `load` names it. Only `hf:` reaches the network."""
     if not isinstance(model, str | os.PathLike):
         return MeanOf([open_source(each) for each in model])
-    name = os.fspath(model)
+    name = str(locate(model)) if is_url(model) else os.fspath(model)
     if name.startswith("hf:"):
         return Checkpoint(name, None)
-    folder = Path(name).expanduser().absolute()
+    folder = locate(name).absolute()
     saved = folder.parent if folder.name in ("weights", "average") else folder
     if folder.is_dir() and saved.parent.name == "checkpoints" and saved.name.isdecimal():
         return Run(name, saved.parent.parent, int(saved.name), raw=folder.name == "weights")

@@ -3,15 +3,14 @@
 import contextlib
 import dataclasses
 import logging
-import shutil
 import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from treadle import errors
 from treadle.errors import InputError, TreadleError
-from treadle.files import read_json, write_json
+from treadle.files import Location, read_json, write_json
+from treadle.folders import remove_tree
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.cluster.watchdog import Watchdog
@@ -38,7 +37,7 @@ class Benchmarks:
 
     _suite: Suite | None = None
 
-    def __init__(self, config: Config, run: Path):
+    def __init__(self, config: Config, run: Location):
         """Refuses at once what takes no time to check."""
         self._config, self._folder, self._record = config, run / TASKS, run / TASKS / "state.json"
         self._settings = Settings(config.eval.shots, config.eval.limit, config.eval.chat)
@@ -51,7 +50,7 @@ class Benchmarks:
         if group.rank() == 0:  # As with the rows of metrics, what came after the checkpoint is dropped.
             for folder in self._folder.glob("*"):
                 if folder.name.isdecimal() and int(folder.name) > step:
-                    shutil.rmtree(folder, ignore_errors=True)
+                    remove_tree(folder)
         if not self._config.eval.tasks:
             return
         self._attempt, self._watchdog, self._suite = attempt, watchdog, None
@@ -152,7 +151,7 @@ class Benchmarks:
             write_json(self._record, {"asked": self._asked, "unfinished": unfinished})
 
 
-def is_scored(folder: Path, step: int, suite: Suite) -> bool:
+def is_scored(folder: Location, step: int, suite: Suite) -> bool:
     """Whether a run's folder of tasks has this step's results, for the same items and settings."""
     try:
         stored = [(results.read(folder / str(step), each.name), each) for each in suite.outlines]

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import InputError, TreadleError
+from treadle.errors import Held, InputError, TreadleError
+from treadle.files import Location
 from treadle.parallel.cluster import group
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.results import Result
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 POLL = 2.0  # Seconds.
 
 
-def wait_for_checkpoint(run: Path, patience: float, after: int = 0) -> bool:
+def wait_for_checkpoint(run: Location, patience: float, after: int = 0) -> bool:
     """Waits for one later than `after`, until the run has shown no sign of life for `patience` seconds."""
     seen, deadline, said = _pulse(run), monotonic() + patience, False
     while max(saved_steps(run), default=0) <= after:
@@ -43,7 +43,7 @@ def wait_for_checkpoint(run: Path, patience: float, after: int = 0) -> bool:
 
 
 def follow(
-    run: Path, lm: "LanguageModel", suite: Suite, score: Callable[[], list[Result]], patience: float
+    run: Location, lm: "LanguageModel", suite: Suite, score: Callable[[], list[Result]], patience: float
 ) -> Iterator[tuple[int, list[Result]]]:
     """Each checkpoint's step and results, oldest first, up to the run's last.
 
@@ -80,6 +80,8 @@ def follow(
             if (done := _standing(step, before, config)) == step:
                 row = {"step": step} | results.row_of(found)
                 metrics.write(row)
+                lock.check(folder)
+                lock.flush(folder)
                 for each in boards:
                     each.log(row)
                 keep(found, folder / str(step))
@@ -92,11 +94,11 @@ def _standing(step: int, before: dict[str, Any], now: dict[str, Any]) -> int:
     return min([step, *(first - 1 for first, _ in new)])
 
 
-def _config(run: Path) -> dict[str, Any]:
+def _config(run: Location) -> dict[str, Any]:
     return RunFolder(run).stored_config() or {}
 
 
-def _pulse(run: Path) -> bytes:
+def _pulse(run: Location) -> bytes:
     """A job that trains the run keeps changing this."""
     try:
         return (run / lock.NAME).read_bytes()
@@ -104,18 +106,18 @@ def _pulse(run: Path) -> bytes:
         return b""
 
 
-def _claim(folder: Path, held: contextlib.ExitStack) -> None:
+def _claim(folder: Location, held: contextlib.ExitStack) -> None:
     with writing(folder):
         folder.mkdir(exist_ok=True)
         try:
-            held.callback(lock.Lock(folder).release)
-        except InputError:
+            held.callback(lock.take(folder).release)
+        except Held:
             raise InputError(
                 f"Another job is following {folder.parent}. Stop it, or let it finish."
             ) from None
 
 
-def _refuse_other_settings(folder: Path, suite: Suite) -> None:
+def _refuse_other_settings(folder: Location, suite: Suite) -> None:
     """Its scores would join one curve with those, and replace their items."""
     steps = sorted(
         (each for each in folder.iterdir() if each.name.isdecimal()), key=lambda each: -int(each.name)
@@ -130,7 +132,7 @@ def _refuse_other_settings(folder: Path, suite: Suite) -> None:
             )
 
 
-def _next_step(run: Path, done: int, suite: Suite) -> int:
+def _next_step(run: Location, done: int, suite: Suite) -> int:
     """It warns of periodic checkpoints that were removed before their turn."""
     step = min((each for each in saved_steps(run) if each > done), default=done + 1)
     every = _config(run).get("checkpoint", {}).get("every")
@@ -141,7 +143,7 @@ def _next_step(run: Path, done: int, suite: Suite) -> int:
     return step
 
 
-def _wandb(run: Path, held: contextlib.ExitStack) -> list[Any]:
+def _wandb(run: Location, held: contextlib.ExitStack) -> list[Any]:
     """A W&B run of its own beside the training's, which takes one writer."""
     config = _config(run)
     if not config.get("wandb"):

@@ -7,15 +7,16 @@ import math
 import os
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.display.table import Table
 from treadle.research.runs import lock
 from treadle.research.runs.folder import BRANCH, RunFolder
 from treadle.research.runs.metrics import read_all_metrics
+from treadle.research.runs.shelf import saved_steps
 from treadle.terminal import printable, say
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class Metrics:
     """A view of the metrics.jsonl in the folder `run`, read afresh each time. A job may be writing it."""
 
     def __init__(self, run: str | os.PathLike[str]):
-        self.run = Path(run).expanduser()
+        self.run = locate(run)
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -56,7 +57,7 @@ class Metrics:
         """
         from treadle.research.loop import plots
 
-        paths = [Path(each).expanduser() for each in branches]
+        paths = [locate(each) for each in branches]
         if paths and names:
             raise InputError("Branches are drawn in the default plot only. Name no metric, or no branches.")
         for path in (path for path in paths if (_fork_of(path) or [None])[0] != self.run.resolve()):
@@ -106,7 +107,7 @@ class Metrics:
 
     def _done(self) -> bool:
         """The last step is saved, and then evaluated."""
-        if not (self.run / "checkpoints" / str(self._steps())).is_dir():
+        if self._steps() not in saved_steps(self.run):
             return False
         validates = (RunFolder(self.run).stored_facts() or {}).get("data", {}).get("validation")
         return not validates or self._steps() in self["eval_loss"]
@@ -116,10 +117,10 @@ class Metrics:
         if steps is None:
             return f"{printable(str(self.run))}: no run has started here"
         step, loss = max(losses.items(), default=(0, None))
-        state = ", done" if self._done() else "" if (self.run / lock.NAME).exists() else ", not running"
+        state = ", done" if self._done() else "" if lock.is_taken(self.run) else ", not running"
         return f"{name}: step {step:,} of {steps:,}{'' if loss is None else f', loss {loss:.4f}'}{state}"
 
-    def _overview(self, title: str, branches: Iterable[Path] = ()) -> Figure:
+    def _overview(self, title: str, branches: Iterable[Location] = ()) -> Figure:
         from treadle.research.loop import plots
 
         rows, relatives = self.rows, []
@@ -128,18 +129,24 @@ class Metrics:
             trunk, step = fork
             changes.add(step)
             relatives.append((f"trunk: {trunk.name}", _after_fork(Metrics(trunk).rows, rows, step)))
-        beside = sorted(file.parent for file in self.run.absolute().parent.glob(f"*/{BRANCH}"))
-        for path in dict.fromkeys(each.resolve() for each in (*beside, *branches)):
+        for path in dict.fromkeys(each.resolve() for each in (*_branches_beside(self.run), *branches)):
             if (fork := _fork_of(path)) and fork[0] == self.run.resolve():
                 relatives.append((f"branch: {path.name}", _after_fork(Metrics(path).rows, rows, fork[1])))
         return plots.overview(rows, title, [each for each in relatives if each[1]], sorted(changes))
 
 
-def _fork_of(run: Path) -> tuple[Path, int] | None:
+def _branches_beside(run: Location) -> list[Location]:
+    try:
+        return sorted(file.parent for file in run.absolute().parent.glob(f"*/{BRANCH}"))
+    except InputError:  # A key may have the right to the run's own folder only.
+        return []
+
+
+def _fork_of(run: Location) -> tuple[Location, int] | None:
     """A branch's trunk and step. A neighbour's damaged file is no reason to lose a plot."""
     with contextlib.suppress(InputError, OSError):
         if record := RunFolder(run).stored_branch():
-            return Path(record["trunk"]), record["step"]
+            return locate(record["trunk"]), record["step"]
     return None
 
 

@@ -13,9 +13,9 @@ from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.loop.changes import changes_to_past, continued, differences, under
 from treadle.research.loop.corpus import mixtures
-from treadle.research.runs.checkpoints import SAVED, saved_steps
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
+from treadle.research.runs.shelf import SAVED, saved_steps
 from treadle.research.sections import from_tree
 from treadle.terminal import say
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from treadle.errors import Diverged
+from treadle.files import Location
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
@@ -62,7 +62,7 @@ class Watch:
         return None
 
 
-def rewind(spike: Spike, config: Config, path: Path, checkpoints: Checkpoints) -> Config:
+def rewind(spike: Spike, config: Config, path: Location, checkpoints: Checkpoints) -> Config:
     """Leaves the run's newest checkpoint before the skip, and records the skip in its config."""
     checkpoints.wait()
     steps = group.once(lambda: saved_steps(path))

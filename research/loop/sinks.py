@@ -10,11 +10,13 @@ from typing import Any
 import jax
 
 from treadle.errors import InputError, TreadleError
+from treadle.files import Location, write_whole
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback, Training
+from treadle.research.runs import lock
 from treadle.research.runs.folder import writing
 from treadle.terminal import say, warn
 
@@ -71,7 +73,7 @@ class WeightsAndBiases(Callback):
         self._run = start_wandb(self._project, trainer.path, trainer.config.to_dict())
 
 
-def start_wandb(project: str, path: Path, config: dict[str, Any], job: str = "") -> Any:
+def start_wandb(project: str, path: Location, config: dict[str, Any], job: str = "") -> Any:
     """The W&B run of the run in `path`, or of a `job` that has a folder inside it."""
     import wandb
 
@@ -79,7 +81,7 @@ def start_wandb(project: str, path: Path, config: dict[str, Any], job: str = "")
     with writing(identity):
         identity.parent.mkdir(exist_ok=True)
         if not identity.exists():
-            identity.write_text(uuid.uuid4().hex[:12])
+            write_whole(identity, uuid.uuid4().hex[:12])
     variant = path.parent.name if re.fullmatch(r"seed-\d+", path.name) else None
     entity, _, project = project.rpartition("/")
     try:
@@ -89,7 +91,7 @@ def start_wandb(project: str, path: Path, config: dict[str, Any], job: str = "")
             id=identity.read_text().strip(),
             name="/".join(filter(None, (variant, path.name, job))),
             group=variant,
-            dir=path / job,
+            dir=path / job if isinstance(path, Path) else None,
             config=config,
             allow_val_change=True,
             resume="allow",
@@ -124,7 +126,7 @@ class Profiler(Callback):
             jax.block_until_ready(trainer.state)  # Steps that are still queued would show in the trace.
             options = jax.profiler.ProfileOptions()
             options.python_tracer_level = 0  # It records every Python call, which slows what it measures.
-            folder = trainer.path / "profile" / f"rank-{group.rank()}"
+            folder = lock.on_disk(trainer.path / "profile" / f"rank-{group.rank()}")
             jax.profiler.start_trace(folder, profiler_options=options)
             self._tracing = True
         if wanted:
@@ -140,4 +142,5 @@ class Profiler(Callback):
                 jax.block_until_ready(trainer.state)
             finally:
                 jax.profiler.stop_trace()
+            lock.flush(trainer.path)
             say(f"Traced up to step {trainer.step:,} into {trainer.path / 'profile'}.")

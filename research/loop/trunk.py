@@ -2,23 +2,23 @@
 
 import contextlib
 import os
-import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError
-from treadle.files import write_json
+from treadle.errors import InputError, TreadleError
+from treadle.files import Location
+from treadle.folders import copy_tree, remove_tree
 from treadle.parallel.cluster import group
 from treadle.research.config import Config, stored_form, unstored
 from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, stored_experiment
 from treadle.research.records import FORMAT
-from treadle.research.runs import checksums
-from treadle.research.runs.checkpoints import KEEP, SAVED, saved_steps
-from treadle.research.runs.folder import BRANCH, RunFolder, writing
-from treadle.research.runs.lock import Lock
+from treadle.research.runs import checksums, lock
+from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writing
 from treadle.research.runs.metrics import copy_metrics
+from treadle.research.runs.shelf import BASE, COMMITS, SAVED, saved_steps, shelf_of
+from treadle.research.runs.stored import NoneIntact
 from treadle.terminal import say
 
 
@@ -26,12 +26,12 @@ from treadle.terminal import say
 class Trunk:
     """One checkpoint of a run."""
 
-    path: Path
+    path: Location
     """The run's folder."""
     step: int
     stored: dict[str, Any]
     """Its config.json, as it was when the branch began."""
-    copy: Path | None = None
+    copy: Location | None = None
     """A run that holds the same checkpoint, and is read in place of `path` once it exists."""
 
     @property
@@ -39,11 +39,11 @@ class Trunk:
         return unstored(self.stored)
 
     @property
-    def source(self) -> Path:
+    def source(self) -> Location:
         return self.copy if self.copy and saved_steps(self.copy) else self.path
 
 
-def locate(checkpoint: str | os.PathLike[str]) -> tuple[Path, int | None]:
+def locate(checkpoint: str | os.PathLike[str]) -> tuple[Location, int | None]:
     """The run and the step that RUN/checkpoints/STEP names. RUN alone names no step."""
     path = RunFolder(checkpoint).path
     if path.parent.name == "checkpoints" and path.name.isdecimal():
@@ -90,12 +90,15 @@ def forked(trunk: Trunk, config: Config, out: str | os.PathLike[str]) -> Iterato
         finally:
             folder.release()
         yield
-    except InputError:
+    except InputError as error:
         if group.rank() == 0 and not was_run:
             _take_back(folder.path, keep_folder=existed)
-            checkpoint = trunk.source / "checkpoints" / str(trunk.step)
-            if checkpoint.is_dir() and (fault := checksums.damage(checkpoint, together=False)):
-                raise InputError(f"{checkpoint} is damaged ({fault}). Branch from another one.") from None
+            shelf = shelf_of(trunk.source)
+            suspect = isinstance(error, NoneIntact) and trunk.step in shelf.steps()
+            if suspect and (fault := checksums.damage(shelf.path(trunk.step), together=False)):
+                raise InputError(
+                    f"{shelf.folder}/{trunk.step} is damaged ({fault}). Branch from another one."
+                ) from None
         raise
 
 
@@ -116,56 +119,47 @@ def fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
     elif stored_experiment(folder):
         held = f"a branch of {begun['trunk']} at step {begun['step']:,}" if begun else "another run"
         raise InputError(f"{out} holds {held}. Choose a new --out for this branch.")
-    checkpoint = source / "checkpoints" / str(trunk.step)
-    partial = out / "checkpoints" / ".saving-trunk"
+    theirs, ours = shelf_of(source), shelf_of(out)
     if (facts := RunFolder(source).stored_facts()) is None:
         raise InputError(
             f"{source} has lost its facts.json, so its data cannot be checked. Restore that file."
         )
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
-        write_json(out / "config.json", stored_form(config, config))
+        write_record(out / "config.json", stored_form(config, config))
         record = {"trunk": str(trunk.path), "step": trunk.step, "config": trunk.stored}
-        write_json(out / BRANCH, {"format": FORMAT} | record)
-        write_json(out / "facts.json", {"format": FORMAT} | facts)
-        shutil.rmtree(partial, ignore_errors=True)
+        write_record(out / BRANCH, {"format": FORMAT} | record)
+        write_record(out / "facts.json", {"format": FORMAT} | facts)
+        ours.take_over()
+        ours.drop_base("trunk")
         try:
             if (source / "tokenizer").is_dir():
-                hidden = shutil.ignore_patterns(".*")
-                shutil.copytree(source / "tokenizer", out / "tokenizer", ignore=hidden, dirs_exist_ok=True)
+                copy_tree(source / "tokenizer", out / "tokenizer", skip=".*")
             copy_metrics(source, out, trunk.step)
-            shutil.copytree(checkpoint, partial, ignore=shutil.ignore_patterns(KEEP), copy_function=_link)
+            if BASE in theirs.names():
+                ours.copy_in(BASE, theirs)
+            ours.copy_in(trunk.step, theirs)
         except OSError:
-            shutil.rmtree(partial, ignore_errors=True)
-            if checkpoint.is_dir():
+            if trunk.step in theirs.steps():
                 raise
             raise InputError(
-                f"{checkpoint} was removed meanwhile. Branch from another, and keep such ones with "
-                "checkpoint.keep_every."
+                f"{theirs.folder}/{trunk.step} was removed meanwhile. Branch from another, and keep such "
+                "ones with checkpoint.keep_every."
             ) from None
-        partial.rename(partial.with_name(str(trunk.step)))
         (out / SAVED).touch()
     if not trunk.copy:
         say(f"Branching from {trunk.path} at step {trunk.step:,}.")
 
 
-def _link(source: str, target: str) -> None:
-    """A checkpoint's files are never rewritten, so two runs on one file system can share them."""
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)
-
-
-def _take_back(out: Path, *, keep_folder: bool) -> None:
-    with contextlib.suppress(InputError, OSError):  # Another job may have the folder by now.
-        lock = Lock(out)
+def _take_back(out: Location, *, keep_folder: bool) -> None:
+    with contextlib.suppress(TreadleError, OSError):  # Another job may have the folder by now.
+        held = lock.take(out)
         try:
             for name in ("checkpoints", "tokenizer", "attempts", "tensorboard"):
-                shutil.rmtree(out / name, ignore_errors=True)
-            for name in (SAVED, "metrics.jsonl", "facts.json", BRANCH, "config.json"):
+                remove_tree(out / name)
+            for name in (SAVED, COMMITS, "metrics.jsonl", "facts.json", BRANCH, "config.json"):
                 (out / name).unlink(missing_ok=True)
         finally:
-            lock.release()
-        if not keep_folder:
+            held.release()
+        if not keep_folder and isinstance(out, Path):
             out.rmdir()

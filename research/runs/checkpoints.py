@@ -1,64 +1,50 @@
-"""A run's checkpoints: saved behind the training loop, whole or not at all, and checked before use.
-
-checkpoints/STEP/ holds an Orbax item for each part of the state (weights/, optimizer/, perhaps average/) and
-checksums.json. It is written under a hidden name and renamed when complete, so a folder with a step's name is
-always a finished save.
-"""
+"""A run's checkpoints: saved behind the training loop, whole or not at all, and checked before use."""
 
 import contextlib
-import glob
-import logging
-import os
-import re
-import shutil
+import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
-from treadle.errors import InputError, TreadleError
-from treadle.files import read_json, write_json
+from treadle.errors import InputError, Lost, TreadleError
+from treadle.files import Location, read_json
+from treadle.folders import copy_file, each_at_once
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.parallel.cluster.signals import Appointment
-from treadle.research.runs import checksums
+from treadle.research.runs import checksums, lock
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
+from treadle.research.runs.items import Items, ItemWriter
+from treadle.research.runs.shelf import BASE, SAVED, Name, Shelf, shelf_of
+from treadle.research.runs.shelf import saved_steps as saved_steps
+from treadle.research.runs.stored import PIECES, Damaged, Misfit, NoneIntact, Stored, Writer
+from treadle.research.runs.stored import State as State
 from treadle.research.training.moments import own_names
 from treadle.terminal import say, warn
 
-State = dict[str, dict[str, Any]]
-"""Arrays by name, under "weights", "optimizer" and perhaps "average". A part may be empty."""
+T = TypeVar("T")
 
-SAVED = ".saved"
-"""An empty file beside checkpoints/. It tells a run that lost them from one that never saved."""
-KEEP = "KEEP"
-"""An empty file in a milestone. It outlasts a resume that forgets `keep_every`, and users may add it."""
 PEAKS = "peaks.json"
 """In a checkpoint between two rows of metrics: what the next row must tell of the steps before it."""
 
 _CHANNEL = "save"
-# Replicas share the writing of a shard only in pieces this large: each piece's shape costs a compilation.
-_SMALLEST_PIECE = 4 << 20
-
-
-def saved_steps(run_path: str | os.PathLike[str]) -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
-    names = (path.name for path in (Path(run_path) / "checkpoints").glob("*"))
-    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
 class Checkpoints:
     """The checkpoints of a run that this job has claimed. Every rank makes the same calls."""
 
-    def __init__(self, run_path: str | os.PathLike[str], config: CheckpointConfig) -> None:
-        self._folder = Path(run_path).absolute() / "checkpoints"
+    def __init__(self, run_path: "str | Location", config: CheckpointConfig) -> None:
+        self._shelf = shelf_of(run_path)
+        self._folder = self._shelf.folder
         self._config = config
-        self._checkpointer: Any = None
+        self._writer: Writer | None = None
         self._finisher: threading.Thread | None = None
         self._error: TreadleError | None = None
         self._timer: Appointment | None = None
@@ -67,22 +53,20 @@ class Checkpoints:
         self._tag = group.once(lambda: uuid.uuid4().hex[:8])
         self.newest: int | None = None
         """The step last restored or handed to `save`."""
+        group.once(self._shelf.take_over)
 
     def restore(self, like: State) -> tuple[int, State] | None:
         """The newest intact checkpoint and its step, laid out as `like` says; None if there never was one."""
-        if group.rank() == 0:
-            self._remove(".saving-*")  # What a killed job left would take the next save's room.
-        steps = group.once(lambda: saved_steps(self._folder.parent))
+        steps = group.once(self._shelf.steps)
         if not steps:
             return None
-        step, damaged = _newest_sound(self._folder, steps, "", together=True)
-        state = _read_whole(self._folder / str(step), like)
+        step, state, damaged = _newest_sound(self._shelf, steps, partial(_read_whole, like))
 
         def set_aside() -> None:
             for bad, reason in damaged.items():
-                aside = (self._folder / str(bad)).rename(self._folder / f"damaged-{bad}-{self._tag}")
+                aside = self._shelf.set_aside(bad, self._tag)
                 warn(
-                    f"CHECKPOINT {bad} IS DAMAGED ({reason}). Moved it to {aside}; resuming from step {step}."
+                    f"CHECKPOINT {bad} IS DAMAGED ({reason}). Kept it as {aside}; resuming from step {step}."
                 )
 
         group.once(set_aside)
@@ -91,11 +75,13 @@ class Checkpoints:
 
     def peaks(self, step: int) -> dict[str, float]:
         """What `save` was given with `step`."""
-        path = self._folder / str(step) / PEAKS
-        return group.once(lambda: read_json(path) if path.exists() else {})
+        return group.once(
+            lambda: read_json(file) if (file := self._shelf.path(step) / PEAKS).exists() else {}
+        )
 
     def due(self, step: int) -> bool:
-        """Whether to save after `step`, the same on every rank. It also raises a save's failure."""
+        """Whether to save after `step`, the same on every rank. It also raises a save's failure, and Lost."""
+        lock.check(self._folder)
         self._raise_failure()
         if self._config.minutes and not self._timer:
             self._timer, self._timer_started = Appointment(), time.monotonic()
@@ -113,70 +99,40 @@ class Checkpoints:
 
         A `provisional` checkpoint displaces no older one until `settle`.
         """
-        self.wait()
+        self._join()
         self._stop_timer()
-        if step == self.newest:
-            return
-        partial = self._folder / f".saving-{step}-{self._tag}"
+        if step != self.newest:
+            self._start(step, state, {PEAKS: peaks} if peaks else {}, prunes=not provisional)
+            self.newest = step
 
-        def make_folder() -> None:
-            with self._saving(step, partial):
-                self._folder.mkdir(exist_ok=True)
-
-        group.once(make_folder)
-        import orbax.checkpoint as ocp  # It takes seconds to import, which the first step need not wait for.
-
-        with self._saving(step, partial):
-            appears(self._folder)
-            self._checkpointer = self._checkpointer or _orbax(
-                ocp.AsyncCheckpointer, partial, state, together=True
-            )
-            items = {name: ocp.args.PyTreeSave(part) for name, part in state.items() if part}
-            self._checkpointer.save(partial, args=ocp.args.Composite(**items))
-        self.newest = step
-        self._finisher = threading.Thread(
-            target=self._finish, args=(step, partial, provisional, peaks), name="treadle-save"
-        )
-        self._finisher.start()
+    def save_base(self, weights: dict[str, Any]) -> None:
+        """Saves the weights that no step changes, and waits. Once the run has a step, it does nothing."""
+        self._join()
+        if self.newest is None and not group.once(self._shelf.steps):
+            self._change(lambda: self._shelf.drop_base(self._tag))
+            self._start(BASE, {"weights": weights}, {}, prunes=False)
+            self._join()
 
     def settle(self, *, good: bool) -> None:
         """Lets the newest checkpoint displace older ones, or else removes it."""
-        self.wait()
-
-        def settle() -> int | None:
-            with writing(self._folder):
-                if good:
-                    self._prune()
-                else:
-                    self._delete(saved_steps(self._folder.parent)[-1:])
-            return max(saved_steps(self._folder.parent), default=None)
-
-        self.newest = group.once(settle)
+        self._change(self._prune if good else lambda: self._shelf.delete(self._shelf.steps()[-1:], self._tag))
 
     def remove_from(self, step: int) -> None:
         """Removes the checkpoint of `step` and all later ones."""
-        self.wait()
-
-        def remove() -> int | None:
-            with writing(self._folder):
-                self._delete([each for each in reversed(saved_steps(self._folder.parent)) if each >= step])
-            return max(saved_steps(self._folder.parent), default=None)
-
-        self.newest = group.once(remove)
+        shelf = self._shelf
+        self._change(lambda: shelf.delete([each for each in shelf.steps()[::-1] if each >= step], self._tag))
 
     def wait(self) -> None:
-        """Returns when the last save is safe on disk, or raises its failure."""
-        if self._finisher:
-            self._finisher.join()
-            self._finisher = None
-        self._raise_failure()
+        """Returns when the last save and all that the run has written are safe, or raises their failure."""
+        self._join()
+        lock.flush(self._folder)
 
     def close(self) -> None:
         self._stop_timer()
-        self.wait()
-        if self._checkpointer:
-            self._checkpointer.close()
-            self._checkpointer = None
+        self._join()
+        if self._writer:
+            self._writer.close()
+            self._writer = None
 
     def _is_milestone(self, step: int) -> bool:
         return bool(self._config.keep_every and step % self._config.keep_every == 0)
@@ -189,81 +145,107 @@ class Checkpoints:
             self._timer.close()
             self._timer = None
 
+    def _join(self) -> None:
+        if self._finisher:
+            self._finisher.join()
+            self._finisher = None
+        self._raise_failure()
+
     def _raise_failure(self) -> None:
         error, self._error = self._error, None
         if error:
-            self.newest = self._checkpointer = None
+            self.newest = self._writer = None
             raise error
 
-    def _finish(self, step: int, partial: Path, provisional: bool, peaks: dict[str, float] | None) -> None:
-        try:
-            with self._saving(step, partial):
-                self._checkpointer.wait_until_finished()
-                if peaks and group.rank() == 0:
-                    write_json(partial / PEAKS, peaks)
-                checksums.record(partial, _CHANNEL)
-                if group.rank() == 0:
-                    self._commit(step, partial)
-                    if not provisional:
-                        self._prune()
-                group.barrier(_CHANNEL)
-                appears(self._folder / str(step))
-        except TreadleError as error:
-            self._error = error
+    def _change(self, action: Callable[[], None]) -> None:
+        self._join()
 
-    def _commit(self, step: int, partial: Path) -> None:
-        if self._is_milestone(step):
-            (partial / KEEP).touch()
-        partial.rename(self._folder / str(step))
-        descriptor = os.open(self._folder, os.O_RDONLY)
-        with contextlib.suppress(OSError):  # Not every file system can sync a folder.
-            os.fsync(descriptor)  # The new name must outlast a power cut before the old ones go.
-        os.close(descriptor)
-        self._remove(".saving-*")
+        def change() -> int | None:
+            with writing(self._folder):
+                action()
+            return max(self._shelf.steps(), default=None)
+
+        self.newest = group.once(change)
+
+    def _start(self, name: Name, state: State, notes: dict[str, Any], *, prunes: bool) -> None:
+        folder = self._shelf.partial(name, self._tag)
+        writer = self._writer = self._writer or _writer_for(folder)
+        keep = isinstance(name, int) and self._is_milestone(name)
+
+        def make_folder() -> None:
+            with self._saving(name, folder):
+                self._folder.mkdir(exist_ok=True)
+
+        def finish() -> None:
+            try:
+                with self._saving(name, folder):
+                    writer.finish(folder, notes, _CHANNEL)
+                    if group.rank() == 0:
+                        self._shelf.commit(name, folder, keep=keep)
+                        if prunes:
+                            self._prune()
+                    group.barrier(_CHANNEL)
+                    appears(self._folder / str(name))
+            except TreadleError as error:
+                self._error = error
+
+        group.once(make_folder)
+        with self._saving(name, folder):
+            writer.start(folder, state)
+        self._finisher = threading.Thread(target=finish, name="treadle-save")
+        self._finisher.start()
 
     def _prune(self) -> None:
         if self._config.keep:
-            older = saved_steps(self._folder.parent)[: -self._config.keep]
-            unmarked = (step for step in older if not (self._folder / str(step) / KEEP).exists())
-            self._delete([step for step in unmarked if not self._is_milestone(step)])
+            older = (
+                step for step in self._shelf.steps()[: -self._config.keep] if not self._is_milestone(step)
+            )
+            self._shelf.delete([step for step in older if not self._shelf.is_kept(step)], self._tag)
         self._folder.with_name(SAVED).touch()
 
-    def _delete(self, steps: list[int]) -> None:
-        for step in steps:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-            (self._folder / str(step)).rename(self._folder / f".removing-{step}-{self._tag}")
-        self._remove(".removing-*")
-
-    def _remove(self, pattern: str) -> None:
-        for path in self._folder.glob(pattern):
-            shutil.rmtree(path, ignore_errors=True)
-
     @contextlib.contextmanager
-    def _saving(self, step: int, partial: Path) -> Iterator[None]:
+    def _saving(self, name: Name, folder: Location) -> Iterator[None]:
         try:
             yield
+        except Lost:
+            raise
         except Exception as error:
-            self._remove(f"{partial.name}*")
+            self._shelf.abandon(folder)
             cause = "No space left on device" if "No space left" in str(error) else str(error)[:300]
+            what = "the base" if name == BASE else f"step {name}"
             raise TreadleError(
-                f"Could not save step {step} in {self._folder}: {cause}. Older checkpoints are whole. "
-                "Fix the cause and repeat the command."
+                f"Could not save {what} in {self._folder}: {cause.rstrip('.')}. Older checkpoints are "
+                "whole. Fix the cause and repeat the command."
             ) from error
 
 
+def _writer_for(folder: Location) -> Writer:
+    if isinstance(folder, Path):
+        return ItemWriter()
+    from treadle.research.runs.pieces import PieceWriter
+
+    return PieceWriter()
+
+
 def read_weights(
-    run_path: str | os.PathLike[str], like: dict[str, Any], step: int | None = None, *, raw: bool = False
+    run_path: "str | Location", like: dict[str, Any], step: int | None = None, *, raw: bool = False
 ) -> tuple[int, dict[str, jax.Array]]:
     """The step and weights of the newest intact checkpoint, or of `step`. A job may be writing the run.
 
     Where the run keeps an average of a weight, that stands in for it, unless `raw`.
     `like` maps names to ShapeDtypeStructs. If their shardings span several ranks, all must call this.
     """
-    folder = Path(run_path).absolute() / "checkpoints"
-    together = any(leaf.sharding and not leaf.sharding.is_fully_addressable for leaf in like.values())
+    shelf, together = shelf_of(run_path), _spans_ranks(like)
 
     def listing() -> list[int]:
-        return group.once(lambda: saved_steps(run_path)) if together else saved_steps(run_path)
+        return group.once(shelf.steps) if together else shelf.steps()
+
+    def read(stored: Stored) -> tuple[dict[str, Any], list[str]]:
+        weights = stored.read({"weights": like})["weights"]
+        if averaged := [] if raw else stored.names("average"):
+            weights = {name: x for name, x in weights.items() if name not in averaged}  # Frees the raw ones.
+            weights |= stored.read({"average": {name: like[name] for name in averaged}})["average"]
+        return weights, averaged
 
     while True:
         steps = listing()
@@ -274,121 +256,120 @@ def read_weights(
                 f"{run_path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}."
             )
         try:
-            parts = ("weights/",) if raw else ("weights/", "average/")
-            found, damaged = _newest_sound(folder, steps if step is None else [step], parts, together)
-            weights = _read(folder / str(found), {"weights": like}, together)["weights"]
-            averaged = [] if raw else _names(folder / str(found) / "average")
-            if averaged:
-                # The raw ones are freed first.
-                weights = {name: x for name, x in weights.items() if name not in averaged}
-                wanted = {"average": {name: like[name] for name in averaged}}
-                weights |= _read(folder / str(found), wanted, together)["average"]
+            parts, among = (
+                ("weights/",) if raw else ("weights/", "average/"),
+                steps if step is None else [step],
+            )
+            found, (weights, averaged), damaged = _newest_sound(shelf, among, read, parts, together=together)
         except InputError:
             if set(steps) <= set(listing()):
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
         _warn_of_damage(run_path, damaged, found)
         if averaged:
-            say(f"Using the average that optim.ema kept. The raw weights are {folder / str(found)}/weights.")
+            say(f"Using the average that optim.ema kept. The raw weights are {shelf.folder}/{found}/weights.")
         return found, {name: weights[name] for name in like}
 
 
-def read_state(run_path: str | os.PathLike[str], like: State, steps: list[int]) -> tuple[int, State]:
+def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax.Array]:
+    """What `Checkpoints.save_base` saved. `like` is as in `read_weights`."""
+    folder = shelf_of(run_path).path(BASE)
+    try:
+        state = _load(folder, lambda stored: stored.read({"weights": like}), "", _spans_ranks(like))
+    except Damaged as fault:
+        raise NoneIntact(
+            f"{folder} is damaged ({fault}), and all the run's checkpoints need it. Restore it from a copy."
+        ) from None
+    return {name: state["weights"][name] for name in like}
+
+
+def read_state(run_path: "str | Location", like: State, steps: list[int]) -> tuple[int, State]:
     """The newest intact checkpoint among `steps`. Unlike `restore`, it changes nothing. All ranks call it."""
-    folder = Path(run_path).absolute() / "checkpoints"
-    step, damaged = _newest_sound(folder, steps, "", together=True)
+    step, state, damaged = _newest_sound(shelf_of(run_path), steps, partial(_read_whole, like))
     _warn_of_damage(run_path, damaged, step)
-    return step, _read_whole(folder / str(step), like)
+    return step, state
 
 
-def _warn_of_damage(run_path: str | os.PathLike[str], damaged: dict[int, str], used: int) -> None:
+def _spans_ranks(like: dict[str, Any]) -> bool:
+    return any(leaf.sharding and not leaf.sharding.is_fully_addressable for leaf in like.values())
+
+
+def _warn_of_damage(run_path: "str | Location", damaged: dict[int, str], used: int) -> None:
     for bad, reason in damaged.items():
         warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {used}.")
 
 
-def _read_whole(path: Path, like: State) -> State:
-    names = own_names(_names(path / "optimizer"), like["weights"])
+def _read_whole(like: State, stored: Stored) -> State:
+    """Format 1 named the optimizer's arrays by optax's positions."""
+    names = own_names(stored.names("optimizer"), like["weights"])
     if set(names.values()) != like.get("optimizer", {}).keys():
         names = {name: name for name in like.get("optimizer", {})}  # Reading them gives the reason.
-    stored = like | {"optimizer": {old: like["optimizer"][new] for old, new in names.items()}}
-    state = _read(path, stored, together=True)
+    state = stored.read(like | {"optimizer": {old: like["optimizer"][new] for old, new in names.items()}})
     state["optimizer"] = {names[old]: x for old, x in state["optimizer"].items()}
     return state
 
 
 def _newest_sound(
-    folder: Path, steps: list[int], prefix: checksums.Prefix, together: bool
-) -> tuple[int, dict[int, str]]:
-    """The newest of `steps` that passes its checksums, and what is wrong with each newer one."""
+    shelf: Shelf,
+    steps: list[int],
+    read: Callable[[Stored], T],
+    prefix: checksums.Prefix = "",
+    *,
+    together: bool = True,
+) -> tuple[int, T, dict[int, str]]:
+    """The newest of `steps` that passes its checksums, what `read` gives, and each newer one's fault."""
     damaged: dict[int, str] = {}
     for step in reversed(steps):
-        if not (reason := checksums.damage(folder / str(step), prefix, together=together)):
-            return step, damaged
-        damaged[step] = reason
+        try:
+            return step, _load(shelf.path(step), read, prefix, together), damaged
+        except Damaged as fault:
+            damaged[step] = str(fault)
     reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())
-    raise InputError(
-        f"No intact checkpoint in {folder}:\n{reasons}Restore one from a copy, or choose another --out to "
-        "train from the start."
+    raise NoneIntact(
+        f"No intact checkpoint in {shelf.folder}:\n{reasons}Restore one from a copy, or choose another --out "
+        "to train from the start."
     )
 
 
-def _names(item: Path) -> list[str]:
-    """The arrays in one part of a checkpoint. Format 1 named the optimizer's by optax's positions."""
-    if not (item / "_METADATA").exists():
-        return []
-    return [
-        each["key_metadata"][0]["key"] for each in read_json(item / "_METADATA")["tree_metadata"].values()
-    ]
-
-
-def _read(path: Path, like: State, together: bool) -> State:
-    import orbax.checkpoint as ocp
-
-    here = jax.device_put(0, jax.local_devices()[0]).sharding
-
-    def request(leaf: Any) -> Any:
-        return ocp.ArrayRestoreArgs(sharding=leaf.sharding or here, global_shape=leaf.shape, dtype=leaf.dtype)
-
-    items = {
-        name: ocp.args.PyTreeRestore(part, restore_args=jax.tree.map(request, part))
-        for name, part in like.items()
-        if part
-    }
+def _load(folder: Location, read: Callable[[Stored], T], prefix: checksums.Prefix, together: bool) -> T:
+    """`read` takes only from the files whose names start with `prefix`, which are checked."""
+    layout = group.once(lambda: checksums.layout(folder)) if together else checksums.layout(folder)
     try:
-        with _orbax(ocp.Checkpointer, path, items, together) as checkpointer:
-            restored = checkpointer.restore(path, args=ocp.args.Composite(**items))
-    except Exception as error:
-        if isinstance(error, jax.errors.JaxRuntimeError):
-            raise
+        if layout is None and isinstance(folder, Path):
+            return read(_checked(folder, prefix, together))
+        fault = None
+        try:
+            with _opened_alone(folder, layout, prefix) as stored:
+                result = read(stored)
+        except Damaged as error:
+            fault = str(error)
+        for found in filter(None, group.gather(fault) if together else [fault]):
+            raise Damaged(found)
+        return result
+    except Misfit as error:
         raise InputError(
-            f"{path} does not fit this model and optimizer: {str(error)[:500]}\n"
+            f"{folder} does not fit this model and optimizer: {str(error)[:500]}\n"
             "Use the code and config that trained it."
         ) from error
-    return {name: dict(restored[name]) if part else {} for name, part in like.items()}
 
 
-def _orbax(kind: type, path: Path, items: Iterable[str], together: bool) -> Any:
-    import orbax.checkpoint as ocp
+def _checked(folder: Path, prefix: checksums.Prefix, together: bool) -> Items:
+    if fault := checksums.damage(folder, prefix, together=together):
+        raise Damaged(fault)
+    return Items(folder, together=together)
 
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs each failure at length, then raises it.
-    # Naming the ranks makes Orbax meet through the coordinator, where it would queue a collective.
-    ranks = set(range(group.size())) if together else {group.rank()}
-    options = ocp.options.MultiprocessingOptions(primary_host=min(ranks), active_processes=ranks)
-    arrays = ocp.type_handlers.ArrayHandler(min_slice_bytes_for_replica_parallel=_SMALLEST_PIECE)
-    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
-    for name in items:
-        handler = ocp.PyTreeCheckpointHandler(
-            # Orbax finds OCDBT's parts by an unescaped glob: under a path like lr=[1] it would lose them all.
-            use_ocdbt=glob.escape(str(path)) == str(path),
-            use_compression=False,  # Weights hardly compress, and trying takes cores from the feed.
-            multiprocessing_options=options,
-            type_handler_registry=ocp.type_handlers.create_type_handler_registry((jax.Array, arrays)),
-        )
-        registry.add(name, ocp.args.PyTreeSave, handler)
-        registry.add(name, ocp.args.PyTreeRestore, handler)
-    composite = ocp.CompositeCheckpointHandler(
-        handler_registry=registry, composite_options=ocp.CompositeOptions(multiprocessing_options=options)
-    )
-    # The watchdog keeps time.
-    patience = {"timeout_secs": 24 * 3600} if kind is ocp.AsyncCheckpointer else {}
-    return kind(composite, multiprocessing_options=options, **patience)
+
+@contextlib.contextmanager
+def _opened_alone(folder: Location, layout: str | None, prefix: checksums.Prefix) -> Iterator[Stored]:
+    if layout == PIECES:
+        from treadle.research.runs.pieces import Pieces
+
+        yield Pieces(folder, prefix)
+        return
+    # It was copied to a bucket from a disk, and Orbax reads it only from one.
+    listed = [name for name in checksums.listing(folder) if ".." not in name and not name.startswith("/")]
+    names = [checksums.NAME, *(name for name in listed if name.startswith(prefix) or "/" not in name)]
+    with tempfile.TemporaryDirectory(prefix="treadle-checkpoint-") as scratch:
+        with writing(Path(scratch)), contextlib.suppress(FileNotFoundError):  # The check says which.
+            each_at_once(lambda name: copy_file(folder / name, Path(scratch, name)), names, 4)
+        yield _checked(Path(scratch), prefix, together=False)

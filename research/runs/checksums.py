@@ -1,14 +1,17 @@
 """A checksum of each file in a checkpoint. Orbax would restore a flipped bit in an array without a word."""
 
+import contextlib
 import json
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import write_json
+from treadle.files import Location, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.research.records import FORMAT
+from treadle.research.runs.stored import Damaged
 
 NAME = "checksums.json"
 Prefix = str | tuple[str, ...]
@@ -28,7 +31,7 @@ def record(folder: Path, channel: str) -> None:
         write_json(folder / NAME, {"format": FORMAT, "files": dict(sorted(files.items()))})
 
 
-def damage(folder: Path, prefix: Prefix = "", *, together: bool = True) -> str | None:
+def damage(folder: Location, prefix: Prefix = "", *, together: bool = True) -> str | None:
     """What is wrong with the files whose names start with `prefix`, or None.
 
     With `together`, every rank calls this, reads a share, and gets the same answer.
@@ -41,31 +44,55 @@ def damage(folder: Path, prefix: Prefix = "", *, together: bool = True) -> str |
     return next(filter(None, found), None)
 
 
-def _damage(folder: Path, prefix: Prefix, share: slice) -> str | None:
-    name = NAME
+def layout(folder: Location) -> str | None:
+    """It is None for Orbax's, and where the list cannot be read: `damage` then says why."""
     try:
-        listing = json.loads((folder / NAME).read_bytes())
-        version = int(listing["format"])
-        if version <= FORMAT:
-            files = [(name, entry) for name, entry in listing["files"].items() if name.startswith(prefix)]
-            for name, entry in files[share]:
-                if (folder / name).stat().st_size != entry["bytes"]:
-                    return f"{name} has {(folder / name).stat().st_size} bytes of {entry['bytes']}"
-                if _measure(folder / name) != entry:
-                    return f"{name} fails its checksum"
-            return None
-    except (FileNotFoundError, NotADirectoryError):
-        return f"{name} is missing"
-    except OSError as error:  # A refusal or a lost mount says nothing about the checkpoint.
-        raise InputError(f"Cannot read {folder / name}: {error.strerror}. Fix that and try again.") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return f"{NAME} is unreadable"
+        return json.loads((folder / NAME).read_bytes()).get("layout")
+    except InputError:
+        raise
+    except (OSError, ValueError, AttributeError):
+        return None
+
+
+def listing(folder: Location) -> dict[str, dict[str, int]]:
+    """Each file's size and checksum, as they were saved."""
+    with _reading(folder, NAME):
+        stored = json.loads((folder / NAME).read_bytes())
+        if (version := int(stored["format"])) <= FORMAT:
+            return {name: {key: x[key] for key in ("bytes", "crc32")} for name, x in stored["files"].items()}
     raise InputError(
         f"{folder} has format {version}, and this Treadle reads up to {FORMAT}. Upgrade Treadle."
     )
 
 
-def _measure(path: Path) -> dict[str, int]:
+def _damage(folder: Location, prefix: Prefix, share: slice) -> str | None:
+    try:
+        for name, entry in [each for each in listing(folder).items() if each[0].startswith(prefix)][share]:
+            with _reading(folder, name):
+                if (size := (folder / name).stat().st_size) != entry["bytes"]:
+                    return f"{name} has {size} bytes of {entry['bytes']}"
+                if _measure(folder / name) != entry:
+                    return f"{name} fails its checksum"
+    except Damaged as fault:
+        return str(fault)
+    return None
+
+
+@contextlib.contextmanager
+def _reading(folder: Location, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise Damaged(f"{name} is missing") from None
+    except OSError as error:  # A refusal or a lost mount says nothing about the checkpoint.
+        raise InputError(f"Cannot read {folder / name}: {error.strerror}. Fix that and try again.") from None
+    except InputError:  # Nor does a store's.
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{NAME} is unreadable") from None
+
+
+def _measure(path: Location) -> dict[str, int]:
     size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(1 << 22):

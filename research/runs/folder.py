@@ -2,47 +2,52 @@
 
 import contextlib
 import datetime
+import json
 import logging
 import os
 import platform
-import re
 import shlex
 import socket
 import subprocess
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import read_json, write_json
+from treadle.files import Location, locate, read_json, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.research.runs import lock
+from treadle.research.runs.secrets import redacted
+from treadle.research.runs.shelf import COMMITS
 from treadle.terminal import printable
+
+if TYPE_CHECKING:
+    from treadle.research.runs.claim import Claim
 
 BRANCH = "branch.json"
 
-_claims: dict[Path, "RunFolder"] = {}
+_claims: dict[Location, "RunFolder"] = {}
 
 
 class RunFolder:
     """Anyone may read. To write, each rank calls `claim`, `reserve` and `begin`, and at last `release`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        if re.match(r"\w{2,}:/", os.fspath(path)):
-            raise InputError(f"{path} is an address. A run needs a folder on a mounted file system.")
-        self.path = Path(path).expanduser().absolute()
+        self.path = locate(path).absolute()
         self.attempt: Path | None = None
-        """This attempt's folder, after `begin`."""
+        """This attempt's folder on a disk, after `begin`."""
         self.on_takeover: Callable[[], None] = lambda: None
         """Called when this process claims the folder again, to stop the earlier holder's writing."""
-        self._lock: lock.Lock | None = None
+        self._lock: lock.Lock | Claim | None = None
         self._log = _Log()
         self._made = False
-        self._reserved: Path | None = None
+        self._reserved: Location | None = None
 
     def stored_config(self) -> dict[str, Any] | None:
         return read_record(file, CONFIG) if (file := self.path / "config.json").exists() else None
@@ -66,7 +71,7 @@ class RunFolder:
     def amend(self, changes: dict[str, Any]) -> None:
         """Sets top-level keys of config.json. It is for rank 0 of the job that holds the folder."""
         with writing(self.path):
-            write_json(self.path / "config.json", read_json(self.path / "config.json") | changes)
+            write_record(self.path / "config.json", read_json(self.path / "config.json") | changes)
 
     def claim(self) -> None:
         """Takes the lock on a folder that is new, empty or a run, and checks that all ranks share it."""
@@ -76,6 +81,7 @@ class RunFolder:
             finally:
                 earlier.release()
         group.once(self._take_lock)
+        self._lock = self._lock or lock.join(self.path)
         _claims[self.path.resolve()] = self
         self._log.attach()
         try:
@@ -85,23 +91,23 @@ class RunFolder:
             raise
 
     def reserve(self) -> Path:
-        """The empty folder of the next attempt. It is removed again if that never begins."""
+        """The empty folder of the next attempt, on a disk. It is removed again if that never begins."""
 
         def make() -> str:
             with writing(self.path):
                 attempts = self.path / "attempts"
                 attempts.mkdir(exist_ok=True)
-                numbers = [
-                    int(each.parent.name) for each in attempts.glob("*/*") if each.parent.name.isdecimal()
-                ]
-                (attempt := attempts / str(max(numbers, default=0) + 1)).mkdir(exist_ok=True)
+                numbers = [int(each.name) for each in attempts.iterdir() if each.name.isdecimal()]
+                begun = (n for n in sorted(numbers, reverse=True) if any((attempts / str(n)).glob("*")))
+                (attempt := attempts / str(next(begun, 0) + 1)).mkdir(exist_ok=True)
                 return attempt.name
 
         if not self._reserved:
             self._reserved = self.path / "attempts" / group.once(make)
             with writing(self.path):
                 appears(self._reserved)
-        return self._reserved
+                lock.on_disk(self._reserved).mkdir(exist_ok=True)
+        return lock.on_disk(self._reserved)
 
     def begin(self, config: dict[str, Any], facts: dict[str, Any]) -> Path:
         """Stores the config and the facts, and returns the folder of a new attempt, with each rank's log."""
@@ -109,17 +115,20 @@ class RunFolder:
 
         def write() -> None:
             with writing(self.path):
-                write_json(self.path / "config.json", {"format": FORMAT} | config)
-                write_json(self.path / "facts.json", {"format": FORMAT} | facts)
+                write_record(self.path / "config.json", {"format": FORMAT} | config)
+                write_record(self.path / "facts.json", {"format": FORMAT} | facts)
                 write_json(attempt / "attempt.json", _describe_attempt() | {"ranks": ranks, "config": config})
                 write_json(attempt / "facts.json", {"format": FORMAT} | facts)
                 if (changes := _git("diff", "HEAD")) and len(changes) < 10**6:
-                    (attempt / "uncommitted.diff").write_text(changes + "\n")
+                    (attempt / "uncommitted.diff").write_text(redacted(changes) + "\n")
 
         group.once(write)
         self.attempt, self._reserved = attempt, None
         with writing(self.path):
-            self._log.write_to(self.attempt / f"rank-{group.rank()}.log")
+            self._log.write_to(attempt / f"rank-{group.rank()}.log")
+        if self._lock and not isinstance(self._lock, lock.Lock):
+            self._log.send = partial(self._lock.flush, self.path / "attempts")
+            self._lock.flush()
         return self.attempt
 
     def release(self) -> None:
@@ -128,13 +137,13 @@ class RunFolder:
             del _claims[self.path.resolve()]
         reserved, self._reserved = self._reserved, None
         if self._lock:
-            if reserved:
+            if isinstance(reserved, Path):
                 with contextlib.suppress(OSError):  # NCCL's log of a failure stays, as do earlier attempts.
                     reserved.rmdir()
                     reserved.parent.rmdir()
             self._lock.release()
             self._lock = None
-            if self._made and not self.attempt:
+            if self._made and not self.attempt and isinstance(self.path, Path):
                 with contextlib.suppress(OSError):
                     self.path.rmdir()
 
@@ -144,14 +153,14 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             # Hidden files are locks, unfinished writes and desktop litter.
             entries = sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith("."))
-            ours = {"lost+found"}  # And a first attempt that was killed before it began:
+            ours = {"lost+found", COMMITS}  # And a first attempt that was killed before it began:
             ours |= {"attempts"} if (self.path / "attempts" / "1").is_dir() else set()
             if set(entries) - ours and self.stored_config() is None:
                 raise InputError(
                     f"{self.path} holds {entries[0]} and no config.json, so it is not a run. "
                     "Choose a new or empty folder for --out."
                 )
-            self._lock = lock.Lock(self.path)
+            self._lock = lock.take(self.path)
         except OSError as error:
             raise InputError(
                 f"Cannot use {self.path} as a run folder: {error.strerror}. Choose another --out."
@@ -160,14 +169,21 @@ class RunFolder:
     def _check_shared(self) -> None:
         if ranks := blind_ranks(self.path):
             host = group.gather(socket.gethostname())[ranks[0]]
+            local = isinstance(self.path, Path)
+            fix = "Put --out on a file system that every host mounts" if local else "Give all one endpoint"
             raise InputError(
                 f"The run folder is not shared: {group.name_ranks(ranks)} (on {host}) cannot see what rank 0 "
-                f"wrote in {self.path}. Put --out on a file system that every host mounts."
+                f"wrote in {self.path}. {fix}."
             )
 
 
+def write_record(path: Location, value: dict[str, Any]) -> None:
+    """As `write_json`, for a file that a job which has lost the folder must not replace."""
+    lock.write(path, json.dumps(value, indent=2).encode() + b"\n")
+
+
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     """Turns a failure to write under `path` into a short error."""
     try:
         yield
@@ -185,6 +201,8 @@ class _Log(logging.Handler):
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         self._path: Path | None = None
         self._early: deque[str] = deque(maxlen=1000)
+        self.send: Callable[[], None] | None = None
+        """Puts the log in the run's bucket."""
 
     def attach(self) -> None:
         logger = logging.getLogger("treadle")
@@ -197,12 +215,24 @@ class _Log(logging.Handler):
         self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = printable(self.format(record)) + "\n"
+        line = printable(redacted(self.format(record))) + "\n"
         if not self._path:
             self._early.append(line)
             return
         with contextlib.suppress(OSError), self._path.open("a", errors="replace") as file:
             file.write(line)  # A full disk is for the next save to report.
+
+    def flush(self) -> None:
+        """It is called as a job ends, which a store that does not answer must not put off."""
+
+        def send() -> None:
+            with contextlib.suppress(TreadleError, OSError):
+                self.send and self.send()
+
+        if self.send:
+            with contextlib.suppress(RuntimeError):  # Python may start no thread as it exits.
+                (thread := threading.Thread(target=send, name="treadle-log", daemon=True)).start()
+                thread.join(3)
 
 
 def _git(*arguments: str) -> str | None:
@@ -223,13 +253,13 @@ def _describe_attempt() -> dict[str, Any]:
     return {
         "format": FORMAT,
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-        "command": shlex.join(sys.orig_argv),
+        "command": shlex.join(map(redacted, sys.orig_argv)),
         "directory": str(Path.cwd()),
         "versions": versions(),
         "git": commit
         and {"commit": commit, "changed": (_git("status", "--short", "-uno") or "").splitlines()},
         "environment": {
-            name: value for name, value in sorted(os.environ.items()) if name.startswith(settings)
+            name: redacted(value) for name, value in sorted(os.environ.items()) if name.startswith(settings)
         },
     }
 

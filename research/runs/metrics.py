@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from treadle.errors import InputError
-from treadle.files import write_whole
+from treadle.files import Location, locate, write_whole
 from treadle.parallel.cluster import group
+from treadle.research.runs import lock
 from treadle.research.runs.folder import writing
 from treadle.terminal import warn
 
@@ -21,17 +22,19 @@ TASKS = "tasks"
 
 def read_all_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The run's own rows, and among them those of a job that followed it."""
-    own, folder = read_metrics(run_path), Path(run_path) / TASKS
+    own, folder = read_metrics(run_path), locate(run_path) / TASKS
     # A run that goes back to an earlier checkpoint removes the later steps' results.
-    followed = [row for row in read_metrics(folder) if (folder / str(row["step"])).is_dir()]
+    followed = read_metrics(folder)
+    scored = {each.name for each in folder.iterdir()} if followed else ()
+    followed = [row for row in followed if str(row["step"]) in scored]
     return sorted(own + followed, key=lambda row: row["step"]) if followed else own
 
 
 def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The rows of a run's metrics.jsonl, which a job may be writing. An unfinished line is left out."""
-    path = Path(run_path) / NAME
+    path = locate(run_path) / NAME
     try:
-        content = path.read_bytes()
+        content = lock.freshest(path).read_bytes()
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -53,19 +56,20 @@ def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def copy_metrics(source: Path, target: Path, step: int) -> None:
+def copy_metrics(source: Location, target: Location, step: int) -> None:
     """Gives the run `target` the rows of `source` up to `step`."""
-    write_whole(target / NAME, "".join(_line(row) for row in read_metrics(source) if row["step"] <= step))
+    lines = "".join(_line(row) for row in read_metrics(source) if row["step"] <= step)
+    lock.write(target / NAME, lines.encode())
 
 
 class MetricsWriter:
     """Appends rows after `resume_step`, having dropped any that an earlier attempt wrote past it.
 
-    Only rank 0 writes. Each row is in the file when `write` returns.
+    Only rank 0 writes. Each row is in the file when `write` returns, and in a bucket after `lock.flush`.
     """
 
     def __init__(self, run_path: str | os.PathLike[str], resume_step: int) -> None:
-        self._path = Path(run_path) / NAME
+        self._path = locate(run_path) / NAME
         self._file = self._board = None
         if group.rank() == 0:
             rows = read_metrics(run_path)
@@ -73,12 +77,13 @@ class MetricsWriter:
             if rows and not resume_step:
                 warn(f"The run reached step {rows[-1]['step']:,} with no checkpoint, so it starts again.")
             with writing(self._path):
-                write_whole(self._path, "".join(map(_line, kept)))
-                self._file = self._path.open("ab", buffering=0)
+                write_whole(file := lock.on_disk(self._path), "".join(map(_line, kept)))
+                self._file = file.open("ab", buffering=0)
                 try:
-                    self._board = _TensorBoard(self._path.with_name("tensorboard"), resume_step)
+                    self._board = _TensorBoard(file.with_name("tensorboard"), resume_step)
                 except ModuleNotFoundError:
                     warn(f"Metrics go to {NAME} only. For TensorBoard too, run: pip install tensorboardX")
+            lock.flush(self._path)
 
     def write(self, row: dict[str, Any]) -> None:
         """Adds a row that holds "step". A number that is not finite is stored as null."""

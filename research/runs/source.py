@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.files import Location
 from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.records import CONFIG, read_record
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Run(Source):
     """A run's newest checkpoint, or that of `step`. A moving average comes first, unless `raw`."""
 
-    def __init__(self, name: str, folder: Path, step: int | None = None, *, raw: bool = False):
+    def __init__(self, name: str, folder: Location, step: int | None = None, *, raw: bool = False):
         self.name, self._folder, self._step, self._raw = name, folder, step, raw
         stored = read_record(folder / "config.json", CONFIG)
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.

@@ -5,12 +5,13 @@ import socket
 import uuid
 from pathlib import Path
 
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError
+from treadle.files import Location
 from treadle.parallel.cluster import group
 
 
-def check_can_save(run_path: Path) -> None:
-    """Each rank writes a byte as Orbax writes an array: through TensorStore, which needs file locks."""
+def check_can_save(run_path: Location) -> None:
+    """Each rank writes a file. On a disk it does so as Orbax does: through TensorStore, which needs locks."""
     elsewhere = run_path / "checkpoints"  # It may be a link to another mount.
     folder = elsewhere if elsewhere.is_dir() else run_path
     for rank, (host, cause) in enumerate(group.gather([socket.gethostname(), _failure(folder)])):
@@ -24,10 +25,17 @@ def check_can_save(run_path: Path) -> None:
             raise InputError(f"Rank {rank} (on {host}) could not save in {folder}: {cause}. {fix}")
 
 
-def _failure(folder: Path) -> str | None:
+def _failure(folder: Location) -> str | None:
+    trial = folder / f".trial-{uuid.uuid4().hex}"
+    if not isinstance(trial, Path):
+        try:
+            trial.touch()
+            trial.unlink()
+        except TreadleError as error:
+            return str(error).rpartition(f"{trial}: ")[2].partition(". ")[0]
+        return None
     import tensorstore
 
-    trial = folder / f".trial-{uuid.uuid4().hex}"
     try:
         store = tensorstore.KvStore.open({"driver": "file", "path": f"{trial}/"}).result()
         store.write("byte", b"0").result()

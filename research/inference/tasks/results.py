@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -11,7 +10,7 @@ import numpy as np
 import orjson
 
 from treadle.errors import InputError
-from treadle.files import read_json, write_whole
+from treadle.files import Location, read_json, write_whole
 
 FORMAT = 1
 BITS_PER_BYTE = "bits_per_byte"
@@ -93,11 +92,11 @@ def row_of(results: Iterable[Result]) -> dict[str, float]:
     return {f"eval_{metric}/{each.name}": value for each in results for metric, value in each.scores.items()}
 
 
-def file_of(folder: Path, task: str) -> Path:
+def file_of(folder: Location, task: str) -> Location:
     return folder / f"{quote(task, safe=' ')}.json"
 
 
-def save(results: Iterable[Result], folder: Path) -> None:
+def save(results: Iterable[Result], folder: Location) -> None:
     """A file for each task. A number that is not finite is stored as null."""
     folder.mkdir(parents=True, exist_ok=True)
     for each in results:
@@ -109,7 +108,7 @@ def save(results: Iterable[Result], folder: Path) -> None:
         write_whole(file_of(folder, each.name), content + b"\n")
 
 
-def read(folder: Path, task: str) -> Result | None:
+def read(folder: Location, task: str) -> Result | None:
     if not (file := file_of(folder, task)).is_file():
         return None
     stored = read_json(file, newest_format=FORMAT)

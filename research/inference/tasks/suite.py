@@ -6,13 +6,13 @@ import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.parallel.cluster import group
 from treadle.research.inference.tasks import questions, results
 from treadle.research.inference.tasks.opening import Names, Opened, open_tasks, require_harness
@@ -103,7 +103,7 @@ def evaluate_tasks(
     suite.agree()
     found = suite.score(lm)
     if out is not None:
-        keep(found, Path(out))
+        keep(found, locate(out))
     return {each.name: each.summary() for each in found}
 
 
@@ -115,7 +115,7 @@ def harness_model(lm: LanguageModel) -> Any:
     return HarnessModel(lm)
 
 
-def keep(found: list[Result], folder: Path) -> None:
+def keep(found: list[Result], folder: Location) -> None:
     """Rank 0 saves the results."""
 
     def save() -> None:

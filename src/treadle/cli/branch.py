@@ -7,13 +7,14 @@ import typer
 
 from treadle.cli import train
 from treadle.cli._shared import Code, Devices, changes_from, import_code
+from treadle.files import locate
 
 
 def command(
     checkpoint: Annotated[
         str, typer.Argument(metavar="CHECKPOINT", help="RUN/checkpoints/STEP, or RUN for its newest.")
     ],
-    out: Annotated[Path, typer.Option(help="The branch's folder.")],
+    out: Annotated[str, typer.Option(help="The branch's folder or URL.")],
     arguments: Annotated[
         list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes, from that step on.")
     ] = None,
@@ -33,7 +34,7 @@ def command(
     train.import_trainer(devices)
     from treadle.research.loop.branching import branch
 
-    train.run(branch(checkpoint, changes, out=out, extend=extend), out, stop_at)
+    train.run(branch(checkpoint, changes, out=out, extend=extend), locate(out), stop_at)
 
 
 def configure(

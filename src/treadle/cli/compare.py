@@ -1,12 +1,12 @@
 """`treadle compare`."""
 
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from treadle.cli._shared import Json, print_json
+from treadle.files import Location, locate
 from treadle.terminal import printable, say, warn
 
 if TYPE_CHECKING:
@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 
 def command(
-    folders: Annotated[
-        list[Path], typer.Argument(metavar="DIR...", help="Sweeps, runs, or folders of runs.")
-    ],
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Sweeps, runs, or folders of runs.")],
     metric: Annotated[
         str, typer.Option(help="What to compare, after the last step. For a task: eval_acc/NAME.")
     ] = "eval_loss",
@@ -29,20 +27,21 @@ def command(
         str | None, typer.Option(help="Fit a power law against flops, parameters or tokens.")
     ] = None,
     out: Annotated[
-        list[Path] | None, typer.Option(help="Write a report (.html) or the table (.md, .csv). Repeat it.")
+        list[str] | None, typer.Option(help="Write a report (.html) or the table (.md, .csv). Repeat it.")
     ] = None,
     as_json: Json = False,
 ) -> None:
     """Say which variants differ from the baseline by more than the noise between seeds."""
     from treadle.experiments.ablation.comparison import compare, format_of
 
-    for path in out or []:
+    files = [locate(each) for each in out or []]
+    for path in files:
         format_of(path)
     comparison = compare(folders, metric=metric, baseline=baseline, higher_is_better=higher_is_better or None)
-    show(comparison, comparison.fit(fit) if fit else None, out or [], as_json)
+    show(comparison, comparison.fit(fit) if fit else None, files, as_json)
 
 
-def show(comparison: "Comparison", fit: "Fit | None", files: list[Path], as_json: bool) -> None:
+def show(comparison: "Comparison", fit: "Fit | None", files: list[Location], as_json: bool) -> None:
     if as_json:
         print_json(comparison.to_dict() | ({"fit": dataclasses.asdict(fit)} if fit else {}))
     else:

@@ -11,6 +11,7 @@ import typer
 from treadle.cli._model import Overrides, load_model
 from treadle.cli._shared import Code, Devices, Json, print_json
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.parallel.cluster import group
 from treadle.terminal import console, say, warn
 
@@ -59,7 +60,7 @@ def command(
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score only each task's first items.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Pose the tasks in the chat template.")] = False,
-    out: Annotated[Path | None, typer.Option(help="A folder for each item's result.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder or URL for each item's result.")] = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Score each checkpoint of a run as it appears, into its metrics.")
     ] = False,
@@ -97,7 +98,10 @@ def command(
         if looks_like_task(Path(data).expanduser()):
             warn(f"--data gives the loss on the text of {data}. To score its choices, use --tasks.")
     opened = open_tasks(tasks) if tasks else None
-    run, patience = Path(model).expanduser(), _PATIENCE if wait is None else wait
+    run, patience = (
+        Path(model) if model.startswith("hf:") else locate(model),
+        _PATIENCE if wait is None else wait,
+    )
     if follow:
         _await_run(model, run, patience)
     context = [f"seq_len={seq_len}"] if tasks and seq_len else []
@@ -110,10 +114,10 @@ def command(
         if follow:
             return _follow(run, lm, suite, patience, json)
         if out:
-            keep([], out)  # A folder that cannot be made is told before the work.
+            keep([], locate(out))  # A folder that cannot be made is told before the work.
         results = _score(lm, suite)
         if out:
-            keep(results, out)
+            keep(results, locate(out))
         found["tasks"] = _summaries(results)
         lines.append(_table(results))
     if data is not None:
@@ -139,7 +143,7 @@ def _check_flags(given: set[str]) -> None:
             raise InputError(f"--{flag} does not go with --{other}. Use a command for each.")
 
 
-def _await_run(model: str, run: Path, patience: int) -> None:
+def _await_run(model: str, run: Location, patience: int) -> None:
     from treadle.files import read_json
     from treadle.research.loop.following import wait_for_checkpoint
 
@@ -150,7 +154,7 @@ def _await_run(model: str, run: Path, patience: int) -> None:
         raise InputError(f"{model} has no checkpoint, and is not training. Check the path, or raise --wait.")
 
 
-def _follow(run: Path, lm: "LanguageModel", suite: "Suite", patience: int, json: bool) -> None:
+def _follow(run: Location, lm: "LanguageModel", suite: "Suite", patience: int, json: bool) -> None:
     from treadle.research.loop.following import follow
 
     steps = {}

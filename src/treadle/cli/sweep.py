@@ -3,7 +3,6 @@
 import os
 import shlex
 import sys
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,13 +10,14 @@ import typer
 from treadle.cli._shared import Code, Devices, Json, changes_from, config_from, import_code
 from treadle.cli.compare import show
 from treadle.errors import InputError, Interrupted
+from treadle.files import locate
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.environment import detect
 from treadle.terminal import warn
 
 
 def command(
-    out: Annotated[Path, typer.Option(help="The sweep's folder. Repeat the command to finish or add to it.")],
+    out: Annotated[str, typer.Option(help="The sweep's folder or URL. Repeat the command to add to it.")],
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
@@ -116,7 +116,7 @@ def command(
         fit = comparison.fit("tokens" if cooldowns else "flops") if ladder or cooldowns else None
     except InputError as error:
         warn(str(error))
-    show(comparison, fit, [out / REPORT], as_json)
+    show(comparison, fit, [locate(out) / REPORT], as_json)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -11,9 +11,11 @@ from treadle import imports
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Code, Devices, config_from
 from treadle.errors import InputError, Preempted
+from treadle.files import Location, locate
 from treadle.parallel.cluster import group, voice
 from treadle.parallel.cluster.environment import detect, split_address
 from treadle.research.runs.folder import writing
+from treadle.research.runs.lock import on_disk
 from treadle.terminal import say
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ def command(
     val_data: Annotated[
         str | None, typer.Option(help="Validation data. Default: held out from --data.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The run's folder. Default: runs/RECIPE.")] = None,
+    out: Annotated[str | None, typer.Option(help="The run's folder or URL. Default: runs/RECIPE.")] = None,
     devices: Devices = None,
     stop_at: StopAt = None,
     init_from: Annotated[
@@ -55,8 +57,8 @@ def command(
 ) -> None:
     """Train a model. Repeating the command resumes the run."""
     take_place(coordinator, rank, world_size)
-    config, out = configure(arguments, data, val_data, init_from, code, out)
-    run(import_trainer(devices)(config, out, extend=extend), out, stop_at)
+    config, folder = configure(arguments, data, val_data, init_from, code, out)
+    run(import_trainer(devices)(config, folder, extend=extend), folder, stop_at)
 
 
 def import_trainer(devices: int | None) -> type["Trainer"]:
@@ -69,7 +71,7 @@ def import_trainer(devices: int | None) -> type["Trainer"]:
     return Trainer
 
 
-def run(trainer: "Trainer", out: Path, stop_at: int | None) -> None:
+def run(trainer: "Trainer", out: Location, stop_at: int | None) -> None:
     """Trains, plots, closes, and says where the run stands."""
     with trainer:
         config, began, rows = trainer.config, trainer.step, len(trainer.metrics.rows)
@@ -82,9 +84,9 @@ def run(trainer: "Trainer", out: Path, stop_at: int | None) -> None:
                 raise
         if group.rank() == 0:
             with writing(trainer.path):
-                trainer.metrics.plot().savefig(trainer.path / "loss.png", dpi=120)
+                trainer.metrics.plot().savefig(on_disk(trainer.path / "loss.png"), dpi=120)
                 if any("activation_rms/layers.0" in row for row in trainer.metrics.rows):
-                    trainer.metrics.plot_layers().savefig(trainer.path / "layers.png", dpi=120)
+                    trainer.metrics.plot_layers().savefig(on_disk(trainer.path / "layers.png"), dpi=120)
     place = f"step {trainer.step:,} of {config.steps:,}"
     if trainer.step > began:
         say(f"Saved {place} in {out}, with the loss plotted in loss.png.")
@@ -100,13 +102,13 @@ def configure(
     val_data: str | None,
     init_from: str | None,
     code: list[Path] | None,
-    out: Path | None,
+    out: str | None,
     **others: object,
-) -> tuple["Config", Path]:
+) -> tuple["Config", Location]:
     """The config and the run's folder that the command's options give."""
     flags = {"data.train": data, "data.validation": val_data, "init_from": init_from}
     name, config = config_from(arguments, flags, code)
-    return config, Path(out or Path("runs", re.split("[:/]", name.removesuffix(".json"))[-1]))
+    return config, locate(out or Path("runs", re.split("[:/]", name.removesuffix(".json"))[-1]))
 
 
 def take_place(coordinator: str | None, rank: int | None, size: int | None) -> None:

@@ -1,0 +1,87 @@
+"""The checkpoints of a run in a bucket, where nothing can be renamed.
+
+A save goes to checkpoints/STEP/TAG/, and exists once commits.json names it. That one object changes only by
+conditional writes, and each job begins by changing it. From then on no earlier job can commit or remove a
+checkpoint, wherever it stalled.
+"""
+
+import json
+import re
+import uuid
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from treadle.buckets.url import Url
+from treadle.folders import copy_tree, each_at_once
+from treadle.research.runs import checksums, lock
+from treadle.research.runs.shelf import COMMITS, KEEP, NAME, Name, Shelf, read_commits
+
+
+class BucketShelf(Shelf):
+    folder: Url
+
+    def names(self) -> list[str]:
+        """A checkpoint that was copied from a disk has no tag. Its checksums.json stands for its commit."""
+        listed = [each.name for each in self.folder.iterdir() if re.fullmatch(NAME, each.name)]
+        commits = read_commits(self.folder.parent)
+        return [
+            name
+            for name in listed
+            if name in commits["steps"]
+            or (name not in commits["damaged"] and (self.folder / name / checksums.NAME).is_file())
+        ]
+
+    def path(self, name: Name) -> Url:
+        return self.folder / read_commits(self.folder.parent)["steps"].get(str(name), str(name))
+
+    def take_over(self) -> None:
+        files = self.folder.files()  # Listed first, so that a job that stalls here has none of a later job's.
+        commits = self._change(lambda commits: None)
+        named = {*commits["steps"].values(), *commits["damaged"]}
+        saves = {
+            file: re.match(r"\w+/[0-9a-f]{8}(?=/)", str(file.relative_to(self.folder))) for file in files
+        }
+        each_at_once(Url.unlink, [file for file, save in saves.items() if save and save[0] not in named])
+
+    def partial(self, name: Name, tag: str) -> Url:
+        return self.folder / str(name) / tag
+
+    def abandon(self, partial: Any) -> None:
+        """It is left to the next job: a commit whose reply never came may yet have been made."""
+
+    def commit(self, name: Name, partial: Any, *, keep: bool = False) -> None:
+        if keep:
+            partial.with_name(KEEP).touch()
+        lock.flush(self.folder)  # A resume needs the metrics up to this step.
+        self._change(lambda commits: commits["steps"].update({str(name): f"{name}/{partial.name}"}))
+
+    def delete(self, names: Iterable[Name], tag: str) -> None:
+        for name in names:
+            self._delete(str(name))
+
+    def set_aside(self, step: int, tag: str) -> Url:
+        folder = self.path(step)
+        self._change(lambda commits: commits["damaged"].append(commits["steps"].pop(str(step), str(step))))
+        return folder
+
+    def _delete(self, name: str) -> None:
+        folder = self.path(name)
+        files = folder.files()
+        self._change(lambda commits: commits["steps"].pop(name, None))
+        (folder / checksums.NAME).unlink()
+        each_at_once(Url.unlink, [*files, self.folder / name / KEEP])
+
+    def _copy(self, source: Any, partial: Any) -> None:
+        copy_tree(source, partial, skip=KEEP)
+
+    def _change(self, edit: Callable[[dict[str, Any]], Any]) -> dict[str, Any]:
+        commits: dict[str, Any] = {}
+
+        def changed() -> bytes:
+            commits.update(read_commits(self.folder.parent))
+            edit(commits)
+            # A version may be a hash of the content, and none may come twice.
+            return json.dumps(commits | {"change": uuid.uuid4().hex}, indent=2).encode() + b"\n"
+
+        lock.write(self.folder.with_name(COMMITS), changed)
+        return commits
