@@ -23,6 +23,11 @@ class Blocks:
         self._blocks: OrderedDict[tuple, bytes] = OrderedDict()
         self._lock, self._thread = threading.Lock(), threading.local()
 
+    def clear(self) -> None:
+        with self._lock:
+            self._blocks.clear()
+            self.held = self.requests = self.fetched = 0
+
     def read(self, path: str, version: str | int, size: int, at: int, block: int) -> bytes:
         """As `os.pread`, with one request at most. A `version` that is a number only keeps readers apart."""
         name, numbers = (path, version, block), range(at // block, -(-(at + size) // block))

@@ -8,21 +8,13 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from proxy import PASSING, Proxy
+from proxy import PASSING
 from seaweed import KEYS, READER, endpoint
 
-from treadle.buckets import failures
 from treadle.errors import Conflict, InputError, TreadleError
 from treadle.files import locate, read_json, write_json
 
 slow = pytest.mark.slow
-
-
-@pytest.fixture
-def proxy(bucket, monkeypatch):
-    monkeypatch.setattr(failures, "_retries", failures._Retries())
-    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy, endpoint(proxy.url):
-        yield proxy
 
 
 @given(st.lists(st.from_regex(r"[a-c][a-c. é]{0,4}[a-c]", fullmatch=True), min_size=2, max_size=4))

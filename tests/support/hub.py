@@ -1,13 +1,23 @@
-"""As much of the Hugging Face Hub as `datasets` needs to download a data set, on loopback."""
+"""As much of the Hugging Face Hub as `datasets` and hf:// need to read a data set, on loopback."""
 
 import contextlib
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import PurePosixPath
 from urllib.parse import parse_qs, unquote, urlsplit
 
 COMMIT = "0" * 40
+LARGE = (".pq", ".gz")
+"""Files that lie in Git LFS, behind a redirect."""
+
+
+def _entry(path, content):
+    entry = {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
+    stored = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 130}
+    return entry | {"oid": COMMIT, "lfs": stored} if path.endswith(LARGE) else entry
 
 
 @contextlib.contextmanager
@@ -22,11 +32,18 @@ def serving(repositories):
             if name not in repositories:
                 return self.reply(b"{}", 404, "RepoNotFound")
             files, rest = repositories[name], path.partition(name)[2]
-            entries = [{"type": "file", "path": k, "size": len(v), "oid": COMMIT} for k, v in files.items()]
+            entries = [_entry(*each) for each in files.items()]
+            folders = {str(above) for file in files for above in PurePosixPath(file).parents[:-1]}
+            entries += [{"type": "directory", "path": folder, "oid": COMMIT} for folder in folders]
             verb, _, file = [*rest.lstrip("/").split("/", 2), "", ""][:3]
-            if verb == "resolve" and file in files:
+            if verb == "resolve" and file.endswith(LARGE) and file in files:
+                linked = {"X-Linked-Etag": f'"{hashlib.sha256(files[file]).hexdigest()}"'}
+                return self.reply(b"", 302, more=linked | {"Location": f"/datasets/{name}/cdn/main/{file}"})
+            if verb in ("resolve", "cdn") and file in files:
                 return self.reply(files[file])
-            if verb in ("resolve", "tree") and file:
+            if verb == "tree" and file in folders:
+                entries = [each for each in entries if each["path"].startswith(f"{file}/")]
+            elif verb in ("resolve", "tree") and file:
                 return self.reply(b"{}", 404, "EntryNotFound")
             if verb == "paths-info":
                 entries = [each for each in entries if each["path"] in parse_qs(body)["paths"]]
@@ -35,9 +52,12 @@ def serving(repositories):
 
         do_HEAD = do_POST = do_GET
 
-        def reply(self, content, status=200, error=""):
+        def reply(self, content, status=200, error="", more=None):
+            headers = {"ETag": hashlib.sha1(content).hexdigest()} | (more or {})
+            if status == 200 and (span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))):
+                status, content = 206, content[int(span[1]) : int(span[2]) + 1]
             self.send_response(status)
-            headers = {"Content-Length": len(content), "ETag": hashlib.sha1(content).hexdigest()}
+            headers["Content-Length"] = len(content)
             for key, value in (headers | {"X-Repo-Commit": COMMIT, "X-Error-Code": error}).items():
                 self.send_header(key, str(value))
             self.end_headers()

@@ -106,3 +106,12 @@ def s3_server(tmp_path_factory):
 def bucket(s3_server):
     with endpoint(s3_server):
         yield f"s3://{BUCKET}/{uuid.uuid4().hex[:8]}"
+
+
+def upload(folder, url):
+    """Copies a local folder's files to a bucket, as `aws s3 sync` would, and returns their URL."""
+    from treadle.files import locate, overlapped
+
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    list(overlapped(lambda path: (locate(url) / path.relative_to(folder)).upload(path), files, True))
+    return locate(url)

@@ -184,6 +184,7 @@ class Hub(Store):
 
     def __init__(self) -> None:
         super().__init__(use_listings_cache=True)  # It cannot work without. Each listing clears it.
+        self._hashes: set[str] = set()
 
     def stat(self, path: str) -> Stat:
         if (info := self.fs.info(path, refresh=True, expand_info=True))["type"] != "file":
@@ -197,9 +198,9 @@ class Hub(Store):
         reply = utils.get_session().get(self.fs.url(path), headers=headers, timeout=patience() / 4)
         utils.hf_raise_for_status(reply)
         linked = (each.headers.get("X-Linked-Etag") for each in (*reply.history, reply))
-        version = next(filter(None, linked), None) or reply.headers["ETag"]
+        version = (next(filter(None, linked), None) or reply.headers.get("ETag", "")).strip('W/"')
         data = reply.content if reply.status_code == 206 else reply.content[start:stop]
-        return data, version.removeprefix("W/").strip('"')
+        return data, version if version in self._hashes else self.stat(path).version  # A mirror has its own.
 
     def fetch(self, path: str) -> tuple[bytes, str]:
         return self.read(path, 0, None)
@@ -213,7 +214,8 @@ class Hub(Store):
         return super().children(folder)
 
     def _stat(self, info: dict[str, Any]) -> Stat:
-        return super()._stat(info | {"hash": info["lfs"]["sha256"] if info["lfs"] else info["blob_id"]})
+        self._hashes.add(content := info["lfs"]["sha256"] if info["lfs"] else info["blob_id"])
+        return super()._stat(info | {"hash": content})
 
 
 def _range(start: int, stop: int | None) -> dict[str, str]:

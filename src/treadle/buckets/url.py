@@ -224,9 +224,7 @@ class Url:
 
         def attempt(store: Store) -> None:
             if not isinstance(source, Path):
-                source.seek(
-                    0
-                )  # This flushes it, and on macOS the file that fsspec opens shares its place.
+                source.seek(0)  # This flushes it, and on macOS the file that fsspec opens shares its place.
             store.fs.put_file(
                 str(source) if isinstance(source, Path) else f"/dev/fd/{source.fileno()}", self.path
             )
