@@ -5,11 +5,11 @@ import math
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from treadle.data.sampling.batches import Batches
+from treadle.data.sampling.rows import Block
 
 ROWS = 64
 """Rows in flight, and the fewest that each of a host's slices is ahead by."""
@@ -17,20 +17,20 @@ ROWS = 64
 
 def read_ahead(batches: Batches) -> Batches:
     """The same batches, for one thread that reads them in order. They must have one `batch_size`."""
-    ahead, method = copy.copy(batches), "read" if batches.plain else "read_arrays"
-    setattr(ahead, method, _Ahead(getattr(batches, method), batches.count))
+    ahead = copy.copy(batches)
+    ahead.read = _Ahead(batches.read, batches.count)  # type: ignore[method-assign]
     return ahead
 
 
 class _Ahead:
-    def __init__(self, read: Callable[[int, range], Any], count: int | None) -> None:
+    def __init__(self, read: Callable[[int, range], Block], count: int | None) -> None:
         self._read, self._count = read, math.inf if count is None else count
         self._pending: dict[range, dict[int, list[Future]]] = {}
         self._failure: tuple[float, Exception | None] = math.inf, None
         self._pool = ThreadPoolExecutor(ROWS, "treadle-ahead")
         weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
 
-    def __call__(self, index: int, rows: range) -> Any:
+    def __call__(self, index: int, rows: range) -> Block:
         failed, error = self._failure
         if error and index >= failed:  # DALI reads on, and each step would wait for the store again.
             raise error
@@ -47,9 +47,8 @@ class _Ahead:
             for each in self._pending.values():
                 _cancel(each, lambda step: step >= index)
             raise
-        if isinstance(found[0], dict):
-            return {name: np.concatenate([row[name] for row in found]) for name in found[0]}
-        return tuple(None if part[0] is None else np.concatenate(part) for part in zip(*found, strict=True))
+        tokens, weights = zip(*found, strict=True)
+        return np.concatenate(tokens), None if weights[0] is None else np.concatenate(weights)
 
 
 def _cancel(pending: dict[int, list[Future]], unwanted: Callable[[int], bool]) -> None:

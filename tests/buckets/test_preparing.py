@@ -151,7 +151,8 @@ def test_hosts_share_the_shards_and_take_over_from_one_that_stalls(bucket, proxy
     proxy.rule = stall
     with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"TREADLE_LEASE_SECONDS": "2"}) as other:
         try:
-            assert stalled.wait(200)
+            while not stalled.wait(0.1):
+                assert other.poll() is None
             remote = prepared(source, locate(bucket) / "out", workers=1)
             other.send_signal(signal.SIGCONT)
             assert other.wait(200) == 0

@@ -21,6 +21,7 @@ BUCKET = "treadle"
 KEYS = {"AWS_ACCESS_KEY_ID": "made-up-access-key", "AWS_SECRET_ACCESS_KEY": "made-up-secret-key"}
 READER = {"AWS_ACCESS_KEY_ID": "made-up-reader-key", "AWS_SECRET_ACCESS_KEY": "made-up-reader-secret"}
 """Keys that may not write."""
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # A second would hold up writes for 15 s.
 _SEALED = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_DEFAULT_REGION": "us-east-1",
@@ -72,7 +73,7 @@ def server(folder):
     command += ["-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", f"-s3.config={folder}/keys.json"]
     command += ["-volume.max=64", "-volume.minFreeSpace=0", *(f"-{name}={ports[name]}" for name in names)]
     with (folder / "log").open("wb") as log:
-        process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+        process = subprocess.Popen(command, cwd=folder, env=os.environ | _ONE_VOLUME, stdout=log, stderr=log)
     try:
         url = f"http://127.0.0.1:{ports['s3.port']}"
         with endpoint(url):

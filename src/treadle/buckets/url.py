@@ -242,20 +242,10 @@ class Url:
         Otherwise it raises Conflict. Make `data` unlike any other writer's: a version may be a hash of the
         content, and after a lost reply the content tells whose write it was.
         """
-        attempts = 0
-
-        def attempt(store: Store) -> str | None:
-            nonlocal attempts
-            attempts += 1
-            return store.write(self.path, data, version or "")
-
         with contextlib.suppress(FileNotFoundError):
-            try:
-                if written := self._change("write", attempt):
+            with contextlib.suppress(Conflict):  # It may be with our own write, which aiohttp repeats unasked.
+                if written := self._change("write", lambda store: store.write(self.path, data, version or "")):
                     return written
-            except Conflict:
-                if attempts == 1:
-                    raise
             found, written = self.read_versioned()
             if found == data:
                 return written
