@@ -6,7 +6,7 @@ from pathlib import Path
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.vision_recipes import vision_join, vision_tiny
-from treadle.files import read_json
+from treadle.files import is_url, locate, read_json
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config, load_config
 from treadle.research.user_code import import_file
@@ -365,7 +365,8 @@ def recipe(name: str | Path = "tiny") -> Config:
     file, _, function = name.rpartition(":")
     if name in RECIPES:
         return RECIPES[name]()
-    settings = Path(name) if name.endswith(".json") else Path(name, "config.json")
+    place = locate(name) if is_url(name) else Path(name)
+    settings = place if name.endswith(".json") else place / "config.json"
     if name.startswith("hf:"):
         return _like(name, name.removeprefix("hf:"))
     if settings.is_file() and "model_type" in read_json(settings):

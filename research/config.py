@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from treadle.data.config import DataConfig
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.keys import FREE, INFERENCE
 from treadle.limits import Count, Size
 from treadle.parallel.cluster.config import ClusterConfig
@@ -277,9 +277,9 @@ def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
     return {"format": FORMAT, **resolved.to_dict(), "derived": derived}
 
 
-def load_config(path: str | Path) -> Config:
+def load_config(path: str | Location) -> Config:
     """The config in a run's config.json, with what was derived left open again."""
-    return unstored(read_record(Path(path), {"derived": CONFIG["derived"]}))
+    return unstored(read_record(locate(path), {"derived": CONFIG["derived"]}))
 
 
 def unstored(stored: dict[str, Any]) -> Config:

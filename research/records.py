@@ -1,11 +1,10 @@
 """Reads a run's config.json and facts.json, which may have been edited, without building their classes."""
 
-from pathlib import Path
 from types import NoneType
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import Location, read_json
 
 FORMAT = 2
 """Since 2, optimizer state has names of ours, and `model.normalize_gates` is stored."""
@@ -33,7 +32,7 @@ FACTS: Shape = {
 }
 
 
-def read_record(path: Path, shape: Shape) -> dict[str, Any]:
+def read_record(path: Location, shape: Shape) -> dict[str, Any]:
     """The file's content, less its format number. A key of `shape` may be absent."""
     record = read_json(path, newest_format=FORMAT)
     del record["format"]

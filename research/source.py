@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
+from treadle.files import Location
 from treadle.keys import RUNNING, marked
 from treadle.research import sections
 from treadle.research.config import Config
@@ -38,7 +38,7 @@ class Source(ABC):
     def tokenizer(self) -> Tokenizer | None:
         """The tokenizer that came with it, if one did."""
 
-    def fetch(self) -> list[Path]:
+    def fetch(self) -> list[Location]:
         """Downloads what `read` will need, and returns the files of a download."""
         return []
 

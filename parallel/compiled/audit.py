@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError, out_of_memory
-from treadle.files import write_json
+from treadle.files import Location, write_json
 from treadle.parallel.compiled.collectives import Collective, collectives, overlapped_share
 from treadle.parallel.compiled.hlo import Module, UnreadableProgram
 from treadle.parallel.compiled.work import Work, work
@@ -72,7 +72,7 @@ def record_audit(
 
 
 @contextlib.contextmanager
-def memory_advice(config_file: Path, microbatches: int) -> Iterator[None]:
+def memory_advice(config_file: Location, microbatches: int) -> Iterator[None]:
     """Turns XLA's out-of-memory error into what to try next."""
     try:
         yield

@@ -15,7 +15,7 @@ import numpy as np
 from treadle.data.download import download
 from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import Location, locate, read_json
 from treadle.research.config import Config
 from treadle.research.huggingface.families import family_of, from_settings, text_settings
 from treadle.research.huggingface.stored import Stored, bare, check_quantization
@@ -42,13 +42,13 @@ _MISMATCH = "Check that config.json and the weights belong together."
 
 def architecture(name: str) -> tuple[ModelConfig, int]:
     """The model of a config.json or of hf:NAME, and its context. No weights are needed, of any type."""
-    path = download(name, _SETTINGS) / "config.json" if name.startswith("hf:") else Path(name)
+    path = download(name, _SETTINGS) / "config.json" if name.startswith("hf:") else locate(name)
     settings = read_json(path)
     with reading(name):
         return _model_of(settings, path.parent)
 
 
-def _model_of(settings: Settings, folder: Path) -> tuple[ModelConfig, int]:
+def _model_of(settings: Settings, folder: Location) -> tuple[ModelConfig, int]:
     model, context = from_settings(settings)
     if settings.get("model_type") in SMOLVLM:
         from treadle.research.huggingface.vision import read_smolvlm
@@ -71,14 +71,14 @@ def reading(name: str) -> Iterator[None]:
 class Repository:
     """`folder` is None for a name on the Hub, whose weights are downloaded only when they are needed."""
 
-    def __init__(self, name: str, folder: Path | None):
+    def __init__(self, name: str, folder: Location | None):
         self.name, self._remote = name, folder is None
         self.folder = folder or download(name, _SMALL_FILES)
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json, or none is cached. Check the name and the network.")
         self.given = read_json(self.folder / "config.json")
 
-    def fetch(self) -> list[Path]:
+    def fetch(self) -> list[Location]:
         """The files of weights, downloaded if need be."""
         folder, names = self.folder, [SINGLE]
         if (folder / INDEX).is_file() and not (folder / SINGLE).is_file():
@@ -127,7 +127,7 @@ class Repository:
 class Checkpoint(Repository, Source):
     """A language model."""
 
-    def __init__(self, name: str, folder: Path | None):
+    def __init__(self, name: str, folder: Location | None):
         super().__init__(name, folder)
         with reading(name):
             self._settings = text_settings(self.given)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.research.huggingface.checkpoint import Repository, reading
 from treadle.research.huggingface.stored import Stored
 from treadle.research.huggingface.table import SMOLVLM
@@ -32,7 +32,7 @@ class WithEncoder(Source):
                 f"encoder_from adds an encoder to Treadle's decoder, and {text.name} has one already, or is "
                 "your own model. Set encoder_from=none."
             )
-        self._encoder = Repository(name, None if name.startswith("hf:") else Path(name).expanduser())
+        self._encoder = Repository(name, None if name.startswith("hf:") else locate(name))
         if (kind := self._encoder.given.get("model_type")) not in ("siglip", "siglip_vision_model", *SMOLVLM):
             raise InputError(f"encoder_from={name} has the model_type {kind}. Name a SigLIP or a SmolVLM.")
         with reading(name):
@@ -44,7 +44,7 @@ class WithEncoder(Source):
     def tokenizer(self) -> Tokenizer | None:
         return self._text.tokenizer
 
-    def fetch(self) -> list[Path]:
+    def fetch(self) -> list[Location]:
         return self._text.fetch() + self._encoder.fetch()
 
     def check_fits(self, model: Any, *, may_add: bool = False) -> list[str]:

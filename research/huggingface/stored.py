@@ -3,6 +3,9 @@
 import json
 import math
 import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.files import Location, overlapped
 from treadle.research.huggingface.traits import Settings, unimplemented
 
 _FLOATS: dict[str, Any] = {
@@ -21,20 +25,31 @@ _FLOATS: dict[str, Any] = {
 _TYPES = _FLOATS | {"F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E8M0": ml_dtypes.float8_e8m0fnu, "U8": np.uint8}
 _FP4 = np.arange(16, dtype=np.uint8).view(ml_dtypes.float4_e2m1fn).astype(np.float32)
 _FP4_PAIRS = np.stack([np.tile(_FP4, 16), np.repeat(_FP4, 16)], -1)  # A byte's low half comes first.
+_REQUEST = 2**23  # Bytes.
 
 
 class _Entry(NamedTuple):
     key: str
     shape: tuple[int, ...]
     dtype: str
-    file: Path
+    file: Location
     start: int
+    version: str | None
+    """Of a file in a bucket."""
 
     def read(self) -> np.ndarray:
         """safetensors cannot give NumPy an fp8 tensor."""
-        return np.fromfile(self.file, _TYPES[self.dtype], math.prod(self.shape), offset=self.start).reshape(
-            self.shape
-        )
+        file, kind, count = self.file, np.dtype(_TYPES[self.dtype]), math.prod(self.shape)
+        if isinstance(file, Path):
+            return np.fromfile(file, kind, count, offset=self.start).reshape(self.shape)
+        values = np.empty(count * kind.itemsize, np.uint8)
+
+        def fetch(at: int) -> None:
+            size = min(_REQUEST, len(values) - at)
+            values.data[at : at + size] = file.read_range(self.start + at, size, self.version)
+
+        list(overlapped(fetch, range(0, len(values), _REQUEST), remote=True))
+        return values.view(kind).reshape(self.shape)
 
 
 def check_quantization(settings: Settings) -> None:
@@ -47,7 +62,7 @@ def check_quantization(settings: Settings) -> None:
 class Stored:
     """Names are looked up without the prefixes, which differ between a model and one that wraps it."""
 
-    def __init__(self, files: list[Path], settings: Settings):
+    def __init__(self, files: list[Location], settings: Settings):
         self._block = _fp8_block(settings)
         self._entries = {bare(each.key): each for file in files for each in _entries(file)}
         self._scales: dict[str, _Entry] = {}
@@ -127,11 +142,29 @@ def _fp8_block(settings: Settings) -> tuple[int, ...]:
     )
 
 
-def _entries(file: Path) -> list[_Entry]:
+@contextmanager
+def _outline(file: Location) -> Iterator[tuple[Path, str | None]]:
+    """A local file for safetensors to check, and a version. For an object, it has the header and a hole."""
+    if isinstance(file, Path):
+        yield file, None
+        return
+    stat = file.stat()
+    size = min(int.from_bytes(file.read_range(0, 8, stat.version), "little"), 10**8)  # The format's limit.
+    with tempfile.NamedTemporaryFile() as local:
+        local.write(file.read_range(0, 8 + size, stat.version))
+        local.truncate(stat.st_size)
+        yield Path(local.name), stat.version
+
+
+def _entries(file: Location) -> list[_Entry]:
     import safetensors
 
     try:
-        with safetensors.safe_open(file, "numpy") as checked, file.open("rb") as raw:
+        with (
+            _outline(file) as (local, version),
+            safetensors.safe_open(local, "numpy") as checked,
+            local.open("rb") as raw,
+        ):
             keys, size = checked.keys(), int.from_bytes(raw.read(8), "little")
             header = json.loads(raw.read(size))
     except (safetensors.SafetensorError, OSError) as error:
@@ -145,6 +178,7 @@ def _entries(file: Path) -> list[_Entry]:
             header[key]["dtype"],
             file,
             8 + size + header[key]["data_offsets"][0],
+            version,
         )
         for key in keys
     ]

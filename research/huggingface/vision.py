@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import read_json
+from treadle.files import Location, read_json
 from treadle.research import sections
 from treadle.research.huggingface.families import to_settings
 from treadle.research.huggingface.table import FAMILIES, TANH
@@ -53,7 +52,7 @@ _INSIDE = {
 }
 
 
-def read_encoder(settings: Settings, folder: Path) -> dict[str, Any]:
+def read_encoder(settings: Settings, folder: Location) -> dict[str, Any]:
     """The keys of `model.vision` that the encoder in a folder, with this config.json, fixes."""
     siglip = str(settings.get("model_type")).startswith("siglip")
     own = settings.get("vision_config", settings if siglip else {})
@@ -77,7 +76,7 @@ def read_encoder(settings: Settings, folder: Path) -> dict[str, Any]:
     return {key: getattr(checked, key) for key in found}
 
 
-def read_smolvlm(settings: Settings, folder: Path) -> Vision:
+def read_smolvlm(settings: Settings, folder: Location) -> Vision:
     found, processor = read_encoder(settings, folder) | _FRAME, _processor(folder)
     found |= {"merge": settings.get("scale_factor", 2), "token": settings.get("image_token_id", 128_257)}
     if processor:
@@ -183,7 +182,7 @@ def encoder_tensors(network: Network, prefix: str) -> list[Tensor]:
     return found
 
 
-def _processor(folder: Path) -> Settings:
+def _processor(folder: Location) -> Settings:
     """transformers 5 nests the image processor's settings in the processor's, and prefers those."""
     own, outer = (
         read_json(file) if (file := folder / f"{name}_config.json").is_file() else {}

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location
 from treadle.research.source import Source
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class MeanOf(Source):
     def tokenizer(self) -> Tokenizer | None:
         return self._sources[-1].tokenizer
 
-    def fetch(self) -> list[Path]:
+    def fetch(self) -> list[Location]:
         return [file for each in self._sources for file in each.fetch()]
 
     def _read(self, network: Network) -> Weights:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
+from treadle.files import Location
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
@@ -50,7 +50,7 @@ class Origin:
         return self.source.read_fitted(network, key)
 
 
-def inherit(config: Config, begun: Path | None = None) -> Origin:
+def inherit(config: Config, begun: Location | None = None) -> Origin:
     """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
     assert config.init_from
     source = Run(config.init_from, begun) if begun else open_origin(config)

@@ -1,13 +1,13 @@
 """What should be settled before a job holds many GPUs. `launch` calls this on the login node."""
 
 import shlex
-from pathlib import Path
 from typing import Any
 
 from treadle.data.config import DataConfig
 from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
@@ -22,7 +22,7 @@ RAW_TEXT_LIMIT = 10**9
 """Bytes of raw text that a job on several hosts will prepare by itself."""
 
 
-def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
+def get_ready(config: Config, out: Location, *, several_hosts: bool) -> None:
     """Downloads what training will need, and checks that its data exists."""
     tokenizer = resume.stored_tokenizer(config, RunFolder(out))
     if config.init_from:
@@ -38,12 +38,12 @@ def get_ready(config: Config, out: Path, *, several_hosts: bool) -> None:
         unprepared_bytes(whole_data(config), tokenizer, **image_options(config))
 
 
-def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Path, *, several_hosts: bool) -> None:
+def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *, several_hosts: bool) -> None:
     """Also makes the branch's folder, since the trunk may remove the checkpoint while the job is queued."""
     trunk = open_trunk(checkpoint, out)
     config = continued(trunk.config, trunk.step, changes)
     with forked(trunk, config, out):
-        get_ready(config, Path(out), several_hosts=several_hosts)
+        get_ready(config, locate(out), several_hosts=several_hosts)
 
 
 def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, images: Any = None) -> None:
@@ -57,7 +57,9 @@ def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, imag
     options += ["--text-field", data.text_field] if data.text_field else []
     options += ["--images"] * bool(images)
     options += ["--image-field", data.images.field] if data.images and data.images.field else []
-    paths = [path for path in (*train, *validation) if path and not Path(path, "manifest.json").is_file()]
+    paths = [
+        path for path in (*train, *validation) if path and not (locate(path) / "manifest.json").is_file()
+    ]
     commands = [
         shlex.join(["treadle", "prepare", path, "--out", f"prepared/{number}", *options])
         for number, path in enumerate(dict.fromkeys(paths), 1)

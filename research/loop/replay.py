@@ -4,7 +4,6 @@ import math
 import os
 import statistics
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from treadle.data.corpus import Corpus
 from treadle.data.describe import describe_step, spelled
 from treadle.data.feed import open_feed
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.inference.origin import open_origin
@@ -41,7 +41,7 @@ def replay(
     It trains from the newest checkpoint before that step. A job may be writing the run. `overrides` are
     keys that are free on a resume, such as `{"mesh.fsdp": 1}` for fewer devices than the run had.
     """
-    folder = Path(run).expanduser().absolute()
+    folder = locate(run).absolute()
     stored = stored_config(folder)
     config = stored.override(overrides or {})
     if changed := differences(stored.to_dict(), config.to_dict()):
@@ -69,7 +69,7 @@ def replay(
     return Spike(step, began, _steps(results, logged), rows, _sizes(results, step))
 
 
-def _state_before(folder: Path, program: Program, saved: list[int]) -> tuple[int, State]:
+def _state_before(folder: Location, program: Program, saved: list[int]) -> tuple[int, State]:
     if saved:
         return read_state(folder, program.abstract_state, saved)
     origin = program.config.init_from

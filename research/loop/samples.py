@@ -1,17 +1,16 @@
 """Text that the model writes as it trains, for the terminal, RUN/samples and TensorBoard."""
 
 import textwrap
-from pathlib import Path
 from typing import Any
 
-from treadle.files import write_json
+from treadle.files import Location, write_json
 from treadle.parallel.cluster import group
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.terminal import say, warn
 
 
-def log_samples(lm: LanguageModel, step: int, run: Path, metrics: MetricsWriter) -> None:
+def log_samples(lm: LanguageModel, step: int, run: Location, metrics: MetricsWriter) -> None:
     """As the run's `samples` section asks. Every rank must call this."""
     asked = lm.config.samples
     assert asked

@@ -2,12 +2,13 @@
 
 import fnmatch
 import shutil
+import uuid
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-from treadle.files import Location
+from treadle.files import Location, cache_folder
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ def each_at_once(work: Callable[[T], Any], items: Iterable[T], threads: int = 16
         return list(pool.map(work, items))
 
 
-def files_in(folder: Location) -> list[Location]:
+def files_in(folder: Location) -> list[Any]:
     if isinstance(folder, Path):
         return sorted(each for each in folder.rglob("*") if each.is_file())
     return list(folder.files())
@@ -53,3 +54,19 @@ def copy_tree(source: Any, target: Location, *, skip: str = "") -> None:
 
 def remove_tree(folder: Location) -> None:
     shutil.rmtree(folder, ignore_errors=True) if isinstance(folder, Path) else folder.rmtree()
+
+
+def staging(out: Location) -> Path:
+    """A new name for a local folder to fill, which `publish` then makes into `out`."""
+    name = f".{out.name}.{uuid.uuid4().hex[:8]}.partial"
+    return out.with_name(name) if isinstance(out, Path) else cache_folder("staging") / name
+
+
+def publish(staged: Path, out: Location) -> None:
+    """On a disk `out` appears whole. In a bucket its config comes last, since nothing loads without that."""
+    if isinstance(out, Path):
+        staged.rename(out)
+        return
+    configs = [file for file in files_in(staged) if file.name in ("config.json", "adapter_config.json")]
+    for files in ([file for file in files_in(staged) if file not in configs], configs):
+        each_at_once(lambda file: copy_file(file, out / str(file.relative_to(staged))), files, 4)

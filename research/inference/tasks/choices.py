@@ -3,7 +3,6 @@
 import random
 import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import Location
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.results import Estimate, Result
 from treadle.research.inference.tasks.task import Request, Settings, Task, chat_prompt, identify
@@ -35,7 +35,7 @@ class Item(NamedTuple):
 class Choices(Task):
     """Where each item has one choice, as in LAMBADA, it is right if greedy decoding would write it."""
 
-    def __init__(self, path: Path):
+    def __init__(self, path: Location):
         self.name = (path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path).stem
         self._path = path
         self._places, self._items = _read(path)
@@ -99,14 +99,14 @@ class Choices(Task):
             wanted *= 2
 
 
-def looks_like_task(path: Path) -> bool:
+def looks_like_task(path: Location) -> bool:
     """Whether a file's first record has an item's fields."""
     reader = open_reader(Piece(path, path.stat().st_size)) if path.is_file() else None
     first = next(reader.values(), None) if isinstance(reader, Records) else None
     return isinstance(first, tuple) and isinstance(first[1], dict) and {*Item._fields} <= first[1].keys()
 
 
-def _read(path: Path) -> tuple[list[str], list[Item]]:
+def _read(path: Location) -> tuple[list[str], list[Item]]:
     if not path.is_file():
         raise InputError(f"There is no file {path}. Check the task's path.")
     reader = open_reader(Piece(path, path.stat().st_size))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.files import locate
 from treadle.research.inference.tasks.choices import Choices
 from treadle.research.inference.tasks.task import YAML, Group, Task
 
@@ -44,8 +45,10 @@ def check_tasks(names: Names) -> tuple[list[Choices], list[str]]:
     """The files of choices, and what is left for the harness. It is quick, and needs no network."""
     own, others = [], []
     for name in _listed(names):
-        path = Path(name).expanduser()
+        path = locate(name)
         if path.suffix.lower() in YAML:
+            if not isinstance(path, Path):
+                raise InputError(f"The harness reads its YAML files from a disk, not from {path}. Copy it.")
             if not path.is_file():
                 raise InputError(f"There is no file {name}. Check the task's path.")
             others.append(str(path))

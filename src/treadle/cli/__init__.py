@@ -7,11 +7,13 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from treadle.errors import Interrupted, Preempted, TreadleError, out_of_memory
+from treadle.errors import InputError, Interrupted, Preempted, TreadleError, out_of_memory
+from treadle.files import is_url
 from treadle.parallel.cluster import failure, group, voice
 
 
@@ -64,6 +66,7 @@ def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(**options: Any) -> None:
         try:
+            _refuse_urls(options)
             command(**options)
         except Interrupted as error:
             raise Preempted(str(error)) from None
@@ -80,6 +83,14 @@ def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
             ) from None
 
     return run
+
+
+def _refuse_urls(options: dict[str, Any]) -> None:
+    """An option that takes a URL is text. As a Path, it would name a local folder called `s3:`."""
+    for name, given in options.items():
+        for path in given if isinstance(given, list) else [given]:
+            if isinstance(path, Path) and is_url(path):
+                raise InputError(f"--{name.replace('_', '-')} takes a local path here, not a URL. Give one.")
 
 
 def main() -> None:

@@ -9,6 +9,7 @@ import typer
 
 from treadle.cli._shared import Code, Devices, Json, import_code, print_json
 from treadle.errors import InputError
+from treadle.files import Location, locate
 from treadle.terminal import plural, printable, say, warn
 
 
@@ -69,7 +70,7 @@ def command(
     from treadle.data.store import dataset as store
 
     if step:
-        corpus = _open_run(Path(path).expanduser().absolute(), step)
+        corpus = _open_run(locate(path).absolute(), step)
         report = describe.describe_step(corpus, step)
         print_json(report) if json else _show_step(report)
         return _draw(corpus, step, images)
@@ -89,7 +90,7 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
     from treadle.data.store.dataset import Dataset
     from treadle.data.tokenizer import load_tokenizer
 
-    if Path(path, "config.json").is_file() and Path(path, "attempts").is_dir():
+    if (locate(path) / "config.json").is_file() and (locate(path) / "attempts").is_dir():
         raise InputError(f"{path} is a run. Choose a batch to show with --step, or use --spike.")
     found = find(path)
     if isinstance(found, Dataset) and tokenizer is None:
@@ -99,7 +100,7 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
     return Opener(load_tokenizer(tokenizer or "byte")).open(found)
 
 
-def _open_run(folder: Path, step: int) -> Any:
+def _open_run(folder: Location, step: int) -> Any:
     from treadle.research.loop.stored import stored_config, stored_corpus
 
     config = stored_config(folder)
