@@ -1,12 +1,25 @@
 """The user's own Python files and classes. Nothing is imported unless the user names it."""
 
 import dataclasses
+import importlib
 import sys
+import traceback
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
 
-from treadle.errors import InputError
+from treadle.errors import InputError, suggest
 from treadle.imports import import_file, named_files
 
 __all__ = ["find_class", "import_file", "was_imported"]
+
+_named: set[str] = set()  # Functions that the user, and not a stored config, has named in this process.
+
+
+class FunctionName(str):
+    """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, as a config stores it. It holds the function, if given one."""
+
+    function: Callable[..., Any] | None = None
 
 
 def was_imported() -> bool:
@@ -29,3 +42,61 @@ def find_class(name: str, key: str) -> type:
         f"{key} is the class {name}, and Treadle imports no code that you did not name. "
         "Import it first, or pass --code FILE.py."
     )
+
+
+def function_name(given: Any, key: str) -> FunctionName:
+    """For a config's `key`, from a name or a callable. It imports nothing."""
+    if isinstance(given, FunctionName):
+        return given
+    if callable(given):
+        inner = getattr(given, "func", given)  # Of a partial.
+        name = FunctionName(f"{inner.__module__}:{getattr(inner, '__name__', type(inner).__name__)}")
+        name.function = given
+        return name
+    if not (isinstance(given, str) and all(given.rpartition(":"))):
+        raise InputError(f"{key} cannot hold {given!r}. Name a function, as FILE.py:FUNCTION.")
+    return FunctionName(given)
+
+
+def allow(values: Iterable[Any]) -> None:
+    """Lets `find_function` import the functions among these values of keys that the user has set."""
+    lists = (value for value in values if isinstance(value, tuple))
+    _named.update(each for value in lists for each in value if isinstance(each, FunctionName))
+
+
+def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
+    """One that only a stored config names must be defined in a file of the user's that has already run."""
+    if name.function:
+        return name.function
+    place, _, attribute = name.rpartition(":")
+    is_file = place.endswith(".py")
+    if name not in _named:
+        stem = Path(place).stem if is_file else place
+        files = [module for path, module in named_files.items() if stem in (path.stem, "__main__")]
+        for module in (*files, *[sys.modules["__main__"]] * (stem == "__main__")):
+            found = vars(module).get(attribute)
+            if callable(found) and (stem != "__main__" or getattr(found, "__module__", 0) == module.__name__):
+                return found
+        raise InputError(
+            f"{key} holds {name}, and Treadle imports no code that you did not name. "
+            f"Set {key} again{f', or pass --code {place}' * is_file}."
+        )
+    try:
+        names = vars(import_file(place) if is_file else importlib.import_module(place))
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"In {key}, {place} does not import: {explain(error)}. Fix it.") from None
+    functions = [each for each, value in names.items() if callable(value)]
+    if attribute not in functions:
+        raise InputError(f"{place} has no function {attribute}. {suggest(attribute, functions or ['none'])}")
+    return names[attribute]
+
+
+def explain(error: BaseException) -> str:
+    """What the user's code raised, with the line of the outermost file that is not the catcher's."""
+    _, *frames = traceback.extract_tb(error.__traceback__)
+    files = (at.filename for at in frames if "importlib" not in at.filename and at.name != "import_file")
+    own = [at for file in [next(files, None)] for at in frames if at.filename == file]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{place}"

@@ -60,12 +60,21 @@ class _Rows(NamedTuple):
 
 
 class Generator:
-    """The model sees `context` tokens at most, and writes ids below `vocab_size`."""
+    """The model sees `context` tokens at most, and writes ids below `vocab_size`.
+
+    `measure(logits, tokens, settings)` gives what a draft keeps for each token, in `log_probabilities`.
+    """
 
     def __init__(
-        self, network: Network, *, context: int, vocab_size: int, options: Mapping[str, Any] | None = None
+        self,
+        network: Network,
+        *,
+        context: int,
+        vocab_size: int,
+        options: Mapping[str, Any] | None = None,
+        measure: Callable[..., jax.Array] = lambda logits, tokens, _: log_probability(logits, tokens),
     ):
-        self._network, self._context, self._vocab_size = network, context, vocab_size
+        self._network, self._context, self._vocab_size, self._measure = network, context, vocab_size, measure
         self.cached: bool | None = None
         """Whether the model's cache is used, which `prepare` settles."""
         self.check, self._unstack = CacheCheck(network, context, options), Unstacker(network)
@@ -192,7 +201,7 @@ class Generator:
             )
             logits_BxV = prediction.logits[:, 0]
             token_B = choose(below(logits_BxV, self._vocab_size), rows.keys_Bx2, step + done, settings)
-            return state, (token_B, log_probability(logits_BxV, token_B))
+            return state, (token_B, self._measure(logits_BxV, token_B, settings))
 
         def body(carried: Any) -> Any:
             done, state, rows, tokens_BxN, scores_BxN = carried
@@ -204,7 +213,9 @@ class Generator:
             return done + 1, state, rows, tokens_BxN, scores_BxN.at[:, done].set(score_B)
 
         shape = (len(rows.last_B), STRETCH)
-        start = (jnp.int32(0), state, rows, jnp.full(shape, -1, jnp.int32), jnp.zeros(shape))
+        measured = jax.eval_shape(self._measure, np.zeros((1, 1), np.float32), np.zeros(1, np.int32), settings)
+        scores_BxN = jnp.zeros(shape + measured.shape[1:])
+        start = (jnp.int32(0), state, rows, jnp.full(shape, -1, jnp.int32), scores_BxN)
         _, state, _, *written = jax.lax.while_loop(
             lambda carried: (carried[0] < count) & (carried[2].left_B > 0).any(), body, start
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from treadle.data.chat.encode import encode_chat_prompt, turn_ends
 from treadle.data.chat.forms import Chat, read_messages
+from treadle.data.prompts import text_prompt
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.source import STOPS
@@ -22,13 +23,9 @@ def is_one_prompt(prompts: Any) -> bool:
 
 def encode_prompt(prompt: Prompt | Ids, tokenizer: Tokenizer) -> tuple[list[int], set[int]]:
     """The prompt's ids, and the ids that end what follows it."""
-    stops = {tokenizer.eos_id, *tokenizer.settings.get(STOPS, [])}
+    stops = ends_of(tokenizer, chat=False)
     if isinstance(prompt, str):
-        require_utf8(prompt, "prompt")
-        start = [] if tokenizer.bos_id is None else [tokenizer.bos_id]
-        # With nothing to go on, the model starts a document: what follows a separator.
-        ids = tokenizer.encode(tokenizer.unframed(prompt, end=False), special=tokenizer.reads_special)
-        return start + ids or [tokenizer.eos_id], stops
+        return text_prompt(require_utf8(prompt, "prompt"), tokenizer), stops
     if isinstance(prompt, list | tuple | np.ndarray) and len(prompt) and isinstance(prompt[0], Integral):
         return checked_ids(prompt, tokenizer.vocab_size), stops
     if not (isinstance(prompt, list | tuple) and prompt and all(map(_is_message, prompt))):
@@ -42,7 +39,12 @@ def encode_prompt(prompt: Prompt | Ids, tokenizer: Tokenizer) -> tuple[list[int]
         raise
     except ValueError as error:
         raise InputError(f"Cannot prompt with these messages: {error}. Change them.") from None
-    return ids or [tokenizer.eos_id], stops | turn_ends(tokenizer)
+    return ids or [tokenizer.eos_id], ends_of(tokenizer, chat=True)
+
+
+def ends_of(tokenizer: Tokenizer, *, chat: bool) -> set[int]:
+    """The ids that end what the model writes."""
+    return {tokenizer.eos_id, *tokenizer.settings.get(STOPS, []), *(turn_ends(tokenizer) if chat else ())}
 
 
 def text_after(prompt: list[int], new: list[int], tokenizer: Tokenizer) -> str:

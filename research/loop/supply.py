@@ -1,0 +1,153 @@
+"""Where the loop gets its batches and held-out scores: from the data alone, or with the model's help."""
+
+import itertools
+import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+
+from treadle.data.corpus import Batches, Corpus
+from treadle.data.feed import open_feed
+from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining
+from treadle.errors import InputError
+from treadle.files import write_json
+from treadle.parallel.cluster import group
+from treadle.parallel.cluster.watchdog import Watchdog
+from treadle.research.config import Config
+from treadle.research.inference.writer import Writer
+from treadle.research.loop.report import TRIAL
+from treadle.research.model.weights import Weights
+from treadle.research.objectives.objective import Batch
+from treadle.research.runs.folder import writing
+from treadle.research.runs.metrics import MetricsWriter
+from treadle.research.training import evaluation
+from treadle.research.training.evaluation import Score
+from treadle.research.training.program import Program, State
+from treadle.terminal import say
+
+KEPT = "batches"
+"""The part of a checkpoint that holds batches which later steps still need."""
+
+
+class Supply:
+    """Batches that the seed and the step fix, so that they are read ahead and need no state."""
+
+    def __init__(self, program: Program, corpus: Corpus) -> None:
+        self._program, self._corpus = program, corpus
+        self.state: State = {}
+        """To be saved with the run's own."""
+
+    def open(self, state: State, run: Path, metrics: MetricsWriter, watchdog: Watchdog) -> None:
+        """Takes its part out of a run's `state`."""
+
+    def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
+        """The batches after `done` steps. Take each only once the step before it has been started."""
+        return open_feed(self._program.config.data.feed, self._corpus.train, self._program.batch_sharding, done)
+
+    def host_batch(self, index: int, done: int, weights: Weights) -> dict[str, np.ndarray]:
+        return self._corpus.train.host_batch(index)
+
+    def score(self, done: int, weights: Weights, data: Batches, limit: int | None, **options: Any) -> Score:
+        program = self._program.at(max(done - 1, 0))
+        return evaluation.score(
+            program, program.objective, weights, data, frozen=program.frozen, limit=limit, **options
+        )
+
+
+class LiveSupply(Supply):
+    """Batches that the weights of the moment have a hand in. Every rank draws all of each."""
+
+    def __init__(self, program: Program, corpus: Corpus, source: LiveTraining) -> None:
+        super().__init__(program, corpus)
+        self._source, self._writer = source, Writer(program, corpus.tokenizer, source.cache_tokens)
+        self._like = program.abstract_batch(source.arrays)
+        if source.span > 1:
+            _refuse_changes(program.config)
+            self.state = _kept([self._like] * source.held)
+
+    def open(self, state: State, run: Path, metrics: MetricsWriter, watchdog: Watchdog) -> None:
+        self._run, self._metrics, self._watchdog = run, metrics, watchdog
+        self.state = {KEPT: state.pop(KEPT)} if KEPT in state else {}
+
+    def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
+        return nullcontext(self._next(each, weights()) for each in itertools.count(done))
+
+    def host_batch(self, index: int, done: int, weights: Weights) -> dict[str, np.ndarray]:
+        if index != done:
+            return super().host_batch(index, done, weights)
+        if done % self._source.span:
+            return process_allgather(self._held(done), tiled=True)
+        return self._draw(done, weights).batches[0]
+
+    def score(self, done: int, weights: Weights, data: Batches, limit: int | None, **options: Any) -> Score:
+        assert isinstance(data, LiveEvaluation)
+        with self._watchdog.patient("rollouts"):
+            return Score(data.score(partial(self._writer, weights), self._objective(max(done - 1, 0)), limit), 0, 0)
+
+    def _next(self, done: int, weights: Weights) -> Batch:
+        if done % self._source.span:
+            return self._held(done)
+        drawn = self._draw(done, weights)
+        if drawn.samples and group.rank() == 0:
+            self._log(done + 1, drawn.samples)
+        batches = [
+            {
+                name: jax.make_array_from_callback(x.shape, self._like[name].sharding, x.__getitem__)
+                for name, x in batch.items()
+            }
+            for batch in drawn.batches
+        ]
+        self.state = _kept(batches) if self._source.span > 1 else {}
+        return batches[0]
+
+    def _draw(self, done: int, weights: Weights) -> Drawn:
+        with self._watchdog.patient("rollouts"):
+            return self._source.draw(done, partial(self._writer, weights), self._objective(done))
+
+    def _objective(self, done: int) -> Any:
+        return self._program.config.at(done).objective
+
+    def _held(self, done: int) -> Batch:
+        turn = done % self._source.span % self._source.held
+        return {name: self.state[KEPT][_key(turn, name)] for name in self._like}
+
+    def _log(self, step: int, samples: list[dict[str, Any]]) -> None:
+        folder = self._run / "completions"
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+            write_json(folder / f"{step}.json", {"step": step, "samples": samples})
+        for number, each in enumerate(samples):
+            self._metrics.write_text(step, f"completions/{number}", each["prompt"] + each["completion"])
+        if not TRIAL.get():
+            prompt, completion = (textwrap.shorten(samples[0][key], 200) for key in ("prompt", "completion"))
+            say(f"A completion for step {step:,}: {prompt!r} → {completion!r}")
+
+
+def supply_for(program: Program, corpus: Corpus) -> Supply:
+    """Until it is opened, its `state` has the shapes to restore."""
+    live = isinstance(corpus.train, LiveTraining)
+    return LiveSupply(program, corpus, corpus.train) if live else Supply(program, corpus)  # type: ignore[arg-type]
+
+
+def _refuse_changes(config: Config) -> None:
+    changes = {"a change of batch_size": len(config.batch_sizes) > 1, "rewind": config.rewind}
+    for name in (name for name, used in (changes | {"skip_batches": config.skips}).items() if used):
+        raise InputError(
+            f"This objective keeps its rollouts for several steps, and {name} needs new ones at each. "
+            "Leave that out, or set objective.minibatches=1 and objective.iterations=1."
+        )
+
+
+def _kept(batches: list[Any]) -> State:
+    return {KEPT: {_key(turn, name): x for turn, each in enumerate(batches) for name, x in each.items()}}
+
+
+def _key(turn: int, name: str) -> str:
+    """A checkpoint may make a folder of it."""
+    return f"{turn}.{name.replace('/', '.')}"

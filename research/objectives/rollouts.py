@@ -1,0 +1,172 @@
+"""GRPO's batches: the model completes each prompt several times, and the rewards rank the completions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from treadle.data.chat.options import configure
+from treadle.data.config import DataConfig
+from treadle.data.corpus import BatchSource, Corpus
+from treadle.data.prompts import Prompt, Prompts, open_prompts
+from treadle.data.sampling.batches import Array, Training, token_arrays, widen
+from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining, Request, Write, Written
+from treadle.data.sampling.order import Pace
+from treadle.data.sampling.rows import blank
+from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.errors import InputError
+from treadle.research.history import in_force
+from treadle.research.objectives.grpo import advantages
+from treadle.research.objectives.grpo_config import Grpo
+from treadle.research.objectives.rewards import rewards_of
+from treadle.research.user_code import find_function
+
+
+@dataclass(frozen=True)
+class RolloutSource(BatchSource):
+    own: Grpo
+
+    def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
+        rows = dict.fromkeys(["advantages", "entropy", *self.own.row_metrics], Array((), np.float32))
+        return token_arrays(seq_len, masked=True) | {"log_probabilities": Array((seq_len,), np.float32)} | rows
+
+    def settled(self, config: DataConfig) -> DataConfig:
+        if not self.own.rewards:
+            raise InputError("GRPO needs a reward. Set objective.rewards=FILE.py:FUNCTION.")
+        if config.train is None:
+            raise InputError("GRPO needs prompts. Give --data, with a `prompt` in each record.")
+        if config.pack:
+            raise InputError("GRPO gives each completion a row, so it cannot pack. Set data.pack=false.")
+        return config
+
+    def open(self, config: DataConfig, **options: Any) -> Corpus:
+        own, seq_len, sizes = self.own, options["seq_len"], options["batch_size"]
+        if options.get("images"):
+            raise InputError("GRPO takes prompts of text only. Start from a model without model.vision.")
+        for size in (size for size in sizes.values() if size % own.group_size):
+            raise InputError(
+                f"batch_size={size} is not a multiple of objective.group_size={own.group_size}. Change either."
+            )
+        play = Player(own, seq_len)
+        tokenizer = options["tokenizer"] or load_tokenizer(config.tokenizer)
+        tokenizer = configure(tokenizer, config.chat, config.special_tokens)
+        train, held = open_prompts(config, tokenizer, seq_len, own.max_tokens or 1)
+        identity = {"tokenizer": tokenizer.identity} | {
+            part: {name: each.identity for name, each in sets.items()}
+            for part, sets in (("train", train), ("validation", held))
+        }
+        pace = Pace({step: size // own.group_size for step, size in sizes.items()}, options["skips"])
+        rollouts = Rollouts(play, train, config.phases(), tokenizer, pace=pace, seeds=options["seed"])
+        validation: dict[str, Any] = {name: HeldOut(play, each, sizes[0]) for name, each in held.items()}
+        return Corpus(tokenizer, rollouts, validation, identity, {})
+
+
+class Player:
+    """Has prompts completed and rewarded, for training and evaluation alike."""
+
+    def __init__(self, own: Grpo, seq_len: int) -> None:
+        self.own, self.seq_len = own, seq_len
+        self._functions = {
+            name: find_function(each, "objective.rewards")
+            for name, each in zip(own.reward_names, own.rewards, strict=True)
+        }
+
+    def __call__(
+        self, prompts: Sequence[Prompt], write: Write, own: Grpo, temperature: float, seed: list[int]
+    ) -> tuple[list[Written], dict[str, np.ndarray]]:
+        """The completions, which `seed` and their order fix, and some numbers for each."""
+        keys, row = np.random.SeedSequence(seed).generate_state(2 * len(prompts)), self.seq_len + 1
+        requests = [
+            Request(each.ids.tolist(), each.chat, min(own.max_tokens or row, row - len(each.ids)), key)
+            for each, key in zip(prompts, keys.reshape(-1, 2), strict=True)
+        ]
+        written = write(requests, temperature)
+        parts = rewards_of(self._functions, prompts, [each.text for each in written])
+        numbers = {"reward": parts @ [(own.reward_weights or {}).get(name, 1) for name in self._functions]}
+        if len(self._functions) > 1:
+            numbers |= {f"reward/{name}": part for name, part in zip(self._functions, parts.T, strict=True)}
+        return written, numbers | {
+            "length": np.array([len(each.tokens) for each in written]),
+            "truncated": np.array([not each.ended for each in written]),
+            "entropy": np.array([each.entropies.mean() for each in written]),
+        }
+
+
+class Rollouts(LiveTraining, Training):
+    """The sample order and the mixture deal prompts, and each fills `group_size` rows."""
+
+    def __init__(
+        self,
+        play: Player,
+        sources: dict[str, Any],
+        phases: dict[int, list[float]],
+        tokenizer: Tokenizer,
+        *,
+        pace: Pace,
+        seeds: dict[int, int],
+    ) -> None:
+        self._play, own, self._seed = play, play.own, seeds
+        self.held, self.span, self.cache_tokens = own.minibatches, own.span, own.cache_tokens
+        phases = {self._drawn(step): weights for step, weights in sorted(phases.items())}
+        seeds = {self._drawn(step): seed for step, seed in sorted(seeds.items())}
+        super().__init__(sources, phases, tokenizer, seq_len=play.seq_len, pace=pace, seeds=seeds)
+        self._items = [each.items for each in sources.values()]
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return self._play.own.source().arrays(self.seq_len)
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        return super().epochs(self._drawn(steps))
+
+    def draw(self, done: int, write: Write, objective: Grpo) -> Drawn:
+        own, size = objective, objective.group_size
+        chosen = np.concatenate([self.plan(self._drawn(done) + at) for at in range(self.held)], axis=1)
+        prompts = [self._items[source][place] for source, _, place in chosen.T for _ in range(size)]
+        written, numbers = self._play(prompts, write, own, own.temperature, [in_force(self._seed, done), done + 1])
+
+        rewards_PxG = numbers["reward"].reshape(-1, size)
+        arrays = self._rows(prompts, written) | numbers
+        arrays["advantages"] = advantages(rewards_PxG, own).ravel()
+        arrays["reward_std"] = rewards_PxG.std(1, ddof=1).repeat(size)
+        arrays["tied_groups"] = (np.ptp(rewards_PxG, axis=1) == 0).repeat(size)
+        parts = {name: np.split(arrays[name].astype(each.dtype), self.held) for name, each in self.arrays.items()}
+
+        every = own.completions_every
+        shown = size if every and (not done or (done + self.span) // every > done // every) else 0
+        samples = [
+            {"prompt": self.tokenizer.decode(prompts[at].ids.tolist()), "completion": written[at].text}
+            | {name: arrays[name][at].item() for name in (*numbers, "advantages")}
+            | {"record": prompts[at].place}
+            for at in range(shown)
+        ]
+        return Drawn([{name: each[at] for name, each in parts.items()} for at in range(self.held)], samples)
+
+    def _drawn(self, steps: int) -> int:
+        """The batches of prompts that `steps` steps take."""
+        return -(-steps // self.span) * self.held
+
+    def _rows(self, prompts: list[Prompt], written: list[Written]) -> dict[str, np.ndarray]:
+        tokens, weights = blank(len(prompts), self.seq_len, self.tokenizer)
+        log_probabilities = np.zeros(weights.shape, np.float32)
+        for row, (prompt, each) in enumerate(zip(prompts, written, strict=True)):
+            start, stop = len(prompt.ids), len(prompt.ids) + len(each.tokens)
+            tokens[row, :stop] = [*prompt.ids, *each.tokens]
+            weights[row, start - 1 : stop - 1] = 1
+            log_probabilities[row, start - 1 : stop - 1] = each.log_probabilities
+        return widen((tokens, weights)) | {"log_probabilities": log_probabilities}
+
+
+class HeldOut(LiveEvaluation):
+    """One completion of each prompt. The `loss` is minus the mean reward, which is what training minimizes."""
+
+    def __init__(self, play: Player, prompts: Prompts, batch_size: int) -> None:
+        self._play, self._prompts, self.batch_size = play, prompts.shuffled().items, batch_size
+
+    def score(self, write: Write, objective: Grpo, limit: int | None) -> dict[str, float]:
+        prompts = self._prompts[: limit and limit * self.batch_size]
+        _, numbers = self._play(prompts, write, objective, objective.eval_temperature, [0, 0])
+        means = {name: float(each.mean()) for name, each in numbers.items()}
+        means["entropy"] = float(np.average(numbers["entropy"], weights=numbers["length"]))
+        return {"loss": -means["reward"]} | means
