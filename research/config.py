@@ -20,7 +20,7 @@ from treadle.keys import FREE, INFERENCE
 from treadle.limits import Count, Size
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
-from treadle.research import sections
+from treadle.research import sections, user_code
 from treadle.research.display.table import Table
 from treadle.research.history import eras, in_force
 from treadle.research.inference.config import SamplesConfig
@@ -148,7 +148,10 @@ class Config:
             ]  # A list is overruled whole.
             named = {key for key in keys if key.split(".")[0] == "model" or key == "data.tokenizer"}
             tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
-        return sections.from_tree(Config, tree)
+        config = sections.from_tree(Config, tree)
+        if "objective.rewards" in sections.flatten(sections.to_tree(changes)):
+            user_code.allow(getattr(config.objective, "rewards", ()))
+        return config
 
     def to_dict(self) -> dict[str, Any]:
         """Nested dictionaries of JSON values."""

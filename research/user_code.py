@@ -58,10 +58,9 @@ def function_name(given: Any, key: str) -> FunctionName:
     return FunctionName(given)
 
 
-def allow(values: Iterable[Any]) -> None:
-    """Lets `find_function` import the functions among these values of keys that the user has set."""
-    lists = (value for value in values if isinstance(value, tuple))
-    _named.update(each for value in lists for each in value if isinstance(each, FunctionName))
+def allow(names: Iterable[Any]) -> None:
+    """Lets `find_function` import these, which the user has just named."""
+    _named.update(each for each in names if isinstance(each, FunctionName))
 
 
 def find_function(name: FunctionName, key: str) -> Callable[..., Any]:

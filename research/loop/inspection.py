@@ -11,6 +11,7 @@ from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
 from treadle.research.display.table import Table
+from treadle.research.loop.supply import Supply
 from treadle.research.loop.tables import collective_table, sharding_table
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
@@ -25,6 +26,7 @@ class Inspectable:
     program: Program
     state: State
     step: int
+    _supply: Supply
 
     @property
     def model(self) -> Any:
@@ -46,7 +48,7 @@ class Inspectable:
         """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""
         if step is not None and step < 1:
             raise InputError(f"There is no step {step}. Steps count from 1.")
-        return self.corpus.train.host_batch(self.step if step is None else step - 1)
+        return self._supply.host_batch(self.step if step is None else step - 1, self.step, self.state["weights"])
 
     def gradients(self, batch: dict[str, np.ndarray] | None = None) -> Weights:
         """Each trained weight's unclipped gradient by name, on `batch` or else the next one."""

@@ -21,6 +21,7 @@ from treadle.research.inference.origin import Origin, inherit
 from treadle.research.kernels.check import require
 from treadle.research.loop import preflight, probe, report, resume
 from treadle.research.loop.corpus import image_options, open_data, whole_data
+from treadle.research.loop.supply import Supply, supply_for
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
@@ -42,6 +43,7 @@ class Attempt:
     program: Program
     checkpoints: Checkpoints
     metrics: MetricsWriter
+    supply: Supply
 
     def check_kernels(self) -> None:
         """Holds each fused kernel that the step was traced with to its plain form."""
@@ -94,6 +96,7 @@ def open_run(
         earlier_steps = group.once(
             lambda: resume.check_same_experiment(folder, program.config, corpus.identity, extend=extend)
         )
+        supply = supply_for(program, corpus)
         report.announce(program, corpus, hosts)
 
         checkpoints = Checkpoints(folder.path, config.checkpoint)
@@ -103,7 +106,7 @@ def open_run(
                 capture_log(
                     folder.reserve(), group.rank()
                 )  # NCCL reads its settings at the first collective.
-            restored = checkpoints.restore(program.abstract_state)
+            restored = checkpoints.restore(program.abstract_state | supply.state)
             weights = origin.weights(program.network, program.key(0)) if origin and not restored else None
             program.frozen = {
                 name: each.read(program.objective.frozen[name]) for name, each in frozen.items()
@@ -118,7 +121,7 @@ def open_run(
         say(f"Resuming from step {step:,}.")
         if earlier_steps < config.steps:
             report.announce_extension(config, step, earlier_steps)
-    return Attempt(attempt, hosts, corpus, program, checkpoints, metrics), step, state
+    return Attempt(attempt, hosts, corpus, program, checkpoints, metrics, supply), step, state
 
 
 def fit_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:

@@ -10,7 +10,8 @@ from functools import partial
 from typing import Any, Self
 
 from treadle import imports
-from treadle.data.feed import DALI, open_feed
+from treadle.data.feed import DALI
+from treadle.data.sampling.live import Halted
 from treadle.errors import Diverged, InputError, Interrupted, Preempted
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
@@ -30,7 +31,6 @@ from treadle.research.loop.samples import log_samples
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import RunFolder
-from treadle.research.training import evaluation
 from treadle.research.training.program import State
 
 
@@ -79,7 +79,6 @@ class Trainer(Inspectable):
         return self.metrics
 
     def _train_to(self, end: int) -> None:
-        config = self.config
         # An earlier attempt may have ended between a step's checkpoint and its evaluation.
         unevaluated = self._evaluates() and group.once(lambda: self.step not in self.metrics["eval_loss"])
         unscored = self._benchmarks.owed(self.step)
@@ -91,8 +90,7 @@ class Trainer(Inspectable):
             running.enter_context(memory_advice(self.path / "config.json", self.program.microbatches))
             feed = None
             if self.step < end:
-                feed = open_feed(config.data.feed, self.corpus.train, self.program.batch_sharding, self.step)
-                running.enter_context(feed)
+                feed = running.enter_context(self._supply.feed(self.step, lambda: self.state["weights"]))
             for callback in self.callbacks:
                 callback.on_start(self)
                 running.callback(callback.on_end, self)
@@ -103,7 +101,10 @@ class Trainer(Inspectable):
             if unscored:
                 self._benchmarks.score(self.step, stop, self._log)
             if feed is not None:
-                self._loop(feed, end, stop)
+                try:
+                    self._loop(feed, end, stop)
+                except Halted as error:
+                    raise Halted(f"{error} {self._rescue()} Fix it, and repeat the command.") from None
             self._attempt.checkpoints.wait()
             self._torn = False
         if stop.signal:  # Even one that came during the last save: the caller may have more work queued.
@@ -122,16 +123,9 @@ class Trainer(Inspectable):
 
     def _evaluate(self, weights: dict[str, Any], batches: int | None) -> dict[str, float]:
         row: dict[str, float] = {}
-        program, losses = self.program.at(max(self.step - 1, 0)), []
+        losses = []
         for name, data in self.corpus.validation.items():
-            run = partial(
-                evaluation.score,
-                program,
-                program.objective,
-                weights,
-                data,
-                frozen=program.frozen,
-            )
+            run = partial(self._supply.score, self.step, weights, data)
             if not self._has_evaluated:
                 with self._watchdog.patient("compiling"):
                     run(limit=1)
@@ -178,6 +172,8 @@ class Trainer(Inspectable):
             self.program, self.corpus = self._attempt.program, self._attempt.corpus
             self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
             self._watchdog = Watchdog(self.config.cluster)
+            self._supply = self._attempt.supply
+            self._supply.open(self.state, self.path, self._attempt.metrics, self._watchdog)
             seconds = [value for step, value in self.metrics["seconds"].items() if step <= self.step]
             peaks = self._attempt.checkpoints.peaks(self.step)
             self._watch = Watch(self.config, peaks.pop(USUAL, None))
@@ -230,23 +226,38 @@ class Trainer(Inspectable):
         due = saves or evaluates or scores or samples
         if not (last or due or meter.logs(self.step) or self.step in config.phases):
             return
-        rows = meter.read()
-        if spike := self._watch.first_spike(meter.losses):
-            self._rewind(spike)
-        for row in rows:
-            self._log(row)
+        self._log_steps()
         if meter.skips_in_a_row >= (min(2, config.max_skips) if final else config.max_skips):
             raise self._diverged(f"{meter.skips_in_a_row} steps in a row were not finite")
         # Weights that give no finite step, or no finite last evaluation, must not displace a good checkpoint.
         if last or (saves and not meter.skips_in_a_row):
-            peaks = meter.peaks | self._watch.memory
-            checkpoints.save(self.step, self.state, provisional=final and evaluates, peaks=peaks)
-            self._watchdog.beat()
+            self._save(provisional=final and evaluates)
         if evaluates:
             self._log_evaluation()
         if samples:
             log_samples(self.lm, self.step, self.path, self._attempt.metrics)
         meter.restart()
+
+    def _log_steps(self) -> None:
+        rows = self._meter.read()
+        if spike := self._watch.first_spike(self._meter.losses):
+            self._rewind(spike)
+        for row in rows:
+            self._log(row)
+
+    def _save(self, *, provisional: bool = False) -> None:
+        state, peaks = self.state | self._supply.state, self._meter.peaks | self._watch.memory
+        self._attempt.checkpoints.save(self.step, state, provisional=provisional, peaks=peaks)
+        self._watchdog.beat()
+
+    def _rescue(self) -> str:
+        """Saves the steps that were taken before the source of batches gave up, and says so."""
+        if not self.step:
+            return "No step was taken."
+        self._log_steps()
+        self._save()
+        self._attempt.checkpoints.wait()
+        return f"Step {self.step:,} is saved."
 
     def _evaluates(self) -> bool:
         every, step = self.config.eval.every, self.step
