@@ -169,7 +169,9 @@ def _encoded(record: Any, field: str, tokenizer: Tokenizer, columnar: bool) -> t
     name = field if field in record else next((each for each in record if each.lower() == field), None)
     if name is None:
         listed = ", ".join(each[:40] for each in list(record)[:30]) or "none"
-        raise ValueError(f"the record has no field {field!r} (it has {listed}; data.text_field names another)")
+        raise ValueError(
+            f"the record has no field {field!r} (it has {listed}; data.text_field names another)"
+        )
     if isinstance(record[name], str) and is_chat(record[name]) and '"role"' in record[name]:
         record, name = record | {"messages": record[name]}, "messages"  # A table holds a chat as its JSON.
     prompt = document(record, (name,), columnar=columnar)

@@ -319,6 +319,12 @@ def finetune() -> Config:
     )
 
 
+def grpo() -> Config:
+    """`finetune` by rewards. It needs `init_from`, prompts as the data, and `objective.rewards`."""
+    changes = {"objective.name": "grpo", "batch_size": 64, "optim.lr": 1e-6, "schedule.kind": "constant"}
+    return finetune().override(changes)
+
+
 RECIPES: dict[str, Callable[[], Config]] = {
     function.__name__.replace("_", "-"): function
     for function in (
@@ -334,6 +340,7 @@ RECIPES: dict[str, Callable[[], Config]] = {
         finetune,
         vision_tiny,
         vision_join,
+        grpo,
         gpt2_124m,
         llama3_8b,
         llama3_70b,

@@ -65,7 +65,7 @@ class LiveTraining(Live):
 
     @abstractmethod
     def draw(self, done: int, write: Write, objective: Any) -> Drawn:
-        """For the steps after `done` others, a multiple of `span`. `objective` is the section then in force."""
+        """For the steps after `done` others, a multiple of `span`. `objective` is the one in force."""
 
 
 class LiveEvaluation(Live):

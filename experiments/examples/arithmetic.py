@@ -1,7 +1,8 @@
-"""GRPO teaches a small model to show its work, on problems such as 3*7+8*2=. It takes about two minutes.
+"""GRPO teaches a small model to show its work. The problem is the last digit of a sum, such as 3+7+8+2+5.
 
-The starting model is trained here, on right answers only. Most give the result at once, which so small a
-model cannot work out. One in four writes the products first. The reward looks only at the result.
+The starting model is trained here, on right answers only. Most come at once, as in `=5`, which so small a
+model can only guess. Three in ten give the running totals first, as in `,0,8,0=5`. The reward looks only at
+the result.
 """
 
 import itertools
@@ -13,39 +14,39 @@ from pathlib import Path
 import treadle
 
 FOLDER = Path("runs/arithmetic")
-SHARED = {"seq_len": 20, "data.validation": FOLDER / "held-out.jsonl", "data.feed": "numpy"}
+SHARED = {"seq_len": 18, "data.train": FOLDER / "train.jsonl", "data.validation": FOLDER / "held-out.jsonl"}
 
 
 def correct(completion: str, record: dict[str, str]) -> bool:
-    return completion.rpartition("=")[2] == record["answer"]
+    return completion.endswith(f"={record['answer']}")
 
 
 def write_problems() -> None:
-    """A problem is held out with all that differ from it only in order, and neither stage trains on any."""
-    draw, families = random.Random(0), dict[str, list[dict[str, str]]]()
-    for a, b, c, d in itertools.product(range(10), repeat=4):
-        answer, work = str(a * b + c * d), f"({a * b:02}+{c * d:02})="
-        record = {"prompt": f"{a}*{b}+{c}*{d}=", "completion": work * (draw.random() < 0.25) + answer}
-        family = str(sorted([sorted([a, b]), sorted([c, d])]))
-        families.setdefault(family, []).append(record | {"answer": answer})
-    order = draw.sample(list(families.values()), len(families))
+    """A tenth of the sets of digits are held out. Neither stage trains on any of those, in any order."""
+    draw, every = random.Random(0), list(itertools.product(range(10), repeat=5))
+    held = set(draw.sample(list(itertools.combinations_with_replacement(range(10), 5)), 200))
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for name, part in (("held-out", order[:150]), ("train", order[150:])):
-        lines = (json.dumps(record) + "\n" for family in part for record in family)
-        (FOLDER / f"{name}.jsonl").write_text("".join(lines))
+    for name, count in (("train", 30_000), ("held-out", 1000)):
+        own = [digits for digits in every if (tuple(sorted(digits)) in held) == (name == "held-out")]
+        with (FOLDER / f"{name}.jsonl").open("w") as file:
+            for digits in draw.sample(own, count):
+                _, *totals, answer = (str(total % 10) for total in itertools.accumulate(digits))
+                work = "".join(f",{total}" for total in totals) * (draw.random() < 0.3)
+                record = {"prompt": "+".join(map(str, digits)), "completion": f"{work}={answer}"}
+                print(json.dumps(record | {"answer": answer}), file=file)
 
 
 def base() -> treadle.Config:
-    size = {"model.layers": 2, "model.width": 64, "steps": 600, "batch_size": 64, "eval.every": 0}
-    return treadle.recipe("tiny").override(SHARED | size | {"data.train": FOLDER / "train.jsonl"})
+    size = {"model.layers": 2, "model.width": 64, "steps": 450, "batch_size": 64, "eval.every": 0}
+    return treadle.recipe("tiny").override(SHARED | size)
 
 
 def grpo() -> treadle.Config:
     return treadle.recipe("grpo").override(
         SHARED
-        | {"init_from": FOLDER / "base", "data.train": FOLDER / "train.jsonl", "objective.rewards": correct}
-        | {"steps": 100, "batch_size": 128, "objective.max_tokens": 12, "optim.lr": 5e-4, "eval.every": 25}
-        | {"model": {"scan": False, "remat": "none"}}
+        | {"init_from": FOLDER / "base", "objective.rewards": correct, "objective.max_tokens": 10}
+        | {"steps": 60, "batch_size": 128, "optim.lr": 2e-4, "eval.every": 20}
+        | {"model.scan": False, "model.remat": "none"}
     )
 
 

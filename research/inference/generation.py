@@ -213,7 +213,9 @@ class Generator:
             return done + 1, state, rows, tokens_BxN, scores_BxN.at[:, done].set(score_B)
 
         shape = (len(rows.last_B), STRETCH)
-        measured = jax.eval_shape(self._measure, np.zeros((1, 1), np.float32), np.zeros(1, np.int32), settings)
+        measured = jax.eval_shape(
+            self._measure, np.zeros((1, 1), np.float32), np.zeros(1, np.int32), settings
+        )
         scores_BxN = jnp.zeros(shape + measured.shape[1:])
         start = (jnp.int32(0), state, rows, jnp.full(shape, -1, jnp.int32), scores_BxN)
         _, state, _, *written = jax.lax.while_loop(

@@ -48,7 +48,9 @@ class Inspectable:
         """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""
         if step is not None and step < 1:
             raise InputError(f"There is no step {step}. Steps count from 1.")
-        return self._supply.host_batch(self.step if step is None else step - 1, self.step, self.state["weights"])
+        return self._supply.host_batch(
+            self.step if step is None else step - 1, self.step, self.state["weights"]
+        )
 
     def gradients(self, batch: dict[str, np.ndarray] | None = None) -> Weights:
         """Each trained weight's unclipped gradient by name, on `batch` or else the next one."""

@@ -48,7 +48,9 @@ class Supply:
 
     def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
         """The batches after `done` steps. Take each only once the step before it has been started."""
-        return open_feed(self._program.config.data.feed, self._corpus.train, self._program.batch_sharding, done)
+        return open_feed(
+            self._program.config.data.feed, self._corpus.train, self._program.batch_sharding, done
+        )
 
     def host_batch(self, index: int, done: int, weights: Weights) -> dict[str, np.ndarray]:
         return self._corpus.train.host_batch(index)
@@ -88,7 +90,9 @@ class LiveSupply(Supply):
     def score(self, done: int, weights: Weights, data: Batches, limit: int | None, **options: Any) -> Score:
         assert isinstance(data, LiveEvaluation)
         with self._watchdog.patient("rollouts"):
-            return Score(data.score(partial(self._writer, weights), self._objective(max(done - 1, 0)), limit), 0, 0)
+            return Score(
+                data.score(partial(self._writer, weights), self._objective(max(done - 1, 0)), limit), 0, 0
+            )
 
     def _next(self, done: int, weights: Weights) -> Batch:
         if done % self._source.span:

@@ -15,6 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.errors import InputError
 from treadle.keys import FREE
+from treadle.research.objectives.grpo_config import Grpo
 
 if TYPE_CHECKING:
     import jax
@@ -66,7 +67,7 @@ class Distill:
         return partial(distill, self)
 
 
-BuiltIn = Distill
+BuiltIn = Distill | Grpo
 """What `objective.name` chooses among."""
 
 

@@ -34,7 +34,9 @@ def grpo(config: Grpo) -> Callable[..., Any]:
     def log_probabilities(model: Model, batch: Batch) -> jax.Array:
         """At the temperature of the rollouts, and 0 outside the completions."""
         prediction, heat = model(batch["inputs"], batch["targets"], batch["weights"]), config.temperature
-        prediction = replace(prediction, hidden=prediction.hidden / heat, cap=prediction.cap and prediction.cap / heat)
+        prediction = replace(
+            prediction, hidden=prediction.hidden / heat, cap=prediction.cap and prediction.cap / heat
+        )
         return -prediction.cross_entropy * batch["weights"]
 
     def objective(model: Model, batch: Batch, reference: Model | None = None) -> tuple[Mean, dict[str, Mean]]:

@@ -26,7 +26,7 @@ class Grpo:
     name: Literal["grpo"] = "grpo"
     """Chooses this objective."""
     rewards: Functions = ()
-    """Each `FILE.py:FUNCTION`, `MODULE:FUNCTION` or a callable, from a completion and its record to a number."""
+    """Each `FILE.py:FUNCTION`, `MODULE:FUNCTION` or a callable, of a completion and its record."""
     reward_weights: dict[str, float] | None = None
     """By the function's name. The reward is the weighted sum, and a weight that is left out is 1."""
     group_size: Annotated[int, Field(ge=2, le=2**14)] = 8
@@ -58,7 +58,7 @@ class Grpo:
     completions_every: Annotated[NonNegativeInt, FREE] = 100
     """Steps between groups of completions that are logged with their rewards; 0 for never."""
     cache_tokens: Annotated[Size, FREE] = 65_536
-    """Rows are written this many tokens' worth at a time on each shard of the batch, which bounds the cache."""
+    """Bounds the cache: each shard of the batch writes this many, over `seq_len`, rows at once."""
 
     def __post_init__(self) -> None:
         given = self.rewards if isinstance(self.rewards, list | tuple) else [self.rewards]

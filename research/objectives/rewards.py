@@ -17,7 +17,9 @@ Reward = Callable[[str, dict[str, Any]], Any]
 LARGEST = float(np.finfo(np.float32).max)
 
 
-def rewards_of(functions: Mapping[str, Reward], prompts: Sequence[Prompt], texts: Sequence[str]) -> np.ndarray:
+def rewards_of(
+    functions: Mapping[str, Reward], prompts: Sequence[Prompt], texts: Sequence[str]
+) -> np.ndarray:
     """float64[completion, function]. The ranks share the work, and all get the same numbers or error."""
     size, found, fault = group.size(), [], None
     for at in range(group.rank(), len(texts), size):

@@ -29,7 +29,9 @@ class RolloutSource(BatchSource):
 
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         rows = dict.fromkeys(["advantages", "entropy", *self.own.row_metrics], Array((), np.float32))
-        return token_arrays(seq_len, masked=True) | {"log_probabilities": Array((seq_len,), np.float32)} | rows
+        return (
+            token_arrays(seq_len, masked=True) | {"log_probabilities": Array((seq_len,), np.float32)} | rows
+        )
 
     def settled(self, config: DataConfig) -> DataConfig:
         if not self.own.rewards:
@@ -46,7 +48,8 @@ class RolloutSource(BatchSource):
             raise InputError("GRPO takes prompts of text only. Start from a model without model.vision.")
         for size in (size for size in sizes.values() if size % own.group_size):
             raise InputError(
-                f"batch_size={size} is not a multiple of objective.group_size={own.group_size}. Change either."
+                f"batch_size={size} is not a multiple of objective.group_size={own.group_size}. "
+                "Change either."
             )
         play = Player(own, seq_len)
         tokenizer = options["tokenizer"] or load_tokenizer(config.tokenizer)
@@ -124,14 +127,18 @@ class Rollouts(LiveTraining, Training):
         own, size = objective, objective.group_size
         chosen = np.concatenate([self.plan(self._drawn(done) + at) for at in range(self.held)], axis=1)
         prompts = [self._items[source][place] for source, _, place in chosen.T for _ in range(size)]
-        written, numbers = self._play(prompts, write, own, own.temperature, [in_force(self._seed, done), done + 1])
+        written, numbers = self._play(
+            prompts, write, own, own.temperature, [in_force(self._seed, done), done + 1]
+        )
 
         rewards_PxG = numbers["reward"].reshape(-1, size)
         arrays = self._rows(prompts, written) | numbers
         arrays["advantages"] = advantages(rewards_PxG, own).ravel()
         arrays["reward_std"] = rewards_PxG.std(1, ddof=1).repeat(size)
         arrays["tied_groups"] = (np.ptp(rewards_PxG, axis=1) == 0).repeat(size)
-        parts = {name: np.split(arrays[name].astype(each.dtype), self.held) for name, each in self.arrays.items()}
+        parts = {
+            name: np.split(arrays[name].astype(each.dtype), self.held) for name, each in self.arrays.items()
+        }
 
         every = own.completions_every
         shown = size if every and (not done or (done + self.span) // every > done // every) else 0
@@ -159,7 +166,7 @@ class Rollouts(LiveTraining, Training):
 
 
 class HeldOut(LiveEvaluation):
-    """One completion of each prompt. The `loss` is minus the mean reward, which is what training minimizes."""
+    """One completion of each prompt. The `loss` is minus the mean reward, which training minimizes."""
 
     def __init__(self, play: Player, prompts: Prompts, batch_size: int) -> None:
         self._play, self._prompts, self.batch_size = play, prompts.shuffled().items, batch_size

@@ -1,4 +1,4 @@
-"""TRL's GRPO on given completions: `python reference_grpo.py FOLDER`. It saves gradients as a model's weights."""
+"""TRL's GRPO on given completions: `python reference_grpo.py FOLDER`. Gradients are saved as weights."""
 
 import json
 import runpy

@@ -1,16 +1,12 @@
 """Whole GRPO runs. The prompts, rewards and config are tested in test_rollouts.py."""
 
 import json
-import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 import jobs
 import models
-import numpy as np
 import pytest
 import reference
 import rollouts
@@ -69,7 +65,9 @@ def test_loss_and_gradients_match_trls(files, tmp_path):
     for inputs, targets, mask in zip(batch["inputs"], batch["targets"], batch["weights"], strict=True):
         prompt, new = inputs[: mask.argmax() + 1].tolist(), targets[mask > 0].tolist()
         number = int(tokenizer.decode(prompt).strip("ab:"))
-        job["records"].append({"prompt": tokenizer.decode(prompt), "below": "mz"[number % 2], "number": number})
+        job["records"].append(
+            {"prompt": tokenizer.decode(prompt), "below": "mz"[number % 2], "number": number}
+        )
         job["completions"].append(new)
         job["texts"].append(text_after(prompt, new[: len(new) - (200 <= new[-1] < 240)], tokenizer))
     assert len(set(map(len, job["completions"]))) > 2
@@ -91,8 +89,12 @@ def test_loss_and_gradients_match_trls(files, tmp_path):
         program.frozen = {each: trainer.program.frozen[each] for each in frozen}
         own = batch | {"advantages": advantages(batch["reward"].reshape(-1, 4), config.objective).ravel()}
         with program.network.tracing():
-            metrics, found = jax.jit(program._gradients)(weights, program.frozen, own, program._settings(1)[0])
-        assert {each: float(metrics[each]) for each in expected} == pytest.approx(expected, rel=1e-4, abs=1e-6)
+            metrics, found = jax.jit(program._gradients)(
+                weights, program.frozen, own, program._settings(1)[0]
+            )
+        assert {each: float(metrics[each]) for each in expected} == pytest.approx(
+            expected, rel=1e-4, abs=1e-6
+        )
         assert (0.05 < expected["clipped"] < 0.95) == (name != "dr_grpo")
         with models.devices(1):
             gradients = treadle.load(tmp_path / name).weights
