@@ -166,6 +166,8 @@ def _encoded(record: Any, field: str, tokenizer: Tokenizer, columnar: bool) -> t
     """The ids, and whether it is a chat. Raises ValueError with a reason for a person."""
     if not isinstance(record, dict):
         raise ValueError("the record is not an object")
+    if record.get("image") or record.get("images"):
+        raise ValueError("the record has an image, and prompts are text only")
     name = field if field in record else next((each for each in record if each.lower() == field), None)
     if name is None:
         listed = ", ".join(each[:40] for each in list(record)[:30]) or "none"

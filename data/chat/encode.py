@@ -74,11 +74,8 @@ def encode_chat(
 def encode_chat_prompt(chat: Chat, tokenizer: Tokenizer, *, today: bool = True) -> list[int]:
     """The ids of the chat with the template's generation prompt. Without `today`, they hold on any day."""
     job = _Job(chat, tokenizer)
-    asked = (
-        job.variables
-        | {"add_generation_prompt": True}
-        | ({"strftime_now": datetime.now().strftime} if today else {})
-    )
+    clock = {"strftime_now": datetime.now().strftime} if today else {}
+    asked = job.variables | {"add_generation_prompt": True} | clock
     return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
 
 

@@ -44,8 +44,6 @@ class RolloutSource(BatchSource):
 
     def open(self, config: DataConfig, **options: Any) -> Corpus:
         own, seq_len, sizes = self.own, options["seq_len"], options["batch_size"]
-        if options.get("images"):
-            raise InputError("GRPO takes prompts of text only. Start from a model without model.vision.")
         for size in (size for size in sizes.values() if size % own.group_size):
             raise InputError(
                 f"batch_size={size} is not a multiple of objective.group_size={own.group_size}. "
