@@ -1,7 +1,7 @@
 """GRPO teaches a small model to show its work. The problem is the last digit of a sum, such as 3+7+8+2+5.
 
 The starting model is trained here, on right answers only. Most come at once, as in `=5`, which so small a
-model can only guess. Three in ten give the running totals first, as in `,0,8,0=5`. The reward looks only at
+model can only guess. Four in ten give the running totals first, as in `,0,8,0=5`. The reward looks only at
 the result.
 """
 
@@ -31,13 +31,13 @@ def write_problems() -> None:
         with (FOLDER / f"{name}.jsonl").open("w") as file:
             for digits in draw.sample(own, count):
                 _, *totals, answer = (str(total % 10) for total in itertools.accumulate(digits))
-                work = "".join(f",{total}" for total in totals) * (draw.random() < 0.3)
+                work = "".join(f",{total}" for total in totals) * (draw.random() < 0.4)
                 record = {"prompt": "+".join(map(str, digits)), "completion": f"{work}={answer}"}
                 print(json.dumps(record | {"answer": answer}), file=file)
 
 
 def base() -> treadle.Config:
-    size = {"model.layers": 2, "model.width": 64, "steps": 450, "batch_size": 64, "eval.every": 0}
+    size = {"model.layers": 2, "model.width": 64, "steps": 800, "batch_size": 64, "eval.every": 0}
     return treadle.recipe("tiny").override(SHARED | size)
 
 
