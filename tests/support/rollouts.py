@@ -19,6 +19,7 @@ def low(completion, record):
 def short(completion, record):
     return len(completion) < 4
 '''
+MODEL = models.LLAMA | {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLM"]}
 SETTINGS = {
     "steps": 8,
     "batch_size": 8,
@@ -39,7 +40,7 @@ REUSED = {"objective.minibatches": 2, "objective.iterations": 2, "objective.epsi
 
 def prepare(folder):
     """Writes a model, prompts and rewards, and gives the keys that name them."""
-    model = models.write_model(folder / "model", models.LLAMA | {"num_hidden_layers": 1})
+    model = models.write_model(folder / "model", MODEL)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, *range(200, 240)]}))
     records = [{"prompt": "ab" * (n % 4) + f"{n}:", "below": "mz"[n % 2], "number": n} for n in range(20)]
     (folder / "prompts.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))

@@ -47,7 +47,7 @@ def test_loss_and_gradients_match_trls(files, tmp_path):
     def shifted(tensors):
         tensors["lm_head.weight"] *= 1.2
 
-    other = models.write_model(tmp_path / "other", models.LLAMA | {"num_hidden_layers": 1}, edit=shifted)
+    other = models.write_model(tmp_path / "other", rollouts.MODEL, edit=shifted)
     ours = {"iterations": 2, "epsilon": 0.02, "epsilon_high": 0.03, "beta": 0.1, "reference": str(other)}
     theirs = {"num_iterations": 2, "epsilon": 0.02, "epsilon_high": 0.03, "beta": 0.1}
     theirs |= {"num_generations": 4, "max_completion_length": 7, "temperature": 0.8}
