@@ -95,11 +95,15 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
         say(f"The NumPy feed is in use, because {problem}. Its batches are the same.")
         kind = "numpy"
     parts = list(batches.stretches(start))
+    if batches.remote:
+        from treadle.data.sampling.ahead import read_ahead
+
+        parts = [(read_ahead(part), first) for part, first in parts]
     if kind == "numpy":
         return Feed("numpy", _chained(_through_numpy(part, sharding, first) for part, first in parts))
     row = max(math.prod(array.shape) for array in batches.arrays.values())
     shape = (max(part.batch_size for part, _ in parts), row)
-    group = min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
+    group = 1 if batches.remote else min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
     if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         turn_cuda_graphs_off()
         if batches.images:

@@ -7,10 +7,10 @@ import copy
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, suggest
+from treadle.files import locate
 from treadle.terminal import warn
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ def _chosen(tokenizer: "Tokenizer", name: str) -> Any:
     if name in templates:  # It keeps its name too, so that the same option fits the run's own copy.
         return [{"name": each, "template": templates[name]} for each in dict.fromkeys(["default", name])]
     try:
-        source = Path(name).expanduser().read_text(encoding="utf-8-sig")
+        source = locate(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         names = f" or one of the tokenizer's: {', '.join(templates)}" if templates else ""
         reason = getattr(error, "strerror", "it is not UTF-8")

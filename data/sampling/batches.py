@@ -41,6 +41,8 @@ class Batches(ABC):
     """Batches in one pass. Training has no end, and None."""
     images: Any = None
     """The `ImageFeed` that makes the array `images`, if any source of rows has one."""
+    remote = False
+    """Whether reading waits for a bucket, so that a feed should ask for many rows at once."""
 
     @abstractmethod
     def read(self, index: int, rows: range) -> Block:
@@ -113,6 +115,7 @@ class Training(Batches):
         self._pace, self.batch_size = pace, pace.size(0)
         self.masked, self.count = any(rows.masked for rows in sources.values()), None
         self.images, self._seed_from = _images_of(*sources.values()), seeds
+        self.remote = any(getattr(rows, "remote", False) for rows in sources.values())
         self._mixture = Mixture({pace.passed(step): weights for step, weights in phases.items()})
         drawn = [(self._mixture.counts(pace.passed(step)), seed) for step, seed in sorted(seeds.items())]
         self._seeds = [{counts[source]: seed for counts, seed in drawn} for source in range(len(sources))]
@@ -181,7 +184,7 @@ class Evaluation(Batches):
         self.rows, self.tokenizer, self.seq_len, self.batch_size = rows, tokenizer, seq_len, batch_size
         self.masked, self.count = True, -(-rows.count // batch_size)
         self._mixed, self._key = mixed, epoch_keys(0, "validation", np.zeros(1))
-        self.images = _images_of(rows)
+        self.images, self.remote = _images_of(rows), getattr(rows, "remote", False)
 
     def read(self, index: int, rows: range) -> Block:
         found, counted = self.rows.read(self._places(index, rows))

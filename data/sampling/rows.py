@@ -37,7 +37,7 @@ class Ring:
 
     def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int) -> None:
         self._stream, self._dtype, self._seq_len = stream, tokenizer.dtype, seq_len
-        self.tokens = len(stream)
+        self.tokens, self.remote = len(stream), stream.remote
         self.count = -(-self.tokens // seq_len)
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -57,7 +57,7 @@ class Sliding:
 
     def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int, stride: int) -> None:
         self._stream, self._tokenizer, self._seq_len, self._stride = stream, tokenizer, seq_len, stride
-        self.tokens = len(stream)
+        self.tokens, self.remote = len(stream), stream.remote
         self.count = 1 + -(-max(0, self.tokens - 1 - seq_len) // stride)
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -91,6 +91,7 @@ class Records:
             while firsts[-1] < len(spans):
                 firsts.append(int(np.searchsorted(filled, filled[firsts[-1]] + seq_len + 1, "right")) - 1)
         self.tokens, self.count = int(filled[-1]), len(self._firsts) - 1
+        self.remote = dataset.tokens.remote
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         return rows
@@ -130,7 +131,8 @@ def fit_records(dataset: Dataset, spans: np.ndarray, seq_len: int, name: str) ->
     long = np.flatnonzero(lengths > seq_len + 1)
     if not len(long):
         return spans
-    useless = [i for i in long.tolist() if not dataset.mask.read(int(spans[i, 0]) + 1, seq_len).any()]
+    mask = dataset.mask
+    useless = long[[*mask.map(lambda at: not mask.read(at + 1, seq_len).any(), spans[long, 0].tolist())]]
     fix = f"seq_len={lengths.max() - 1} would fit them all."
     if len(useless) == len(spans):
         raise InputError(f"In {name}, every prompt is longer than seq_len={seq_len}. {fix}")

@@ -243,8 +243,12 @@ class Url:
         content, and after a lost reply the content tells whose write it was.
         """
         with contextlib.suppress(FileNotFoundError):
-            with contextlib.suppress(Conflict):  # It may be with our own write, which aiohttp repeats unasked.
-                if written := self._change("write", lambda store: store.write(self.path, data, version or "")):
+            with contextlib.suppress(
+                Conflict
+            ):  # It may be with our own write, which aiohttp repeats unasked.
+                if written := self._change(
+                    "write", lambda store: store.write(self.path, data, version or "")
+                ):
                     return written
             found, written = self.read_versioned()
             if found == data:

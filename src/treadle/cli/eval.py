@@ -95,7 +95,7 @@ def command(
     # Mistakes in the data and the tasks are told before any weights are read.
     if data is not None:
         find(data)
-        if looks_like_task(Path(data).expanduser()):
+        if looks_like_task(locate(data)):
             warn(f"--data gives the loss on the text of {data}. To score its choices, use --tasks.")
     opened = open_tasks(tasks) if tasks else None
     run, patience = (
