@@ -1,0 +1,86 @@
+"""Preference pairs, in the forms that TRL reads. Each function raises ValueError with a reason for a person."""
+
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from treadle.data.chat.forms import ALPACA, Message, is_chat, read_chat
+
+PAIR = ("prompt", "chosen", "rejected")
+
+
+class Pair(NamedTuple):
+    """The first three are all text, or all lists of messages."""
+
+    prompt: Any
+    chosen: Any
+    rejected: Any
+    tools: Any = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+def is_pair(fields: Sequence[str]) -> bool:
+    """Any three fields but Alpaca's are a prompt and two replies, the better first."""
+    return len(fields) == len(PAIR) and tuple(name.lower() for name in fields) != ALPACA
+
+
+def read_pair(
+    record: dict[str, Any], fields: Sequence[str], as_text: Callable[[Any, str], str], *, columnar: bool
+) -> Pair:
+    """Without a prompt, it is what the two sides start with. `as_text(value, name)` checks text."""
+    prompt, *sides = (record.get(name) for name in fields)
+    for name in (name for name, side in zip(fields[1:], sides, strict=True) if side is None):
+        raise ValueError(f"the record has no {name!r}")
+    asked, *replies = map(_messages, (prompt, *sides))
+    if asked is None and None in replies and not any(isinstance(side, list | dict) for side in sides):
+        chosen, rejected = map(as_text, sides, fields[1:])
+        if prompt is not None:
+            return Pair(as_text(prompt, fields[0]), chosen, rejected)
+        shared = _shared(chosen, rejected)
+        shared -= chosen[:shared].endswith(" ") and chosen[shared:][:1] != rejected[shared:][:1]
+        return Pair(chosen[:shared], chosen[shared:], rejected[shared:])
+    first, second = (
+        [{"role": "assistant", "content": as_text(side, name)}] if reply is None else reply
+        for reply, side, name in zip(replies, sides, fields[1:], strict=True)
+    )
+    # Many data sets give the prompt in a field of its own, and again at the start of both sides.
+    if asked is None or asked == first[: len(asked)] == second[: len(asked)]:
+        shared = len(asked) if asked else _shared(first, second)
+        if not shared and not prompt:
+            raise ValueError(f"the record has no {fields[0]!r}, and its two sides do not start alike")
+        asked = first[:shared] or [{"role": "user", "content": as_text(prompt, fields[0])}]
+        first, second = first[shared:], second[shared:]
+    chats: Any = [
+        read_chat(record | {fields[0]: asked, name: side}, (fields[0], name), columnar=columnar)
+        for name, side in zip(fields[1:], (first, second), strict=True)
+    ]
+    start = chats[0].first_reply
+    for name, chat in zip(fields[1:], chats, strict=True):
+        if not any(one["role"] == "assistant" for one in chat.messages[start:]):
+            raise ValueError(f"{name!r} has no message with the role 'assistant' after the prompt")
+        if not all(one.get("weight", 1) for one in chat.messages[start:] if one["role"] == "assistant"):
+            raise ValueError(f"{name!r} keeps a reply out of the loss, and a pair is scored whole")
+    ends = (chat.messages[start:] for chat in chats)
+    return Pair(chats[0].messages[:start], *ends, chats[0].tools, chats[0].variables)  # type: ignore[call-arg]
+
+
+def common_start(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """How many items two sequences start with alike."""
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
+    """As in TRL, each side keeps at least its last item."""
+    return max(0, min(common_start(chosen, rejected), len(chosen) - 1, len(rejected) - 1))
+
+
+def _messages(value: Any) -> list[Message] | None:
+    """The messages in a list, a lone object, or their JSON, as a table's cell holds them. None for text."""
+    if isinstance(value, str) and is_chat(value):
+        with contextlib.suppress(ValueError, RecursionError):
+            parsed = json.loads(value)
+            if parsed and all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in parsed):
+                return parsed
+    return [value] if isinstance(value, dict) else value if isinstance(value, list) else None

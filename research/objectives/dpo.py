@@ -1,0 +1,41 @@
+"""DPO (Rafailov and others, 2023), IPO (Azar and others, 2023) and SimPO (Meng and others, 2024). B batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import jax
+import jax.numpy as jnp
+from jax.nn import log_sigmoid
+
+from treadle.research.objectives.means import Mean, mean
+from treadle.research.objectives.objective import Batch, Model
+
+if TYPE_CHECKING:
+    from treadle.research.objectives.config import Dpo
+
+
+def dpo(options: Dpo, model: Model, batch: Batch, reference: Model | None = None) -> tuple[Mean, dict[str, Mean]]:
+    def log_ratio(side: str) -> jax.Array:
+        """log π(reply | prompt) / π_ref(reply | prompt), [B]. IPO and SimPO take it per token."""
+        inputs, targets, weights = (batch[side + name] for name in ("inputs", "targets", "weights"))
+        weights = weights.astype(jnp.float32)
+        nats_BxT = model(inputs, targets, weights).cross_entropy
+        if reference:
+            nats_BxT -= reference(inputs, targets).cross_entropy
+        return -(nats_BxT * weights).sum(1) / (1 if options.loss == "sigmoid" else weights.sum(1).clip(1))
+
+    chosen_B, rejected_B, beta = log_ratio(""), log_ratio("rejected_"), options.beta
+    if options.loss == "ipo":
+        loss_B = (chosen_B - rejected_B - 1 / (2 * beta)) ** 2
+    else:
+        loss_B = -log_sigmoid(beta * (chosen_B - rejected_B) - options.gamma)
+
+    pairs_B = batch["weights"].any(1)  # The last held-out batch is filled with empty rows.
+    logged = {
+        "accuracy": chosen_B > rejected_B,
+        "margin": beta * (chosen_B - rejected_B),
+        "chosen_reward": beta * chosen_B,
+        "rejected_reward": beta * rejected_B,
+    }
+    return mean(loss_B, pairs_B), {name: mean(each_B, pairs_B) for name, each_B in logged.items()}
