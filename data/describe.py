@@ -110,7 +110,11 @@ def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
     rows, origins = [], {name: Origins(dataset) for name, dataset in corpus.datasets.items()}
     for row, (source, epoch, place) in enumerate(corpus.train.plan(step - 1).T.tolist()):
         arrays = {name: array[row].tolist() for name, array in batch.items()}
-        text = spelled(corpus, [arrays["inputs"][0], *arrays["targets"]])
+        sides = [name.removesuffix("inputs") for name in arrays if name.endswith("inputs")]
+        texts = {
+            f"{side}text": spelled(corpus, [arrays[f"{side}inputs"][0], *arrays[f"{side}targets"]])
+            for side in sides
+        }
         name = names[source]
         documents = [
             one for span in corpus.train.sources[name].spans(place) for one in origins[name].of(*span)
@@ -119,7 +123,7 @@ def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
             for one, added in zip(documents, corpus.train.sources[name].added(place), strict=True):  # type: ignore[attr-defined]
                 one["tokens"] += added
         origin = {"source": name, "epoch": epoch + 1, "position": documents[0]["position"]}
-        rows.append({**origin, "documents": documents, "text": text, **arrays})
+        rows.append({**origin, "documents": documents, **texts, **arrays})
     return {"step": step, "rows": rows}
 
 

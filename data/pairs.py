@@ -37,7 +37,11 @@ class _Halved(Batches):
 
     def read_arrays(self, index: int, rows: range) -> dict[str, np.ndarray]:
         whole, halves = widen(self.read(index, rows)), (slice(self._side), slice(-self._side, None))
-        return {side + name: x[:, half] for side, half in zip(SIDES, halves, strict=True) for name, x in whole.items()}
+        return {
+            side + name: x[:, half]
+            for side, half in zip(SIDES, halves, strict=True)
+            for name, x in whole.items()
+        }
 
 
 class _Training(_Halved, Training):

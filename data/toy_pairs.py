@@ -1,12 +1,11 @@
 """Pairs for a run that is given no data: a line of Python's library, against its words in another order."""
 
-import contextlib
 import itertools
 import json
-import os
 import platform
 import random
-import tempfile
+import shutil
+import uuid
 
 from treadle.data.read.sources import standard_library
 from treadle.files import cache_folder, write_whole
@@ -16,10 +15,12 @@ LENGTH = 64  # Bytes in a prompt and its reply together.
 
 def toy_pairs() -> str:
     """The path of their file, which is written once. A prompt is a line's first word."""
-    path = cache_folder("examples") / f"python-{platform.python_version()}-pairs.jsonl"
+    path = cache_folder("examples") / f"python-{platform.python_version()}" / "toy-pairs.jsonl"
     if path.exists():
         return str(path)
-    lines = itertools.chain.from_iterable(file.path.read_bytes().splitlines() for file in standard_library().files)
+    lines = itertools.chain.from_iterable(
+        file.path.read_bytes().splitlines() for file in standard_library().files
+    )
     shuffle, records = random.Random(0).shuffle, []
     for line in dict.fromkeys(b" ".join(line.split()) for line in lines if line.isascii()):
         prompt, *words = line.decode().split(" ")
@@ -27,6 +28,10 @@ def toy_pairs() -> str:
         if len(words) >= 4 and len(line) <= LENGTH and shuffled != words:
             chosen, rejected = (" " + " ".join(each) for each in (words, shuffled))
             records.append(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}) + "\n")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, "".join(records))
+    (draft := path.parent.with_name(uuid.uuid4().hex)).mkdir(parents=True)
+    write_whole(draft / path.name, "".join(records))
+    try:
+        draft.rename(path.parent)
+    except OSError:  # Another rank came first, and may be reading its own.
+        shutil.rmtree(draft)
     return str(path)

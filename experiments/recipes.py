@@ -325,6 +325,37 @@ def grpo() -> Config:
     return finetune().override(changes)
 
 
+def dpo() -> Config:
+    """DPO of the model given by `init_from`, on pairs of replies."""
+    return finetune().override(
+        {"objective.name": "dpo", "batch_size": 32, "optim.lr": 1e-6, "schedule.warmup": 0.1}
+    )
+
+
+def dpo_tiny() -> Config:
+    """DPO of a small run, on lines of Python against their words in another order."""
+    optim = {"name": "adamw", "lr": 1e-3, "weight_decay": 0}
+    changes = {"objective.name": "dpo", "steps": 100, "batch_size": 16, "optim": optim, "eval.every": 50}
+    return speedrun_cpu().override(changes)
+
+
+def distill_tiny() -> Config:
+    """A student of one narrow layer, for the small run that `objective.teacher` names."""
+    model = {"layers": 1, "width": 64, "mlp_width": 176}
+    return speedrun_cpu().override(
+        {"objective.name": "distill", "steps": 200, "batch_size": 4, "model": model}
+    )
+
+
+def llama3_8b_dpo() -> Config:
+    """DPO of every weight of Llama 3 8B, with its reference, on one node."""
+    optim = {"lr": 5e-7, "weight_decay": 0}
+    shape = {"steps": 500, "batch_size": 128, "seq_len": 2048, "microbatch_tokens": 2048}
+    return llama3_8b().override(
+        shape | {"objective.name": "dpo", "optim": optim, "schedule": {"warmup": 0.1, "final": 0}}
+    )
+
+
 RECIPES: dict[str, Callable[[], Config]] = {
     function.__name__.replace("_", "-"): function
     for function in (
@@ -338,11 +369,15 @@ RECIPES: dict[str, Callable[[], Config]] = {
         deepseek_tiny,
         hybrid_tiny,
         finetune,
+        dpo,
+        dpo_tiny,
+        distill_tiny,
         vision_tiny,
         vision_join,
         grpo,
         gpt2_124m,
         llama3_8b,
+        llama3_8b_dpo,
         llama3_70b,
         mixtral_8x7b,
         qwen3_30b_a3b,

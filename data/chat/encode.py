@@ -79,6 +79,13 @@ def encode_chat_prompt(chat: Chat, tokenizer: Tokenizer, *, today: bool = True) 
     return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
 
 
+def encode_whole(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool) -> list[int]:
+    """The ids of the template's text, which is the same on any day."""
+    job = _Job(chat, tokenizer)
+    asked = job.variables | {"add_generation_prompt": new_turn}
+    return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
+
+
 def render_chat(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool) -> str:
     """The template's text, which is the same on any day. `new_turn` adds the generation prompt."""
     job = _Job(chat, tokenizer)

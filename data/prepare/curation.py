@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 
 from treadle.data.chat.forms import beyond_content
+from treadle.data.chat.pairs import PAIR, Pair
 from treadle.data.read.fields import Chat, Completion, document
 from treadle.data.read.sources import Sources
 from treadle.errors import InputError, suggest
 from treadle.imports import import_file
 
-Document = str | Completion | Chat
+Document = str | Completion | Chat | Pair
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ class Filter:
         """What `function`, from `load`, makes of a document. Raises ValueError with a reason for a person."""
         given: Any = found
         if not isinstance(found, str):
-            given = copy.deepcopy(found.messages) if isinstance(found, Chat) else found._asdict()
+            given = (
+                copy.deepcopy(found.messages) if isinstance(found, Chat) else copy.deepcopy(found._asdict())
+            )
         try:
             result = function(given)
         except (Exception, SystemExit) as error:
@@ -71,6 +74,8 @@ class Filter:
         if isinstance(found, Chat):
             rewritten: Any = document({"messages": result}, ("messages",))
             return found._replace(messages=rewritten.messages)
+        if isinstance(found, Pair):
+            return document(result, PAIR)
         return document(result, Completion._fields if isinstance(found, Completion) else ())
 
     def _explain(self, error: BaseException) -> str:
@@ -106,8 +111,11 @@ class Curation:
         return key
 
 
-def text_of(record: Completion | Chat) -> str:
+def text_of(record: Completion | Chat | Pair) -> str:
     """What --exclude searches. The contents come together, so that a question runs on into its answer."""
+    if isinstance(record, Pair):
+        sides = (record.prompt + reply for reply in (record.chosen, record.rejected))
+        return "\n".join(side if isinstance(side, str) else text_of(Chat(side)) for side in sides)
     if isinstance(record, Completion):
         return "\n".join(record)
     return "\n".join([one["content"] for one in record.messages] + beyond_content(record.messages))

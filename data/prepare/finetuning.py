@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from treadle.data.chat.earlier import warn_if_outdated
-from treadle.data.read.fields import Chat, Completion
+from treadle.data.prepare.pairs import encode_pair
+from treadle.data.read.fields import Chat, Completion, Pair
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
 
@@ -15,9 +16,11 @@ COUNTS = ("messages_left_out", "messages_cut", "tools_left_out", "unknown_roles"
 
 
 def encode_record(
-    record: Completion | Chat, tokenizer: Tokenizer, counts: Counter[str]
+    record: Completion | Chat | Pair, tokenizer: Tokenizer, counts: Counter[str]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Adds to the account's `counts`. Raises ValueError with a reason for a person."""
+    if isinstance(record, Pair):
+        return encode_pair(record, tokenizer, counts)
     if isinstance(record, Chat):
         from treadle.data.chat.encode import encode_chat  # Plain text has no need of Jinja.
 

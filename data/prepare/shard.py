@@ -14,7 +14,7 @@ from treadle.data.prepare.curation import Curation, text_of
 from treadle.data.prepare.finetuning import encode_record
 from treadle.data.prepare.ngrams import Index
 from treadle.data.read.base import Item, Reader
-from treadle.data.read.fields import Chat, Completion
+from treadle.data.read.fields import Chat, Completion, Pair
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import File
@@ -144,7 +144,9 @@ def _filtered(job: Job, reader: Reader, items: Iterator[Item], encoder: "_Encode
             yield from results
 
 
-def _is_empty(item: Part | Completion | Chat) -> bool:
+def _is_empty(item: Part | Completion | Chat | Pair) -> bool:
+    if isinstance(item, Pair):
+        return False
     if isinstance(item, Part):
         return item.first and item.last and (not item.text or item.text.isspace())
     return not item.completion.strip() if isinstance(item, Completion) else not item.messages
@@ -175,7 +177,7 @@ class _Encoder:
         """Those that have ended so far."""
         return self.counts["documents"] + len(self._lines)
 
-    def add(self, item: Part | Completion | Chat, reader: Reader) -> Fault | None:
+    def add(self, item: Part | Completion | Chat | Pair, reader: Reader) -> Fault | None:
         if _is_empty(item):
             self.counts["empty"] += 1
             return None
@@ -225,7 +227,7 @@ class _Encoder:
 
     def _mark(self, marks: drafts.Marks) -> np.ndarray:
         """Texts are copies when they are equal, and records when their tokens and masks are."""
-        items, chats = self._items, [isinstance(item, Chat) for item in self._items]
+        items, chats = self._items, [isinstance(item[0], list) for item in self._items]  # Of messages.
         if not self._masked:
             return marks.of(items, [part.text.encode() for part in items], chats)
         contents = [(2 * ids.astype("<u8") + mask).tobytes() for ids, mask in self._encoded]

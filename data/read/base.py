@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from treadle.data.read import records
-from treadle.data.read.fields import Chat, Completion, Fields, choose_fields, document, doubt_about
+from treadle.data.read.fields import Chat, Completion, Fields, Pair, choose_fields, document, doubt_about
 from treadle.data.read.nested import lift, wording
 from treadle.data.read.raw import BLOCK, Blocks, Fault, Piece
 from treadle.data.read.text import Part, find_byte_cut, parts, read_text
 from treadle.terminal import say
 
-Item = Part | Completion | Chat | Fault
+Item = Part | Completion | Chat | Pair | Fault
 SAMPLE = 100  # Records from which the fields are chosen.
 
 

@@ -1,8 +1,10 @@
 """Which fields of a record are trained on, and the document that they make."""
 
+import itertools
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import ALPACA, NAMES, Chat, is_chat, read_chat, with_input
+from treadle.data.chat.pairs import PAIR, Pair, is_pair, read_pair
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.nested import MISSING, dig
 from treadle.data.read.raw import undecodable
@@ -10,7 +12,7 @@ from treadle.data.read.unnamed import deeper_fields, lone_text_field
 from treadle.errors import InputError
 
 Fields = tuple[str, ...]
-"""One name, of text or a chat; two, of a prompt and its completion; or Alpaca's three. A string has none."""
+"""One name, of text or a chat; two, of a prompt and its completion; three, of Alpaca or a pair; or none."""
 _PROMPT_PARTS = ("system", "system_prompt", "system_message", "context", "input", "history", "tools")
 
 
@@ -36,9 +38,12 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     choices = [[wanted], wanted.split(",", 1)] if wanted else usual
     if wanted == ",".join(ALPACA):
         choices = [list(ALPACA)]
+    elif wanted and is_pair(wanted.split(",")):
+        choices = [[wanted], wanted.split(",")]
+        by_lower_case.setdefault(PAIR[0], PAIR[0])  # The two sides may hold the prompt.
     if list(ALPACA) in choices:
         by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.
-    for path in [wanted, *wanted.split(",", 1)] if wanted else []:
+    for path in itertools.chain(*choices) if wanted else []:
         if "." in path and any(dig(record, path) is not MISSING for record in objects):
             by_lower_case[path] = path
     for choice in choices:
@@ -49,6 +54,11 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
         return (lone,)
     deeper = ", ".join(path[:80] for path in deeper_fields(objects)[:30])
     listed = ", ".join(name[:40] for name in names[:30]) or "none"
+    if wanted and is_pair(wanted.split(",")):
+        raise InputError(
+            f"{where} has no pairs in {wanted!r}. Its fields are: {listed}. Name three with --text-field "
+            "(data.text_field in a config), as PROMPT,CHOSEN,REJECTED."
+        )
     problem = f"has no field {wanted!r}" if wanted else "has no plain text field"
     raise InputError(
         f"{where} {problem}. Its fields are: {listed}. Name one with --text-field (data.text_field in "
@@ -74,6 +84,8 @@ def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | Non
             f"All of {fields[0]!r} is under the loss, prompts included. To train on the replies alone, give "
             f"{form} to --text-field (data.text_field in a config). If all is meant, give it {fields[0]!r}"
         )
+    if is_pair(fields):
+        return _doubt_about_pairs(objects, fields)
     chat = len(fields) == len(ALPACA) or any(is_chat(r.get(name)) for r in objects for name in fields[:1])
     if not chat and len(fields) < 2:
         return None
@@ -91,7 +103,20 @@ def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | Non
     return name and f"The field {name!r} is not read. If the model should see it, move it into the prompt"
 
 
-def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Completion | Chat:
+def _doubt_about_pairs(objects: list[dict[str, Any]], fields: Fields) -> str | None:
+    chat = any(is_chat(record.get(name)) for record in objects for name in fields)
+    unread = {*_PROMPT_PARTS} - ({"system", "tools"} if chat else set())
+    if not chat and not any(fields[0] in record for record in objects):
+        unread |= {"question", "instruction", "query"}
+    names = (name for record in objects for name, value in record.items() if value and name not in fields)
+    name = next((name for name in names if name.lower() in unread), None)
+    return name and (
+        f"The field {name!r} is not read. If it is the prompt, give {name},{','.join(fields[1:])} to "
+        "--text-field (data.text_field in a config). If it is part of the prompt, move it there"
+    )
+
+
+def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Completion | Chat | Pair:
     """What `record` holds in `fields`. A null is empty text. Raises ValueError with a reason for a person."""
     if isinstance(record, str) and not fields:
         return _text(record, "the record")
@@ -99,6 +124,8 @@ def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Co
         raise ValueError(f"the record is not {'an object' if fields else 'a string or an object with text'}")
     if len(fields) == 1 and isinstance(text := record.get(fields[0]), str) and fields[0].lower() not in NAMES:
         return _text(text, fields[0])  # Nearly every record is such.
+    if is_pair(fields):
+        return read_pair(record, fields, _text, columnar=columnar)
     if chat := read_chat(record, fields, columnar=columnar):
         return chat
     try:

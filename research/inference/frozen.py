@@ -8,16 +8,20 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
+from treadle.research.objectives.config import starting_models
 from treadle.research.source import Source
 from treadle.research.training.layout import check_model
 
 if TYPE_CHECKING:
+    from treadle.files import Location
     from treadle.research.model.weights import Weights
+    from treadle.research.training.program import Program
 
 
 def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Source]:
-    """What the objective's `models()` names. Reads no weights."""
-    sources = {name: open_source(path) for name, path in getattr(config.objective, "models", dict)().items()}
+    """What the objective's `models()` names, other than the starting model. Reads no weights."""
+    named = getattr(config.objective, "models", dict)()
+    sources = {name: open_source(path) for name, path in named.items() if path is not None}
     for name, source in sources.items():
         model: Any = source.config.model
         try:
@@ -29,6 +33,20 @@ def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str,
         except InputError as error:
             raise InputError(f"For the objective's {name}, {source.name}: {error}") from None
     return sources
+
+
+def read_starting(program: Program, run: Location) -> None:
+    """Gives a program that goes on from a checkpoint the run's own copy of the model that it started from."""
+    from treadle.research.runs.checkpoints import read_base
+
+    if program.starting:
+        program.frozen |= dict.fromkeys(program.starting, read_base(run, program.network.abstract))
+
+
+def fingerprints(program: Program) -> dict[str, str]:
+    """Of the frozen models that were read. The starting one lies in the run, under its own checksums."""
+    own = dict.fromkeys(starting_models(program.config.objective), "starting model")
+    return {name: fingerprint(weights) for name, weights in program.frozen.items() if name not in own} | own
 
 
 def fingerprint(weights: Weights) -> str:

@@ -16,7 +16,7 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.capture import capture_log, report_transport
 from treadle.research.config import Config, stored_form
-from treadle.research.inference.frozen import fingerprint, open_frozen
+from treadle.research.inference.frozen import fingerprints, open_frozen, read_starting
 from treadle.research.inference.origin import Origin, inherit
 from treadle.research.kernels.check import require
 from treadle.research.loop import preflight, probe, report, resume
@@ -113,8 +113,12 @@ def open_run(
             }
             attempt = _begin(folder, asked, program, corpus)
             step, state = restored or (0, program.initialize(weights))
-            if not restored:
+            if restored:
+                read_starting(program, folder.path)
+            else:
                 probe.warn_of_leaks(program, state["weights"])
+            if program.starting:
+                checkpoints.base = program.frozen[program.starting[0]]
         metrics = MetricsWriter(folder.path, step)
         resources.callback(metrics.close)
     if 0 < step < config.steps:
@@ -156,7 +160,7 @@ def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus) -
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,
     }
-    if frozen := {name: fingerprint(weights) for name, weights in program.frozen.items()}:
+    if frozen := fingerprints(program):
         group.once(lambda: resume.check_same_frozen(folder, frozen))
         facts["frozen"] = frozen
     attempt = folder.begin(stored_form(asked, program.config), facts)

@@ -42,7 +42,7 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
     network = program.network.like(compute=Compute(kernels=ExactKernels()))
     objective = replace(program.objective, network=network)
     if hasattr(config.objective, "source"):  # It cannot read these rows, so only the model is tried.
-        objective = replace(objective, function=next_token(), frozen={})
+        objective = replace(objective, function=next_token(), frozen={}, bases=())
     # In training, full experts rightly let one document crowd out the next.
     crowds = config.data.pack and any(each.options.capacity_factor for each in groups_of(config.model))
 

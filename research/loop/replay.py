@@ -17,6 +17,7 @@ from treadle.errors import InputError
 from treadle.files import Location, locate
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
+from treadle.research.inference.frozen import read_starting
 from treadle.research.inference.origin import open_origin
 from treadle.research.loop.changes import differences
 from treadle.research.loop.detached import program_for
@@ -55,6 +56,8 @@ def replay(
     with in_first_directory(folder):
         program = program_for(config, corpus)
         began, state = _state_before(folder, program, [each for each in saved if each < step])
+    if began:
+        read_starting(program, folder)
     say(f"Replaying {plural(step - began, 'step')} to reach step {step:,}.")
     results = {}
     with open_feed("numpy", corpus.train, program.batch_sharding, began) as feed:

@@ -1,7 +1,7 @@
 """The `loss` and `objective` sections of a config. Nothing here needs JAX until it is built.
 
-An objective is a dataclass with `build()`. It may also have `models()`, which names frozen models, and
-`source()`, which gives the `BatchSource` that it reads in place of text.
+An objective is a dataclass with `build()`. It may also have `models()`, which names frozen models (None is
+the one that the run started from), and `source()`, which gives the `BatchSource` that replaces text.
 """
 
 from __future__ import annotations
@@ -67,8 +67,48 @@ class Distill:
         return partial(distill, self)
 
 
-BuiltIn = Distill | Grpo
+@dataclass(frozen=True)
+class Dpo:
+    """Learns to prefer each pair's chosen reply to its rejected one."""
+
+    name: Literal["dpo"] = "dpo"
+    """Chooses this objective."""
+    loss: Literal["sigmoid", "ipo", "simpo"] = "sigmoid"
+    """DPO's own, IPO's squared one, or SimPO's, which needs no reference. The last two are per token."""
+    beta: PositiveFloat = 0.1
+    """Scales the rewards. A larger one keeps the model nearer its reference. `simpo` wants about 2."""
+    gamma: NonNegativeFloat = 0.0
+    """The margin that a pair's rewards should exceed. It is for `simpo`."""
+    reference: Annotated[str | None, FREE] = None
+    """A run or a Hugging Face model to measure rewards against. By default, the run's starting model."""
+
+    def check(self) -> None:
+        if self.loss == "simpo" and self.reference:
+            raise InputError("objective.loss=simpo has no reference. Leave objective.reference out.")
+        if self.loss != "simpo" and self.gamma:
+            raise InputError("objective.gamma is for objective.loss=simpo. Set that, or leave gamma out.")
+
+    def models(self) -> dict[str, str | None]:
+        return {} if self.loss == "simpo" else {"reference": self.reference}
+
+    def source(self) -> BatchSource:
+        from treadle.data.pairs import PairSource
+
+        return PairSource()
+
+    def build(self) -> Callable[..., Any]:
+        from treadle.research.objectives.dpo import dpo
+
+        return partial(dpo, self)
+
+
+BuiltIn = Dpo | Distill | Grpo
 """What `objective.name` chooses among."""
+
+
+def starting_models(objective: Any) -> tuple[str, ...]:
+    """The objective's names for the model that the run started from."""
+    return tuple(name for name, path in getattr(objective, "models", dict)().items() if path is None)
 
 
 def source_of(objective: Any) -> BatchSource:

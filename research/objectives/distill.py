@@ -19,14 +19,14 @@ if TYPE_CHECKING:
 def distill(options: Distill, model: Model, batch: Batch, teacher: Model) -> tuple[Mean, dict[str, Mean]]:
     """Held out, `loss` is the cross-entropy, so that any two students compare, with a teacher or without."""
     inputs, targets, weights = batch["inputs"], batch["targets"], batch["weights"]
-    kl_BxT, nats_BxT = _terms(options, model(inputs, targets, weights), teacher(inputs))
+    kl_BxT, nats_BxT = token_terms(options, model(inputs, targets, weights), teacher(inputs))
     share = options.cross_entropy
     loss = mean((1 - share) * options.temperature**2 * kl_BxT + share * nats_BxT, weights)
     logged = {"kl": mean(kl_BxT, weights), "cross_entropy": mean(nats_BxT, weights)}
     return loss if model.training else logged["cross_entropy"], logged
 
 
-def _terms(options: Distill, student: Prediction, teacher: Prediction) -> tuple[jax.Array, jax.Array]:
+def token_terms(options: Distill, student: Prediction, teacher: Prediction) -> tuple[jax.Array, jax.Array]:
     """Each token's KL(p ‖ q) = E_p[p's logit − q's] − log Z_p + log Z_q, and its cross-entropy.
 
     One tokenizer may have vocabularies that are padded to two sizes. The KL is over the ids that both have,

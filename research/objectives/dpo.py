@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from treadle.research.objectives.config import Dpo
 
 
-def dpo(options: Dpo, model: Model, batch: Batch, reference: Model | None = None) -> tuple[Mean, dict[str, Mean]]:
+def dpo(
+    options: Dpo, model: Model, batch: Batch, reference: Model | None = None
+) -> tuple[Mean, dict[str, Mean]]:
     def log_ratio(side: str) -> jax.Array:
         """log π(reply | prompt) / π_ref(reply | prompt), [B]. IPO and SimPO take it per token."""
         inputs, targets, weights = (batch[side + name] for name in ("inputs", "targets", "weights"))

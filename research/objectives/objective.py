@@ -32,6 +32,7 @@ class Model:
     ):
         self._network, self._bound, self._rows = network, network.bind(weights), rows_B
         self._packed, self._key, self._calls, self._batch = packed, key, 0, batch
+        self._weights = weights
         self.module, self.training, self.separator = self._bound.module, key is not None, separator
         self.sums = dict.fromkeys(("masked", "unmasked", "statistics"), Mean(jnp.zeros(()), jnp.zeros(())))
         """Of what the model's parts added to the loss or recorded, over all calls."""
@@ -66,6 +67,11 @@ class Model:
                 )
         return prediction
 
+    def base(self) -> "Model":
+        """The same weights with LoRA's adapters off, and no dropout."""
+        given = (self._rows, self.separator, self._packed, None, self._batch)
+        return Model(self._network.base, jax.lax.stop_gradient(self._weights), *given)
+
     def _keys(self, length: int) -> jax.Array:
         """One for each token, by its place in the global batch. Each call has others."""
         key = jax.random.split(self._key, (self._calls, 2))[-1, -1] if self._calls else self._key
@@ -92,6 +98,8 @@ class Objective:
     network: Network
     packed: bool
     frozen: Mapping[str, Network] = field(default_factory=dict)
+    bases: tuple[str, ...] = ()
+    """The names of further frozen models, each of which is the model with its adapters off."""
 
     def __call__(
         self,
@@ -107,7 +115,7 @@ class Objective:
         others = {
             name: Model(each, frozen[name], rows_B, separator, self.packed, None, batch)
             for name, each in self.frozen.items()
-        }
+        } | {name: model.base() for name in self.bases}
         if "targets" in batch:
             batch = batch | {
                 "weights": batch.get("weights", jnp.ones_like(batch["targets"])).astype(jnp.float32)

@@ -49,6 +49,8 @@ class Checkpoints:
         self._error: TreadleError | None = None
         self._timer: Appointment | None = None
         self._timer_started = 0.0
+        self.base: dict[str, Any] = {}
+        """Weights for `save_base`, which go to disk just before the run's first step does."""
         # Names that no straggler from a killed job can be writing to.
         self._tag = group.once(lambda: uuid.uuid4().hex[:8])
         self.newest: int | None = None
@@ -101,6 +103,8 @@ class Checkpoints:
         """
         self._join()
         self._stop_timer()
+        if self.base:
+            self.save_base(self.base)
         if step != self.newest:
             self._start(step, state, {PEAKS: peaks} if peaks else {}, prunes=not provisional)
             self.newest = step

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from treadle.data.feed import sharding_of
@@ -14,7 +15,7 @@ from treadle.research.config import Config
 from treadle.research.model.config import arrays_of
 from treadle.research.model.network import Network
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.config import source_of
+from treadle.research.objectives.config import source_of, starting_models
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
 from treadle.research.training import average, diagnostics, step
@@ -36,9 +37,10 @@ class Program(Placement):
         self, config: Config, devices: Sequence[Any], *, frozen: Mapping[str, Any] = {}, **options: Any
     ):
         super().__init__(config, devices, **options)
-        self._frozen = {
-            name: Network(model, self.mesh, self.network.compute) for name, model in frozen.items()
-        }
+        self.starting = () if self.network.adapted else starting_models(config.objective)
+        """The frozen models that `initialize` fills with a copy of the first weights. LoRA needs none."""
+        models = dict.fromkeys(self.starting, config.model) | dict(frozen)
+        self._frozen = {name: Network(each, self.mesh, self.network.compute) for name, each in models.items()}
         self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
         self.moments = Moments(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
@@ -72,7 +74,8 @@ class Program(Placement):
     def objective(self) -> Objective:
         config = self.config
         function = next_token(config.loss.build()) if config.objective is None else config.objective.build()
-        return Objective(function, self.network, config.data.pack, self._frozen)
+        bases = starting_models(config.objective) if self.network.adapted else ()
+        return Objective(function, self.network, config.data.pack, self._frozen, bases)
 
     def initialize(self, given: Weights | None = None) -> State:
         """The state before the first step, born sharded. `given` weights are used up."""
@@ -85,7 +88,10 @@ class Program(Placement):
             return state
 
         arguments = (self.key(0), given or {})
-        return self._compile(self.lowered(fresh, arguments, self._shardings, donate=1))(*arguments)
+        state = self._compile(self.lowered(fresh, arguments, self._shardings, donate=1))(*arguments)
+        if self.starting:
+            self.frozen |= dict.fromkeys(self.starting, jax.tree.map(jnp.copy, state["weights"]))
+        return state
 
     def averaged(self, state: State) -> Weights:
         """The weights to evaluate: with `optim.ema`, the average in place of each one that is trained."""

@@ -157,6 +157,8 @@ def _show_step(report: dict[str, Any]) -> None:
         for one in row["documents"]:
             _print(f"    {plural(one['tokens'], 'token')} from {origin_of(one)}")
         _print(row["text"])
+        for name in (name for name in row if name.endswith("_text")):
+            _print(f"    {name.removesuffix('_text')}:\n{row[name]}")
     if any(one["file"] is None for row in report["rows"] for one in row["documents"]):
         warn("The dataset does not record its documents' files and lines. Prepare it again to see them.")
 

@@ -1,57 +1,90 @@
 import jax
 import jax.numpy as jnp
+import models
+import numpy as np
 import pytest
 import small
+from jax.nn import log_softmax, logsumexp
+from texts import byte_level_tokenizer
 
+import treadle
+from treadle.data.tokenizer import load_tokenizer
+from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.parallel.regions import vocabulary
-from treadle.research.model.context import context_for
-from treadle.research.training.program import Program
+from treadle.research.inference.frozen import open_frozen
+from treadle.research.model.prediction import Prediction
+from treadle.research.objectives.config import Distill
+from treadle.research.objectives.distill import token_terms
 
-pytestmark = pytest.mark.slow
+
+def on_mesh(**sizes):
+    mesh = build_mesh(MeshConfig(**sizes), jax.devices()[: np.prod([*sizes.values(), 1])])
+    return mesh, jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kl", "teacher_size", "layout"),
-    [
-        ("forward", 41, {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "microbatches": 2}),
-        ("reverse", 17, {"mesh.tensor": 2}),
-    ],
+    ("kl", "theirs", "whole"), [("forward", 41, False), ("reverse", 17, False), ("forward", 30, True)]
 )
-def test_any_layout_and_any_padding_of_the_vocabulary_gives_the_plain_formula(
-    kl, teacher_size, layout, monkeypatch
+def test_vocabularies_that_are_split_and_padded_unalike_give_the_plain_formula(
+    kl, theirs, whole, monkeypatch
 ):
-    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 1000)
-    objective = {"name": "distill", "kl": kl, "temperature": 2.0, "cross_entropy": 0.25}
-    plain = small.program({"model.layers": 1})
-    other = small.program({"model": {"layers": 1, "width": 16, "vocab_size": teacher_size, "logit_cap": 1.0}})
-    laid = small.program({"model.layers": 1, "objective": objective} | layout)
-    program = Program(laid.config, list(laid.mesh.devices.flat), frozen={"teacher": other.config.model})
-    ours, theirs = (jax.device_get(each.initialize()["weights"]) for each in (plain, other))
-    batch, shared = small.batch(plain.config, masked=True), min(small.VOCAB, teacher_size)
-    batch["inputs"] = batch["inputs"] % shared
-
-    def formula(weights):
-        def logits(network, weights):
-            return network(weights, batch["inputs"], context_for(batch["inputs"], network.compute)).logits
-
-        own = logits(plain.network, weights)
-        teacher = jax.nn.log_softmax(logits(other.network, theirs)[..., :shared] / 2)
-        student = jax.nn.log_softmax(own / 2)[..., :shared]
-        if kl == "forward":
-            each = (jnp.exp(teacher) * (teacher - student)).sum(-1)
-        else:
-            each = (jax.nn.softmax(student) * (jax.nn.log_softmax(student) - teacher)).sum(
-                -1
-            ) - jax.nn.logsumexp(student, -1)
-        nats = -jnp.take_along_axis(jax.nn.log_softmax(own), batch["targets"][..., None], -1)[..., 0]
-        return jnp.average(0.75 * 4 * each + 0.25 * nats, weights=batch["weights"].astype(float))
-
-    def placed(weights, abstract):
-        return {name: jax.device_put(x, abstract[name].sharding) for name, x in weights.items()}
-
-    program.frozen = {"teacher": placed(theirs, program.frozen["teacher"])}
-    found = program.gradients(
-        placed(ours, program.network.abstract), jax.device_put(batch, program.batch_sharding)
+    monkeypatch.setattr(vocabulary, "CHUNK_LOGITS", 200)
+    random, shared = np.random.default_rng(0), min(37, theirs)
+    x, table, y, other = (
+        random.normal(size=each).astype("f") for each in [(2, 8, 4), (37, 4), (2, 8, 6), (theirs, 6)]
     )
-    expected = jax.jit(jax.value_and_grad(formula))(ours)
-    assert max(jax.tree.leaves(jax.tree.map(small.relative_error, found, expected))) < 1e-4
+    targets, (mesh, tracing) = random.integers(shared, size=(2, 8)), on_mesh(fsdp=2, tensor=2)
+
+    def ours(x, table):
+        teacher = Prediction(y, other, cap=3.0)
+        teacher = Prediction(teacher.logits) if whole else teacher
+        divergence, nats = token_terms(
+            Distill(kl=kl, temperature=2.0), Prediction(x, table, targets), teacher
+        )
+        return (divergence + 0.3 * nats).sum()
+
+    def plain(x, table):
+        logits = x @ table.T
+        student, teacher = (
+            log_softmax(logits / 2)[..., :shared],
+            log_softmax(3 * jnp.tanh(y @ other[:shared].T / 3) / 2),
+        )
+        p, q = (teacher, log_softmax(student)) if kl == "forward" else (log_softmax(student), teacher)
+        nats = -jnp.take_along_axis(log_softmax(logits), targets[..., None], -1)
+        return (jnp.exp(p) * (p - q)).sum() - logsumexp(student, -1).sum() + 0.3 * nats.sum()
+
+    placed = jax.device_put((x, table), jax.NamedSharding(mesh, jax.P()))
+    with tracing:
+        found = jax.jit(jax.value_and_grad(ours, (0, 1)))(*placed)
+    expected = jax.jit(jax.value_and_grad(plain, (0, 1)))(x, table)
+    assert max(jax.tree.leaves(jax.tree.map(small.relative_error, found, expected))) < 1e-5
+
+
+@pytest.mark.slow
+def test_neither_pass_holds_a_batchs_logits():
+    mesh, tracing = on_mesh(tensor=2)
+    rows, length, size = 16, 8192, 128_256
+
+    def loss(x, table, y, other, targets):
+        return sum(token_terms(Distill(), Prediction(x, table, targets), Prediction(y, other))).sum()
+
+    shapes = [((rows, length, 8), "f"), ((size, 8), "f")] * 2 + [((rows, length), "i")]
+    given = [jax.ShapeDtypeStruct(*each, sharding=jax.NamedSharding(mesh, jax.P())) for each in shapes]
+    with tracing:
+        held = jax.jit(jax.grad(loss, (0, 1))).lower(*given).compile().memory_analysis().temp_size_in_bytes
+    print("HELD", held / 2**30)
+    assert held < 4 * 2**30 < rows * length * size * 4 / 2 / 7
+
+
+def test_a_missing_teacher_and_another_tokenizer_are_refused(tmp_path):
+    config = treadle.recipe("distill-tiny").override({"seq_len": 16})
+    with pytest.raises(treadle.InputError, match=r"Set objective\.teacher"):
+        open_frozen(config)
+    config = config.override({"objective.teacher": str(models.write_model(tmp_path / "teacher"))})
+    assert open_frozen(config, load_tokenizer("byte")).keys() == {"teacher"}
+    with pytest.raises(treadle.InputError, match="its tokenizer is not this run's"):
+        open_frozen(config, load_tokenizer(byte_level_tokenizer(tmp_path / "other")))
+    (tmp_path / "teacher/tokenizer.json").unlink()
+    with pytest.raises(treadle.InputError, match="no tokenizer"):
+        open_frozen(config, load_tokenizer("byte"))
