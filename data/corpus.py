@@ -17,6 +17,7 @@ from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Array, Batches, Evaluation, Training, token_arrays
 from treadle.data.sampling.holdout import split_records, split_text
 from treadle.data.sampling.order import Pace
+from treadle.data.sampling.pairs import PairRows, holds_pairs
 from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, fit_records, record_spans
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
@@ -58,6 +59,9 @@ class Corpus:
 class BatchSource:
     """Makes a run's batches: rows of text, unless the objective's `source()` gives a subclass."""
 
+    training = Training
+    evaluation = Evaluation
+
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         """What a batch holds, for tools that open no data."""
         return token_arrays(seq_len, masked=held_out)
@@ -68,12 +72,21 @@ class BatchSource:
 
     def open(self, config: DataConfig, **options: Any) -> Corpus:
         """`config` is settled, and `options` are those of `open_corpus`."""
-        return open_corpus(config, **options)
+        return open_corpus(config, source=self, **options)
+
+    def check(self, dataset: Dataset) -> None:
+        """Refuses a dataset of another kind."""
+        if holds_pairs(dataset):
+            raise InputError(
+                f"{dataset.name} holds preference pairs. Train on it with objective.name=dpo, or prepare the "
+                "chosen replies alone with --text-field prompt,chosen."
+            )
 
 
 def open_corpus(
     config: DataConfig,
     *,
+    source: BatchSource = BatchSource(),
     seq_len: int,
     batch_size: int | dict[int, int],
     seed: int | dict[int, int],
@@ -98,7 +111,7 @@ def open_corpus(
     for name, found in train.items():
         if isinstance(found, Sources):
             warn_of_splits(found)
-        dataset = opener.open(found)
+        source.check(dataset := opener.open(found))
         if config.pack:
             _check_separators(dataset)
         sources[name], held_rows, held_spans = _training_rows(dataset, holdout, seq_len, config.pack, feed)
@@ -108,7 +121,7 @@ def open_corpus(
         if held_rows:
             held[name], identity["validation"][name] = held_rows, f"{holdout} of {dataset.identity}"
     for name, found in validation.items():
-        dataset = opener.open(found)
+        source.check(dataset := opener.open(found))
         if config.pack:
             _check_separators(dataset)
         identity |= masks_of(dataset)
@@ -131,10 +144,10 @@ def open_corpus(
     shape = {"seq_len": seq_len, "batch_size": sizes[0]}
     return Corpus(
         tokenizer,
-        Training(
+        source.training(
             sources, config.phases(), tokenizer, seq_len=seq_len, pace=Pace(sizes, skips or {}), seeds=seeds
         ),
-        {name: Evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
+        {name: source.evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
         identity,
         {name: use.dataset for name, use in uses.items()},
     )
@@ -160,7 +173,8 @@ def open_evaluation(
     if stride is not None and not 1 <= stride <= seq_len:
         raise InputError(f"The stride is {stride}. It must be from 1 to the sequence length, {seq_len}.")
     opener = Opener(tokenizer, text_field, skip_bad, ImagesConfig(image_field) if images else None)
-    rows = _evaluation_rows(opener.open(find(path)), seq_len, stride or seq_len, _image_feed(images, opener))
+    BatchSource().check(dataset := opener.open(find(path)))
+    rows = _evaluation_rows(dataset, seq_len, stride or seq_len, _image_feed(images, opener))
     return Evaluation(rows, tokenizer, seq_len=seq_len, batch_size=batch_size, mixed=False)
 
 
@@ -206,6 +220,8 @@ def _image_feed(layout: "ImageLayout | None", opener: Opener) -> Any:
 
 
 def _records(dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, feed: Any, name: str) -> Rows:
+    if holds_pairs(dataset):
+        return PairRows(dataset, spans, seq_len, name)
     if not dataset.images:
         return Records(dataset, fit_records(dataset, spans, seq_len, name), seq_len, pack)
     if not feed:

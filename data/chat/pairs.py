@@ -1,4 +1,4 @@
-"""Preference pairs, in the forms that TRL reads. Each function raises ValueError with a reason for a person."""
+"""Preference pairs, in the forms that TRL reads. A bad one raises ValueError with a reason."""
 
 import contextlib
 import json

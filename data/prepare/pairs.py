@@ -13,7 +13,7 @@ from treadle.data.tokenizer import Tokenizer
 
 
 def encode_pair(pair: Pair, tokenizer: Tokenizer, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Each side is encoded with its prompt. A reply starts where either parts from the prompt's own tokens."""
+    """Each side is encoded with its prompt. The replies start where either leaves the prompt's tokens."""
     texts = list(strings(pair[:3]))
     if isinstance(pair.prompt, str):
         special, bos = tokenizer.reads_special, [] if tokenizer.bos_id is None else [tokenizer.bos_id]
