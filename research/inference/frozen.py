@@ -8,7 +8,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
-from treadle.research.objectives.config import starting_models
+from treadle.research.objectives.config import BuiltIn, starting_models
 from treadle.research.source import Source
 from treadle.research.training.layout import check_model
 
@@ -28,6 +28,8 @@ def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str,
             check_model(model, config.mesh, config.seq_len, whole=False)
             if config.seq_len > (rows := getattr(model, "learned_positions", None) or config.seq_len):
                 raise InputError(f"it has {rows} learned positions, too few for seq_len={config.seq_len}.")
+            if tokenizer and not source.tokenizer and isinstance(config.objective, BuiltIn):
+                raise InputError("it has no tokenizer.json to check against this run's. Add its own.")
             if tokenizer and source.tokenizer and source.tokenizer.identity != tokenizer.identity:
                 raise InputError(f"its tokenizer is not this run's. Set data.tokenizer={source.name}.")
         except InputError as error:

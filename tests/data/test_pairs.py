@@ -120,19 +120,16 @@ def test_a_broken_pair_is_named_or_skipped(tmp_path, record, message):
     assert corpus_of(path, skip_bad=True).datasets[""].manifest["skipped"] == 1
 
 
-def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, caplog):
+def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, capsys):
     records = [
         {"question": "q" * n, "chosen": "c", "rejected": "r" * m} for n, m in [(1, 1), (1, 20), (9, 1)]
     ]
     path = write_jsonl(tmp_path / "a.jsonl", records)
     corpus_of(path)
-    assert "give question,chosen,rejected" in caplog.text
+    assert "give question,chosen,rejected" in " ".join(capsys.readouterr().err.split())
     corpus_of(path, seq_len=8, text_field="question,chosen,rejected")
-    assert (
-        "2 of 3 pairs" in caplog.text
-        and "1 are cut short" in caplog.text
-        and "seq_len=21 would" in caplog.text
-    )
+    said = " ".join(capsys.readouterr().err.split())
+    assert "2 of 3 pairs" in said and "1 are cut short" in said and "seq_len=21 would" in said
     with pytest.raises(InputError, match="has no pairs in 'qestion"):
         corpus_of(path, text_field="qestion,chosen,rejected")
 

@@ -73,7 +73,6 @@ def test_neither_pass_holds_a_batchs_logits():
     given = [jax.ShapeDtypeStruct(*each, sharding=jax.NamedSharding(mesh, jax.P())) for each in shapes]
     with tracing:
         held = jax.jit(jax.grad(loss, (0, 1))).lower(*given).compile().memory_analysis().temp_size_in_bytes
-    print("HELD", held / 2**30)
     assert held < 4 * 2**30 < rows * length * size * 4 / 2 / 7
 
 

@@ -48,11 +48,12 @@ def test_the_reference_outlasts_a_crash_a_branch_and_the_loss_of_its_source(tmp_
 
 @slow
 def test_with_lora_the_reference_is_the_base_and_is_not_held_twice():
-    program = small.program({"model.layers": 1, "objective.name": "dpo", "lora.rank": 2})
+    lora = {"rank": 2, "targets": "layers.mlp.down"}
+    program = small.program({"model.layers": 1, "objective.name": "dpo", "lora": lora})
     first, random = jax.device_get(program.initialize()["weights"]), np.random.default_rng(0)
     assert program.frozen == {}
     moved = first | {
-        name: random.normal(0, 0.02, x.shape).astype(x.dtype) for name, x in first.items() if "lora_b" in name
+        name: random.normal(0, 0.1, x.shape).astype(x.dtype) for name, x in first.items() if "lora_b" in name
     }
     chosen, rejected = (small.batch(program.config, index, masked=True) for index in (0, 1))
     batch = chosen | {f"rejected_{name}": x for name, x in rejected.items()}
@@ -74,7 +75,7 @@ def test_with_lora_the_reference_is_the_base_and_is_not_held_twice():
     expected = -jax.nn.log_sigmoid(0.1 * (margins(moved) - margins(first)))[chosen["weights"].any(1)].mean()
     with program.network.tracing():
         terms = jax.jit(program.objective.__call__)(moved, {}, batch, np.arange(16), 0, None)
-    assert terms.losses[0].value == pytest.approx(expected, rel=1e-5) and abs(expected - math.log(2)) > 1e-3
+    assert abs(terms.losses[0].value - expected) < 1e-5 and abs(expected - math.log(2)) > 1e-3
 
 
 def test_options_that_would_be_ignored_are_refused():
