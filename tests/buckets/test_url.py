@@ -2,6 +2,7 @@ import os
 import pickle
 import subprocess
 import sys
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -135,11 +136,22 @@ def test_a_fault_that_passes_is_retried_and_said(fault, bucket, proxy, capsys):
 
 
 @slow
-def test_retries_end_and_a_slow_reply_is_one_of_them(bucket, proxy):
+def test_ranges_are_read_from_a_bucket_that_forbids_signed_urls(bucket, proxy):
+    (url := locate(bucket) / "a").write_bytes(b"content")
+    proxy.rule = lambda request: "denied" if "Signature" in request.query else None
+    assert [url.read_range(start, 2) for start in range(3)] == [b"co", b"on", b"nt"]
+    assert sum("Signature" in request.query for request in proxy.requests) == 1
+
+
+@slow
+def test_retries_end_and_a_slow_reply_is_one_of_them(bucket, proxy, capsys):
     proxy.delay = 0.4
     given_up = pytest.raises(TreadleError, match=r"Timeout.* after \d attempts? in 0.8 s")
     with endpoint(proxy.url, TREADLE_STORE_PATIENCE="0.8"), given_up:
-        (locate(bucket) / "a").read_bytes()
+        (locate(bucket) / "a").read_range(0, 1)
+    assert "Signature" not in capsys.readouterr().err + "".join(
+        traceback.format_exception(given_up.excinfo.value)
+    )
 
 
 @slow

@@ -12,6 +12,7 @@ import fsspec
 from fsspec.asyn import sync
 
 from treadle.buckets.failures import patience, retrying, status_of
+from treadle.buckets.signed import Signed
 from treadle.errors import InputError
 
 CONNECTIONS = 128
@@ -94,8 +95,11 @@ class S3(Store):
 
     def __init__(self) -> None:
         settings = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
-        super().__init__(config_kwargs=settings | {"read_timeout": patience() / 4})
+        super().__init__(
+            config_kwargs=settings | {"read_timeout": patience() / 4, "signature_version": "s3v4"}
+        )
         self.fs.retries = 1  # Its retries and botocore's would be silent.
+        self._signed = Signed(self.fs)
 
     def stat(self, path: str) -> Stat:
         try:
@@ -107,14 +111,15 @@ class S3(Store):
         return self._stat(reply | {"size": reply["ContentLength"]})
 
     def read(self, path: str, start: int, stop: int | None) -> tuple[bytes, str]:
-        async def get() -> tuple[bytes, str]:
-            reply = await self.fs._call_s3(
-                "get_object", **self._place(path), **_range(start, stop)
-            )  # fsspec's async form.
-            async with reply["Body"]:
-                return await reply["Body"].read(), reply["ETag"].strip('"')
+        place, span = self._place(path), _range(start, stop)
 
-        return sync(self.fs.loop, get)
+        async def get() -> tuple[bytes, str]:
+            reply = await self.fs._call_s3("get_object", **place, **span)  # fsspec's name for the async form.
+            async with reply["Body"]:
+                data = await reply["Body"].read()
+            return data if "ContentRange" in reply else data[start:stop], reply["ETag"].strip('"')
+
+        return (span and self._signed.read(path, span)) or sync(self.fs.loop, get)
 
     def fetch(self, path: str) -> tuple[bytes, str]:
         return self.read(path, 0, None)

@@ -242,14 +242,11 @@ class Url:
         Otherwise it raises Conflict. Make `data` unlike any other writer's: a version may be a hash of the
         content, and after a lost reply the content tells whose write it was.
         """
+        # A conflict may be with our own write, which was repeated here or inside the HTTP client.
+        with contextlib.suppress(Conflict, FileNotFoundError):
+            if written := self._change("write", lambda store: store.write(self.path, data, version or "")):
+                return written
         with contextlib.suppress(FileNotFoundError):
-            with contextlib.suppress(
-                Conflict
-            ):  # It may be with our own write, which aiohttp repeats unasked.
-                if written := self._change(
-                    "write", lambda store: store.write(self.path, data, version or "")
-                ):
-                    return written
             found, written = self.read_versioned()
             if found == data:
                 return written

@@ -53,8 +53,8 @@ def _stream(url: str, batches: int, batch_size: int, seq_len: int, json: bool) -
     if json:
         return print_json(report)
     print(
-        f"{count(report['tokens_per_second'])} tokens/s from a cold cache, at {batch_size} x {seq_len} tokens a "
-        f"step, for {report['cpu_ns_per_token']:.0f} ns of CPU a token.\n"
+        f"{count(report['tokens_per_second'])} tokens/s from a cold cache, at {batch_size} x {seq_len} "
+        f"tokens a step, for {report['cpu_ns_per_token']:.0f} ns of CPU a token.\n"
         f"{report['requests_per_step']:.1f} requests a step fetched {report['fetched_per_used']:.2f}x the "
         f"bytes used, over {report['epochs']:.2g} epochs. Opening took {report['opening_seconds']:.1f} s."
     )
