@@ -17,6 +17,7 @@ from typing import Any
 
 from treadle.errors import Held, InputError
 from treadle.files import Location, locate, read_json, write_json
+from treadle.folders import first_entry
 from treadle.research.config import Config
 from treadle.research.loop.changes import differences
 from treadle.research.loop.metrics import Metrics
@@ -105,10 +106,9 @@ class SweepFolder:
     def check_usable(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Choose a new or empty folder for --out.")
-        others = [entry.name for entry in self.path.glob("[!.]*") if entry.name != "lost+found"]
-        if others and not self.exists():
+        if (other := first_entry(self.path)) and not self.exists():
             raise InputError(
-                f"{self.path} holds {min(others)} and no {INDEX}, so it is not a sweep. "
+                f"{self.path} holds {other} and no {INDEX}, so it is not a sweep. "
                 "Choose a new or empty folder for --out."
             )
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, TreadleError
 from treadle.files import Location, locate, read_json, write_json
+from treadle.folders import first_entry
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
@@ -151,13 +152,11 @@ class RunFolder:
         try:
             self._made = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
-            # Hidden files are locks, unfinished writes and desktop litter.
-            entries = sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith("."))
-            ours = {"lost+found", COMMITS}  # And a first attempt that was killed before it began:
-            ours |= {"attempts"} if (self.path / "attempts" / "1").is_dir() else set()
-            if set(entries) - ours and self.stored_config() is None:
+            # A first attempt may have been killed before it began.
+            ours = [COMMITS, *["attempts"] * (self.path / "attempts" / "1").is_dir()]
+            if (other := first_entry(self.path, besides=ours)) and self.stored_config() is None:
                 raise InputError(
-                    f"{self.path} holds {entries[0]} and no config.json, so it is not a run. "
+                    f"{self.path} holds {other} and no config.json, so it is not a run. "
                     "Choose a new or empty folder for --out."
                 )
             self._lock = lock.take(self.path)

@@ -24,9 +24,7 @@ def read_all_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """The run's own rows, and among them those of a job that followed it."""
     own, folder = read_metrics(run_path), locate(run_path) / TASKS
     # A run that goes back to an earlier checkpoint removes the later steps' results.
-    followed = read_metrics(folder)
-    scored = {each.name for each in folder.iterdir()} if followed else ()
-    followed = [row for row in followed if str(row["step"]) in scored]
+    followed = [row for row in read_metrics(folder) if (folder / str(row["step"])).is_dir()]
     return sorted(own + followed, key=lambda row: row["step"]) if followed else own
 
 

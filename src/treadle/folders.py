@@ -70,3 +70,10 @@ def publish(staged: Path, out: Location) -> None:
     configs = [file for file in files_in(staged) if file.name in ("config.json", "adapter_config.json")]
     for files in ([file for file in files_in(staged) if file not in configs], configs):
         each_at_once(lambda file: copy_file(file, out / str(file.relative_to(staged))), files, 4)
+
+
+def first_entry(folder: Location, *, besides: Iterable[str] = ()) -> str | None:
+    """The first name in `folder`. Hidden ones are locks, unfinished writes and desktop litter."""
+    names = {entry.name for entry in folder.glob("[!.]*")} - {"lost+found", *besides}
+    # Some stores go on listing a folder for a while after its last object is gone.
+    return next((name for name in sorted(names) if isinstance(folder, Path) or (folder / name).exists()), None)

@@ -1,0 +1,178 @@
+"""Checkpoints in a bucket, on a real server."""
+
+import contextlib
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+from proxy import Proxy
+from seaweed import endpoint
+
+from treadle.buckets.lease import Lease
+from treadle.errors import InputError, Lost, TreadleError
+from treadle.files import locate
+from treadle.folders import copy_tree
+from treadle.research.runs import lock
+from treadle.research.runs.checkpoints import Checkpoints, read_base, read_weights, saved_steps
+from treadle.research.runs.config import CheckpointConfig
+from treadle.research.runs.shelf import shelf_of
+
+pytestmark = pytest.mark.slow
+LIKE = {part: {"w": jax.ShapeDtypeStruct((64, 32), np.float32)} for part in ("weights", "optimizer")}
+
+
+def state(step):
+    matrix = np.random.default_rng(step).normal(size=(64, 32)).astype(np.float32)
+    return {"weights": {"w": jax.device_put(matrix)}, "optimizer": {"w": jax.device_put(-matrix)}}
+
+
+@contextlib.contextmanager
+def job(run, **options):
+    with contextlib.ExitStack() as held:
+        held.callback(lock.take(run).release)
+        yield held.enter_context(contextlib.closing(Checkpoints(run, CheckpointConfig(**options))))
+
+
+def save(run, *steps, **options):
+    with job(run, **options) as checkpoints:
+        for step in steps:
+            checkpoints.save(step, state(step))
+
+
+def assert_restores(run, step):
+    with job(run) as checkpoints:
+        found = checkpoints.restore(LIKE)
+    jax.tree.map(np.testing.assert_array_equal, found, (step, state(step)))
+
+
+def folders(run):
+    return sorted({file.relative_to(run).parts[1] for file in (run / "checkpoints").files()})
+
+
+@pytest.fixture
+def proxy(bucket):
+    with Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy, endpoint(proxy.url, TREADLE_STORE_PATIENCE="20"):
+        yield proxy
+
+
+@pytest.fixture
+def run(bucket, proxy):
+    return locate(bucket) / "run [1] é+"
+
+
+def test_old_ones_go_but_for_milestones_and_the_base(run):
+    with job(run, keep=1, keep_every=2) as checkpoints:
+        checkpoints.save_base(state(7)["weights"])
+    with job(run, keep=1, keep_every=2) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save_base(state(step)["weights"])
+            checkpoints.save(step, state(step), peaks={"loss_max": step})
+        checkpoints.wait()
+        assert checkpoints.peaks(3) == {"loss_max": 3}
+    save(run, 4, keep=1)
+    assert (saved_steps(run), folders(run)) == ([2, 4], ["2", "4", "base"])
+    np.testing.assert_array_equal(read_base(run, LIKE["weights"])["w"], state(1)["weights"]["w"])
+
+
+def test_a_save_returns_before_its_upload_and_does_not_exist_until_its_commit(run, proxy):
+    reached, go_on = threading.Event(), threading.Event()
+
+    def hold_back(request):
+        if request.method == "PUT" and request.path.endswith("commits.json"):
+            reached.set()
+            go_on.wait(60)
+
+    with job(run) as checkpoints:
+        proxy.rule = hold_back
+        checkpoints.save(1, state(1))
+        assert reached.wait(60)
+        assert (folders(run), saved_steps(run)) == (["1"], [])
+        go_on.set()
+    assert saved_steps(run) == [1]
+
+
+def test_a_failed_save_leaves_the_older_one_and_the_next_job_sweeps_it_up(run, proxy):
+    save(run, 1)
+    proxy.rule = lambda request: "expired" if "/optimizer/" in request.path and "/2/" in request.path else None
+    with pytest.raises(TreadleError, match=r"Could not save step 2.*expired"):
+        save(run, 2, keep=1)
+    assert folders(run) == ["1", "2"]
+    proxy.rule = lambda request: None
+    assert_restores(run, 1)
+    assert folders(run) == ["1"]
+
+
+def test_a_flipped_bit_sets_a_checkpoint_aside_but_a_refusal_does_not(run, proxy, capsys):
+    save(run, 1, 2)
+    proxy.rule = lambda request: "denied" if request.path.endswith(".bin") else None
+    with pytest.raises(InputError, match="access is denied"):
+        assert_restores(run, 2)
+    proxy.rule = lambda request: None
+    (file,) = shelf_of(run).path(2).glob("optimizer/*.bin")
+    file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
+    proxy.requests.clear()
+    assert read_weights(run, LIKE["weights"])[0] == 2
+    assert proxy.bytes < 1.5 * 64 * 32 * 4 and {each.method for each in proxy.requests} <= {"GET", "HEAD"}
+    assert_restores(run, 1)
+    assert "CHECKPOINT 2 IS DAMAGED" in capsys.readouterr().err and saved_steps(run) == [1]
+    save(run, 2)
+    assert_restores(run, 2)
+    assert file.exists()
+
+
+@pytest.mark.parametrize(
+    "method, where", [("PUT", ".bin"), ("HEAD", "commits.json"), ("PUT", "commits.json"), ("DELETE", "")]
+)
+def test_a_holder_that_wakes_after_its_lease_commits_and_removes_nothing(
+    run, proxy, monkeypatch, method, where
+):
+    stalled, awake = threading.Event(), threading.Event()
+
+    def hold_back(request):
+        if request.method == method and request.path.endswith(where) and not stalled.is_set():
+            stalled.set()
+            awake.wait(60)
+
+    def stale():
+        with job(run, keep=1) as checkpoints:
+            checkpoints.save(1, state(1))
+            checkpoints.wait()
+            proxy.rule = hold_back
+            checkpoints.save(2, state(98))
+            checkpoints.save(3, state(97))
+
+    # Each job has a table of claims of its own, as a process would, and neither renews its lease.
+    monkeypatch.setenv("TREADLE_LEASE_SECONDS", "0.2")
+    monkeypatch.setattr(Lease, "_pulse", lambda self: None)
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(stale)
+        assert stalled.wait(60)
+        with monkeypatch.context() as other:
+            other.setattr(lock, "_held", {})
+            with job(run) as checkpoints:
+                checkpoints.remove_from(2)
+                for step in (1, 2):
+                    checkpoints.save(step, state(step))
+        awake.set()
+        assert isinstance(first.exception(), Lost)
+    assert saved_steps(run) == [1, 2]
+    assert_restores(run, 2)
+    np.testing.assert_array_equal(read_weights(run, LIKE["weights"], 1)[1]["w"], state(1)["weights"]["w"])
+
+
+def test_a_run_may_be_copied_to_a_bucket_and_back_and_goes_on_each_time(run, tmp_path):
+    (first := tmp_path / "first").mkdir()
+    save(first, 1, 2)
+    copy_tree(first, run)
+    assert_restores(run, 2)
+    save(run, 3, keep=2)
+    assert folders(run) == ["2", "3"]
+    copy_tree(run, again := tmp_path / "again")
+    assert_restores(again, 3)
+    save(again, 4, keep=2)
+    copy_tree(again, last := run.with_name("last"))
+    assert saved_steps(last) == [3, 4]
+    assert_restores(last, 4)
