@@ -97,8 +97,9 @@ def test_a_key_that_only_reads_serves_every_reader_and_cannot_train(twins, s3_se
 @slow
 def test_branches_go_between_disks_and_buckets(twins, bucket, tmp_path):
     _, local, run = twins
+    other = {"data.train": str(write_text(tmp_path / "other.txt", 1))}
     with pytest.raises(InputError, match="not the same content"):
-        treadle.branch(run, {"data.train": str(write_text(tmp_path / "other.txt", 1))}, out=f"{bucket}/a")
+        treadle.branch(f"{run}/checkpoints/8", other, out=f"{bucket}/a")
     for trunk, out in ((run, f"{bucket}/a"), (local, f"{bucket}/b"), (run, tmp_path / "c")):
         trained(treadle.branch(f"{trunk}/checkpoints/8", out=out))
         assert losses(out) == losses(local)
