@@ -6,6 +6,7 @@ def test_it(bucket):                      # "s3://NAME/FOLDER", empty
 """
 
 import json
+import logging
 import os
 import shutil
 import socket
@@ -29,6 +30,12 @@ _SEALED = {
     "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
     "no_proxy": "127.0.0.1",
 }
+# A client that outlives its test meets a port of ours that takes no connection, and never the cloud.
+_NOWHERE = socket.socket()
+_NOWHERE.bind(("127.0.0.1", 0))
+for _name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[_name]
+os.environ.update(_SEALED | KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{_NOWHERE.getsockname()[1]}"})
 
 
 @contextmanager
@@ -45,6 +52,7 @@ def endpoint(url, **variables):
         try:
             yield
         finally:
+            logging.getLogger("treadle").handlers.clear()  # The last run's log would go on being sent.
             connect.cache_clear()
 
 
