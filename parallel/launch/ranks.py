@@ -15,6 +15,7 @@ from treadle.parallel.cluster.rollcall import is_loopback
 # Settings that follow a command to other hosts. Tokens stay behind, since a command line is public.
 _FORWARDED = re.compile(
     r"(TREADLE|JAX|XLA|NCCL|DALI)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|PYTHONPATH|LD_LIBRARY_PATH|WANDB_MODE"
+    r"|AWS_(ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION|PROFILE|EC2_METADATA_DISABLED)|AZURE_STORAGE_ACCOUNT_NAME"
 )
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
 # ssh passes on no signals, and leaves its command running when it dies. So the remote shell takes the names

@@ -76,4 +76,6 @@ def first_entry(folder: Location, *, besides: Iterable[str] = ()) -> str | None:
     """The first name in `folder`. Hidden ones are locks, unfinished writes and desktop litter."""
     names = {entry.name for entry in folder.glob("[!.]*")} - {"lost+found", *besides}
     # Some stores go on listing a folder for a while after its last object is gone.
-    return next((name for name in sorted(names) if isinstance(folder, Path) or (folder / name).exists()), None)
+    return next(
+        (name for name in sorted(names) if isinstance(folder, Path) or (folder / name).exists()), None
+    )

@@ -15,10 +15,11 @@ import typer
 from treadle.cli import branch, train
 from treadle.cli._shared import Devices
 from treadle.errors import InputError, suggest
-from treadle.files import cache_folder
+from treadle.files import cache_folder, is_url
 from treadle.parallel.cluster.environment import split_address
 from treadle.parallel.launch import ranks, slurm
 from treadle.parallel.launch.supervisor import supervise
+from treadle.research.runs.secrets import redacted
 from treadle.terminal import say
 
 _FETCHING = ("train", "branch", "prepare", "eval", "sample", "export")
@@ -61,6 +62,8 @@ def command(
     _only_with("--container", bool(container), mount=mount)
     if use_slurm and hosts is not None:
         raise InputError("--slurm and --hosts each choose the hosts. Give one of them.")
+    if any(redacted(each) != each for each in arguments):
+        raise InputError("The command holds a key or a signed URL, which logs would keep. Leave it out.")
     program = ["python3" if container else sys.executable, *_python_arguments(arguments)]
     cache = str(cache_folder(""))
     environment = {"TREADLE_CACHE": cache}
@@ -69,8 +72,10 @@ def command(
     if hosts is not None or use_slurm:
         several = (nodes or 1) > 1 or (hosts is not None and len(ranks.read_hosts(hosts)) > 1)
         if arguments[0] in _FETCHING:
-            _get_ready(context, arguments, several_hosts=several, dry_run=dry_run)
-            environment["HF_HUB_OFFLINE"] = "1"  # Compute nodes may be, and thousands should not ask at once.
+            out = _get_ready(context, arguments, several_hosts=several, dry_run=dry_run)
+            # Compute nodes may be offline, and thousands should not ask at once. But hosts that write to a
+            # bucket may not share this cache.
+            environment |= {} if is_url(out) else {"HF_HUB_OFFLINE": "1"}
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     logs = (logs or (Path() if use_slurm else cache_folder("launches") / stamp)).absolute()
 
@@ -118,15 +123,15 @@ def command(
     raise typer.Exit(supervise(make_ranks, logs, restarts))
 
 
-def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: bool, dry_run: bool) -> None:
-    """Meets a command's mistakes here rather than after the queue, and downloads what it names."""
+def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: bool, dry_run: bool) -> Any:
+    """Meets a command's mistakes before the queue does, and downloads what it names. Returns its --out."""
     verb, *rest = arguments
     root: Any = context.find_root()
     options = root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
     config, out = train.configure(**options) if verb == "train" else (None, None)
     changes = branch.configure(**options) if verb == "branch" else {}
     if dry_run:
-        return
+        return options.get("out")
     from treadle.data.tokenizer import load_tokenizer
     from treadle.research.inference.loading import open_source
     from treadle.research.loop import preflight
@@ -141,6 +146,7 @@ def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: b
         open_source(options["model"]).fetch()
     if options.get("tokenizer"):
         load_tokenizer(options["tokenizer"])
+    return options.get("out")
 
 
 def _only_with(needed: str, given: bool, **options: Any) -> None:

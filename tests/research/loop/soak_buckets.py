@@ -147,7 +147,9 @@ def soak(faults, seed, home):
             print(f"{dealt.total():3} {fault if job.struck else '-':6} {status}, step {newest}", flush=True)
         assert outcome(run) == expected, f"{run} differs from the unbroken runs"
     kinds = ", ".join(f"{dealt[fault]} × {fault}" for fault in ALLOWED if fault)
-    print(f"{dealt.total()} faults ({kinds}) over {runs} runs lost no checkpoint, and changed no loss or weight.")
+    print(
+        f"{dealt.total()} faults ({kinds}) over {runs} runs lost no checkpoint, and changed no loss or weight."
+    )
 
 
 def main():

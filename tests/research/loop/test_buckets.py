@@ -149,11 +149,6 @@ def test_what_is_no_run_and_a_store_without_conditions_are_refused(twins, bucket
 
 
 @slow
-def test_an_export_to_a_bucket_is_the_local_one_and_loads_from_there(bucket, tmp_path, command):
-    raise NotImplementedError
-
-
-@slow
 def test_two_processes_with_no_common_folder_are_killed_and_one_resumes(twins, bucket, tmp_path, command):
     text, local, _ = twins
     (locate(bucket) / "raw/text.txt").write_bytes(text.read_bytes())
@@ -173,7 +168,9 @@ def test_two_processes_with_no_common_folder_are_killed_and_one_resumes(twins, b
             proxies.append(proxy := held.enter_context(Proxy(os.environ["AWS_ENDPOINT_URL"])))
             proxy.rule = kill_in_second_save
             own = {"AWS_ENDPOINT_URL": proxy.url, "TREADLE_CACHE": str(home), "TMPDIR": str(home)}
-            ranks.append(held.enter_context(subprocess.Popen(line, cwd=home, env=os.environ | rank.environment | own)))
+            ranks.append(
+                held.enter_context(subprocess.Popen(line, cwd=home, env=os.environ | rank.environment | own))
+            )
             held.callback(ranks[-1].kill)
         assert [rank.wait(300) for rank in ranks] == [-9, -9]
     for number, proxy in enumerate(proxies):
@@ -187,7 +184,8 @@ def test_two_processes_with_no_common_folder_are_killed_and_one_resumes(twins, b
 
 
 @pytest.mark.parametrize(
-    "words", ["launch --logs s3://b/logs -- train", "coordcheck --out s3://b/a.png", "train --code s3://b/a.py"]
+    "words",
+    ["launch --logs s3://b/logs -- train", "coordcheck --out s3://b/a.png", "train --code s3://b/a.py"],
 )
 def test_an_option_that_needs_a_disk_refuses_a_url_by_name(words, command):
     assert f"{words.split()[1]} takes a local path" in command(*words.split(), status=2)

@@ -96,7 +96,9 @@ def test_a_save_returns_before_its_upload_and_does_not_exist_until_its_commit(ru
 
 def test_a_failed_save_leaves_the_older_one_and_the_next_job_sweeps_it_up(run, proxy):
     save(run, 1)
-    proxy.rule = lambda request: "expired" if "/optimizer/" in request.path and "/2/" in request.path else None
+    proxy.rule = lambda request: (
+        "expired" if "/optimizer/" in request.path and "/2/" in request.path else None
+    )
     with pytest.raises(TreadleError, match=r"Could not save step 2.*expired"):
         save(run, 2, keep=1)
     assert folders(run) == ["1", "2"]
