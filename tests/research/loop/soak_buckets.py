@@ -4,7 +4,8 @@ python tests/research/loop/soak_buckets.py --faults 50 --seed 0
 
 It needs SeaweedFS, as the tests do. Each job is a fork of a process that has imported everything, and has a
 proxy of its own. A fault strikes at a random one of the job's writes and deletes. A stalled job is frozen
-with that request on its way, and both go on at some point after the next job has taken the lease.
+with that request on its way, and both go on at some point after the next job has taken the lease. A burst of
+errors may come earlier in any job, which must outlast it.
 """
 
 import argparse
@@ -31,9 +32,9 @@ from treadle.research.runs import checksums
 from treadle.research.runs.metrics import read_metrics
 from treadle.research.runs.shelf import shelf_of
 
-ALLOWED = {"kill": {-9}, "errors": {0}, "outage": {0, 1, 2}, "stall": {0, 1}, None: {0}}
+ALLOWED = {"kill": {-9}, "outage": {0, 1, 2}, "stall": {0, 1}, None: {0}}
 """Each fault, and the exit statuses that it may lead to."""
-STEPS, MILESTONES = 40, 16
+STEPS, MILESTONES = 64, 24
 COMMAND = (
     f"train steps={STEPS} batch_size=4 seq_len=8 model.type=bigram:Bigram optim.lr=0.05 optim.name=adamw "
     "log_every=3 eval.every=8 eval.batches=1 data.feed=numpy data.holdout=0.1 checkpoint.every=4 "
@@ -52,16 +53,18 @@ def train(out, url, log):
     signal.alarm(900)  # A hang shows as an exit status that no fault allows.
     os.dup2(os.open(log, os.O_WRONLY), 2)
     sys.argv = ["treadle", *COMMAND.split(), "--code", str(SUPPORT / "bigram.py"), "--out", str(out)]
-    with endpoint(url, TREADLE_LEASE_SECONDS="2"):
+    with endpoint(url, TREADLE_LEASE_SECONDS="6"):
         main()
 
 
 class Job:
     def __init__(self, run, fault=None, chance=None, sleeper=None):
         """`sleeper` is a stalled job, which wakes as this one works."""
-        self.fault, self.struck, self.committed = fault, False, 0
+        self.fault, self.struck, self.bursts, self.committed = fault, False, 0, 0
         self._run, self._chance, self._sleeper = run, chance, sleeper
-        self._at, self._wake_at = (chance.randint(1, 45), chance.randint(1, 25)) if chance else (0, 0)
+        self._at, self._wake_at, self._burst_at = (
+            chance.randint(1, n) if chance else 0 for n in (80, 30, 80)
+        )
         self._writes, self._awake, self._held = itertools.count(1), threading.Event(), contextlib.ExitStack()
         self._proxy = self._held.enter_context(Proxy(os.environ["AWS_ENDPOINT_URL"]))
         self._proxy.rule = self._rule
@@ -77,11 +80,11 @@ class Job:
         number = next(self._writes)
         if number == self._wake_at and self._sleeper:
             self._sleeper.wake()
+        if number == self._burst_at and self.fault and not self.struck:
+            self.bursts, self._proxy.faults = 1, self._chance.choices(PASSING, k=self._chance.randint(1, 6))
         if number != self._at or not self.fault:
             return None
         self.committed = max(shelf_of(self._run).steps(), default=0)
-        if self.fault == "errors":
-            self._proxy.faults = self._chance.choices(PASSING, k=self._chance.randint(1, 6))
         if self.fault in ("kill", "stall"):
             os.kill(self._process.pid, signal.SIGKILL if self.fault == "kill" else signal.SIGSTOP)
         self.struck = True
@@ -106,6 +109,7 @@ class Job:
             status, said = self._process.exitcode, self._log.read()
         assert status in ALLOWED[self.fault if self.struck else None], (self.fault, status, said)
         assert not re.search("DAMAGED|Traceback", said), said
+        assert self.fault != "outage" or not status or "expired" in said, said
         assert self.fault != "stall" or not status or "lost its lease" in said, said
         return status
 
@@ -134,7 +138,7 @@ def soak(faults, seed, home):
     while dealt.total() < faults:
         run, newest, sleeper, status = locate(f"s3://{BUCKET}/{(runs := runs + 1)}"), 0, None, None
         while status != 0:
-            kinds = ["kill", "kill", "errors", "outage", *["stall"] * 3 * (not sleeper)]
+            kinds = ["kill", "kill", "outage", *["stall"] * 3 * (not sleeper)]
             fault = chance.choice(kinds) if dealt.total() < faults else None
             job = Job(run, fault, random.Random(chance.random()), sleeper)
             status = None if job.stalls() else job.end()
@@ -142,14 +146,12 @@ def soak(faults, seed, home):
                 sleeper.wake()
                 print(f"    the stalled job ends with {sleeper.end()}")
             sleeper = job if status is None else None
-            dealt[fault] += job.struck
+            dealt.update({fault: job.struck, "errors": job.bursts})
             newest = check_checkpoints(run, max(newest, job.committed))
             print(f"{dealt.total():3} {fault if job.struck else '-':6} {status}, step {newest}", flush=True)
         assert outcome(run) == expected, f"{run} differs from the unbroken runs"
-    kinds = ", ".join(f"{dealt[fault]} × {fault}" for fault in ALLOWED if fault)
-    print(
-        f"{dealt.total()} faults ({kinds}) over {runs} runs lost no checkpoint, and changed no loss or weight."
-    )
+    kinds = ", ".join(f"{dealt[fault]} × {fault}" for fault in (*filter(None, ALLOWED), "errors"))
+    print(f"{dealt.total()} faults ({kinds}) over {runs} runs lost no checkpoint, loss or weight.")
 
 
 def main():

@@ -1,6 +1,6 @@
 """The layout of checkpoints in buckets, on a folder: it is what a downloaded run holds."""
 
-import json
+import re
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -68,11 +68,12 @@ def saved(tmp_path):
     return tmp_path
 
 
-def test_the_files_are_as_the_docs_say(saved):
-    array = json.loads((saved / "weights/pieces.json").read_text())["w"]
-    ((file, offset, size, _, box),) = array["pieces"]
-    assert (array["shape"], array["dtype"], box) == ([2, 3], "float32", [[0, 2], [0, 3]])
-    assert np.fromfile(saved / "weights" / file, "<f4", size // 4, offset=offset).tolist() == [*range(6)]
+def test_the_docs_reader_reads_what_is_saved(tmp_path):
+    page = (Path(__file__).parents[3] / "docs/bucket-runs.md").read_text("utf-8")
+    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
+    values = np.arange(64).reshape(8, 8).astype(jnp.bfloat16)
+    save(tmp_path, {"weights": {"w": jax.device_put(values, jax.NamedSharding(MESH, jax.P("a", "b")))}})
+    np.testing.assert_array_equal(names["read_array"](tmp_path / "weights", "w"), values)
 
 
 @pytest.mark.parametrize("name", ["weights/0-0.bin", "weights/pieces.json", "checksums.json"])
