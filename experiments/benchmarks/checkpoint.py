@@ -1,24 +1,40 @@
 """How long a save holds up training, beside a bare copy to host memory and a save that blocks."""
 
+import contextlib
 import functools
 import statistics
-import tempfile
 import time
-from collections.abc import Callable
-from pathlib import Path
+import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 
+from treadle.errors import InputError
+from treadle.files import Location
+from treadle.folders import remove_tree
 from treadle.parallel.cluster.start import start
+from treadle.research.runs import lock
 from treadle.research.runs.checkpoints import Checkpoints, State
 from treadle.research.runs.config import CheckpointConfig
 
 _ARRAYS = 48  # Weights, each with two moments: about what a model with scanned layers has.
 
 
-def bench(gigabytes: float, folder: Path, turns: int = 5) -> dict[str, Any]:
+@contextlib.contextmanager
+def _scratch_run(folder: Location) -> Iterator[Location]:
+    try:
+        (run := folder / f"treadle-bench-{uuid.uuid4().hex[:8]}").mkdir()
+    except OSError as error:
+        raise InputError(f"Cannot write in {folder}: {error.strerror}. Choose another --folder.") from None
+    with contextlib.ExitStack() as held:
+        held.callback(remove_tree, run)
+        held.callback(lock.take(run).release)
+        yield run
+
+
+def bench(gigabytes: float, folder: Location, turns: int = 5) -> dict[str, Any]:
     """Median seconds. Each is timed through the next step, since a CPU puts off its copy until then."""
     start()
     shape = (max(1, round(gigabytes * 1e9 / _ARRAYS / 4096)), 1024)
@@ -37,7 +53,7 @@ def bench(gigabytes: float, folder: Path, turns: int = 5) -> dict[str, Any]:
         del held
         return seconds
 
-    with tempfile.TemporaryDirectory(prefix="treadle-bench-", dir=folder) as run:
+    with _scratch_run(folder) as run:
         checkpoints = Checkpoints(run, CheckpointConfig(keep=1))
 
         def save(step: int, block: bool) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from treadle.buckets.url import Url
+from treadle.errors import InputError
 from treadle.folders import copy_tree, each_at_once
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.shelf import COMMITS, KEEP, NAME, Name, Shelf, read_commits
@@ -24,17 +25,21 @@ class BucketShelf(Shelf):
         """A checkpoint that was copied from a disk has no tag. Its checksums.json stands for its commit."""
         listed = [each.name for each in self.folder.iterdir() if re.fullmatch(NAME, each.name)]
         commits = read_commits(self.folder.parent)
-        return [
-            name
-            for name in listed
-            if name in commits["steps"]
-            or (name not in commits["damaged"] and (self.folder / name / checksums.NAME).is_file())
-        ]
+        others = [name for name in listed if name not in (*commits["steps"], *commits["damaged"])]
+        copied = [name for name in others if (self.folder / name / checksums.NAME).is_file()]
+        # A job writes commits.json before it saves, and without it would sweep every save away.
+        unnamed = () if "change" in commits else set(others) - set(copied)
+        if any(any((self.folder / name).glob(f"*/{checksums.NAME}")) for name in unnamed):
+            raise InputError(
+                f"{self.folder.parent} has lost its {COMMITS}, which names its checkpoints. Restore it."
+            )
+        return [name for name in listed if name in commits["steps"]] + copied
 
     def path(self, name: Name) -> Url:
         return self.folder / read_commits(self.folder.parent)["steps"].get(str(name), str(name))
 
     def take_over(self) -> None:
+        self.names()  # It refuses a run that has lost commits.json.
         files = self.folder.files()  # Listed first, so that a job that stalls here has none of a later job's.
         commits = self._change(lambda commits: None)
         named = {*commits["steps"].values(), *commits["damaged"]}

@@ -178,3 +178,11 @@ def test_a_run_may_be_copied_to_a_bucket_and_back_and_goes_on_each_time(run, tmp
     copy_tree(again, last := run.with_name("last"))
     assert saved_steps(last) == [3, 4]
     assert_restores(last, 4)
+
+
+def test_without_the_list_of_commits_nothing_is_swept_away(run):
+    save(run, 1)
+    (run / "commits.json").unlink()
+    with pytest.raises(InputError, match=r"has lost its commits\.json"):
+        assert_restores(run, 1)
+    assert folders(run) == ["1"]

@@ -1,24 +1,22 @@
 """`treadle bench checkpoint`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from treadle.cli._shared import Json, print_json
+from treadle.files import locate
 
 
 def command(
     gigabytes: Annotated[float, typer.Option(min=0.001, help="The size of the state.")] = 1.0,
-    folder: Annotated[
-        Path, typer.Option(exists=True, file_okay=False, writable=True, help="Where to save, for a while.")
-    ] = Path(),
+    folder: Annotated[str, typer.Option(help="A folder or URL to save in, for a while.")] = ".",
     json: Json = False,
 ) -> None:
     """Measure how long a save holds up training, on one device."""
     from treadle.experiments.benchmarks.checkpoint import bench
 
-    report = bench(gigabytes, folder)
+    report = bench(gigabytes, locate(folder))
     if json:
         print_json(report)
         return
