@@ -138,7 +138,7 @@ def _runs_in(
                 yield from ((trial, None) for trial in SweepFolder(path).trials())
             elif (path / "config.json").is_file():
                 yield as_trial(path), None
-            elif inside := sorted(path.glob("*/config.json")):
+            elif inside := sorted(path.glob("*/config.json"), key=lambda file: file.parts):
                 yield from ((as_trial(file.parent), path) for file in inside)
             else:
                 problem = "holds no run and no sweep" if path.is_dir() else "is not a folder"

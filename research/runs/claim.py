@@ -33,12 +33,12 @@ class Claim:
     def mirrored(self, url: Url) -> Path:
         return Path(self._mirror.name, url.relative_to(self._folder))
 
-    def flush(self, below: Url | None = None, *, eager: bool = True) -> None:
+    def flush(self, below: str = "", *, eager: bool = True) -> None:
         """Sends the files that have changed. Hidden ones are unfinished."""
         if "_mirror" not in vars(self):
             return
         with self._sending:
-            for file in sorted(self.mirrored(below or self._folder).rglob("[!.]*")):
+            for file in sorted(self.mirrored(self._folder / below).rglob("[!.]*")):
                 if file.is_file():
                     self._send(file, eager)
 

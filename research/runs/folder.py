@@ -128,7 +128,7 @@ class RunFolder:
         with writing(self.path):
             self._log.write_to(attempt / f"rank-{group.rank()}.log")
         if self._lock and not isinstance(self._lock, lock.Lock):
-            self._log.send = partial(self._lock.flush, self.path / "attempts")
+            self._log.send = partial(self._lock.flush, "attempts")
             self._lock.flush()
         return self.attempt
 

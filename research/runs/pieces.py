@@ -57,7 +57,7 @@ class PieceWriter:
         self._files, room = [], 0
         for part, name, box, data in shards:
             # On a CPU, NumPy would share the buffer that the next step overwrites.
-            host = np.array(data, order="C", copy=data.device.platform == "cpu" or None)
+            host = np.array(data, order="C", copy=jax.default_backend() == "cpu" or None)
             for inner, piece in _split(box, host):
                 if piece.nbytes > room or part != self._files[-1][0]:
                     self._files.append((part, f"{group.rank()}-{len(self._files)}.bin", []))
