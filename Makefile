@@ -37,7 +37,7 @@ endif
 # Only these files are collected, so that what other tests import need not be there.
 GPU_TESTS = $(GPU_PYTHON) -m pytest -v --durations=0 -m gpu $(if $(REHEARSE),--rehearse-gpu,--require-gpu) \
 	$(shell grep -rl --include='test_*.py' 'mark\.gpu' tests)
-GPU_PARTS := gpu-doctor gpu-kernels gpu-feed gpu-training gpu-bench
+GPU_PARTS := gpu-doctor gpu-kernels gpu-feed gpu-images gpu-training gpu-bench
 KERNELS := cudnn or fp8 or kernel
 FEED := dali or feed
 
@@ -90,7 +90,11 @@ gpu-kernels:
 	$(GPU_TESTS) -k "$(KERNELS)"
 
 gpu-feed:
-	$(GPU_TESTS) -k "($(FEED)) and not ($(KERNELS))"
+	$(GPU_TESTS) -k "($(FEED)) and not ($(KERNELS) or decode_images)"
+
+gpu-images:
+	$(GPU_TESTS) -k decode_images
+	$(GPU_PYTHON) -m treadle bench feed --images 256
 
 gpu-training:
 	$(GPU_TESTS) -k "not ($(KERNELS) or $(FEED))"

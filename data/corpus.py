@@ -27,6 +27,7 @@ from treadle.parallel.cluster import group
 from treadle.terminal import warn
 
 if TYPE_CHECKING:
+    from treadle.data.images.feed import ImageFeed
     from treadle.data.images.layout import ImageLayout
 
 __all__ = ["BatchSource", "Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
@@ -92,7 +93,7 @@ def open_corpus(
     seed: int | dict[int, int],
     skips: dict[int, int] | None = None,
     tokenizer: Tokenizer | None = None,
-    images: "ImageLayout | Callable[[Tokenizer], Any] | None" = None,
+    images: "ImageLayout | Callable[[Tokenizer], ImageLayout | None] | None" = None,
 ) -> Corpus:
     """Opens the data, and prepares raw text that is not in the cache. `tokenizer` overrules the config's.
 
@@ -178,7 +179,7 @@ def open_evaluation(
     return Evaluation(rows, tokenizer, seq_len=seq_len, batch_size=batch_size, mixed=False)
 
 
-def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None, images: Any = None) -> int:
+def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None, images: object = None) -> int:
     """The bytes of raw text that `open_corpus` would have to prepare now."""
     opener, train, validation = _find_all(config, tokenizer, bool(images))
     return sum(map(opener.unprepared_bytes, [*train.values(), *validation.values()]))
@@ -211,7 +212,7 @@ def _find_all(
     return Opener(tokenizer, config.text_field, config.skip_bad, options), train, validation
 
 
-def _image_feed(layout: "ImageLayout | None", opener: Opener) -> Any:
+def _image_feed(layout: "ImageLayout | None", opener: Opener) -> "ImageFeed | None":
     if not (layout and opener.images):
         return None
     from treadle.data.images.feed import ImageFeed
@@ -219,7 +220,9 @@ def _image_feed(layout: "ImageLayout | None", opener: Opener) -> Any:
     return ImageFeed(layout, opener.images)
 
 
-def _records(dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, feed: Any, name: str) -> Rows:
+def _records(
+    dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, feed: "ImageFeed | None", name: str
+) -> Rows:
     if holds_pairs(dataset):
         return PairRows(dataset, spans, seq_len, name)
     if not dataset.images:
@@ -235,7 +238,7 @@ def _records(dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, feed
 
 
 def _training_rows(
-    dataset: Dataset, holdout: float, seq_len: int, pack: bool, feed: Any
+    dataset: Dataset, holdout: float, seq_len: int, pack: bool, feed: "ImageFeed | None"
 ) -> tuple[Rows, Rows | None, np.ndarray]:
     """The rows to train on, those held out, and the starts and stops of what is held out."""
     fix = "or give validation data of its own (--val-data)" if holdout else "or check the path"
@@ -264,7 +267,7 @@ def _training_rows(
     return Ring(tokens, dataset.tokenizer, seq_len), held_rows, held_spans
 
 
-def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int, feed: Any) -> Rows:
+def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int, feed: "ImageFeed | None") -> Rows:
     if dataset.mask is not None:
         return _records(dataset, record_spans(dataset), seq_len, False, feed, dataset.name)
     if len(dataset.tokens) < 2:

@@ -143,6 +143,7 @@ def step_sheet(corpus: Corpus, step: int) -> tuple[Any, int]:
     """A contact sheet of the first rows of a step's batch, and how many rows those are."""
     from treadle.data.images.sheet import MOST, contact_sheet
 
+    assert corpus.train.images
     train, layout = corpus.train, corpus.train.images.layout
     rows = min(train.plan(step - 1).shape[1], max(1, MOST // layout.per_row))
     batch = train.read_arrays(step - 1, range(rows))

@@ -237,6 +237,7 @@ def _with_images(
 ) -> Generator[Batch, None, None]:
     """The tokens go as text does. Each GPU decodes its own rows' images, and CPU devices share the work."""
     keys = {device: (_gpu(device), rows) for device, (rows, _) in _slices(batches, sharding).items()}
+    assert batches.images
     distinct = set(keys.values())
     decoders = {
         (gpu, rows): batches.images.on_device(batches, start, rows, gpu, len(distinct))

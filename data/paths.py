@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from treadle.data import cache
 from treadle.data.chat.earlier import warn_if_outdated
@@ -18,6 +18,9 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.files import Location, is_url, locate
 from treadle.terminal import say, warn
+
+if TYPE_CHECKING:
+    from treadle.data.images.records import Images
 
 
 @dataclass(frozen=True)
@@ -66,14 +69,14 @@ class Opener:
             return 0
         return sum(file.size for file in found.files) + (images.size if images else 0)
 
-    def _images(self, sources: Sources) -> Any:
+    def _images(self, sources: Sources) -> "Images | None":
         if self.images is None:
             return None
         from treadle.data.images.records import survey
 
         return survey(sources, self.text_field, self.images.field)
 
-    def _cached(self, sources: Sources, images: Any) -> Path:
+    def _cached(self, sources: Sources, images: "Images | None") -> Path:
         job = Job(cache.folder(), self.tokenizer, self.text_field, self.skip_bad, images=images)
         return cache.folder() / work_key(sources.files, job, [file.left_out for file in sources.files])[:24]
 

@@ -65,7 +65,7 @@ def on_host(views: Sequence[View], layout: ImageLayout) -> np.ndarray:
     used = [at for at, view in enumerate(views) if view.encoded is not None]
     for first in range(0, len(used), _AT_ONCE):
         some = used[first : first + _AT_ONCE]
-        found[some] = _host(layout).run(*_inputs([views[at] for at in some], layout)).as_array()
+        found[some] = _host(layout).run(*_inputs([views[at] for at in some], layout))
     return found
 
 
@@ -124,7 +124,7 @@ class _Host:
         self._layout, self._lock = layout, threading.Lock()
         self._pipeline: Any = None
 
-    def run(self, *inputs: Any) -> Any:
+    def run(self, *inputs: Any) -> np.ndarray:
         named = {f"input{number}": each for number, each in enumerate(inputs)}
         with self._lock:
             pipeline, self._pipeline = self._pipeline, None  # One that has failed cannot run again.
@@ -135,7 +135,7 @@ class _Host:
                     sources = [dali().fn.external_source(name=name) for name in named]
                     pipeline.set_outputs(_graph(self._layout, False, *sources))
             [output], self._pipeline = pipeline.run(**named), pipeline
-            return output
+            return np.array(output.as_tensor())
 
 
 _host = functools.lru_cache(maxsize=4)(_Host)

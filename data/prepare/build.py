@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from treadle.data.chat.earlier import MASKS
 from treadle.data.chat.options import decisive
@@ -35,6 +35,9 @@ from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import Conflict, InputError, Lost, TreadleError
 from treadle.files import Location, is_url, overlapped, read_json, write_json
 from treadle.parallel.cluster.environment import Job as Place
+
+if TYPE_CHECKING:
+    from treadle.data.images.records import Images
 
 SMALLEST_SHARD = 2**23  # Bytes of input.
 _READERS = 3  # Raise it when the same files would give other documents, or a receipt other keys.
@@ -67,7 +70,7 @@ def prepare(
     curation: Curation | None = None,
     workers: int | None = None,
     place: Place | None = None,
-    images: Any = None,
+    images: "Images | None" = None,
 ) -> dict[str, Any]:
     """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once.
 

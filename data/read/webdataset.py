@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, Self
 
 from treadle.data.limits import RECORD_LIMIT
@@ -12,6 +13,7 @@ from treadle.data.read.fields import Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, top_name
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece, reading
 from treadle.errors import InputError
+from treadle.files import Location
 
 _USUAL = ("txt", "text", "json.text", "json.messages")
 _TEXTS = ("txt", "text", "json")
@@ -29,6 +31,10 @@ class WebDataset(Records):
 
     def divide(self, size: int) -> list[Piece]:
         return [self.piece]
+
+    def is_of_images(self) -> bool:
+        """Whether its first samples have a member such as `KEY.jpg`, so that it is not plain text."""
+        return any(_MEDIA & {*IMAGES} & record.keys() for record in self._sample(None))
 
     def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
         if sample and not wanted:
@@ -93,6 +99,14 @@ class WebDataset(Records):
                         inner, _, last = name.lower().rpartition(".")
                         packed = inner and f".{last}" in compression.SUFFIXES
                         yield f"{folder}/{key}", inner if packed else name.lower(), member, tar
+
+
+def has_images(path: Location) -> bool:
+    """Whether `path` is a tar that, with no field named, can only be meant as images and their text."""
+    with suppress(Damaged), reading(path) as file:
+        head = compression.decompress(file).read(512)
+        return head[257:262] == b"ustar" and WebDataset(Piece(path, 0), head, False).is_of_images()
+    return False
 
 
 def _content(name: str, member: tarfile.TarInfo, tar: tarfile.TarFile) -> Any:

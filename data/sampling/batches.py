@@ -4,13 +4,16 @@ import copy
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from treadle.data.sampling.order import Mixture, Pace, epoch_keys, permute, shuffle
 from treadle.data.sampling.rows import Block, Rows, blank
 from treadle.data.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from treadle.data.images.feed import ImageFeed
 
 
 class Array(NamedTuple):
@@ -39,8 +42,8 @@ class Batches(ABC):
     """Whether batches have weights."""
     count: int | None
     """Batches in one pass. Training has no end, and None."""
-    images: Any = None
-    """The `ImageFeed` that makes the array `images`, if any source of rows has one."""
+    images: "ImageFeed | None" = None
+    """What makes the array `images`, if any source of rows has one."""
     remote = False
     """Whether reading waits for a bucket, so that a feed should ask for many rows at once."""
 
@@ -93,7 +96,7 @@ def widen(block: Block) -> dict[str, np.ndarray]:
     return batch if weights is None else batch | {"weights": weights}
 
 
-def _images_of(*sources: Rows) -> Any:
+def _images_of(*sources: Rows) -> "ImageFeed | None":
     return next(filter(None, (getattr(rows, "images", None) for rows in sources)), None)
 
 

@@ -27,11 +27,12 @@ LAYOUT = ImageLayout(size=224, tokens=16, placeholder=257)
 SETTINGS = {"whole": ImagesConfig(), "cropped": ImagesConfig(crop=0.08, flip=0.5)}
 
 
-def bench(count: int, batches: int) -> dict[str, Any]:
-    photos = _photographs()
+def bench(count: int) -> dict[str, Any]:
+    """A loader's turn is `count` images, and memory is taken over an epoch of each dataset."""
+    photos, batches = _photographs(), -(-count // BATCH_SIZE)
     with tempfile.TemporaryDirectory() as scratch:
         tars = [_write_tar(Path(scratch, f"{n}.tar"), photos, n) for n in (count, 10 * count)]
-        peaks = [_in_a_process(tar, "memory", 2 * batches) for tar in tars]
+        peaks = [_in_a_process(tar, "memory", batches * n) for tar, n in zip(tars, (1, 10), strict=True)]
         rates = _in_a_process(tars[0], "rates", batches)
     return {
         "images_per_cpu_second": rates,

@@ -74,6 +74,7 @@ def command(
         from treadle.data.prepare.curation import Curation, Filter
         from treadle.data.read.readers import suffix_of
         from treadle.data.read.sources import find_sources
+        from treadle.data.read.webdataset import has_images
         from treadle.data.tokenizer import load_tokenizer
         from treadle.parallel.cluster.environment import detect
 
@@ -84,10 +85,10 @@ def command(
         excluded = find_sources(exclude, ignore=folder) if exclude else None
         curation = Curation(Filter.named(filter) if filter else None, excluded, exclude_words, dedup)
         options: dict = {"text_field": text_field, "skip_bad": skip_bad, "curation": curation}
-        tars = not text_field and any(
-            suffix_of(f.path) in (".tar", ".tgz") and not f.left_out for f in found.files
+        tar = next(
+            (f.path for f in found.files if suffix_of(f.path) in (".tar", ".tgz") and not f.left_out), None
         )
-        if images or image_field or tars:
+        if images or image_field or (tar and not text_field and has_images(tar)):
             from treadle.data.images.records import survey
 
             options["images"] = survey(found, text_field, image_field)

@@ -28,9 +28,11 @@ from treadle.data.images.records import survey
 from treadle.data.prepare import build
 from treadle.data.prepare.curation import Curation
 from treadle.data.read.sources import find_sources
+from treadle.data.read.webdataset import has_images
 from treadle.data.store.dataset import open_prepared, verify
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
+from treadle.files import locate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
 FILES = [encoded(drawn(n)) for n in range(3)]
@@ -280,3 +282,45 @@ def test_images_are_stored_as_the_format_says_and_damage_to_them_is_found(folder
         verify(open_prepared(out))
     with pytest.raises(InputError, match="--dedup and --exclude compare text"):
         prepared(folder / "a.tar", folder / "other", curation=Curation(dedup=True))
+
+
+def test_only_a_tar_that_cannot_be_read_as_text_is_taken_for_images_unasked(tmp_path):
+    assert has_images(captions_tar(tmp_path / "a.tar.gz", 1))
+    for members in (
+        {"a.txt": "a"},
+        {"a.txt": "a", "a.thumbnail.png": FILES[0]},
+        {"a.txt": "a", "a.wav": "a"},
+    ):
+        assert not has_images(write_tar(tmp_path / "a.tar", members))
+
+
+@pytest.mark.slow
+def test_prepare_and_inspect_show_a_steps_images_and_text_needs_none_of_their_code(folder, cli):
+    from PIL import Image
+
+    import treadle
+
+    told = cli("prepare", captions_tar(folder / "a.tar", 3), "--out", folder / "data").stderr
+    assert "and 3 images" in told
+    changes = {"data.train": str(folder / "data"), "data.holdout": 0, "batch_size": 2}
+    config = treadle.recipe("vision-tiny").override(changes)
+    (run := folder / "run").mkdir()
+    (run / "config.json").write_text(json.dumps(config.to_dict() | {"format": 1}))
+    rows = json.loads(cli("inspect", run, "--step", 2, "--json", "--images", folder / "a.png").stdout)["rows"]
+    for column, row in enumerate(rows):
+        number = row["documents"][0]["line"] - 1
+        assert row["text"].startswith(f"<image>picture {number}<")
+        cell = Image.open(folder / "a.png").crop((8 + 168 * column, 8, 168 + 168 * column, 168))
+        assert np.abs(np.asarray(cell, int) - np.asarray(drawn(number).resize((160, 160)))).mean() < 10
+    timed = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
+    told = cli("prepare", folder / "a.tar", "--text-field", "txt", "--out", folder / "text", env=timed).stderr
+    assert "3 documents" in told
+    assert "treadle.data.prepare.build" in told and "data.images" not in told and "PIL" not in told
+
+
+@pytest.mark.slow
+def test_named_files_and_the_dataset_may_lie_in_a_bucket(folder, bucket):
+    for path in [lines(folder, image=NAMES, text=TEXTS), *map(folder.joinpath, NAMES)]:
+        (locate(bucket) / path.name).write_bytes(path.read_bytes())
+    prepared(f"{bucket}/a.jsonl", locate(bucket) / "out")
+    np.testing.assert_equal(in_order(f"{bucket}/out"), in_order(folder / "a.jsonl"))

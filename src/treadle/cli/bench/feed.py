@@ -22,13 +22,20 @@ def command(
         int, typer.Option(min=1, max=2**16, help="With --data: a host's rows a step.")
     ] = 32,
     seq_len: Annotated[int, typer.Option(min=1, max=2**24, help="With --data: tokens in a row.")] = 8192,
+    images: Annotated[
+        int, typer.Option(min=0, metavar="N", help="Measure N images beside Pillow instead.")
+    ] = 0,
     json: Json = False,
 ) -> None:
     """Measure the feeds beside a memmap loader, training's wait for data, and opening a huge dataset."""
+    if images and data:
+        raise InputError("--images makes its own data. Drop it, or --data.")
     if data is not None:
         return _stream(data, batches, batch_size, seq_len, json)
     if (batch_size, seq_len) != (32, 8192):
         raise InputError("--batch-size and --seq-len go only with --data. Add it, or drop them.")
+    if images:
+        return _images(images, json)
     from treadle.experiments.benchmarks.feed import bench
 
     report = bench(batches, steps)
@@ -58,4 +65,19 @@ def _stream(url: str, batches: int, batch_size: int, seq_len: int, json: bool) -
         f"{report['requests_per_step']:.1f} requests a step fetched {report['fetched_per_used']:.2f}x the "
         f"bytes used, over {report['epochs']:.2g} epochs. Opening took {report['opening_seconds']:.1f} s."
     )
+    return None
+
+
+def _images(number: int, json: bool) -> None:
+    from treadle.experiments.benchmarks.images import bench
+
+    report = bench(number)
+    if json:
+        return print_json(report)
+    print("Images for each second of the host's CPU, from JPEGs of 500 x 375 to 224 x 224:")
+    for name, rate in report["images_per_cpu_second"].items():
+        ratio = report["dali_against_pillow"][name]
+        print(f"  {name:<9}DALI {rate['dali']:,.0f}, Pillow {rate['pillow']:,.0f}: {ratio:.2f}x")
+    for size, peak in report["peak_mb"].items():
+        print(f"Preparing and feeding {size:,} images took {peak:,.0f} MB at most.")
     return None
