@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
 from treadle.errors import InputError
-from treadle.files import is_url, overlapped
+from treadle.files import Location, is_url, overlapped
 
 _FIELDS = ("image", "images", "img", "image_path", "file_name", "file_names", *IMAGES)
 _IN_TARS = ("txt", "text", *(f"json.{name}" for name in ("text", *NAMES, "caption")))
@@ -95,7 +96,7 @@ class ImageReader:
         for item in _values(self._reader):
             try:
                 yield from [] if isinstance(item, Fault) else self._split(item[1])[1]
-            except ValueError:
+            except (OSError, ValueError):
                 continue  # Reading will name it.
 
     def read(self) -> Iterator[tuple[Item, list[Found]]]:
@@ -127,7 +128,7 @@ class ImageReader:
         record, images = self._split(lift(record, fields), fields)
         found = document(record, fields, columnar=self._reader.unit == "row")
         if isinstance(found, str):
-            if not images:
+            if found.strip() and not images:
                 raise ValueError(f"the {f'sample {self._reader.key}' if in_tar else 'record'} has no image")
             found = Completion("", found.strip())
         if isinstance(found, Chat) and not found.messages:
@@ -180,7 +181,7 @@ class ImageReader:
             return Found(name, base64.b64decode(value[inline.end() :]))
         if re.match(r"\w+://", value):
             raise ValueError(f"the image {value[:200]} is a URL, and none is fetched (download it first)")
-        return Found(value, self._reader.piece.path.parent / value)
+        return Found(value, _beside(self._reader.piece.path, value))
 
     def _choose_fields(self) -> Fields:
         path, wanted = str(self._reader.piece.path), self._text_field
@@ -225,6 +226,13 @@ def _names_files(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_names_files, value))
     return not value.get("bytes") if isinstance(value, dict) else isinstance(value, str)
+
+
+def _beside(path: Location, name: str) -> Location:
+    """The file that `path` names. Windows writes backslashes, and macOS splits letters from accents."""
+    spelled = (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
+    first, *others = (path.parent / each for each in dict.fromkeys([name, *spelled]))
+    return next((each for each in (first, *others) if each.is_file()), first) if others else first
 
 
 def _bytes(image: Found) -> bytes:

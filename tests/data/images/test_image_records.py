@@ -229,6 +229,14 @@ def test_a_field_of_another_name_can_be_named(folder):
     assert levels_from(batch["images"][0, 0], drawn(int(row_of(batch, 0)[1][-2]))) < 1
 
 
+def test_names_from_windows_and_macos_are_found_and_an_empty_row_is_only_empty(folder):
+    (folder / "in").mkdir()
+    (folder / "in/\u00e9.png").write_bytes(FILES[0])
+    path = lines(folder, image=["in\\\u00e9.png", "", "in/e\u0301.png"], text=["a", "", "b"])
+    manifest = corpus_of(path).datasets[""].manifest
+    assert (manifest["images"], manifest["empty"]) == (2, 1)
+
+
 def test_the_cache_notices_when_a_named_file_changes(folder):
     path = lines(folder, image=NAMES, text=TEXTS)
     in_order(path)
