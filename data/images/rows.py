@@ -120,7 +120,7 @@ class ImageRows:
                 f"a row holds, and are left out. model.vision.per_row={counts.max()} would fit them all."
             )
         long = np.flatnonzero(kept & (lengths > seq_len + 1))
-        for at in long:
+        for at in long.tolist():
             runs_end = self._index.positions(self._records[at]).max(initial=0) + counts[at] * len(self._run)
             kept[at] = runs_end <= seq_len and self._record(at)[1][1 : seq_len + 1].any()
         if len(long):

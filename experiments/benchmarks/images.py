@@ -45,7 +45,7 @@ def _photographs() -> list[bytes]:
     """JPEGs of parts of the photograph that comes with matplotlib."""
     from matplotlib.cbook import get_sample_data
 
-    photo, found = Image.open(get_sample_data("grace_hopper.jpg")), []
+    photo, found = Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))), []
     for top in range(0, 192, 6):
         photo.crop((0, top, SOURCE[0], top + SOURCE[1])).save(file := io.BytesIO(), "JPEG", quality=90)
         found.append(file.getvalue())
@@ -96,6 +96,7 @@ def _pillow_loader(train: Any) -> Iterator[Any]:
     import jax
 
     views, size = train.images.views(train, 0, range(BATCH_SIZE)), (LAYOUT.size, LAYOUT.size)
+    mean, std = np.array([LAYOUT.mean, LAYOUT.std], np.float32)
     while True:
         images = []
         for encoded, (top, left), (bottom, right) in views:
@@ -103,9 +104,7 @@ def _pillow_loader(train: Any) -> Iterator[Any]:
             box = np.array([min(left, right), top, max(left, right), bottom]) * (image.size * 2)
             image = image.resize(size, Image.Resampling.BILINEAR, tuple(box))
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if left > right else image
-            images.append(
-                (np.asarray(image, np.float32) / 255 - np.float32(LAYOUT.mean)) / np.float32(LAYOUT.std)
-            )
+            images.append((np.asarray(image, np.float32) / 255 - mean) / std)
         yield jax.device_put(np.stack(images))
 
 

@@ -53,7 +53,9 @@ def assert_same(batch, expected):
 
 
 @pytest.mark.parametrize(
-    ("kind", "mesh", "start"), [("dali", (1,), 0), ("dali", (4, 2), 5), ("numpy", (2, 2), 3)], ids=str
+    ("kind", "mesh", "start"),
+    [("dali", (1,), 0), pytest.param("dali", (4, 2), 5, marks=pytest.mark.slow), ("numpy", (2, 2), 3)],
+    ids=str,
 )
 def test_augmented_batches_are_the_same_on_any_mesh_and_from_any_step(mixture, kind, mesh, start):
     with open_feed(kind, mixture.train, on_mesh(*mesh), start) as feed:
@@ -132,6 +134,7 @@ def test_a_record_that_does_not_fit_is_told_of_and_no_image_is_cut(tmp_path, cap
         corpus_of(path, seq_len=4)
 
 
+@pytest.mark.slow
 def test_a_placeholder_past_16_bits_arrives_whole(tar, mixture):
     sources = {"pictures": Source(str(tar)), "words": Source(str(tar.with_name("a.txt")))}
     corpus = corpus_of(sources, replace(LAYOUT, placeholder=2**16), holdout=0.1)
@@ -140,6 +143,7 @@ def test_a_placeholder_past_16_bits_arrives_whole(tar, mixture):
             assert np.max(next(feed)["inputs"].tolist()) == 2**16
 
 
+@pytest.mark.slow
 def test_a_failed_read_of_an_image_is_raised_at_its_own_step(tar, monkeypatch):
     train = corpus_of(tar).train
 
