@@ -121,7 +121,7 @@ $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
 
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
-	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|peft|torch|transformers|trl|webdataset|$(HARNESS))==' constraints.txt))
+	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|peft|pillow|torch|transformers|trl|webdataset|$(HARNESS))==' constraints.txt))
 	@touch $@
 
 # GPU images carry tokenizers 0.2x, for transformers, and lack the packages that are taken out here.

@@ -34,7 +34,7 @@ from treadle.research.inference.samples import Encoded, TextDraft, limits_for, s
 from treadle.research.inference.sampling import Sampling, keys_for
 from treadle.research.inference.scoring import Scorer
 from treadle.research.inference.shapes import bucket, round_up
-from treadle.research.model.config import vision_of
+from treadle.research.model.config import image_layout, vision_of
 from treadle.research.model.context import ARRAYS, context_for
 from treadle.research.model.options import rope_reach
 from treadle.research.model.weights import Weights
@@ -223,6 +223,8 @@ class LanguageModel:
             stride=stride,
             text_field=config.data.text_field,
             skip_bad=config.data.skip_bad,
+            images=image_layout(config.model, self.tokenizer),
+            image_field=config.data.images and config.data.images.field,
         )
         assert isinstance(whole, Evaluation)
         most = self._passes.shards * max(1, EVALUATION_TOKENS // config.seq_len)

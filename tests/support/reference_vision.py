@@ -1,4 +1,4 @@
-"""Run by the Python that has transformers: FOLDER PICTURE... It writes beside FOLDER what the tests compare."""
+"""Run by the Python with transformers, on FOLDER PICTURE... What the tests compare goes beside FOLDER."""
 
 import sys
 from pathlib import Path

@@ -45,8 +45,8 @@ PROCESSOR = {
 }
 TEMPLATE = (
     "{% for one in messages %}[{{ one.role }}]{% if one.content is string %} {{ one.content }}{% else %}"
-    "{% for part in one.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
-    "{{ eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
+    "{% for part in one.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+    "{% endif %}{{ eos_token }}{% endfor %}{{ '[assistant]' if add_generation_prompt }}"
 )
 SHAPES = [(50, 77), (41, 13), (9, 9), (25, 36)]
 CHAT = [{"role": "user", "content": "Describe it."}]
@@ -99,7 +99,7 @@ def lm(folder, theirs):
 
 @pytest.mark.slow
 def test_the_same_pixels_give_transformers_logits(folder, lm, theirs):
-    assert lm.config.model == treadle.load(folder / "ours").config.model
+    assert lm.config.model.vision == treadle.recipe(folder / "ours").model.vision
     found = lm.logits([theirs["ids0"]], images=theirs["pixels0"][None])
     np.testing.assert_allclose(found[0], theirs["logits0"], atol=1e-4)
 

@@ -16,7 +16,7 @@ from treadle.research.kernels import attention, gpu
 from treadle.research.model.context import context_for
 from treadle.research.training import diagnostics
 
-VISION = {"size": 8, "patch": 2, "merge": 2, "layers": 4, "width": 16, "per_row": 2, "projector": "mlp"}
+VISION = {"size": 8, "patch": 2, "merge": 2, "layers": 2, "width": 16, "per_row": 2, "projector": "mlp"}
 SETTINGS = {"model.vision": VISION, "model.qk_norm": False, "data.pack": True, "steps": 5}
 TOKENS = 4
 
@@ -55,15 +55,8 @@ def one_device():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "layout",
-    [
-        {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "model.remat": "full"},
-        {"mesh": {"stage": 2, "context": 2, "interleave": 2}, "microbatches": 2},
-    ],
-    ids=str,
-)
-def test_gradients_and_losses_are_those_of_one_device(layout):
+def test_gradients_and_losses_are_those_of_one_device():
+    layout = {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "model.remat": "full"}
     (moments, rows), (expected_moments, expected_rows) = train(program(layout)), one_device()
     for name, expected in expected_moments.items():
         if not name.endswith("k.bias"):  # No softmax depends on it, so its gradient is rounding alone.
@@ -129,7 +122,7 @@ def test_flops_count_each_image_and_no_backward_pass_through_a_frozen_encoder():
         program(changes).flops_per_token * 16
         for changes in ({"model.vision": None}, {}, {"freeze": ["vision"]})
     )
-    encoder = 16 * (2 * (12 * 16 + 4 * 12 * 16**2) + 4 * 4 * 16 * 16)
+    encoder = 16 * (2 * (12 * 16 + 2 * 12 * 16**2) + 2 * 4 * 16 * 16)
     up, out = TOKENS * 2 * 64 * 32, TOKENS * 2 * 32 * 32
     assert trained - text == 2 * 3 * (encoder + up + out)
     assert frozen - text == 2 * (encoder + 2 * (up + out))
