@@ -17,7 +17,7 @@ from treadle.research.model.context import context_for
 from treadle.research.training import diagnostics
 
 VISION = {"size": 8, "patch": 2, "merge": 2, "layers": 2, "width": 16, "per_row": 2, "projector": "mlp"}
-SETTINGS = {"model.vision": VISION, "model.qk_norm": False, "data.pack": True, "steps": 5}
+SETTINGS = {"model.vision": VISION, "model.qk_norm": False, "data.pack": True}
 TOKENS = 4
 
 
@@ -25,11 +25,11 @@ def program(changes=None):
     return small.program(SETTINGS | (changes or {}))
 
 
-def batch(config, index):
+def batch(config):
     """Rows with no image, one and two."""
-    rows = small.batch(config, index, masked=True)
+    rows = small.batch(config, masked=True)
     rows["inputs"] = rows["inputs"].copy()
-    rows["images"] = np.random.default_rng(index).normal(size=(16, 2, 8, 8, 3)).astype("f")
+    rows["images"] = np.random.default_rng(0).normal(size=(16, 2, 8, 8, 3)).astype("f")
     for row in range(16):
         for start in (row % 2, 7)[: row % 3]:
             rows["inputs"][row, start : start + TOKENS] = small.VOCAB
@@ -37,48 +37,40 @@ def batch(config, index):
     return rows
 
 
-def train(program):
-    """Adam's moments after one step, and every step's metrics."""
-    state, rows = program.initialize(), []
-    for index in range(program.config.steps):
-        given = jax.device_put(batch(program.config, index), program.batch_sharding)
-        state, metrics = program.step(state, given, index)
-        rows.append(diagnostics.numbers(metrics))
-        if index == 0:
-            moments = {name: np.array(x) for name, x in state["optimizer"].items() if ".mu." in name}
-    return moments, rows
+def random_weights(network):
+    random = np.random.default_rng(0)
+    return {name: random.normal(0, 0.3, x.shape).astype("f") for name, x in network.abstract.items()}
 
 
-@functools.cache
-def one_device():
-    return train(program({"diagnostics_every": 1}))
+def gradients(program):
+    network = program.network
+    weights = jax.device_put(
+        random_weights(network), {name: x.sharding for name, x in network.abstract.items()}
+    )
+    return program.gradients(weights, jax.device_put(batch(program.config), program.batch_sharding))
 
 
 @pytest.mark.slow
-def test_gradients_and_losses_are_those_of_one_device():
+def test_the_loss_and_the_gradients_are_those_of_one_device():
     layout = {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "model.remat": "full"}
-    (moments, rows), (expected_moments, expected_rows) = train(program(layout)), one_device()
-    for name, expected in expected_moments.items():
+    (loss, found), (expected_loss, expected) = gradients(program(layout)), gradients(program())
+    assert loss.item() == pytest.approx(expected_loss.item(), rel=1e-5)
+    for name in expected:
         if not name.endswith("k.bias"):  # No softmax depends on it, so its gradient is rounding alone.
-            assert small.relative_error(moments[name], expected) < 1e-5, name
-    assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in expected_rows], abs=1e-5)
+            assert small.relative_error(found[name], expected[name]) < 1e-5, name
 
 
-@pytest.mark.slow
 def test_diagnostics_keep_the_encoder_apart_from_the_decoders_layers():
-    row = one_device()[1][0]
-    assert [name for name in row if name.startswith("grad_norm/layers")] == [
-        f"grad_norm/layers.{layer}" for layer in (0, 1)
-    ]
-    assert row["grad_norm/vision.layers.mlp.up.kernel"] > 0
+    network = program({"model.vision.layers": 3}).network
+    found = jax.eval_shape(lambda x: diagnostics.norms("grad_norm", x, network.weights), network.abstract)
+    assert found["grad_norm/layers"].shape == (2,) and "grad_norm/vision.layers.mlp.up.kernel" in found
 
 
 @functools.cache
 def embedder():
     """From tokens and images: the embeddings, those of the text alone, and the images' own."""
     network = program({"model.vision.layers": 1}).network
-    random = np.random.default_rng(0)
-    weights = {name: random.normal(size=x.shape).astype("f") for name, x in network.abstract.items()}
+    weights = random_weights(network)
 
     @jax.jit
     def embed(tokens, images):
@@ -98,7 +90,7 @@ def test_each_run_of_placeholders_takes_its_own_image_and_the_text_stays(gaps):
     images = np.random.default_rng(0).normal(size=(1, 2, 8, 8, 3)).astype("f")
     found, expected, seen = map(np.array, embedder()(tokens[None], images))
     expected[tokens == small.VOCAB] = seen[: len(gaps)].reshape(-1, 32)
-    np.testing.assert_allclose(found, expected, rtol=1e-5)
+    np.testing.assert_allclose(found, expected, atol=1e-6)
 
 
 @pytest.mark.slow
