@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import NAMES, Chat, is_chat
+from treadle.data.chat.pairs import Pair
 from treadle.data.images.marks import with_marks, without_parts
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.base import SAMPLE, Item, Reader, Records
@@ -118,7 +119,7 @@ class ImageReader:
             except ValueError as error:
                 yield Fault(reader.line, str(error)), []
 
-    def _record(self, record: Any, fields: Fields) -> tuple[Completion | Chat, list[Found]]:
+    def _record(self, record: Any, fields: Fields) -> tuple[Item, list[Found]]:
         in_tar = isinstance(self._reader, WebDataset)
         if in_tar and any(dig(record, name) is MISSING for name in fields):
             raise ValueError(
@@ -127,6 +128,12 @@ class ImageReader:
             )
         record, images = self._split(lift(record, fields), fields)
         found = document(record, fields, columnar=self._reader.unit == "row")
+        if isinstance(found, Pair):
+            if images:
+                raise InputError(
+                    f"{self._reader.piece.path} has preference pairs, which cannot take images. Leave them out."
+                )
+            return found, []
         if isinstance(found, str):
             if found.strip() and not images:
                 raise ValueError(f"the {f'sample {self._reader.key}' if in_tar else 'record'} has no image")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from treadle.data.chat.forms import Chat
+from treadle.data.chat.pairs import Pair
 from treadle.data.images.decode import checked
 from treadle.data.images.marks import marking, places_of
 from treadle.data.images.records import Found, ImageReader
@@ -26,7 +27,7 @@ class ImageWriter:
         for item, self._images in ImageReader(reader, text_field, self._field).read():  # noqa: B020
             yield item
 
-    def encode(self, record: Completion | Chat, document: int) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, record: Completion | Chat | Pair, document: int) -> tuple[np.ndarray, np.ndarray]:
         """As `encode_record`, for the shard's `document`. Nothing is written unless all of it is sound."""
         counts, stored = self._writer.counts, []
         for name, encoded in self._images:

@@ -223,6 +223,11 @@ def test_a_tars_faults_name_the_member(tmp_path, members, message):
         in_order(write_tar(tmp_path / "a.tar", {"a.png": FILES[0], "a.txt": "a"} | members))
 
 
+def test_preference_pairs_with_images_are_refused(folder):
+    with pytest.raises(InputError, match="preference pairs, which cannot take images"):
+        corpus_of(lines(folder, image=["0.png"], prompt=["a"], chosen=["b"], rejected=["c"]))
+
+
 def test_a_field_of_another_name_can_be_named(folder):
     path = lines(folder, meta=[{"shot": name} for name in NAMES], text=TEXTS)
     batch = corpus_of(path, images=ImagesConfig("meta.shot")).train.host_batch(0)
