@@ -131,7 +131,7 @@ class ImageReader:
         if isinstance(found, Pair):
             if images:
                 raise InputError(
-                    f"{self._reader.piece.path} has preference pairs, which cannot take images. Leave them out."
+                    f"{self._reader.piece.path} has preference pairs, which take no images. Leave them out."
                 )
             return found, []
         if isinstance(found, str):

@@ -70,7 +70,9 @@ def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | Non
     """A warning, if `fields` pass over a prompt or its mask in a file that starts with `records`."""
     objects = [record for record in records if isinstance(record, dict)]
     own = [name.lower() for name in fields]
-    if not named and any({"image", "images"} & record.keys() - {*fields} for record in objects):
+    if (fields[1:] or not named) and any(
+        {"image", "images"} & record.keys() - {*fields} for record in objects
+    ):
         return (
             "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"
         )

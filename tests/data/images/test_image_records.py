@@ -224,8 +224,9 @@ def test_a_tars_faults_name_the_member(tmp_path, members, message):
 
 
 def test_preference_pairs_with_images_are_refused(folder):
-    with pytest.raises(InputError, match="preference pairs, which cannot take images"):
-        corpus_of(lines(folder, image=["0.png"], prompt=["a"], chosen=["b"], rejected=["c"]))
+    path = lines(folder, image=["0.png"], prompt=["a"], chosen=["b"], rejected=["c"])
+    with pytest.raises(InputError, match="preference pairs, which take no images"):
+        corpus_of(path, text_field="prompt,chosen,rejected")
 
 
 def test_a_field_of_another_name_can_be_named(folder):
