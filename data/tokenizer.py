@@ -292,7 +292,8 @@ def _read_settings(folder: Location) -> dict[str, Any]:
             settings |= {key: value for key, value in read_json(folder / name).items() if value is not None}
     if (folder / "chat_template.jinja").is_file():
         settings["chat_template"] = (folder / "chat_template.jinja").read_text(encoding="utf-8-sig")
-    if files := sorted(folder.glob(_NAMED_TEMPLATES)):
+    files: list[Location] = [*folder.glob(_NAMED_TEMPLATES)]
+    if files := sorted(files):
         named = _by_name(settings.get("chat_template")) | {
             file.stem: file.read_text(encoding="utf-8-sig") for file in files
         }

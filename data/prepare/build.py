@@ -142,7 +142,7 @@ def _finish(job: Job, manifest: dict[str, Any], check: Callable[[], None]) -> No
     out = job.out
     join_checksums(job, manifest)
     kept = {shard_file(out, one["name"], kind) for one in manifest["shards"] for kind in one["sha256"]}
-    paths = list((out / "shards").iterdir())
+    paths: list[Location] = [*(out / "shards").iterdir()]
     check()
     for path in paths:  # An earlier attempt, with other input, may have left more.
         if str(path) not in kept and path != out / CHECKSUMS:

@@ -48,7 +48,7 @@ class Job:
             raise InputError("--dedup and --exclude compare text, and cannot take images. Drop them.")
 
     @property
-    def scratch(self) -> Path:
+    def scratch(self) -> Location:
         return self.out / UNFINISHED
 
     @property

@@ -138,7 +138,8 @@ def _visit(path: Location, sources: Sources, seen: set[Location], named: bool) -
     elif _is_run(path):
         sources.leave_out(path, "runs")
     else:
-        for child in sorted(path.iterdir()):
+        children: list[Location] = [*path.iterdir()]
+        for child in sorted(children):
             if child.name.startswith("."):
                 sources.leave_out(child, "dot files")
             else:

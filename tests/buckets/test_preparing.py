@@ -114,6 +114,18 @@ def test_a_source_that_changes_is_noticed_and_prepared_anew(bucket, tmp_path):
         prepared(source, tmp_path / "out")
 
 
+def test_a_change_is_not_skipped_as_damage(bucket, tmp_path):
+    pyarrow.parquet.write_table(
+        pyarrow.table({"text": TEXTS * 9}), tmp_path / "a.pq", 100, compression="none"
+    )
+    source = upload(tmp_path, bucket) / "a.pq"
+    found = find_sources([source])
+    found.files[0].path.open().read(1)  # Its start is now cached, so the change meets Parquet's own reads.
+    source.write_bytes(b"other")
+    with pytest.raises(Conflict, match=r"a\.pq has changed"):
+        build.prepare(found, tmp_path / "out", load_tokenizer("byte"), skip_bad=True)
+
+
 def test_a_place_that_cannot_be_shared_or_written_is_refused(bucket, proxy, tmp_path):
     source, out = write_jsonl(tmp_path / "a.jsonl", TEXTS[:2]), locate(bucket)
     (out / "used" / "mine.txt").touch()
@@ -175,7 +187,8 @@ def test_the_hub_is_a_source(raw, tmp_path, cli):
         env |= {"HF_HUB_DISABLE_TELEMETRY": "1"}
         root, out = "hf://datasets/made-up/set@main/data", tmp_path / "out"
         cli("prepare", f"{root}/e.txt", f"{root}/*.gz", f"{root}/deep er", "--out", out, env=env)
-        absent = cli("prepare", "hf://datasets/made-up/absent", "--out", out, env=env, status=2)
+        absent = cli("inspect", "hf://datasets/made-up/absent", env=env, status=2)
+        assert "is not a dataset" in cli("inspect", f"{root}/*.gz", env=env, status=2).stderr
     sources = find_sources([raw / "e.txt", raw / "*.gz", raw / "deep er"])
     build.prepare(sources, tmp_path / "local", load_tokenizer("byte"))
     assert find(out).identity == find(tmp_path / "local").identity

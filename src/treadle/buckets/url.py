@@ -7,6 +7,7 @@ import functools
 import io
 import posixpath
 import re
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from treadle.errors import Conflict, InputError
 
 T = TypeVar("T")
 _ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az"}
+_connecting = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -179,7 +181,7 @@ class Url:
                 raise
             raise Conflict(f"{self} has been deleted since it was opened. Restore it.") from None
         except EOFError:
-            data, found = b"", version and Url(self.scheme, self.path).stat().version
+            data, found = b"", Url(self.scheme, self.path).stat().version
         if version and found != version:
             raise Conflict(
                 f"{self} has changed since it was opened. Restore it, or start anew with this one."
@@ -273,7 +275,12 @@ class Url:
             raise FileNotFoundError(errno.ENOENT, "No such object", str(self)) from None
 
     def _ask(self, verb: str, attempt: Callable[[Store], T]) -> T:
-        return retrying(str(self), verb, lambda: attempt(connect(self.scheme)))
+        def once() -> T:
+            with _connecting:  # Or each thread of the first burst would make a client of its own.
+                store = connect(self.scheme)
+            return attempt(store)
+
+        return retrying(str(self), verb, once)
 
     def _change(self, verb: str, attempt: Callable[[Store], T]) -> T:
         if self.scheme == "hf":
