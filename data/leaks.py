@@ -59,6 +59,10 @@ def _held_hashes(use: Use) -> np.ndarray:
     dataset, held = use
     if not len(held):
         return np.zeros(0, np.uint64)
+    if dataset.tokens.remote and dataset.mask is not None:  # Each held-out record would cost a request.
+        return np.concatenate(
+            [found[np.isin(starts, held[:, 0])] for found, starts, _ in _documents(dataset)]
+        )
     tokens = np.concatenate(
         [*dataset.tokens.map(lambda at: dataset.tokens.read(at[0], at[1] - at[0]), held.tolist())]
     )

@@ -3,6 +3,7 @@
 TREADLE_WEED=.venv-seaweedfs/bin/weed python tests/buckets/measure.py [feed] [opening]
 """
 
+import signal
 import subprocess
 import sys
 import tempfile
@@ -48,6 +49,7 @@ def opening(folder, proxy):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the server is stopped.
     with (
         tempfile.TemporaryDirectory() as scratch,
         server(Path(scratch)) as url,

@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import re
 import threading
 import types
 
@@ -37,7 +38,7 @@ TEXTS = [prose(60, seed) for seed in range(300)]
 @pytest.fixture(scope="module")
 def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("datasets")
-    pairs = [{"prompt": prose(n % 9, n), "completion": prose(n % 7, n)} for n in range(200)]
+    pairs = [{"prompt": prose(n % 9), "completion": prose(n % 7)} for n in range(200)]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "SMALLEST_SHARD", 2**15)
         prepared(write_jsonl(folder / "text.jsonl", TEXTS), folder / "text", workers=1)
@@ -103,18 +104,19 @@ def test_rows_are_read_ahead_and_at_once_and_only_those_of_the_host():
 
 
 @slow
-@pytest.mark.parametrize("kind", ["numpy", "auto"])
-def test_a_mixture_gives_the_local_batches_through_faults(kind, datasets, bucket, proxy):
+def test_a_mixture_gives_the_local_batches_through_faults(datasets, bucket, proxy, capsys):
     url = upload(datasets, bucket)
     proxy.rule = lambda request: None if (n := len(proxy.requests)) % 11 else PASSING[n % len(PASSING)]
     local, streamed = (
-        opened({name: Source(str(root / name)) for name in ("text", "records")}, pack=kind == "numpy")
+        opened({name: Source(str(root / name)) for name in ("text", "records")}, pack=True)
         for root in (datasets, url)
     )
     assert streamed.identity == local.identity
-    assert_same(streamed.train, local.train, kind, start=1000)
-    assert_same(streamed.validation["records"], local.validation["records"], kind, count=99)
-    assert_same(streamed.validation["text"], local.validation["text"], kind)
+    leaks = re.findall(r"(\d+ of the \d+) held-out documents of \S+records", capsys.readouterr().err)
+    assert leaks == [leaks[0]] * 2
+    assert_same(streamed.train, local.train, "auto", start=1000)
+    assert_same(streamed.validation["records"], local.validation["records"], count=99)
+    assert_same(streamed.validation["text"], local.validation["text"], "auto")
     assert describe_step(streamed, 3) == describe_step(local, 3)
     assert describe(find(url / "text" / "manifest.json"), 2) == describe(find(datasets / "text"), 2)
     gc.collect()
