@@ -5,7 +5,6 @@ import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,7 +15,7 @@ from treadle.data.corpus import Batches, Corpus
 from treadle.data.feed import open_feed
 from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining
 from treadle.errors import InputError
-from treadle.files import write_json
+from treadle.files import Location, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config import Config
@@ -43,7 +42,7 @@ class Supply:
         self.state: State = {}
         """To be saved with the run's own."""
 
-    def open(self, state: State, run: Path, metrics: MetricsWriter, watchdog: Watchdog) -> None:
+    def open(self, state: State, run: Location, metrics: MetricsWriter, watchdog: Watchdog) -> None:
         """Takes its part out of a run's `state`."""
 
     def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
@@ -73,7 +72,7 @@ class LiveSupply(Supply):
             _refuse_changes(program.config)
             self.state = _kept([self._like] * source.held)
 
-    def open(self, state: State, run: Path, metrics: MetricsWriter, watchdog: Watchdog) -> None:
+    def open(self, state: State, run: Location, metrics: MetricsWriter, watchdog: Watchdog) -> None:
         self._run, self._metrics, self._watchdog = run, metrics, watchdog
         self.state = {KEPT: state.pop(KEPT)} if KEPT in state else {}
 
