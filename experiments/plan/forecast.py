@@ -18,7 +18,9 @@ from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import network_axes
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
+from treadle.research.inference.writer import bytes_to_write
 from treadle.research.kernels.gpu import GpuKernels, generation_of
+from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation
 from treadle.research.training.program import Program
 
@@ -59,6 +61,15 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     }
     weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
     gathered = weights * ("average" in held and config.mesh.shard_optimizer)  # The average, to evaluate it.
+    evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, _notes(program)
+    if cache_tokens := getattr(source_of(config.objective), "cache_tokens", None):
+        writing = bytes_to_write(program, cache_tokens)
+        kept = evaluate.memory_analysis().argument_size_in_bytes + optimizer + gathered  # type: ignore[union-attr]
+        evaluation_bytes = max(evaluation_bytes, kept + writing)
+        notes.append(
+            f"The times leave out rollouts and rewards. Rollouts add an estimated {writing / 2**30:.1f} GiB "
+            "to the weights and the optimizer, which counts toward evaluation's peak."
+        )
     plan = Plan(
         config=program.config,
         cluster=cluster,
@@ -67,11 +78,11 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         flops_per_token=program.flops_per_token,
         weight_bytes=weights,
         optimizer_bytes=optimizer,
-        evaluation_bytes=peak_bytes(evaluate) + optimizer + gathered,
+        evaluation_bytes=evaluation_bytes,
         audit=found,
         estimate=estimate(found.work, found.collectives, weights + optimizer, cluster),
         stand_in=found.work.attention_flops > 0,
-        notes=_notes(program),
+        notes=notes,
     )
     return replace(plan, advice=advise(plan, program.network.weights)) if advised else plan
 

@@ -41,6 +41,11 @@ def read_starting(program: Program, run: Location) -> None:
     """Gives a program that goes on from a checkpoint the run's own copy of the model that it started from."""
     from treadle.research.runs.checkpoints import read_base
 
+    if program.starting and not starting_models(program.config.at(0).objective):
+        raise InputError(
+            f"The run began without objective.{program.starting[0]}, so it kept no copy of its starting model. "
+            "Set that key to a run or a model."
+        )
     if program.starting:
         program.frozen |= dict.fromkeys(program.starting, read_base(run, program.network.abstract))
 

@@ -1,5 +1,6 @@
 """Completions for a live source of batches, from weights that are being trained. B batch, V vocabulary."""
 
+import math
 from collections.abc import Sequence
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from treadle.data.sampling.live import Request, Written
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.inference.generation import Draft, Generator
+from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import ends_of, text_after
 from treadle.research.inference.sampling import Sampling, Settings, log_probability
 from treadle.research.model.weights import Weights
@@ -45,6 +47,15 @@ class Writer:
             )
             for each in drafts
         ]
+
+
+def bytes_to_write(placement: Placement, cache_tokens: int) -> int:
+    """About the most that a `Writer` adds on a device: its copy of the weights, and a cache left unsplit."""
+    network, seq_len = placement.network, placement.config.seq_len
+    held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in network.weights.values())
+    cached = hasattr(network.module(network.abstract), "new_cache")
+    cache = Passes(network, seq_len).bytes_per_slot * max(cache_tokens, seq_len) if cached else 0
+    return round(held * jnp.dtype(network.compute.dtype).itemsize + cache)
 
 
 def _log_probability_and_entropy(logits_BxV: jax.Array, token_B: jax.Array, settings: Settings) -> jax.Array:

@@ -41,26 +41,27 @@ def overview(
     """The losses, the gradient norm and the rate, and those of `relatives`. `changes` are steps to mark."""
     figure = Figure(7, 6)
     panels = losses, norms, rates = figure.subplots(3, sharex=True, height_ratios=(3, 1.2, 1))
-    evaluated = dict.fromkeys(name for row in rows for name in row if name.startswith("eval_loss"))
-    for name in ("loss", *evaluated):
+    lead = "reward" if any("reward" in row for row in rows) else "loss"  # There the loss shows no progress.
+    evaluated = dict.fromkeys(name for row in rows for name in row if name.startswith(f"eval_{lead}"))
+    for name in (lead, *evaluated):
         _curve(losses, rows, name)
     _curve(norms, rows, "grad_norm", label=None)
     _curve(rates, rows, "lr", label=None)
     for number, (label, theirs) in enumerate(relatives, 1 + len(evaluated)):
         color = f"C{number % 9 + 1}"
         style = {"color": color, "linewidth": 1, "zorder": 1}
-        _curve(losses, theirs, "eval_loss", label=None, markersize=4, **style)
-        for axes, name in ((losses, "loss"), (norms, "grad_norm")):
+        _curve(losses, theirs, f"eval_{lead}", label=None, markersize=4, **style)
+        for axes, name in ((losses, lead), (norms, "grad_norm")):
             _mark_peaks(axes, theirs, name, color)
-        for axes, name in zip(panels, ("loss", "grad_norm", "lr"), strict=True):
+        for axes, name in zip(panels, (lead, "grad_norm", "lr"), strict=True):
             _curve(axes, theirs, name, label=plain_label(label) if axes is losses else None, **style)
-    _mark_peaks(losses, rows, "loss", "C0", label="peak between rows")
+    _mark_peaks(losses, rows, lead, "C0", label="peak between rows")
     _mark_peaks(norms, rows, "grad_norm", "C0")
     for axes in panels:
         for step in changes:
             label = "branch or change" * (axes is losses and step == changes[0])
             axes.axvline(step, color="0.4", linestyle=":", linewidth=1, label=label)
-    losses.set_ylabel("nats a token")
+    losses.set_ylabel("nats a token" if lead == "loss" else lead)
     norms.set_ylabel("gradient norm")
     rates.set(ylabel="learning rate", ylim=(0, None))
     if any(value > 0 for value in _points(rows, "grad_norm").values()):

@@ -108,7 +108,8 @@ class Progress(Callback):
         step = f"{f'{TRIAL.get()}, step' if TRIAL.get() else 'Step'} {row['step']:,}"
         if "loss" not in row:
             scores = [name for name in row if name.startswith("eval_") and "_stderr" not in name]
-            names = [name for name in scores if name.startswith("eval_loss")] or scores[-12:]
+            lead = "eval_reward" if any(name.startswith("eval_reward") for name in row) else "eval_loss"
+            names = [name for name in scores if name.startswith(lead)] or scores[-12:]
             if not TRIAL.get():
                 say(f"{step}: {', '.join(f'{name} {row[name]:.4f}' for name in names)}")
         elif row["skipped"]:
@@ -116,7 +117,8 @@ class Progress(Callback):
                 warn(f"{step} was not finite, so it was skipped.")
             self._skipped = True
         else:
-            status = f"loss {row['loss']:.4f}, {count(row['tokens_per_second'])} tokens/s"
+            lead = "reward" if "reward" in row else "loss"
+            status = f"{lead} {row[lead]:.4f}, {count(row['tokens_per_second'])} tokens/s"
             self._bar.update(self._task, completed=row["step"], description=status)
             final = row["step"] == trainer.config.steps and not TRIAL.get()
             if self._bar.disable and (final or time.monotonic() > self._spoke + self._pause):

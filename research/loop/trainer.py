@@ -104,7 +104,7 @@ class Trainer(Inspectable):
                 try:
                     self._loop(feed, end, stop)
                 except Halted as error:
-                    raise Halted(f"{error} {self._rescue()} Fix it, and repeat the command.") from None
+                    raise Halted(f"{error} {self._rescue()}") from None
             self._attempt.checkpoints.wait()
             self._torn = False
         if stop.signal:  # Even one that came during the last save: the caller may have more work queued.
@@ -257,6 +257,7 @@ class Trainer(Inspectable):
         self._log_steps()
         self._save()
         self._attempt.checkpoints.wait()
+        self._torn = False
         return f"Step {self.step:,} is saved."
 
     def _evaluates(self) -> bool:

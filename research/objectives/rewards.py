@@ -44,4 +44,7 @@ def _call(name: str, function: Reward, text: str, prompt: Prompt) -> float:
     except (Exception, SystemExit) as error:
         fault = f"raised {explain(error)}"
     shown = repr(text[:200]) + "..." * (len(text) > 200)
-    raise Halted(f"The reward {name} {fault} for the record at {prompt.place}, and the completion {shown}.")
+    raise Halted(
+        f"The reward {name} {fault} for the record at {prompt.place}, and the completion {shown}. "
+        "Fix the function, and repeat the command."
+    )

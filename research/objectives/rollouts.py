@@ -27,6 +27,11 @@ from treadle.research.user_code import find_function
 class RolloutSource(BatchSource):
     own: Grpo
 
+    @property
+    def cache_tokens(self) -> int:
+        """For `plan`."""
+        return self.own.cache_tokens
+
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         rows = dict.fromkeys(["advantages", "entropy", *self.own.row_metrics], Array((), np.float32))
         return (

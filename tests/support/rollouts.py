@@ -29,7 +29,7 @@ SETTINGS = {
     "optim.lr": 3e-4,
     "model.remat": "none",
     "eval.every": 4,
-    "data.holdout": 0.2,
+    "data.holdout": 0.4,  # Eight prompts, so that evaluation shares what the rollouts compiled.
     "objective.group_size": 4,
     "objective.max_tokens": 7,
     "objective.temperature": 0.8,

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ import rollouts
 import small
 
 import treadle
+from treadle.experiments.plan.planner import plan
 from treadle.research.inference.prompts import text_after
 from treadle.research.objectives.grpo import advantages
 from treadle.research.runs.checkpoints import saved_steps
@@ -162,3 +164,17 @@ def test_a_branch_between_two_uses_of_the_rollouts_repeats_the_trunk_exactly(who
         with pytest.raises(treadle.InputError, match="cannot be read again"):
             trainer.batch(2)
     assert rollouts.numbers(tmp_path) == rollouts.numbers(whole)
+
+
+def test_what_kept_rollouts_rule_out_is_refused(files, tmp_path):
+    for changes in ({"rewind.times": 1}, {"batch_size": {0: 8, 4: 16}}, {"skip_batches": {3: 1}}):
+        with models.devices(1), pytest.raises(treadle.InputError, match="keeps its rollouts"):
+            treadle.Trainer(rollouts.config(files, SETTINGS | changes), tmp_path)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
+def test_a_plan_counts_the_cache_of_the_rollouts(files):
+    config = rollouts.config(files, SETTINGS | {"objective.cache_tokens": 2**24, "precision": "bf16"})
+    found = plan(config, "dgx-h100", 1)
+    cache = 2**24 * 2 * 2 * 8 * 2  # Keys and values, of two heads of eight, in bf16.
+    assert cache <= found.evaluation_bytes < 1.2 * cache and "leave out rollouts" in repr(found)
