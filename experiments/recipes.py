@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from treadle.errors import InputError, suggest
+from treadle.experiments.lora_recipes import lora, lora_cpu
 from treadle.experiments.vision_recipes import vision_join, vision_tiny
 from treadle.files import is_url, locate, read_json
 from treadle.keys import RUNNING, marked
@@ -372,6 +373,8 @@ RECIPES: dict[str, Callable[[], Config]] = {
         dpo,
         dpo_tiny,
         distill_tiny,
+        lora,
+        lora_cpu,
         vision_tiny,
         vision_join,
         grpo,

@@ -48,11 +48,21 @@ class Sizes:
     mlp_outputs: float = 0
     attention: float = 0
     """Heads × head width."""
+    learned: float = 1
+    """The gradients, as a share of the weights. With LoRA they are the adapters', which count only here."""
+    weight_bytes: float = 4
+    """For each weight."""
 
     @classmethod
     def of(cls, config: Config, weights: dict[str, Weight]) -> "Sizes":
         """A model without Treadle's stack counts as one layer."""
         sizes, model, vision = cls(), config.model, vision_of(config.model)
+        if config.lora:
+            base = {name: each for name, each in weights.items() if not each.trained}
+            total = sum(each.size for each in base.values())
+            sizes.learned = sum(each.size for each in weights.values() if each.trained) / total
+            sizes.weight_bytes = sum(each.size * each.dtype.itemsize for each in weights.values()) / total
+            weights = base
         for weight in (each for each in weights.values() if each.parameter and each.matrix):
             named, numbers = dict(zip(weight.axes, weight.shape, strict=True)), math.prod(weight.shape)
             inputs = vision and vision.inputs_of(weight.family)
@@ -103,7 +113,9 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
 
     moments = 1 if getattr(config.optim, "name", "") == "muon" else 2
     moments += bool(getattr(config.optim, "ema", None))
-    state = 4 * stored * (1 + moments / (data if mesh.shard_optimizer else 1))
+    state = stored * (
+        sizes.weight_bytes + 4 * sizes.learned * moments / (data if mesh.shard_optimizer else 1)
+    )
     light = sizes.outputs + sizes.attention
     saved = {"none": 3.5 * light, "light": light, "mlp": light - sizes.mlp_outputs, "offload": 0}
     held = number * tokens * saved.get(remat, sizes.layers * sizes.width)
@@ -112,13 +124,16 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     one_layer = number * (3 * tokens * light + 4 * gathered * mesh.stage) / sizes.layers
     logits = 8 * min(2**28, tokens * sizes.head / sizes.width) + 8 * sizes.head / mesh.tensor
     # An interleaved pipeline sums gradients in place, but holds a second copy of the weights.
-    gradients = stored * (4 + number if schedule.laps > 1 else 4 if ticks == 1 else 8)
+    gradients = stored * (4 * sizes.learned * (1 if schedule.laps > 1 or ticks == 1 else 2))
+    gradients += stored * number * (schedule.laps > 1)
     temporaries = held + max(one_layer, logits) + gradients + number * gathered * (remat == "none")
 
     again = {"mlp": sizes.used_by_mlp, "full": sizes.used}.get(remat, 0)
     forward_attention = 2 * passed * sizes.attention * config.seq_len
+    flops = passed * (4 * sizes.used + 2 * again) + 6 * scored * sizes.head
+    flops += 2 * sizes.learned * (passed * sizes.used + scored * sizes.head)
     work = Work(
-        {"bf16" if number == 2 else "f32": passed * (6 * sizes.used + 2 * again) + 8 * scored * sizes.head},
+        {"bf16" if number == 2 else "f32": flops},
         number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
         + 8 * scored * sizes.head / sizes.width,
         20 * ticks * sizes.layers / mesh.stage,
@@ -134,7 +149,7 @@ def _traffic(
     """`stream` is the bytes of one microbatch's residual stream on a device, and `stored` its weights."""
     mesh, ways, remat = config.mesh, config.mesh.sizes(), getattr(config.model, "remat", "none")
     number = 2 if config.precision == "bf16" else 4
-    sent = number if config.reduce_precision == "bf16" else 4
+    sent = sizes.learned * (number if config.reduce_precision == "bf16" else 4)
     schedule = schedule_of(config)
     ticks = schedule.passes * _turns(schedule)
     layer_runs = ticks * sizes.layers / mesh.stage
@@ -162,7 +177,7 @@ def _traffic(
         send("reduce-scatter", axes, sent * numbers / mesh.tensor, runs, hidden)
     send("all-reduce", STORAGE, sent * sizes.head / mesh.tensor, schedule.passes)
     send("all-reduce", ("data",), sent * stored, 1, mesh.stage == 1)
-    send("all-gather", ("data",), 4 * stored * mesh.shard_optimizer, 1)
+    send("all-gather", ("data",), 4 * sizes.learned * stored * mesh.shard_optimizer, 1)
     send(
         "all-gather",
         ("tensor",),

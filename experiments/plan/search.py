@@ -13,8 +13,9 @@ from treadle.experiments.plan.report import brief
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.config import Config
-from treadle.research.model.network import Network
+from treadle.research.model.context import Compute
 from treadle.research.training.layout import resolve
+from treadle.research.training.placement import DTYPES, network_of
 from treadle.terminal import say
 
 ENOUGH_FITTING = 3
@@ -23,7 +24,8 @@ MOST_COMPILED = 6
 
 def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Collection[str]) -> Plan:
     """The best plan, or the smallest if none fits, with all in `tried`. Keys in `keep` stay as they are."""
-    weights = Network(config.model, build_mesh(MeshConfig(), devices[:1])).weights
+    compute = Compute(DTYPES.get(config.precision, DTYPES["bf16"]))
+    weights = network_of(config, build_mesh(MeshConfig(), devices[:1]), compute).weights
     sizes, limit = Sizes.of(config, weights), memory_limit(config, cluster)
     left = [(each, guess(sizes, each, cluster)) for each in layouts(config, weights, len(devices), keep)]
     if not left:

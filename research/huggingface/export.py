@@ -3,7 +3,8 @@
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,23 @@ def write(
     dtype: np.dtype,
     beside: Mapping[str, Settings] = {},
 ) -> None:
-    """The folder appears whole or not at all. Every process calls `take`, and the first one writes."""
+    """Every process calls `take`, and the first one writes."""
+    files = _files(tensors, dtype.itemsize)
+    with new_folder(out) as (partial, on_disk):
+        on_disk(_describe, partial, settings | {"torch_dtype": dtype.name}, tokenizer)
+        for name, content in beside.items():
+            on_disk(write_json, partial / name, content)
+        for name, own in files.items():
+            on_disk(save_tensors, {tensor.name: take(tensor) for tensor in own}, partial / name)
+        if len(files) > 1:
+            size = sum(math.prod(tensor.shape) * tensor.dtype(dtype).itemsize for tensor in tensors)
+            places = {tensor.name: name for name, own in files.items() for tensor in own}
+            on_disk(write_json, partial / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+
+
+@contextmanager
+def new_folder(out: Path) -> Iterator[tuple[Path, Callable[..., None]]]:
+    """`out` appears whole or not at all. Gives a folder to fill, and a way to call what writes there."""
     out = out.expanduser().resolve()
     group.once(lambda: check_destination(out))
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -55,18 +72,9 @@ def write(
 
         group.once(attempt)
 
-    files = _files(tensors, dtype.itemsize)
     try:
         on_disk(lambda: partial.mkdir(parents=True))
-        on_disk(_describe, partial, settings | {"torch_dtype": dtype.name}, tokenizer)
-        for name, content in beside.items():
-            on_disk(write_json, partial / name, content)
-        for name, own in files.items():
-            on_disk(_save, {tensor.name: take(tensor) for tensor in own}, partial / name)
-        if len(files) > 1:
-            size = sum(math.prod(tensor.shape) * tensor.dtype(dtype).itemsize for tensor in tensors)
-            places = {tensor.name: name for name, own in files.items() for tensor in own}
-            on_disk(write_json, partial / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+        yield partial, on_disk
         on_disk(partial.rename, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -87,10 +95,10 @@ def _files(tensors: list[Tensor], itemsize: int) -> dict[str, list[Tensor]]:
     return {f"model-{at:05d}-of-{len(files):05d}.safetensors": own for at, own in enumerate(files, 1)}
 
 
-def _save(values: dict[str, np.ndarray], path: Path) -> None:
+def save_tensors(values: dict[str, np.ndarray], path: Path, beside: str = "config.json") -> None:
     save_file(values, path, metadata={"format": "pt"})
     # safetensors leaves its files private to their owner.
-    shutil.copymode(path.with_name("config.json"), path)
+    shutil.copymode(path.with_name(beside), path)
 
 
 def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> None:

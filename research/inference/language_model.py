@@ -247,13 +247,23 @@ class LanguageModel:
             "stride": stride or config.seq_len,
         }
 
-    def export(self, out: str | os.PathLike[str], *, dtype: Literal["fp32", "bf16"] = "fp32") -> str:
-        """Writes a new folder that transformers loads, and returns the name of its architecture there."""
+    def export(
+        self, out: str | os.PathLike[str], *, dtype: Literal["fp32", "bf16"] = "fp32", adapter: bool = False
+    ) -> str:
+        """Writes a new folder that transformers loads, and returns the name of its architecture there.
+
+        LoRA's adapters are merged in. With `adapter`, they are written alone, for peft.
+        """
         if dtype not in DTYPES:
             raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
+        if adapter:
+            from treadle.research.inference.adapters import export_adapter
+
+            live = self.weights if self._network.adapted else None
+            return export_adapter(getattr(self, "_source", self._name), Path(out), dtype, live)
         settings, tensors, beside = self._in_transformers()
         stored = np.dtype(DTYPES[dtype])
-        values = partial(take, self.weights, dtype=stored)
+        values = partial(take, self._network.merged(self.weights), dtype=stored)
         write(Path(out), settings, self._tokenizer, tensors, values, stored, beside)
         if self._tokenizer is None:
             warn(f"{self._name} has no tokenizer, so {out} has none.")
@@ -266,9 +276,9 @@ class LanguageModel:
         if vision_of(self.config.model):
             from treadle.research.huggingface.vision import as_smolvlm
 
-            return as_smolvlm(self._network, self.context, self._tokenizer)
+            return as_smolvlm(self._network.base, self.context, self._tokenizer)
         settings = to_settings(self.config.model, self.context, self._model_type)
-        return settings, tensors_of(family_of(settings), self._network), {}
+        return settings, tensors_of(family_of(settings), self._network.base), {}
 
     def _encode(self, prompts: Sequence[Any], images: Any) -> tuple[list[Encoded], dict[str, jax.Array]]:
         if images is None and not vision_of(self.config.model):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.files import Location
+from treadle.errors import InputError
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
@@ -35,12 +36,18 @@ class Origin:
     @cached_property
     def added(self) -> list[str]:
         """The weights that the source lacks. Asking refuses a model that the source cannot fill."""
-        return self.source.check_fits(self.config.model, may_add=True)
+        added = self.source.check_fits(self.config.model, may_add=True)
+        if added and self.config.lora:
+            raise InputError(
+                f"{self.source.name} lacks {added[0]}, and lora would freeze it untrained. Train the new "
+                "weights first, in a run without lora, and start from that."
+            )
+        return added
 
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
         say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")
-        if not isinstance(self.source, Run) and self.config.optim.lr > PRETRAINING_RATE:
+        if not (isinstance(self.source, Run) or self.config.lora) and self.config.optim.lr > PRETRAINING_RATE:
             warn(
                 f"optim.lr={self.config.optim.lr:g} suits training from scratch, and may undo what the model "
                 "has learned. The `finetune` recipe is gentler."

@@ -99,7 +99,7 @@ def open_run(
         supply = supply_for(program, corpus)
         report.announce(program, corpus, hosts)
 
-        checkpoints = Checkpoints(folder.path, config.checkpoint)
+        checkpoints = _checkpoints(folder, program)
         resources.callback(checkpoints.close)
         with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
             if _uses_nccl():
@@ -111,7 +111,7 @@ def open_run(
             program.frozen = {
                 name: each.read(program.objective.frozen[name]) for name, each in frozen.items()
             }
-            attempt = _begin(folder, asked, program, corpus)
+            attempt = _begin(folder, asked, program, corpus, origin)
             step, state = restored or (0, program.initialize(weights))
             if restored:
                 read_starting(program, folder.path)
@@ -154,12 +154,22 @@ def _open_corpus(config: Config, folder: RunFolder, hosts: list[str], origin: Or
     return open_data(config, tokenizer)
 
 
-def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus) -> Path:
+def _checkpoints(folder: RunFolder, program: Program) -> Checkpoints:
+    if not program.network.adapted:
+        return Checkpoints(folder.path, program.config.checkpoint)
+    from treadle.research.runs.adapted import AdapterCheckpoints
+
+    return AdapterCheckpoints(folder.path, program.config.checkpoint, program.network)
+
+
+def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus, origin: Origin | None) -> Path:
     facts = {
         "data": corpus.identity,
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,
     }
+    if origin and asked.lora:
+        facts["base_model_type"] = origin.source.model_type
     if frozen := fingerprints(program):
         group.once(lambda: resume.check_same_frozen(folder, frozen))
         facts["frozen"] = frozen

@@ -73,6 +73,10 @@ def replay(
 
 
 def _state_before(folder: Location, program: Program, saved: list[int]) -> tuple[int, State]:
+    if saved and program.network.adapted:
+        from treadle.research.runs.adapted import read_whole_state
+
+        return read_whole_state(folder, program.network, program.abstract_state, saved)
     if saved:
         return read_state(folder, program.abstract_state, saved)
     origin = program.config.init_from

@@ -15,7 +15,7 @@ from treadle.research.model.binding import name_of, variables
 from treadle.research.model.context import Compute
 from treadle.research.model.layers import Linear
 from treadle.research.model.lora import LoraConfig
-from treadle.research.model.low_rank import LowRank, LowRankLinear
+from treadle.research.model.low_rank import LowRank, LowRankLinear, merged
 from treadle.research.model.network import Network
 from treadle.research.model.weights import ROUNDED, Weights, matching
 
@@ -41,13 +41,21 @@ class AdaptedNetwork(Network):
     def base(self) -> Network:
         return self._base
 
-    @property
-    def fixed(self) -> set[str]:
-        """The weights that are the same at every step of any run: all but the factors and the statistics."""
-        return {name for name, each in self._base.weights.items() if each.role != "state"}
-
     def like(self, *, model: Any = None, compute: Compute | None = None) -> Network:
         return AdaptedNetwork(model or self.model, self.mesh, compute or self.compute, lora=self.lora)
+
+    def merged(self, weights: Weights, *, use_up: bool = False) -> Weights:
+        """The sums are in fp32. With `use_up`, each takes its matrix's type and memory instead."""
+
+        def merge(matrix: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+            with jax.default_matmul_precision("highest"):
+                return merged(matrix if use_up else matrix.astype(jnp.float32), a, b, self.lora.scale)
+
+        plain = {name: weights[name] for name in self._base.weights}
+        for name in self.targets:
+            jitted = jax.jit(merge, donate_argnums=(0,) * use_up, out_shardings=self.weights[name].sharding)
+            plain[name] = jitted(plain[name], *(weights[each] for each in factors(name)))
+        return plain
 
     def initialize(self, key: jax.Array, given: Weights | None = None) -> Weights:
         """One factor of each pair starts at zero, so the model starts as its base."""

@@ -16,7 +16,7 @@ _PLAIN = Kernels()  # A set that joined A to W, as it joins q, k and v, would wo
 class LowRank(nnx.Module):
     """It stands where the matrix stood, and reads as the sum. So any code that reads the matrix is right.
 
-    A linear layer does better: it multiplies by `unadapted` and adds `change`, which forms nothing of W's size.
+    A linear layer does better: it multiplies by `unadapted`, and adds `change`. No gradient has W's size.
     """
 
     def __init__(self, unadapted: nnx.Param, a: nnx.Param, b: nnx.Param, scale: float):

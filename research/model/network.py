@@ -44,6 +44,10 @@ class Network:
         """Another way to run the same weights."""
         return Network(model or self.model, self.mesh, compute or self.compute)
 
+    def merged(self, weights: Weights) -> Weights:
+        """Weights with which `base` computes what this model does."""
+        return weights
+
     @property
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights.values() if weight.parameter)

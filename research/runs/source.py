@@ -10,6 +10,7 @@ from treadle.files import Location
 from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.records import CONFIG, read_record
+from treadle.research.runs.folder import RunFolder
 from treadle.research.source import Source, for_inference
 
 if TYPE_CHECKING:
@@ -30,12 +31,24 @@ class Run(Source):
         self.config = for_inference(config)
         inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
         self.context = max(config.seq_len, inherited)
+        self.stored, self.lora = stored, sections.from_tree(Config, {"lora": stored.get("lora")}).lora
+        if self.lora:  # An adapter fits only the family that its base came in.
+            self.model_type = (RunFolder(folder).stored_facts() or {}).get("base_model_type")
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._folder / "tokenizer")
 
+    def read_adapters(self, network: Network) -> Weights:
+        from treadle.research.runs.adapted import read_adapters
+
+        return read_adapters(self._folder, network, self._step, raw=self._raw)
+
     def _read(self, network: Network) -> Weights:
         from treadle.research.runs.checkpoints import read_weights
 
+        if self.lora:
+            from treadle.research.runs.adapted import read_merged
+
+            return read_merged(self._folder, network, self.lora, self._step, raw=self._raw)
         return read_weights(self._folder, network.abstract, self._step, raw=self._raw)[1]

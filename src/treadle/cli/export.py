@@ -31,10 +31,13 @@ def command(
         int | None, typer.Option(min=1, help="Export the mean of a run's newest checkpoints: this many.")
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="Of the stored weights. bf16 rounds them.")] = Dtype.fp32,
+    adapter: Annotated[
+        bool, typer.Option("--adapter", help="Write only a LoRA run's adapter, as a folder that peft loads.")
+    ] = False,
     devices: Devices = None,
     code: Code = None,
 ) -> None:
-    """Write a model and its tokenizer as a folder that transformers loads."""
+    """Write a model and its tokenizer as a folder that transformers loads. LoRA's adapters are merged in."""
     from treadle.research.huggingface.export import check_destination
     from treadle.research.huggingface.families import to_settings
     from treadle.research.inference.loading import open_source
@@ -46,6 +49,16 @@ def command(
     chosen = models if len(models) > 1 else models[0]
     # What would refuse the export is told before any weights are read.
     check_destination(out)
+    if adapter:
+        if overrides:
+            raise InputError(f"{overrides[0]} has no effect on an adapter. Leave it out.")
+        import_code(code)
+        source = open_source(chosen)
+        from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
+        from treadle.research.inference.adapters import export_adapter
+
+        say(f"Wrote {out}, which peft loads onto a {export_adapter(source, out, dtype.value)}.")
+        return
     if not overrides:
         import_code(code)
         source = open_source(chosen)

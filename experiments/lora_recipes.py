@@ -1,0 +1,25 @@
+"""Recipes that train LoRA's adapters on the model that `init_from` names."""
+
+from treadle.research.config import Config
+
+
+def lora() -> Config:
+    """`finetune` with adapters on every linear layer, and the higher rate that they need."""
+    return Config().override(
+        {
+            "steps": 200,
+            "seq_len": 512,
+            "microbatch_tokens": 4096,
+            "model": {"scan": True, "remat": "light"},
+            "lora": {"rank": 16},
+            "optim": {"lr": 5e-4, "weight_decay": 0},
+            "eval.every": 100,
+        }
+    )
+
+
+def lora_cpu() -> Config:
+    """SmolLM2-135M-Instruct, for a few minutes on a laptop."""
+    changes = {"steps": 30, "batch_size": 4, "seq_len": 128, "optim.lr": 1e-3, "log_every": 5}
+    changes |= {"eval": {"every": 0}, "data.holdout": 0.001, "lora.base_precision": "bf16"}
+    return lora().override(changes | {"init_from": "hf:HuggingFaceTB/SmolLM2-135M-Instruct"})

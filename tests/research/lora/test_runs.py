@@ -1,0 +1,125 @@
+"""A LoRA run holds its base once, and is whole without its source."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import jax
+import models
+import numpy as np
+import pytest
+import runs
+from safetensors.numpy import load_file
+
+import treadle
+from treadle.cli.export import command as export
+from treadle.research.huggingface.adapter import CONFIG, TENSORS
+from treadle.research.inference.loading import open_source
+
+pytestmark = pytest.mark.slow
+IDS = np.random.default_rng(0).integers(256, size=(2, 12))
+KILLED = """
+import os, signal, sys, treadle
+class Kill(treadle.Callback):
+    def on_step(self, trainer):
+        if trainer.step == 9:  # The save of step 8 began only once that of step 4 had ended.
+            os.kill(os.getpid(), signal.SIGKILL)
+config = treadle.recipe(sys.argv[1]).override({"init_from": sys.argv[2]})
+treadle.Trainer(config, sys.argv[3], callbacks=[Kill()]).train()
+"""
+
+
+@pytest.fixture(autouse=True)
+def one_device():
+    with models.devices(1):
+        yield
+
+
+def summed(run, part):
+    """The source's weights with the run's products added, in NumPy. alpha / rank is 16."""
+    weights = jax.device_get(treadle.load(run.base).weights)
+    for name in (name for name in weights if name.endswith(".kernel")):
+        weights[name] = (
+            weights[name] + 16 * run.state[part][f"{name}.lora_a"] @ run.state[part][f"{name}.lora_b"]
+        )
+    return weights
+
+
+def assert_close(found, expected):
+    assert found.keys() == expected.keys()
+    for name, each in expected.items():
+        np.testing.assert_allclose(found[name], each, rtol=0, atol=1e-6, err_msg=name)
+
+
+def test_it_learns_and_its_checkpoints_hold_only_what_trains(lora_run):
+    losses = dict(runs.losses(lora_run.path))
+    assert losses[12] < losses[1] - 0.5
+
+    def names(checkpoint):
+        about = json.loads((lora_run.path / "checkpoints" / checkpoint / "weights/_METADATA").read_text())
+        return {each["key_metadata"][0]["key"] for each in about["tree_metadata"].values()}
+
+    factors = {name for name in lora_run.state["weights"] if ".lora_" in name}
+    assert names("8") == factors and names("base") == lora_run.state["weights"].keys() - factors
+
+
+def test_a_killed_run_resumes_bit_for_bit_though_its_source_has_changed(lora_run, tmp_path):
+    source, out = shutil.copytree(lora_run.base, tmp_path / "source"), tmp_path / "run"
+    command = [sys.executable, "-c", KILLED, lora_run.path / "config.json", source, out]
+    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, timeout=400)
+    assert done.returncode == -signal.SIGKILL
+    models.write_model(source)
+    trainer = treadle.Trainer(lora_run.config.override({"init_from": str(source)}), out)
+    assert trainer.step in (4, 8)
+    jax.tree.map(np.testing.assert_array_equal, runs.trained(trainer), lora_run.state)
+    assert runs.losses(out) == runs.losses(lora_run.path)
+    assert open_source(out).model_type == "phi3"
+
+
+def test_a_branch_is_whole_without_its_trunk(lora_run, tmp_path):
+    trunk = shutil.copytree(lora_run.path, tmp_path / "trunk")
+    treadle.branch(trunk / "checkpoints/8", out=tmp_path / "branch").close()
+    with pytest.raises(treadle.InputError, match=r"cannot change from step 8 on: lora\.alpha"):
+        treadle.branch(trunk / "checkpoints/8", {"lora.alpha": 3}, out=tmp_path / "other")
+    shutil.rmtree(trunk)
+    state = runs.trained(treadle.branch(trunk / "checkpoints/8", out=tmp_path / "branch"))
+    jax.tree.map(np.testing.assert_array_equal, state, lora_run.state)
+
+
+def test_loading_exporting_and_init_from_give_the_merged_average(lora_run, tmp_path):
+    expected = summed(lora_run, "average")
+    export(str(lora_run.path), tmp_path / "merged")
+    assert_close(treadle.load(tmp_path / "merged").weights, expected)
+    assert_close(treadle.load(lora_run.path / "checkpoints/12/weights").weights, summed(lora_run, "weights"))
+    again = lora_run.config.override({"init_from": str(lora_run.path)})
+    with treadle.Trainer(again, tmp_path / "again") as trainer:
+        assert_close(trainer.program.network.merged(trainer.state["weights"]), expected)
+
+
+def test_the_live_model_generates_and_exports_with_its_adapters(lora_run, tmp_path):
+    live, raw = lora_run.trainer.lm, lora_run.path / "checkpoints/12/weights"
+    [sample] = live.sample([IDS[0].tolist()], max_tokens=4, temperature=0)
+    nats = models.losses(treadle.load(raw), [[*IDS[0], *sample.tokens]])[0, -4:]
+    np.testing.assert_allclose(sample.log_probabilities, -nats, atol=1e-4)
+    live.export(tmp_path / "merged")
+    assert_close(treadle.load(tmp_path / "merged").weights, summed(lora_run, "weights"))
+    live.export(tmp_path / "live", adapter=True)
+    export(str(raw), tmp_path / "saved", adapter=True)
+    assert_close(*(load_file(tmp_path / each / TENSORS) for each in ("live", "saved")))
+    settings = json.loads((tmp_path / "saved" / CONFIG).read_text())
+    assert settings["target_modules"] == ["down_proj", "gate_up_proj", "o_proj", "qkv_proj"]
+
+
+def test_a_damaged_base_and_an_adapter_of_no_lora_run_are_refused(lora_run, tmp_path):
+    run = shutil.copytree(lora_run.path, tmp_path / "run")
+    max((run / "checkpoints/base").rglob("d/*"), key=lambda file: file.stat().st_size).write_bytes(b"")
+    with pytest.raises(treadle.InputError, match="base is damaged"):
+        treadle.Trainer(lora_run.config, run)
+    assert (run / "checkpoints/12").is_dir()
+    for model, more in ((lora_run.base, {}), (run, {"last": 2})):
+        with pytest.raises(treadle.InputError, match="--adapter needs one run that has lora"):
+            export(str(model), tmp_path / "out", adapter=True, **more)
+    assert not (tmp_path / "out").exists()
