@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
-from treadle.files import Location
 from treadle.errors import InputError
+from treadle.files import Location
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
