@@ -64,7 +64,8 @@ def overview(
     losses.set_ylabel("nats a token" if lead == "loss" else lead)
     norms.set_ylabel("gradient norm")
     rates.set(ylabel="learning rate", ylim=(0, None))
-    if any(value > 0 for value in _points(rows, "grad_norm").values()):
+    sizes = [value for value in _points(rows, "grad_norm").values() if value > 0]
+    if sizes and max(sizes) > 10 * min(sizes):
         norms.set_yscale("log")
         norms.yaxis.set(major_formatter="{x:g}", minor_formatter=_Plain(minor_thresholds=(1, 0.4)))
     _finish(panels, title)

@@ -113,9 +113,14 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
         for part in altered
     ]
+    more = f"{ADD_A_SOURCE} " * ("train" in altered)
+    if lines and (begun := folder.stored_branch()) and begun["step"] == step:
+        listed = "\n".join(lines)
+        raise InputError(
+            f"A branch at step {step:,} cannot make these changes:\n{listed}\n{more}Leave them out."
+        )
     if lines:
         name = shlex.quote(str(folder.path))
-        more = f"{ADD_A_SOURCE} " * ("train" in altered)
         raise InputError(
             f"{folder.path} holds a different experiment:\n" + "\n".join(lines) + "\n"
             f"{earlier.advice(stored_data, data)}{more}"

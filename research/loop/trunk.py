@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,8 @@ from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writin
 from treadle.research.runs.metrics import copy_metrics
 from treadle.research.runs.shelf import BASE, COMMITS, SAVED, saved_steps, shelf_of
 from treadle.research.runs.stored import NoneIntact
-from treadle.terminal import say
+from treadle.research.training.schedule import ScheduleConfig
+from treadle.terminal import say, warn
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,12 @@ class Trunk:
 
     @property
     def config(self) -> Config:
-        return unstored(self.stored)
+        """Less the rewinds that came after the checkpoint. A branch's policy finds its own."""
+        config = unstored(self.stored)
+        rewinds = list(config.rewinds)
+        while rewinds and rewinds[-1][0] > self.step and config.at(rewinds[-1][0] - 1).rewind:
+            rewinds.pop()
+        return replace(config, rewinds=tuple(rewinds))
 
     @property
     def source(self) -> Location:
@@ -149,6 +155,23 @@ def fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
         (out / SAVED).touch()
     if not trunk.copy:
         say(f"Branching from {trunk.path} at step {trunk.step:,}.")
+    _warn_of_rates(trunk.config, config, trunk.step)
+
+
+def _warn_of_rates(trunk: Config, branch: Config, step: int) -> None:
+    """A schedule counts from step 0, so a change to it can do what was not meant."""
+    old, new = trunk.at(step - 1), branch.at(step)
+    before, planned = (old.schedule.factor(done, old.steps) for done in (step - 1, min(step, old.steps - 1)))
+    after, later = (new.schedule.factor(done, new.steps) for done in (step, min(step + 1, new.steps - 1)))
+    if abs(after - before) > 2 * max(abs(planned - before), abs(later - after), 0.01 * before):
+        warn(
+            f"The schedule counts from step 0, so the learning rate jumps from "
+            f"{branch.learning_rate(step - 1):.3g} at step {step:,} to {branch.learning_rate(step):.3g}."
+        )
+    ours = isinstance(old.schedule, ScheduleConfig) and isinstance(new.schedule, ScheduleConfig)
+    idle = ours and new.schedule.kind != "wsd" and new.schedule.decay_steps is None
+    if idle and new.schedule.decay != old.schedule.decay:
+        warn("schedule.decay does nothing unless schedule.kind=wsd. To cool down, set schedule.decay_steps.")
 
 
 def _take_back(out: Location, *, keep_folder: bool) -> None:

@@ -42,6 +42,9 @@ class Choices(Task):
 
     def pose(self, settings: Settings, tokenizer: Tokenizer) -> list[Request]:
         self._settings, self._posed = settings, self._items[: settings.limit]
+        joins = [item.context[-1:] + choice[0] for item in self._items for choice in item.choices]
+        if not settings.chat and all(re.fullmatch("[A-Za-z0-9.,:;?!][A-Za-z]", each) for each in joins):
+            warn(f"{self._path}: no choice begins with a space, so each joins its context's last word.")
         requests = []
         for place, item in zip(self._places, self._posed, strict=False):
             examples = self._examples(item, settings.shots or 0)

@@ -11,6 +11,8 @@ from runs import config, contents, losses, trained, write_text
 import treadle
 from treadle import InputError, Trainer
 from treadle.research.loop import preflight
+from treadle.research.loop.changes import continued
+from treadle.research.loop.trunk import _warn_of_rates
 
 STABLE = {"steps": 16, "schedule": {"kind": "wsd", "warmup_steps": 2, "decay_steps": 3}, "eval.every": 4}
 
@@ -103,7 +105,7 @@ def test_a_skip_gives_a_step_the_batch_of_a_later_one(home, eighth, tmp_path):
         (8, {"skip_batches": {8: 1}}, "earlier checkpoint"),
         (8, {"batch_size": 12}, "batch_size=12 does not divide"),
         (8, {"data.train": "other.txt"}, "data.train: not the same content(.|\n)*add a source"),
-        (8, {"data.validation": "other.txt"}, "data.validation: not the same content"),
+        (8, {"data.validation": "other.txt"}, "A branch at step 8 (.|\n)*data.validation: not the same"),
         (8, {"steps": 8}, "nothing to train"),
         (16, {}, "Raise steps"),
         (7, {}, "It has 4, 8, 12, 16"),
@@ -114,6 +116,22 @@ def test_what_cannot_apply_is_refused_by_name_and_leaves_nothing(home, monkeypat
     with pytest.raises(InputError, match=words):
         treadle.branch(f"trunk/checkpoints/{step}", changes, out="new")
     assert not (home[0] / "new").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({}, None),
+        ({"optim.lr": 1.0}, None),
+        ({"steps": 160}, "the learning rate jumps"),
+        ({"schedule": {"kind": "constant", "decay": 0.5}}, "schedule.decay does nothing"),
+    ],
+)
+def test_a_schedule_that_may_not_be_what_was_meant_gets_a_warning(changes, words, capsys):
+    trunk = treadle.Config(steps=16)
+    _warn_of_rates(trunk, continued(trunk, 12, changes), 12)
+    said = " ".join(capsys.readouterr().err.split())
+    assert words in said if words else not said
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(home, eighth, tmp_path):

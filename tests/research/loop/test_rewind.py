@@ -36,6 +36,11 @@ def test_a_spike_between_rows_is_skipped_as_by_hand_whatever_the_restarts(spiky,
     assert stored.rewinds == ((24, 1),)
     assert losses(tmp_path / "run") == losses(tmp_path / "by-hand")
     np.testing.assert_equal(trained(Trainer(stored, tmp_path / "again")), by_hand)
+    with treadle.branch(tmp_path / "run/checkpoints/23", {"rewind": None}, out=tmp_path / "off") as branch:
+        assert not branch.config.rewinds
+    np.testing.assert_equal(
+        trained(treadle.branch(tmp_path / "run/checkpoints/23", out=tmp_path / "on")), by_hand
+    )
 
 
 @pytest.mark.slow

@@ -160,3 +160,10 @@ def test_a_task_that_is_given_as_text_is_told_of(tmp_path, capsys):
         with pytest.raises(InputError, match="no-such-model"):
             command("no-such-model", data=str(file))
         assert ("use --tasks" in capsys.readouterr().err) == told
+
+
+@pytest.mark.parametrize(("choices", "warned"), [(["sat", "flew"], True), ([" sat", "s"], False)])
+def test_choices_that_all_lack_their_space_get_a_warning(choices, warned, tmp_path, capsys):
+    (path := tmp_path / "quiz.jsonl").write_text(json.dumps(GOOD | {"choices": choices}))
+    Choices(path).pose(Settings(), BYTES)
+    assert ("no choice begins with a space" in " ".join(capsys.readouterr().err.split())) == warned
