@@ -11,7 +11,9 @@ import bigram
 import jax
 import numpy as np
 import pytest
+from models import write_model
 from proxy import Proxy
+from quizzes import write_quiz
 from runs import losses, trained, write_text
 from seaweed import BUCKET, KEYS, READER, endpoint
 
@@ -19,6 +21,7 @@ import treadle
 from treadle.cli import main
 from treadle.errors import InputError
 from treadle.files import locate
+from treadle.folders import copy_tree
 from treadle.parallel.launch.ranks import here
 from treadle.research.runs import claim, lock
 from treadle.research.runs.checkpoints import saved_steps
@@ -149,6 +152,36 @@ def test_what_is_no_run_and_a_store_without_conditions_are_refused(twins, bucket
 
 
 @slow
+def test_a_follower_scores_a_run_in_a_bucket_on_a_task_from_one(twins, bucket, tmp_path, command):
+    _, local, original = twins
+    copy_tree(original, run := locate(bucket) / "run")
+    (task := locate(bucket) / "quiz.jsonl").upload(quiz := write_quiz(tmp_path, 4))
+    expected = json.loads(command("eval", local, "--tasks", quiz, "--json"))["tasks"]
+    assert json.loads(command("eval", run, "--tasks", task, "--follow", "--json"))["tasks"] == expected
+    scores = treadle.Metrics(run)["eval_bits_per_byte/quiz"]
+    assert list(scores) == [5, 8, 12] and scores[12] == expected["quiz"]["bits_per_byte"]
+
+
+@slow
+def test_a_model_is_read_from_a_bucket_and_exported_to_one(twins, bucket, tmp_path, command):
+    copy_tree(local := write_model(tmp_path / "model"), model := locate(bucket) / "model")
+    command("export", model, "--out", out := locate(bucket) / "out")
+    command("export", local, "--out", tmp_path / "out")
+    assert {file.name: file.read_bytes() for file in out.files()} == {
+        file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()
+    }
+    assert "not an empty folder" in command("export", model, "--out", out, status=2)
+    tuned = treadle.recipe("tiny").override(
+        {"data.train": str(twins[0]), "seq_len": 8, "init_from": str(out)}
+    )
+    with treadle.Trainer(tuned, f"{bucket}/tuned") as trainer:
+        np.testing.assert_array_equal(trainer.state["weights"]["embed"], treadle.load(local).weights["embed"])
+    (weights := out / "model.safetensors").write_bytes(weights.read_bytes()[:-4])
+    with pytest.raises(InputError, match="cut short"):
+        treadle.load(out)
+
+
+@slow
 def test_two_processes_with_no_common_folder_are_killed_and_one_resumes(twins, bucket, tmp_path, command):
     text, local, _ = twins
     (locate(bucket) / "raw/text.txt").write_bytes(text.read_bytes())
@@ -194,3 +227,11 @@ def test_an_option_that_needs_a_disk_refuses_a_url_by_name(words, command):
 @pytest.mark.parametrize("url", ["s3://key:hunter2@b/run", "s3://b/run?X-Amz-Signature=hunter2"])
 def test_a_url_with_a_credential_is_refused_without_repeating_it(url, command):
     assert "hunter2" not in command("train", "--out", url, status=2)
+
+
+def test_launch_gives_hosts_the_endpoint_and_never_a_key(command):
+    words = ["launch", "--hosts", "a,b", "--dry-run", "--", "train", "--out", "s3://b/run"]
+    said = command(*words)
+    assert "--out s3://b/run" in said and os.environ["AWS_ENDPOINT_URL"] in said
+    assert not any(key in said for key in KEYS.values())
+    assert "holds a key" in command(*words, "--data", "https://h/f?sig=abc", status=2)
