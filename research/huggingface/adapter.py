@@ -3,14 +3,13 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import write_json
+from treadle.files import Location, write_json
 from treadle.research.huggingface.export import new_folder, save_tensors
 from treadle.research.huggingface.families import family_of, to_settings
 from treadle.research.huggingface.table import FAMILIES
@@ -58,7 +57,7 @@ class Adapter:
             raise InputError("All the adapters are on model.multi_token, which transformers does not have.")
 
     def write(
-        self, out: Path, values: dict[str, np.ndarray], dtype: Any, base: str, tokenizer: Tokenizer | None
+        self, out: Location, values: dict[str, np.ndarray], dtype: Any, base: str, tokenizer: Tokenizer | None
     ) -> None:
         """`values` has the factors, and `base` names the model that they adapt, as `init_from` does."""
         arrays = {

@@ -2,7 +2,6 @@
 
 import math
 import shutil
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,7 +14,8 @@ from safetensors.numpy import save_file
 from treadle.data.chat.encode import turn_ends
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
-from treadle.files import write_json
+from treadle.files import Location, write_json
+from treadle.folders import publish, staging
 from treadle.parallel.cluster import group
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
 from treadle.research.huggingface.tensors import Tensor
@@ -26,13 +26,13 @@ from treadle.terminal import warn
 FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
 
 
-def check_destination(out: Path) -> None:
+def check_destination(out: Location) -> None:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
 
 
 def write(
-    out: Path,
+    out: Location,
     settings: Settings,
     tokenizer: Tokenizer | None,
     tensors: list[Tensor],
@@ -55,11 +55,11 @@ def write(
 
 
 @contextmanager
-def new_folder(out: Path) -> Iterator[tuple[Path, Callable[..., None]]]:
+def new_folder(out: Location) -> Iterator[tuple[Path, Callable[..., None]]]:
     """`out` appears whole or not at all. Gives a folder to fill, and a way to call what writes there."""
     out = out.expanduser().resolve()
     group.once(lambda: check_destination(out))
-    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+    partial = staging(out)
 
     def on_disk(action: Callable[..., Any], *arguments: Any) -> None:
         def attempt() -> None:
@@ -75,7 +75,7 @@ def new_folder(out: Path) -> Iterator[tuple[Path, Callable[..., None]]]:
     try:
         on_disk(lambda: partial.mkdir(parents=True))
         yield partial, on_disk
-        on_disk(partial.rename, out)
+        on_disk(publish, partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

@@ -1,11 +1,10 @@
 """`export --adapter`. It reads a run's factors, and leaves the base where it is."""
 
-from pathlib import Path
-
 import jax
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.files import Location
 from treadle.keys import RUNNING, marked
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.huggingface.adapter import Adapter
@@ -20,7 +19,7 @@ from treadle.research.training.placement import DTYPES
 from treadle.terminal import say, warn
 
 
-def export_adapter(source: Source | str, out: Path, dtype: str, weights: Weights | None = None) -> str:
+def export_adapter(source: Source | str, out: Location, dtype: str, weights: Weights | None = None) -> str:
     """Gives the architecture that it adapts. Live `weights` stand in for the run's checkpoint."""
     run = open_source(source) if isinstance(source, str) else source
     if not isinstance(run, Run) or run.lora is None:

@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, overload
 
 import jax
@@ -19,6 +18,7 @@ from treadle.data.corpus import open_evaluation
 from treadle.data.sampling.batches import Evaluation
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.files import locate
 from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
 from treadle.research.huggingface.export import write
@@ -260,11 +260,11 @@ class LanguageModel:
             from treadle.research.inference.adapters import export_adapter
 
             live = self.weights if self._network.adapted else None
-            return export_adapter(getattr(self, "_source", self._name), Path(out), dtype, live)
+            return export_adapter(getattr(self, "_source", self._name), locate(out), dtype, live)
         settings, tensors, beside = self._in_transformers()
         stored = np.dtype(DTYPES[dtype])
         values = partial(take, self._network.merged(self.weights), dtype=stored)
-        write(Path(out), settings, self._tokenizer, tensors, values, stored, beside)
+        write(locate(out), settings, self._tokenizer, tensors, values, stored, beside)
         if self._tokenizer is None:
             warn(f"{self._name} has no tokenizer, so {out} has none.")
         if getattr(self.config.model, "multi_token", None):

@@ -9,6 +9,7 @@ import typer
 from treadle.cli._model import Model, load_model
 from treadle.cli._shared import Code, Devices, import_code
 from treadle.errors import InputError
+from treadle.files import is_url, locate
 from treadle.terminal import say
 
 
@@ -19,7 +20,7 @@ class Dtype(StrEnum):
 
 def command(
     model: Model,
-    out: Annotated[Path, typer.Option(help="A new or empty folder.")],
+    out: Annotated[str, typer.Option(help="A new or empty folder, or its URL.")],
     more: Annotated[
         list[str] | None,
         typer.Argument(
@@ -42,13 +43,13 @@ def command(
     from treadle.research.huggingface.families import to_settings
     from treadle.research.inference.loading import open_source
 
-    overrides = [each for each in more or [] if "=" in each and not Path(each).is_dir()]
+    overrides = [each for each in more or [] if "=" in each and not (is_url(each) or Path(each).is_dir())]
     models = [model, *(each for each in more or [] if each not in overrides)]
     if last:
         models = [each for run in models for each in _newest(run, last)]
     chosen = models if len(models) > 1 else models[0]
     # What would refuse the export is told before any weights are read.
-    check_destination(out)
+    check_destination(locate(out))
     if adapter:
         if overrides:
             raise InputError(f"{overrides[0]} has no effect on an adapter. Leave it out.")
@@ -57,7 +58,7 @@ def command(
         from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
         from treadle.research.inference.adapters import export_adapter
 
-        say(f"Wrote {out}, which peft loads onto a {export_adapter(source, out, dtype.value)}.")
+        say(f"Wrote {out}, which peft loads onto a {export_adapter(source, locate(out), dtype.value)}.")
         return
     if not overrides:
         import_code(code)
@@ -72,7 +73,7 @@ def command(
 def _newest(run: str, number: int) -> list[str]:
     from treadle.research.runs.checkpoints import saved_steps
 
-    steps = saved_steps(Path(run).expanduser())
+    steps = saved_steps(run)
     if not steps:
         raise InputError(f"--last needs a run's folder, and {run} has no checkpoints/STEP. Check the path.")
     if len(steps) < number:
@@ -80,4 +81,4 @@ def _newest(run: str, number: int) -> list[str]:
             f"{run} has checkpoints of steps {', '.join(map(str, steps))} only. Use --last {len(steps)}, or "
             "train with a higher checkpoint.keep."
         )
-    return [str(Path(run, "checkpoints", str(step))) for step in steps[-number:]]
+    return [str(locate(run) / "checkpoints" / str(step)) for step in steps[-number:]]

@@ -171,11 +171,13 @@ def test_a_model_is_read_from_a_bucket_and_exported_to_one(twins, bucket, tmp_pa
         file.name: file.read_bytes() for file in (tmp_path / "out").iterdir()
     }
     assert "not an empty folder" in command("export", model, "--out", out, status=2)
-    tuned = treadle.recipe("tiny").override(
-        {"data.train": str(twins[0]), "seq_len": 8, "init_from": str(out)}
-    )
-    with treadle.Trainer(tuned, f"{bucket}/tuned") as trainer:
-        np.testing.assert_array_equal(trainer.state["weights"]["embed"], treadle.load(local).weights["embed"])
+    changes = {"data.train": str(twins[0]), "init_from": str(out), "lora.rank": 2, "optim.name": "adamw"}
+    tuned = treadle.recipe("tiny").override(changes | {"seq_len": 8, "batch_size": 8, "data.feed": "numpy"})
+    with treadle.Trainer(tuned, run := f"{bucket}/tuned") as trainer:
+        trainer.train(1)
+    np.testing.assert_array_equal(*(treadle.load(each).weights["embed"] for each in (run, local)))
+    command("export", run, "--adapter", "--out", f"{bucket}/adapter")
+    assert (locate(bucket) / "adapter/adapter_model.safetensors").is_file()
     (weights := out / "model.safetensors").write_bytes(weights.read_bytes()[:-4])
     with pytest.raises(InputError, match="cut short"):
         treadle.load(out)
