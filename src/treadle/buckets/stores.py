@@ -67,8 +67,9 @@ class Store:
 
     def files(self, folder: str) -> Iterator[tuple[str, Stat]]:
         """Every object below `folder`."""
-        for path, info in self.fs.find(folder, detail=True).items():
-            if info["type"] == "file" and path != folder and not path.endswith("/"):
+        found = self.fs.find(folder, detail=True)  # For an object, adlfs gives a list.
+        for path, info in found.items() if isinstance(found, dict) else ():
+            if info["type"] == "file" and path.startswith(f"{folder}/") and not path.endswith("/"):
                 yield path, self._stat(info)
 
     def children(self, folder: str) -> Iterator[str]:
@@ -165,14 +166,30 @@ class S3(Store):
         return {"Bucket": bucket, "Key": key}
 
 
-class Gcs(Store):
+class NoSuchBucket(Exception):
+    """It has S3's name, by which failures.py knows it."""
+
+
+class _Vague(Store):
+    """Its client does not tell a missing bucket from a missing folder."""
+
+    def is_folder(self, path: str) -> bool:
+        try:
+            return super().is_folder(path)
+        except FileNotFoundError:
+            if not self.fs.exists(path.partition("/")[0]):
+                raise NoSuchBucket from None
+            raise
+
+
+class Gcs(_Vague):
     protocol, extra, version_key = "gs", "gcs", "generation"
 
     def _condition(self, version: str) -> dict[str, Any]:
         return {"if_generation_match": int(version or 0)}
 
 
-class Azure(Store):
+class Azure(_Vague):
     protocol, extra, version_key, time_key = "az", "azure", "etag", "last_modified"
 
     def _condition(self, version: str) -> dict[str, Any]:
