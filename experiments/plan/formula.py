@@ -154,7 +154,9 @@ def _traffic(
     ticks = schedule.passes * _turns(schedule)
     layer_runs = ticks * sizes.layers / mesh.stage
     # XLA keeps one collective in flight, so those inside a layer leave little room to hide the weights'.
-    hidden = 1.0 if mesh.tensor == mesh.context == 1 and schedule.laps == 1 else 0.4
+    # Compiled steps with experts hide as little, even where no token leaves its device.
+    plain = mesh.tensor == mesh.context == schedule.laps == 1 and not sizes.experts
+    hidden = 1.0 if plain else 0.4
     paired = 0.5 * (schedule.lanes > 1)
     found = []
 
