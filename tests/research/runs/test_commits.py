@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import numpy as np
 import pytest
+from jobs import results, run_ranks
 from proxy import Proxy
 from seaweed import endpoint
 
@@ -186,3 +187,29 @@ def test_without_the_list_of_commits_nothing_is_swept_away(run):
     with pytest.raises(InputError, match=r"has lost its commits\.json"):
         assert_restores(run, 1)
     assert folders(run) == ["1"]
+
+
+def test_two_ranks_restore_each_its_half_of_either_layout(run, tmp_path):
+    save(tmp_path, 1)
+    (tmp_path / "config.json").write_text('{"format": 2}')
+    copy_tree(tmp_path, run)
+    code = f"""
+        import jax, numpy as np
+        from treadle.research.runs.checkpoints import Checkpoints, read_state
+        from treadle.research.runs.config import CheckpointConfig
+        from treadle.research.runs.folder import RunFolder
+        start(ClusterConfig())
+        def like(*axes):
+            place = jax.NamedSharding(jax.make_mesh((2,), ("x",)), jax.P(*axes))
+            leaf = jax.ShapeDtypeStruct((64, 32), np.float32, sharding=place)
+            return dict(weights=dict(w=leaf), optimizer=dict(w=leaf))
+        (folder := RunFolder("{run}")).claim()
+        checkpoints = Checkpoints(folder.path, CheckpointConfig())
+        checkpoints.save(2, checkpoints.restore(like("x"))[1])
+        checkpoints.close()
+        step, state = read_state(folder.path, like(None, "x"), [1, 2])
+        folder.release()
+        print("RESULT", [step, np.asarray(state["weights"]["w"].addressable_data(0)).tolist()])
+    """
+    halves = np.split(np.asarray(state(1)["weights"]["w"]), 2, axis=1)
+    assert results(run_ranks(code)) == [str([2, half.tolist()]) for half in halves]
