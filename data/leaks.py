@@ -63,8 +63,9 @@ def _held_hashes(use: Use) -> np.ndarray:
         return np.concatenate(
             [found[np.isin(starts, held[:, 0])] for found, starts, _ in _documents(dataset)]
         )
+    stream = dataset.tokens
     tokens = np.concatenate(
-        [*dataset.tokens.map(lambda at: dataset.tokens.read(at[0], at[1] - at[0]), held.tolist())]
+        [*stream.map(lambda span: stream.read(span[0], span[1] - span[0]), held.tolist())]
     )
     ends = np.cumsum(held[:, 1] - held[:, 0])
     if dataset.mask is None:

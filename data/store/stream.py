@@ -118,9 +118,11 @@ class Stream:
     def gather(self, starts: Sequence[int], length: int, dtype: np.dtype) -> np.ndarray:
         """dtype[len(starts), length], with `read(start, length)` in each row."""
         rows, serial = np.empty((len(starts), length), dtype), self._serial
-        if self.remote:  # sampling/ahead.py overlaps the waits.
-            for row, start in enumerate(starts):
-                rows[row] = self.read(start, length)
+        if self.remote:
+            for row, found in enumerate(
+                overlapped(lambda at: self.read(at, length), starts, len(starts) > 1)
+            ):
+                rows[row] = found
             return rows
         width, size = dtype.itemsize, length * dtype.itemsize
         # A row meets the fewest blocks that could hold it, or one more if it begins past their `spare` bytes.

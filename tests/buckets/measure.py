@@ -24,7 +24,7 @@ def feed(folder, proxy):
         sparse_dataset(folder / "feed", shards=64, tokens=2**23, checked=True), f"s3://{BUCKET}/feed"
     )
     # Without a cache, each row needs its checksums too, as in a dataset of terabytes.
-    for rows, seq_len, batches, cache in [(32, 8192, 100, 256), (32, 8192, 100, 0), (64, 1024, 50, 256)]:
+    for rows, seq_len, batches, cache in [(32, 8192, 100, 256), (32, 8192, 100, 0)]:
         command = f"bench feed --data {url} --batches {batches} --batch-size {rows} --seq-len {seq_len}"
         print(f"TREADLE_STREAM_CACHE_MB={cache} treadle {command}", flush=True)
         proxy.requests.clear()

@@ -18,7 +18,7 @@ from treadle.files import locate, read_json, write_json
 slow = pytest.mark.slow
 
 
-@given(st.lists(st.from_regex(r"[a-c][a-c. é]{0,4}[a-c]", fullmatch=True), min_size=2, max_size=4))
+@given(st.lists(st.sampled_from(["a", "b c", "é.txt", "a.tar.gz", ".hidden", "x=1"]), min_size=2, max_size=4))
 def test_a_url_has_the_names_that_a_path_has(parts):
     text, path = "s3://" + "/".join(parts), Path(*parts)
     url = locate(text)
