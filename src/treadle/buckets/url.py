@@ -45,7 +45,7 @@ class Url:
         scheme, path = _ALIASES.get(scheme.lower(), scheme.lower()), re.sub("/+", "/", rest).strip("/")
         if re.search(r"\?[\w-]+=|^[^/]*@|^[^@/]*:.*@", path):  # These messages leave the URL out.
             raise InputError(
-                f"A {scheme}:// URL holds a key, an account or a signature, which would reach logs. Give "
+                f"The {scheme}:// URL holds a key, an account or a signature, which would reach logs. Give "
                 "s3://BUCKET/KEY, gs://BUCKET/KEY or az://CONTAINER/KEY, with credentials in the environment."
             )
         if scheme not in STORES:
