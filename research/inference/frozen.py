@@ -43,7 +43,7 @@ def read_starting(program: Program, run: Location) -> None:
 
     if program.starting and not starting_models(program.config.at(0).objective):
         raise InputError(
-            f"The run began without objective.{program.starting[0]}, so it kept no copy of its starting model. "
+            f"The run began without objective.{program.starting[0]}, so it kept no starting model. "
             "Set that key to a run or a model."
         )
     if program.starting:

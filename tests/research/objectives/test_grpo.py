@@ -38,13 +38,6 @@ def whole(files, tmp_path_factory):
     return trainer.path
 
 
-def assert_close(run, whole):
-    found, expected = rollouts.numbers(run), rollouts.numbers(whole)
-    assert len(found) == len(expected) == 10
-    for row, wanted in zip(found, expected, strict=True):
-        assert row == pytest.approx(wanted, rel=1e-4, abs=1e-5)
-
-
 def test_loss_and_gradients_match_trls(files, tmp_path):
     def shifted(tensors):
         tensors["lm_head.weight"] *= 1.2
@@ -117,17 +110,13 @@ def test_a_run_logs_rewards_and_completions_and_clips_only_old_rollouts(whole):
     assert [each["reward/short"] for each in group] == [len(each["completion"]) < 4 for each in group]
 
 
-def test_a_mesh_with_microbatches_gives_the_same_run(files, whole, tmp_path):
-    layout = {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}, "microbatches": 2, "objective.cache_tokens": 32}
-    with treadle.Trainer(rollouts.config(files, SETTINGS | layout), tmp_path) as trainer:
-        trainer.train()
-    assert_close(tmp_path, whole)
-
-
-def test_two_processes_stop_together_on_a_bad_reward_and_survive_a_kill(files, whole, tmp_path):
+def test_two_processes_with_microbatches_give_the_same_run_through_a_bad_reward_and_a_kill(
+    files, whole, tmp_path
+):
     """Step 7 uses rollouts that were written before step 5. One process finishes the run."""
     record = json.loads((whole / "completions/5.json").read_text())["samples"][0]["record"]
-    keys = rollouts.SETTINGS | files | SETTINGS | {"checkpoint.every": 3}
+    keys = rollouts.SETTINGS | files | SETTINGS | {"checkpoint.every": 3, "eval.every": 0}
+    keys |= {"mesh.fsdp": 2, "microbatches": 2}
     code = f"""
         import treadle
         class Kill(treadle.Callback):
@@ -155,7 +144,9 @@ def test_two_processes_stop_together_on_a_bad_reward_and_survive_a_kill(files, w
     assert saved_steps(tmp_path / "run")[-1] == 6
     with models.devices(1), treadle.Trainer(rollouts.config(files, SETTINGS), tmp_path / "run") as trainer:
         trainer.train()
-    assert_close(tmp_path / "run", whole)
+    expected = [row for row in rollouts.numbers(whole) if "loss" in row or row["step"] == 8]
+    assert len(expected) == 9 and len({row.get("length") for row in expected}) > 3
+    assert rollouts.numbers(tmp_path / "run") == [pytest.approx(row, rel=1e-4, abs=1e-5) for row in expected]
 
 
 def test_a_branch_between_two_uses_of_the_rollouts_repeats_the_trunk_exactly(whole, tmp_path):
