@@ -26,7 +26,7 @@ class GroupedKernels(Kernels):
 
     def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
         inputs, outputs = ((0, -size % WIDTH_UNIT) for size in weight.shape[1:])  # An adapter is narrower.
-        x, padded = jnp.pad(x[0, 0], ((0, 0), inputs)), jnp.pad(weight, ((0, 0), (0, 0), outputs))
+        x, padded = jnp.pad(x[0, 0], ((0, 0), inputs)), jnp.pad(weight, ((0, 0), inputs, outputs))
         return _matmul(self._product, x, padded, self._sizes)[None, None, :, : weight.shape[2]]
 
     def add_expert_bias(self, y: jax.Array, bias_GxO: jax.Array) -> jax.Array:
