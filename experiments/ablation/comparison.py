@@ -20,7 +20,7 @@ from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.terminal import count
 
-HIGHER_IS_BETTER = ("tokens_per_second", "mfu")
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "eval_accuracy")
 SIZES = ("flops", "parameters", "tokens")
 FORMATS = (".html", ".md", ".csv")
 

@@ -161,7 +161,7 @@ def is_seed(key: str) -> bool:
 def _experiment(run: Run) -> str:
     """The same text for runs that differ only in seed."""
     keys = {key: value for key, value in settings(run.config).items() if not is_seed(key)}
-    described = json.dumps([keys, run.facts.get("data", run.config.get("data"))])
+    described = json.dumps([keys, run.facts.get("data", run.config.get("data")), run.facts.get("frozen")])
     return json.dumps(json.loads(described, parse_int=float), sort_keys=True)  # So that 1 equals 1.0.
 
 

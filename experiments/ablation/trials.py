@@ -17,6 +17,7 @@ from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
 from treadle.files import locate
+from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
@@ -123,7 +124,10 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
             if trunk:
                 check_same_data(trunk, config, corpora[key].identity)
                 facts[name]["trunk"] = f"step {trunk.step} of {trunk.path}"
-            open_frozen(config, corpora[key].tokenizer)
+            frozen = open_frozen(config, corpora[key].tokenizer)
+            # A resume lets these move, but trials still to come must not get other ones.
+            moving = frozen.keys() & marked(type(config.objective), FREE) if frozen else ()
+            facts[name] |= {f"objective.{each}": frozen[each].name for each in moving}
             _build(fit_vocabulary(config, corpora[key].tokenizer))
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None

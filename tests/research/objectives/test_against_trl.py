@@ -55,6 +55,7 @@ FORMS = [
         }
     ],
 ]
+QUICK = {"xla_backend_optimization_level": 0}
 NUMBERS = {"beta": 0.3, "gamma": 0.5, "temperature": 2.0, "cross_entropy": 0.25, "length": 21}
 DPO = {"name": "dpo", "beta": 0.3}
 DISTILL = {"name": "distill", "temperature": 2.0, "cross_entropy": 0.25}
@@ -135,7 +136,7 @@ def test_the_loss_and_its_gradients_are_trls(folder, case):
         jax.device_put(batch, program.batch_sharding),
         program._settings(0)[0],
     )
-    metrics, found = jax.device_get(program.lowered(program._gradients, arguments).compile()(*arguments))
+    metrics, found = jax.device_get(program.lowered(program._gradients, arguments).compile(QUICK)(*arguments))
     expected, gradients = (
         json.loads((folder / "found.json").read_text())[case],
         load_file(folder / f"{case}.safetensors"),
@@ -155,5 +156,4 @@ def test_the_loss_and_its_gradients_are_trls(folder, case):
         )
         for each in tensors_of(family_of(models.LLAMA), program.network)
     ]
-    print("ERR", case, max(errors), metrics["loss"] / expected["loss"] - 1)
     assert len(errors) == len(gradients) and max(errors) < 1e-4
