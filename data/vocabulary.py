@@ -12,7 +12,7 @@ import orjson
 
 from treadle.data.chat.forms import Chat, beyond_content
 from treadle.data.prepare.account import some
-from treadle.data.read.fields import Completion
+from treadle.data.read.fields import Completion, Pair
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import Sources
@@ -110,6 +110,10 @@ def _texts(sources: Sources, text_field: str | None, skip_bad: bool, counts: Cou
 
 
 def _written(item: Any) -> list[str]:
+    if isinstance(item, Pair):
+        return [
+            text for part in item[:3] for text in ([part] if isinstance(part, str) else _written(Chat(part)))
+        ]
     if isinstance(item, Chat):
         return [message["content"] for message in item.messages] + beyond_content(item.messages)
     return list(item) if isinstance(item, Completion) else [item.text]

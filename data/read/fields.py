@@ -39,7 +39,7 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     if wanted == ",".join(ALPACA):
         choices = [list(ALPACA)]
     elif wanted and is_pair(wanted.split(",")):
-        choices = [[wanted], wanted.split(",")]
+        choices = [*choices, wanted.split(",")]
         by_lower_case.setdefault(PAIR[0], PAIR[0])  # The two sides may hold the prompt.
     if list(ALPACA) in choices:
         by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.
@@ -106,6 +106,8 @@ def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | Non
 
 
 def _doubt_about_pairs(objects: list[dict[str, Any]], fields: Fields) -> str | None:
+    if any({"image", "images"} & record.keys() for record in objects):
+        return "The images are left out, since a pair is read as text"
     chat = any(is_chat(record.get(name)) for record in objects for name in fields)
     unread = {*_PROMPT_PARTS} - ({"system", "tools"} if chat else set())
     if not chat and not any(fields[0] in record for record in objects):

@@ -114,7 +114,7 @@ class Progress(Callback):
         if "loss" not in row:
             scores = [name for name in row if name.startswith("eval_") and "_stderr" not in name]
             lead = "eval_reward" if any(name.startswith("eval_reward") for name in row) else "eval_loss"
-            names = [name for name in scores if name.startswith(lead)] or scores[-12:]
+            names = [name for name in scores if name.startswith((lead, "eval_accuracy"))] or scores[-12:]
             if not TRIAL.get():
                 say(f"{step}: {', '.join(f'{name} {row[name]:.4f}' for name in names)}")
         elif row["skipped"]:

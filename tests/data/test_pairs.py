@@ -130,6 +130,8 @@ def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, capsys):
     corpus_of(path, seq_len=8, text_field="question,chosen,rejected")
     said = " ".join(capsys.readouterr().err.split())
     assert "2 of 3 pairs" in said and "1 are cut short" in said and "seq_len=21 would" in said
+    corpus_of(write_jsonl(tmp_path / "b.jsonl", [records[0] | {"images": ["a.png"]}]))
+    assert "images are left out" in " ".join(capsys.readouterr().err.split())
     with pytest.raises(InputError, match="has no pairs in 'qestion"):
         corpus_of(path, text_field="qestion,chosen,rejected")
 

@@ -21,7 +21,8 @@ def command(
         str, typer.Option(help="`byte`, a tokenizer.json, its folder, or a Hugging Face name.")
     ] = "byte",
     text_field: Annotated[
-        str | None, typer.Option(help="The field with the text or the chat messages, or PROMPT,COMPLETION.")
+        str | None,
+        typer.Option(help="The field with the text or chat, PROMPT,COMPLETION, or PROMPT,CHOSEN,REJECTED."),
     ] = None,
     images: Annotated[
         bool,

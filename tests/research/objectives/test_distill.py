@@ -84,6 +84,8 @@ def test_a_missing_teacher_and_another_tokenizer_are_refused(tmp_path):
     assert open_frozen(config, load_tokenizer("byte")).keys() == {"teacher"}
     with pytest.raises(treadle.InputError, match="its tokenizer is not this run's"):
         open_frozen(config, load_tokenizer(byte_level_tokenizer(tmp_path / "other")))
+    with pytest.raises(treadle.InputError, match="does not take images"):
+        open_frozen(config.override({"model.vision": {}}), load_tokenizer("byte"))
     (tmp_path / "teacher/tokenizer.json").unlink()
     with pytest.raises(treadle.InputError, match="no tokenizer"):
         open_frozen(config, load_tokenizer("byte"))
