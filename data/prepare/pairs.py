@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from treadle.data.chat.forms import Chat, strings
+from treadle.data.chat.forms import Chat, Message, strings
 from treadle.data.chat.pairs import Pair, common_start
 from treadle.data.tokenizer import Tokenizer
 
@@ -25,7 +25,7 @@ def encode_pair(pair: Pair, tokenizer: Tokenizer, counts: Counter[str]) -> tuple
 
         prompt, *sides = (
             encode_whole(Chat(pair.prompt + reply, 0, *pair[3:]), tokenizer, new_turn=not reply)
-            for reply in ([], pair.chosen, pair.rejected)
+            for reply in (list[Message](), pair.chosen, pair.rejected)
         )
     shared = min(common_start(prompt, side) for side in sides)
     start = max(1, shared)  # Nothing predicts a row's first token.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Source]:
     """What the objective's `models()` names, other than the starting model. Reads no weights."""
-    named = getattr(config.objective, "models", dict)()
+    named: dict[str, Any] = getattr(config.objective, "models", dict)()
     sources = {name: open_source(path) for name, path in named.items() if path is not None}
     for name, source in sources.items():
         model: Any = source.config.model
@@ -37,7 +37,7 @@ def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str,
                 tokenizer and isinstance(config.objective, Distill) and image_layout(config.model, tokenizer)
             )
             if tokenizer and sees and sees != image_layout(model, tokenizer):
-                raise InputError("it does not take images as this model does. Match their model.vision.")
+                raise InputError("it does not take images as the student does. Match model.vision.")
         except InputError as error:
             raise InputError(f"For the objective's {name}, {source.name}: {error}") from None
     return sources
