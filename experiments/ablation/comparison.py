@@ -20,7 +20,7 @@ from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.terminal import count
 
-HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "eval_accuracy")
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "eval_accuracy", "reward", "eval_reward")
 SIZES = ("flops", "parameters", "tokens")
 FORMATS = (".html", ".md", ".csv")
 
@@ -106,7 +106,7 @@ def compare(
     groups = read_groups(runs)
     _check_metric(groups, metric)
     task = TaskMetric(metric, [run for group in groups for run in group.runs.values()])
-    rises = metric in HIGHER_IS_BETTER or task.higher_is_better
+    rises = metric.partition("/")[0] in HIGHER_IS_BETTER or task.higher_is_better
     higher = rises if higher_is_better is None else higher_is_better
     first = 0 if baseline is None else index_of(baseline, [group.name for group in groups])
     outcomes = [_outcomes(group, metric) for group in groups]
