@@ -16,7 +16,7 @@ from treadle.research.config import Config
 from treadle.research.loop.changes import continued
 from treadle.research.loop.trunk import Trunk, fork, locate, open_trunk
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.shelf import saved_steps
+from treadle.research.runs.saved import saved_steps
 from treadle.research.sections import flatten
 from treadle.research.training.schedule import ScheduleConfig
 

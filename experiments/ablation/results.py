@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
@@ -138,8 +138,8 @@ def _runs_in(
                 yield from ((trial, None) for trial in SweepFolder(path).trials())
             elif (path / "config.json").is_file():
                 yield as_trial(path), None
-            elif inside := sorted(path.glob("*/config.json"), key=lambda file: file.parts):
-                yield from ((as_trial(file.parent), path) for file in inside)
+            elif inside := [file.parent for file in path.glob("*/config.json")]:
+                yield from ((as_trial(run), path) for run in cast(list[Location], sorted(inside)))
             else:
                 problem = "holds no run and no sweep" if path.is_dir() else "is not a folder"
                 raise InputError(f"{path} {problem}. Give the --out folder of a sweep or of a run.")

@@ -16,7 +16,7 @@ from treadle.research.display.table import Table
 from treadle.research.runs import lock
 from treadle.research.runs.folder import BRANCH, RunFolder
 from treadle.research.runs.metrics import read_all_metrics
-from treadle.research.runs.shelf import saved_steps
+from treadle.research.runs.saved import saved_steps
 from treadle.terminal import printable, say
 
 if TYPE_CHECKING:

@@ -17,7 +17,8 @@ from treadle.research.records import FORMAT
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writing
 from treadle.research.runs.metrics import copy_metrics
-from treadle.research.runs.shelf import BASE, COMMITS, SAVED, saved_steps, shelf_of
+from treadle.research.runs.saved import saved_steps, shelf_of
+from treadle.research.runs.shelf import BASE, COMMITS, SAVED
 from treadle.research.runs.stored import NoneIntact
 from treadle.research.training.schedule import ScheduleConfig
 from treadle.terminal import say, warn

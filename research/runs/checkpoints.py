@@ -22,8 +22,9 @@ from treadle.research.runs import checksums, lock
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
 from treadle.research.runs.items import Items, ItemWriter
-from treadle.research.runs.shelf import BASE, SAVED, Name, Shelf, shelf_of
-from treadle.research.runs.shelf import saved_steps as saved_steps
+from treadle.research.runs.saved import saved_steps as saved_steps
+from treadle.research.runs.saved import shelf_of
+from treadle.research.runs.shelf import BASE, SAVED, Name, Shelf
 from treadle.research.runs.stored import PIECES, Damaged, Misfit, NoneIntact, Stored, Writer
 from treadle.research.runs.stored import State as State
 from treadle.research.training.moments import own_names

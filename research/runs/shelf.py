@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, locate, read_json
+from treadle.files import Location, read_json
 from treadle.folders import copy_tree
 
 SAVED = ".saved"
@@ -29,19 +29,6 @@ NAME = f"0|[1-9][0-9]*|{BASE}"
 
 Name = int | str
 """A step, or BASE."""
-
-
-def shelf_of(run: "str | Location") -> "Shelf":
-    if isinstance(place := locate(run), Path):
-        return Shelf(place.absolute())
-    from treadle.research.runs.commits import BucketShelf
-
-    return BucketShelf(place)
-
-
-def saved_steps(run: "str | Location") -> list[int]:
-    """The steps that have a checkpoint, oldest first."""
-    return shelf_of(run).steps()
 
 
 def read_commits(run: Location) -> dict[str, Any]:

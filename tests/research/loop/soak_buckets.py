@@ -30,7 +30,7 @@ from seaweed import BUCKET, endpoint, server
 from treadle.files import locate
 from treadle.research.runs import checksums
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.runs.shelf import shelf_of
+from treadle.research.runs.saved import shelf_of
 
 ALLOWED = {"kill": {-9}, "outage": {0, 1, 2}, "stall": {0, 1}, None: {0}}
 """Each fault, and the exit statuses that it may lead to."""

@@ -19,7 +19,7 @@ from treadle.folders import copy_tree
 from treadle.research.runs import lock
 from treadle.research.runs.checkpoints import Checkpoints, read_base, read_weights, saved_steps
 from treadle.research.runs.config import CheckpointConfig
-from treadle.research.runs.shelf import shelf_of
+from treadle.research.runs.saved import shelf_of
 
 pytestmark = pytest.mark.slow
 LIKE = {part: {"w": jax.ShapeDtypeStruct((64, 32), np.float32)} for part in ("weights", "optimizer")}
