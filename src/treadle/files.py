@@ -26,7 +26,7 @@ def is_url(path: object) -> bool:
     return bool(_URL.match(os.fspath(path) if named else str(path)))  # type: ignore[call-overload]
 
 
-def locate(path: "str | Location") -> Location:
+def locate(path: "str | os.PathLike[str] | Location") -> Location:
     """What a user's path or URL names. Only a URL imports anything."""
     if not is_url(path):
         return Path(path).expanduser()
