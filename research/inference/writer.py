@@ -53,7 +53,7 @@ def bytes_to_write(placement: Placement, cache_tokens: int) -> int:
     """About the most that a `Writer` adds on a device: its copy of the weights, and a cache left unsplit."""
     network, seq_len = placement.network, placement.config.seq_len
     held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in network.weights.values())
-    cached = hasattr(network.module(network.abstract), "new_cache")
+    cached = hasattr(network.module(network.abstract), "new_cache")  # type: ignore[arg-type]
     cache = Passes(network, seq_len).bytes_per_slot * max(cache_tokens, seq_len) if cached else 0
     return round(held * jnp.dtype(network.compute.dtype).itemsize + cache)
 

@@ -99,7 +99,7 @@ class LiveSupply(Supply):
         drawn = self._draw(done, weights)
         if drawn.samples and group.rank() == 0:
             self._log(done + 1, drawn.samples)
-        batches = [
+        batches: list[Batch] = [
             {
                 name: jax.make_array_from_callback(x.shape, self._like[name].sharding, x.__getitem__)
                 for name, x in batch.items()

@@ -1,8 +1,10 @@
 """GRPO's batches: the model completes each prompt several times, and the rewards rank the completions."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,9 +20,11 @@ from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.research.history import in_force
 from treadle.research.objectives.grpo import advantages
-from treadle.research.objectives.grpo_config import Grpo
 from treadle.research.objectives.rewards import rewards_of
 from treadle.research.user_code import find_function
+
+if TYPE_CHECKING:
+    from treadle.research.objectives.grpo_config import Grpo
 
 
 @dataclass(frozen=True)
