@@ -96,7 +96,7 @@ def open_prompts(
 
     def read(given: Any) -> dict[str, Prompts]:
         named = sorted(given.items()) if isinstance(given, dict) else [("", given)]
-        paths = {name: getattr(each, "path", each) for name, each in named}
+        paths: dict[str, Any] = {name: getattr(each, "path", each) for name, each in named}
         return {name: read_prompts(path, config, tokenizer, seq_len, room) for name, path in paths.items()}
 
     train, held = read(config.train), read(config.validation or {})

@@ -37,7 +37,8 @@ def test_every_command_parses(words):
     parsed = command.make_context("treadle", rest).params
     if words[0] in ("train", "plan"):
         changes = dict(each.split("=", 1) for each in parsed["arguments"] or () if "=" in each)
-        assert treadle.recipe("tiny").override(changes)
+        name = next((each for each in parsed["arguments"] or () if each in RECIPES), "tiny")
+        assert treadle.recipe(name).override(changes)
 
 
 def test_the_tables_of_keys_are_current_and_have_each_key_once():

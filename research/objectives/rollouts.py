@@ -143,7 +143,7 @@ class Rollouts(LiveTraining, Training):
         arrays["advantages"] = advantages(rewards_PxG, own).ravel()
         arrays["reward_std"] = rewards_PxG.std(1, ddof=1).repeat(size)
         arrays["tied_groups"] = (np.ptp(rewards_PxG, axis=1) == 0).repeat(size)
-        parts = {
+        parts: dict[str, list[np.ndarray]] = {
             name: np.split(arrays[name].astype(each.dtype), self.held) for name, each in self.arrays.items()
         }
 
