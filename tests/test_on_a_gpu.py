@@ -65,6 +65,7 @@ from treadle.research.kernels.gpu import GpuKernels, generation_of
 kernels, starts = GpuKernels(generation=generation_of(jax.devices()[0])), jnp.zeros((1, 64), int)
 for keys, key_size, value_size, mask, sinks, cap in [
     (64, 256, 256, Mask(), None, None),
+    (64, 64, 64, Mask(causal=False), None, None),
     (64, 192, 128, Mask(), None, None),
     (64, 192, 128, Mask(starts), None, None),
     (64, 64, 64, Mask(starts, window=8), jnp.zeros(4), None),

@@ -48,10 +48,8 @@ class Sight:
 
     def __init__(self, passes: Passes):
         self._passes, self._model, network = passes, passes.network.model, passes.network
-        self._vision, self._placeholder = (
-            self._model.vision,
-            self._model.vision.placeholder(self._model.vocab_size),
-        )
+        self._vision = self._model.vision
+        self._placeholder = self._vision.placeholder(self._model.vocab_size)
         self._everywhere = NamedSharding(network.mesh, PartitionSpec())
 
         def see(weights: Weights, images: jax.Array) -> jax.Array:

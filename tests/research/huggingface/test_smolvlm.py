@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
+from typer.testing import CliRunner
 
 import treadle
+from treadle.cli import application
 from treadle.data.tokenizer import added_token, load_tokenizer
 from treadle.research.huggingface import vision
 from treadle.research.huggingface.checkpoint import architecture
@@ -128,6 +130,15 @@ def test_a_batch_of_files_is_described_as_transformers_describes_each(folder, lm
 
 
 @pytest.mark.slow
+def test_the_command_gives_the_reply_too(folder, lm, theirs, monkeypatch):
+    monkeypatch.setattr("treadle.cli.sample.load_model", lambda *_: lm)  # It has compiled already.
+    words = ["sample", "MODEL", "--image", str(folder / "0.png"), "--prompt", "Describe it.", "--chat"]
+    words += ["--temperature=0", "--max-tokens=12", "--samples=6", "--json", "--logprobs"]
+    said = CliRunner().invoke(application("treadle.cli", ""), words, catch_exceptions=False)
+    assert [each["tokens"] for each in json.loads(said.stdout)["samples"]] == [theirs["reply0"].tolist()] * 6
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prompts", "images", "message"),
     [
@@ -157,8 +168,11 @@ def test_siglips_encoder_joins_a_language_model_and_gives_transformers_patches(f
     context = context_for(np.zeros((1, 1)), network.compute)
     found = jax.jit(lambda weights: network.bind(weights).module.vision(theirs["pixels"], context))(weights)
     np.testing.assert_allclose(found, theirs["patches"], atol=1e-4)
-    for name, expected in treadle.load(text).weights.items():
+    alone = treadle.load(text)
+    for name, expected in alone.weights.items():
         np.testing.assert_array_equal(weights[name], expected)
+    with pytest.raises(treadle.InputError, match="reads no images"):
+        alone.generate("a", images=folder / "0.png")
     with pytest.raises(treadle.InputError, match=r"do not fit the change to .*model\.vision\.layers"):
         _ = inherit(treadle.recipe("vision-join").override(changes | {"model.vision.layers": 2})).added
 

@@ -58,6 +58,7 @@ def test_a_notebook_runs_from_top_to_bottom(kernel, path):
     assert not any(cell["outputs"] for cell in cells), "commit notebooks without their outputs"
     outputs = [output for cell in cells for output in kernel.run("".join(cell["source"]))]
     assert any("<table" in output.get("data", {}).get("text/html", "") for output in outputs)
+    assert path.stem != "6-captions" or kernel.value("right / len(captions)") >= 0.8
 
 
 def test_an_interrupted_kernel_goes_on_as_if_it_had_never_stopped(kernel, tmp_path):
