@@ -72,6 +72,9 @@ class Url:
     def __lt__(self, other: Any) -> bool:
         return self.parts < other.parts
 
+    def __gt__(self, other: Any) -> bool:
+        return self.parts > other.parts
+
     @property
     def parts(self) -> tuple[str, ...]:
         return f"{self.scheme}://", *self.path.split("/")
