@@ -119,10 +119,9 @@ class Stream:
         """dtype[len(starts), length], with `read(start, length)` in each row."""
         rows, serial = np.empty((len(starts), length), dtype), self._serial
         if self.remote:
-            for row, found in enumerate(
-                overlapped(lambda at: self.read(at, length), starts, len(starts) > 1)
-            ):
-                rows[row] = found
+            fetched = overlapped(lambda start: self.read(start, length), starts, len(starts) > 1)
+            for row, numbers in enumerate(fetched):
+                rows[row] = numbers
             return rows
         width, size = dtype.itemsize, length * dtype.itemsize
         # A row meets the fewest blocks that could hold it, or one more if it begins past their `spare` bytes.
