@@ -145,7 +145,7 @@ def _filtered(job: Job, reader: Reader, items: Iterator[Item], encoder: "_Encode
 
 def _is_empty(item: Part | Completion | Chat | Pair) -> bool:
     if isinstance(item, Pair):
-        return False
+        return not (item.chosen or item.rejected)
     if isinstance(item, Part):
         return item.first and item.last and (not item.text or item.text.isspace())
     return not item.completion.strip() if isinstance(item, Completion) else not item.messages

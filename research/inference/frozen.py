@@ -8,7 +8,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.inference.loading import open_source
-from treadle.research.model.config import image_layout
+from treadle.research.model.config import image_layout, vision_of
 from treadle.research.objectives.config import BuiltIn, Distill, starting_models
 from treadle.research.source import Source
 from treadle.research.training.layout import check_model
@@ -33,10 +33,8 @@ def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str,
                 raise InputError("it has no tokenizer.json to check against this run's. Add its own.")
             if tokenizer and source.tokenizer and source.tokenizer.identity != tokenizer.identity:
                 raise InputError(f"its tokenizer is not this run's. Set data.tokenizer={source.name}.")
-            sees = (
-                tokenizer and isinstance(config.objective, Distill) and image_layout(config.model, tokenizer)
-            )
-            if tokenizer and sees and sees != image_layout(model, tokenizer):
+            sees = isinstance(config.objective, Distill) and vision_of(config.model)
+            if sees and tokenizer and image_layout(config.model, tokenizer) != image_layout(model, tokenizer):
                 raise InputError("it does not take images as the student does. Match model.vision.")
         except InputError as error:
             raise InputError(f"For the objective's {name}, {source.name}: {error}") from None

@@ -52,7 +52,7 @@ def test_an_epoch_has_each_pair_once_cut_to_the_row(tmp_path_factory, texts):
     expected = sorted(
         ([*prompt.encode()], *([*side.encode(), 256][: 11 - len(prompt.encode())] for side in sides))
         for prompt, *sides in texts
-        if len(prompt.encode()) <= 10
+        if len(prompt.encode()) <= 10 and any(sides)
     )
     corpus = corpus_of(write_jsonl(tmp_path_factory.mktemp("pairs") / "a.jsonl", records), len(expected), 10)
     batch = corpus.train.host_batch(0)
@@ -118,6 +118,12 @@ def test_a_broken_pair_is_named_or_skipped(tmp_path, record, message):
     with pytest.raises(InputError, match=message):
         corpus_of(path)
     assert corpus_of(path, skip_bad=True).datasets[""].manifest["skipped"] == 1
+
+
+def test_a_spreadsheets_blank_row_is_counted_as_empty(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt,chosen,rejected\na,b,c\n,,\n")
+    manifest = corpus_of(tmp_path / "a.csv").datasets[""].manifest
+    assert (manifest["documents"], manifest["empty"]) == (1, 1)
 
 
 def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, capsys):

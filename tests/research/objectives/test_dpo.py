@@ -48,7 +48,7 @@ def test_the_reference_outlasts_a_crash_a_branch_and_the_loss_of_its_source(tmp_
 
 @slow
 def test_with_lora_the_reference_is_the_base_and_is_not_held_twice():
-    lora = {"rank": 2, "targets": "layers.mlp.down"}
+    lora = {"rank": 2, "targets": ["layers.mlp.down"]}
     program = small.program({"model.layers": 1, "objective.name": "dpo", "lora": lora})
     first, random = jax.device_get(program.initialize()["weights"]), np.random.default_rng(0)
     assert program.frozen == {}
