@@ -63,7 +63,7 @@ def test_a_sweep_of_branches_and_a_replay_need_no_source(lora_run, tmp_path):
 
 
 def test_llama_3_8b_fits_one_h100():
-    changes = {"lora.rank": 16, "mesh.fsdp": 1, "batch_size": 16}
+    changes = {"lora.rank": 16, "mesh.fsdp": 1, "batch_size": 16, "seq_len": 4096, "microbatch_tokens": 4096}
     cluster = replace(CLUSTERS["dgx-h100"], gpus_per_node=1)
     plan = treadle.plan(treadle.recipe("llama3-8b").override(changes), cluster)
     assert plan.fits and plan.weight_bytes < 17e9 and plan.optimizer_bytes < 0.4e9
