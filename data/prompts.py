@@ -154,6 +154,8 @@ def _read(sources: Sources, field: str, tokenizer: Tokenizer) -> Iterator[Prompt
             try:
                 if isinstance(item, Fault):
                     raise ValueError(item.reason + ", which hides the records after it" * item.hides)
+                if not reader.typed and not any(item[1].values()):  # A spreadsheet's blank row.
+                    continue
                 ids, chat = _encoded(item[1], field, tokenizer, reader.unit == "row")
                 yield Prompt(np.array(ids, "<u4"), chat, item[1], place)
             except ValueError as error:

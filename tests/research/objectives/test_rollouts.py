@@ -107,7 +107,7 @@ def test_a_chat_gets_the_templates_generation_prompt_in_any_format(tmp_path):
     tokenizer, messages = load_tokenizer(chats.tokenizer_with(tmp_path, chats.SIMPLE)), [chats.user("Hi")]
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [messages]}), tmp_path / "a.parquet")
     texts.write_jsonl(tmp_path / "a.jsonl", [{"prompt": messages}])
-    (tmp_path / "a.csv").write_text('Prompt,n\n"' + json.dumps(messages).replace('"', '""') + '",1\n')
+    (tmp_path / "a.csv").write_text('Prompt,n\n"' + json.dumps(messages).replace('"', '""') + '",1\n,\n')
     for name in ("a.parquet", "a.jsonl", "a.csv"):
         corpus = open_data(configured(tmp_path / name, {"seq_len": 64}), tokenizer)
         (prompt,) = corpus.train.sources[""].items
