@@ -68,7 +68,7 @@ def read_encoder(settings: Settings, folder: Location) -> dict[str, Any]:
             raise unimplemented(key, given[key])
     if not math.isclose(factor := processor.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
         raise unimplemented("rescale_factor", factor)
-    found = {"norm_eps": 1e-6} | (_SIGLIP if siglip else _SMOLVLM)
+    found: dict[str, Any] = {"norm_eps": 1e-6} | (_SIGLIP if siglip else _SMOLVLM)
     found |= {ours: own[theirs] for ours, theirs in _FIELDS.items() if theirs in own}
     colours = {key: processor.get(f"image_{key}", [0.5] * 3) for key in ("mean", "std")}
     found |= colours | {"resample": _FILTERS[processor["resample"]]}

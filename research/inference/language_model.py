@@ -224,7 +224,7 @@ class LanguageModel:
             text_field=config.data.text_field,
             skip_bad=config.data.skip_bad,
             images=image_layout(config.model, self.tokenizer),
-            image_field=config.data.images and config.data.images.field,
+            image_field=config.data.images.field if config.data.images else None,
         )
         assert isinstance(whole, Evaluation)
         most = self._passes.shards * max(1, EVALUATION_TOKENS // config.seq_len)

@@ -144,7 +144,7 @@ def _plain(prompt: Any, count: int, layout: ImageLayout, tokenizer: Tokenizer) -
     if not is_one_prompt(prompt) or not isinstance(prompt, str | list | tuple):
         raise InputError("A prompt with images is text or a chat's messages. Give one of those.")
     chat = not isinstance(prompt, str)
-    given = [*map(dict, prompt)] if chat else require_utf8(prompt, "prompt")
+    given = require_utf8(prompt, "prompt") if isinstance(prompt, str) else [dict(each) for each in prompt]
     ids = marks.encode_prompt(given, count, layout, tokenizer)
     if ids.count(layout.placeholder) != count * layout.tokens:
         raise InputError(

@@ -35,7 +35,7 @@ def tiles_of(
     ids += tokenizer.encode("\n\n") if views else []
     views.append(image.resize((size, size), resample))
     mean, std = np.array([layout.mean, layout.std], np.float32)
-    return (np.stack(views, dtype=np.float32) / 255 - mean) / std, ids + layout.ids(tokenizer)
+    return (np.array(views, np.float32) / 255 - mean) / std, ids + layout.ids(tokenizer)
 
 
 def _scaled(sides: tuple[int, int], longer: int) -> tuple[int, int]:

@@ -27,6 +27,15 @@ for number, picture in enumerate(pictures):
 for each in (model, processor):
     each.save_pretrained(folder.with_name("again"))
 
+described = {
+    key: value for key, value in model.config.to_dict().items() if key not in ("model_type", "architectures")
+}
+described["vision_config"].pop("model_type")
+newer = transformers.SmolVLMForConditionalGeneration(transformers.SmolVLMConfig(**described))
+newer.load_state_dict(model.state_dict())
+torch.testing.assert_close(newer(**inputs).logits, model(**inputs).logits)
+newer.save_pretrained(folder.with_name("newer"))
+
 sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "num_attention_heads": 2}
 siglip = transformers.SiglipModel(
     transformers.SiglipConfig(

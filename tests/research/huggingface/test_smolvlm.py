@@ -104,6 +104,8 @@ def test_the_same_pixels_give_transformers_logits(folder, lm, theirs):
     assert lm.config.model.vision == treadle.recipe(folder / "ours").model.vision
     found = lm.logits([theirs["ids0"]], images=theirs["pixels0"][None])
     np.testing.assert_allclose(found[0], theirs["logits0"], atol=1e-4)
+    newer = treadle.load(folder / "newer")  # Of the type smolvlm, which gave the same logits there.
+    jax.tree.map(np.testing.assert_array_equal, newer.weights, lm.weights)
 
 
 @pytest.mark.slow
