@@ -20,6 +20,16 @@ def lora() -> Config:
 
 def lora_cpu() -> Config:
     """SmolLM2-135M-Instruct, for a few minutes on a laptop."""
-    changes = {"steps": 30, "batch_size": 4, "seq_len": 128, "optim.lr": 1e-3, "log_every": 5}
-    changes |= {"eval.every": 10, "data.holdout": 0.004, "lora.base_precision": "bf16"}
-    return lora().override(changes | {"init_from": "hf:HuggingFaceTB/SmolLM2-135M-Instruct"})
+    return lora().override(
+        {
+            "init_from": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+            "steps": 30,
+            "batch_size": 4,
+            "seq_len": 128,
+            "log_every": 5,
+            "lora.base_precision": "bf16",
+            "optim.lr": 1e-3,
+            "data.holdout": 0.004,
+            "eval.every": 10,
+        }
+    )

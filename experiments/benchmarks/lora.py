@@ -30,7 +30,10 @@ def bench(model: str, changes: dict[str, str], *, turns: int, clock: str) -> dic
     shape = (config.largest_batch, config.seq_len + 1)
     tokens = np.random.default_rng(0).integers(origin.tokenizer.vocab_size, size=shape, dtype=np.int32)
     rows = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
-    job = {"model": model.removeprefix("hf:"), "device": "cuda" if jax.default_backend() == "gpu" else "cpu"}
+    job: dict[str, Any] = {
+        "model": model.removeprefix("hf:"),
+        "device": "cuda" if jax.default_backend() == "gpu" else "cpu",
+    }
     job |= {"rank": config.lora.rank, "alpha": config.lora.alpha, "lr": config.optim.lr}
     command = twin_command(json.dumps(job), script="lora_twin.py", needs=["transformers", "peft"])
 

@@ -93,10 +93,10 @@ class Adapter:
             inside = own == "gate_up_proj" and any(x.name == f"{module}.down_proj" for x in self._targets)
             module += ".base_layer" * inside
         # For experts, these are [E × R, I] and [O, R × E].
-        a, b = a_IxR.mT.reshape(-1, a_IxR.shape[-2]), b_RxO.T.reshape(b_RxO.shape[-1], -1)
+        pair: list[np.ndarray] = [a_IxR.mT.reshape(-1, a_IxR.shape[-2]), b_RxO.T.reshape(b_RxO.shape[-1], -1)]
         if len(target.tensor.shape) == 4:  # An image's patches are a convolution there.
-            a, b = a.reshape(-1, *target.tensor.shape[1:]), b[..., None, None]
-        return {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
+            pair = [pair[0].reshape(-1, *target.tensor.shape[1:]), pair[1][..., None, None]]
+        return {f"{module}.lora_{side}.weight": each for side, each in zip("AB", pair, strict=True)}
 
     def _joined(self, tensor: Tensor, values: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """One pair for matrices that lie side by side: the As side by side, and the Bs on a diagonal."""

@@ -4,13 +4,12 @@ import jax
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.files import Location, locate
 from treadle.keys import RUNNING, marked
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.huggingface.adapter import Adapter
 from treadle.research.huggingface.tensors import Tensor
 from treadle.research.huggingface.transfer import take
-from treadle.research.inference.loading import open_source
 from treadle.research.model.adapted import AdaptedNetwork, factors
 from treadle.research.model.weights import Weights
 from treadle.research.runs.source import Run
@@ -20,8 +19,8 @@ from treadle.terminal import say, warn
 
 
 def export_adapter(source: Source | str, out: Location, dtype: str, weights: Weights | None = None) -> str:
-    """Gives the architecture that it adapts. Live `weights` stand in for the run's checkpoint."""
-    run = open_source(source) if isinstance(source, str) else source
+    """Gives the architecture that it adapts. A trainer gives its folder, and its live `weights`."""
+    run = Run(source, locate(source)) if isinstance(source, str) else source
     if not isinstance(run, Run) or run.lora is None:
         raise InputError(f"--adapter needs one run that has lora, and {run.name} is not. Leave it out.")
     model, base = run.config.model, run.stored.get("init_from")

@@ -102,7 +102,8 @@ class AdaptedNetwork(Network):
             raise InputError(f"lora.targets names {name}, of shape {weight.shape}. Name matrices only.")
 
         def factor(own: str, shape: tuple[int, int], axes: tuple[str | None, str | None]) -> nnx.Param:
-            more = {"role": "router" if weight.role == "router" else "matrix", "share": weight.share}
+            role = "router" if weight.role == "router" else "matrix"
+            more: dict[str, Any] = {"role": role, "share": weight.share}
             if "in_stack" in about:
                 more["in_stack"] = (weight.layers, about["in_stack"][1] + own.removeprefix(name))
             return nnx.Param(jnp.zeros((*stacked, *shape)), axes=(*leading, *axes), **more)

@@ -45,12 +45,12 @@ class LowRank(nnx.Module):
 class LowRankLinear(nnx.Linear):
     """What an nnx.Linear becomes once its kernel is a `LowRank`."""
 
-    def __call__(self, x: jax.Array, *more: Any, **options: Any) -> jax.Array:
+    def __call__(self, inputs: jax.Array, out_sharding: Any = None) -> jax.Array:
         kernel: Any = self.kernel
         plain = copy.copy(self)
         plain.kernel = kernel.unadapted
-        y = nnx.Linear.__call__(plain, x, *more, **options)
-        return y + kernel.change(x.astype(y.dtype))
+        y = nnx.Linear.__call__(plain, inputs, out_sharding)
+        return y + kernel.change(inputs.astype(y.dtype))
 
 
 def merged(matrix: jax.Array, a: jax.Array, b: jax.Array, scale: float) -> jax.Array:

@@ -59,7 +59,9 @@ def test_a_sweep_of_branches_and_a_replay_need_no_source(lora_run, tmp_path):
         treadle.sweep(lora_run.path / "checkpoints/8", {"optim.lr": [1e-2]}, out=tmp_path, seeds=1)
         spike = treadle.replay(lora_run.path, 11)
     [trial] = tmp_path.glob("*/seed-0")
-    assert treadle.Metrics(trial)["loss"] == treadle.Metrics(lora_run.path)["loss"] and spike.began == 8
+    assert treadle.Metrics(trial)["loss"] == treadle.Metrics(lora_run.path)["loss"]
+    assert spike.checkpoint == 8
+    np.testing.assert_allclose(*([row[key] for row in spike.steps] for key in ("loss", "logged_loss")), 1e-5)
 
 
 def test_llama_3_8b_fits_one_h100():
