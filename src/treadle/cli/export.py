@@ -55,7 +55,9 @@ def command(
             raise InputError(f"{overrides[0]} has no effect on an adapter. Leave it out.")
         import_code(code)
         source = open_source(chosen)
-        from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
+        from treadle.parallel.cluster.start import start
+
+        start(source.config.cluster)
         from treadle.research.inference.adapters import export_adapter
 
         say(f"Wrote {out}, which peft loads onto a {export_adapter(source, locate(out), dtype.value)}.")
