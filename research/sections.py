@@ -248,7 +248,7 @@ def _note(tree: dict[str, Any], field: str) -> None:
 
 def name_of(cls: Any) -> str | None:
     """What chooses a dataclass, if its NAME has just one value."""
-    kind = field_types(cls).get(NAME) if dataclasses.is_dataclass(cls) else None
+    kind = field_types(typing.cast(Any, cls)).get(NAME) if dataclasses.is_dataclass(cls) else None
     names = typing.get_args(kind) if typing.get_origin(kind) is typing.Literal else ()
     return names[0] if len(names) == 1 else None
 

@@ -103,7 +103,7 @@ def _answer(plan: Figures) -> Section:
         f"{config.largest_batch:,} × {config.seq_len:,} tokens a step in {config.precision}",
         brief(plan.layout),
         f"Estimate, not a measurement: {_seconds(plan.step_seconds)} a step, {plan.mfu:.0%} MFU, "
-        f"{count(plan.gpu_hours)} GPU-hours, bound by {_BOUNDS[plan.estimate.bound]}",
+        f"{count(plan.gpu_hours)} GPU-hours in all, bound by {_BOUNDS[plan.estimate.bound]}",
     ]
     for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):
         if total := sum(getattr(each, key) for each in plan.collectives):
@@ -180,8 +180,8 @@ def _time(plan: Figures) -> Section:
     lines = [
         f"Matmuls {_seconds(time.matmuls)}, attention {_seconds(time.attention)}, "
         f"memory traffic {_seconds(time.memory)}",
-        f"Collectives {_seconds(sum(time.overlapped.values()))} beside those, "
-        f"and {_seconds(sum(time.exposed.values()))} after them",
+        f"Collectives {_seconds(sum(time.overlapped.values()))} that overlap those, "
+        f"and {_seconds(sum(time.exposed.values()))} that do not",
     ]
     return Section("Estimated time", rows, lines)
 

@@ -129,8 +129,11 @@ class Rope(Trait):
             own = rope.pop(ORIGINAL, settings[CONTEXT])
             rope[ORIGINAL] = settings.get(ORIGINAL, self.original) or own
             _fill_in(kind, rope, settings[CONTEXT])
-            if self.local and rope.get("truncate") is False:  # transformers would not read it there.
-                raise unimplemented(f"{key}.truncate", False)
+            if self.local and rope.get("truncate") is False:
+                raise InputError(
+                    f"{key} sets truncate to false, which transformers does not read where each kind of "
+                    "layer has its own RoPE. Remove it to get what transformers computes."
+                )
             if missing := [theirs for theirs in names.values() if theirs not in rope]:
                 raise InputError(f"{key} lacks {missing[0]}. Restore it.")
             section = {name: rope.pop(theirs) for name, theirs in names.items()}
