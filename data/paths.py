@@ -49,6 +49,8 @@ class Opener:
                 warn(f"Left out, beside token files: {some(others)}.")
             return foreign.open_foreign(found.name, tokens, self.tokenizer)
         images = self._images(found)
+        if self.images and not images:
+            warn(f"{found.name} starts with no images, so it is read as text. See data.images.field.")
         folder = self._cached(found, images)
         hold = cache.Hold(folder)
         fresh = not (folder / MANIFEST).exists()

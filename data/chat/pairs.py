@@ -39,6 +39,8 @@ def read_pair(
             return Pair(as_text(prompt, fields[0]), chosen, rejected)
         shared = _shared(chosen, rejected)
         shared -= chosen[:shared].endswith(" ") and chosen[shared:][:1] != rejected[shared:][:1]
+        if not shared and (chosen or rejected):
+            raise _unprompted(fields)
         return Pair(chosen[:shared], chosen[shared:], rejected[shared:])
     first, second = (
         [{"role": "assistant", "content": as_text(side, name)}] if reply is None else reply
@@ -48,9 +50,13 @@ def read_pair(
     if asked is None or asked == first[: len(asked)] == second[: len(asked)]:
         shared = len(asked) if asked else _shared(first, second)
         if not shared and not prompt:
-            raise ValueError(f"the record has no {fields[0]!r}, and its two sides do not start alike")
+            raise _unprompted(fields)
         asked = first[:shared] or [{"role": "user", "content": as_text(prompt, fields[0])}]
         first, second = first[shared:], second[shared:]
+    else:  # Or its last messages again, without the system's.
+        sizes = range(_shared(first, second), 0, -1)
+        again = next((size for size in sizes if asked[-size:] == first[:size]), 0)
+        first, second = first[again:], second[again:]
     chats: Any = [
         read_chat(record | {fields[0]: asked, name: side}, (fields[0], name), columnar=columnar)
         for name, side in zip(fields[1:], (first, second), strict=True)
@@ -63,6 +69,13 @@ def read_pair(
             raise ValueError(f"{name!r} keeps a reply out of the loss, and a pair is scored whole")
     ends = (chat.messages[start:] for chat in chats)
     return Pair(chats[0].messages[:start], *ends, chats[0].tools, chats[0].variables)  # type: ignore[call-arg]
+
+
+def _unprompted(fields: Sequence[str]) -> ValueError:
+    return ValueError(
+        f"the record has no {fields[0]!r}, and its two sides do not start alike (if another field holds the "
+        f"prompt, give FIELD,{','.join(fields[1:])} to --text-field, or data.text_field)"
+    )
 
 
 def common_start(first: Sequence[Any], second: Sequence[Any]) -> int:

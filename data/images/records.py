@@ -162,6 +162,8 @@ class ImageReader:
             )
         cells = [(name, dig(record, name)) for name in names]
         given = [(name, one) for name, cell in cells for one in (cell if isinstance(cell, list) else [cell])]
+        if given and inline and inline != [one for _, one in given]:
+            raise ValueError(f"both {names[0]!r} and the messages give images (keep them in one place)")
         return record, [self._found(*each) for each in given or [("a message", one) for one in inline]]
 
     def _fields_of(self, record: dict[str, Any]) -> list[str]:
@@ -226,7 +228,7 @@ def _holds_images(name: str, value: Any) -> bool:
         return value.keys() == {"bytes", "path"} and not name.lower().startswith(("audio", "video"))
     if name.lower().startswith("file_name"):  # As in an image folder's metadata.jsonl, but in others too.
         return isinstance(value, str) and value.lower().rpartition(".")[2] in IMAGES
-    return name.lower() in _FIELDS
+    return name.lower() in _FIELDS or bool(re.fullmatch(r"(?i)(image|img)_?\d+", name))
 
 
 def _names_files(value: Any) -> bool:

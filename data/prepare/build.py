@@ -157,7 +157,8 @@ def _plan(job: Job, files: list[File]) -> list[Task]:
     # Aim at a thousand shards. A power of two stays put when a fixed file changes size a little.
     listed, named = sum(file.size for file in files), job.images.size if job.images else 0
     size = min(2**30, max(SMALLEST_SHARD, 1 << ((listed + named) // 2048).bit_length()))
-    size = max(2**14, size >> (named // max(1, listed)).bit_length())  # A short line may name a large image.
+    if named:  # A short line may name a large image.
+        size = max(2**14, size >> (named // max(1, listed)).bit_length())
     groups: list[list[tuple[Piece, File]]] = [[]]
     filled = 0
     divided = overlapped(partial(_divide, job, size), files, any(is_url(file.path) for file in files))

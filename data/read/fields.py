@@ -110,14 +110,18 @@ def _doubt_about_pairs(objects: list[dict[str, Any]], fields: Fields) -> str | N
         return "The images are left out, since a pair is read as text"
     chat = any(is_chat(record.get(name)) for record in objects for name in fields)
     unread = {*_PROMPT_PARTS} - ({"system", "tools"} if chat else set())
-    if not chat and not any(fields[0] in record for record in objects):
-        unread |= {"question", "instruction", "query"}
-    names = (name for record in objects for name, value in record.items() if value and name not in fields)
-    name = next((name for name in names if name.lower() in unread), None)
-    return name and (
-        f"The field {name!r} is not read. If it is the prompt, give {name},{','.join(fields[1:])} to "
-        "--text-field (data.text_field in a config). If it is part of the prompt, move it there"
-    )
+    names = [name for record in objects for name, value in record.items() if value and name not in fields]
+    if not chat and (fields[0].lower() in _PROMPT_PARTS or not any(r.get(fields[0]) for r in objects)):
+        for name in (name for name in names if name.lower() in ("question", "instruction", "query", *NAMES)):
+            return (
+                f"The field {name!r} is not read. If it is the prompt, give {name},{','.join(fields[1:])} to "
+                "--text-field (data.text_field in a config)"
+            )
+    for name in (name for name in names if name.lower() in unread):
+        return f"The field {name!r} is not read. If the model should see it, move it into the prompt"
+    if any(record.get(fields[1]) and record[fields[1]] == record.get(fields[2]) for record in objects):
+        return "Some pairs have the same reply on both sides. They teach nothing, and count as wrong"
+    return None
 
 
 def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Completion | Chat | Pair:

@@ -20,6 +20,7 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 CHECKSUMS = "shards/checksums"
 _VERIFIED_ON_OPENING = 2**26  # Tokens, in a dataset whose blocks have no checksums.
+_LIST_VERIFIED = 2**22  # Bytes of checksums, which cover 2 GiB.
 CHUNK = 2**22  # Numbers that a scan reads at a time.
 
 
@@ -155,9 +156,14 @@ def _found(extent: Extent, folder: Location) -> Extent:
 
 def ensure_checked(dataset: Dataset) -> None:
     """Where reading cannot check a dataset's blocks, verifies it now if that is quick, and else says so."""
-    if dataset.folder is None or "checksums" in dataset.manifest:
+    if dataset.folder is None:
         return
-    if len(dataset.tokens) <= _VERIFIED_ON_OPENING:
+    if listing := dataset.manifest.get("checksums"):
+        # A copy that was cut short can leave one dataset's shards and checksums under another's manifest.
+        path = str(dataset.folder / CHECKSUMS)
+        if listing["bytes"] <= _LIST_VERIFIED and _sha256(path) != listing["sha256"]:
+            raise InputError(f"{path} is damaged, or is another dataset's. Copy the whole dataset again.")
+    elif len(dataset.tokens) <= _VERIFIED_ON_OPENING:
         verify(dataset)
     else:
         warn(

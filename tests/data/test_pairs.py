@@ -104,6 +104,7 @@ def test_every_form_of_a_chat_gives_the_same_pair(tmp_path, suffix, record):
         ({"prompt": "a", "chosen": "b", "rejected": None}, "line 2.*has no 'rejected'"),
         ({"prompt": "a", "chosen": 1, "rejected": "c"}, "'chosen' is int"),
         ({"chosen": YES, "rejected": NO}, "do not start alike"),
+        ({"messages": ASKED, "chosen": "yes", "rejected": "no"}, "do not start alike.*FIELD,chosen,rejected"),
         (
             {"prompt": ASKED, "chosen": ASKED, "rejected": NO},
             "'chosen' has no message with the role 'assistant'",
@@ -120,6 +121,13 @@ def test_a_broken_pair_is_named_or_skipped(tmp_path, record, message):
     assert corpus_of(path, skip_bad=True).datasets[""].manifest["skipped"] == 1
 
 
+def test_a_last_turn_that_both_sides_repeat_is_not_doubled(tmp_path):
+    prompt = [{"role": "system", "content": "Be brief."}, *ASKED]
+    records = [{"prompt": prompt, "chosen": again + YES, "rejected": again + NO} for again in ([], ASKED)]
+    first, second = pairs_in(corpus_of(write_jsonl(tmp_path / "a.jsonl", records), 2).train.host_batch(0))
+    assert first == second
+
+
 def test_a_spreadsheets_blank_row_is_counted_as_empty(tmp_path):
     (tmp_path / "a.csv").write_text("prompt,chosen,rejected\na,b,c\n,,\n")
     manifest = corpus_of(tmp_path / "a.csv").datasets[""].manifest
@@ -128,13 +136,15 @@ def test_a_spreadsheets_blank_row_is_counted_as_empty(tmp_path):
 
 def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, capsys):
     records = [
-        {"question": "q" * n, "chosen": "c", "rejected": "r" * m} for n, m in [(1, 1), (1, 20), (9, 1)]
+        {"system": "s", "question": "q" * n, "chosen": "rc", "rejected": "r" * m}
+        for n, m in [(1, 2), (1, 20), (9, 2)]
     ]
     path = write_jsonl(tmp_path / "a.jsonl", records)
     corpus_of(path)
     assert "give question,chosen,rejected" in " ".join(capsys.readouterr().err.split())
     corpus_of(path, seq_len=8, text_field="question,chosen,rejected")
     said = " ".join(capsys.readouterr().err.split())
+    assert "'system' is not read" in said
     assert "2 of 3 pairs" in said and "1 are cut short" in said and "seq_len=21 would" in said
     corpus_of(write_jsonl(tmp_path / "b.jsonl", [records[0] | {"images": ["a.png"]}]))
     assert "images are left out" in " ".join(capsys.readouterr().err.split())

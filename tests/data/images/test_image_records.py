@@ -223,6 +223,17 @@ def test_a_tars_faults_name_the_member(tmp_path, members, message):
         in_order(write_tar(tmp_path / "a.tar", {"a.png": FILES[0], "a.txt": "a"} | members))
 
 
+def test_images_in_two_places_are_refused_and_a_source_without_any_is_named(folder, capsys):
+    asked = {"role": "user", "content": [{"type": "image", "image": "1.png"}]}
+    record = {"images": ["0.png"], "messages": [asked, {"role": "assistant", "content": "a"}]}
+    with pytest.raises(InputError, match="both 'images' and the messages give images"):
+        corpus_of(write_lines(folder / "a.jsonl", [record]))
+    with pytest.raises(InputError, match="'image' and 'image2'"):
+        corpus_of(write_lines(folder / "b.jsonl", [{"image": "0.png", "image2": "1.png", "text": "a"}]))
+    corpus_of(write_lines(folder / "c.jsonl", [{"photo": "0.png", "text": "a picture " * 20}]))
+    assert "starts with no images" in " ".join(capsys.readouterr().err.split())
+
+
 def test_preference_pairs_with_images_are_refused(folder):
     path = lines(folder, image=["0.png"], prompt=["a"], chosen=["b"], rejected=["c"])
     with pytest.raises(InputError, match="preference pairs, which take no images"):

@@ -141,6 +141,15 @@ def test_a_truncated_or_missing_shard_is_caught_on_opening(folder, kind):
         open_prepared(folder)
 
 
+def test_another_datasets_shards_and_checksums_are_noticed(folder, tmp_path):
+    (tmp_path / "other").mkdir()
+    other = prepared(write_jsonl(tmp_path / "other/a.jsonl", [text.swapcase() for text in TEXTS])).folder
+    for name in ("00000.tokens", "checksums"):
+        (folder / "shards" / name).write_bytes((other / "shards" / name).read_bytes())
+    with pytest.raises(InputError, match="another dataset's"):
+        opened(folder)
+
+
 def test_a_shard_that_shrinks_under_a_run_is_an_error(folder):
     corpus = opened(folder)
     os.truncate(folder / "shards" / "00000.tokens", 10)
