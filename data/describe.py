@@ -147,10 +147,12 @@ def step_sheet(corpus: Corpus, step: int) -> tuple[Any, int]:
     train, layout = corpus.train, corpus.train.images.layout
     rows = min(train.plan(step - 1).shape[1], max(1, MOST // layout.per_row))
     batch = train.read_arrays(step - 1, range(rows))
-    counted = (
-        targets[weights > 0] for targets, weights in zip(batch["targets"], batch["weights"], strict=True)
-    )
-    captions = [corpus.tokenizer.decode(ids[ids != corpus.tokenizer.eos_id]) for ids in counted]
+    captions, eos = {}, corpus.tokenizer.eos_id
+    for row in range(rows):
+        inputs, targets, weights = (batch[name][row] for name in ("inputs", "targets", "weights"))
+        for slot, at in enumerate(np.flatnonzero(inputs == layout.placeholder)[:: layout.tokens]):
+            later = targets[at:][weights[at:] > 0].tolist()  # A packed row has other records after this one.
+            captions[row, slot] = corpus.tokenizer.decode(later[: [*later, eos].index(eos)])
     return contact_sheet(batch["images"], layout, captions), rows
 
 

@@ -24,6 +24,7 @@ from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
 from treadle.errors import InputError
 from treadle.files import Location, is_url, overlapped
+from treadle.terminal import plural, warn
 
 _FIELDS = ("image", "images", "img", "image_path", "file_name", "file_names", *IMAGES)
 _IN_TARS = ("txt", "text", *(f"json.{name}" for name in ("text", *NAMES, "caption")))
@@ -49,17 +50,24 @@ class Found(NamedTuple):
 
 def survey(sources: Sources, text_field: str | None, field: str | None) -> Images | None:
     """None if no file of `sources` has images."""
-    digest, size, any_found = hashlib.sha256(), 0, False
+    digest, size, any_found, bare = hashlib.sha256(), 0, False, []
     for file in sources.files:
         if file.left_out or not (file.named or suffix_of(file.path) in RECORD_SUFFIXES):
             continue
         if any_found and suffix_of(file.path) in (".tar", ".tgz"):
             continue  # It names no files.
         reader = ImageReader(open_reader(Piece(file.path, file.size)), text_field, field)
-        any_found |= reader.captions
+        found = reader.captions
         for stamp in overlapped(_stamp, reader.named(), is_url(file.path)):
             digest.update(repr(stamp).encode())
-            size, any_found = size + stamp[0], True
+            size, found = size + stamp[0], True
+        any_found |= found
+        bare += [file.path] * (not found)
+    if any_found and bare:
+        warn(
+            f"No image was found at the start of {plural(len(bare), 'file')}, such as {bare[0]}. "
+            "See --image-field (data.images.field in a config)."
+        )
     return Images(field, digest.hexdigest(), size) if any_found else None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
 from treadle.data.read.sources import Sources
+from treadle.data.read.webdataset import IMAGES
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
 
@@ -54,7 +55,10 @@ def account(manifest: dict[str, Any]) -> str:
 def warn_of_losses(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     """Warns of all that is in the sources and not in the tokens, or in the tokens and perhaps not meant."""
     for reason, paths in manifest["left_out"].items():
-        warn(f"Left out as {reason}: {some(paths)}.")
+        if manifest.get("images"):  # Records name those.
+            paths = [path for path in paths if path.lower().rpartition(".")[2] not in IMAGES]
+        if paths:
+            warn(f"Left out as {reason}: {some(paths)}.")
     if manifest["skipped"]:
         examples = "".join(f"\n  {example}" for example in manifest["skipped_examples"])
         warn(f"Skipped {plural(manifest['skipped'], 'broken record')}. The first:{examples}")

@@ -20,7 +20,12 @@ from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.terminal import count
 
-HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "eval_accuracy", "reward", "eval_reward")
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "margin", "reward")  # Held out too.
+# For each objective, the keys that set the scale of its loss, and a metric that does not depend on them.
+_SCALES = {
+    "dpo": (("loss", "beta", "gamma"), "eval_accuracy"),
+    "grpo": (("rewards", "reward_weights"), "one reward, as eval_reward/NAME"),
+}
 SIZES = ("flops", "parameters", "tokens")
 FORMATS = (".html", ".md", ".csv")
 
@@ -100,13 +105,13 @@ def compare(
     """Compares each variant's `metric` after the last step with the `baseline`'s, by default the first.
 
     `runs` are what `sweep` returned, or folders of sweeps and runs. Runs that differ only in seed are one
-    variant. Lower is better, except for tokens_per_second, mfu and a task's scores that should rise, or if
-    `higher_is_better` says so. A task's scores, such as `eval_acc/piqa`, are paired by item too.
+    variant. Lower is better, except for speeds, accuracies, margins, rewards and scores that should rise,
+    or if `higher_is_better` says so. A task's scores, such as `eval_acc/piqa`, are paired by item too.
     """
     groups = read_groups(runs)
     _check_metric(groups, metric)
     task = TaskMetric(metric, [run for group in groups for run in group.runs.values()])
-    rises = metric.partition("/")[0] in HIGHER_IS_BETTER or task.higher_is_better
+    rises = metric.partition("/")[0].removeprefix("eval_") in HIGHER_IS_BETTER or task.higher_is_better
     higher = rises if higher_is_better is None else higher_is_better
     first = 0 if baseline is None else index_of(baseline, [group.name for group in groups])
     outcomes = [_outcomes(group, metric) for group in groups]
@@ -144,6 +149,8 @@ def compare(
         )
 
     warnings = [*_unlike(groups, of_losses=not task), *task.warnings()]
+    if metric.removeprefix("eval_") in ("loss", "margin", "reward"):
+        warnings += _other_scales(groups)
     if missing := sum(len(group.runs) for group in groups) - sum(len(a) + len(b) for a, b in outcomes):
         warnings.append(f"{missing} run(s) have no final {metric} yet, and are left out.")
     if reference_failures and groups[1:]:
@@ -185,6 +192,14 @@ def _outcomes(group: Group, metric: str) -> tuple[dict[int, float], dict[int, st
         elif value is not None:
             values[seed] = value
     return values, failures
+
+
+def _other_scales(groups: list[Group]) -> Iterator[str]:
+    objectives = [_config(group).get("objective") or {} for group in groups]
+    for name, (keys, instead) in _SCALES.items():
+        ours = [each for each in objectives if each.get("name") == name]
+        if unlike := [f"objective.{key}" for key in keys if len({repr(each.get(key)) for each in ours}) > 1]:
+            yield f"The runs differ in {' and '.join(unlike)}, which rescales this metric. Compare {instead}."
 
 
 def _unlike(groups: list[Group], *, of_losses: bool) -> Iterator[str]:

@@ -232,6 +232,9 @@ def test_images_in_two_places_are_refused_and_a_source_without_any_is_named(fold
         corpus_of(write_lines(folder / "b.jsonl", [{"image": "0.png", "image2": "1.png", "text": "a"}]))
     corpus_of(write_lines(folder / "c.jsonl", [{"photo": "0.png", "text": "a picture " * 20}]))
     assert "starts with no images" in " ".join(capsys.readouterr().err.split())
+    write_lines(folder / "d.jsonl", [{"image": "0.png", "text": "a"}])
+    assert survey(find_sources([folder / "[cd].jsonl"]), None, None)
+    assert "No image was found at the start of 1 file" in " ".join(capsys.readouterr().err.split())
 
 
 def test_preference_pairs_with_images_are_refused(folder):

@@ -75,6 +75,15 @@ def test_an_unfair_comparison_is_warned_of(tmp_path, options, warning):
     assert warning in result.warnings[0]
 
 
+def test_losses_that_an_objectives_key_rescales_are_warned_of(tmp_path):
+    paths = [
+        written_run(tmp_path / str(beta), 2.0, changes={"objective": {"name": "dpo", "beta": beta}})
+        for beta in (0.1, 0.5)
+    ]
+    (warning,) = treadle.compare(paths).warnings
+    assert "differ in objective.beta" in warning and "eval_accuracy" in warning
+
+
 def test_a_loose_run_that_diverged_has_failed(tmp_path):
     paths = [written_run(tmp_path / "a", 2.0), written_run(tmp_path / "b", 2.0, changes={"steps": 99})]
     with (paths[1] / "metrics.jsonl").open("a") as file:

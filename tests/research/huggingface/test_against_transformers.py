@@ -29,6 +29,7 @@ from treadle.research.model.network import Network
 PYTHON = os.environ.get("TREADLE_REFERENCE_PYTHON")
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.timeout(1200),  # The first test waits for every model to be built.
     pytest.mark.skipif(not PYTHON, reason="TREADLE_REFERENCE_PYTHON names no Python with transformers"),
 ]
 
