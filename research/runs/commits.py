@@ -16,6 +16,7 @@ from treadle.errors import InputError
 from treadle.folders import copy_tree, each_at_once
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.shelf import COMMITS, KEEP, NAME, Name, Shelf, read_commits
+from treadle.terminal import warn
 
 
 class BucketShelf(Shelf):
@@ -31,7 +32,9 @@ class BucketShelf(Shelf):
         unnamed = () if "change" in commits else set(others) - set(copied)
         if any(any((self.folder / name).glob(f"*/{checksums.NAME}")) for name in unnamed):
             raise InputError(
-                f"{self.folder.parent} has lost its {COMMITS}, which names its checkpoints. Restore it."
+                f"{self.folder.parent} has lost its {COMMITS}, which names its checkpoints. Restore it, or "
+                'write one that names each: {"format": 1, "steps": {"STEP": "STEP/TAG"}, "damaged": [], '
+                '"change": ""}.'
             )
         return [name for name in listed if name in commits["steps"]] + copied
 
@@ -46,6 +49,14 @@ class BucketShelf(Shelf):
         saves = {
             file: re.match(r"\w+/[0-9a-f]{8}(?=/)", str(file.relative_to(self.folder))) for file in files
         }
+        for save in {save[0] for save in saves.values() if save} - named:
+            step = save.partition("/")[0]
+            if step not in commits["steps"] and self.folder / step / KEEP in files:  # As from a backup.
+                named.add(save)
+                warn(
+                    f'{self.folder}/{save} is kept, but {COMMITS} does not name it. To use it, add "{step}": '
+                    f'"{save}" to its steps while no job runs.'
+                )
         each_at_once(Url.unlink, [file for file, save in saves.items() if save and save[0] not in named])
 
     def partial(self, name: Name, tag: str) -> Url:

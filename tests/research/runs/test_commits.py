@@ -78,6 +78,17 @@ def test_old_ones_go_but_for_milestones_and_the_base(run):
     np.testing.assert_array_equal(read_base(run, LIKE["weights"])["w"], state(1)["weights"]["w"])
 
 
+def test_a_kept_checkpoint_from_a_backup_is_not_swept_up(run, tmp_path, capsys):
+    save(run, 1)
+    copy_tree(run / "checkpoints/1", tmp_path / "backup")
+    save(run, 2, keep=1)
+    copy_tree(tmp_path / "backup", run / "checkpoints/1")
+    (run / "checkpoints/1/KEEP").touch()
+    save(run, 3, keep=1)
+    assert list((run / "checkpoints/1").glob("*/checksums.json"))
+    assert "commits.json does not name it" in " ".join(capsys.readouterr().err.split())
+
+
 def test_a_save_returns_before_its_upload_and_does_not_exist_until_its_commit(run, proxy):
     reached, go_on = threading.Event(), threading.Event()
 
