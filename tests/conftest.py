@@ -17,6 +17,7 @@ HAS_GPU = (
 )
 # Tests see 8 simulated devices from jax.devices(). Those marked `gpu` start processes with `gpu_environment`.
 SIMULATED = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
+SIMULATED["XLA_FLAGS"] = "--xla_backend_optimization_level=1"  # As Treadle's own steps. It compiles sooner.
 # xdist's workers inherit the change, so the user's own values travel beside it.
 os.environ.setdefault("JAX_BEFORE_PYTEST", json.dumps({name: os.environ.get(name) for name in SIMULATED}))
 USER_ENVIRONMENT = {
