@@ -1,5 +1,6 @@
 """The feeds beside a memmap loader, the wait that training sees, and the cost of opening 10¹² tokens."""
 
+import hashlib
 import json
 import resource
 import statistics
@@ -113,7 +114,8 @@ def sparse_dataset(folder: Path, *, shards: int, tokens: int, checked: bool = Fa
         whole, rest = divmod(2 * tokens, BLOCK)
         listed = own + block_checksums(bytes(BLOCK)) * whole + block_checksums(bytes(rest))
         (folder / CHECKSUMS).write_bytes(listed)
-        manifest["checksums"], shard["blocks"] = {"bytes": len(listed)}, {"ends": 0, "tokens": len(own)}
+        manifest["checksums"] = {"bytes": len(listed), "sha256": hashlib.sha256(listed).hexdigest()}
+        shard["blocks"] = {"ends": 0, "tokens": len(own)}
     write_json(folder / MANIFEST, manifest | {"shards": [{"name": name, **shard} for name in names]})
     return folder
 

@@ -35,7 +35,11 @@ _NOWHERE = socket.socket()
 _NOWHERE.bind(("127.0.0.1", 0))
 for _name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
     del os.environ[_name]
-os.environ.update(_SEALED | KEYS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{_NOWHERE.getsockname()[1]}"})
+_DEAD = f"127.0.0.1:{_NOWHERE.getsockname()[1]}"
+os.environ.update(_SEALED | KEYS | {"AWS_ENDPOINT_URL": f"http://{_DEAD}"})
+# So does Google's client, which comes with other packages, and its search for a machine's credentials.
+os.environ.update(STORAGE_EMULATOR_HOST=f"http://{_DEAD}", GCE_METADATA_HOST=_DEAD, GCE_METADATA_IP=_DEAD)
+os.environ["NO_GCE_CHECK"] = "true"
 
 
 @contextmanager

@@ -63,7 +63,7 @@ def lowered():
         ("new", {"data.train": "empty.txt"}, "empty"),
         ("new", {"data.train": "short.txt"}, "too short"),
         ("new", {"model.vocab_size": 100}, "model.vocab_size is 100"),
-        ("gs://bucket/run", {}, "mounted file system"),
+        ("ftp://127.0.0.1/run", {}, "and local paths, not ftp://"),
         ("text.txt", {}, "as a run folder"),
         ("run", {"optim.lr": 0.5}, "optim.lr: 0.003 → 0.5"),
         ("run", {"steps": 12}, "steps: 20 → 12(.|\n)*add --extend"),
