@@ -6,7 +6,6 @@ import mmap
 import os
 import platform
 import threading
-import time
 from pathlib import Path
 
 ENVIRONMENT = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0", "MALLOC_ARENA_MAX": "1"}
@@ -35,9 +34,8 @@ def _trim_at_peaks(libc: ctypes.CDLL) -> None:
     and the process would then hold the block twice, or more. That shows only while the step runs, hence a
     thread. Steps that reuse their block set no new peak, and so pay nothing.
     """
-    needed = _resident()
-    while True:
-        time.sleep(_TICK)
+    needed, never = _resident(), threading.Event()
+    while not never.wait(_TICK):  # Not time.sleep, which tests often replace.
         if _resident() > needed + _SLACK:
             libc.malloc_trim(0)
             needed = max(needed, _resident())

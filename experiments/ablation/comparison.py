@@ -195,9 +195,9 @@ def _outcomes(group: Group, metric: str) -> tuple[dict[int, float], dict[int, st
 
 
 def _other_scales(groups: list[Group]) -> Iterator[str]:
-    objectives = [_config(group).get("objective") or {} for group in groups]
+    objectives = [_config(group).get("objective") for group in groups]
     for name, (keys, instead) in _SCALES.items():
-        ours = [each for each in objectives if each.get("name") == name]
+        ours = [each for each in objectives if isinstance(each, dict) and each.get("name") == name]
         if unlike := [f"objective.{key}" for key in keys if len({repr(each.get(key)) for each in ours}) > 1]:
             yield f"The runs differ in {' and '.join(unlike)}, which rescales this metric. Compare {instead}."
 

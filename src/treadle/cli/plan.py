@@ -31,9 +31,7 @@ def command(
 ) -> None:
     """Compile the training step for a cluster that is not here: memory, collectives and a time estimate."""
     os.environ["JAX_PLATFORMS"] = "cpu"  # A GPU that is here stays free.
-    os.environ.setdefault(
-        "TF_CPP_MIN_LOG_LEVEL", "3"
-    )  # XLA reads it as it loads, and then logs only a crash.
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"  # XLA reads it as it loads, and then logs only a crash.
     _, config = config_from(arguments, code=code)
     given = [argument.partition("=")[0] for argument in arguments or [] if "=" in argument]
 
