@@ -48,6 +48,8 @@ def mixed():
 
 def experiment(model):
     options = MIXED | {"multi_token": {}} if model == "mixed" else PLAIN
+    if model == "mixed":  # DeltaNet norms outputs that may be near 0, which would magnify their rounding.
+        options["norm_eps"] = 1e-2
     return {"model": options, "data.pack": True, "steps": 4, "model.dropout": 0.1}
 
 
