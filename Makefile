@@ -1,7 +1,7 @@
 # make train    set up, and train a tiny model        make test      set up, and run the quick tests
 # make install  only set up                           make test-all  the slow tests too
 # make lint     ruff, mypy and import-linter          make gpu       every GPU test and benchmark
-# make docs     write the docs' tables of config keys
+# make docs     write the docs' tables of config keys  make soak      the longest tests, which CI leaves out
 # make test-jax JAX=0.11.2  compile for H100s and rehearse gpu-feed, with that JAX and a GPU image's packages
 PYTHON ?= python3
 VENV ?= .venv
@@ -41,7 +41,7 @@ GPU_PARTS := gpu-doctor gpu-kernels gpu-feed gpu-images gpu-training gpu-bench
 KERNELS := cudnn or fp8 or kernel
 FEED := dali or feed
 
-.PHONY: train install test test-all test-jax lint gpu gpu-packages $(GPU_PARTS)
+.PHONY: train install test test-all soak test-jax lint gpu gpu-packages $(GPU_PARTS)
 .NOTPARALLEL:
 
 train: $(STAMP)-core
@@ -53,11 +53,13 @@ install: $(STAMP)-test
 test: $(STAMP)-test
 	$(PYTEST) -m "not slow"
 
-test-all: $(STAMP)-all $(REFERENCE)/.made
+test-all: MARKS := not soak
+soak: MARKS := soak
+test-all soak: $(STAMP)-all $(REFERENCE)/.made
 	@test -x "$(WEED)" || command -v micromamba >/dev/null \
 		|| { echo "The slow tests need SeaweedFS. Install micromamba, or run: make test-all WEED=/path/to/weed"; exit 1; }
 	test -x "$(WEED)" || micromamba create --quiet --yes --prefix ./.venv-seaweedfs --override-channels -c conda-forge seaweedfs=4.18
-	TREADLE_WEED="$(WEED)" TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" $(PYTEST)
+	TREADLE_WEED="$(WEED)" TREADLE_REFERENCE_PYTHON="$(CURDIR)/$(REFERENCE)/bin/python" $(PYTEST) -m "$(MARKS)"
 
 lint: $(STAMP)-lint
 	$(BIN)/ruff check .

@@ -29,5 +29,6 @@ def test_two_nodes_prepare_the_bytes_of_one_process_under_mpirun_and_srun():
     assert script("preparing.py").count("node1 and node2 made the same dataset") == 2
 
 
+@pytest.mark.soak
 def test_a_run_survives_a_kill_in_a_save_a_freeze_a_sigterm_and_a_cut_link():
     assert "After 4 faults" in script("chaos.py", "--faults", "4")

@@ -113,7 +113,7 @@ def test_overlapped_traffic_hides_behind_compute_and_the_rest_adds(gigabytes, ov
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("nodes", "microbatches"), [(2, 32), (64, 1)])
+@pytest.mark.parametrize(("nodes", "microbatches"), [(2, 32), pytest.param(64, 1, marks=pytest.mark.soak)])
 def test_nine_tenths_of_llamas_bytes_overlap_compute(nodes, microbatches):
     found = planned("llama3-8b", nodes)
     assert found.fits and found.config.microbatches == microbatches
@@ -124,6 +124,7 @@ def test_nine_tenths_of_llamas_bytes_overlap_compute(nodes, microbatches):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_llama_70b_fits_without_recomputing_everything_at_1000_tokens_a_second():
     found = planned("llama3-70b", 32)
     assert found.fits and found.config.model.remat != "full" and found.tokens_per_second_per_gpu >= 1000
@@ -137,8 +138,9 @@ LLAMA2_7B = {"model.vocab_size": 32_000, "model.kv_heads": 32, "model.mlp_width"
     ("nodes", "changes", "published"),
     [
         (1, {"batch_size": 128}, 10_682),  # NVIDIA's dgxc-benchmarking 25.04.
-        (16, {"batch_size": 2048}, 10_630),  # The same.
-        (1, {"batch_size": 16} | LLAMA2_7B, 11_362),  # MaxText, in NVIDIA's JAX-Toolbox.
+        pytest.param(16, {"batch_size": 2048}, 10_630, marks=pytest.mark.soak),  # The same.
+        # MaxText, in NVIDIA's JAX-Toolbox.
+        pytest.param(1, {"batch_size": 16} | LLAMA2_7B, 11_362, marks=pytest.mark.soak),
     ],
 )
 def test_estimates_are_within_a_quarter_of_other_stacks_measurements(nodes, changes, published):

@@ -104,6 +104,7 @@ def test_a_search_that_can_keep_nothing_says_which_sizes_would_do():
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_overrides_of_a_search_fit_where_the_recipe_does_not():
     config = treadle.recipe("gpt2-124m").override(
         {"model.layers": 1, "batch_size": 256, "microbatch_tokens": 2**17}

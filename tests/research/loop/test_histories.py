@@ -61,7 +61,7 @@ class Kill(Callback):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.soak) for seed in (1, 2))])
 def test_a_history_of_branches_and_kills_is_given_by_its_last_config(base, tmp_path, seed):
     chance = random.Random(seed)
     run = tmp_path / "0"

@@ -190,6 +190,7 @@ def test_muons_iteration_is_shared_among_the_devices():
         ("gpt2-124m", "mesh.fsdp=2 mesh.tensor=4"),
     ],
 )
+@pytest.mark.soak
 def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, changes):
     smaller = "batch_size=16 microbatches=2 model.layers=4 model.scan=true"
     program, report, _ = compiled(recipe, 2, f"{smaller} {changes}")
