@@ -113,7 +113,8 @@ def test_the_cuda_plugin_is_pinned_with_jax_and_accepts_the_pinned_cudnn_and_ncc
 
 @pytest.mark.slow
 def test_gpu_tests_start_processes_without_the_simulated_devices_under_xdist_too(tmp_path):
-    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
+    for name in ("conftest.py", "support/seaweed.py"):
+        shutil.copy(ROOT / "tests" / name, tmp_path)
     (tmp_path / "test_it.py").write_text(
         "def test_it(gpu_environment):\n    assert 'JAX_PLATFORMS' not in gpu_environment\n"
     )

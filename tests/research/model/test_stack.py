@@ -83,8 +83,10 @@ def test_windows_in_some_layers_give_transformers_logits(tmp_path):
     with models.devices(1):
         lm = treadle.load(folder, {"model.prefix": [{}], "model.pattern": [{"window": 3}, {}]})
         np.testing.assert_allclose(lm.logits([range(12)]), np.load(tmp_path / "logits.npy"), atol=1e-4)
-        with pytest.raises(treadle.InputError, match=r"model\.pattern .* cannot be exported"):
-            lm.export(tmp_path / "out")
+        lm.export(tmp_path / "out")
+        assert [each.window for each in treadle.load(tmp_path / "out").config.model.each_layer] == [
+            each.window for each in lm.config.model.each_layer
+        ]
 
 
 @dataclass(frozen=True)
