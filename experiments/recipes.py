@@ -156,7 +156,7 @@ def llama3_8b() -> Config:
 
 
 def llama3_70b() -> Config:
-    """Llama 3 70B: FSDP over 16 nodes, and replicas of those."""
+    """Llama 3 70B: FSDP over 16 nodes, and replicas of those. Elsewhere, a pipeline over four nodes."""
     return llama3_8b().override(
         {
             "model.layers": 80,
@@ -166,12 +166,17 @@ def llama3_70b() -> Config:
             "model.remat": "mlp",
             "optim.lr": 1.5e-4,
             "mesh.fsdp": 128,
+            "fallback": {
+                "mesh": {"stage": 4, "fsdp": 1, "tensor": 8, "shard_optimizer": True},
+                "microbatch_tokens": 1024,
+                "model.remat": "full",
+            },
         }
     )
 
 
 def mixtral_8x7b() -> Config:
-    """Mixtral 8x7B: an expert on each GPU of a node, and weights split over four nodes or more."""
+    """Mixtral 8x7B: an expert on each GPU of a node, and weights split over eight nodes, or else four."""
     return llama3_8b().override(
         {
             "batch_size": 1024,
@@ -181,8 +186,9 @@ def mixtral_8x7b() -> Config:
             "model.rope_theta": 1_000_000,
             "model.experts": 8,
             "model.capacity_factor": 1.25,
-            "model.remat": "mlp",
-            "mesh": {"fsdp": 4, "expert": 8, "shard_optimizer": True},
+            "model.remat": "light",
+            "mesh": {"fsdp": 8, "expert": 8, "shard_optimizer": True},
+            "fallback": {"mesh.fsdp": 4, "model.remat": "mlp"},
         }
     )
 

@@ -34,6 +34,7 @@ from treadle.research.training.schedule import ScheduleConfig
 
 # Derived from the devices at hand, or by `--extend`, unless they are set. config.json lists those that were.
 DERIVED = ("microbatches", "mesh.data", "schedule.warmup_steps")
+_LAYOUT = re.compile(r"mesh\.\w+|microbatches|microbatch_tokens|model\.remat")
 MOST_TOKENS = 2**31 - 1
 """In a batch. The step counts them in 32 bits."""
 
@@ -132,6 +133,8 @@ class Config:
     """In place of the next token: one that `objective.name` chooses, or [your own](objectives.md)."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
+    fallback: Annotated[dict[str, Any] | None, FREE] = None
+    """[Another layout](mesh.md#a-fallback), for a number of devices that this one does not fit."""
     eval: Annotated[EvalConfig, FREE] = EvalConfig()
     samples: Annotated[SamplesConfig | None, FREE] = None
     """Set any of its keys to log text that the model writes as it trains."""
@@ -142,6 +145,9 @@ class Config:
         """A validated copy with dotted keys changed: `config.override({"optim.lr": 3e-3})`."""
         tree = sections.to_tree(self)
         sections.assign_all(tree, changes)
+        if isinstance(spare := tree["fallback"], dict):  # A key that is set later holds in both layouts.
+            given = sections.flatten(sections.to_tree(changes)) if spare == self.fallback else {}
+            tree["fallback"] = {key: x for key, x in sections.flatten(spare).items() if key not in given}
         if tree["init_from"]:
             keys = [
                 re.sub(r"\.\d+(\..*)?$", "", key) for key in sections.flatten(changes)
@@ -256,6 +262,10 @@ class Config:
             raise InputError(
                 f"batch_size={self.largest_batch} × seq_len={self.seq_len} exceeds the {MOST_TOKENS:,} "
                 "tokens that a batch can hold. Lower either."
+            )
+        for key in (key for key in self.fallback or () if not _LAYOUT.fullmatch(key)):
+            raise InputError(
+                f"fallback cannot set {key}. Use mesh.*, microbatches, microbatch_tokens or model.remat."
             )
         if self.profile and self.profile[0] > self.profile[1]:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")

@@ -26,7 +26,7 @@ from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.storage import check_can_save
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fallback_notes, resolve
 from treadle.research.training.program import Program, State
 from treadle.terminal import say, warn
 
@@ -78,6 +78,8 @@ def open_run(
     origin = _origin(asked, folder) if asked.init_from else None
     asked = origin.config if origin else asked
     resolve(asked, jax.device_count(), jax.default_backend())  # A bad mesh is refused before data is read.
+    for note in fallback_notes(asked, jax.device_count()):
+        say(note)
     hosts = group.gather(socket.gethostname())
     folder.claim()
     resources.callback(folder.release)

@@ -1,5 +1,6 @@
 """Fits a config to a number of devices, or says which nearby sizes would fit."""
 
+import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -7,12 +8,36 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.parallel.mesh import MeshConfig, divisors, nearest
 from treadle.parallel.schedule import Schedule, schedule
+from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
 def resolve(config: Config, devices: int, platform: str) -> Config:
     """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
+    own = replace(config, fallback=None)
+    try:
+        return _fitted(own, devices, platform)
+    except InputError:
+        if config.fallback:
+            spare = own.override(config.fallback)
+            with contextlib.suppress(InputError):
+                return _fitted(spare, devices, platform)
+        raise
+
+
+def fallback_notes(config: Config, devices: int) -> list[str]:
+    """What to tell the user if `resolve` takes the fallback."""
+    if config.fallback:
+        try:
+            _fitted(config, devices, "cpu")
+        except InputError:
+            keys = " ".join(f"{key}={sections.spell(value)}" for key, value in config.fallback.items())
+            return [f"The config's own layout does not fit {devices} devices, so its fallback holds: {keys}"]
+    return []
+
+
+def _fitted(config: Config, devices: int, platform: str) -> Config:
     check_model(config.model, config.mesh, config.seq_len)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))

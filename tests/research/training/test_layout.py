@@ -2,7 +2,7 @@ import pytest
 
 import treadle
 from treadle.parallel.mesh import AXES
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fallback_notes, resolve
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,34 @@ from treadle.research.training.layout import resolve
 def test_a_layout_that_does_not_fit_names_the_nearest_that_do(recipe, changes, devices, fix):
     with pytest.raises(treadle.InputError, match=fix):
         resolve(treadle.recipe(recipe).override(changes), devices, "cpu")
+
+
+RELEASED_70B = {"stage": 4, "fsdp": 1, "expert": 1, "context": 1, "tensor": 8}
+
+
+@pytest.mark.parametrize("nodes", [4, 8, 128, 256])
+def test_llama_70b_keeps_its_released_pipeline_where_its_own_mesh_does_not_fit(nodes):
+    config = treadle.recipe("llama3-70b")
+    found = resolve(config, 8 * nodes, "gpu")
+    assert found.mesh.sizes() == RELEASED_70B | {"data": nodes // 4}
+    assert (found.model.remat, found.microbatch_tokens, found.fallback) == ("full", 1024, None)
+    assert "mesh.stage=4" in fallback_notes(config, 8 * nodes)[0]
+
+
+def test_a_fallback_waits_for_a_misfit_and_yields_to_keys_that_are_set():
+    config = treadle.recipe("llama3-70b")
+    assert resolve(config, 256, "gpu").mesh.fsdp == 128 and not fallback_notes(config, 256)
+    found = resolve(config.override({"mesh.stage": 8, "model": {"remat": "mlp"}}), 256, "gpu")
+    assert found.mesh.sizes() == RELEASED_70B | {"stage": 8, "data": 4} and found.model.remat == "mlp"
+    with pytest.raises(treadle.InputError, match="fsdp=128"):
+        resolve(config, 24, "gpu")
+
+
+def test_a_fallback_can_be_typed_and_cannot_change_the_experiment():
+    config = treadle.recipe("tiny").override({"mesh.fsdp": "8", "fallback.mesh.fsdp": "2"})
+    assert [resolve(config, devices, "cpu").mesh.fsdp for devices in (8, 4)] == [8, 2]
+    with pytest.raises(treadle.InputError, match="fallback cannot set batch_size"):
+        config.override({"fallback.batch_size": "4"})
 
 
 @pytest.mark.parametrize("axis", AXES)
