@@ -70,6 +70,11 @@ def open_source(model: Models) -> Source:
     if folder.is_dir() and saved.parent.name == "checkpoints" and saved.name.isdecimal():
         return Run(name, saved.parent.parent, int(saved.name), raw=folder.name == "weights")
     if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise InputError(
+                f"{name} is a peft adapter, which Treadle does not read. Give the run that it came from, or "
+                "merge it into its base with peft's merge_and_unload."
+            )
         problem = f"{name} has no config.json" if folder.is_dir() else f"There is no folder {name}"
         raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")
     is_run = {"format", "model"} <= read_json(folder / "config.json").keys()

@@ -140,6 +140,8 @@ class Sight:
 def _plain(prompt: Any, count: int, layout: ImageLayout, tokenizer: Tokenizer) -> Encoded:
     """With each image as training has it."""
     if not count:
+        if marks.SPELLED in str(prompt):
+            raise InputError(f"A prompt has {marks.SPELLED} and no image. Give one, or take that out.")
         return Encoded.of(*encode_prompt(prompt, tokenizer))
     if not is_one_prompt(prompt) or not isinstance(prompt, str | list | tuple):
         raise InputError("A prompt with images is text or a chat's messages. Give one of those.")

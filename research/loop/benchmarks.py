@@ -69,6 +69,7 @@ class Benchmarks:
             warn(f"The run goes on without eval.tasks, which worked before. {error}")
             return
         if not proven:
+            self._warn_of_other_settings(record.get("asked", {}), step)
             self._suite.rehearse(self._lm)
             group.once(lambda: self._note(0))
         if self._deaths >= MOST_DEATHS:
@@ -138,6 +139,15 @@ class Benchmarks:
             answers += _together(lambda: next(parts))
         with self._watchdog.patient("judging"):
             return _together(lambda: suite.judge(answers))
+
+    def _warn_of_other_settings(self, before: dict[str, Any], step: int) -> None:
+        now = dataclasses.asdict(self._settings)
+        changed = [f"eval.{key}" for key, value in now.items() if before.get(key, value) != value]
+        if changed and {*before.get("tasks", ())} & {*self._config.eval.tasks}:
+            warn(
+                f"{' and '.join(changed)} changed at step {step:,}. Earlier scores stay in the metrics under "
+                "the same names, and do not compare with the new ones."
+            )
 
     def _recall(self) -> dict[str, Any]:
         try:

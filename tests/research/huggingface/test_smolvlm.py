@@ -146,12 +146,13 @@ def test_the_command_gives_the_reply_too(folder, lm, theirs, monkeypatch):
     [
         (["a", "b"], ["0.png"], "an entry for each of the 2 prompts"),
         ("<image><image>", "0.png", "2 places for 1 image"),
+        ("<image>", None, "<image> and no image"),
         ("a", "absent.png", "Cannot read the image absent.png"),
         ("a", np.zeros((4, 4, 3)), "uint8 array"),
         ([[1, 2]], ["0.png"], "text or a chat's messages"),
         ("a" * 250, "0.png", "the model's context is 256"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_a_prompt_that_does_not_fit_its_images_is_refused(folder, lm, monkeypatch, prompts, images, message):
     monkeypatch.chdir(folder)

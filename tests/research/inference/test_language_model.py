@@ -102,3 +102,9 @@ def test_a_model_without_a_tokenizer_gives_logits_and_can_be_given_one(tmp_path,
 def test_a_name_without_hf_is_a_path_and_is_never_downloaded():
     with pytest.raises(treadle.InputError, match=r"no folder openai-community/gpt2.* hf:NAME"):
         treadle.load("openai-community/gpt2")
+
+
+def test_a_peft_adapter_is_named_as_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(treadle.InputError, match="is a peft adapter"):
+        treadle.load(tmp_path)

@@ -144,6 +144,12 @@ def test_later_failures_cost_only_their_scores_and_the_last_are_made_up(
     assert losses(out) == losses(scored.run)
 
 
+def test_a_resume_with_other_items_says_that_its_scores_do_not_compare(scored, folder, tmp_path, capsys):
+    train(folder, shutil.copytree(scored.run, tmp_path / "run"), {"eval.limit": 4})
+    assert "eval.limit changed at step 20" in capsys.readouterr().err
+    assert len(results.read(tmp_path / "run/tasks/20", "quiz").items) == 4
+
+
 def test_scoring_that_keeps_killing_the_job_is_left_to_the_last_step(folder, tmp_path, monkeypatch, capsys):
     train(folder, tmp_path, steps=4)
     with monkeypatch.context() as patch:
