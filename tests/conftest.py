@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -18,6 +19,10 @@ HAS_GPU = (
 # Tests see 8 simulated devices from jax.devices(). Those marked `gpu` start processes with `gpu_environment`.
 SIMULATED = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"}
 SIMULATED["XLA_FLAGS"] = "--xla_backend_optimization_level=1"  # As Treadle's own steps. It compiles sooner.
+if "JAX_BEFORE_PYTEST" not in os.environ:  # All workers, and the processes that they start, compile once.
+    COMPILED = tempfile.TemporaryDirectory(prefix="treadle-tests-", ignore_cleanup_errors=True)
+    SIMULATED["JAX_COMPILATION_CACHE_DIR"] = COMPILED.name
+    SIMULATED["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # xdist's workers inherit the change, so the user's own values travel beside it.
 os.environ.setdefault("JAX_BEFORE_PYTEST", json.dumps({name: os.environ.get(name) for name in SIMULATED}))
 USER_ENVIRONMENT = {
