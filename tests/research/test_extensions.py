@@ -53,6 +53,7 @@ def test_an_extension_trains_sharded_resumes_in_a_new_cell_and_sweeps(tmp_path, 
     assert other.metrics["eval_loss"][6] != replicated.metrics["eval_loss"][6]
 
 
+@pytest.mark.slow
 def test_the_block_in_the_docs_trains_with_the_callback_in_the_docs(tmp_path):
     names = {}
     exec(example("extending.md", "A callback"), names)

@@ -53,6 +53,7 @@ def test_three_rates_by_three_seeds_compile_their_step_once(swept):
     assert sum("step" in name for name in compiled) == 1
 
 
+@pytest.mark.slow
 def test_a_trial_has_the_losses_of_the_same_run_alone(swept, tmp_path):
     config, trials, _ = swept
     with treadle.Trainer(config.override({"optim.lr": 2e-2, "seed": 2}), tmp_path) as trainer:
@@ -61,12 +62,14 @@ def test_a_trial_has_the_losses_of_the_same_run_alone(swept, tmp_path):
     assert len({trial.metrics["eval_loss"][12] for trial in trials}) == 9
 
 
+@pytest.mark.slow
 def test_variants_share_their_first_weights_and_batch(swept):
     norms = [trial.metrics["grad_norm"][1] for trial in swept[1]]
     assert norms[:3] == norms[3:6] == norms[6:]
     assert len(set(norms)) == 3
 
 
+@pytest.mark.slow
 def test_a_crippled_learning_rate_is_worse(swept, copy):
     for runs in (swept[1], copy):
         result = treadle.compare(runs)
@@ -74,6 +77,7 @@ def test_a_crippled_learning_rate_is_worse(swept, copy):
         assert result.warnings == []
 
 
+@pytest.mark.slow
 def test_only_new_values_new_seeds_and_deleted_runs_are_trained(swept, copy):
     starts = Starts()
     shutil.rmtree(copy / "optim.lr=0.02/seed-0")
@@ -83,6 +87,7 @@ def test_only_new_values_new_seeds_and_deleted_runs_are_trained(swept, copy):
     assert [len(each.values) for each in treadle.compare(copy).variants] == [3, 3, 4, 1]
 
 
+@pytest.mark.slow
 def test_variants_keep_their_runs_under_new_names(swept, copy):
     starts = Starts()
     treadle.sweep(swept[0], {"optim.lr": RATES[::-1], "clip_norm": [1]}, out=copy, callbacks=[starts])
@@ -90,6 +95,7 @@ def test_variants_keep_their_runs_under_new_names(swept, copy):
     assert treadle.compare(copy).baseline == "optim.lr=1e-06 clip_norm=1.0"
 
 
+@pytest.mark.slow
 def test_a_name_that_holds_another_experiment_is_refused(swept, copy, tmp_path):
     (tmp_path / "other.txt").write_text("Some other text. " * 99)
     for changes, message in (
@@ -123,6 +129,7 @@ def test_a_folder_with_other_things_is_left_alone(tmp_path):
         treadle.sweep(small_config(tmp_path), out=tmp_path)
 
 
+@pytest.mark.slow
 def test_failures_are_recorded_and_run_again_only_when_asked(swept, tmp_path):
     def run(act, **options):
         starts, grid = Starts(act), {"optim.lr": [1e30, 0.03]}
@@ -137,6 +144,7 @@ def test_failures_are_recorded_and_run_again_only_when_asked(swept, tmp_path):
     assert run(id, retry=True)[1:] == (["diverged", "done"], 2)
 
 
+@pytest.mark.slow
 def test_a_signal_stops_the_sweep_and_repeating_it_goes_on(swept, tmp_path):
     config, whole, _ = swept
     preempt = Starts(lambda trainer: trainer.step == 5 and os.kill(os.getpid(), signal.SIGTERM))
@@ -148,6 +156,7 @@ def test_a_signal_stops_the_sweep_and_repeating_it_goes_on(swept, tmp_path):
     assert trials[0].metrics["eval_loss"] == whole[0].metrics["eval_loss"]
 
 
+@pytest.mark.slow
 def test_a_trial_that_another_worker_holds_is_left_to_it(swept, copy):
     trial, starts = SweepFolder(copy).trials()[4], Starts()
     shutil.rmtree(trial.path)

@@ -64,6 +64,7 @@ def test_bench_step_reports_the_ratio_of_the_two_rates(monkeypatch):
     assert report["peak_bytes"] > report["compiled_peak_bytes"] > 0
 
 
+@pytest.mark.slow
 def test_bench_step_can_do_without_pytorch_and_prints_only_what_it_measured(monkeypatch, capsys):
     monkeypatch.setenv("TREADLE_REFERENCE_PYTHON", "/no/such/python")
     report = step.measure(step.gpt(1, 32, 4, 8, 16), steps=2, turns=1, with_twin=False)

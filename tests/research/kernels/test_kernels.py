@@ -27,7 +27,7 @@ def test_fp8_matmuls_are_accurate_to_their_format_at_any_scale(size):
         assert small.relative_error(each, expected) < 0.08  # Two bits in the gradient.
 
 
-@pytest.mark.parametrize("length", [9, 257])
+@pytest.mark.parametrize("length", [9, pytest.param(257, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("masked", [False, True])
 def test_plain_attention_has_the_values_and_gradients_of_jaxs_own(length, masked):
     random = np.random.default_rng(0)

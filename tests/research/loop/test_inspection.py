@@ -26,6 +26,7 @@ def test_the_gradients_are_those_of_the_next_step(looked):
     assert norm == pytest.approx(trainer.metrics["grad_norm"][4], 1e-5)
 
 
+@pytest.mark.slow
 def test_the_model_batch_and_activations_give_the_next_steps_loss(looked):
     trainer, model, batch, _, activations = looked
     assert [x.shape for x in activations] == [(8, 16, 32)] * 2
@@ -37,6 +38,7 @@ def test_the_model_batch_and_activations_give_the_next_steps_loss(looked):
     np.testing.assert_array_equal(trainer.batch(4)["inputs"], batch["inputs"])
 
 
+@pytest.mark.slow
 def test_shardings_show_what_each_device_really_holds(looked):
     table, kernel = looked[0].shardings, looked[0].state["weights"]["layers.mlp.up.kernel"]
     row = next(row for row in table.rows if row[0] == "layers.mlp.up.kernel")
@@ -55,6 +57,7 @@ def test_a_config_shows_its_changes_first_and_as_text():
     assert "optim.lr" not in changed
 
 
+@pytest.mark.slow
 def test_collectives_show_that_fsdp_gathers_weights_and_nothing_crosses_other_axes(looked):
     found = {row[:2] for row in looked[0].collectives.rows}
     assert ("all-gather", "fsdp") in found

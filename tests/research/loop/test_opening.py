@@ -174,6 +174,7 @@ def test_a_run_without_its_facts_never_resumes_on_other_data(begun):
 
 
 @pytest.mark.parametrize("file", ["config.json", "facts.json"])
+@pytest.mark.slow
 def test_no_value_in_a_runs_records_gives_a_traceback(begun, file):
     path, settings = begun / "run" / file, config("text.txt")
     whole = json.loads(path.read_text())

@@ -70,16 +70,20 @@ def assert_matches_one_device(experiment, layout, masked=False):
     return rows, expected_rows
 
 
-@pytest.mark.parametrize("layout", [{"mesh.data": 4}, {"mesh.fsdp": 4}, {"microbatches": 4}], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"mesh.fsdp": 4},
+        *(pytest.param({key: 4}, marks=pytest.mark.slow) for key in ("mesh.data", "microbatches")),
+    ],
+    ids=str,
+)
 def test_data_parallelism_fsdp_and_microbatches_match_one_device(layout):
     assert_matches_one_device({}, layout)
 
 
-@pytest.mark.parametrize(
-    "mesh",
-    [{"stage": 2, "data": 2, "tensor": 2}, pytest.param({"expert": 2, "context": 2}, marks=pytest.mark.slow)],
-    ids=str,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("mesh", [{"stage": 2, "data": 2, "tensor": 2}, {"expert": 2, "context": 2}], ids=str)
 def test_the_other_axes_match_one_device(mesh):
     experiment = {"model.experts": 4, "optim.name": "muon", "data.pack": True, "model.dropout": 0.1}
     assert_matches_one_device(experiment, {"mesh": mesh, "microbatches": 2}, masked=True)

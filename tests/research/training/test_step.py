@@ -136,6 +136,7 @@ class ConvolverConfig:
 
 
 @pytest.mark.parametrize(("named", "parts"), [(True, 4), (False, 2)])
+@pytest.mark.slow
 def test_a_users_model_gets_fsdp_and_by_naming_axes_tensor_parallelism(named, parts):
     model = {"model": ConvolverConfig(named), "steps": 5}
     program = small.program(model | {"mesh": {"data": 2, "fsdp": 2, "tensor": 2}})
