@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -103,28 +103,28 @@ class Config:
     """The run or Hugging Face model whose weights the run starts from."""
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys that overrule that model's own. `override` lists those set with `init_from` or after it."""
-    encoder_from: str | None = None
+    encoder_from: str | None = field(default=None, kw_only=True)
     """A SigLIP or SmolVLM, whose [encoder of images](vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
     """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
     """Steps between rows of metrics. The host waits for the devices only then."""
-    diagnostics_every: Annotated[NonNegativeInt, FREE] = 0
+    diagnostics_every: Annotated[NonNegativeInt, FREE] = field(default=0, kw_only=True)
     """Steps between rows that have each layer's sizes and largest attention logit; 0 for never."""
     wandb: Annotated[str | None, FREE] = None
     """A Weights & Biases project to send metrics to."""
     profile: Annotated[tuple[PositiveInt, PositiveInt] | None, FREE] = None
     """The first and last step of a profiler trace."""
-    skip_batches: dict[PositiveInt, Size] | None = None
+    skip_batches: dict[PositiveInt, Size] | None = field(default=None, kw_only=True)
     """Batches to pass over, by step. With `{"14": 2}`, step 14 gets the batch that step 16 would have."""
-    history: dict[PositiveInt, dict[str, Any]] | None = None
+    history: dict[PositiveInt, dict[str, Any]] | None = field(default=None, kw_only=True)
     """Keys' earlier values, by the last step that used them. [A branch](branches.md) writes it."""
-    rewinds: tuple[tuple[PositiveInt, Size], ...] = ()
+    rewinds: tuple[tuple[PositiveInt, Size], ...] = field(default=(), kw_only=True)
     """The step and the number of batches of each skip that the `rewind` policy has made."""
-    rewind: RewindConfig | None = None
+    rewind: RewindConfig | None = field(default=None, kw_only=True)
     """A policy that steps over spikes. It is off by default."""
     model: Annotated[ModelConfig, INFERENCE] = ModelConfig()
-    lora: LoraConfig | None = None
+    lora: LoraConfig | None = field(default=None, kw_only=True)
     """Set any of its keys to freeze the model and train [low-rank adapters](lora.md)."""
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
@@ -133,10 +133,10 @@ class Config:
     """In place of the next token: one that `objective.name` chooses, or [your own](objectives.md)."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
-    fallback: Annotated[dict[str, Any] | None, FREE] = None
+    fallback: Annotated[dict[str, Any] | None, FREE] = field(default=None, kw_only=True)
     """[Another layout](mesh.md#a-fallback), for a number of devices that this one does not fit."""
     eval: Annotated[EvalConfig, FREE] = EvalConfig()
-    samples: Annotated[SamplesConfig | None, FREE] = None
+    samples: Annotated[SamplesConfig | None, FREE] = field(default=None, kw_only=True)
     """Set any of its keys to log text that the model writes as it trains."""
     checkpoint: Annotated[CheckpointConfig, FREE] = CheckpointConfig()
     cluster: Annotated[ClusterConfig, FREE, INFERENCE] = ClusterConfig()

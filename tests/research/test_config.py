@@ -1,3 +1,4 @@
+import inspect
 import json
 import subprocess
 import sys
@@ -106,6 +107,13 @@ def test_naming_parts_of_a_mixture_says_that_the_recipes_path_is_dropped(capsys)
     assert not capsys.readouterr().err
     single.override({"data.train.b.path": "b.txt"})
     assert "data.train was a.txt" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("section", "name", "place"), [(treadle.Config, "cluster", 26), (treadle.ModelConfig, "prefix", 30)]
+)
+def test_a_new_key_moves_no_released_argument(section, name, place):
+    assert list(inspect.signature(section).parameters).index(name) == place
 
 
 def test_numpy_numbers_paths_and_dictionaries_are_taken_as_meant():
