@@ -49,7 +49,7 @@ def _attention(
     if saved is None:
         results = [((rows, length, heads, value_size), q.dtype), ((count, heads, length), jnp.float32)]
         return _call("attention_forward", each * (size + value_size), results, given)
-    workspace = [((count + rows, length, heads, size), jnp.float32)]  # For its partial sums.
+    workspace: list[Any] = [((count + rows, length, heads, size), jnp.float32)]  # For its partial sums.
     if deterministic:  # Before 9.25, cuDNN then keeps the gradient of every score.
         workspace.append(((count, heads, length, keys), q.dtype))
     results = [(x.shape, x.dtype) for x in (q, k, v)] + workspace
