@@ -34,6 +34,17 @@ def visible(first_BxT: jax.Array, last_BxT: jax.Array, keys_S: jax.Array) -> jax
     return ((first_BxT[..., None] <= keys_S) & (keys_S <= last_BxT[..., None]))[:, None]
 
 
+def ancestors(positions_BxT: jax.Array, window: int | None) -> jax.Array:
+    """[B, 1, T, T], for short rows of trees. Each is written depth first, and a position is a depth.
+
+    So a key is seen until a token comes whose position is no later than its own.
+    """
+    index = jnp.arange(length := positions_BxT.shape[1])
+    query, distance_BxTxS = index[:, None], positions_BxT[:, :, None] - positions_BxT[:, None]
+    ends_Bx1xS = jnp.where((query > index) & (distance_BxTxS <= 0), query, length).min(1, keepdims=True)
+    return ((index <= query) & (query < ends_Bx1xS) & (distance_BxTxS < (window or length)))[:, None]
+
+
 def document_starts(segments_BxT: jax.Array) -> jax.Array:
     """Where each token's run of equal `segments` starts."""
     changes = segments_BxT != jnp.roll(segments_BxT, 1, axis=1)

@@ -1,14 +1,14 @@
 """The log-probabilities of continuations. B batch, T position, S shard, N scored token, V vocabulary.
 
-A context with several long choices is read once, into a cache that each choice gets a copy of. Other requests
-are packed into rows. Either way, logits are found only for the tokens that are scored, a block at a time.
+A short question is a tree, whose choices follow its context in one row. A long one's context is read into a
+cache that each choice gets a copy of. Other requests are packed into rows as they are. In every case, logits
+are found only for the tokens that are scored, a block at a time.
 """
 
 import bisect
 import itertools
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,48 +18,19 @@ import numpy as np
 
 from treadle.parallel.sharding import constrain
 from treadle.research.inference.passes import Passes, at_positions
+from treadle.research.inference.pieces import Pair, Piece, Question, Target, questions_of
 from treadle.research.inference.sampling import below, likeliest, log_probability
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.model.config import own_classes
 from treadle.research.model.context import context_for
-from treadle.research.model.options import rope_reach
+from treadle.research.model.options import groups_of, rope_reach
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import Weights
 
-Pair = tuple[Sequence[int], Sequence[int]]
-Target = tuple[int, int, int]  # A position, the token that should follow it, and whose request that is.
-
 PACKED = 256  # Tokens in a packed row, unless a request is longer.
+TREE = 512  # Tokens in a row of trees, whose mask is an array.
 PART = 16  # Tokens of each choice in a pass.
 CACHE_BYTES = 2**30  # The most that a shard's contexts take in the cache, unless one alone takes more.
-
-
-@dataclass
-class Piece:
-    """Tokens to read, and what is scored. Choices that differ only in their last token share one."""
-
-    tokens: tuple[int, ...]
-    targets: list[Target] = field(default_factory=list)
-
-    def after(self, earlier: tuple[int, ...]) -> "Piece":
-        return Piece(earlier + self.tokens, [(at + len(earlier), *rest) for at, *rest in self.targets])  # type: ignore[misc]
-
-
-@dataclass
-class Question:
-    shared: tuple[int, ...]
-    """Its context, less the last token, which starts each piece."""
-    pieces: list[Piece]
-
-    @property
-    def size(self) -> tuple[int, int]:
-        """Its context once padded, and its longest piece."""
-        return round_up(len(self.shared), PART), max(map(_length, self.pieces))
-
-    @property
-    def gains_by_sharing(self) -> bool:
-        """Whether that saves more tokens than it pads: half a part, for the context and for each piece."""
-        return (len(self.pieces) - 1) * len(self.shared) > (len(self.pieces) + 1) * PART // 2
 
 
 class Scorer:
@@ -69,7 +40,13 @@ class Scorer:
         self._passes, self._vocab_size = passes, vocab_size
         self._rows = batch_size and batch_size // passes.shards
         self._packs = not own_classes(passes.network.model)  # A user's part may ignore the documents' bounds.
-        self._whole, self._part = passes.updating(self._score_whole), passes.updating(self._score_part)
+        self._branches = self._packs and all(
+            options.mixer != "delta" for options, _ in groups_of(passes.network.model)
+        )
+        self._whole, self._trees = (
+            passes.updating(partial(self._score_whole, trees)) for trees in (False, True)
+        )
+        self._part = passes.updating(self._score_part)
 
     def __call__(
         self,
@@ -79,22 +56,26 @@ class Scorer:
         on_progress: Callable[[int, int], None],
     ) -> list[tuple[float, bool]]:
         """Each pair must fit the context. `on_progress` is told the tokens scored and their total."""
-        questions = _questions(pairs)
         reach = partial(rope_reach, self._passes.network.model)
+        largest = min(TREE, self._passes.context, reach(1)) * self._branches
+        trees, questions = [], []
+        for each in questions_of(pairs):
+            if len(each.pieces) > 1 and len(each) <= largest:
+                trees.append(each.as_tree())
+            else:
+                questions.append(each)
         short = all(len(context) + len(rest) - 1 <= reach(1) for context, rest in pairs)
         shares = (
-            short
-            and any(each.gains_by_sharing for each in questions)
-            and can_cache(weights)
-            and self._passes.forks
+            short and any(map(_gains_by_a_cache, questions)) and can_cache(weights) and self._passes.forks
         )
-        shared = [each for each in questions if shares and each.gains_by_sharing]
-        alone = [each for each in questions if not (shares and each.gains_by_sharing)]
-        pieces = [piece.after(each.shared) for each in alone for piece in each.pieces]
+        shared = [each for each in questions if shares and _gains_by_a_cache(each)]
+        alone = [each for each in questions if not (shares and _gains_by_a_cache(each))]
+        pieces = sorted((piece for each in alone for piece in each.apart()), key=len)
         totals, greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
         done, total = 0, sum(len(continuation) for _, continuation in pairs)
-        alike = itertools.groupby(sorted(pieces, key=_length), lambda piece: reach(_length(piece)))
+        alike = itertools.groupby(pieces, lambda piece: reach(len(piece)))
         packed = [self._packed(weights, list(own), most) for most, own in alike]
+        packed.append(self._packed(weights, trees, largest, trees=True))
         for batches in (self._shared(weights, shared), *packed):
             for requests_N, scores_N, best_N in batches:
                 np.add.at(totals, requests_N, scores_N)
@@ -102,28 +83,33 @@ class Scorer:
                 on_progress(done := done + len(requests_N), total)
         return list(zip(totals.tolist(), greedy.tolist(), strict=True))
 
-    def _packed(self, weights: Weights, pieces: list[Piece], most: int) -> Iterator[tuple[np.ndarray, ...]]:
+    def _packed(
+        self, weights: Weights, pieces: list[Piece], most: int, trees: bool = False
+    ) -> Iterator[tuple[np.ndarray, ...]]:
         """Longest first. Each row, of up to `most` tokens, is filled with the longest pieces that fit."""
-        passes, pieces = self._passes, sorted(pieces, key=_length)
-        each_shard = -(-sum(map(_length, pieces)) // passes.shards)
+        passes, pieces = self._passes, sorted(pieces, key=len)
+        function, usual = (self._trees, TREE) if trees else (self._whole, PACKED)
+        each_shard = -(-sum(map(len, pieces)) // passes.shards)
         while pieces:
-            least = min(PACKED, bucket(each_shard)) if self._packs else 32
-            length = min(bucket(_length(pieces[-1]), least), passes.context, most)
+            least = min(usual, bucket(each_shard)) if self._packs else 32
+            length = min(bucket(len(pieces[-1]), least), passes.context, most)
             rows = self._rows or max(1, min(passes.tokens, bucket(each_shard)) // length)
             tokens_BxT, first_BxT = np.zeros((2, passes.shards * rows, length), np.int32)
             targets: list[list[Target]] = [[] for _ in tokens_BxT]
             for row, own in enumerate(targets):
                 at = 0
-                while (self._packs or not at) and (fit := bisect.bisect(pieces, length - at, key=_length)):
+                while (self._packs or not at) and (fit := bisect.bisect(pieces, length - at, key=len)):
                     piece = pieces.pop(fit - 1)
                     own += [(at + position, token, request) for position, token, request in piece.targets]
-                    tokens_BxT[row, at : at + _length(piece)], first_BxT[row, at:] = piece.tokens, at
-                    at += _length(piece)
-            yield self._run(self._whole, weights, None, targets, tokens_BxT, first_BxT)[1:]
+                    tokens_BxT[row, at : at + len(piece)], first_BxT[row, at:] = piece.tokens, at
+                    for place, skipped in piece.branches:  # Its positions go on from its context's.
+                        first_BxT[row, at + place :] = at + skipped
+                    at += len(piece)
+            yield self._run(function, weights, None, targets, tokens_BxT, first_BxT)[1:]
 
     def _shared(self, weights: Weights, questions: list[Question]) -> Iterator[tuple[np.ndarray, ...]]:
         """Questions of like size go together. Each shard then takes its own contexts' choices, by length."""
-        passes, questions = self._passes, sorted(questions, key=lambda each: each.size, reverse=True)
+        passes, questions = self._passes, sorted(questions, key=_size, reverse=True)
         most = self._rows or min(passes.tokens // PART, bucket(-(-len(questions) // passes.shards), 1))
         at = 0
         while at < len(questions):
@@ -143,7 +129,7 @@ class Scorer:
 
     def _shape(self, questions: list[Question], rows: int) -> tuple[int, int, int]:
         """A shard's rows, their slots, and the part of a context that one pass takes."""
-        context, choice = (max(each.size[side] for each in questions) for side in (0, 1))
+        context, choice = (max(_size(each)[side] for each in questions) for side in (0, 1))
         choice = round_up(choice, PART)
         slots = bucket(context + choice, 128)
         while True:
@@ -157,7 +143,7 @@ class Scorer:
     def _choices(
         self, weights: Weights, cache: Any, pieces: list[Piece], first_B: np.ndarray, filled: int
     ) -> Iterator[tuple[np.ndarray, ...]]:
-        tokens_BxT = padded([each.tokens for each in pieces], round_up(max(map(_length, pieces)), PART))
+        tokens_BxT = padded([each.tokens for each in pieces], round_up(max(map(len, pieces)), PART))
         for at in range(0, tokens_BxT.shape[1], PART):
             targets = [
                 [
@@ -187,13 +173,17 @@ class Scorer:
         real = table[..., 2] >= 0
         return cache, table[real, 2], *(each[real] for each in found)
 
-    def _score_whole(self, weights: Weights, _: None, targets_SxNx2: Any, count: Any, *rows: Any) -> Any:
+    def _score_whole(
+        self, trees: bool, weights: Weights, _: None, targets_SxNx2: Any, count: Any, *rows: Any
+    ) -> Any:
         network = self._passes.network
 
         def score(_: None, targets_SxNx2: jax.Array, tokens_BxT: jax.Array, first_BxT: jax.Array) -> Any:
             context = context_for(tokens_BxT, network.compute)
             if self._packs:
-                context = replace(context, positions=context.positions - first_BxT, segments=first_BxT)
+                context = replace(
+                    context, positions=context.positions - first_BxT, segments=first_BxT, trees=trees
+                )
             return None, self._scores(network(weights, tokens_BxT, context), targets_SxNx2, count)
 
         return self._passes.on_replicas(score, None, targets_SxNx2, *rows)
@@ -229,24 +219,22 @@ class Scorer:
         return jax.lax.fori_loop(0, -(-count // block), one, start)
 
 
-def _questions(pairs: Iterable[Pair]) -> list[Question]:
-    found: dict[tuple[int, ...], dict[tuple[int, ...], Piece]] = defaultdict(dict)
-    for request, (context, continuation) in enumerate(pairs):
-        tokens = (context[-1], *continuation[:-1])
-        piece = found[tuple(context[:-1])].setdefault(tokens, Piece(tokens))
-        piece.targets += [(at, token, request) for at, token in enumerate(continuation)]
-    return [Question(shared, list(pieces.values())) for shared, pieces in found.items()]
+def _size(question: Question) -> tuple[int, int]:
+    """Its context once padded, and its longest piece."""
+    return round_up(len(question.shared), PART), max(map(len, question.pieces))
+
+
+def _gains_by_a_cache(question: Question) -> bool:
+    """Whether one saves more tokens than it pads: half a part, for the context and for each piece."""
+    count = len(question.pieces)
+    return (count - 1) * len(question.shared) > (count + 1) * PART // 2
 
 
 def _longest_first(questions: list[Question]) -> list[tuple[int, Piece]]:
     """Every piece, with its question's number."""
     pieces = [(number, piece) for number, each in enumerate(questions) for piece in each.pieces]
-    return sorted(pieces, key=lambda each: -_length(each[1]))
+    return sorted(pieces, key=lambda each: -len(each[1]))
 
 
 def _filled(items: list[Any], size: int, filler: Any) -> list[Any]:
     return (items[:size] + [filler] * size)[:size]
-
-
-def _length(piece: Piece) -> int:
-    return len(piece.tokens)

@@ -9,6 +9,7 @@ from flax import nnx
 
 from treadle.errors import InputError
 from treadle.parallel.regions.attention import attend
+from treadle.parallel.regions.mask import ancestors
 from treadle.parallel.sharding import constrain
 from treadle.research.kernels.attention import xla_attention
 from treadle.research.kernels.plain import kernels
@@ -38,6 +39,8 @@ class Heads(nnx.Module):
 
     def _attend(self, q: jax.Array, k: jax.Array, v: jax.Array, context: Context) -> jax.Array:
         config = self.config
+        if context.trees:
+            return xla_attention(q, k, v, ancestors(context.positions, config.window), True, **self._scoring)
         watch.attention(context, q, k, config.window, config.score_scale, config.score_cap)
         kernel = partial(kernels().attention, asked=config.attention)
         return attend(q, k, v, context.segments, config.window, kernel, causal=self.causal, **self._scoring)

@@ -16,6 +16,7 @@ from scipy.special import log_softmax
 import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.experiments.examples.recurrent import Recurrent
+from treadle.parallel.regions.mask import ancestors
 from treadle.research.inference.live import LiveModel
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.requests import encode_pair
@@ -93,6 +94,34 @@ def test_scores_and_greedy_flags_are_the_same_on_a_mesh(folder, name, devices, o
     with models.devices(devices):
         found = treadle.load(folder(name), overrides).score(pairs)
     assert found == by_logits(one, pairs) and sum(greedy for _, greedy in found) >= 8
+
+
+@given(st.lists(st.integers(0, 3), min_size=12, max_size=12), st.sampled_from([None, 1, 3]))
+def test_a_token_of_a_tree_sees_its_own_text_alone(retreats, window):
+    path, positions, expected = [], [], np.zeros((12, 12), bool)
+    for at, back in enumerate(retreats):
+        path = [*path[: max(0, len(path) - back**2 // 3)], at]
+        positions.append(len(path) - 1)
+        expected[at, path[-(window or 12) :]] = True
+    np.testing.assert_array_equal(ancestors(jnp.array([positions]), window)[0, 0], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", [{"window": 5, "sinks": True, "score_cap": 2}, {"mixer": "delta"}])
+def test_every_mixer_reads_a_context_once_and_keeps_its_choices_apart(first, monkeypatch):
+    program = small.program({"seq_len": 96, "model.pattern": [first, {"mixer": "latent", "window": 40}]})
+    random = np.random.default_rng(0)
+    weights = program.initialize()["weights"]
+    weights = {name: x + random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in weights.items()}
+    lm = LiveModel("mixed", program, BYTES, lambda: weights, [], contextlib.nullcontext)
+    forks, fork = [], Passes.fork
+    monkeypatch.setattr(Passes, "fork", lambda *given: forks.append(1) or fork(*given))
+    contexts = [random.integers(small.VOCAB, size=size).tolist() for size in (1, 9, 30, 45)]
+    pairs = [
+        (each, random.integers(small.VOCAB, size=n).tolist()) for each in contexts for n in (2, 1, 9, 17)
+    ]
+    assert lm.score(pairs) == by_logits(lm, pairs)
+    assert bool(forks) == ("mixer" in first)  # A recurrence cannot follow a tree.
 
 
 class Running(nnx.Module):
