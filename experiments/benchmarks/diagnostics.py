@@ -17,7 +17,10 @@ def bench(turns: int) -> dict[str, Any]:
     """On the first device. A CPU is timed by the process's own clock, which other load disturbs less."""
     if (platform := jax.default_backend()) == "cpu":
         short = tiny().override({"model.vocab_size": 257})
-        configs = {"tiny": short, "tiny, long rows": short.override({"batch_size": 1, "seq_len": 1024})}
+        rows = {"tiny, long rows": 1024, "tiny, in tiles": 4096}
+        configs = {"tiny": short} | {
+            name: short.override({"batch_size": 1, "seq_len": length}) for name, length in rows.items()
+        }
     else:
         configs = {name: config for name, (config, _) in shapes(platform).items()}
     return {"shapes": {name: measure(config, turns) for name, config in configs.items()}}

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from treadle.parallel.regions.mask import Mask, visible
-from treadle.research.kernels.flash import flash
-from treadle.research.kernels.tiles import PlainTile, Tiled, capped
+from treadle.research.kernels.flash import flash, one_at_a_time
+from treadle.research.kernels.tiles import PlainTile, Tiled, capped, largest_scores
 
 MOST_SCORES = 1024 * 1024  # For each head of a row. Longer sequences go in tiles.
 TILE = 512
@@ -25,6 +25,20 @@ def portable_attention(
     return xla_attention(q, k, v, seen, mask.causal and queries == keys, scale=scale, cap=cap, sinks=sinks)
 
 
+def tiled_largest(q: jax.Array, k: jax.Array, _: Any, mask: Mask, *, sinks: Any, **scoring: Any) -> jax.Array:
+    """In a `Kernel`'s form: the largest score among the keys that each query sees, [B, T, H, 1]."""
+    return one_at_a_time(partial(largest_scores, PlainTile(**scoring), TILE))(q, k, mask)
+
+
+def shared_largest(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, **scoring: Any) -> jax.Array:
+    """The same, by the operations of `portable_attention`'s softmax, so that XLA does them once for both."""
+    queries, keys = q.shape[1], k.shape[1]
+    if queries * keys > MOST_SCORES:
+        return tiled_largest(q, k, v, mask, **scoring)
+    seen = visible(*mask.stretches(queries, keys), jnp.arange(keys))
+    return xla_attention(q, k, v, seen, mask.causal and queries == keys, largest=True, **scoring)
+
+
 def xla_attention(
     q: jax.Array,
     k: jax.Array,
@@ -35,9 +49,10 @@ def xla_attention(
     scale: float | None = None,
     cap: float | None = None,
     sinks: jax.Array | None = None,
+    largest: bool = False,
 ) -> jax.Array:
     """Plain attention, which holds every head's scores. A given mask, [B, 1, T, S], is already causal."""
-    length, attend = q.shape[1], partial(_attend, cap=cap, sinks=sinks)
+    length, attend = q.shape[1], partial(_attend, cap=cap, sinks=sinks, largest=largest)
     mask = jnp.tri(length, dtype=bool) if mask is None else mask
     # Unlike a select, a sum costs the gradient nothing.
     bias = jnp.where(mask, 0, jnp.finfo(jnp.float32).min)
@@ -50,7 +65,13 @@ def xla_attention(
 
 
 def _attend(
-    q_BxHxTxK: jax.Array, k_BxGxSxK: jax.Array, v_BxGxSxV: jax.Array, bias: jax.Array, cap: Any, sinks: Any
+    q_BxHxTxK: jax.Array,
+    k_BxGxSxK: jax.Array,
+    v_BxGxSxV: jax.Array,
+    bias: jax.Array,
+    cap: Any,
+    sinks: Any,
+    largest: bool,
 ) -> jax.Array:
     """[B, T, H, V]. As in flash attention, the softmax divides last, so that no gradient sums over scores."""
     (batch, heads, length, size), groups = q_BxHxTxK.shape, k_BxGxSxK.shape[1]
@@ -58,6 +79,8 @@ def _attend(
     q_BxGxRxK = q_BxHxTxK.reshape(batch, groups, -1, size)  # A group's heads are more rows of one matmul.
     scores = capped(wide("bgrk,bgsk->bgrs", q_BxGxRxK, k_BxGxSxK), cap) + jnp.tile(bias, (heads // groups, 1))
     top = jax.lax.stop_gradient(scores).max(-1, keepdims=True)
+    if largest:
+        return top.reshape(batch, heads, length, 1).swapaxes(1, 2)
     if sinks is not None:
         sinks = jnp.repeat(sinks, length).reshape(groups, -1, 1)
         top = jnp.maximum(top, jax.lax.stop_gradient(sinks))

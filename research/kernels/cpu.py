@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treadle.parallel.regions.mask import Mask
+from treadle.research.kernels.attention import shared_largest
 from treadle.research.kernels.plain import Kernels, spread, using
 
 
@@ -38,6 +40,11 @@ class CpuKernels(Kernels):
 
     def normalize(self, x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
         return _normalize(x.astype(jnp.float32), scale, eps, centred)
+
+    def largest_scores(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, **scoring: Any
+    ) -> jax.Array:
+        return shared_largest(q, k, v, mask, **scoring)
 
 
 class FewRowsKernels(CpuKernels):

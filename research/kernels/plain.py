@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from treadle.errors import InputError
 from treadle.parallel.regions.mask import Mask
 from treadle.parallel.sharding import ways
-from treadle.research.kernels.attention import portable_attention
+from treadle.research.kernels.attention import portable_attention, tiled_largest
 from treadle.research.kernels.check import Check
 from treadle.research.kernels.mixed import mixed
 
@@ -66,6 +66,12 @@ class Kernels:
         """A `regions.attention.Kernel`. `asked` is `model.attention`."""
         self.check_attention(asked, q.dtype, q.shape[-1])
         return portable_attention(q, k, v, mask, **scoring)
+
+    def largest_scores(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, **scoring: Any
+    ) -> jax.Array:
+        """[B, T, H, 1]: the largest score of each query of `attention`, which no fused kernel gives."""
+        return tiled_largest(q, k, v, mask, **scoring)
 
     def fuses(self, dtype: Any, head_size: int) -> bool:
         return False

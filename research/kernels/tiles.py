@@ -71,7 +71,7 @@ class PlainTile:
     cap: float | None
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Result:
-        scores = jnp.where(mask[:, None], self._scores(q, k), NOTHING)
+        scores = jnp.where(mask[:, None], self.scores(q, k), NOTHING)
         top = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - top)
         total = weights.sum(-1, keepdims=True)
@@ -81,7 +81,7 @@ class PlainTile:
     def backward(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, whole: Result, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
-        scores, by_head = self._scores(q, k), partial(_by_head, groups=k.shape[2])
+        scores, by_head = self.scores(q, k), partial(_by_head, groups=k.shape[2])
         weights = jnp.exp(jnp.where(mask[:, None], scores - by_head(whole.log_sums[..., None]), NOTHING))
         changes = _wide("bgrtv,bsgv->bgrts", by_head(gradient), v)
         changes = weights * (changes - by_head(aligned(whole, gradient)[..., None])) * self.scale
@@ -92,8 +92,24 @@ class PlainTile:
             _wide("bgrts,bgrtv->bsgv", weights.astype(v.dtype), by_head(gradient)).astype(v.dtype),
         )
 
-    def _scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
+    def scores(self, q: jax.Array, k: jax.Array) -> jax.Array:
         return capped(_wide("bgrtk,bsgk->bgrts", _by_head(q, k.shape[2]), k) * self.scale, self.cap)
+
+
+def largest_scores(tile: PlainTile, size: int, q: jax.Array, k: jax.Array, mask: Mask) -> jax.Array:
+    """[B, T, H, 1], over the keys that each query sees."""
+    tiling = _Tiling(size, q.shape[1], k.shape[1], mask)
+    (q,), (k,) = tiling.padded([q], [k])
+    empty = jnp.full((*q.shape[:3], 1), NOTHING)
+
+    def visit(top: jax.Array, rows: _Span, columns: _Span) -> jax.Array:
+        def part(seen: jax.Array) -> jax.Array:
+            scores = jnp.where(seen[:, None], tile.scores(rows.of(q), columns.of(k)), NOTHING)
+            return _by_position(scores.max(-1, keepdims=True))
+
+        return rows.put(top, jnp.maximum(rows.of(top), tiling.if_seen(rows, columns, part, rows.of(empty))))
+
+    return tiling.sweep(visit, empty)[:, : tiling.queries]
 
 
 def capped(scores: jax.Array, cap: float | None) -> jax.Array:

@@ -41,7 +41,7 @@ class Heads(nnx.Module):
         config = self.config
         if context.trees:
             return xla_attention(q, k, v, ancestors(context.positions, config.window), True, **self._scoring)
-        watch.attention(context, q, k, config.window, config.score_scale, config.score_cap)
+        watch.attention(context, (q, k, v), config.window, scale=config.score_scale, cap=config.score_cap)
         kernel = partial(kernels().attention, asked=config.attention)
         return attend(q, k, v, context.segments, config.window, kernel, causal=self.causal, **self._scoring)
 

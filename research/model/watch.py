@@ -4,10 +4,13 @@ It travels in the carry, so it crosses remat, scan and stages as any carry does.
 lacks these names, and nothing here adds to the compiled code.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from treadle.research.kernels.largest import largest_logits
+from treadle.parallel.regions.attention import attend
+from treadle.research.kernels.plain import kernels
 from treadle.research.model.context import Context
 
 SQUARES, LOGITS = "diagnostics.squares", "diagnostics.logits"
@@ -25,18 +28,11 @@ def output(context: Context, x_BxTxD: jax.Array) -> None:
         _note(context, SQUARES, squares.mean(range(2, squares.ndim)))
 
 
-def attention(
-    context: Context,
-    q: jax.Array,
-    k: jax.Array,
-    window: int | None,
-    scale: float | None = None,
-    cap: float | None = None,
-) -> None:
+def attention(context: Context, qkv: tuple[jax.Array, ...], window: int | None, **scoring: Any) -> None:
     if LOGITS in context.carry and context.layer is not None:
-        largest_BxT = largest_logits(*jax.lax.stop_gradient((q, k)), context.segments, window)
-        largest_BxT *= scale * q.shape[-1] ** 0.5 if scale else 1
-        _note(context, LOGITS, cap * jnp.tanh(largest_BxT / cap) if cap else largest_BxT)
+        q, k, v = jax.lax.stop_gradient(qkv)
+        largest = attend(q, k, v, context.segments, window, kernels().largest_scores, **scoring)
+        _note(context, LOGITS, largest.max((2, 3)))
 
 
 def _note(context: Context, name: str, value_BxT: jax.Array) -> None:

@@ -12,7 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from treadle.experiments.benchmarks.diagnostics import measure
-from treadle.research.kernels import largest
+from treadle.parallel.regions.attention import attend
+from treadle.research.kernels.cpu import CpuKernels
+from treadle.research.kernels.plain import Kernels
 from treadle.research.model import attention, watch
 from treadle.research.model.context import context_for
 from treadle.research.training import diagnostics
@@ -35,21 +37,27 @@ def largest_by_numpy(q, k, segments, window):
     return found
 
 
+def largest(kernels, q, k, segments=None, window=None, cap=None):
+    return attend(q, k, k, segments, window, kernels.largest_scores, cap=cap).max((2, 3))
+
+
 @pytest.mark.slow
+@pytest.mark.parametrize("kernels", [Kernels(), CpuKernels()], ids=["tiled", "shared"])
 @settings(max_examples=6)
-@given(st.integers(100, 300), st.sampled_from([None, 1, 150]), st.booleans())
-def test_the_largest_logit_is_over_the_keys_that_a_query_sees(length, window, packed):
+@given(st.integers(100, 1200), st.sampled_from([None, 1, 150]), st.booleans(), st.sampled_from([None, 3]))
+def test_the_largest_logit_is_over_the_keys_that_a_query_sees(kernels, length, window, packed, cap):
     random = np.random.default_rng(length)
     q, k = (random.normal(size=(2, length, heads, 4)).astype("f") for heads in (4, 2))
     starts = np.maximum.accumulate(np.arange(length) * (random.random((2, length)) < 0.02), 1)
     segments = starts if packed else None
-    found = jax.jit(largest.largest_logits, static_argnums=3)(q, k, segments, window)
-    np.testing.assert_allclose(found, largest_by_numpy(q, k, segments, window), atol=1e-5)
+    found = jax.jit(functools.partial(largest, kernels, window=window, cap=cap))(q, k, segments)
+    expected = largest_by_numpy(q, k, segments, window)
+    np.testing.assert_allclose(found, cap * np.tanh(expected / cap) if cap else expected, atol=1e-5)
 
 
 def test_the_largest_logit_takes_no_square_of_the_length():
     q = jax.ShapeDtypeStruct((1, 8192, 1, 8), "float32")
-    compiled = jax.jit(lambda q, k: largest.largest_logits(q, k, None, None)).lower(q, q).compile()
+    compiled = jax.jit(functools.partial(largest, CpuKernels())).lower(q, q).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 8192**2 / 4
 
 
@@ -70,11 +78,11 @@ def on_one_device():
 def test_the_sizes_are_those_of_each_layers_arrays(monkeypatch):
     program, before, batch, state, row = on_one_device()
     unrolled = small.program(EXPERIMENT | {"model.scan": False}).network
-    logits, attend = [], attention.Attention.attend
+    logits, usual = [], attention.Attention.attend
 
     def spy(self, q, k, v, context, *more):
         logits.append(((q, k, context.segments), self.config.window))
-        return attend(self, q, k, v, context, *more)
+        return usual(self, q, k, v, context, *more)
 
     def forward(weights):
         context = context_for(batch["inputs"], unrolled.compute, 0)
@@ -123,7 +131,7 @@ def test_the_other_steps_are_those_of_a_treadle_without_diagnostics(monkeypatch)
     between = small.program({"diagnostics_every": 2})
     usual, diagnosed = (between.lower(diagnosed=each).as_text() for each in (False, True))
     for module, name in ((watch, "output"), (watch, "attention"), (diagnostics, "norms")):
-        monkeypatch.setattr(module, name, lambda *_: {})
+        monkeypatch.setattr(module, name, lambda *_, **__: {})
     assert usual == small.program().lower().as_text() != diagnosed
 
 
