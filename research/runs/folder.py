@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import errno
 import json
 import logging
 import os
@@ -150,6 +151,8 @@ class RunFolder:
 
     def _take_lock(self) -> None:
         try:
+            if self.path.is_file():  # A bucket would let a folder have the same name.
+                raise FileExistsError(errno.EEXIST, "it is a file")
             self._made = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             # A first attempt may have been killed before it began.

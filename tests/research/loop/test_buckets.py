@@ -144,6 +144,8 @@ def test_what_is_no_run_and_a_store_without_conditions_are_refused(twins, bucket
     (locate(bucket) / "notes.txt").write_bytes(b"mine")
     with pytest.raises(InputError, match=r"holds notes\.txt"):
         treadle.Trainer(config(twins[0]), bucket)
+    with pytest.raises(InputError, match="it is a file"):
+        treadle.Trainer(config(twins[0]), f"{bucket}/notes.txt")
     with pytest.raises(InputError, match="no such bucket"):
         treadle.Trainer(config(twins[0]), "s3://absent/run")
     with Proxy(s3_server) as proxy, endpoint(proxy.url), pytest.raises(InputError, match="ignores condition"):
