@@ -18,6 +18,9 @@ if TYPE_CHECKING:
     from treadle.research.model.weights import Weights
     from treadle.research.training.program import Program
 
+STARTING = "starting model"
+"""In place of the fingerprint of a frozen model that the run keeps itself."""
+
 
 def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Source]:
     """What the objective's `models()` names, other than the starting model. Reads no weights."""
@@ -56,7 +59,7 @@ def read_starting(program: Program, run: Location) -> None:
 
 def fingerprints(program: Program) -> dict[str, str]:
     """Of the frozen models that were read. The starting one lies in the run, under its own checksums."""
-    own = dict.fromkeys(starting_models(program.config.objective), "starting model")
+    own = dict.fromkeys(starting_models(program.config.objective), STARTING)
     return {name: fingerprint(weights) for name, weights in program.frozen.items() if name not in own} | own
 
 

@@ -11,6 +11,7 @@ from treadle.errors import InputError
 from treadle.keys import field_types
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
+from treadle.research.inference.frozen import STARTING
 from treadle.research.loop.changes import changes_to_past, continued, differences, under
 from treadle.research.loop.corpus import mixtures
 from treadle.research.runs.folder import RunFolder
@@ -153,9 +154,14 @@ def check_same_frozen(folder: RunFolder, fingerprints: dict[str, str]) -> None:
     """An objective's frozen models are read from where they lie, and may have trained on meanwhile."""
     stored = (folder.stored_facts() or {}).get("frozen", {}) if stored_experiment(folder) else {}
     for name in (name for name, now in fingerprints.items() if stored.get(name, now) != now):
+        began = "its trunk" if folder.stored_branch() else folder.path
+        if STARTING in (stored[name], fingerprints[name]):
+            raise InputError(
+                f"objective.{name} cannot be set or unset after {began} began. Leave it as it was."
+            )
         raise InputError(
-            f"The objective's {name} has other weights than {folder.path} began with. Restore them, or "
-            "choose another --out. To pin a run that is still training, name a copy of it."
+            f"The objective's {name} has other weights than {began} began with. Restore them, or "
+            "start a new run. To pin a run that is still training, name a copy of it."
         )
 
 

@@ -96,6 +96,8 @@ class Context:
     """[B]. The tokens in each row's whole text, where the call brings only some of them, or padding too."""
     arrays: dict[str, jax.Array] = field(default_factory=dict)
     """These rows of the batch's arrays, such as `images`. They too are for the model, and not its blocks."""
+    padding: jax.Array | None = None
+    """In training, the tokens that only fill a row up. It is not for the blocks either."""
     trees: bool = _static(False)
     """In scoring, whether texts that begin alike share those tokens, as `mask.ancestors` lays them out."""
 

@@ -49,17 +49,14 @@ class Model:
         context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
         context.arrays = dict(self._batch)
         ones = jnp.ones(tokens_BxT.shape)
+        weights = ones if weights is None else weights
+        ends = (tokens_BxT == self.separator) & (targets is None or targets == self.separator)
+        padding = ends & (weights == 0)
         if self.training:
-            context.targets = targets
+            context.targets, context.padding = targets, padding
             context.ledger = Ledger(self._keys(tokens_BxT.shape[1]), dict.fromkeys(self.sums, 0 * ones))
         prediction = replace(self._network.predict(self._bound, tokens_BxT, context), targets=targets)
         if context.ledger:
-            weights = ones if weights is None else weights
-            padding = (
-                (weights == 0)
-                & (tokens_BxT == self.separator)
-                & (targets is None or targets == self.separator)
-            )
             for kind, (total, number) in self.sums.items():
                 share = weights if kind == "masked" else ones * ~padding
                 self.sums[kind] = Mean(

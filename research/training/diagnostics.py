@@ -29,9 +29,14 @@ class _Watched(Network):
 
     def __init__(self, network: Network):
         vars(self).update(vars(network))
-        self.squares: list[jax.Array] = []
+        self._network = network
+        self.squares: list[Mean] = []
         self.logits: list[jax.Array] = []
         """For each pass, [B, L]."""
+
+    @property
+    def base(self) -> Network:
+        return self._network.base
 
     def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
         if layers := _depth(self.weights):
@@ -39,13 +44,23 @@ class _Watched(Network):
         else:  # A model without Treadle's stack may list its own.
             context.activations = []
         prediction = super().predict(bound, tokens_BxT, context)
+        real_BxT = jnp.ones(tokens_BxT.shape, bool) if context.padding is None else ~context.padding
         if layers:
-            self.squares.append(context.carry[watch.SQUARES].mean(1))
-            self.logits.append(context.carry[watch.LOGITS].max(1))
+            self._add(context.carry[watch.SQUARES], real_BxT)
+            self.logits.append(jnp.where(real_BxT[..., None], context.carry[watch.LOGITS], -jnp.inf).max(1))
         elif context.activations:
-            rows = (x.astype(jnp.float32).reshape(len(tokens_BxT), -1) for x in context.activations)
-            self.squares.append(jnp.stack([jnp.square(x).mean(1) for x in rows], 1))
+            self._add(jnp.stack([_squares(x, tokens_BxT.shape) for x in context.activations], 2), real_BxT)
         return prediction
+
+    def _add(self, squares_BxTxL: jax.Array, real_BxT: jax.Array) -> None:
+        total_L = jnp.where(real_BxT[..., None], squares_BxTxL, 0).sum((0, 1))
+        self.squares.append(Mean(total_L, real_BxT.sum(dtype=jnp.float32)))
+
+
+def _squares(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """[B, T]: the mean square of each token's activations, or of its row's where they have no positions."""
+    kept = shape if x.shape[:2] == shape else (shape[0], 1)
+    return jnp.broadcast_to(jnp.square(x.astype(jnp.float32)).reshape(*kept, -1).mean(2), shape)
 
 
 def watching(
@@ -56,8 +71,7 @@ def watching(
     terms = replace(objective, network=network)(weights, frozen, part, rows_B, *rest)
     more = {}
     if network.squares:
-        squares = jnp.concatenate(network.squares)
-        more[ACTIVATIONS] = Mean(squares.sum(0), jnp.float32(len(squares)))
+        more[ACTIVATIONS] = jax.tree.map(lambda *each: sum(each), *network.squares)
     if network.logits:
         # Parts of the batch are only ever summed. With a place for each row, a maximum survives that.
         logits_BxL = jnp.stack(network.logits).max(0)

@@ -1,3 +1,4 @@
+import functools
 import math
 import shutil
 
@@ -12,6 +13,7 @@ from texts import prose, write_jsonl
 import treadle
 from treadle.research.model.context import context_for
 from treadle.research.objectives.config import Dpo
+from treadle.research.training import diagnostics
 
 slow = pytest.mark.slow
 
@@ -33,7 +35,7 @@ def test_the_reference_outlasts_a_crash_a_branch_and_the_loss_of_its_source(tmp_
         runs.trained(treadle.Trainer(config, tmp_path / "whole"))
         with pytest.raises(KeyError, match="killed"):
             runs.trained(treadle.Trainer(config, tmp_path / "cut", callbacks=[Crash()]))
-        with pytest.raises(treadle.InputError, match="reference has other weights"):
+        with pytest.raises(treadle.InputError, match="reference cannot be set or unset"):
             treadle.Trainer(config.override({"objective.reference": str(source)}), tmp_path / "cut")
         shutil.rmtree(source)
         runs.trained(treadle.Trainer(config, tmp_path / "cut"))
@@ -76,6 +78,10 @@ def test_with_lora_the_reference_is_the_base_and_is_not_held_twice():
     with program.network.tracing():
         terms = jax.jit(program.objective.__call__)(moved, {}, batch, np.arange(16), 0, None)
     assert abs(terms.losses[0].value - expected) < 1e-5 and abs(expected - math.log(2)) > 1e-3
+    with program.network.tracing():  # A step with diagnostics has the same reference.
+        watched = functools.partial(diagnostics.watching, program.objective, 16)
+        terms = jax.jit(watched)(moved, {}, batch, np.arange(16), 0, None)
+    assert abs(terms.losses[0].value - expected) < 1e-5
 
 
 def test_options_that_would_be_ignored_are_refused():

@@ -127,6 +127,25 @@ def test_a_mesh_gives_the_sizes_of_one_device(layout):
 
 
 @pytest.mark.slow
+def test_padding_counts_in_no_size():
+    program = small.program({"model.layers": 1, "diagnostics_every": 1})
+    weights, rows = program.initialize()["weights"], small.batch(program.config)
+    rows = {name: x.clip(1) for name, x in rows.items()} | {"weights": np.ones((16, 16), "f")}
+    padded = {name: x * (np.arange(16) < 3) for name, x in rows.items()}
+
+    @jax.jit
+    def sizes(batch):
+        key = jax.random.PRNGKey(0)
+        found = diagnostics.watching(program.objective, 16, weights, {}, batch, np.arange(16), 0, key).metrics
+        return found[diagnostics.ACTIVATIONS].value, found[diagnostics.LOGITS].total
+
+    with program.network.tracing():
+        found, expected = sizes(padded), sizes({name: x[:, :3] for name, x in rows.items()})
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.slow
 def test_the_other_steps_are_those_of_a_treadle_without_diagnostics(monkeypatch):
     between = small.program({"diagnostics_every": 2})
     usual, diagnosed = (between.lower(diagnosed=each).as_text() for each in (False, True))
