@@ -145,9 +145,12 @@ class Config:
         """A validated copy with dotted keys changed: `config.override({"optim.lr": 3e-3})`."""
         tree = sections.to_tree(self)
         sections.assign_all(tree, changes)
-        if isinstance(spare := tree["fallback"], dict):  # A key that is set later holds in both layouts.
-            given = sections.flatten(sections.to_tree(changes)) if spare == self.fallback else {}
-            tree["fallback"] = {key: x for key, x in sections.flatten(spare).items() if key not in given}
+        given = sections.flatten(sections.to_tree(changes))
+        if isinstance(spare := tree["fallback"], dict):  # A key that is set holds in both layouts.
+            spare = sections.flatten(spare)
+            tree["fallback"] = {
+                key: x for key, x in spare.items() if key not in given or f"fallback.{key}" in given
+            }
         if tree["init_from"]:
             keys = [
                 re.sub(r"\.\d+(\..*)?$", "", key) for key in sections.flatten(changes)
@@ -155,9 +158,18 @@ class Config:
             named = {key for key in keys if key.split(".")[0] == "model" or key == "data.tokenizer"}
             tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
         config = sections.from_tree(Config, tree)
-        if "objective.rewards" in sections.flatten(sections.to_tree(changes)):
+        if "objective.rewards" in given:
             user_code.allow(getattr(config.objective, "rewards", ()))
+        if any(key.startswith("fallback") for key in given):
+            config.fallen_back()  # Its mistakes are told now, and not on the day that it is needed.
         return config
+
+    def fallen_back(self) -> Config:
+        """This config with the layout of its `fallback`."""
+        try:
+            return replace(self, fallback=None).override(self.fallback or {})
+        except InputError as error:
+            raise InputError(f"In fallback: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
         """Nested dictionaries of JSON values."""
@@ -284,10 +296,10 @@ class Config:
 
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
-    """What config.json holds."""
+    """What config.json holds. `asked` is with the layout that was chosen."""
     given, found = (sections.flatten(config.to_dict()) for config in (asked, resolved))
     derived = [key for key in DERIVED if given.get(key) != found.get(key)]
-    return {"format": FORMAT, **resolved.to_dict(), "derived": derived}
+    return {"format": FORMAT, **replace(resolved, fallback=asked.fallback).to_dict(), "derived": derived}
 
 
 def load_config(path: str | Location) -> Config:

@@ -26,7 +26,7 @@ from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.storage import check_can_save
-from treadle.research.training.layout import fallback_notes, resolve
+from treadle.research.training.layout import fallback_notes, with_layout_for
 from treadle.research.training.program import Program, State
 from treadle.terminal import say, warn
 
@@ -77,9 +77,9 @@ def open_run(
     group.agree({"config": asked.to_dict(), "extend": extend})
     origin = _origin(asked, folder) if asked.init_from else None
     asked = origin.config if origin else asked
-    resolve(asked, jax.device_count(), jax.default_backend())  # A bad mesh is refused before data is read.
     for note in fallback_notes(asked, jax.device_count()):
         say(note)
+    asked = with_layout_for(asked, jax.device_count())  # A bad mesh is refused before data is read.
     hosts = group.gather(socket.gethostname())
     folder.claim()
     resources.callback(folder.release)

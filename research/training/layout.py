@@ -1,6 +1,5 @@
 """Fits a config to a number of devices, or says which nearby sizes would fit."""
 
-import contextlib
 import math
 from dataclasses import replace
 from typing import Any
@@ -15,26 +14,29 @@ from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 def resolve(config: Config, devices: int, platform: str) -> Config:
     """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
-    own = replace(config, fallback=None)
+    return _fitted(replace(with_layout_for(config, devices), fallback=None), devices, platform)
+
+
+def with_layout_for(config: Config, devices: int) -> Config:
+    """`config` itself, or its fallback where only that fits."""
     try:
-        return _fitted(own, devices, platform)
-    except InputError:
-        if config.fallback:
-            spare = own.override(config.fallback)
-            with contextlib.suppress(InputError):
-                return _fitted(spare, devices, platform)
-        raise
+        _fitted(config, devices, "cpu")
+    except InputError as error:
+        if not config.fallback:
+            raise
+        try:
+            _fitted(config := config.fallen_back(), devices, "cpu")
+        except InputError as second:
+            raise InputError(f"{error}\nNor does the fallback fit. {second}") from None
+    return config
 
 
 def fallback_notes(config: Config, devices: int) -> list[str]:
     """What to tell the user if `resolve` takes the fallback."""
-    if config.fallback:
-        try:
-            _fitted(config, devices, "cpu")
-        except InputError:
-            keys = " ".join(f"{key}={sections.spell(value)}" for key, value in config.fallback.items())
-            return [f"The config's own layout does not fit {devices} devices, so its fallback holds: {keys}"]
-    return []
+    if not config.fallback or with_layout_for(config, devices) is config:
+        return []
+    keys = " ".join(f"{key}={sections.spell(value)}" for key, value in config.fallback.items())
+    return [f"The config's own layout does not fit {devices} devices, so its fallback holds: {keys}"]
 
 
 def _fitted(config: Config, devices: int, platform: str) -> Config:

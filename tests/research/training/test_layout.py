@@ -2,7 +2,8 @@ import pytest
 
 import treadle
 from treadle.parallel.mesh import AXES
-from treadle.research.training.layout import fallback_notes, resolve
+from treadle.research.config import stored_form, unstored
+from treadle.research.training.layout import fallback_notes, resolve, with_layout_for
 
 
 @pytest.mark.parametrize(
@@ -45,7 +46,11 @@ def test_a_fallback_waits_for_a_misfit_and_yields_to_keys_that_are_set():
     assert resolve(config, 256, "gpu").mesh.fsdp == 128 and not fallback_notes(config, 256)
     found = resolve(config.override({"mesh.stage": 8, "model": {"remat": "mlp"}}), 256, "gpu")
     assert found.mesh.sizes() == RELEASED_70B | {"stage": 8, "data": 4} and found.model.remat == "mlp"
-    with pytest.raises(treadle.InputError, match="fsdp=128"):
+    both = config.override(
+        {"model.remat": "light", "mesh.tensor": 2, "fallback.mesh.tensor": 4}
+    ).fallen_back()
+    assert (both.model.remat, both.mesh.tensor) == ("light", 4)
+    with pytest.raises(treadle.InputError, match=r"(?s)fsdp=128.*Nor does the fallback fit.*stage=4"):
         resolve(config, 24, "gpu")
 
 
@@ -54,6 +59,22 @@ def test_a_fallback_can_be_typed_and_cannot_change_the_experiment():
     assert [resolve(config, devices, "cpu").mesh.fsdp for devices in (8, 4)] == [8, 2]
     with pytest.raises(treadle.InputError, match="fallback cannot set batch_size"):
         config.override({"fallback.batch_size": "4"})
+    for key, value in (("mesh.fdsp", "2"), ("model.remat", "bad"), ("microbatches", "-1")):
+        with pytest.raises(treadle.InputError, match=f"In fallback: .*{key}"):
+            config.override({f"fallback.{key}": value})
+
+
+@pytest.mark.parametrize(("devices", "fsdp", "microbatches", "kept"), [(4, 4, None, True), (2, 2, 2, False)])
+def test_a_stored_config_has_the_layout_that_was_used_and_a_fallback_that_was_not(
+    devices, fsdp, microbatches, kept
+):
+    config = treadle.recipe("tiny").override(
+        {"mesh.fsdp": 4, "fallback": {"mesh.fsdp": 2, "microbatches": 2}}
+    )
+    stored = stored_form(with_layout_for(config, devices), resolve(config, devices, "cpu"))
+    again = unstored({key: value for key, value in stored.items() if key != "format"})
+    assert (again.mesh.fsdp, again.microbatches, bool(again.fallback)) == (fsdp, microbatches, kept)
+    assert resolve(again, 2, "cpu") == resolve(config, 2, "cpu")
 
 
 @pytest.mark.parametrize("axis", AXES)
