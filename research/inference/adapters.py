@@ -42,8 +42,8 @@ def export_adapter(source: Source | str, out: Location, dtype: str, weights: Wei
         warn(f"The run set {', '.join(keys)}, which an adapter cannot hold. Give the base the same values.")
     if run.model_type is None:
         warn(
-            f"The base is a run. For peft, write it with `treadle export {base}`. If it has trained on since "
-            "this run began, name the checkpoint that it then had: the adapter fits no other."
+            f"The base is a run. For peft, write it with `treadle export {base} --out DIR`. If it has "
+            "trained on since this run began, name the checkpoint that it then had: no other fits."
         )
     if any(name.startswith("multi_token.") for name in network.targets):
         say(f"The blocks of model.multi_token only serve training, so {out} leaves their adapters out.")

@@ -67,8 +67,9 @@ def open_source(model: Models) -> Source:
         return Checkpoint(name, None)
     folder = locate(name).absolute()
     saved = folder.parent if folder.name in ("weights", "average") else folder
-    if folder.is_dir() and saved.parent.name == "checkpoints" and saved.name.isdecimal():
-        return Run(name, saved.parent.parent, int(saved.name), raw=folder.name == "weights")
+    raw = folder.name == "weights"  # A checkpoint that was saved in a bucket has no folder of that name.
+    if saved.parent.name == "checkpoints" and saved.name.isdecimal() and (saved if raw else folder).is_dir():
+        return Run(name, saved.parent.parent, int(saved.name), raw=raw)
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise InputError(

@@ -174,10 +174,13 @@ def test_a_model_is_read_from_a_bucket_and_exported_to_one(twins, bucket, tmp_pa
     }
     assert "not an empty folder" in command("export", model, "--out", out, status=2)
     changes = {"data.train": str(twins[0]), "init_from": str(out), "lora.rank": 2, "optim.name": "adamw"}
+    changes["optim.ema"] = 0.9
     tuned = treadle.recipe("tiny").override(changes | {"seq_len": 8, "batch_size": 8, "data.feed": "numpy"})
     with treadle.Trainer(tuned, run := f"{bucket}/tuned") as trainer:
-        trainer.train(1)
+        trainer.train(2)
     np.testing.assert_array_equal(*(treadle.load(each).weights["embed"] for each in (run, local)))
+    raw, name = treadle.load(f"{run}/checkpoints/2/weights").weights, "layers.mlp.down.kernel"
+    assert (raw[name] != treadle.load(run).weights[name]).any()
     command("export", run, "--adapter", "--out", f"{bucket}/adapter")
     assert (locate(bucket) / "adapter/adapter_model.safetensors").is_file()
     (weights := out / "model.safetensors").write_bytes(weights.read_bytes()[:-4])
