@@ -10,6 +10,11 @@ from treadle.data.sampling.batches import Batches
 from treadle.data.sampling.rows import Block
 from treadle.errors import InputError
 
+_GONE = (
+    "This run's batches are written by its model as it trains, so they cannot be read again. "
+    "See its completions/ folder, or call trainer.batch() for the next one."
+)
+
 
 class Request(NamedTuple):
     prompt: list[int]
@@ -49,10 +54,13 @@ class Live(Batches):
     """What the model writes, for training or for evaluation."""
 
     def read(self, index: int, rows: range) -> Block:
-        raise InputError(
-            "This run's batches are written by its model as it trains, so they cannot be read again. "
-            "See its completions/ folder, or call trainer.batch() for the next one."
-        )
+        raise InputError(_GONE)
+
+
+def require_readable(batches: Batches) -> None:
+    """For a tool that would compile a step before it reads one."""
+    if isinstance(batches, Live):
+        raise InputError(_GONE)
 
 
 class LiveTraining(Live):

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from treadle.data.feed import open_feed
+from treadle.data.sampling.live import require_readable
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
 from treadle.research.loop import report
@@ -25,6 +26,7 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
     """
     start(config.cluster, deterministic=config.deterministic)
     corpus = open_data(config, None)
+    require_readable(corpus.train)
     program = program_for(config, corpus)
     network, state = program.network, program.initialize()
     report.warn_of_mup(program)

@@ -13,6 +13,7 @@ from rich.progress import track
 from treadle.data.corpus import Corpus
 from treadle.data.describe import describe_step, spelled
 from treadle.data.feed import open_feed
+from treadle.data.sampling.live import require_readable
 from treadle.errors import InputError
 from treadle.files import Location, locate
 from treadle.parallel.cluster import group
@@ -53,6 +54,7 @@ def replay(
     if not 1 <= step <= config.steps:
         raise InputError(f"{folder} has no step {step:,}. Choose one from 1 to {config.steps:,}.")
     corpus = stored_corpus(folder, config)
+    require_readable(corpus.train)
     with in_first_directory(folder):
         program = program_for(config, corpus)
         began, state = _state_before(folder, program, [each for each in saved if each < step])

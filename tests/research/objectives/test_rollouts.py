@@ -19,6 +19,7 @@ from treadle.data.tokenizer import load_tokenizer
 from treadle.imports import named_files
 from treadle.research.config import unstored
 from treadle.research.loop.corpus import open_data
+from treadle.research.loop.movement import movement
 
 RECORDS = [{"prompt": f"{n}+{n}=", "answer": str(2 * n)} for n in range(24)]
 
@@ -112,6 +113,12 @@ def test_a_chat_gets_the_templates_generation_prompt_in_any_format(tmp_path):
         corpus = open_data(configured(tmp_path / name, {"seq_len": 64}), tokenizer)
         (prompt,) = corpus.train.sources[""].items
         assert prompt.chat and tokenizer.decode(prompt.ids) == "<open>user\nHi<close><open>assistant\n"
+
+
+def test_a_tool_that_reads_batches_again_is_refused_before_it_builds_a_step(path):
+    unfit = configured(path, {"mesh.fsdp": 3})
+    with pytest.raises(treadle.InputError, match="cannot be read again"):
+        movement(unfit)
 
 
 def test_no_prompt_is_dropped_or_cramped_in_silence(tmp_path, capsys):
