@@ -161,15 +161,8 @@ class Config:
         if "objective.rewards" in given:
             user_code.allow(getattr(config.objective, "rewards", ()))
         if any(key.startswith("fallback") for key in given):
-            config.fallen_back()  # Its mistakes are told now, and not on the day that it is needed.
+            fallen_back(config)  # Its mistakes are told now, and not on the day that it is needed.
         return config
-
-    def fallen_back(self) -> Config:
-        """This config with the layout of its `fallback`."""
-        try:
-            return replace(self, fallback=None).override(self.fallback or {})
-        except InputError as error:
-            raise InputError(f"In fallback: {error}") from None
 
     def to_dict(self) -> dict[str, Any]:
         """Nested dictionaries of JSON values."""
@@ -293,6 +286,14 @@ class Config:
         rest = [key for key in keys if key not in changed]
         fold = f"<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"
         return table(changed) + fold
+
+
+def fallen_back(config: Config) -> Config:
+    """`config` with the layout of its `fallback`."""
+    try:
+        return replace(config, fallback=None).override(config.fallback or {})
+    except InputError as error:
+        raise InputError(f"In fallback: {error}") from None
 
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:

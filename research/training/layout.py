@@ -8,7 +8,7 @@ from treadle.errors import InputError
 from treadle.parallel.mesh import MeshConfig, divisors, nearest
 from treadle.parallel.schedule import Schedule, schedule
 from treadle.research import sections
-from treadle.research.config import Config
+from treadle.research.config import Config, fallen_back
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
@@ -25,7 +25,7 @@ def with_layout_for(config: Config, devices: int) -> Config:
         if not config.fallback:
             raise
         try:
-            _fitted(config := config.fallen_back(), devices, "cpu")
+            _fitted(config := fallen_back(config), devices, "cpu")
         except InputError as second:
             raise InputError(f"{error}\nNor does the fallback fit. {second}") from None
     return config

@@ -2,7 +2,7 @@ import pytest
 
 import treadle
 from treadle.parallel.mesh import AXES
-from treadle.research.config import stored_form, unstored
+from treadle.research.config import fallen_back, stored_form, unstored
 from treadle.research.training.layout import fallback_notes, resolve, with_layout_for
 
 
@@ -46,9 +46,7 @@ def test_a_fallback_waits_for_a_misfit_and_yields_to_keys_that_are_set():
     assert resolve(config, 256, "gpu").mesh.fsdp == 128 and not fallback_notes(config, 256)
     found = resolve(config.override({"mesh.stage": 8, "model": {"remat": "mlp"}}), 256, "gpu")
     assert found.mesh.sizes() == RELEASED_70B | {"stage": 8, "data": 4} and found.model.remat == "mlp"
-    both = config.override(
-        {"model.remat": "light", "mesh.tensor": 2, "fallback.mesh.tensor": 4}
-    ).fallen_back()
+    both = fallen_back(config.override({"model.remat": "light", "mesh.tensor": 2, "fallback.mesh.tensor": 4}))
     assert (both.model.remat, both.mesh.tensor) == ("light", 4)
     with pytest.raises(treadle.InputError, match=r"(?s)fsdp=128.*Nor does the fallback fit.*stage=4"):
         resolve(config, 24, "gpu")
