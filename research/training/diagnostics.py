@@ -24,26 +24,24 @@ ACTIVATIONS, LOGITS = "activation_rms/layers", "attention_logit_max/layers"
 KINDS = ("grad_norm", "update_norm", "activation_rms", "attention_logit_max")
 
 
-class _Watched(Network):
+class _Watched:
     """A network that keeps what the layers tell in each forward pass."""
 
     def __init__(self, network: Network):
-        vars(self).update(vars(network))
         self._network = network
         self.squares: list[Mean] = []
         self.logits: list[jax.Array] = []
         """For each pass, [B, L]."""
 
-    @property
-    def base(self) -> Network:
-        return self._network.base
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._network, name)
 
     def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
         if layers := _depth(self.weights):
             watch.begin(context, layers)
         else:  # A model without Treadle's stack may list its own.
             context.activations = []
-        prediction = super().predict(bound, tokens_BxT, context)
+        prediction = self._network.predict(bound, tokens_BxT, context)
         real_BxT = jnp.ones(tokens_BxT.shape, bool) if context.padding is None else ~context.padding
         if layers:
             self._add(context.carry[watch.SQUARES], real_BxT)
@@ -67,7 +65,7 @@ def watching(
     objective: Objective, rows: int, weights: Weights, frozen: Any, part: Batch, rows_B: jax.Array, *rest: Any
 ) -> Terms:
     """The objective's terms for a part of a batch of `rows`, with more metrics, which `finished` takes."""
-    network = _Watched(objective.network)
+    network: Any = _Watched(objective.network)
     terms = replace(objective, network=network)(weights, frozen, part, rows_B, *rest)
     more = {}
     if network.squares:
