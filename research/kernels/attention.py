@@ -15,28 +15,32 @@ TILE = 512
 
 
 def portable_attention(
-    q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, sinks: Any, scale: float, cap: float | None
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    mask: Mask,
+    *,
+    sinks: Any,
+    scale: float,
+    cap: float | None,
+    largest: bool = False,
 ) -> jax.Array:
-    """A `regions.attention.Kernel` for any device. Its memory is linear in the length."""
-    queries, keys = q.shape[1], k.shape[1]
-    if queries * keys > MOST_SCORES:
-        return flash(Tiled(PlainTile(scale, cap), TILE), q, k, v, mask, sinks)
-    seen = visible(*mask.stretches(queries, keys), jnp.arange(keys))
-    return xla_attention(q, k, v, seen, mask.causal and queries == keys, scale=scale, cap=cap, sinks=sinks)
+    """A `regions.attention.Kernel` for any device. Its memory is linear in the length.
+
+    With `largest`, it gives what `tiled_largest` does.
+    """
+    queries, keys, scoring = q.shape[1], k.shape[1], {"scale": scale, "cap": cap, "sinks": sinks}
+    if queries * keys <= MOST_SCORES:
+        seen = visible(*mask.stretches(queries, keys), jnp.arange(keys))
+        return xla_attention(q, k, v, seen, mask.causal and queries == keys, largest=largest, **scoring)
+    if largest:
+        return tiled_largest(q, k, v, mask, **scoring)
+    return flash(Tiled(PlainTile(scale, cap), TILE), q, k, v, mask, sinks)
 
 
 def tiled_largest(q: jax.Array, k: jax.Array, _: Any, mask: Mask, *, sinks: Any, **scoring: Any) -> jax.Array:
     """In a `Kernel`'s form: the largest score among the keys that each query sees, [B, T, H, 1]."""
     return one_at_a_time(partial(largest_scores, PlainTile(**scoring), TILE))(q, k, mask)
-
-
-def shared_largest(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, **scoring: Any) -> jax.Array:
-    """The same, by the operations of `portable_attention`'s softmax, so that XLA does them once for both."""
-    queries, keys = q.shape[1], k.shape[1]
-    if queries * keys > MOST_SCORES:
-        return tiled_largest(q, k, v, mask, **scoring)
-    seen = visible(*mask.stretches(queries, keys), jnp.arange(keys))
-    return xla_attention(q, k, v, seen, mask.causal and queries == keys, largest=True, **scoring)
 
 
 def xla_attention(

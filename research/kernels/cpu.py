@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.parallel.regions.mask import Mask
-from treadle.research.kernels.attention import shared_largest
+from treadle.research.kernels.attention import portable_attention
 from treadle.research.kernels.plain import Kernels, spread, using
 
 
@@ -44,7 +44,8 @@ class CpuKernels(Kernels):
     def largest_scores(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, **scoring: Any
     ) -> jax.Array:
-        return shared_largest(q, k, v, mask, **scoring)
+        """By the operations of attention's own softmax, so that XLA does them once for both."""
+        return portable_attention(q, k, v, mask, largest=True, **scoring)
 
 
 class FewRowsKernels(CpuKernels):
