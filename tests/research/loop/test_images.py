@@ -1,4 +1,4 @@
-"""A run on images, from the tar to the stored model. captions.py has the longer checks."""
+"""A run on images, from their files to the stored model. captions.py has the longer checks."""
 
 import json
 
