@@ -65,6 +65,10 @@ class DataConfig:
     """Read text that spells a special token as that token."""
     images: ImagesConfig | None = None
     """For a model with a vision encoder. None reads whole images, with no augmentation."""
+    max_lost: Annotated[float, Field(ge=0, le=1), FREE, INFERENCE] = 0.05
+    """The largest share of a source's records, or of its replies, that may be cut or left out to fit rows."""
+    score_leaked: bool = False
+    """Score validation documents that the training data holds too. The default leaves them out."""
 
     def check(self) -> None:
         if not isinstance(self.train, dict):
