@@ -10,10 +10,12 @@ import numpy as np
 import orjson
 
 from treadle.errors import InputError
-from treadle.files import Location, read_json, write_whole
+from treadle.files import Location, read_json
+from treadle.outputs import Output
 
 FORMAT = 1
 BITS_PER_BYTE = "bits_per_byte"
+OUTPUT = Output("treadle eval", rb'\{"format":\d+,"name":".*?","shots":\w+,"chat":\w+,"items":\[')
 
 
 class Estimate(NamedTuple):
@@ -98,14 +100,13 @@ def file_of(folder: Location, task: str) -> Location:
 
 def save(results: Iterable[Result], folder: Location) -> None:
     """A file for each task. A number that is not finite is stored as null."""
-    folder.mkdir(parents=True, exist_ok=True)
     for each in results:
         content = orjson.dumps(
             {"format": FORMAT} | vars(each),
             default=str,
             option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS,
         )
-        write_whole(file_of(folder, each.name), content + b"\n")
+        OUTPUT.write(file_of(folder, each.name), content + b"\n")
 
 
 def read(folder: Location, task: str) -> Result | None:

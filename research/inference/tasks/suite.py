@@ -99,8 +99,11 @@ def evaluate_tasks(
     the chat template. The folder `out` gets each item's result. Every rank of a job must call it.
     """
     settings = Settings(shots, limit, chat)
-    suite = Suite(open_tasks(tasks), settings, lm.tokenizer, lm.context)
+    opened = open_tasks(tasks)
+    suite = Suite(opened, settings, lm.tokenizer, lm.context)
     suite.agree()
+    if out is not None:
+        check_can_keep(opened.names, locate(out))
     found = suite.score(lm)
     if out is not None:
         keep(found, locate(out))
@@ -115,18 +118,25 @@ def harness_model(lm: LanguageModel) -> Any:
     return HarnessModel(lm)
 
 
-def keep(found: list[Result], folder: Location) -> None:
-    """Rank 0 saves the results."""
+def check_can_keep(tasks: list[str], folder: Location) -> None:
+    """Refuses, before the work, a folder that cannot be made or where results would replace other files."""
 
-    def save() -> None:
+    def check() -> None:
+        for task in tasks:
+            results.OUTPUT.check(results.file_of(folder, task))
         try:
-            results.save(found, folder.expanduser())
+            folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise InputError(
                 f"Cannot write in {folder}: {error.strerror}. Make room, or fix the path."
             ) from None
 
-    group.once(save)
+    group.once(check)
+
+
+def keep(found: list[Result], folder: Location) -> None:
+    """Rank 0 saves the results."""
+    group.once(lambda: results.save(found, folder))
 
 
 def _averaged(tasks: Group, members: list[Result]) -> Result:

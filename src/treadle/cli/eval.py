@@ -81,7 +81,7 @@ def command(
     from treadle.data.paths import find
     from treadle.research.inference.tasks.choices import looks_like_task
     from treadle.research.inference.tasks.opening import open_tasks
-    from treadle.research.inference.tasks.suite import Suite, keep
+    from treadle.research.inference.tasks.suite import Suite, check_can_keep, keep
     from treadle.research.inference.tasks.task import Settings
 
     flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}
@@ -114,7 +114,7 @@ def command(
         if follow:
             return _follow(run, lm, suite, patience, json)
         if out:
-            keep([], locate(out))  # A folder that cannot be made is told before the work.
+            check_can_keep(opened.names, locate(out))
         results = _score(lm, suite)
         if out:
             keep(results, locate(out))
