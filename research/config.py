@@ -18,6 +18,7 @@ from treadle.errors import InputError
 from treadle.files import Location, locate
 from treadle.keys import FREE, INFERENCE
 from treadle.limits import Count, Size
+from treadle.migrations import upgraded
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections, user_code
@@ -305,7 +306,7 @@ def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
 
 def load_config(path: str | Location) -> Config:
     """The config in a run's config.json, with what was derived left open again."""
-    return unstored(read_record(locate(path), {"derived": CONFIG["derived"]}))
+    return unstored(upgraded(read_record(locate(path), {"derived": CONFIG["derived"]})))
 
 
 def unstored(stored: dict[str, Any]) -> Config:

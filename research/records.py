@@ -5,6 +5,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.files import Location, read_json
+from treadle.migrations import upgraded
 
 FORMAT = 2
 """Since 2, optimizer state has names of ours, and `model.normalize_gates` is stored."""
@@ -33,7 +34,7 @@ FACTS: Shape = {
 
 
 def read_record(path: Location, shape: Shape) -> dict[str, Any]:
-    """The file's content, less its format number. A key of `shape` may be absent."""
+    """The file's content, less its format number, and upgraded. A key of `shape` may be absent."""
     record = read_json(path, newest_format=FORMAT)
     del record["format"]
 
@@ -48,17 +49,6 @@ def read_record(path: Location, shape: Shape) -> dict[str, Any]:
                 check(value, kind, f"{prefix}{key}.")
 
     check(record, shape, "")
-    return upgraded(record)
-
-
-def upgraded(config: dict[str, Any]) -> dict[str, Any]:
-    """A stored config of any format, in today's keys. Format 1 scaled even a lone gate to 1."""
-    model = config.get("model")
-    if (
-        isinstance(model, dict)
-        and "balance_loss" in model
-        and model.get("experts")
-        and model.get("top_k") == 1
-    ):
-        return config | {"model": {"normalize_gates": True} | model}
-    return config
+    if shape.get("config") is CONFIG and "config" in record:
+        record["config"] = upgraded(record["config"])
+    return upgraded(record) if shape is CONFIG else record

@@ -1,6 +1,7 @@
 """A sweep's folder, which several workers share.
 
-sweep.json              the variants in order: each one's name, folder, seeds, config and data
+sweep.json              the variants in order: each one's name, folder, seeds, config and data; and
+                        what the sweep keeps in place of defaults that are newer than it is
 VARIANT/seed-N/         an ordinary run
 VARIANT/seed-N.json     that trial's status, once a worker has taken it
 .trunk/                 for a sweep of branches, the checkpoints that they start from
@@ -18,10 +19,10 @@ from typing import Any
 from treadle.errors import Held, InputError
 from treadle.files import Location, locate, read_json, write_json
 from treadle.folders import first_entry
+from treadle.migrations import missing, upgraded
 from treadle.research.config import Config
-from treadle.research.loop.changes import differences
+from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
-from treadle.research.records import upgraded
 from treadle.research.runs import lock
 from treadle.research.runs.folder import write_record, writing
 from treadle.research.sections import flatten
@@ -98,6 +99,11 @@ class SweepFolder:
     def trials(self) -> list[Trial]:
         return [self._trial(entry, seed) for entry in self._entries() for seed in entry["seeds"]]
 
+    def as_begun(self, config: Config) -> Config:
+        """`config` less the defaults that are newer than the sweep, so that trials old and new compare."""
+        kept = left_at_default(config, self._kept())
+        return config.override(kept) if kept else config
+
     def forget_failures(self) -> None:
         for trial in self.trials():
             if trial.status in FAILURES:
@@ -145,12 +151,13 @@ class SweepFolder:
             # A command that names only some of the variants leaves the baseline as it was.
             earlier = {entry["folder"]: entry for entry in stored.values()} if unnamed else {}
             prepare()
-            write_record(self.path / INDEX, {"format": FORMAT, "variants": [*(earlier | asked).values()]})
+            index = {"format": FORMAT, "variants": [*(earlier | asked).values()], "kept": self._kept()}
+            write_record(self.path / INDEX, index)
 
     def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         if not any((self.path / old["folder"]).glob("seed-*")):
             return
-        changed = differences(upgraded(old["config"]), new["config"])
+        changed = differences(old["config"], new["config"])
         lines = [f"  {key}: {before} → {now}" for key, (before, now) in changed.items()]
         if not lines:
             lines = [
@@ -163,10 +170,24 @@ class SweepFolder:
             )
 
     def _entries(self) -> list[dict[str, Any]]:
+        return [entry | {"config": upgraded(entry["config"])} for entry in self._index()["variants"]]
+
+    def _kept(self) -> dict[str, Any]:
+        """The keys that were added after the sweep began, with the values that its trials have."""
+        index = self._index()
+        kept = dict(index.get("kept", {}))
+        for entry in index["variants"]:
+            kept |= missing(entry["config"])
+        return kept
+
+    def _index(self) -> dict[str, Any]:
         if not self.exists():
-            return []
-        entries = read_json(self.path / INDEX, newest_format=FORMAT).get("variants")
+            return {"variants": []}
+        index = read_json(self.path / INDEX, newest_format=FORMAT)
+        entries = index.get("variants")
         kinds = {"name": str, "folder": str, "seeds": list, "config": dict, "facts": dict}
+        if not isinstance(index.get("kept", {}), dict):
+            raise InputError(f"In {self.path / INDEX}, `kept` is not a dictionary. Fix or restore the file.")
         if not isinstance(entries, list) or not all(
             isinstance(entry, dict)
             and all(isinstance(entry.get(key), kind) for key, kind in kinds.items())
@@ -175,7 +196,7 @@ class SweepFolder:
             for entry in entries
         ):
             raise InputError(f"{self.path / INDEX} does not list a sweep's variants. Fix or restore it.")
-        return entries
+        return index
 
     def _trial(self, entry: dict[str, Any], seed: int) -> Trial:
         return Trial(entry["name"], seed, self.path / entry["folder"] / f"seed-{seed}")

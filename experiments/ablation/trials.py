@@ -76,6 +76,11 @@ def sweep(
     elif cooldowns is not None:
         raise InputError("Cooldowns are branches. Give the path of a run in place of the config.")
     else:
+        config = folder.as_begun(config) if isinstance(config, Config) else config
+        design["variants"] = {
+            name: folder.as_begun(each) if isinstance(each, Config) else each
+            for name, each in (variants or {}).items()
+        }
         configs, seeds = expand(config.override(changes) if changes else config, grid, **design)
     trunks = {name: branches.trunk(each) for name, each in configs.items()} if branches else {}
     folder.check_usable()

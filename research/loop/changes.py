@@ -45,6 +45,20 @@ def under(key: str, *sections: str) -> bool:
     return any(key == each or key.startswith(f"{each}.") for each in sections)
 
 
+def left_at_default(config: Config, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `values`, by dotted key, that would replace a default of `config` and no choice of its own."""
+    planned = {key for entry in (config.history or {}).values() for key in entry}
+    replacing = {}
+    for key, value in values.items():
+        *parents, name = key.split(".")
+        section = functools.reduce(lambda outer, inner: getattr(outer, inner, None), parents, config)
+        if not hasattr(type(section), name) or key in planned:
+            continue
+        if getattr(section, name) == getattr(type(section), name) != value:
+            replacing[key] = value
+    return replacing
+
+
 def continued(trunk: Config, step: int, changes: Mapping[str, Any]) -> Config:
     """The config that is `trunk` for `step` steps, and has `changes` from then on."""
     for key in (key for key in changes if under(key, "history", "rewinds")):

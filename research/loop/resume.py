@@ -9,16 +9,17 @@ from treadle.data.chat import earlier
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import field_types
+from treadle.migrations import released_values
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.inference.frozen import STARTING
-from treadle.research.loop.changes import changes_to_past, continued, differences, under
+from treadle.research.loop.changes import changes_to_past, continued, differences, left_at_default, under
 from treadle.research.loop.corpus import mixtures
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_metrics
 from treadle.research.runs.saved import saved_steps
 from treadle.research.runs.shelf import SAVED
-from treadle.research.sections import from_tree
+from treadle.research.sections import from_tree, spell
 from treadle.terminal import say
 
 ADD_A_SOURCE = "To bring in other data, add a source: data.train.NAME.path=PATH."
@@ -42,14 +43,24 @@ def stored_tokenizer(config: Config, folder: RunFolder) -> Tokenizer | None:
     return load_tokenizer(folder.path) if (folder.path / "tokenizer").is_dir() else None
 
 
+def as_begun(config: Config, folder: RunFolder) -> Config:
+    """`config` less the new defaults that the run began without, since its command cannot have named them."""
+    kept = left_at_default(config, released_values(stored_experiment(folder) or {}))
+    if not kept:
+        return config
+    say(f"The run keeps what it began with: {', '.join(f'{key}={spell(kept[key])}' for key in kept)}.")
+    return config.override(kept)
+
+
 def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> Config:
-    """`config` with what the run has settled: its precision, its gates, its history and its rewinds.
+    """`config` with what the run has settled: its defaults, precision, gates, history and rewinds.
 
     A longer `steps` under `extend`, and another `rewind` policy, join the history at the run's step.
     """
     stored = stored_experiment(folder)
     if not stored:
         return config
+    config = as_begun(config, folder)
     if config.precision == "auto":
         config = replace(config, precision=stored["precision"])
     if (

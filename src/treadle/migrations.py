@@ -1,0 +1,70 @@
+"""Fills in what an older release did not store, so that a stored run goes on as it began.
+
+A key that is added to the config needs a row here if its default is not what earlier releases did, or if
+it lies in a section that may be absent, such as `objective` or `lora`.
+"""
+
+import copy
+from typing import Any
+
+ADDED: dict[str, Any] = {
+    "data.max_lost": 1.0,
+    "data.score_leaked": True,
+}
+"""By dotted key: the value that a stored config without that key stands for."""
+
+ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {}
+"""The same for the keys of each built-in objective, by its name."""
+
+
+def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a stored config of any release, in today's keys."""
+    config = copy.deepcopy(stored)
+    for key, value in missing(config).items():
+        section, name = _place(config, key)
+        section[name] = value
+    model = config.get("model")
+    is_ours = isinstance(model, dict) and "balance_loss" in model
+    if is_ours and config["model"].get("experts") and config["model"].get("top_k") == 1:
+        config["model"].setdefault("normalize_gates", True)  # Format 1 scaled even a lone gate to 1.
+    return config
+
+
+def missing(stored: dict[str, Any]) -> dict[str, Any]:
+    """The added keys that a stored config lacks, each with the value that it stands for."""
+    lacking = {}
+    for key, value in _rows(stored).items():
+        section, name = _place(stored, key)
+        if section and name not in section:
+            lacking[key] = value
+    return lacking
+
+
+def released_values(stored: dict[str, Any]) -> dict[str, Any]:
+    """The added keys in which an upgraded config does what the releases before them did."""
+    held = {}
+    for key, value in _rows(stored).items():
+        section, name = _place(stored, key)
+        if name in section and section[name] == value:
+            held[key] = value
+    return held
+
+
+def _rows(config: dict[str, Any]) -> dict[str, Any]:
+    objective = config.get("objective")
+    name = str(objective.get("name")) if isinstance(objective, dict) else ""
+    return ADDED | {f"objective.{key}": value for key, value in ADDED_TO_OBJECTIVES.get(name, {}).items()}
+
+
+def _place(config: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """The section that holds a dotted key, and the key's name in it.
+
+    The section is empty if it is absent, or is of the user's own class, which need not have our keys.
+    """
+    *parents, name = key.split(".")
+    section = config
+    for parent in parents:
+        inner = section.get(parent)
+        section = inner if isinstance(inner, dict) else {}
+    is_foreign = "type" in section and parents != ["objective"]
+    return ({} if is_foreign else section), name
