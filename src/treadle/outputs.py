@@ -34,7 +34,7 @@ class Output:
         except OSError as error:
             raise self._failure(path, error) from None
         raise InputError(
-            f"{path} exists, and `{self.writer}` did not write it as it is. "
+            f"{path} is not as `{self.writer}` writes it, and would be lost. "
             f"Choose another {self.option}, or remove it."
         )
 

@@ -98,6 +98,12 @@ def file_of(folder: Location, task: str) -> Location:
     return folder / f"{quote(task, safe=' ')}.json"
 
 
+def check_outputs(tasks: Iterable[str], folder: Location) -> None:
+    """Refuses a folder where results would replace other files."""
+    for task in tasks:
+        OUTPUT.check(file_of(folder, task))
+
+
 def save(results: Iterable[Result], folder: Location) -> None:
     """A file for each task. A number that is not finite is stored as null."""
     for each in results:

@@ -100,10 +100,11 @@ def evaluate_tasks(
     """
     settings = Settings(shots, limit, chat)
     opened = open_tasks(tasks)
+    if out is not None:
+        results.check_outputs(opened.names, locate(out))
+        make_folder(locate(out))
     suite = Suite(opened, settings, lm.tokenizer, lm.context)
     suite.agree()
-    if out is not None:
-        check_can_keep(opened.names, locate(out))
     found = suite.score(lm)
     if out is not None:
         keep(found, locate(out))
@@ -118,12 +119,10 @@ def harness_model(lm: LanguageModel) -> Any:
     return HarnessModel(lm)
 
 
-def check_can_keep(tasks: list[str], folder: Location) -> None:
-    """Refuses, before the work, a folder that cannot be made or where results would replace other files."""
+def make_folder(folder: Location) -> None:
+    """Rank 0 makes the results' folder, so that a bad path is told before the work."""
 
-    def check() -> None:
-        for task in tasks:
-            results.OUTPUT.check(results.file_of(folder, task))
+    def make() -> None:
         try:
             folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -131,7 +130,7 @@ def check_can_keep(tasks: list[str], folder: Location) -> None:
                 f"Cannot write in {folder}: {error.strerror}. Make room, or fix the path."
             ) from None
 
-    group.once(check)
+    group.once(make)
 
 
 def keep(found: list[Result], folder: Location) -> None:

@@ -81,7 +81,8 @@ def command(
     from treadle.data.paths import find
     from treadle.research.inference.tasks.choices import looks_like_task
     from treadle.research.inference.tasks.opening import open_tasks
-    from treadle.research.inference.tasks.suite import Suite, check_can_keep, keep
+    from treadle.research.inference.tasks.results import check_outputs
+    from treadle.research.inference.tasks.suite import Suite, keep, make_folder
     from treadle.research.inference.tasks.task import Settings
 
     flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}
@@ -98,6 +99,8 @@ def command(
         if looks_like_task(locate(data)):
             warn(f"--data gives the loss on the text of {data}. To score its choices, use --tasks.")
     opened = open_tasks(tasks) if tasks else None
+    if opened and out:
+        check_outputs(opened.names, locate(out))
     run, patience = (
         Path(model) if model.startswith("hf:") else locate(model),
         _PATIENCE if wait is None else wait,
@@ -114,7 +117,7 @@ def command(
         if follow:
             return _follow(run, lm, suite, patience, json)
         if out:
-            check_can_keep(opened.names, locate(out))
+            make_folder(locate(out))
         results = _score(lm, suite)
         if out:
             keep(results, locate(out))

@@ -1,0 +1,73 @@
+"""A command replaces its own files, and no others."""
+
+import json
+
+import pytest
+import quizzes
+from PIL import Image
+from PIL.PngImagePlugin import PngInfo
+
+import treadle
+from treadle.errors import InputError
+from treadle.files import locate
+from treadle.outputs import Output, picture
+from treadle.research.inference.tasks import results
+
+NOTES = Output("treadle notes", rb"# Notes\n")
+
+
+@pytest.mark.parametrize("before", [None, "", "# Notes\nolder"])
+def test_a_new_an_empty_and_an_own_file_are_written(tmp_path, before):
+    if before is not None:
+        (tmp_path / "a").write_text(before)
+    NOTES.write(tmp_path / "a", "# Notes\nnewer")
+    assert (tmp_path / "a").read_text() == "# Notes\nnewer"
+
+
+@pytest.mark.parametrize("name", ["file", "folder", "link", "dangling"])
+def test_anything_else_is_refused_and_stays(tmp_path, name):
+    (tmp_path / "file").write_text("Mine\n# Notes\n")
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "link").symlink_to("file")
+    (tmp_path / "dangling").symlink_to("unmounted")
+    before = (tmp_path / name).lstat()
+    with pytest.raises(InputError, match=r"would be lost\. Choose another --out"):
+        NOTES.write(tmp_path / name, "# Notes\n")
+    assert (tmp_path / name).lstat().st_ino == before.st_ino
+
+
+@pytest.mark.slow
+def test_an_object_in_a_bucket_is_guarded_too(bucket):
+    place = locate(bucket)
+    (place / "mine").write_bytes(b"Mine")
+    for text in ("# Notes\nolder", "# Notes\nnewer"):
+        NOTES.write(place / "notes", text)
+    with pytest.raises(InputError, match="would be lost"):
+        NOTES.write(place / "mine", "# Notes\n")
+    assert [(place / name).read_text() for name in ("mine", "notes")] == ["Mine", "# Notes\nnewer"]
+
+
+def test_a_picture_is_known_by_its_writers_name(tmp_path):
+    image, plot, notes = Image.new("RGB", (4, 4)), picture("treadle plot"), PngInfo()
+    notes.add_text("Software", plot.writer)
+    image.save(tmp_path / "ours.png", pnginfo=notes)
+    image.save(tmp_path / "ours.jpg", comment=plot.writer)
+    for suffix in ("png", "jpg"):
+        plot.check(tmp_path / f"ours.{suffix}")
+        image.save(tmp_path / f"photo.{suffix}")
+        with pytest.raises(InputError, match="would be lost"):
+            plot.check(tmp_path / f"photo.{suffix}")
+
+
+def test_results_replace_earlier_results(tmp_path):
+    for shots in (None, 5):
+        results.save([results.Result('a "quiz"', shots, False, [{"id": "a"}])], tmp_path)
+    assert results.read(tmp_path, 'a "quiz"').shots == 5
+
+
+def test_results_never_replace_the_questions_and_eval_says_so_before_it_opens_a_model(tmp_path, cli):
+    (quiz := tmp_path / "quiz.json").write_text(questions := json.dumps(quizzes.items()))
+    assert "would be lost" in cli("eval", "absent", "--tasks", quiz, "--out", tmp_path, status=2).stderr
+    with pytest.raises(InputError, match="would be lost"):
+        treadle.evaluate_tasks(None, quiz, out=tmp_path)
+    assert quiz.read_text() == questions
