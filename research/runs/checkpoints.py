@@ -123,7 +123,7 @@ class Checkpoints:
         self._change(self._prune if good else lambda: self._shelf.delete(self._shelf.steps()[-1:], self._tag))
 
     def remove_from(self, step: int) -> None:
-        """Removes the checkpoint of `step` and all later ones."""
+        """Removes the checkpoint of `step` and all later ones. Those marked KEEP are set aside."""
         shelf = self._shelf
         self._change(lambda: shelf.delete([each for each in shelf.steps()[::-1] if each >= step], self._tag))
 
@@ -171,6 +171,8 @@ class Checkpoints:
             return max(self._shelf.steps(), default=None)
 
         self.newest = group.once(change)
+        # In a bucket, saving a step again under the same tag would replace a save that was kept.
+        self._tag = group.once(lambda: uuid.uuid4().hex[:8])
 
     def _start(self, name: Name, state: State, notes: dict[str, Any], *, prunes: bool) -> None:
         folder = self._shelf.partial(name, self._tag)

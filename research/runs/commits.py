@@ -8,7 +8,7 @@ checkpoint, wherever it stalled.
 import json
 import re
 import uuid
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 from treadle.buckets.url import Url
@@ -26,7 +26,7 @@ class BucketShelf(Shelf):
         """A checkpoint that was copied from a disk has no tag. Its checksums.json stands for its commit."""
         listed = [each.name for each in self.folder.iterdir() if re.fullmatch(NAME, each.name)]
         commits = read_commits(self.folder.parent)
-        others = [name for name in listed if name not in (*commits["steps"], *commits["damaged"])]
+        others = [name for name in listed if name not in (*commits["steps"], *_aside(commits))]
         copied = [name for name in others if (self.folder / name / checksums.NAME).is_file()]
         # A job writes commits.json before it saves, and without it would sweep every save away.
         unnamed = () if "change" in commits else set(others) - set(copied)
@@ -41,17 +41,20 @@ class BucketShelf(Shelf):
     def path(self, name: Name) -> Url:
         return self.folder / read_commits(self.folder.parent)["steps"].get(str(name), str(name))
 
+    def is_kept(self, name: Name) -> bool:
+        return (self.folder / str(name) / KEEP).is_file() or (self.path(name) / KEEP).is_file()
+
     def take_over(self) -> None:
         self.names()  # It refuses a run that has lost commits.json.
         files = self.folder.files()  # Listed first, so that a job that stalls here has none of a later job's.
         commits = self._change(lambda commits: None)
-        named = {*commits["steps"].values(), *commits["damaged"]}
+        named = {*commits["steps"].values(), *_aside(commits)}
         saves = {
             file: re.match(r"\w+/[0-9a-f]{8}(?=/)", str(file.relative_to(self.folder))) for file in files
         }
         for save in {save[0] for save in saves.values() if save} - named:
             step = save.partition("/")[0]
-            if step not in commits["steps"] and self.folder / step / KEEP in files:  # As from a backup.
+            if self.folder / step / KEEP in files or self.folder / save / KEEP in files:  # As from a backup.
                 named.add(save)
                 warn(
                     f'{self.folder}/{save} is kept, but {COMMITS} does not name it. To use it, add "{step}": '
@@ -71,21 +74,25 @@ class BucketShelf(Shelf):
         lock.flush(self.folder)  # A resume needs the metrics up to this step.
         self._change(lambda commits: commits["steps"].update({str(name): f"{name}/{partial.name}"}))
 
-    def delete(self, names: Iterable[Name], tag: str) -> None:
-        for name in names:
-            self._delete(str(name))
-
     def set_aside(self, step: int, tag: str) -> Url:
         folder = self.path(step)
         self._change(lambda commits: commits["damaged"].append(commits["steps"].pop(str(step), str(step))))
         return folder
 
-    def _delete(self, name: str) -> None:
+    def _delete(self, name: str, tag: str) -> None:
         folder = self.path(name)
         files = folder.files()
         self._change(lambda commits: commits["steps"].pop(name, None))
         (folder / checksums.NAME).unlink()
-        each_at_once(Url.unlink, [*files, self.folder / name / KEEP])
+        each_at_once(Url.unlink, files)
+
+    def _retire(self, name: str) -> Url:
+        folder, mark = self.path(name), self.folder / name / KEEP
+        (folder / KEEP).touch()  # The mark goes with this save, and not with the step's next one.
+        self._change(lambda commits: commits.setdefault("kept", []).append(commits["steps"].pop(name, name)))
+        if mark != folder / KEEP:
+            mark.unlink()
+        return folder
 
     def _copy(self, source: Any, partial: Any) -> None:
         copy_tree(source, partial, skip=KEEP)
@@ -101,3 +108,8 @@ class BucketShelf(Shelf):
 
         lock.write(self.folder.with_name(COMMITS), changed)
         return commits
+
+
+def _aside(commits: dict[str, Any]) -> list[str]:
+    """The folders that are no checkpoints of the run any more, and that stay."""
+    return [*commits["damaged"], *commits.get("kept", [])]

@@ -16,6 +16,7 @@ from typing import Any
 from treadle.errors import InputError, TreadleError
 from treadle.files import Location, read_json
 from treadle.folders import copy_tree
+from treadle.terminal import say
 
 SAVED = ".saved"
 """An empty file beside checkpoints/. It tells a run that lost them from one that never saved."""
@@ -32,13 +33,14 @@ Name = int | str
 
 
 def read_commits(run: Location) -> dict[str, Any]:
-    """Under "steps", each one's folder in checkpoints/. Under "damaged", the folders that were set aside."""
+    """Under "steps", each one's folder in checkpoints/. "damaged" and "kept" list folders set aside."""
     if not (file := run / COMMITS).is_file():
         return {"format": 1, "steps": {}, "damaged": []}
     commits = read_json(file, newest_format=1)
     steps, damaged = commits.get("steps"), commits.get("damaged")
-    if not (isinstance(steps, dict) and isinstance(damaged, list)) or not all(
-        re.fullmatch(r"\w+(/[0-9a-f]{8})?", str(folder)) for folder in (*steps.values(), *damaged)
+    kept = commits.get("kept", [])
+    if not (isinstance(steps, dict) and isinstance(damaged, list) and isinstance(kept, list)) or not all(
+        re.fullmatch(r"\w+(/[0-9a-f]{8})?", str(folder)) for folder in (*steps.values(), *damaged, *kept)
     ):
         raise InputError(f"{file} does not list a run's checkpoints. Fix or restore the file.")
     return commits
@@ -61,12 +63,15 @@ class Shelf:
         inner = read_commits(self.folder.parent)["steps"].get(str(name))
         return self.folder / (inner if inner and (self.folder / inner).is_dir() else str(name))
 
-    def is_kept(self, step: int) -> bool:
-        return (self.folder / str(step) / KEEP).exists()
+    def is_kept(self, name: Name) -> bool:
+        """In a copy from a bucket, a step's folder may hold several saves, and any may have the mark."""
+        folder = self.folder / str(name)
+        return (folder / KEEP).exists() or any((inner / KEEP).exists() for inner in folder.glob("*/"))
 
     def take_over(self) -> None:
         """Removes what a killed job left, which would take the next save's room."""
         self._remove(".saving-*")
+        self._remove(".removing-*")
 
     def partial(self, name: Name, tag: str) -> Location:
         """Where to write a checkpoint that is to be committed. No other job has the same `tag`."""
@@ -98,10 +103,15 @@ class Shelf:
         self.commit(name, partial)
 
     def delete(self, names: Iterable[Name], tag: str) -> None:
-        for name in names:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-            (self.folder / str(name)).rename(self.folder / f".removing-{name}-{tag}")
-        self._remove(".removing-*")
+        """Ends these checkpoints. One that is marked KEEP loses only its name, and none of its files."""
+        for name in map(str, names):
+            if self.is_kept(name):
+                place = self._retire(name)
+                say(
+                    f"The run has left checkpoint {name} behind. As it is marked {KEEP}, it stays in {place}."
+                )
+            else:
+                self._delete(name, tag)
 
     def drop_base(self, tag: str) -> None:
         self.delete([BASE] * (BASE in self.names()), tag)
@@ -109,6 +119,15 @@ class Shelf:
     def set_aside(self, step: int, tag: str) -> Location:
         """Ends a checkpoint and keeps its files. Returns where they are."""
         return (self.folder / str(step)).rename(self.folder / f"damaged-{step}-{tag}")
+
+    def _delete(self, name: str, tag: str) -> None:
+        # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
+        (self.folder / name).rename(self.folder / f".removing-{name}-{tag}")
+        self._remove(".removing-*")
+
+    def _retire(self, name: str) -> Location:
+        """Frees the name of a checkpoint that has the mark. Returns where its files are."""
+        return (self.folder / name).rename(self.folder / f"kept-{name}-{uuid.uuid4().hex[:8]}")
 
     def _copy(self, source: Location, partial: Any) -> None:
         if isinstance(source, Path):

@@ -223,3 +223,16 @@ def test_milestones_are_saved_and_outlast_a_resume_that_forgets_them(tmp_path):
     assert (due, saved_steps(tmp_path)) == ([3, 4, 6], [4, 6])
     save(tmp_path, 7, keep=1)
     assert saved_steps(tmp_path) == [4, 7]
+
+
+@pytest.mark.parametrize("undo", [lambda saves: saves.remove_from(2), lambda saves: saves.settle(good=False)])
+def test_going_back_keeps_the_files_of_a_checkpoint_marked_keep(tmp_path, undo):
+    save(tmp_path, 1, 2)
+    (tmp_path / "checkpoints/2/KEEP").touch()
+    undo(Checkpoints(tmp_path, CheckpointConfig()))
+    assert saved_steps(tmp_path) == [1]
+    save(tmp_path, 2, 3, keep=1)
+    (kept,) = tmp_path.glob("checkpoints/kept-2-*")
+    kept.rename(tmp_path / "checkpoints/2")
+    weights = read_weights(tmp_path, like()["weights"], 2)[1]
+    jax.tree.map(np.testing.assert_array_equal, weights, values(2)["weights"])

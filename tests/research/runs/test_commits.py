@@ -89,6 +89,23 @@ def test_a_kept_checkpoint_from_a_backup_is_not_swept_up(run, tmp_path, capsys):
     assert "commits.json does not name it" in " ".join(capsys.readouterr().err.split())
 
 
+@pytest.mark.parametrize("beside_its_files", [False, True])
+def test_going_back_keeps_the_files_of_a_checkpoint_marked_keep(run, beside_its_files):
+    with job(run, keep=2) as checkpoints:
+        for step in (1, 2):
+            checkpoints.save(step, state(step))
+        checkpoints.wait()
+        kept = shelf_of(run).path(2)
+        before = {file: file.read_bytes() for file in kept.files()}
+        ((kept if beside_its_files else kept.parent) / "KEEP").touch()
+        checkpoints.remove_from(2)
+        assert saved_steps(run) == [1]
+        checkpoints.save(2, state(9))
+    save(run, 3, keep=1)
+    assert saved_steps(run) == [3]
+    assert {file: file.read_bytes() for file in before} == before
+
+
 def test_a_save_returns_before_its_upload_and_does_not_exist_until_its_commit(run, proxy):
     reached, go_on = threading.Event(), threading.Event()
 
