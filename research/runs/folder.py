@@ -7,10 +7,8 @@ import json
 import logging
 import os
 import platform
-import shlex
 import socket
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -24,8 +22,7 @@ from treadle.folders import first_entry
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
-from treadle.research.runs import lock
-from treadle.research.runs.secrets import redacted
+from treadle.research.runs import lock, secrets
 from treadle.research.runs.shelf import COMMITS
 from treadle.terminal import printable
 
@@ -121,8 +118,6 @@ class RunFolder:
                 write_record(self.path / "facts.json", {"format": FORMAT} | facts)
                 write_json(attempt / "attempt.json", _describe_attempt() | {"ranks": ranks, "config": config})
                 write_json(attempt / "facts.json", {"format": FORMAT} | facts)
-                if (changes := _git("diff", "HEAD")) and len(changes) < 10**6:
-                    (attempt / "uncommitted.diff").write_text(redacted(changes) + "\n")
 
         group.once(write)
         self.attempt, self._reserved = attempt, None
@@ -181,6 +176,7 @@ class RunFolder:
 
 def write_record(path: Location, value: dict[str, Any]) -> None:
     """As `write_json`, for a file that a job which has lost the folder must not replace."""
+    secrets.refuse_secrets(value, path)
     lock.write(path, json.dumps(value, indent=2).encode() + b"\n")
 
 
@@ -217,7 +213,7 @@ class _Log(logging.Handler):
         self._path = path
 
     def emit(self, record: logging.LogRecord) -> None:
-        line = printable(redacted(self.format(record))) + "\n"
+        line = printable(secrets.redacted(self.format(record))) + "\n"
         if not self._path:
             self._early.append(line)
             return
@@ -251,18 +247,15 @@ def _describe_attempt() -> dict[str, Any]:
     from treadle.parallel.cluster.start import versions
 
     commit = _git("rev-parse", "HEAD")
-    settings = ("JAX_", "XLA_", "NCCL_", "CUDA_", "TREADLE_", "SLURM_JOB_", "SLURM_RESTART_")
     return {
         "format": FORMAT,
         "started": datetime.datetime.now().astimezone().isoformat(timespec="seconds"),
-        "command": shlex.join(map(redacted, sys.orig_argv)),
+        "command": secrets.command(),
         "directory": str(Path.cwd()),
         "versions": versions(),
         "git": commit
         and {"commit": commit, "changed": (_git("status", "--short", "-uno") or "").splitlines()},
-        "environment": {
-            name: redacted(value) for name, value in sorted(os.environ.items()) if name.startswith(settings)
-        },
+        "environment": secrets.settings(),
     }
 
 

@@ -19,7 +19,7 @@ from treadle.files import cache_folder, is_url
 from treadle.parallel.cluster.environment import split_address
 from treadle.parallel.launch import ranks, slurm
 from treadle.parallel.launch.supervisor import supervise
-from treadle.research.runs.secrets import redacted
+from treadle.research.runs.secrets import secret_in
 from treadle.terminal import say
 
 _FETCHING = ("train", "branch", "prepare", "eval", "sample", "export")
@@ -62,8 +62,12 @@ def command(
     _only_with("--container", bool(container), mount=mount)
     if use_slurm and hosts is not None:
         raise InputError("--slurm and --hosts each choose the hosts. Give one of them.")
-    if any(redacted(each) != each for each in arguments):
-        raise InputError("The command holds a key or a signed URL, which logs would keep. Leave it out.")
+    for argument in (*arguments, *(sbatch or []), container or ""):
+        if secret := secret_in(argument):
+            raise InputError(
+                f"The command holds {secret}, which logs and other users would see. Leave it out, and have "
+                "your code read it from the environment."
+            )
     program = ["python3" if container else sys.executable, *_python_arguments(arguments)]
     cache = str(cache_folder(""))
     environment = {"TREADLE_CACHE": cache}

@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 
 from treadle.research.runs import checksums, pieces
 from treadle.research.runs.pieces import Pieces, PieceWriter
-from treadle.research.runs.secrets import redacted
 from treadle.research.runs.stored import Damaged, Misfit
 
 MESH = jax.make_mesh((2, 2, 2), ("a", "b", "c"))
@@ -92,9 +91,3 @@ def test_other_arrays_are_refused(saved, shapes):
     like = {name: jax.ShapeDtypeStruct(shape, np.float32) for name, shape in shapes.items()}
     with pytest.raises(Misfit):
         Pieces(saved, "").read({"weights": like})
-
-
-def test_keys_and_signatures_are_kept_out_of_records(monkeypatch):
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "made/up+secret")
-    text = "k=made/up+secret https://me:word@h/f?X-Amz-Signature=ab12&part=1 s3://bucket/lr=1/a@b"
-    assert redacted(text) == "k=[hidden] https://[hidden]@h/f?[hidden]&part=1 s3://bucket/lr=1/a@b"
