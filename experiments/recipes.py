@@ -1,8 +1,9 @@
 """The built-in recipes. A recipe is a function that returns a config."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.lora_recipes import lora, lora_cpu
@@ -10,6 +11,7 @@ from treadle.experiments.vision_recipes import vision_join, vision_tiny
 from treadle.files import is_url, locate, read_json
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config, load_config
+from treadle.research.sections import flatten
 from treadle.research.user_code import import_file
 
 
@@ -395,6 +397,18 @@ RECIPES: dict[str, Callable[[], Config]] = {
         deepseek_v3,
     )
 }
+
+
+def default_recipe(changes: Mapping[str, Any]) -> str:
+    """The recipe for overrides that come with none: `tiny`, or one that suits a trained model."""
+    given = {
+        key: value for key, value in flatten(changes).items() if str(value).lower() not in ("none", "null")
+    }
+    if "init_from" not in given:
+        return "tiny"
+    if given.get("objective.name") in ("dpo", "grpo"):
+        return str(given["objective.name"])
+    return "lora" if any(key.split(".")[0] == "lora" for key in given) else "finetune"
 
 
 def _like(name: str, tokenizer: str) -> Config:

@@ -35,6 +35,7 @@ from treadle.research.training.schedule import ScheduleConfig
 
 # Derived from the devices at hand, or by `--extend`, unless they are set. config.json lists those that were.
 DERIVED = ("microbatches", "mesh.data", "schedule.warmup_steps")
+RATE = "optim.lr"
 _LAYOUT = re.compile(r"mesh\.\w+|microbatches|microbatch_tokens|model\.remat")
 MOST_TOKENS = 2**31 - 1
 """In a batch. The step counts them in 32 bits."""
@@ -72,6 +73,8 @@ class RewindConfig:
     """Also skip this many batches before the spike's."""
     after: Annotated[int, Field(ge=0, le=2**14)] = 0
     """Also skip this many batches after the spike's."""
+    settle: Annotated[int, Field(ge=0, le=2**14)] = 10
+    """For this many steps after a planned change, as of the mixture or the rate, a rise is no spike."""
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class Config:
     init_from: str | None = None
     """The run or Hugging Face model whose weights the run starts from."""
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
-    """The keys that overrule that model's own. `override` lists those set with `init_from` or after it."""
+    """The keys chosen for that model, and not by the recipe. `override` lists those set with it or later."""
     encoder_from: str | None = field(default=None, kw_only=True)
     """A SigLIP or SmolVLM, whose [encoder of images](vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
@@ -144,6 +147,7 @@ class Config:
 
     def override(self, changes: Mapping[str, Any]) -> Config:
         """A validated copy with dotted keys changed: `config.override({"optim.lr": 3e-3})`."""
+        changes = {key: None if key in DERIVED and str(x) == "auto" else x for key, x in changes.items()}
         tree = sections.to_tree(self)
         sections.assign_all(tree, changes)
         given = sections.flatten(sections.to_tree(changes))
@@ -157,6 +161,7 @@ class Config:
                 re.sub(r"\.\d+(\..*)?$", "", key) for key in sections.flatten(changes)
             ]  # A list is overruled whole.
             named = {key for key in keys if key.split(".")[0] == "model" or key == "data.tokenizer"}
+            named |= {RATE} & given.keys()
             tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
         config = sections.from_tree(Config, tree)
         if "objective.rewards" in given:
@@ -295,6 +300,11 @@ def fallen_back(config: Config) -> Config:
         return replace(config, fallback=None).override(config.fallback or {})
     except InputError as error:
         raise InputError(f"In fallback: {error}") from None
+
+
+def with_rate_chosen(config: Config) -> Config:
+    """`config`, with its learning rate marked as meant for the model that it starts from."""
+    return replace(config, init_overrides=tuple(sorted({*config.init_overrides, RATE})))
 
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:

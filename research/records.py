@@ -18,6 +18,7 @@ CONFIG: Shape = {
     "batch_size": (int, float, dict),
     **dict.fromkeys(("history", "skip_batches", "rewind"), (dict, NoneType)),
     "rewinds": list,
+    "init_overrides": list,
     "max_skips": int,
     "precision": str,
     "derived": (list, NoneType),

@@ -8,7 +8,8 @@ import json
 import os
 import typing
 from collections.abc import Iterator, Mapping
-from types import GenericAlias
+from pathlib import Path
+from types import GenericAlias, NoneType
 from typing import Any
 
 import pydantic
@@ -20,6 +21,7 @@ from treadle.terminal import warn
 
 TYPE = "type"  # The key that names a section's class, where that is the user's own.
 NAME = "name"  # The key that chooses among our own classes for a section.
+_NONE = ("none", "null")
 
 
 class _Typed(str):
@@ -73,6 +75,14 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
     elif all(map(dataclasses.is_dataclass, _members(kind))):
         first = dataclasses.fields(_members(kind)[0])[0].name
         raise InputError(f"{key} is a section. Set one of its keys, such as {key}.{first}.")
+    if isinstance(value, _Typed) and value.lower() in _NONE:
+        if any(value in typing.get_args(each) for each in _members(kind)):
+            value = str(value)  # It is one of the key's own choices.
+        elif {str, NoneType} <= {*_members(kind)} and Path(value).exists():
+            raise InputError(
+                f"{key}={value} may mean no value, or the path of that name. For the path, write ./{value}. "
+                f"For no value, write {'null' if value.lower() == 'none' else 'none'}."
+            )
     reason, many = "not true or false", any(typing.get_origin(each) is tuple for each in _members(kind))
     for reading in _readings(value, many):
         if isinstance(reading, bool) and not {bool, Any} & {*_members(kind)}:
@@ -297,7 +307,7 @@ def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
 def _readings(value: Any, many: bool) -> Iterator[Any]:
     """What a value may mean, most specific first. Where there may be `many`, commas part them."""
     if isinstance(value, _Typed):
-        if value.lower() in ("none", "null", "auto"):
+        if value.lower() in _NONE:
             yield None
         for spelling in (value, f"[{value}]") if "," in value else (value,):
             with contextlib.suppress(ValueError, RecursionError):

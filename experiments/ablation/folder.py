@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import Held, InputError
+from treadle.experiments.ablation.variants import comparable
 from treadle.files import Location, locate, read_json, write_json
 from treadle.folders import first_entry
 from treadle.migrations import missing, upgraded
@@ -98,6 +99,10 @@ class SweepFolder:
 
     def trials(self) -> list[Trial]:
         return [self._trial(entry, seed) for entry in self._entries() for seed in entry["seeds"]]
+
+    def configs(self) -> dict[str, dict[str, Any]]:
+        """Each stored variant's config, by its name."""
+        return {entry["name"]: entry["config"] for entry in self._entries()}
 
     def as_begun(self, config: Config) -> Config:
         """`config` less the defaults that are newer than the sweep, so that trials old and new compare."""
@@ -225,7 +230,7 @@ class SweepFolder:
 
 def _whole(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """A variant's facts and every key, with the defaults of those that were added after it was stored."""
-    return entry["facts"], flatten(Config().to_dict()) | flatten(entry["config"])
+    return entry["facts"], flatten(Config().to_dict()) | comparable(entry["config"])
 
 
 def _folder_for(name: str, taken: set[str]) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.scaling import rung
-from treadle.research.config import Config
+from treadle.research.config import RATE, Config
 from treadle.research.sections import flatten, spell
 
 BASELINE = "baseline"
@@ -69,6 +69,13 @@ def expand(
     return found, list(dict.fromkeys(config.override({"seed": seed}).seed for seed in seeds))
 
 
+def comparable(config: dict[str, Any]) -> dict[str, Any]:
+    """A config's keys, less the note that its rate was named, which changes nothing that is trained."""
+    return flatten(config) | {
+        "init_overrides": [key for key in config.get("init_overrides", ()) if key != RATE]
+    }
+
+
 def split_values(text: str) -> list[str]:
     """The values in `a,b,c`. A comma inside brackets, braces or double quotes does not split."""
     values, depth = [""], 0
@@ -98,7 +105,8 @@ def _named(config: Config, variants: Mapping[str, Changes | Config]) -> dict[str
         return {"": (config, {})}
     if BASELINE in named:
         return {BASELINE: named[BASELINE]} | named
-    if any(_override(*each, name).to_dict() == config.to_dict() for name, each in named.items()):
+    unchanged = comparable(config.to_dict())
+    if any(comparable(_override(*each, name).to_dict()) == unchanged for name, each in named.items()):
         return named
     return {BASELINE: (config, {})} | named
 

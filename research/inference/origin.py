@@ -10,18 +10,19 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.files import Location
 from treadle.keys import RUNNING, marked
-from treadle.research.config import Config
+from treadle.research.config import RATE, Config
 from treadle.research.inference.loading import open_source
 from treadle.research.model.config import own_classes, vision_of
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
-from treadle.terminal import say, warn
+from treadle.terminal import say
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network
     from treadle.research.model.weights import Weights
 
 PRETRAINING_RATE = 1e-3
+"""From this rate up, a few steps can undo what a model has learned."""
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,6 @@ class Origin:
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
         say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")
-        if not (isinstance(self.source, Run) or self.config.lora) and self.config.optim.lr > PRETRAINING_RATE:
-            warn(
-                f"optim.lr={self.config.optim.lr:g} suits training from scratch, and may undo what the model "
-                "has learned. The `finetune` recipe is gentler."
-            )
         if added := self.added:
             say(f"These weights are not in {self.source.name}, and start anew: {', '.join(added)}.")
         return self.source.read_fitted(network, key)
@@ -68,8 +64,23 @@ def inherit(config: Config, begun: Location | None = None) -> Origin:
         raise source.no_tokenizer()
     # It is saved with the run, for `load` and export.
     tokenizer.settings["model_max_length"] = source.context
+    if not begun:
+        _check_rate(config, source)
     data = config.data if named else replace(config.data, tokenizer=config.init_from)
     return Origin(replace(config, model=model, data=data), tokenizer, source)
+
+
+def _check_rate(config: Config, source: Source) -> None:
+    """Refuses a recipe's rate for random weights, unless the source is a run that trained at that rate."""
+    rate = config.optim.lr
+    if rate < PRETRAINING_RATE or RATE in config.init_overrides or config.lora:
+        return
+    if isinstance(source, Run) and not source.lora and rate <= source.stored.get("optim", {}).get("lr", 0):
+        return
+    raise InputError(
+        f"optim.lr={rate:g} suits random weights, and would undo what {source.name} has learned. Use the "
+        "`finetune` recipe, or set optim.lr yourself: in Python, by an `override` with init_from or after it."
+    )
 
 
 def open_origin(config: Config) -> Source:
@@ -84,7 +95,7 @@ def open_origin(config: Config) -> Source:
 
 def inherited_model(config: Config, source: Source) -> Any:
     """The source's architecture, run as the recipe says, with the user's overrides."""
-    keys = [key for key in config.init_overrides if key != "data.tokenizer"]
+    keys = [key for key in config.init_overrides if key.split(".")[0] == "model"]
     model: Any = source.config.model
     if "model" in own_classes(config.model):
         model = config.model

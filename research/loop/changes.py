@@ -82,6 +82,18 @@ def continued(trunk: Config, step: int, changes: Mapping[str, Any]) -> Config:
     return replace(newest, history=past or None, skip_batches=_skips(trunk, newest, step)).override({})
 
 
+def planned_changes(config: Config) -> list[int]:
+    """The steps after which the config changes what is trained on, or how, and so may move the loss."""
+    steps = set()
+    for (_, earlier), (step, later) in itertools.pairwise(config.phases.items()):
+        if not all(under(key, "seed", "rewind") for key in differences(earlier.to_dict(), later.to_dict())):
+            steps.add(step)
+    for (_, before), (step, after) in itertools.pairwise(mixtures(config).items()):
+        if before != after:
+            steps.add(step)
+    return sorted(steps)
+
+
 def changes_to_past(stored: dict[str, Any], config: Config, step: int) -> dict[str, tuple[Any, Any]]:
     """Those `differences` from a stored config that would alter its first `step` steps."""
     changed = differences(stored, config.to_dict())

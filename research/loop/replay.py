@@ -20,7 +20,7 @@ from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.inference.frozen import read_starting
 from treadle.research.inference.origin import open_origin
-from treadle.research.loop.changes import differences
+from treadle.research.loop.changes import differences, planned_changes
 from treadle.research.loop.detached import program_for
 from treadle.research.loop.spikes import Spike, badness, largest_spike
 from treadle.research.loop.stored import in_first_directory, stored_config, stored_corpus
@@ -50,7 +50,7 @@ def replay(
         raise InputError(f"With another {', '.join(changed)}, it would be another run. Leave that out.")
     start(config.cluster, deterministic=config.deterministic)
     logged, saved = group.once(lambda: (read_metrics(folder), saved_steps(folder)))
-    step = largest_spike(logged) if step is None else step
+    step = largest_spike(logged, planned_changes(config)) if step is None else step
     if not 1 <= step <= config.steps:
         raise InputError(f"{folder} has no step {step:,}. Choose one from 1 to {config.steps:,}.")
     corpus = stored_corpus(folder, config)

@@ -37,8 +37,6 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     if lora := config.lora:
         trained = count(network.parameters - frozen)
         tell(f"LoRA     {trained} parameters train, at rank {lora.rank} and alpha {lora.alpha:g}")
-        if not config.init_from:
-            warn("lora has no init_from, so it freezes an untrained model. Name one with --init-from.")
     sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
     batch = f"{' → '.join(sizes)} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")

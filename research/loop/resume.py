@@ -11,7 +11,7 @@ from treadle.errors import InputError
 from treadle.keys import field_types
 from treadle.migrations import released_values
 from treadle.parallel.cluster import group
-from treadle.research.config import Config
+from treadle.research.config import RATE, Config, with_rate_chosen
 from treadle.research.inference.frozen import STARTING
 from treadle.research.loop.changes import changes_to_past, continued, differences, left_at_default, under
 from treadle.research.loop.corpus import mixtures
@@ -22,7 +22,7 @@ from treadle.research.runs.shelf import SAVED
 from treadle.research.sections import from_tree, spell
 from treadle.terminal import say
 
-ADD_A_SOURCE = "To bring in other data, add a source: data.train.NAME.path=PATH."
+ADD_A_SOURCE = "To bring in other data, add a source beside the old one: data.train.NAME.path=PATH for each."
 
 
 def stored_experiment(folder: RunFolder) -> dict[str, Any] | None:
@@ -61,6 +61,8 @@ def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> C
     if not stored:
         return config
     config = as_begun(config, folder)
+    if RATE in stored["init_overrides"]:
+        config = with_rate_chosen(config)
     if config.precision == "auto":
         config = replace(config, precision=stored["precision"])
     if (
@@ -105,12 +107,14 @@ def _steps_taken(folder: RunFolder) -> int:
 
 
 def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> int:
-    """Refuses what would alter the run's past. `data` is the corpus's identity.
+    """Refuses what would alter the run's past, or what only a run that has begun may go on with.
 
-    Returns the stored `steps`.
+    `data` is the corpus's identity. Returns the stored `steps`.
     """
     stored = stored_experiment(folder)
     if stored is None:
+        if config.lora and not config.init_from:
+            raise InputError("lora would freeze a model that is untrained. Name a trained one in init_from.")
         return config.steps
     _check_checkpoints_remain(folder, stored["steps"])
     step = max(1, _steps_taken(folder))

@@ -8,6 +8,7 @@ from treadle.errors import Diverged
 from treadle.files import Location
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
+from treadle.research.loop.changes import planned_changes
 from treadle.research.runs.checkpoints import Checkpoints, saved_steps
 from treadle.research.runs.folder import RunFolder
 from treadle.terminal import warn
@@ -34,6 +35,7 @@ class Spike:
 class Watch:
     def __init__(self, config: Config, usual: float | None) -> None:
         self._config, self._usual = config, usual
+        self._changes = planned_changes(config)
 
     @property
     def memory(self) -> dict[str, float]:
@@ -47,6 +49,8 @@ class Watch:
             if not policy:
                 self._usual = None
                 continue
+            if any(0 < step - change <= policy.settle for change in self._changes):
+                self._usual = usual = None  # The loss is finding a new level, and its average starts afresh.
             sign = f"Step {step:,} was not finite" if math.isnan(loss) else ""
             if usual is not None and loss > usual + policy.margin:
                 sign = f"The loss of step {step:,} was {loss:.4g}, against a recent {usual:.4g}"

@@ -16,17 +16,22 @@ SHOWN_ROWS = 8
 SHOWN_TEXT = 300
 
 
-def largest_spike(rows: Sequence[dict[str, Any]]) -> int:
-    """The first step that was skipped, or else the one whose loss most exceeds that of the rows before."""
+def largest_spike(rows: Sequence[dict[str, Any]], changes: Sequence[int] = ()) -> int:
+    """The first step that was skipped, or else the one whose loss most exceeds that of the rows before.
+
+    No step is compared with a row from before one of the `changes`, which are planned.
+    """
     rows = [row for row in rows if "loss" in row]
     if skipped := [row["step"] for row in rows if row.get("skipped") or row["loss"] is None]:
         return skipped[0]
     rises = {}
     for at, row in enumerate(rows[1:], 1):
-        # While the loss falls fast, the median lags. The last row then bounds what counts as a rise.
-        recent = [each["loss"] for each in rows[max(0, at - RECENT_ROWS) : at]]
-        usual = min(statistics.median(recent), recent[-1])
-        rises[row.get("loss_max_step", row["step"])] = row.get("loss_max", row["loss"]) - usual
+        step = row.get("loss_max_step", row["step"])
+        since = max((change for change in changes if change < step), default=0)
+        recent = [each["loss"] for each in rows[max(0, at - RECENT_ROWS) : at] if each["step"] > since]
+        if recent:
+            # While the loss falls fast, the median lags. The last row then bounds what counts as a rise.
+            rises[step] = row.get("loss_max", row["loss"]) - min(statistics.median(recent), recent[-1])
     if max(rises.values(), default=0) <= 0:
         raise InputError(
             "The logged loss never rises, so there is no spike to find. Name a step with --step."

@@ -85,6 +85,26 @@ def check_same_data(trunk: Trunk, config: Config, identity: dict[str, Any]) -> N
         raise InputError(f"data.{part} is not the same content as in {trunk.path}. {ADD_A_SOURCE}")
 
 
+def check_changes(trunk: Trunk, config: Config) -> None:
+    """Refuses a new branch whose changes would not do what they seem to."""
+    old, new = trunk.config.at(trunk.step), config.at(trunk.step)
+    ours = isinstance(old.schedule, ScheduleConfig) and isinstance(new.schedule, ScheduleConfig)
+    if ours and new.schedule.decay != old.schedule.decay:
+        follows = new.schedule.decay_length(new.steps) == round(new.schedule.decay * new.steps)
+        if not follows and new.schedule.decay_steps in (None, old.schedule.decay_steps):
+            raise InputError(
+                "schedule.decay does nothing unless schedule.kind=wsd and schedule.decay_steps=none. To cool "
+                "down, set schedule.decay_steps."
+            )
+    if isinstance(old.data.train, str) and isinstance(new.data.train, dict):
+        places = {os.path.realpath(source.path) for source in new.data.train.values()}
+        if os.path.realpath(old.data.train) not in places:
+            raise InputError(
+                f"The branch would stop training on {old.data.train}. To keep it, add "
+                f"data.train.NAME.path={old.data.train}. To drop it, also add data.train.NAME.weight=0."
+            )
+
+
 @contextlib.contextmanager
 def forked(trunk: Trunk, config: Config, out: str | os.PathLike[str]) -> Iterator[None]:
     """Makes `out` a branch, unless it is that one already. A refusal in the block takes a new one back."""
@@ -126,6 +146,8 @@ def fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
     elif stored_experiment(folder):
         held = f"a branch of {begun['trunk']} at step {begun['step']:,}" if begun else "another run"
         raise InputError(f"{out} holds {held}. Choose a new --out for this branch.")
+    if not trunk.copy:  # A sweep has checked its variants.
+        check_changes(trunk, config)
     theirs, ours = shelf_of(source), shelf_of(out)
     if (facts := RunFolder(source).stored_facts()) is None:
         raise InputError(
@@ -169,10 +191,6 @@ def _warn_of_rates(trunk: Config, branch: Config, step: int) -> None:
             f"The schedule counts from step 0, so the learning rate jumps from "
             f"{branch.learning_rate(step - 1):.3g} at step {step:,} to {branch.learning_rate(step):.3g}."
         )
-    ours = isinstance(old.schedule, ScheduleConfig) and isinstance(new.schedule, ScheduleConfig)
-    idle = ours and new.schedule.kind != "wsd" and new.schedule.decay_steps is None
-    if idle and new.schedule.decay != old.schedule.decay:
-        warn("schedule.decay does nothing unless schedule.kind=wsd. To cool down, set schedule.decay_steps.")
 
 
 def _take_back(out: Location, *, keep_folder: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 ADDED: dict[str, Any] = {
     "data.max_lost": 1.0,
     "data.score_leaked": True,
+    "rewind.settle": 0,
 }
 """By dotted key: the value that a stored config without that key stands for."""
 
@@ -20,13 +21,15 @@ ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {}
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A copy of a stored config of any release, in today's keys."""
     config = copy.deepcopy(stored)
-    for key, value in missing(config).items():
-        section, name = _place(config, key)
-        section[name] = value
-    model = config.get("model")
-    is_ours = isinstance(model, dict) and "balance_loss" in model
-    if is_ours and config["model"].get("experts") and config["model"].get("top_k") == 1:
-        config["model"].setdefault("normalize_gates", True)  # Format 1 scaled even a lone gate to 1.
+    if "data.max_lost" in missing(config):  # It came with the mark of a chosen rate.
+        _mark_the_rate(config)
+    if missing(config):
+        _fill(config)
+        history = config.get("history")
+        for entry in history.values() if isinstance(history, dict) else ():
+            if isinstance(entry, dict):  # It may hold a whole section, which the same release stored.
+                _fill(entry)
+    _keep_a_lone_gate(config.get("model"))
     return config
 
 
@@ -48,6 +51,30 @@ def released_values(stored: dict[str, Any]) -> dict[str, Any]:
         if name in section and section[name] == value:
             held[key] = value
     return held
+
+
+def _fill(config: dict[str, Any]) -> None:
+    for key, value in missing(config).items():
+        section, name = _place(config, key)
+        section[name] = value
+
+
+def _mark_the_rate(config: dict[str, Any]) -> None:
+    """Earlier releases trained the model of `init_from` at any rate, and did not note who chose it."""
+    chosen = config.get("init_overrides", [])
+    if config.get("init_from") and isinstance(chosen, list):
+        config["init_overrides"] = [*chosen, "optim.lr"]
+
+
+def _keep_a_lone_gate(model: Any) -> None:
+    """Format 1 scaled even a lone gate to 1."""
+    if (
+        isinstance(model, dict)
+        and "balance_loss" in model
+        and model.get("experts")
+        and model.get("top_k") == 1
+    ):
+        model.setdefault("normalize_gates", True)
 
 
 def _rows(config: dict[str, Any]) -> dict[str, Any]:

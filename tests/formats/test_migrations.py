@@ -13,7 +13,8 @@ from treadle.research.loop.trunk import open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.research.sections import flatten
 
-ROWS = [({}, key, value) for key, value in migrations.ADDED.items()] + [
+OPTIONAL = {"rewind": {"rewind.times": 2}}
+ROWS = [(OPTIONAL.get(key.split(".")[0], {}), key, value) for key, value in migrations.ADDED.items()] + [
     ({"objective.name": name}, f"objective.{key}", value)
     for name, keys in migrations.ADDED_TO_OBJECTIVES.items()
     for key, value in keys.items()

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
@@ -178,3 +179,32 @@ def test_help_and_config_errors_import_nothing_heavy(arguments, status):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert done.returncode == status and "typer" in imported
     assert not imported & {"jax", "flax", "orbax", "matplotlib", "pyarrow", "scipy", "nvidia.dali"}
+
+
+@pytest.mark.parametrize("key", ["data.train", "data.validation", "data.text_field", "init_from", "wandb"])
+def test_auto_is_text_where_a_key_takes_text(key):
+    assert flatten(TINY.override({key: "auto"}).to_dict())[key] == "auto"
+
+
+def test_auto_leaves_a_derived_key_open_and_turns_nothing_off():
+    assert TINY.override({"microbatches": 2}).override({"microbatches": "auto"}).microbatches is None
+    for key in ("optim.ema", "rewind", "model.window"):
+        with pytest.raises(treadle.InputError, match=f"{key} cannot be 'auto'"):
+            TINY.override({key: "auto"})
+
+
+def test_none_is_refused_where_it_is_also_a_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert TINY.override({"data.train": "none"}).data.train is None
+    (tmp_path / "none").mkdir()
+    with pytest.raises(treadle.InputError, match=r"write \./none\. For no value, write null"):
+        TINY.override({"data.train": "none"})
+    assert TINY.override({"data.train": "null"}).data.train is None
+
+
+def test_none_is_the_choice_of_that_name_where_a_key_has_one():
+    @dataclass(frozen=True)
+    class Clipped(treadle.OptimConfig):
+        clip: Literal["none", "each"] | None = None
+
+    assert TINY.override({"optim": Clipped()}).override({"optim.clip": "none"}).optim.clip == "none"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -27,17 +28,42 @@ def import_code(files: list[Path] | None) -> None:
 
 
 def config_from(
-    arguments: list[str] | None, flags: dict[str, Any] | None = None, code: list[Path] | None = None
+    arguments: list[str] | None,
+    flags: dict[str, Any] | None = None,
+    code: list[Path] | None = None,
+    *,
+    stored: Callable[[], Iterable[dict[str, Any]]] = tuple,
+    swept: dict[str, Any] | None = None,
 ) -> tuple[str, "Config"]:
-    """The recipe's name and its config, from `[RECIPE] [key=value ...]` and the `flags` that were given."""
-    from treadle.experiments.recipes import recipe
+    """The recipe's name and its config, from `[RECIPE] [key=value ...]` and the `flags` that were given.
+
+    `stored` gives the configs of the work that the command may be going on with. `swept` has a value for
+    each key that a sweep varies.
+    """
+    from treadle.experiments.recipes import default_recipe, recipe
 
     import_code(code)
-    arguments = list(arguments or [])
+    arguments, swept = list(arguments or []), swept or {}
     named = arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file())
-    name = arguments.pop(0) if named else "tiny"
+    name = arguments.pop(0) if named else None
     changes = changes_from(arguments, flags or {})
+    if name is None:
+        name = default_recipe(changes | swept)
+        if name != "tiny" and any(_began_as_tiny(each, name, changes, swept) for each in stored()):
+            name = "tiny"
     return name, recipe(name).override(changes)
+
+
+def _began_as_tiny(stored: dict[str, Any], name: str, changes: dict[str, Any], swept: dict[str, Any]) -> bool:
+    """Whether a stored config has `tiny`'s value for each key in which the recipe `name` would differ."""
+    from treadle.experiments.recipes import recipe
+    from treadle.research.loop.changes import differences, under
+
+    tiny, other = (recipe(each).override(changes).to_dict() for each in ("tiny", name))
+    # The trained model brings its own architecture.
+    telling = {key for key in differences(tiny, other) if not under(key, "model", *swept)}
+    unlike = differences(stored, tiny).keys() - swept.keys()
+    return bool(telling) and unlike.isdisjoint({*telling, "init_from"})
 
 
 def changes_from(arguments: list[str], flags: dict[str, Any]) -> dict[str, Any]:

@@ -59,6 +59,7 @@ def command(
     from treadle.experiments.ablation.folder import REPORT, SweepFolder
     from treadle.experiments.ablation.variants import expand, split_values
     from treadle.experiments.ablation.workers import WORKER, run_workers
+    from treadle.research.config import RATE, with_rate_chosen
 
     fixed, grid = _split(arguments or [])
     flags = {"data.train": data, "data.validation": val_data}
@@ -80,7 +81,11 @@ def command(
     elif cooldowns is not None:
         raise InputError("--cooldowns are branches of a run. Name it with --from.")
     else:
-        _, config = config_from(fixed, flags, code)
+        swept = {key: values[0] for key, values in grid.items()}
+        _, config = config_from(fixed, flags, code, stored=lambda: folder.configs().values(), swept=swept)
+        varied = {key for changes in (grid, *design["variants"].values()) for key in changes}
+        if "init_from" in varied and any(each.startswith(f"{RATE}=") for each in fixed):
+            config = with_rate_chosen(config)
         expand(config, grid, **design)
     folder.check_usable()
 

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,7 +14,7 @@ from treadle.errors import InputError, Preempted
 from treadle.files import Location, locate
 from treadle.parallel.cluster import group, voice
 from treadle.parallel.cluster.environment import detect, split_address
-from treadle.research.runs.folder import writing
+from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.lock import on_disk
 from treadle.terminal import say
 
@@ -33,7 +33,8 @@ def command(
     arguments: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[RECIPE] [KEY=VALUE]...", help="A name (default tiny), file.py:function or config.json."
+            metavar="[RECIPE] [KEY=VALUE]...",
+            help="A name, file.py:function or config.json. Default: tiny, or finetune with --init-from.",
         ),
     ] = None,
     data: Annotated[
@@ -107,7 +108,12 @@ def configure(
 ) -> tuple["Config", Location]:
     """The config and the run's folder that the command's options give."""
     flags = {"data.train": data, "data.validation": val_data, "init_from": init_from}
-    name, config = config_from(arguments, flags, code)
+
+    def stored() -> list[dict[str, Any]]:
+        begun = RunFolder(out or Path("runs", "tiny")).stored_config()
+        return [begun] if begun else []
+
+    name, config = config_from(arguments, flags, code, stored=stored)
     return config, locate(out or Path("runs", re.split("[:/]", name.removesuffix(".json"))[-1]))
 
 

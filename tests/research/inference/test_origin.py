@@ -107,3 +107,21 @@ def test_what_the_weights_cannot_serve_is_refused_and_nothing_is_written(
     with pytest.raises(treadle.InputError, match=message):
         treadle.Trainer(treadle.Config().override({"init_from": str(tuned.run)} | changes), "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_rate_for_random_weights_is_refused_unless_it_was_chosen_for_the_model(tmp_path):
+    start = {"init_from": str(models.write_model(tmp_path / "model"))}
+    for config in (treadle.Config(**start), treadle.recipe("tiny").override(start)):
+        with pytest.raises(treadle.InputError, match=r"suits random weights.*finetune.*optim\.lr"):
+            treadle.Trainer(config, tmp_path / "run")
+        assert not (tmp_path / "run").exists()
+        for changes in ({"optim.lr": 0.02}, {"optim": {"lr": 0.02}}):
+            assert inherit(config.override(changes)).config.optim.lr == 0.02
+    assert inherit(treadle.recipe("finetune").override(start)).config.optim.lr == 5e-5
+
+
+def test_a_run_may_be_continued_at_its_own_rate_and_no_higher(tuned):
+    start = {"init_from": str(tuned.run)}
+    assert inherit(treadle.recipe("tiny").override(start)).config.optim.lr == 0.01
+    with pytest.raises(treadle.InputError, match=r"optim\.lr=0\.04 suits random weights"):
+        inherit(treadle.recipe("speedrun-cpu").override(start))

@@ -106,6 +106,8 @@ def test_a_skip_gives_a_step_the_batch_of_a_later_one(home, eighth, tmp_path):
         (8, {"batch_size": 12}, "batch_size=12 does not divide"),
         (8, {"data.train": "other.txt"}, "data.train: not the same content(.|\n)*add a source"),
         (8, {"data.validation": "other.txt"}, "A branch at step 8 (.|\n)*data.validation: not the same"),
+        (8, {"schedule": {"kind": "constant", "decay": 0.5}}, "schedule.decay does nothing"),
+        (8, {"data.train.other.path": "other.txt"}, "would stop training on .*weight=0"),
         (8, {"steps": 8}, "nothing to train"),
         (16, {}, "Raise steps"),
         (7, {}, "It has 4, 8, 12, 16"),
@@ -124,7 +126,6 @@ def test_what_cannot_apply_is_refused_by_name_and_leaves_nothing(home, monkeypat
         ({}, None),
         ({"optim.lr": 1.0}, None),
         ({"steps": 160}, "the learning rate jumps"),
-        ({"schedule": {"kind": "constant", "decay": 0.5}}, "schedule.decay does nothing"),
     ],
 )
 def test_a_schedule_that_may_not_be_what_was_meant_gets_a_warning(changes, words, capsys):

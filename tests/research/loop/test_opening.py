@@ -256,3 +256,8 @@ def test_a_resume_takes_a_change_to_the_future_and_says_so(begun, capsys):
         assert trainer.step == 5
     assert "After step 5, skip_batches changes" in capsys.readouterr().err
     assert treadle.recipe("run/config.json").skip_batches == {6: 1}
+
+
+def test_adapters_on_an_untrained_model_are_refused(begun):
+    with pytest.raises(InputError, match=r"lora would freeze.*init_from"):
+        Trainer(config("text.txt", {"lora.rank": 2}), "new")

@@ -23,6 +23,7 @@ def test_the_largest_spike_is_the_largest_rise_or_the_first_skip():
         {"step": 30, "loss": 5.0},
     ]
     assert largest_spike(rows) == 14
+    assert largest_spike(rows, changes=[13]) == 30
     assert largest_spike([*rows, {"step": 33, "loss": None, "skipped": True}]) == 33
     with pytest.raises(treadle.InputError, match="never rises"):
         largest_spike(rows[:3])

@@ -8,7 +8,7 @@ from runs import config, losses, trained, write_text
 
 import treadle
 from treadle import Diverged, Trainer
-from treadle.research.loop.rewind import Watch
+from treadle.research.loop.rewind import USUAL, Watch
 
 QUICK = {"steps": 30, "optim.lr": 0.03, "schedule.kind": "constant", "checkpoint.every": 10, "log_every": 10}
 
@@ -66,3 +66,33 @@ def test_a_step_that_is_not_finite_is_a_spike_until_the_rewinds_are_used_up(caps
     used_up = guarded.override({"rewinds": [[3, 1]]})
     assert Watch(used_up, 2.0).first_spike([(3, math.nan), (4, 9.0)]) is None
     assert "step 4 was 9, against a recent 2. Training goes on" in capsys.readouterr().err
+
+
+MIXTURE = {"old": {"path": "a"}, "new": {"path": "b", "weight": {0: 0, 20: 1}}}
+
+
+@pytest.mark.parametrize(
+    "planned",
+    [
+        {"data.train": MIXTURE},
+        {"batch_size": {0: 16, 20: 8}},
+        {"history": {20: {"model.dropout": 0.5}}},
+        {"history": {20: {"optim.lr": 1e-5}}},
+    ],
+    ids=["mixture", "batch", "dropout", "rate"],
+)
+def test_a_planned_change_may_move_the_loss_and_a_spike_after_it_is_still_seen(planned):
+    guarded = treadle.Config().override({"rewind.times": 1} | planned)
+    curve = list(enumerate([2.0] * 20 + [3.5, 5.0] + [6.5] * 18 + [8.0], 1))
+    assert Watch(guarded, None).first_spike(curve).step == 41
+    for stop in range(1, 41):  # A restart changes nothing.
+        before = Watch(guarded, None)
+        assert before.first_spike(curve[:stop]) is None
+        assert Watch(guarded, before.memory[USUAL]).first_spike(curve[stop:]).step == 41
+    assert Watch(guarded, 2.0).first_spike([(21, math.nan)]).step == 21
+    assert Watch(guarded.override({"rewind.settle": 0}), None).first_spike(curve).step == 21
+
+
+def test_another_seed_or_policy_hides_no_spike():
+    guarded = treadle.Config().override({"rewind.times": 1, "history": {20: {"seed": 1, "rewind.times": 2}}})
+    assert Watch(guarded, 2.0).first_spike([(21, 4.0)]).step == 21
