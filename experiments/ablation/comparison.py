@@ -15,7 +15,8 @@ from treadle.experiments.ablation.items import TaskMetric
 from treadle.experiments.ablation.paired import Effect
 from treadle.experiments.ablation.results import Group, Run, Source, is_seed, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
-from treadle.files import Location, locate, write_whole
+from treadle.files import Location, locate
+from treadle.outputs import Output
 from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.terminal import count
@@ -27,7 +28,15 @@ _SCALES = {
     "grpo": (("rewards", "reward_weights"), "one reward, as eval_reward/NAME"),
 }
 SIZES = ("flops", "parameters", "tokens")
-FORMATS = (".html", ".md", ".csv")
+# How each format begins. A table is matched to its end, since people add their own text to one.
+FORMATS = {
+    ".html": Output("treadle compare", rb"<!doctype html>\n(<.*\n)*?<title>Treadle comparison</title>"),
+    ".md": Output(
+        "treadle compare",
+        rb"\| variant \| seeds \|.*\n(\|.*\n)+\n\w+ is better\. .*\n(\nWarning: .*\n)*\Z",
+    ),
+    ".csv": Output("treadle compare", rb"name,seeds,mean,difference,low,high,verdict,more_seeds,note\r\n"),
+}
 
 
 class Comparison(Findings):
@@ -83,11 +92,7 @@ class Comparison(Findings):
                 for v in self.variants
             ]
             text = Table(columns, rows).csv()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, text)
-        except OSError as error:
-            raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+        FORMATS[kind].write(path, text)
 
 
 def format_of(path: Location) -> str:

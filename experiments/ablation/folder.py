@@ -26,6 +26,7 @@ from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
 from treadle.research.runs import lock
 from treadle.research.runs.folder import write_record, writing
+from treadle.research.runs.secrets import redacted
 from treadle.research.sections import flatten
 
 FORMAT = 1
@@ -63,7 +64,7 @@ class Trial:
 
     @property
     def error(self) -> str | None:
-        """Why it diverged or crashed, with the traceback if there was one."""
+        """Why it diverged or crashed, with a traceback's files and lines if there was one."""
         return self._stored().get("error")
 
     def started_by(self, pid: int) -> bool:
@@ -71,6 +72,7 @@ class Trial:
         return self.status == "started" and self._stored().get("worker") == _worker(pid)
 
     def record(self, status: str, error: str | None = None) -> None:
+        error = error and redacted(error)
         with writing(self.path.parent):
             content = {"format": FORMAT, "status": status, "error": error, "worker": _worker(os.getpid())}
             write_json(self.path.with_suffix(".json"), content)

@@ -210,7 +210,8 @@ def _run(trial: Trial, config: Config, trunk: Trunk | None, callbacks: list[Call
         record("crashed", f"{cause}\n\n{traceback.format_exc()}")
         if group.size() > 1:  # The other ranks may be waiting in a collective, so the job must end.
             raise
-        warn(f"{trial} crashed: {cause.splitlines()[0]} (traceback in {trial.path.name}.json)")
+        traceback.print_exc()  # The sweep stores neither its message nor its lines of code.
+        warn(f"{trial} crashed: {cause.splitlines()[0]}")
     else:
         record("done")
         if group.rank() == 0:

@@ -96,7 +96,10 @@ def start_wandb(project: str, path: Location, config: dict[str, Any], job: str =
             allow_val_change=True,
             resume="allow",
             reinit="create_new",
-            settings=wandb.Settings(console="off", quiet=True),
+            # It would store the command line, the script and git's diff, and any of them may hold a key.
+            settings=wandb.Settings(
+                console="off", quiet=True, x_disable_meta=True, disable_git=True, save_code=False
+            ),
         )
     except wandb.Error as error:
         raise TreadleError(

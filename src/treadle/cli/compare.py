@@ -32,11 +32,11 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Say which variants differ from the baseline by more than the noise between seeds."""
-    from treadle.experiments.ablation.comparison import compare, format_of
+    from treadle.experiments.ablation.comparison import FORMATS, compare, format_of
 
     files = [locate(each) for each in out or []]
     for path in files:
-        format_of(path)
+        FORMATS[format_of(path)].check(path)
     comparison = compare(folders, metric=metric, baseline=baseline, higher_is_better=higher_is_better or None)
     show(comparison, comparison.fit(fit) if fit else None, files, as_json)
 

@@ -116,6 +116,18 @@ class Page(HTMLParser):
         self.text += data
 
 
+@pytest.mark.parametrize("suffix", ["html", "md", "csv"])
+def test_a_report_replaces_an_earlier_one_and_nothing_else(tmp_path, suffix):
+    result = treadle.compare(runs(tmp_path, a=BASE, b=[2.5, 2.71]))
+    for _ in range(2):
+        result.save(report := tmp_path / f"out.{suffix}")
+    mine = report.read_text("utf-8") + "\nMy conclusions\n" if suffix == "md" else "Mine"
+    report.write_text(mine, "utf-8")
+    with pytest.raises(treadle.InputError, match="would be lost"):
+        result.save(report)
+    assert report.read_text("utf-8") == mine
+
+
 def test_names_stay_text_in_a_report_that_needs_no_other_file(tmp_path):
     names = ["<script>alert(1)<", '=HYPERLINK("x")', "_a|b*$\\frac{$", "世界,\x1b[31m"]
     result = treadle.compare(written_run(tmp_path / name, 2.0 + n) for n, name in enumerate(names))

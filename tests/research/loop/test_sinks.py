@@ -32,6 +32,7 @@ def test_wandb_gets_every_row_under_one_id_across_a_resume(tmp_path, monkeypatch
     settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CACHE_DIR": tmp_path, "CONFIG_DIR": tmp_path}
     for name, value in settings.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
+    monkeypatch.setattr(sys, "argv", ["mine.py", "--judge", "made-up-7f3k9Q2x"])
     import wandb
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -42,6 +43,8 @@ def test_wandb_gets_every_row_under_one_id_across_a_resume(tmp_path, monkeypatch
     finally:
         wandb.teardown()
 
+    files = [file for file in (tmp_path / "run").rglob("*") if file.is_file()]
+    assert not [file for file in files if b"made-up-7f3k9Q2x" in file.read_bytes()]
     runs, rows = [], []
     for file in sorted((tmp_path / "run/wandb").glob("offline-run-*/*.wandb")):
         for record in map(Record.FromString, leveldb_records(file.read_bytes())):
