@@ -5,24 +5,34 @@ jax.distributed aborts without saying which rank is missing, and lets two jobs l
 
 import contextlib
 import json
+import queue
 import socket
+import ssl
+import threading
 import time
+from collections.abc import Iterator
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster.environment import Job, split_address
 from treadle.parallel.cluster.group import name_ranks
+from treadle.parallel.cluster.tls import KEY, Credentials
 
-_FIX = "Look at its log and the network between the hosts, or raise cluster.join_timeout."
+_FIX = f"Look at its log, its {KEY} and the network between the hosts, or raise cluster.join_timeout."
+_GREETING = 10  # Seconds that a caller has for the handshake, and then to say which rank it is.
 
 
 def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
-def roll_call(job: Job, seconds: float) -> str:
-    """Returns once every rank is present, with this host's address on the network that they share."""
+def roll_call(job: Job, seconds: float, credentials: Credentials | None = None) -> str:
+    """Returns once every rank is present, with this host's address on the network that they share.
+
+    With `credentials`, a process that lacks them is neither heard nor believed.
+    """
     host, port = split_address(job.coordinator or "")
-    return _call(job, host, port, seconds) if job.rank == 0 else _answer(job, host, port, seconds)
+    tls = credentials.context(server=job.rank == 0) if credentials else None
+    return (_call if job.rank == 0 else _answer)(job, host, port, seconds, tls)
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -40,26 +50,14 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _call(job: Job, host: str, port: int, seconds: float) -> str:
-    deadline = time.monotonic() + seconds
-    present: dict[int, socket.socket] = {}
+def _call(job: Job, host: str, port: int, seconds: float, tls: ssl.SSLContext | None) -> str:
+    present: set[int] = set()
+    answered: list[socket.socket] = []
     verdict: tuple[int, str] = (0, "")
     with contextlib.ExitStack() as connections:
         with _listen(host, port) as server:
-            answered = []
-            while len(present) < job.size - 1 and not verdict[0]:
-                server.settimeout(max(deadline - time.monotonic(), 0.001))
-                try:
-                    connection = connections.enter_context(server.accept()[0])
-                except TimeoutError:
-                    missing = name_ranks([rank for rank in range(1, job.size) if rank not in present])
-                    verdict = 1, f"After {seconds:g} s, {missing} had not joined {job.coordinator}. {_FIX}"
-                    break
-                try:
-                    rank, size = map(int, _receive(connection, 5))
-                except (OSError, ValueError, TypeError):
-                    continue  # Not a rank: a health check, say.
-                answered.append(connection)
+            for connection, rank, size in _arrivals(server, tls, time.monotonic() + seconds):
+                answered.append(connections.enter_context(connection))
                 if size != job.size:
                     verdict = (
                         2,
@@ -67,7 +65,12 @@ def _call(job: Job, host: str, port: int, seconds: float) -> str:
                     )
                 elif rank in present:
                     verdict = 2, f"Two processes claim to be rank {rank}. Give each a rank of its own."
-                present[rank] = connection
+                present.add(rank)
+                if verdict[0] or len(present) == job.size - 1:
+                    break
+            else:
+                missing = name_ranks([rank for rank in range(1, job.size) if rank not in present])
+                verdict = 1, f"After {seconds:g} s, {missing} had not joined {job.coordinator}. {_FIX}"
         for connection in answered:
             with contextlib.suppress(OSError):
                 connection.sendall(json.dumps(verdict).encode() + b"\n")
@@ -76,11 +79,39 @@ def _call(job: Job, host: str, port: int, seconds: float) -> str:
         return min(map(_own_address, answered), key=is_loopback)
 
 
-def _answer(job: Job, host: str, port: int, seconds: float) -> str:
+def _arrivals(
+    server: socket.socket, tls: ssl.SSLContext | None, deadline: float
+) -> Iterator[tuple[socket.socket, int, int]]:
+    """Each rank's connection, number and count of ranks. A silent caller holds up no other."""
+    heard: queue.SimpleQueue[tuple[socket.socket, int, int]] = queue.SimpleQueue()
+
+    def hear(connection: socket.socket) -> None:
+        try:
+            connection.settimeout(_GREETING)
+            if tls:
+                connection = tls.wrap_socket(connection, server_side=True)
+            rank, size = map(int, _receive(connection, _GREETING))
+            heard.put((connection, rank, size))
+        except (OSError, ValueError, TypeError):  # Not a rank of this job: a health check, say.
+            connection.close()
+
+    server.settimeout(0.02)
+    while time.monotonic() < deadline:
+        with contextlib.suppress(TimeoutError, ConnectionError):
+            caller, _ = server.accept()
+            threading.Thread(target=hear, args=[caller], name="treadle-roll-call", daemon=True).start()
+        while not heard.empty():
+            yield heard.get()
+
+
+def _answer(job: Job, host: str, port: int, seconds: float, tls: ssl.SSLContext | None) -> str:
     deadline = time.monotonic() + seconds
     while True:
         try:
-            with socket.create_connection((host, port), timeout=min(seconds, 10)) as connection:
+            with (
+                socket.create_connection((host, port), timeout=min(seconds, _GREETING)) as plain,
+                tls.wrap_socket(plain) if tls else plain as connection,
+            ):
                 connection.sendall(json.dumps([job.rank, job.size]).encode() + b"\n")
                 status, message = _receive(connection, seconds + 5)
                 address = _own_address(connection)

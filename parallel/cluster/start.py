@@ -16,7 +16,7 @@ from treadle import terminal
 from treadle.errors import InputError
 from treadle.files import cache_folder
 from treadle.parallel.allocator import keep_freed_memory
-from treadle.parallel.cluster import failure, gpus, limits
+from treadle.parallel.cluster import failure, gpus, limits, tls
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.devices import cpu_asked_for, start_devices
 from treadle.parallel.cluster.environment import Job, detect, split_address
@@ -130,7 +130,11 @@ def _initialize(job: Job, config: ClusterConfig) -> None:
     os.environ[exempt] = f"{host},{os.environ.get(exempt, '')}".rstrip(",")
     jax.config.update("jax_check_proxy_envs", False)
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM outside training.
-    address = roll_call(job, config.join_timeout)
+    credentials = tls.Credentials(os.environ[tls.KEY]) if tls.KEY in os.environ else None
+    exposure = _protect_coordinator(credentials)
+    if exposure and job.rank == 0 and not is_loopback(host):
+        terminal.warn(f"Anyone who can reach {job.coordinator} can read and disturb this job. {exposure}")
+    address = roll_call(job, config.join_timeout, credentials)
     jax.distributed.initialize(
         job.coordinator,
         job.size,
@@ -141,6 +145,21 @@ def _initialize(job: Job, config: ClusterConfig) -> None:
         heartbeat_timeout_seconds=config.heartbeat_timeout,
     )
     compat.bind_cpu_collectives(address)
+
+
+def _protect_coordinator(credentials: tls.Credentials | None) -> str | None:
+    """Has jax.distributed use mutual TLS. Where it cannot, this returns what the user must do."""
+    if "jax_mtls_cert_file" not in jax.config.values:
+        return f"JAX {jax.__version__} has no mutual TLS: install JAX 0.12.1, which needs Python 3.12."
+    if jax.config.values["jax_mtls_cert_file"]:  # The user has certificates of their own.
+        return None
+    if not credentials:
+        return f"Start it with `treadle launch`, or give every rank the same {tls.KEY}."
+    jax.config.update("jax_mtls_cert_file", credentials.certificate)
+    jax.config.update("jax_mtls_key_file", credentials.key)
+    jax.config.update("jax_mtls_ca_file", credentials.authority)
+    jax.config.update("jax_mtls_peer_uri_prefix", tls.PEER)
+    return None
 
 
 def _use_compilation_cache() -> None:

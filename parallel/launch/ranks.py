@@ -9,18 +9,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.parallel.cluster import tls
 from treadle.parallel.cluster.environment import LOOPBACK, Job
 from treadle.parallel.cluster.rollcall import is_loopback
 
-# Settings that follow a command to other hosts. Tokens stay behind, since a command line is public.
+# Settings that follow a command to other hosts. Each host has access tokens of its own.
 _FORWARDED = re.compile(
     r"(TREADLE|JAX|XLA|NCCL|DALI)_\w+|HF_(HOME|HUB_CACHE|HUB_OFFLINE)|PYTHONPATH|LD_LIBRARY_PATH|WANDB_MODE"
     r"|AWS_(ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION|PROFILE|EC2_METADATA_DISABLED)|AZURE_STORAGE_ACCOUNT_NAME"
 )
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
-# ssh passes on no signals, and leaves its command running when it dies. So the remote shell takes the names
-# of signals from its input, and at the end of that input kills all that it started.
+# A command line is public, so the remote shell reads its variables from its input, up to an empty line.
+# ssh passes on no signals, and leaves its command running when it dies. So the shell then takes the names
+# of signals from that input, and at its end kills all that it started.
 _REMOTE = (
+    'nl=$(printf "\\n."); nl=${nl%.}; '
+    'while IFS= read -r line || exit 1; [ "$line" ]; do eval "export $line"; done; '
     'cd "$1" || exit 2; shift; exec 3<&0; "$@" </dev/null & rank=$!; '
     '(while read -r name; do kill -s "$name" $rank; done; kill -s KILL 0) <&3 >/dev/null 2>&1 & wait $rank'
 )
@@ -31,19 +35,27 @@ class Rank:
     number: int
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
-    """Added to the launcher's own."""
+    """Added to the launcher's own, or to that of the remote shell."""
     host: str | None = None
-    """Set if `command` is ssh, which then takes the names of signals on its input."""
+    """Set if `command` is ssh, which then takes `preamble` and the names of signals on its input."""
 
     def __str__(self) -> str:
-        settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        shown = {name: value for name, value in self.environment.items() if name != tls.KEY}
+        settings = [f"{name}={shlex.quote(value)}" for name, value in shown.items()]
         return " ".join([*settings, shlex.join(self.command)])
+
+    def preamble(self) -> bytes:
+        """The environment, as the remote shell reads it: a line for each variable."""
+        settings = [f"{name}={shlex.quote(value)}" for name, value in self.environment.items()]
+        lines = [setting.replace("\n", "'\"$nl\"'") + "\n" for setting in settings]
+        return os.fsencode("".join(lines) + "\n")
 
 
 def here(command: list[str], environment: dict[str, str], processes: int) -> list[Rank]:
     """Ranks on this machine, which listen on loopback only."""
     with socket.create_server((LOOPBACK, 0)) as probe:
         coordinator = f"{LOOPBACK}:{probe.getsockname()[1]}"
+    environment = environment | tls.new_key()
     return [
         Rank(rank, command, environment | Job(rank, processes, rank, processes, coordinator).variables())
         for rank in range(processes)
@@ -65,14 +77,14 @@ def over_ssh(
     coordinator = coordinator or f"{first}:{random.randrange(20000, 30000)}"
     forwarded = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
     options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
+    environment = forwarded | environment | tls.new_key()
+    remote = shlex.join(["sh", "-c", _REMOTE, "treadle", str(Path.cwd()), *command])
     size = len(hosts) * processes
     ranks = []
     for rank in range(size):
         host = hosts[rank // processes]
         place = Job(rank, size, rank % processes, processes, coordinator).variables()
-        settings = [f"{name}={value}" for name, value in (forwarded | environment | place).items()]
-        remote = ["sh", "-c", _REMOTE, "treadle", str(Path.cwd()), "env", *settings, *command]
-        ranks.append(Rank(rank, [*ssh, "-T", *options, host, f"exec {shlex.join(remote)}"], host=host))
+        ranks.append(Rank(rank, [*ssh, "-T", *options, host, f"exec {remote}"], environment | place, host))
     return ranks
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from treadle.errors import InputError
+from treadle.parallel.cluster import tls
 
 WARNING = 300
 """Seconds before the time limit at which the ranks are told to save, or a quarter of a shorter limit."""
@@ -24,6 +25,8 @@ ulimit -l unlimited 2>/dev/null || ulimit -l "$(ulimit -Hl)"
 trap 'ending=1' TERM
 
 for ((restart = 0; restart <= {restarts}; restart++)); do
+    # The ranks' key for mutual TLS. It is drawn here, so that neither this file nor Slurm's records hold it.
+    export {key}="$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
     srun {options} \\
         --cpus-per-task=$((SLURM_CPUS_ON_NODE / {processes})) \\
         {command}
@@ -104,6 +107,7 @@ def script(
         folder=shlex.quote(str(Path.cwd())),
         exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
         restarts=restarts,
+        key=tls.KEY,
         options=shlex.join(options),
         processes=allocation.processes,
         # sbatch refuses a script that holds a DOS line break.

@@ -61,13 +61,16 @@ class _Process:
         self._log_start = self._file.tell()
         self._popen = subprocess.Popen(
             rank.command,
-            env=os.environ | rank.environment,
+            env=None if rank.host else os.environ | rank.environment,
             stdin=subprocess.PIPE if rank.host else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C reaches only the launcher, and a rank's children die with it.
             preexec_fn=die_with_parent(),
         )
+        if self._popen.stdin:
+            with contextlib.suppress(BrokenPipeError):  # ssh has failed, and its status will say so.
+                os.write(self._popen.stdin.fileno(), rank.preamble())
         self._copiers = [
             threading.Thread(target=self._copy, args=streams, daemon=True)
             for streams in ((self._popen.stdout, sys.stdout), (self._popen.stderr, sys.stderr))

@@ -62,6 +62,7 @@ def job_field(job, name):
 def check(launcher, attempts):
     attempt = json.loads(Path(OUT, f"attempts/{attempts}/attempt.json").read_text())
     assert [rank["host"] for rank in attempt["ranks"]] == list(NODES)
+    assert ("TREADLE_JOB_KEY" in attempt["environment"]) == (launcher != "mpirun")
     until(lambda: not ranks(), 10)
     print(f"{launcher}: trained on {' and '.join(NODES)} up to step {losses(OUT)[-1][0]}")
 

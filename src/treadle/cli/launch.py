@@ -102,6 +102,7 @@ def command(
             return
         script = logs / f"treadle-{stamp}.sbatch"
         with _writing_in(logs):
+            script.touch(mode=0o600)  # A script's arguments may be private.
             script.write_bytes(os.fsencode(text))
         job = slurm.submit(script)
         say(f"Submitted {script} as job {job}. Its log is {logs / f'treadle-{job}.log'}")

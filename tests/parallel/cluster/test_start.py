@@ -1,5 +1,6 @@
 """Real jobs of several processes."""
 
+import inspect
 import socket
 
 import jax
@@ -124,3 +125,27 @@ def test_a_users_own_initialize_is_respected():
         jax.distributed.shutdown()
     """
     assert results(run_ranks(code)) == ["[0, 1]"] * 2
+
+
+@pytest.mark.slow
+def test_the_coordinator_speaks_mutual_tls_where_jax_has_it():
+    done = run_ranks("""
+        import socket
+        from treadle.parallel.cluster import tls
+        from treadle.parallel.cluster.environment import detect, split_address
+        start()
+
+        def greets(own_key):
+            context = tls.Credentials(own_key).context(server=False)
+            context.load_verify_locations(tls.Credentials(os.environ[tls.KEY]).authority)
+            context.set_alpn_protocols(["h2"])
+            try:
+                with socket.create_connection(split_address(detect().coordinator), 20) as plain:
+                    return bool(context.wrap_socket(plain).recv(1))  # HTTP/2 begins with its settings.
+            except OSError:
+                return False
+
+        print("RESULT", greets(os.environ[tls.KEY]), greets("b" * 64), group.gather(rank))
+    """)
+    has_tls = "mtls_cert_file" in inspect.signature(jax.distributed.initialize).parameters
+    assert results(done) == [f"{has_tls} False [0, 1]"] * 2

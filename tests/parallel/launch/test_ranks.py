@@ -1,7 +1,7 @@
 import pytest
 
 from treadle.errors import InputError
-from treadle.parallel.launch.ranks import over_ssh, read_hosts
+from treadle.parallel.launch.ranks import here, over_ssh, read_hosts
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -29,3 +29,14 @@ def test_settings_follow_the_command_to_other_hosts_and_tokens_do_not(monkeypatc
     for words in ("NCCL_IB_HCA=mlx5", "TREADLE_RANK=3", "TREADLE_LOCAL_RANK=1", "TREADLE_COORDINATOR=a:"):
         assert words in str(ranks[3])
     assert "made-up" not in str(ranks[3])
+
+
+def test_each_job_has_a_key_of_its_own_that_no_command_line_shows(monkeypatch):
+    monkeypatch.setenv("TREADLE_JUDGE", "made-up")
+    jobs = [here(["python"], {}, 2), *(over_ssh(["python"], {}, 1, ["a", "b"], ["ssh"], None) for _ in "12")]
+    keys = [{rank.environment["TREADLE_JOB_KEY"] for rank in ranks} for ranks in jobs]
+    assert [len(shared) for shared in keys] == [1, 1, 1]
+    assert len(set.union(*keys)) == 3
+    for ranks, (key,) in zip(jobs, keys, strict=True):
+        assert key not in str(ranks[1])
+        assert "made-up" not in " ".join(ranks[1].command)

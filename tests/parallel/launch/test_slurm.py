@@ -79,3 +79,8 @@ def test_time_limits_are_read_as_slurm_reads_them():
 def test_an_allocation_that_cannot_work_is_refused(fields):
     with pytest.raises(InputError):
         script(["true"], {}, Allocation(**fields), Path("/logs"))
+
+
+def test_each_start_draws_a_key_that_the_script_does_not_hold():
+    keys = run(["sh", "-c", "printenv TREADLE_JOB_KEY; exit 1"], restarts=1).stdout.split()
+    assert [len(key) for key in set(keys)] == [64, 64]

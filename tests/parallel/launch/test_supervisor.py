@@ -66,6 +66,17 @@ def test_arguments_arrive_intact_rank_0_speaks_and_every_rank_has_a_log(launch, 
     assert launcher.returncode == 0
 
 
+def test_variables_and_the_jobs_key_arrive_intact_over_ssh(launch, tmp_path, monkeypatch):
+    ssh = tmp_path / "ssh"
+    ssh.write_text(ssh.read_text().replace("cwd='/'", "cwd='/', env={'PATH': '/usr/bin:/bin'}"))
+    for number, value in enumerate([*AWKWARD, "two\n\nbreaks\n"]):
+        monkeypatch.setenv(f"TREADLE_{number}", value)
+    launcher = launch("print(json.dumps(dict(os.environ)))", ssh=True)
+    arrived = json.loads(launcher.communicate()[0])
+    assert [arrived[f"TREADLE_{number}"] for number in range(9)] == [*AWKWARD, "two\n\nbreaks\n"]
+    assert len(arrived["TREADLE_JOB_KEY"]) == 64
+
+
 def test_the_first_real_error_is_shown_and_bad_input_is_not_retried(launch):
     launcher = launch(
         "time.sleep(1000) if rank == 0 else (print('no such file'), sys.exit(2))", "--restarts", "3"
