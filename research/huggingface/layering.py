@@ -35,6 +35,7 @@ def facts_of(layer: ModelOptions) -> Facts:
         "normalize_gates": layer.gates_sum_to_one,
         "score_scale": layer.score_scale or layer.key_size**-0.5,
         "yarn": layer.yarn and replace(layer.yarn, gain=layer.yarn.magnitude),
+        "longrope": layer.longrope and replace(layer.longrope, by_text=True),
         "latent": asdict(layer.latent_sizes),
         "delta": asdict(layer.delta_sizes),
         "router": asdict(router) | ({"balance_rate": 0.0} if router.score == "sigmoid" else {}),

@@ -138,7 +138,7 @@ class Passes:
         bound = self.network.bind(joined(weights))
         caches = {bound.module: cache}
         context = Context(positions, segments, cache=caches, compute=self.network.compute)
-        context.lengths = (filled + 1 if end is None else end) - first_B
+        context.lengths = (filled + 1 if end is None else end) - first_B[:, None]
         context.arrays = weights.get(ARRAYS, {})
         prediction = self.network.predict(bound, tokens_BxT, context)
         return jax.tree.map(
@@ -217,7 +217,7 @@ class FullPasses(Passes):
         cache = jax.lax.dynamic_update_slice_in_dim(cache, tokens_BxT, filled, axis=1)
         slots = first_B[:, None] + jnp.arange(min(cache.shape[1], self.context))
         whole = jnp.take_along_axis(cache, slots, axis=1, mode="clip")
-        context = replace(context_for(whole, self.network.compute), lengths=filled + 1 - first_B)
+        context = replace(context_for(whole, self.network.compute), lengths=filled + 1 - first_B[:, None])
         context.arrays = weights.get(ARRAYS, {})
         prediction = self.network(joined(weights), whole, context)
         new_BxT = filled + jnp.arange(tokens_BxT.shape[1]) - first_B[:, None]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,28 +10,38 @@ import numpy as np
 
 from treadle.data.sampling.live import Request, Written
 from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
 from treadle.research.inference.generation import Draft, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import ends_of, text_after
-from treadle.research.inference.sampling import Sampling, Settings, log_probability
+from treadle.research.inference.sampling import Sampling, Settings, below, log_probability
+from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weights
 from treadle.research.training.placement import Placement
+from treadle.research.training.program import Program
 
 
 class Writer:
     """It runs on the training mesh, with at most `cache_tokens` of rows on a shard at once."""
 
-    def __init__(self, placement: Placement, tokenizer: Tokenizer, cache_tokens: int) -> None:
-        config = placement.config
-        own_rows = placement.batch_sharding.shard_shape((config.largest_batch,))[0]
+    def __init__(self, program: Program, tokenizer: Tokenizer, cache_tokens: int) -> None:
+        config = program.config
+        own_rows = program.batch_sharding.shard_shape((config.largest_batch,))[0]
         self._rows = max(1, cache_tokens // config.seq_len) * (config.largest_batch // own_rows)
         self._tokenizer = tokenizer
+        exact = getattr(config.objective, "exact_policy", True)
+        if exact and any(options.fp8 for options, _ in groups_of(config.model)):
+            raise InputError(
+                "With model.fp8, a token's scale depends on the rest of its batch, so the loss would not "
+                "score the policy that wrote the rollouts. Set model.fp8=false."
+            )
+        measured = (exact and program.objective.written_ids) or config.model.vocab_size
         self._generator = Generator(
-            placement.network,
+            program.network,
             context=config.seq_len,
             vocab_size=tokenizer.vocab_size,
-            options=placement.options,
-            measure=_log_probability_and_entropy,
+            options=program.options,
+            measure=partial(_log_probability_and_entropy, measured),
         )
 
     def __call__(self, weights: Weights, requests: Sequence[Request], temperature: float) -> list[Written]:
@@ -58,8 +69,10 @@ def bytes_to_write(placement: Placement, cache_tokens: int) -> int:
     return round(held * jnp.dtype(network.compute.dtype).itemsize + cache)
 
 
-def _log_probability_and_entropy(logits_BxV: jax.Array, token_B: jax.Array, settings: Settings) -> jax.Array:
-    logits_BxV /= jnp.where(settings.temperature > 0, settings.temperature, 1)
+def _log_probability_and_entropy(
+    vocab_size: int, logits_BxV: jax.Array, token_B: jax.Array, settings: Settings
+) -> jax.Array:
+    logits_BxV = below(logits_BxV, vocab_size) / jnp.where(settings.temperature > 0, settings.temperature, 1)
     logs_BxV = jax.nn.log_softmax(logits_BxV)
     entropy_B = -(jnp.exp(logs_BxV) * logs_BxV).sum(-1, where=logs_BxV > -jnp.inf)
     return jnp.stack([log_probability(logits_BxV, token_B), entropy_B], -1)

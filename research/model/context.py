@@ -93,21 +93,24 @@ class Context:
     targets: jax.Array | None = None
     """In training, the tokens to predict. They are for the model itself, and not for its blocks."""
     lengths: jax.Array | None = None
-    """[B]. The tokens in each row's whole text, where the call brings only some of them, or padding too."""
+    """[B, T] or [B, 1]. The length of each token's whole text, where that is not the length of its row."""
     arrays: dict[str, jax.Array] = field(default_factory=dict)
     """These rows of the batch's arrays, such as `images`. They too are for the model, and not its blocks."""
     padding: jax.Array | None = None
     """In training, the tokens that only fill a row up. It is not for the blocks either."""
     trees: bool = _static(False)
     """In scoring, whether texts that begin alike share those tokens, as `mask.ancestors` lays them out."""
+    exact: bool = _static(False)
+    """Whether a pass with gradients must compute what generation does, as for a policy's loss."""
 
     @property
     def training(self) -> bool:
-        return self.ledger is not None
+        """Whether the pass may differ from generation's, by dropout and the like."""
+        return self.ledger is not None and not self.exact
 
     def dropout(self, x: jax.Array, rate: float) -> jax.Array:
         """Dropout on [B, T, ...], keyed by seed, step, layer, global row and position."""
-        if self.ledger is None or rate == 0:
+        if self.ledger is None or self.exact or rate == 0:
             return x
         shape, keys = x.shape[2:], fold(self.ledger.next_keys(), 0)
         self.ledger.draws += 1
@@ -146,6 +149,17 @@ def context_for(tokens_BxT: jax.Array, compute: Compute, separator: jax.Array | 
     starts = jnp.pad(tokens_BxT[:, :-1] == separator, ((0, 0), (1, 0)))
     first = jax.lax.cummax(jnp.where(starts, index, 0), axis=1)
     return Context(index - first, segments=first, compute=compute)
+
+
+def text_lengths(context: Context, padding_BxT: jax.Array) -> jax.Array:
+    """For `context.lengths`: how many tokens each one's document has in its row, without the padding."""
+    if context.segments is None:
+        return (~padding_BxT).sum(1, keepdims=True)
+    # A document's last token has its greatest position. Padding is a run of empty documents.
+    size = context.positions.shape[1]
+    last_BxT = jnp.roll(context.positions, -1, 1) == 0
+    ends_BxT = jax.lax.cummin(jnp.where(last_BxT, jnp.arange(size) + 1, size), axis=1, reverse=True)
+    return ends_BxT - context.segments
 
 
 def fold(keys: jax.Array, number: jax.Array | int) -> jax.Array:

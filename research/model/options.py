@@ -326,9 +326,10 @@ class ModelOptions:
         scalings = [key for key in ("rope_scaling", "rope_linear", "yarn", "longrope") if getattr(self, key)]
         if scalings[1:]:
             raise InputError(f"model.{scalings[0]} and model.{scalings[1]} both scale RoPE. Set one to none.")
-        for key in ("rope_scaling", "yarn"):
-            if (ramp := getattr(self, key)) and ramp.low >= ramp.high:
-                raise InputError(f"model.{key}.low must be below model.{key}.high.")
+        if self.rope_scaling and self.rope_scaling.low >= self.rope_scaling.high:
+            raise InputError("model.rope_scaling.low must be below model.rope_scaling.high.")
+        if self.yarn and self.yarn.low > self.yarn.high:  # Kimi-K2's are equal, which makes the ramp a step.
+            raise InputError("model.yarn.low must not be above model.yarn.high.")
         if self.yarn and self.rope_theta <= 1:
             raise InputError("model.yarn needs wavelengths that grow. Raise model.rope_theta above 1.")
 
@@ -349,7 +350,17 @@ def groups_of(model: Any) -> list[Group]:
     return model.groups if hasattr(model, "pattern") and hasattr(model, "prefix") else []
 
 
+def rope_limits(model: Any) -> list[int]:
+    """The lengths past which LongRoPE turns all of a text's positions otherwise."""
+    return [options.longrope.original_length for options, _ in groups_of(model) if options.longrope]
+
+
 def rope_reach(model: Any, length: int) -> int:
-    """How long a text of `length` tokens can grow before LongRoPE turns all of its positions otherwise."""
-    limits = (options.longrope.original_length for options, _ in groups_of(model) if options.longrope)
-    return min((each for each in limits if each >= length), default=2**30)
+    """How long a text of `length` tokens can grow before it passes one of the `rope_limits`."""
+    return min((each for each in rope_limits(model) if each >= length), default=2**30)
+
+
+def stretched_context(model: Any, context: int) -> int:
+    """`context`, or the length to which YaRN stretches the model if that is more."""
+    yarns = [options.yarn for options, _ in groups_of(model) if options.yarn and options.rope_size]
+    return max(context, min((int(each.factor * each.original_length) for each in yarns), default=0))

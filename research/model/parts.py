@@ -63,6 +63,8 @@ class LongRope:
     """The sequence length before the stretch."""
     gain: PositiveFloat = 1.0
     """Multiplies the rotated features."""
+    by_text: bool = True
+    """In training and evaluation, each text's own length chooses the stretch. Otherwise `seq_len` does."""
 
 
 @dataclass(frozen=True)

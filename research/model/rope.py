@@ -41,9 +41,7 @@ def _frequencies(config: ModelOptions, context: Context) -> tuple[np.ndarray | j
         kept = 1 - np.clip((np.arange(size // 2) - first) / (last - first or 1e-3), 0, 1)
         return plain * (kept + (1 - kept) / yarn.factor), yarn.magnitude
     if longrope := config.longrope:
-        lengths = (
-            context.positions.shape[1] if context.lengths is None else context.lengths[:, None, None, None]
-        )
+        lengths = context.positions.shape[1] if context.lengths is None else context.lengths[..., None, None]
         long = lengths > longrope.original_length
         return jnp.where(long, plain / longrope.long, plain / longrope.short), longrope.gain
     return plain / (config.rope_linear or 1), 1

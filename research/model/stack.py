@@ -81,7 +81,7 @@ def run_stack(
     """Passes `x` through each block in turn. A `cache` from `stack_cache` comes back updated."""
     groups, ledger = _split(blocks, config), context.ledger
     flow = _Flow(x, _new_carry(groups, x) | context.carry, ledger.sums if ledger else None)
-    given = (context.positions, context.segments, ledger.next_keys() if ledger else None)
+    given = (context.positions, context.segments, context.lengths, ledger.next_keys() if ledger else None)
     pipelined = ways(["stage"]) > 1 and context.activations is None
     handed = handover() if ledger else Handover()
     caches, left = [], iter(cache or [None] * len(groups))
@@ -138,7 +138,7 @@ def _new_carry(groups: list[tuple[Group, Any, Any]], x: jax.Array) -> dict[str, 
 
 def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
     def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
-        (positions, segments, keys), (state, index, cache) = given, layer
+        (positions, segments, lengths, keys), (state, index, cache) = given, layer
         # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
         bound = Bound(structure, state, outer.compute)
         stateful = [] if cache is None else having("new_cache", bound.module)
@@ -146,6 +146,7 @@ def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
             outer,
             positions=positions,
             segments=segments,
+            lengths=lengths,
             layer=index,
             carry=dict(flow.carry),
             activations=None,

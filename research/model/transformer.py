@@ -54,7 +54,7 @@ class Transformer(nnx.Module):
             x_BxTxD += lookup(self.positions[...], context.positions, context.compute.dtype)
         embedded_BxTxD, cache = x_BxTxD, context.cache or {}
         x_BxTxD, cache[self] = run_stack(self.layers, self.config, x_BxTxD, context, cache.get(self))
-        if self.multi_token is not None and context.training:
+        if self.multi_token is not None and context.ledger:
             self.multi_token(x_BxTxD, embedded_BxTxD, self._predict, context)
         return self._predict(self.norm(x_BxTxD))
 

@@ -48,7 +48,7 @@ class Distill:
     name: Literal["distill"] = "distill"
     """Chooses this objective."""
     teacher: Annotated[str | None, FREE] = None
-    """A run or a Hugging Face model with the run's tokenizer. It may move, but must not change."""
+    """A run or a Hugging Face model with the run's ids. It may move, but must not change."""
     kl: Literal["forward", "reverse"] = "forward"
     """KL(teacher ‖ student), which covers all that the teacher might write, or KL(student ‖ teacher)."""
     temperature: PositiveFloat = 1.0
@@ -81,6 +81,10 @@ class Dpo:
     """The margin that a pair's rewards should exceed. It is for `simpo`."""
     reference: Annotated[str | None, FREE] = None
     """A run or a Hugging Face model to measure rewards against. By default, the run's starting model."""
+    exact_policy: bool = True
+    """Score replies as generation would write them: no dropout, no expert capacity, LongRoPE by length."""
+    auxiliary: bool = False
+    """Also minimize the model's own terms, such as the balance loss, and let its statistics move."""
 
     def check(self) -> None:
         if self.loss == "simpo" and self.reference:

@@ -8,26 +8,37 @@ import jax
 import jax.numpy as jnp
 from jax.nn import log_sigmoid
 
+from treadle.research.objectives import policy
 from treadle.research.objectives.means import Mean, mean
 from treadle.research.objectives.objective import Batch, Model
 
 if TYPE_CHECKING:
     from treadle.research.objectives.config import Dpo
 
+# In nats a token, by precision: how far apart two passes of the same weights may come out.
+_ROUNDING = {"float32": 1e-4, "bfloat16": 0.03}
+
 
 def dpo(
     options: Dpo, model: Model, batch: Batch, reference: Model | None = None
 ) -> tuple[Mean, dict[str, Mean]]:
-    def log_ratio(side: str) -> jax.Array:
-        """log π(reply | prompt) / π_ref(reply | prompt), [B]. IPO and SimPO take it per token."""
+    def log_ratio(side: str) -> tuple[jax.Array, jax.Array]:
+        """log π(reply | prompt) / π_ref(reply | prompt), and whether it is more than rounding, both [B].
+
+        IPO and SimPO take it per token.
+        """
         inputs, targets, weights = (batch[side + name] for name in ("inputs", "targets", "weights"))
         weights = weights.astype(jnp.float32)
-        nats_BxT = model(inputs, targets, weights).cross_entropy
+        prediction = policy.predict(options, model, inputs, targets, weights)
+        nats_BxT, tokens_B, rounding = prediction.cross_entropy, weights.sum(1).clip(1), 0.0
         if reference:
-            nats_BxT -= reference(inputs, targets).cross_entropy
-        return -(nats_BxT * weights).sum(1) / (1 if options.loss == "sigmoid" else weights.sum(1).clip(1))
+            nats_BxT -= policy.predict(options, reference, inputs, targets, weights).cross_entropy
+            rounding = _ROUNDING[model.dtype.name]
+        moved_B = (nats_BxT**2 * weights).sum(1) / tokens_B > rounding**2
+        return -(nats_BxT * weights).sum(1) / (1 if options.loss == "sigmoid" else tokens_B), moved_B
 
-    chosen_B, rejected_B, beta = log_ratio(""), log_ratio("rejected_"), options.beta
+    (chosen_B, chosen_moved_B), (rejected_B, rejected_moved_B) = log_ratio(""), log_ratio("rejected_")
+    beta = options.beta
     if options.loss == "ipo":
         loss_B = (chosen_B - rejected_B - 1 / (2 * beta)) ** 2
     else:
@@ -35,7 +46,7 @@ def dpo(
 
     pairs_B = batch["weights"].any(1)  # The last held-out batch is filled with empty rows.
     logged = {
-        "accuracy": chosen_B > rejected_B,
+        "accuracy": (chosen_B > rejected_B) & (chosen_moved_B | rejected_moved_B),
         "margin": beta * (chosen_B - rejected_B),
         "chosen_reward": beta * chosen_B,
         "rejected_reward": beta * rejected_B,

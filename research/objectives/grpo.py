@@ -6,7 +6,6 @@ B batch, T position, P prompts, G completions of a prompt.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.research.objectives import policy
 from treadle.research.objectives.means import Mean, mean
 from treadle.research.objectives.objective import Batch, Model
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 def advantages(rewards_PxG: np.ndarray, config: Grpo) -> np.ndarray:
     """How much better each completion is than the others of its prompt."""
     centered_PxG = rewards_PxG - rewards_PxG.mean(1, keepdims=True)
+    centered_PxG[np.ptp(rewards_PxG, axis=1) == 0] = 0  # The mean of equal numbers may be rounded off them.
     scaled = config.normalize != "dr_grpo" if config.scale_rewards is None else config.scale_rewards
     return centered_PxG / (rewards_PxG.std(1, ddof=1, keepdims=True) + 1e-4) if scaled else centered_PxG
 
@@ -33,11 +34,9 @@ def grpo(config: Grpo) -> Callable[..., Any]:
 
     def log_probabilities(model: Model, batch: Batch) -> jax.Array:
         """At the temperature of the rollouts, and 0 outside the completions."""
-        prediction, heat = model(batch["inputs"], batch["targets"], batch["weights"]), config.temperature
-        prediction = replace(
-            prediction, hidden=prediction.hidden / heat, cap=prediction.cap and prediction.cap / heat
-        )
-        return -prediction.cross_entropy * batch["weights"]
+        prediction = policy.predict(config, model, batch["inputs"], batch["targets"], batch["weights"])
+        ids = (config.exact_policy and model.written_ids) or prediction.vocab_size
+        return policy.log_probabilities(prediction, config.temperature, ids) * batch["weights"]
 
     def objective(model: Model, batch: Batch, reference: Model | None = None) -> tuple[Mean, dict[str, Mean]]:
         weights_BxT, advantage_Bx1 = batch["weights"], batch["advantages"][:, None]

@@ -59,6 +59,12 @@ class Grpo:
     """Steps between groups of completions that are logged with their rewards; 0 for never."""
     cache_tokens: Annotated[Size, FREE] = 65_536
     """Bounds the cache: each shard of the batch writes this many, over `seq_len`, rows at once."""
+    exact_policy: bool = True
+    """Score the policy that wrote the rollouts. With `false`, the loss runs the model as pretraining does."""
+    auxiliary: bool = False
+    """Also minimize the model's own terms, such as the balance loss, and let its statistics move."""
+    max_ties: Annotated[NonNegativeInt, FREE] = 20
+    """Stop once every group has tied in this many new batches in a row; 0 for never."""
 
     def __post_init__(self) -> None:
         given = self.rewards if isinstance(self.rewards, list | tuple) else [self.rewards]

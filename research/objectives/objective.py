@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from treadle.errors import InputError
-from treadle.research.model.context import Ledger, context_for, each_token
+from treadle.research.model.context import Ledger, context_for, each_token, text_lengths
 from treadle.research.model.network import Network
+from treadle.research.model.options import groups_of, rope_limits
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.means import Mean
@@ -29,34 +30,52 @@ class Model:
         packed: bool,
         key: Any,
         batch: Mapping[str, jax.Array] = {},
+        written_ids: int | None = None,
     ):
+        self.written_ids = written_ids
         self._network, self._bound, self._rows = network, network.bind(weights), rows_B
         self._packed, self._key, self._calls, self._batch = packed, key, 0, batch
-        self._weights = weights
+        self._weights, self.dtype = weights, jnp.dtype(network.compute.dtype)
         self.module, self.training, self.separator = self._bound.module, key is not None, separator
         self.sums = dict.fromkeys(("masked", "unmasked", "statistics"), Mean(jnp.zeros(()), jnp.zeros(())))
         """Of what the model's parts added to the loss or recorded, over all calls."""
+        self.recorded = False
+        """Whether any call has counted toward `sums`."""
 
     def __call__(
-        self, tokens_BxT: jax.Array, targets: jax.Array | None = None, weights: jax.Array | None = None
+        self,
+        tokens_BxT: jax.Array,
+        targets: jax.Array | None = None,
+        weights: jax.Array | None = None,
+        *,
+        exact: bool = False,
+        auxiliary: bool = True,
     ) -> Prediction:
-        """`weights` marks the tokens under the loss, over which `context.add_loss` takes its mean."""
+        """`weights` marks the tokens under the loss, over which `context.add_loss` takes its mean.
+
+        An `exact` call computes what generation does: it has no dropout, and its experts drop no token.
+        Without `auxiliary`, what the model's parts add to the loss or record does not count.
+        """
         if tokens_BxT.ndim != 2 or len(tokens_BxT) != len(self._rows):
             raise InputError(
                 f"The objective calls the model on the shape {tokens_BxT.shape}. Keep the batch's "
                 f"{len(self._rows)} rows, and call it once for each array of tokens."
             )
         context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
-        context.arrays = dict(self._batch)
+        context.arrays, context.exact = dict(self._batch), exact
         ones = jnp.ones(tokens_BxT.shape)
         weights = ones if weights is None else weights
         ends = (tokens_BxT == self.separator) & (targets is None or targets == self.separator)
         padding = ends & (weights == 0)
+        layers = groups_of(self._network.model)
+        if not exact and any(each.longrope and each.longrope.by_text for each, _ in layers):
+            context.lengths = text_lengths(context, padding)
         if self.training:
             context.targets, context.padding = targets, padding
             context.ledger = Ledger(self._keys(tokens_BxT.shape[1]), dict.fromkeys(self.sums, 0 * ones))
         prediction = replace(self._network.predict(self._bound, tokens_BxT, context), targets=targets)
-        if context.ledger:
+        if context.ledger and auxiliary:
+            self.recorded = True
             for kind, (total, number) in self.sums.items():
                 share = weights if kind == "masked" else ones * ~padding
                 self.sums[kind] = Mean(
@@ -64,9 +83,13 @@ class Model:
                 )
         return prediction
 
+    def rope_switch(self, length: int) -> int:
+        """The longest text that LongRoPE turns otherwise than one of `length` tokens, or 0."""
+        return max((each for each in rope_limits(self._network.model) if each < length), default=0)
+
     def base(self) -> "Model":
         """The same weights with LoRA's adapters off, and no dropout."""
-        given = (self._rows, self.separator, self._packed, None, self._batch)
+        given = (self._rows, self.separator, self._packed, None, self._batch, self.written_ids)
         return Model(self._network.base, jax.lax.stop_gradient(self._weights), *given)
 
     def _keys(self, length: int) -> jax.Array:
@@ -82,8 +105,8 @@ class Terms(NamedTuple):
     losses: list[Mean]
     """The objective's own."""
     auxiliary: list[Mean]
-    statistics: Mean
-    """Its total is zero, and has each statistic's sum as its gradient."""
+    statistics: Mean | None
+    """Its total is zero, and has each statistic's sum as its gradient. With None, they stay as they are."""
     metrics: dict[str, Mean]
 
 
@@ -97,6 +120,8 @@ class Objective:
     frozen: Mapping[str, Network] = field(default_factory=dict)
     bases: tuple[str, ...] = ()
     """The names of further frozen models, each of which is the model with its adapters off."""
+    written_ids: int | None = None
+    """The tokenizer's size. Generation draws no id past it, though a padded vocabulary has more."""
 
     def __call__(
         self,
@@ -108,9 +133,9 @@ class Objective:
         key: Any,
     ) -> Terms:
         """`rows_B` numbers the rows in the global batch. Without a `key`, it evaluates."""
-        model = Model(self.network, weights, rows_B, separator, self.packed, key, batch)
+        model = Model(self.network, weights, rows_B, separator, self.packed, key, batch, self.written_ids)
         others = {
-            name: Model(each, frozen[name], rows_B, separator, self.packed, None, batch)
+            name: Model(each, frozen[name], rows_B, separator, self.packed, None, batch, self.written_ids)
             for name, each in self.frozen.items()
         } | {name: model.base() for name in self.bases}
         if "targets" in batch:
@@ -125,6 +150,5 @@ class Objective:
                 "An objective returns treadle.mean(values, weights) or a list of them, and perhaps a "
                 "dictionary of more to log. A mean of its own would depend on how the batch is split."
             )
-        return Terms(
-            losses, [model.sums["masked"], model.sums["unmasked"]], model.sums["statistics"], metrics
-        )
+        statistics = model.sums["statistics"] if model.recorded else None
+        return Terms(losses, [model.sums["masked"], model.sums["unmasked"]], statistics, metrics)

@@ -13,7 +13,7 @@ from treadle.data.config import DataConfig
 from treadle.data.corpus import BatchSource, Corpus
 from treadle.data.prompts import Prompt, Prompts, open_prompts
 from treadle.data.sampling.batches import Array, Training, token_arrays, widen
-from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining, Request, Write, Written
+from treadle.data.sampling.live import Drawn, Halted, LiveEvaluation, LiveTraining, Request, Write, Written
 from treadle.data.sampling.order import Pace
 from treadle.data.sampling.rows import blank
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
@@ -122,6 +122,8 @@ class Rollouts(LiveTraining, Training):
         seeds = {self._drawn(step): seed for step, seed in sorted(seeds.items())}
         super().__init__(sources, phases, tokenizer, seq_len=play.seq_len, pace=pace, seeds=seeds)
         self._items = [each.items for each in sources.values()]
+        self._tied: set[int] = set()
+        """The draws since the last that had an advantage, by the steps that were done before each."""
 
     @property
     def arrays(self) -> dict[str, Array]:
@@ -143,6 +145,7 @@ class Rollouts(LiveTraining, Training):
         arrays["advantages"] = advantages(rewards_PxG, own).ravel()
         arrays["reward_std"] = rewards_PxG.std(1, ddof=1).repeat(size)
         arrays["tied_groups"] = (np.ptp(rewards_PxG, axis=1) == 0).repeat(size)
+        self._stop_if_stuck(done, rewards_PxG, own.max_ties)
         parts: dict[str, list[np.ndarray]] = {
             name: np.split(arrays[name].astype(each.dtype), self.held) for name, each in self.arrays.items()
         }
@@ -156,6 +159,19 @@ class Rollouts(LiveTraining, Training):
             for at in range(shown)
         ]
         return Drawn([{name: each[at] for name, each in parts.items()} for at in range(self.held)], samples)
+
+    def _stop_if_stuck(self, done: int, rewards_PxG: np.ndarray, most: int) -> None:
+        if np.ptp(rewards_PxG, axis=1).any():
+            self._tied.clear()
+            return
+        self._tied.add(done)
+        if most and (batches := len(self._tied) * self.held) >= most:
+            raise Halted(
+                f"In {batches:,} batches in a row, every group's completions had the same reward (lately "
+                f"{rewards_PxG.mean():.3g} on average), so there is nothing to learn from. Check "
+                "objective.rewards and objective.max_tokens, or give harder or easier prompts. To go on "
+                "all the same, set objective.max_ties=0."
+            )
 
     def _drawn(self, steps: int) -> int:
         """The batches of prompts that `steps` steps take."""

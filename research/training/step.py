@@ -49,17 +49,19 @@ def gradients(
     def minimized(weights: Weights, *part: Any) -> tuple[jax.Array, Terms]:
         terms = run(weights, *part)
         means = zip(terms.losses + terms.auxiliary, whole or counts(terms), strict=True)
-        kept = Terms(
-            [] if "loss" in terms.metrics else terms.losses,
-            [],
-            terms.statistics._replace(total=jnp.zeros(())),
-            terms.metrics,
-        )
-        return sum(Mean(each.total, number).value for each, number in means) + terms.statistics.total, kept
+        total = sum((Mean(each.total, number).value for each, number in means), jnp.zeros(()))
+        kept = Terms([] if "loss" in terms.metrics else terms.losses, [], None, terms.metrics)
+        if terms.statistics is None:
+            return total, kept
+        counted = terms.statistics._replace(total=jnp.zeros(()))
+        return total + terms.statistics.total, kept._replace(statistics=counted)
 
     found, terms = summed_gradients(network, minimized, weights, described, batch, passes)
     for name in (name for name, each in described.items() if not each.trained):
-        found[name] = Mean(found[name], terms.statistics.number).value  # Whole numbers sum alike on any mesh.
+        if terms.statistics is None:
+            del found[name]
+        else:  # Whole numbers sum alike on any mesh.
+            found[name] = Mean(found[name], terms.statistics.number).value
     if taken := sorted(_TAKEN & terms.metrics.keys()):
         raise InputError(f"The objective logs {taken[0]}, which is a name of Treadle's own. Choose another.")
     metrics = {name: each.value for name, each in terms.metrics.items()}
