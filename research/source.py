@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
 GENERATION = "source_generation_config"  # And the generation_config.json that came with it.
+SIDE_FOLDER = "tokenizer/source"  # In a run: the side files of the model that it started from.
 
 
 class Source(ABC):
@@ -41,6 +42,10 @@ class Source(ABC):
     def fetch(self) -> list[Location]:
         """Downloads what `read` will need, and returns the files of a download."""
         return []
+
+    def side_files(self) -> dict[str, Location]:
+        """By name: the licence and other files that came with it, and that an export should have too."""
+        return {}
 
     @abstractmethod
     def _read(self, network: Network) -> Weights: ...
@@ -106,6 +111,8 @@ class Source(ABC):
                     f"data.tokenizer={asked} is not the tokenizer of {self.name}, whose weights know no "
                     "other. Leave data.tokenizer out."
                 )
+            own = chosen.settings if chosen else {}
+            given.settings = {key: own[key] for key in (STOPS, GENERATION) if key in own} | given.settings
             chosen = given
         if chosen and chosen.vocab_size > (self.config.model.vocab_size or 0):
             raise InputError(

@@ -1,8 +1,9 @@
 """LoRA's factors as a folder that peft loads. I inputs, O outputs, R rank, E experts."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from treadle.errors import InputError
 from treadle.files import Location, write_json
 from treadle.research.huggingface.export import new_folder, save_tensors
 from treadle.research.huggingface.families import family_of, to_settings
-from treadle.research.huggingface.table import FAMILIES
+from treadle.research.huggingface.table import FAMILIES, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
+from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.vision import smolvlm_settings, smolvlm_tensors
 from treadle.research.model.adapted import AdaptedNetwork, factors
 from treadle.research.model.config import vision_of
@@ -36,10 +38,10 @@ class _Target:
 
 
 class Adapter:
-    """Making one refuses what peft cannot express."""
+    """It fits what `AutoModelForCausalLM` makes of a `model_type`. What peft cannot express is refused."""
 
     def __init__(self, network: AdaptedNetwork, context: int, model_type: str | None):
-        self._network = network
+        self._network, self._context, self._wrapped = network, context, model_type in WITH_IMAGES
         if vision_of(network.model):
             settings, family = smolvlm_settings(network.model, context), FAMILIES["llama"]
             self._tensors = smolvlm_tensors(tensors_of(family, network.base), network.base)
@@ -47,6 +49,12 @@ class Adapter:
             family = family_of(settings := to_settings(network.model, context, model_type))
             self._tensors = tensors_of(family, network.base, stacked=True)
         self.architecture: str = settings["architectures"][0]
+        if model_type == "gemma3":  # It is loaded with its vision tower. Qwen3.5 is loaded without.
+            self.architecture = "Gemma3ForConditionalGeneration"
+            self._tensors = [
+                replace(each, name=re.sub(r"^model\.", "model.language_model.", each.name))
+                for each in self._tensors
+            ]
         self._untransposed = "" in family.names.untransposed
         if "embed" in network.targets and "head" not in network.weights:
             raise InputError(
@@ -57,19 +65,30 @@ class Adapter:
             raise InputError("All the adapters are on model.multi_token, which transformers does not have.")
 
     def write(
-        self, out: Location, values: dict[str, np.ndarray], dtype: Any, base: str, tokenizer: Tokenizer | None
+        self,
+        out: Location,
+        values: dict[str, np.ndarray],
+        dtype: Any,
+        base: str,
+        tokenizer: Tokenizer | None,
+        add: Callable[[Path, Callable[..., None]], None] | None = None,
     ) -> None:
-        """`values` has the factors, and `base` names the model that they adapt, as `init_from` does."""
+        """`values` has the factors, and `base` names the model that they adapt, as `init_from` does.
+
+        `add` may put more in the folder. It gets what `new_folder` gives.
+        """
         arrays = {
             f"base_model.model.{name}": np.ascontiguousarray(value, dtype)
             for target in self._targets
             for name, value in self._arrays(target, values).items()
         }
         with new_folder(out) as (folder, on_disk):
+            if add:
+                add(folder, on_disk)
             on_disk(write_json, folder / CONFIG, self._settings(base))
             on_disk(save_tensors, arrays, folder / TENSORS, CONFIG)
             if tokenizer:
-                on_disk(tokenizer.save, folder)
+                on_disk(write_tokenizer, folder, tokenizer, None, self._context)
 
     def _find(self) -> Iterator[_Target]:
         for tensor in self._tensors:
@@ -137,6 +156,8 @@ class Adapter:
 
     def _short_names(self) -> dict[str, str]:
         """`q_proj`, where that means just the same. With experts, peft reads more into some short names."""
+        if self._wrapped:  # A vision tower has such layers too. And on the wrong class, peft then refuses.
+            return {each.name: each.name for each in self._targets}
 
         def last(name: str) -> str:
             return name.removesuffix(".weight").rpartition(".")[2]

@@ -17,9 +17,10 @@ from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.files import Location, locate, read_json
 from treadle.research.config import Config
-from treadle.research.huggingface.families import family_of, from_settings, text_settings
+from treadle.research.huggingface import side_files
+from treadle.research.huggingface.families import family_of, from_settings, kind_of, text_settings
 from treadle.research.huggingface.stored import Stored, bare, check_quantization
-from treadle.research.huggingface.table import SMOLVLM
+from treadle.research.huggingface.table import SMOLVLM, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import ModelConfig
@@ -33,7 +34,17 @@ if TYPE_CHECKING:
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EVALUATION_LENGTH = 2048  # Papers' usual window. A model's full length is often far too much for memory.
 _SETTINGS = ["config.json", "preprocessor_config.json", "processor_config.json"]
-_SMALL_FILES = [*_SETTINGS, "generation_config.json", INDEX, *FILES]
+_TEMPLATE = "chat_template.json"  # Where a processor keeps it.
+_QUANTIZED = "it describes a quantization that Treadle does not read. Use the model as it was before that."
+# Files by which other programs change the model, and what to say of each.
+_REFUSED = {
+    "adapter_config.json": "it is a peft adapter, which Treadle does not read. Merge it with peft's "
+    "merge_and_unload, or to use the model without it, move that file away.",
+    "hf_quant_config.json": _QUANTIZED,
+    "quantize_config.json": _QUANTIZED,
+    "quant_config.json": _QUANTIZED,
+}
+_SMALL_FILES = [*_SETTINGS, "generation_config.json", INDEX, *FILES, *_REFUSED]
 # Older versions saved these.
 _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)")
 HEAD = "lm_head.weight"
@@ -50,12 +61,20 @@ def architecture(name: str) -> tuple[ModelConfig, int]:
 
 def _model_of(settings: Settings, folder: Location) -> tuple[ModelConfig, int]:
     model, context = from_settings(settings)
-    if settings.get("model_type") in SMOLVLM:
+    if kind_of(settings) in SMOLVLM:
         from treadle.research.huggingface.vision import read_smolvlm
 
         model = replace(model, vision=read_smolvlm(settings, folder))
         model.check_stack()
     return model, context
+
+
+def _download(name: str) -> Path:
+    """All but the weights."""
+    try:
+        return download(name, [*_SMALL_FILES, _TEMPLATE, *side_files.PATTERNS])
+    except InputError:  # With no network, a cache may hold all that the model needs, and not its licence.
+        return download(name, _SMALL_FILES)
 
 
 @contextmanager
@@ -73,19 +92,34 @@ class Repository:
 
     def __init__(self, name: str, folder: Location | None):
         self.name, self._remote = name, folder is None
-        self.folder = folder or download(name, _SMALL_FILES)
+        self.folder = folder or _download(name)
+        for file, reason in _REFUSED.items():
+            if (self.folder / file).is_file():
+                raise InputError(f"Cannot load {name}, which has the file {file}: {reason}")
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json, or none is cached. Check the name and the network.")
         self.given = read_json(self.folder / "config.json")
 
     def fetch(self) -> list[Location]:
         """The files of weights, downloaded if need be."""
-        folder, names = self.folder, [SINGLE]
-        if (folder / INDEX).is_file() and not (folder / SINGLE).is_file():
-            places = read_json(folder / INDEX).get("weight_map")
-            names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
-            if not names or any(Path(name).name != name for name in names):
-                raise InputError(f"The weight_map of {folder / INDEX} must name files beside it. Restore it.")
+        folder = self.folder
+        sharded = (folder / INDEX).is_file() and not (folder / SINGLE).is_file()
+        first = str(self.given.get("transformers_weights") or (INDEX if sharded else SINGLE))
+        if Path(first).name != first or not first.endswith((".safetensors", ".safetensors.index.json")):
+            raise InputError(
+                f"In {self.name}, transformers_weights must name safetensors beside config.json."
+            )
+        if first.endswith(".safetensors"):
+            return self._files([first])
+        [index] = self._files([first])
+        places = read_json(index).get("weight_map")
+        names = sorted(set(map(str, places.values()))) if isinstance(places, dict) else []
+        if not names or any(Path(name).name != name for name in names):
+            raise InputError(f"The weight_map of {index} must name files beside it. Restore it.")
+        return self._files(names)
+
+    def _files(self, names: list[str]) -> list[Location]:
+        folder = self.folder
         if self._remote and not all((folder / name).is_file() for name in names):
             download(f"{self.name.partition('@')[0]}@{folder.name}", names)  # The config's own commit.
         for name in names:
@@ -133,7 +167,8 @@ class Checkpoint(Repository, Source):
             self._settings = text_settings(self.given)
             model, self.context = _model_of(self.given, self.folder)
             check_quantization(self._settings)
-        self.model_type = self._settings["model_type"]
+        kind = kind_of(self.given)
+        self.model_type = kind if kind in WITH_IMAGES else self._settings["model_type"]
         self.config = for_inference(Config(seq_len=min(self.context, EVALUATION_LENGTH), model=model))
 
     @cached_property
@@ -143,12 +178,32 @@ class Checkpoint(Repository, Source):
         tokenizer, generation = load_tokenizer(self.folder), self.folder / "generation_config.json"
         if self._remote:
             tokenizer.name = self.name.removeprefix("hf:")
+        self._check_added_tokens(tokenizer)
+        if not tokenizer.chat_templates and (self.folder / _TEMPLATE).is_file():
+            tokenizer.settings["chat_template"] = read_json(self.folder / _TEMPLATE).get("chat_template")
         if generation.is_file():
             tokenizer.settings[GENERATION] = read_json(generation)
         ends = (self._settings | tokenizer.settings.get(GENERATION, {})).get("eos_token_id")
         if others := sorted({*(ends if isinstance(ends, list) else [ends])} - {None, tokenizer.eos_id}):
             tokenizer.settings[STOPS] = others
         return tokenizer
+
+    def side_files(self) -> dict[str, Location]:
+        return side_files.in_folder(self.folder)
+
+    def _check_added_tokens(self, tokenizer: Tokenizer) -> None:
+        """transformers adds to tokenizer.json the tokens that its settings list, or else an older file."""
+        listed = tokenizer.settings.get("added_tokens_decoder")
+        file = self.folder / ("added_tokens.json" if listed is None else "tokenizer_config.json")
+        if listed is None:
+            tokens = list(read_json(file)) if file.is_file() else []
+        else:
+            tokens = [each["content"] for each in listed.values()]
+        for token in (token for token in tokens if token not in tokenizer._ids):
+            raise InputError(
+                f"{file} adds the token {token!r}, which tokenizer.json lacks. Load the tokenizer with "
+                "transformers and save it again, which puts it there."
+            )
 
     def _read(self, network: Network) -> Weights:
         from treadle.research.huggingface.transfer import Assembly

@@ -44,6 +44,9 @@ class WithEncoder(Source):
     def tokenizer(self) -> Tokenizer | None:
         return self._text.tokenizer
 
+    def side_files(self) -> dict[str, Location]:
+        return self._text.side_files()
+
     def fetch(self) -> list[Location]:
         return self._text.fetch() + self._encoder.fetch()
 

@@ -1,11 +1,13 @@
 """Writes a folder that transformers loads."""
 
+from __future__ import annotations
+
 import math
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from safetensors import SafetensorError
@@ -17,11 +19,18 @@ from treadle.errors import InputError, TreadleError
 from treadle.files import Location, write_json
 from treadle.folders import publish, staging
 from treadle.parallel.cluster import group
+from treadle.research.huggingface import side_files
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
-from treadle.research.huggingface.tensors import Tensor
+from treadle.research.huggingface.families import family_of, to_settings
+from treadle.research.huggingface.tensors import Tensor, tensors_of
+from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.traits import Settings
-from treadle.research.source import GENERATION, STOPS
-from treadle.terminal import warn
+from treadle.research.model.config import vision_of
+from treadle.research.source import GENERATION, STOPS, Source
+
+if TYPE_CHECKING:
+    from treadle.research.model.network import Network
+    from treadle.research.model.weights import Weights
 
 FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
 
@@ -33,25 +42,38 @@ def check_destination(out: Location) -> None:
 
 def write(
     out: Location,
-    settings: Settings,
-    tokenizer: Tokenizer | None,
-    tensors: list[Tensor],
-    take: Callable[[Tensor], np.ndarray],
+    network: Network,
+    weights: Weights,
     dtype: np.dtype,
-    beside: Mapping[str, Settings] = {},
-) -> None:
-    """Every process calls `take`, and the first one writes."""
+    *,
+    source: Source,
+    tokenizer: Tokenizer | None,
+    context: int,
+) -> str:
+    """Gives the name of the model's class. Every process must call this, and the first one writes."""
+    from treadle.research.huggingface.transfer import take
+    from treadle.research.huggingface.vision import as_smolvlm
+
+    if sees := vision_of(network.model):
+        settings, tensors, beside = as_smolvlm(network, context, tokenizer)
+    else:
+        settings = to_settings(network.model, context, source.model_type)
+        tensors, beside = tensors_of(family_of(settings), network), {}
     files = _files(tensors, dtype.itemsize)
     with new_folder(out) as (partial, on_disk):
+        on_disk(lambda: side_files.copy(source.side_files(), partial, processor=not sees))
+        if tokenizer:
+            on_disk(write_tokenizer, partial, tokenizer, settings["model_type"], context)
         on_disk(_describe, partial, settings | {"torch_dtype": dtype.name}, tokenizer)
         for name, content in beside.items():
             on_disk(write_json, partial / name, content)
         for name, own in files.items():
-            on_disk(save_tensors, {tensor.name: take(tensor) for tensor in own}, partial / name)
+            on_disk(save_tensors, {each.name: take(weights, each, dtype) for each in own}, partial / name)
         if len(files) > 1:
             size = sum(math.prod(tensor.shape) * tensor.dtype(dtype).itemsize for tensor in tensors)
             places = {tensor.name: name for name, own in files.items() for tensor in own}
             on_disk(write_json, partial / INDEX, {"metadata": {"total_size": size}, "weight_map": places})
+    return settings["architectures"][0]
 
 
 @contextmanager
@@ -75,6 +97,7 @@ def new_folder(out: Location) -> Iterator[tuple[Path, Callable[..., None]]]:
     try:
         on_disk(lambda: partial.mkdir(parents=True))
         yield partial, on_disk
+        on_disk(check_destination, out)  # Writing takes a while, and a bucket would replace what came since.
         on_disk(publish, partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -108,13 +131,6 @@ def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> 
         "eos_token_id": None,
     }
     if tokenizer:
-        tokenizer.save(folder)
-        overruled = {"qwen2": "Qwen2", "qwen3_5_moe_text": "Qwen3.5-MoE"}.get(settings["model_type"])
-        if overruled and "Qwen" not in tokenizer.settings["tokenizer_class"]:
-            warn(
-                f"For any {overruled} model, AutoTokenizer in transformers 5 applies Qwen's own rules for "
-                "text. Load this tokenizer with PreTrainedTokenizerFast.from_pretrained."
-            )
         ends = list(
             dict.fromkeys(
                 [tokenizer.eos_id, *tokenizer.settings.get(STOPS, []), *sorted(turn_ends(tokenizer))]

@@ -7,9 +7,10 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.research.huggingface.layering import Facts, facts_of, model_of
 from treadle.research.huggingface.rope import CONTEXT
-from treadle.research.huggingface.table import FAMILIES, SMOLVLM, WITH_IMAGES, Family
+from treadle.research.huggingface.table import FAMILIES, SMOLVLM, WITH_IMAGES, WRAPPERS, Family
 from treadle.research.huggingface.traits import Field, Settings, unimplemented
 from treadle.research.model.config import ModelConfig, own_classes
+from treadle.research.model.options import stretched_context
 from treadle.terminal import warn
 
 # Fields that change the arithmetic, with the values that are implemented, unless a family reads them itself.
@@ -28,11 +29,13 @@ _ONLY: dict[str, tuple[Any, ...]] = {
     "moe_layer_freq": (1,),
     "attn_output_gate": (True,),
     "clip_qkv": (None,),
+    "configuration_files": (None, []),
 }
 # Fields that are read apart from the table, those that repeat another, and those that have no bearing on a
 # forward pass.
 _OTHERS = """
     model_type architectures auto_map max_position_embeddings quantization_config layer_types
+    transformers_weights
     use_sliding_window max_window_layers attention_bias mlp_bias n_ctx head_dim qk_head_dim hidden_act
     experts_per_token initial_context_length _* *_token_id *dtype *_version *_pdrop *dropout *dropout_prob
     summary_* router_* output_* initializer_range use_cache cache_implementation pretraining_tp
@@ -46,13 +49,23 @@ _IDLE_IN_SMOLVLM = """
 """.split()  # noqa: SIM905
 
 
+def kind_of(settings: Settings) -> str:
+    """The model_type of the class that a config.json names, if we compute that class, or else its own."""
+    kinds = {family.architecture: kind for kind, family in FAMILIES.items()} | WRAPPERS
+    named = {kinds.get(str(name)) for name in settings.get("architectures") or []}
+    own = str(settings.get("model_type"))
+    if "text_config" in settings and named == {WITH_IMAGES.get(own, own)}:  # The text's class, of the whole.
+        return own
+    return (named.pop() if len(named) == 1 else None) or own
+
+
 def text_settings(settings: Settings) -> Settings:
     """Those of the language model alone, where the model also sees images."""
-    kind, classes = settings.get("model_type"), settings.get("architectures") or []
-    if str(kind) not in (*WITH_IMAGES, *SMOLVLM) or not all(
-        str(name).endswith("ForConditionalGeneration") for name in classes
+    kind, classes = kind_of(settings), settings.get("architectures") or []
+    if kind not in (*WITH_IMAGES, *SMOLVLM) or not all(
+        str(name).endswith(("ForConditionalGeneration", "ForCausalLM")) for name in classes
     ):
-        return settings
+        return settings | {"model_type": kind}
     inherited = ("quantization_config", "tie_word_embeddings", "eos_token_id", "auto_map")
     outer = {key: settings[key] for key in inherited if key in settings}
     if kind in SMOLVLM:
@@ -63,15 +76,33 @@ def text_settings(settings: Settings) -> Settings:
         tied = {"tie_word_embeddings": settings.get("tie_word_embeddings", False)}  # The head is the outer's.
         return outer | own | tied | {"model_type": "llama", "architectures": []}
     return (
-        outer
-        | (settings.get("text_config") or {})
-        | {"model_type": WITH_IMAGES[str(kind)], "architectures": []}
+        outer | (settings.get("text_config") or {}) | {"model_type": WITH_IMAGES[kind], "architectures": []}
     )
 
 
 def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
-    """The model that a config.json describes, and the length that it was trained to."""
-    settings = text_settings(settings)
+    """The model that a config.json describes, and the length that it was trained or stretched to."""
+    own, kind = str(settings.get("model_type")), kind_of(settings)
+    model, context = _read(text_settings(settings), strict=own not in (*FAMILIES, *WRAPPERS.values()))
+    if own in FAMILIES and own != kind:  # transformers would go by the one, and other programs by the other.
+        other = _read(settings | {"architectures": []}, strict=False)[0]
+        if keys := differing(model, other):
+            raise InputError(
+                f"config.json names the class {settings['architectures'][0]} and the model_type {own}, which "
+                f"differ in {', '.join(keys)}. Set model_type to {kind}, or correct architectures."
+            )
+    return model, model.learned_positions or stretched_context(model, context)
+
+
+def differing(one: ModelConfig, other: ModelConfig) -> list[str]:
+    """The keys by which two models give a text other logits."""
+    pairs = zip(map(facts_of, one.each_layer), map(facts_of, other.each_layer), strict=False)
+    keys = {key for a, b in pairs for key in a | b if not _equal(a.get(key), b.get(key))}
+    return sorted({f"model.{key.replace('expert_width', 'mlp_width')}" for key in keys})
+
+
+def _read(settings: Settings, *, strict: bool) -> tuple[ModelConfig, int]:
+    """A model_type that we do not know may mean something by any field, so `strict` ignores none."""
     family = family_of(settings)
     read = [key for trait in family.traits.values() for key in trait.known]
     for key, allowed in _ONLY.items():
@@ -87,6 +118,11 @@ def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
         for key, value in settings.items()
         if value and key not in known and not any(fnmatch(key, k) for k in known)
     ]:
+        if strict:
+            raise InputError(
+                f"config.json sets {', '.join(unknown)}, which {family.architecture} does not have. If that "
+                f"changes nothing, set model_type to {settings['model_type']}."
+            )
         warn(f"Ignoring {', '.join(unknown)} in config.json, which {family.architecture} does not have.")
     context = settings.get(CONTEXT, family.context)
     if not isinstance(context, int) or context < 1:
@@ -96,14 +132,14 @@ def from_settings(settings: Settings) -> tuple[ModelConfig, int]:
     layers = [dict(family.options) for _ in range(count.value(settings))]
     for trait in family.traits.values():
         trait.read(settings | {CONTEXT: context}, layers)
-    model = model_of(layers)
-    return model, model.learned_positions or context
+    return model_of(layers), context
 
 
 def to_settings(model: Any, context: int, preferred: str | None = None) -> Settings:
     """The config.json of a family that computes just what `model` does: the `preferred`, or the first."""
     for key, own in own_classes(model).items():
         raise InputError(f"{key} is your own {own.__name__}, which transformers does not have.")
+    preferred = WITH_IMAGES.get(str(preferred), preferred)
     wanted, misfits = [facts_of(each) for each in model.each_layer], {}
     for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):
         family = FAMILIES[kind]
@@ -127,8 +163,8 @@ def to_settings(model: Any, context: int, preferred: str | None = None) -> Setti
 
 
 def family_of(settings: Settings) -> Family:
-    kind, classes = settings.get("model_type"), settings.get("architectures") or []
-    family = FAMILIES.get(str(kind))
+    kind, classes = kind_of(settings), settings.get("architectures") or []
+    family = FAMILIES.get(kind)
     usual = (family.architecture.lower(), f"{family.name}model".lower()) if family else ()
     if family is None or any(str(name).lower() not in usual for name in classes):
         raise InputError(

@@ -449,5 +449,8 @@ FAMILIES = {
 }
 # Models that also see images, and the family of their text.
 WITH_IMAGES = {"gemma3": "gemma3_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text"}
+# The classes of those that also see images, and their model_type.
+WRAPPERS = {f"{FAMILIES[text].name}ForConditionalGeneration": kind for kind, text in WITH_IMAGES.items()}
+WRAPPERS |= {"Idefics3ForConditionalGeneration": "idefics3", "SmolVLMForConditionalGeneration": "smolvlm"}
 # Those whose encoder is read too. Their text is a Llama's.
 SMOLVLM = ("idefics3", "smolvlm")

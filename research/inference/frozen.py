@@ -34,14 +34,27 @@ def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str,
                 raise InputError(f"it has {rows} learned positions, too few for seq_len={config.seq_len}.")
             if tokenizer and not source.tokenizer and isinstance(config.objective, BuiltIn):
                 raise InputError("it has no tokenizer.json to check against this run's. Add its own.")
-            if tokenizer and source.tokenizer and source.tokenizer.identity != tokenizer.identity:
-                raise InputError(f"its tokenizer is not this run's. Set data.tokenizer={source.name}.")
+            if tokenizer and source.tokenizer:
+                _check_ids(tokenizer, source.tokenizer, config, source.name)
             sees = isinstance(config.objective, Distill) and vision_of(config.model)
             if sees and tokenizer and image_layout(config.model, tokenizer) != image_layout(model, tokenizer):
                 raise InputError("it does not take images as the student does. Match model.vision.")
         except InputError as error:
             raise InputError(f"For the objective's {name}, {source.name}: {error}") from None
     return sources
+
+
+def _check_ids(ours: Tokenizer, theirs: Tokenizer, config: Config, name: str) -> None:
+    """A frozen model reads the run's tokens, so each id must mean the same. Which one ends a text is free."""
+    differing = ours._ids.items() ^ theirs._ids.items()
+    if not differing:
+        return
+    first = min(index for _, index in differing)
+    advice = f"Name a model with the ids of {config.init_from}." if config.init_from else ""
+    raise InputError(
+        f"its tokenizer is not this run's, and gives the id {first} another meaning. "
+        + (advice or f"Set data.tokenizer={name}.")
+    )
 
 
 def read_starting(program: Program, run: Location) -> None:

@@ -22,10 +22,6 @@ from treadle.files import locate
 from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
 from treadle.research.huggingface.export import write
-from treadle.research.huggingface.families import family_of, to_settings
-from treadle.research.huggingface.tensors import Tensor, tensors_of
-from treadle.research.huggingface.traits import Settings
-from treadle.research.huggingface.transfer import take
 from treadle.research.inference.generation import STRETCH, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import Ids, Prompt, checked_ids, encode_prompt, is_one_prompt
@@ -36,7 +32,7 @@ from treadle.research.inference.scoring import Scorer
 from treadle.research.inference.shapes import bucket, round_up
 from treadle.research.model.config import image_layout, vision_of
 from treadle.research.model.context import ARRAYS, context_for
-from treadle.research.model.options import rope_reach
+from treadle.research.model.options import rope_reach, stretched_context
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Objective
@@ -59,21 +55,18 @@ class LanguageModel:
     weights: Weights
     """fp32 arrays by name. Those of the blocks have a leading layer axis."""
     context: int
-    """The most tokens that the model is shown at once: its trained length, unless `seq_len` was given."""
-
-    _model_type: str | None = None
+    """The most tokens that the model is shown at once: its trained length or YaRN's, or a given `seq_len`."""
 
     def __init__(self, source: Source, config: Config, given: Mapping[str, Any]):
         """`config` is the source's, with the overrides `given`."""
         self._source, self._batch_size = source, config.largest_batch if "batch_size" in given else None
-        self._name, self._trained = source.name, source.context
-        self._model_type = source.model_type
+        self._name, self._trained = source.name, stretched_context(config.model, source.context)
         self._tokenizer = source.choose_tokenizer(
             config.data.tokenizer if "data.tokenizer" in given else None
         )
         if self._tokenizer:
             self._tokenizer = configure(self._tokenizer, config.data.chat, config.data.special_tokens)
-        self.context = config.seq_len if "seq_len" in given else source.context
+        self.context = config.seq_len if "seq_len" in given else self._trained
         start(config.cluster, deterministic=config.deterministic)
         self._hosts = gather(socket.gethostname())
         mesh = config.mesh.fit(jax.device_count())
@@ -111,15 +104,17 @@ class LanguageModel:
         self,
         requests: Iterable[tuple[str | Ids, str | Ids]],
         *,
+        truncate: bool = False,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> list[tuple[float, bool]]:
         """For each (context, continuation): its log-probability in nats, and whether it is the greedy one.
 
         Each side is text or token ids. Text is split as lm-evaluation-harness splits it. A context that is
-        too long loses its start, with a warning. `on_progress` is told the tokens scored and their total.
+        too long is refused, or with `truncate` loses its start. `on_progress` is told the tokens scored and
+        their total.
         """
         pairs = encode_requests(
-            requests, lambda: self.tokenizer, self.config.model.vocab_size or 0, self.context
+            requests, lambda: self.tokenizer, self.config.model.vocab_size or 0, self.context, truncate
         )
         self._check_length(max((len(before) + len(after) - 1 for before, after in pairs), default=0))
         with self._working():
@@ -149,6 +144,7 @@ class LanguageModel:
         stop: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
         samples: int | None = None,
         images: Any = None,
+        truncate: bool = False,
         on_text: Callable[[int, str], None] | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> Any:
@@ -157,6 +153,7 @@ class LanguageModel:
         A prompt is text, a chat's messages or, in a list of prompts, token ids. Temperature 0 is greedy. A
         sample depends on the seed and its prompt, and a prompt that is repeated gets another each time.
         `max_tokens` may be a list, and `stop` a list of lists, with an entry for each prompt.
+        A prompt that is longer than the context is refused, or with `truncate` loses its start.
 
         `images` is an image or a list of them, or for a list of prompts, has such an entry for each. An image
         is a path, a file's bytes, a PIL image or a uint8 array. It goes first, or where `<image>` stands.
@@ -169,6 +166,11 @@ class LanguageModel:
             raise InputError(f"samples={samples!r} must be a whole number, 1 or more.")
         listed: Any = [prompts] if one else prompts
         encoded, arrays = self._encode(listed, [images] if one and images is not None else images)
+        if not truncate and (longest := max((len(each.read) for each in encoded), default=0)) > self.context:
+            raise InputError(
+                f"A prompt has {longest:,} tokens, and the model's context is {self.context:,}. Shorten it, "
+                f"or set seq_len={longest}. In Python, truncate=True leaves its start out."
+            )
         asked = zip(encoded, limits_for(max_tokens, len(encoded)), stops_for(stop, len(encoded)), strict=True)
         rows = [row for row in asked for _ in range(samples or 1)]
         keys = keys_for((prompt.identity for prompt, *_ in rows), seed)
@@ -256,29 +258,30 @@ class LanguageModel:
         """
         if dtype not in DTYPES:
             raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
+        source, context = self._exported_as()
         if adapter:
             from treadle.research.inference.adapters import export_adapter
 
             live = self.weights if self._network.adapted else None
-            return export_adapter(getattr(self, "_source", self._name), locate(out), dtype, live)
-        settings, tensors, beside = self._in_transformers()
-        stored = np.dtype(DTYPES[dtype])
-        values = partial(take, self._network.merged(self.weights), dtype=stored)
-        write(locate(out), settings, self._tokenizer, tensors, values, stored, beside)
+            return export_adapter(source, locate(out), dtype, live)
+        architecture = write(
+            locate(out),
+            self._network.base,
+            self._network.merged(self.weights),
+            np.dtype(DTYPES[dtype]),
+            source=source,
+            tokenizer=self._tokenizer,
+            context=context,
+        )
         if self._tokenizer is None:
             warn(f"{self._name} has no tokenizer, so {out} has none.")
         if getattr(self.config.model, "multi_token", None):
             say(f"The blocks of model.multi_token only serve training, so {out} leaves them out.")
-        return settings["architectures"][0]
+        return architecture
 
-    def _in_transformers(self) -> tuple[Settings, list[Tensor], dict[str, Settings]]:
-        """The model's config.json, its tensors, and other files that describe it."""
-        if vision_of(self.config.model):
-            from treadle.research.huggingface.vision import as_smolvlm
-
-            return as_smolvlm(self._network.base, self.context, self._tokenizer)
-        settings = to_settings(self.config.model, self.context, self._model_type)
-        return settings, tensors_of(family_of(settings), self._network.base), {}
+    def _exported_as(self) -> tuple[Source, int]:
+        """What gives an export its family and side files, and the context that it declares."""
+        return self._source, self.context
 
     def _encode(self, prompts: Sequence[Any], images: Any) -> tuple[list[Encoded], dict[str, jax.Array]]:
         if images is None and not vision_of(self.config.model):
@@ -352,10 +355,7 @@ class LanguageModel:
         self._check_length(min(longest, self.context))
         if longest > self.context:
             kept = f"the last {self.context - self.context // 2 + 1:,} to {self.context:,}"
-            if (prompt := max(map(len, prompts))) > self.context:
-                warn(f"A prompt has {prompt:,} tokens, more than the model's context. It saw only {kept}.")
-            else:
-                say(f"The text outgrew the model's context, so it went on from {kept} tokens.")
+            say(f"The text outgrew the model's context, so it went on from {kept} tokens.")
 
 
 def _checked_rows(ids: Any, vocab_size: int) -> np.ndarray:

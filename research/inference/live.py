@@ -6,9 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data.tokenizer import Tokenizer
+from treadle.files import locate
 from treadle.research.config import Config
 from treadle.research.inference.language_model import LanguageModel
+from treadle.research.model.options import stretched_context
 from treadle.research.model.weights import Weights
+from treadle.research.runs.source import Run
+from treadle.research.source import Source
 from treadle.research.training.placement import Placement
 
 
@@ -44,6 +48,10 @@ class LiveModel(LanguageModel):
                 yield
         finally:
             self._prepared = None
+
+    def _exported_as(self) -> tuple[Source, int]:
+        run = Run(self._name, locate(self._name))
+        return run, stretched_context(run.config.model, run.context)
 
     def _place(self, config: Config) -> Placement:
         # The run's microbatches may not divide another batch, and its history may hold other batch sizes.

@@ -23,7 +23,7 @@ class MeanOf(Source):
             raise InputError("The list of models to average is empty. Name one or more.")
         self._sources, last = sources, sources[-1]
         self.name = f"the mean of {', '.join(each.name for each in sources)}"
-        self.config, self.context = last.config, last.context
+        self.config, self.context, self.model_type = last.config, last.context, last.model_type
         for each in sources:
             changed = each._changes(last.config.model)
             if each.tokenizer and last.tokenizer and each.tokenizer.identity != last.tokenizer.identity:
@@ -37,6 +37,9 @@ class MeanOf(Source):
     @property
     def tokenizer(self) -> Tokenizer | None:
         return self._sources[-1].tokenizer
+
+    def side_files(self) -> dict[str, Location]:
+        return self._sources[-1].side_files()
 
     def fetch(self) -> list[Location]:
         return [file for each in self._sources for file in each.fetch()]

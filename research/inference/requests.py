@@ -6,14 +6,13 @@ from typing import Any
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.inference.prompts import checked_ids, require_utf8
-from treadle.terminal import warn
 
 
 def encode_requests(
-    requests: Iterable[Any], tokenizer: Callable[[], Tokenizer], vocab_size: int, context: int
+    requests: Iterable[Any], tokenizer: Callable[[], Tokenizer], vocab_size: int, context: int, truncate: bool
 ) -> list[tuple[list[int], list[int]]]:
-    """Pairs of ids that fit the model's `context`. A context that is too long loses its start."""
-    pairs, cut = [], 0
+    """Pairs of ids that fit the model's `context`. With `truncate`, one that is too long loses its start."""
+    pairs = []
     for number, request in enumerate(requests):
         try:
             before, after = _ids(request, tokenizer, vocab_size)
@@ -22,16 +21,15 @@ def encode_requests(
                     f"The continuation has {len(after):,} tokens, and the model's context is {context:,}. "
                     "Score it in parts."
                 )
+            if not truncate and (length := len(before) + len(after) - 1) > context:
+                raise InputError(
+                    f"It needs a context of {length:,} tokens, and the model's is {context:,}. Load it with "
+                    f"seq_len={length}, or pass truncate=True to leave the start out."
+                )
         except InputError as error:
             raise InputError(f"Cannot score request {number}. {error}") from None
         room = context + 1 - len(after)
-        cut += len(before) > room
         pairs.append((before[-room:], after))
-    if cut:
-        warn(
-            f"{cut:,} of {len(pairs):,} requests are longer than the model's context of {context:,} tokens, "
-            "so the start of each was left out."
-        )
     return pairs
 
 

@@ -22,6 +22,9 @@ SMOLVLM = {
 def build(name, folder):
     if name == "smolvlm":
         model = variants.stirred(AutoModelForImageTextToText, "idefics3", SMOLVLM)
+    elif name.endswith("-images"):
+        kind = name.removesuffix("-images")
+        model = variants.stirred(AutoModelForImageTextToText, kind, variants.WITH_IMAGES[kind])
     else:
         kind, options = variants.VARIANTS[name]
         special = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": None}

@@ -265,9 +265,7 @@ def train(folder, batches, settings):
 
 def read(folder, request):
     for path in (folder / "exports").iterdir():
-        # As the export's warning advises: AutoTokenizer overrules the tokenizer of every Qwen2.
-        kind = transformers.PreTrainedTokenizerFast if path.name in request["qwen2"] else AutoTokenizer
-        model, tokenizer = load(path), kind.from_pretrained(path)
+        model, tokenizer = load(path), AutoTokenizer.from_pretrained(path)
         tokens = tokenizer(request["odd_text"]).input_ids
         np.savez(
             folder / f"exported-{path.name}.npz",

@@ -91,7 +91,6 @@ REQUEST = {
     "starts": [random.integers(256, size=size).tolist() for size in (5, 16)],  # One outgrows LongRoPE's 20.
     "full_size": {kind: {"model_type": kind} for kind in FAMILIES}
     | {name: to_settings(treadle.recipe(name).model, 4096) for name in LARGE},
-    "qwen2": ["qwen2", "qwen2-mixed", "qwen3.5-moe"],
     "batches": random.integers(256, size=(10, 8, 17)).tolist(),
     "optimizer": {"lr": 1e-3, "betas": [0.9, 0.95], "eps": 1e-8, "weight_decay": 0.1},
     "published": PUBLISHED,

@@ -57,6 +57,35 @@ def test_fp8_blocks_may_be_cut_short_at_the_edge_and_must_have_their_scales(tmp_
     assert f"{DOWN}_scale_inv is F32 [1, 2], which does not fit" in refusal(quantized([[1, 2]]))
 
 
+@pytest.mark.parametrize("name", ["adapter_config.json", "hf_quant_config.json", "quantize_config.json"])
+def test_a_file_by_which_others_would_change_the_model_is_refused(name, tmp_path):
+    (models.write_model(tmp_path) / name).write_text("{}")
+    assert f"has the file {name}" in refusal(tmp_path)
+
+
+def test_a_token_that_only_another_file_adds_is_refused(tmp_path):
+    (models.write_model(tmp_path) / "added_tokens.json").write_text('{"<|endoftext|>": 256, "<tool>": 257}')
+    assert "added_tokens.json adds the token '<tool>'" in refusal(tmp_path)
+
+
+def test_the_weights_that_the_config_names_and_a_processors_template_are_used(tmp_path):
+    models.write_model(tmp_path, edit=lambda tensors: tensors[DOWN].fill(2))
+    (tmp_path / "model.safetensors").rename(tmp_path / "tuned.safetensors")
+    models.write_model(tmp_path, models.LLAMA | {"transformers_weights": "tuned.safetensors"})
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    lm = treadle.load(tmp_path)
+    assert (lm.weights["layers.mlp.down.kernel"][1] == 2).all()
+    assert lm.tokenizer.chat_template == "{{ messages }}"
+
+
+def test_yarn_extends_the_context_from_the_config_or_as_an_override(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+    stretched = models.write_model(tmp_path / "stretched", models.LLAMA | {"rope_scaling": yarn})
+    overrides = {"model.yarn": {"factor": 4.0, "original_length": 32}}
+    assert treadle.load(stretched).context == 128
+    assert treadle.load(models.write_model(tmp_path / "plain"), overrides).context == 128
+
+
 def test_pickled_weights_are_refused(tmp_path):
     (models.write_model(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
     assert "pickled weights only (pytorch_model.bin)" in refusal(tmp_path)

@@ -10,6 +10,7 @@ from models import GPT2, LLAMA, MIXTRAL
 import treadle
 from treadle.experiments.recipes import RECIPES
 from treadle.research.huggingface.families import from_settings, to_settings
+from treadle.research.huggingface.rope import ORIGINAL
 from treadle.research.model.options import RopeScaling
 
 QWEN = LLAMA | {"model_type": "qwen2", "sliding_window": 8}
@@ -50,6 +51,28 @@ def test_what_is_not_implemented_is_refused_by_name(settings, name):
 def test_an_unknown_field_is_not_ignored_in_silence(capsys):
     from_settings(LLAMA | {"logit_scale": 2, "use_cache": True})
     assert "Ignoring logit_scale in config.json" in capsys.readouterr().err
+
+
+def test_a_class_that_is_computed_loads_whatever_its_model_type():
+    yarn = {"type": "yarn", "factor": 32, "beta_fast": 1, "beta_slow": 1, ORIGINAL: 4096}
+    deepseek = {"model_type": "deepseek_v3", "architectures": ["DeepseekV3ForCausalLM"], "rope_scaling": yarn}
+    kimi = deepseek | {"model_type": "kimi_k2", "auto_map": {"AutoModel": "own.DeepseekV3Model"}}
+    assert from_settings(kimi) == from_settings(deepseek)
+    with pytest.raises(treadle.InputError, match=r"sets logit_scale.*set model_type to deepseek_v3"):
+        from_settings(kimi | {"logit_scale": 2})
+
+
+def test_a_class_and_a_model_type_of_two_families_are_refused_only_if_they_differ():
+    mixed = LLAMA | {"architectures": ["MistralForCausalLM"]}
+    assert from_settings(mixed | {"sliding_window": None}) == from_settings(LLAMA)
+    with pytest.raises(treadle.InputError, match=r"differ in model\.window\. Set model_type to mistral"):
+        from_settings(mixed)
+
+
+@pytest.mark.parametrize(("stated", "context"), [(32, 128), (128, 128), (200, 200)])
+def test_yarn_extends_the_context(stated, context):
+    yarn = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 32}
+    assert from_settings(LLAMA | {"max_position_embeddings": stated, "rope_scaling": yarn})[1] == context
 
 
 def test_both_spellings_of_rope_scaling_give_the_same_model():

@@ -150,8 +150,8 @@ def test_the_loop_copies_neither_weights_nor_cache_and_a_replaced_weight_is_used
 
 
 def test_outgrowing_the_context_is_told(lm, capsys):
-    lm.generate(["W", "W", PROMPTS[2]], max_tokens=30, temperature=0)
-    assert "A prompt has 45 tokens" in capsys.readouterr().err
+    with pytest.raises(treadle.InputError, match=r"A prompt has 45 tokens.*seq_len=45"):
+        lm.generate(["W", "W", PROMPTS[2]], max_tokens=30, temperature=0)
     lm.generate(["W", "W", "Prompts that are long"], max_tokens=30, temperature=0)
     assert "outgrew the model's context, so it went on from the last 17 to 32" in capsys.readouterr().err
 

@@ -190,10 +190,12 @@ def test_a_model_of_the_user_s_own_is_scored_rightly_as_its_weights_change(chang
 
 
 @pytest.mark.slow
-def test_a_long_context_loses_its_start_and_is_counted(lm, capsys):
+def test_a_long_context_is_refused_unless_it_may_lose_its_start(lm):
     pairs = [(list(range(200)), [1, 2, 3]), ([5], [7] * CONTEXT), (list(range(CONTEXT)), [4])]
-    assert lm.score(pairs) == by_logits(lm, pairs)
-    assert "1 of 3 requests are longer than the model's context of 96" in capsys.readouterr().err
+    assert lm.score(pairs, truncate=True) == by_logits(lm, pairs)
+    assert lm.score(pairs[1:]) == by_logits(lm, pairs[1:])
+    with pytest.raises(treadle.InputError, match=r"request 0\. It needs a context of 202 .* seq_len=202"):
+        lm.score(pairs)
 
 
 @pytest.mark.slow

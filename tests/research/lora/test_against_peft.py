@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 import adapters
@@ -29,11 +30,13 @@ IDS = np.random.default_rng(0).integers(256, size=(2, 13))
 TARGETS = {
     "gpt2": "layers.attention.q,layers.attention.v,layers.mlp",  # Two parts of a fused layer.
     "deepseek-lite": "*,layers.mlp.router,head,embed",
+    "gemma3-images": "layers.attention",  # Its vision tower has layers of the same names.
 }
 if adapters.SOAK:
     others = "llama llama3 qwen2 qwen3 gemma2 gemma3 olmo2 olmo3 smollm3 phi3 gpt-neox qwen2-moe qwen3.5"
     TARGETS |= dict.fromkeys([*others.split(), "deepseek-v3", "qwen3-next", "qwen3.5-moe"], "*")
     TARGETS |= dict.fromkeys(["mixtral", "gpt-oss"], "*,layers.mlp.router")
+    TARGETS |= {"qwen3_5-images": "*"}
     TARGETS |= {"mistral": "layers.mlp.up", "gpt-neox": "*,head"}
     TARGETS |= {"qwen3-moe": "layers.mlp.experts.up,layers.0.attention"}
 
@@ -91,4 +94,20 @@ def test_a_runs_adapter_fits_the_family_that_its_base_came_in(peft, lora_run, tm
         assert lm.export(tmp_path / "adapter", adapter=True) == "Phi3ForCausalLM"
         logits = lm.logits(IDS[:, :-1])
     peft("run", lora_run.base, tmp_path / "adapter", IDS.tolist())
+    np.testing.assert_allclose(logits, np.load(tmp_path / "adapter.npz")["logits"], rtol=0, atol=1e-4)
+
+
+def test_an_adapter_on_another_run_brings_the_base_that_it_began_from(peft, lora_run, tmp_path):
+    trunk = shutil.copytree(lora_run.path, tmp_path / "trunk")
+    config = lora_run.config.override({"init_from": str(trunk), "steps": 2})
+    with models.devices(1):
+        with treadle.Trainer(config, tmp_path / "run") as trainer:
+            trainer.train()
+        shutil.rmtree(trunk)
+        lm = treadle.load(tmp_path / "run")
+        lm.export(tmp_path / "adapter", adapter=True)
+        logits = lm.logits(IDS[:, :-1])
+    base = json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"]
+    assert base == str(tmp_path / "adapter/base")
+    peft("run", base, tmp_path / "adapter", IDS.tolist())
     np.testing.assert_allclose(logits, np.load(tmp_path / "adapter.npz")["logits"], rtol=0, atol=1e-4)

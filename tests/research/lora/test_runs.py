@@ -123,3 +123,12 @@ def test_a_damaged_base_and_an_adapter_of_no_lora_run_are_refused(lora_run, tmp_
         with pytest.raises(treadle.InputError, match="--adapter needs one run that has lora"):
             export(str(model), tmp_path / "out", adapter=True, **more)
     assert not (tmp_path / "out").exists()
+
+
+def test_an_adapter_is_refused_if_the_run_changed_what_its_base_computes(lora_run, tmp_path):
+    config = lora_run.config.override({"init_from": str(lora_run.base), "model.rope_theta": 50.0})
+    with (
+        treadle.Trainer(config, tmp_path / "run") as trainer,
+        pytest.raises(treadle.InputError, match=r"changed model\.rope_theta .* Export without --adapter"),
+    ):
+        trainer.lm.export(tmp_path / "out", adapter=True)

@@ -76,6 +76,20 @@ def test_neither_pass_holds_a_batchs_logits():
     assert held < 4 * 2**30 < rows * length * size * 4 / 2 / 7
 
 
+def test_a_teacher_needs_the_same_ids_and_not_the_same_end_token(tmp_path):
+    specials = ("<|endoftext|>", "<|im_end|>")
+    for name, own, end in (("student", specials, 0), ("chat", specials, 1), ("swapped", specials[::-1], 0)):
+        models.write_model(tmp_path / name, models.LLAMA | {"vocab_size": 300}, tokenizer=False)
+        tokenizer = byte_level_tokenizer(tmp_path / f"{name}-tokens", specials=own, eos_token=specials[end])
+        load_tokenizer(tokenizer).save(tmp_path / name)
+    ours = load_tokenizer(tmp_path / "student")
+    config = treadle.recipe("distill-tiny").override({"seq_len": 16, "init_from": str(tmp_path / "student")})
+    teacher = open_frozen(config.override({"objective.teacher": str(tmp_path / "chat")}), ours)["teacher"]
+    assert teacher.tokenizer.eos_id == ours.eos_id + 1
+    with pytest.raises(treadle.InputError, match=r"gives the id 264 another meaning\. Name a model with"):
+        open_frozen(config.override({"objective.teacher": str(tmp_path / "swapped")}), ours)
+
+
 def test_a_missing_teacher_and_another_tokenizer_are_refused(tmp_path):
     config = treadle.recipe("distill-tiny").override({"seq_len": 16})
     with pytest.raises(treadle.InputError, match=r"Set objective\.teacher"):
