@@ -1,6 +1,8 @@
 """`treadle bench collectives`: what the links give, beside what they should, and which node falls short."""
 
 import dataclasses
+import io
+import json
 import math
 import socket
 from collections import Counter
@@ -11,7 +13,7 @@ import jax
 from rich.table import Table
 
 from treadle.errors import InputError
-from treadle.files import write_json, write_whole
+from treadle.outputs import Output, picture
 from treadle.parallel.cluster.group import gather, once
 from treadle.parallel.compiled.clusters import CLUSTERS, Cluster, cluster_with, to_toml
 from treadle.parallel.fabric.measure import OPS, Timing, time_collective, time_pairs
@@ -20,7 +22,11 @@ from treadle.terminal import printable, results, say
 
 # A link is slow below this share of the good ones. CPU processes also wait for cores, so they get more room.
 _SLOW_SHARE = {"gpu": 0.7, "cpu": 0.25}
+_WRITER = "treadle bench collectives"
 _FILES = ("collectives.json", "collectives.png", "cluster.toml")
+_REPORT = Output(_WRITER, rb'\{\n  "format": \d+,\n  "devices": ".*",\n  "nodes": ')
+_DESCRIPTION = Output(_WRITER, rb"# Measured on .*\. The other figures are those of ")
+_PLOT = picture(_WRITER)
 
 
 def bench(
@@ -155,17 +161,16 @@ def _make_folder(out: Path) -> None:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot make the folder {out}: {error.strerror}. Choose another --out.") from None
-    if taken := [name for name in _FILES if (out / name).exists() and not (out / _FILES[0]).exists()]:
-        raise InputError(
-            f"{out / taken[0]} is not from this benchmark, and would be lost. Choose another --out."
-        )
+    _REPORT.check(out / "collectives.json")
+    _DESCRIPTION.check(out / "cluster.toml")
+    _PLOT.check(out / "collectives.png")
 
 
 def _write(out: Path, report: dict[str, Any], description: str) -> None:
     from matplotlib.figure import Figure
 
-    write_json(out / "collectives.json", report)
-    write_whole(out / "cluster.toml", description)
+    _REPORT.write(out / "collectives.json", json.dumps(report, indent=2) + "\n")
+    _DESCRIPTION.write(out / "cluster.toml", description)
     axes = list(dict.fromkeys(row["axis"] for row in report["results"]))
     figure = Figure(figsize=(1 + 4.5 * len(axes), 4), layout="constrained")
     for axis, plot in zip(axes, figure.subplots(1, len(axes), squeeze=False)[0], strict=True):
@@ -184,7 +189,9 @@ def _write(out: Path, report: dict[str, Any], description: str) -> None:
         )
         plot.grid(alpha=0.3)
     figure.axes[0].legend()
-    figure.savefig(out / "collectives.png", dpi=120)
+    picture_file = io.BytesIO()
+    figure.savefig(picture_file, format="png", dpi=120, metadata={"Software": _WRITER})
+    _PLOT.write(out / "collectives.png", picture_file.getvalue())
 
 
 def _size(size: int) -> str:

@@ -9,6 +9,7 @@ from models import devices
 
 import treadle
 from treadle.experiments.coordinates import CoordinateCheck
+from treadle.outputs import picture
 
 
 class Mlp(nnx.Module):
@@ -59,6 +60,7 @@ def test_the_command_finds_that_mup_holds_for_the_decoder(tmp_path, cli):
         tmp_path / "a.png",
     ]
     report = json.loads(cli("coordcheck", *arguments, "--json").stdout)
+    picture("treadle coordcheck").check(tmp_path / "a.png")  # A later call may replace it.
     assert report["holds"] and list(report["parts"]) == ["layers.0", "logits"]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 

@@ -1,5 +1,6 @@
 """`treadle coordcheck`."""
 
+import io
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,9 @@ import typer
 
 from treadle.cli._shared import Code, Devices, Json, config_from, print_json
 from treadle.errors import InputError
+from treadle.outputs import picture
+
+_PLOT = picture("treadle coordcheck")
 
 
 def command(
@@ -35,10 +39,11 @@ def command(
         raise InputError(f"--widths cannot be {widths!r}. List whole numbers, such as 64,128,256.")
     if out and (out.suffix != ".png" or not out.parent.is_dir()):
         raise InputError(f"--out cannot be {out}. Name a .png file in a folder that exists.")
+    if out:
+        _PLOT.check(out)
     from treadle.experiments.coordinates import coordinate_check
     from treadle.parallel.cluster import group
     from treadle.parallel.cluster.start import simulate_devices
-    from treadle.research.runs.folder import writing
 
     if devices:
         simulate_devices(devices)
@@ -48,5 +53,6 @@ def command(
     if group.rank() == 0:
         print_json(result.to_dict()) if json else print(result)
         if out:
-            with writing(out):
-                result.plot().savefig(out, dpi=120)
+            plot = io.BytesIO()
+            result.plot().savefig(plot, format="png", dpi=120, metadata={"Software": _PLOT.writer})
+            _PLOT.write(out, plot.getvalue())

@@ -18,7 +18,7 @@ from treadle.parallel.compiled.clusters import CLUSTERS, load_cluster
 from treadle.parallel.compiled.collectives import collectives
 from treadle.parallel.compiled.devices import cluster_devices
 from treadle.parallel.fabric import measure
-from treadle.parallel.fabric.bench import bench, find_slow, show
+from treadle.parallel.fabric.bench import _make_folder, bench, find_slow, show
 from treadle.parallel.mesh import MeshConfig
 
 
@@ -34,6 +34,7 @@ def test_bandwidths_are_those_of_nccl_tests_and_plan_accepts_the_description(tmp
         assert row["bus_gb_per_s"] == pytest.approx(factor * row["algorithm_gb_per_s"])
     gathers = [row for row in report["results"] if row["op"] == "all-gather"]
     assert gathers[0]["expected_bus_gb_per_s"] == pytest.approx(240)
+    _make_folder(tmp_path)  # A second benchmark may replace the first one's files.
     described = load_cluster(tmp_path / "cluster.toml")
     assert described.nvlink_gb_per_s == pytest.approx(max(row["bus_gb_per_s"] for row in gathers), rel=0.01)
     assert (tmp_path / "collectives.png").read_bytes().startswith(b"\x89PNG")
@@ -41,11 +42,12 @@ def test_bandwidths_are_those_of_nccl_tests_and_plan_accepts_the_description(tmp
     assert "of what dgx-a100 should give" in capsys.readouterr().out
 
 
-def test_a_description_of_the_users_own_is_not_overwritten(tmp_path):
-    (tmp_path / "cluster.toml").write_text("mine")
+@pytest.mark.parametrize("name", ["cluster.toml", "collectives.json", "collectives.png"])
+def test_a_file_of_the_users_own_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
     with pytest.raises(InputError, match="would be lost"):
         bench(tmp_path, None, None, largest=4096, repeats=1)
-    assert (tmp_path / "cluster.toml").read_text() == "mine"
+    assert (tmp_path / name).read_text() == "mine"
 
 
 def test_a_collective_over_the_wrong_devices_is_caught(monkeypatch):
