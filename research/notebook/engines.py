@@ -5,6 +5,7 @@ import socket
 from typing import Any
 
 from treadle.errors import InputError
+from treadle.parallel.cluster import tls
 from treadle.parallel.cluster.environment import LOOPBACK, Job
 
 
@@ -20,9 +21,10 @@ def join_engines(client: Any, *, devices: int | None = None) -> None:
     hosts = [engine.apply_sync(socket.gethostname) for engine in engines]
     address = LOOPBACK if len(set(hosts)) == 1 else hosts[0]
     coordinator = f"{address}:{engines[0].apply_sync(_free_port, address)}"
+    key = tls.new_key()
     for rank, (engine, host) in enumerate(zip(engines, hosts, strict=True)):
         job = Job(rank, len(hosts), hosts[:rank].count(host), hosts.count(host), coordinator)
-        engine.apply_sync(_become, job.variables(), devices)
+        engine.apply_sync(_become, job.variables() | key, devices)
 
 
 def _free_port(address: str) -> int:
