@@ -16,6 +16,7 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.capture import capture_log, report_transport
 from treadle.research.config import Config, stored_form
+from treadle.research.huggingface import side_files
 from treadle.research.inference.frozen import fingerprints, open_frozen, read_starting
 from treadle.research.inference.origin import Origin, inherit
 from treadle.research.kernels.check import require
@@ -92,7 +93,12 @@ def open_run(
         frozen = open_frozen(config, corpus.tokenizer)
         models = {name: source.config.model for name, source in frozen.items()}
         program = Program(
-            config, jax.devices(), hosts=hosts, separator=corpus.tokenizer.eos_id, frozen=models
+            config,
+            jax.devices(),
+            hosts=hosts,
+            separator=corpus.tokenizer.eos_id,
+            frozen=models,
+            written_ids=corpus.tokenizer.vocab_size,
         )
         group.agree({"data": corpus.identity, "config": program.config.to_dict()})
         earlier_steps = group.once(
@@ -114,6 +120,9 @@ def open_run(
                 name: each.read(program.objective.frozen[name]) for name, each in frozen.items()
             }
             attempt = _begin(folder, asked, program, corpus, origin)
+            if origin and not restored and group.rank() == 0:
+                with writing(folder.path):
+                    side_files.keep(origin.source, folder.path)
             step, state = restored or (0, program.initialize(weights))
             if restored:
                 read_starting(program, folder.path)

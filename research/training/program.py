@@ -34,9 +34,16 @@ class Program(Placement):
     """
 
     def __init__(
-        self, config: Config, devices: Sequence[Any], *, frozen: Mapping[str, Any] = {}, **options: Any
+        self,
+        config: Config,
+        devices: Sequence[Any],
+        *,
+        frozen: Mapping[str, Any] = {},
+        written_ids: int | None = None,
+        **options: Any,
     ):
         super().__init__(config, devices, **options)
+        self._written_ids = written_ids
         self.starting = () if self.network.adapted else starting_models(config.objective)
         """The frozen models that `initialize` fills with a copy of the first weights. LoRA needs none."""
         models = dict.fromkeys(self.starting, config.model) | dict(frozen)
@@ -52,7 +59,7 @@ class Program(Placement):
         self.flops_per_token = self.network.flops_per_token(config.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self._asked, self._phases = config, dict[int, Program]()
-        options |= {"frozen": frozen, "kernels": self.kernels}
+        options |= {"frozen": frozen, "kernels": self.kernels, "written_ids": written_ids}
         self._sibling = lambda phase: Program(phase, devices, **options)
         for last in config.history or ():  # What an earlier config would refuse is refused now.
             self.at(last - 1)
@@ -75,7 +82,7 @@ class Program(Placement):
         config = self.config
         function = next_token(config.loss.build()) if config.objective is None else config.objective.build()
         bases = starting_models(config.objective) if self.network.adapted else ()
-        return Objective(function, self.network, config.data.pack, self._frozen, bases)
+        return Objective(function, self.network, config.data.pack, self._frozen, bases, self._written_ids)
 
     def initialize(self, given: Weights | None = None) -> State:
         """The state before the first step, born sharded. `given` weights are used up."""
