@@ -1,5 +1,6 @@
 """From a config to batches: the one door through which training and evaluation get their data."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,21 +11,20 @@ import numpy as np
 from treadle.data.chat.earlier import masks_of
 from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig, ImagesConfig
-from treadle.data.leaks import Use, warn_of_leaks
+from treadle.data.leaks import Part, find_leaks, without
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Array, Batches, Evaluation, Training, token_arrays
-from treadle.data.sampling.holdout import split_records, split_text
+from treadle.data.sampling.cutting import Cutter, cutter_for
 from treadle.data.sampling.order import Pace
-from treadle.data.sampling.pairs import PairRows, holds_pairs
-from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, fit_records, record_spans
+from treadle.data.sampling.pairs import holds_pairs
+from treadle.data.sampling.rows import Rows
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.parallel.cluster import group
-from treadle.terminal import warn
+from treadle.terminal import say, warn
 
 if TYPE_CHECKING:
     from treadle.data.images.feed import ImageFeed
@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 __all__ = ["BatchSource", "Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
 Found = dict[str, Dataset | Sources]
+Sets = dict[str, tuple[Cutter, np.ndarray]]
+"""Each validation set's dataset, and the ranges of it that are scored."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,10 @@ class Corpus:
     validation: dict[str, Batches]
     """Those that are held out have the names of their sources."""
     identity: dict[str, Any]
-    """Hashes of the content of `tokenizer`, `train` and `validation`, which hold wherever the files move."""
+    """Hashes of the content of `tokenizer`, `train` and `validation`, which hold wherever the files move.
+
+    `leaked`, if there is one, has a hash of what is left out of each validation set for being trained on.
+    """
     datasets: dict[str, Dataset]
     """What each training source is read from."""
 
@@ -104,43 +109,39 @@ def open_corpus(
     tokenizer = opener.tokenizer
     feed = _image_feed(images(tokenizer) if callable(images) else images, opener)
     holdout = config.holdout if config.validation is None else 0
-    sources: dict[str, Rows] = {}
-    held: dict[str, Rows] = {}
     identity: dict[str, Any] = {"tokenizer": tokenizer.identity, "train": {}, "validation": {}}
-    uses: dict[str, Use] = {}
-    apart: list[Dataset] = []
+
+    def opened(found: Dataset | Sources) -> Cutter:
+        source.check(dataset := opener.open(found))
+        if config.pack:
+            _check_separators(dataset)
+        identity.update(masks_of(dataset))
+        return cutter_for(dataset, seq_len, feed, config.max_lost)
+
+    sources: dict[str, Rows] = {}
+    trained: dict[str, Part] = {}
+    sets: Sets = {}
     for name, found in train.items():
         if isinstance(found, Sources):
             warn_of_splits(found)
-        source.check(dataset := opener.open(found))
-        if config.pack:
-            _check_separators(dataset)
-        sources[name], held_rows, held_spans = _training_rows(dataset, holdout, seq_len, config.pack, feed)
-        uses[name] = Use(dataset, held_spans)
-        identity["train"][name] = dataset.identity
-        identity |= masks_of(dataset)
-        if held_rows:
-            held[name], identity["validation"][name] = held_rows, f"{holdout} of {dataset.identity}"
+        cutter = opened(found)
+        ranges, held_ranges = cutter.split(holdout)
+        sources[name], trained[name] = cutter.training(ranges, config.pack), Part(cutter.dataset, ranges)
+        identity["train"][name] = cutter.dataset.identity
+        if holdout:
+            sets[name] = cutter, held_ranges
+            identity["validation"][name] = f"{holdout} of {cutter.dataset.identity}"
     for name, found in validation.items():
-        source.check(dataset := opener.open(found))
-        if config.pack:
-            _check_separators(dataset)
-        identity |= masks_of(dataset)
-        if dataset.identity in identity["train"].values():
-            warn(f"{dataset.name} is both training and validation data, so its validation loss will flatter.")
-        else:
-            apart.append(dataset)
-        held[name], identity["validation"][name] = (
-            _evaluation_rows(dataset, seq_len, seq_len, feed),
-            dataset.identity,
-        )
-    if feed and not any(use.dataset.images for use in uses.values()):
+        cutter = opened(found)
+        sets[name], identity["validation"][name] = (cutter, cutter.whole()), cutter.dataset.identity
+    if feed and not any(part.dataset.images for part in trained.values()):
         warn(
             "The training data has no images for the model's encoder. `treadle prepare --images` keeps them."
         )
-    texts = [use for use in uses.values() if not use.dataset.images]  # Equal captions are no leak.
-    if texts and group.rank() == 0:
-        warn_of_leaks(texts, [dataset for dataset in apart if not dataset.images])
+    if not config.score_leaked:
+        sets, leaked = _without_leaks(sets, [*trained.values()], named=config.validation is not None)
+        identity |= {"leaked": leaked} if leaked else {}
+    held = {name: cutter.evaluation(ranges, seq_len) for name, (cutter, ranges) in sets.items()}
     sizes, seeds = (each if isinstance(each, dict) else {0: each} for each in (batch_size, seed))
     shape = {"seq_len": seq_len, "batch_size": sizes[0]}
     return Corpus(
@@ -150,7 +151,7 @@ def open_corpus(
         ),
         {name: source.evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
         identity,
-        {name: use.dataset for name, use in uses.items()},
+        {name: part.dataset for name, part in trained.items()},
     )
 
 
@@ -165,6 +166,7 @@ def open_evaluation(
     skip_bad: bool = False,
     images: "ImageLayout | None" = None,
     image_field: str | None = None,
+    max_lost: float = DataConfig.max_lost,
 ) -> Batches:
     """Batches, in order, in which each token of `path` after the first is a target with weight 1 once.
 
@@ -175,7 +177,8 @@ def open_evaluation(
         raise InputError(f"The stride is {stride}. It must be from 1 to the sequence length, {seq_len}.")
     opener = Opener(tokenizer, text_field, skip_bad, ImagesConfig(image_field) if images else None)
     BatchSource().check(dataset := opener.open(find(path)))
-    rows = _evaluation_rows(dataset, seq_len, stride or seq_len, _image_feed(images, opener))
+    cutter = cutter_for(dataset, seq_len, _image_feed(images, opener), max_lost)
+    rows = cutter.evaluation(cutter.whole(), stride or seq_len)
     return Evaluation(rows, tokenizer, seq_len=seq_len, batch_size=batch_size, mixed=False)
 
 
@@ -220,59 +223,33 @@ def _image_feed(layout: "ImageLayout | None", opener: Opener) -> "ImageFeed | No
     return ImageFeed(layout, opener.images)
 
 
-def _records(
-    dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, feed: "ImageFeed | None", name: str
-) -> Rows:
-    if holds_pairs(dataset):
-        return PairRows(dataset, spans, seq_len, name)
-    if not dataset.images:
-        return Records(dataset, fit_records(dataset, spans, seq_len, name), seq_len, pack)
-    if not feed:
-        raise InputError(
-            f"{dataset.name} has images, and the model has no vision encoder. Use the recipe vision-tiny, "
-            "set model.vision, or prepare the text alone."
+def _without_leaks(sets: Sets, trained: list[Part], *, named: bool) -> tuple[Sets, dict[str, str]]:
+    """`sets` less the documents that are trained on, and a hash of what each lost.
+
+    Where nothing of a set is left, one that the user `named` is refused, and a held-out one is dropped.
+    """
+    leaks = find_leaks(trained, [Part(cutter.dataset, ranges) for cutter, ranges in sets.values()])
+    clean, hashes = dict(sets), {}
+    for (name, (cutter, ranges)), (documents, spans) in zip(sets.items(), leaks, strict=True):
+        if not len(spans):
+            continue
+        hashes[name] = hashlib.sha256(spans.tobytes()).hexdigest()
+        problem = (
+            f"{len(spans):,} of the {documents:,} {'validation' if named else 'held-out'} documents of "
+            f"{cutter.dataset.name} {'is' if len(spans) == 1 else 'are'} also in the training data"
         )
-    from treadle.data.images.rows import ImageRows
-
-    return ImageRows(dataset, spans, seq_len, pack, feed, name)
-
-
-def _training_rows(
-    dataset: Dataset, holdout: float, seq_len: int, pack: bool, feed: "ImageFeed | None"
-) -> tuple[Rows, Rows | None, np.ndarray]:
-    """The rows to train on, those held out, and the starts and stops of what is held out."""
-    fix = "or give validation data of its own (--val-data)" if holdout else "or check the path"
-    if dataset.mask is not None:
-        spans = record_spans(dataset)
-        if holdout and len(spans) < 2:
-            raise InputError(f"{dataset.name} has one record, and validation needs another. Add more, {fix}.")
-        spans, held_spans = split_records(spans, holdout) if holdout else (spans, spans[:0])
-        rows, name = (
-            _records(dataset, spans, seq_len, pack, feed, dataset.name),
-            f"the held-out part of {dataset.name}",
-        )
-        return (
-            rows,
-            _records(dataset, held_spans, seq_len, False, feed, name) if holdout else None,
-            held_spans,
-        )
-    tokens, held = split_text(dataset, holdout) if holdout else (dataset.tokens, None)
-    if len(tokens) <= seq_len or (held is not None and len(held) < 2):
-        raise InputError(
-            f"{dataset.name} is too short: it has {len(tokens):,} tokens to train on, and seq_len={seq_len} "
-            f"needs {seq_len + 1:,}. Add text, lower seq_len, {fix}."
-        )
-    held_rows = None if held is None else Sliding(held, dataset.tokenizer, seq_len, seq_len)
-    held_spans = np.array([] if held is None else held.origins(0, len(held)), np.int64).reshape(-1, 2)
-    return Ring(tokens, dataset.tokenizer, seq_len), held_rows, held_spans
-
-
-def _evaluation_rows(dataset: Dataset, seq_len: int, stride: int, feed: "ImageFeed | None") -> Rows:
-    if dataset.mask is not None:
-        return _records(dataset, record_spans(dataset), seq_len, False, feed, dataset.name)
-    if len(dataset.tokens) < 2:
-        raise InputError(f"{dataset.name} is too short: it has no token to predict. Add text.")
-    return Sliding(dataset.tokens, dataset.tokenizer, seq_len, stride)
+        if len(spans) < documents:
+            say(f"{problem}, and so left out of the validation loss.")
+            clean[name] = cutter, without(ranges, spans)
+        elif named:
+            raise InputError(
+                f"{problem}, so none is left to validate on. Give other validation data, or set "
+                "data.score_leaked=true to score what is trained on."
+            )
+        else:
+            warn(f"{problem}, so it has no validation loss. Prepare it with --dedup, or give --val-data.")
+            del clean[name]
+    return clean, hashes
 
 
 def _check_separators(dataset: Dataset) -> None:

@@ -1,122 +1,159 @@
-"""Finds validation documents that the training data holds too, token for token."""
+"""Finds the validation documents that the training data holds too: token for token, and image for image."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+import hashlib
+import json
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64
 
-from treadle.data.store.dataset import Dataset, chunks, shard_file
-from treadle.data.store.hashes import DocumentHashes
-from treadle.data.store.stream import Extent, Stream
-from treadle.terminal import say, warn
+from treadle.data.store.dataset import Dataset
+from treadle.data.store.documents import LONGEST, Documents, Found, joined
+from treadle.errors import InputError
+from treadle.files import cache_folder, read_json, write_json
+from treadle.parallel.cluster import group
+from treadle.terminal import say
 
-# What is searched of each source, so that a start waits a second or two at most.
-STORED_DOCUMENTS = 2**24
-HASHED_TOKENS = 2**26  # Where a dataset does not keep its documents' hashes.
-_FROM_A_BUCKET, _SHARDS_FROM_A_BUCKET = 16, 8  # That many times less is searched there, in so many shards.
-_VALIDATION_DOCUMENTS = 2**20
+QUICK = 2**24
+"""Bytes that each process searches for itself. The ranks share a longer search, and its result is cached."""
+_SIEVE = 2**22  # Most hashes are ruled out by their low bits, which is faster than a binary search.
 
 
-class Use(NamedTuple):
-    """A dataset, and the part of it that is held out for validation."""
+class Part(NamedTuple):
+    """Some of a dataset."""
 
     dataset: Dataset
-    held: np.ndarray
-    """int64[n, 2]: starts and stops in order."""
+    ranges: np.ndarray
+    """int64[n, 2]: starts and stops, in order."""
 
 
-def warn_of_leaks(train: list[Use], validation: list[Dataset]) -> None:
-    sets = {f"held-out documents of {use.dataset.name}": _held_hashes(use) for use in train}
-    sets |= {f"validation documents of {dataset.name}": _first_hashes(dataset) for dataset in validation}
-    wanted = np.unique(np.concatenate(list(sets.values())))
-    if not len(wanted):
-        return
-    leaked, bound = np.zeros(len(wanted), bool), ""
-    for dataset, held in train:
-        reached = 0
-        for hashes, starts, stops in _documents(dataset):
-            # These meet no held-out range: as many ranges begin before their end as end by their start.
-            trained = np.searchsorted(held[:, 0], stops) == np.searchsorted(held[:, 1], starts, "right")
-            found = np.sort(hashes[trained])
-            places = np.searchsorted(wanted, found).clip(max=len(wanted) - 1)
-            leaked[places[wanted[places] == found]] = True
-            reached = int(stops.max(initial=reached))
-        if reached < len(dataset.tokens):
-            bound = "At least "
-            share = f"{100 * reached / len(dataset.tokens):.2g}%"
-            say(f"Only the first {share} of {dataset.name} is searched for copies of validation documents.")
-    for name, hashes in sets.items():
-        if count := int(leaked[np.searchsorted(wanted, hashes)].sum()):
-            warn(
-                f"{bound}{count:,} of the {len(hashes):,} {name} {'is' if count == 1 else 'are'} also in the "
-                "training data, so the validation loss will be too low. `treadle prepare` drops copies with "
-                "--dedup, and an evaluation set's text with --exclude."
-            )
+class Leaks(NamedTuple):
+    """What was found of one validation set."""
+
+    documents: int
+    """How many it has."""
+    spans: np.ndarray
+    """int64[n, 2]: the starts and stops of those that are trained on."""
 
 
-def _held_hashes(use: Use) -> np.ndarray:
-    dataset, held = use
-    if not len(held):
-        return np.zeros(0, np.uint64)
-    if dataset.tokens.remote and dataset.mask is not None:  # Each held-out record would cost a request.
-        return np.concatenate(
-            [found[np.isin(starts, held[:, 0])] for found, starts, _ in _documents(dataset)]
-        )
-    stream = dataset.tokens
-    tokens = np.concatenate(
-        [*stream.map(lambda span: stream.read(span[0], span[1] - span[0]), held.tolist())]
-    )
-    ends = np.cumsum(held[:, 1] - held[:, 0])
-    if dataset.mask is None:
-        ends = 1 + np.flatnonzero(tokens == dataset.tokenizer.eos_id)
-    hashes = DocumentHashes().add(tokens.astype(dataset.tokenizer.dtype), ends)
-    # The end of one long text is no document.
-    whole = dataset.mask is not None or dataset.tokens.read(held[0, 0] - 1, 1)[0] == dataset.tokenizer.eos_id
-    return hashes[np.diff(ends, prepend=0) > 1][0 if whole else 1 :]
+def find_leaks(train: list[Part], validation: list[Part]) -> list[Leaks]:
+    """Searches all of `train`. Every rank must call it, and gets the same."""
+    if not validation:
+        return []
+    if sum(Documents(part.dataset).cost for part in (*train, *validation)) <= QUICK:
+        return _search(train, validation, shared=False)
+    described = json.dumps([[_described(part) for part in parts] for parts in (train, validation)])
+    path = cache_folder("leaks") / f"{hashlib.sha256(described.encode()).hexdigest()[:24]}.json"
+    if known := group.once(lambda: _recalled(path)):
+        return [Leaks(documents, np.array(spans, np.int64).reshape(-1, 2)) for documents, spans in known]
+    say("Searching the training data for copies of validation documents. The result will be cached.")
+    leaks = _search(train, validation, shared=True)
+    if group.rank() == 0:
+        with suppress(OSError):  # Without a cache, the next start searches again.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"leaks": [[one.documents, one.spans.tolist()] for one in leaks]})
+    return leaks
 
 
-def _first_hashes(dataset: Dataset) -> np.ndarray:
-    found = [np.zeros(0, np.uint64)]
-    for hashes, starts, stops in _documents(dataset):
-        found.append(hashes[stops - starts > 1])
-        if sum(map(len, found)) >= _VALIDATION_DOCUMENTS:
-            break
-    return np.concatenate(found)
+def without(ranges: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """What is left of `ranges` outside `spans`. Each is int64[n, 2], in order and with no overlap."""
+    edges = np.unique(np.concatenate([ranges.ravel(), spans.ravel()]))
+    starts, stops = edges[:-1], edges[1:]
+    return np.stack([starts, stops], axis=1)[_meet(ranges, starts, stops) & ~_meet(spans, starts, stops)]
 
 
-def _documents(dataset: Dataset) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    """Chunks of the first documents' hashes, starts and stops."""
-    last, stored = 0, "checksums" in dataset.manifest
-    most = STORED_DOCUMENTS if stored else HASHED_TOKENS
-    if dataset.tokens.remote:
-        most //= _FROM_A_BUCKET
-        if stored and dataset.index:
-            dataset = replace(dataset, index=dataset.index[:_SHARDS_FROM_A_BUCKET])
-    for hashes, stops in _stored(dataset, most) if stored else _computed(dataset, most):
-        edges = np.concatenate([[last], stops])
-        yield hashes, edges[:-1], stops
-        last = edges[-1]
+def _meet(ranges: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """Which spans overlap a range: more ranges begin before their stop than end by their start."""
+    return np.searchsorted(ranges[:, 0], stops) > np.searchsorted(ranges[:, 1], starts, "right")
 
 
-def _stored(dataset: Dataset, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    assert dataset.folder
-    shards, count = dataset.manifest["shards"], 0
-    paths = [(shard_file(dataset.folder, shard["name"], "hashes"), shard["documents"]) for shard in shards]
-    hashes = Stream(Extent(path, np.dtype("<u8"), length) for path, length in paths)
-    for stops in dataset.document_ends():
-        stops = stops[: most - count]
-        yield hashes.read(count, len(stops)), stops
-        if (count := count + len(stops)) == most:
-            return
+def _described(part: Part) -> list[object]:
+    """All that a search depends on. The identity of large token files covers only a sample of them."""
+    dataset = part.dataset
+    files = [] if dataset.manifest else dataset.tokens.extents
+    stamps = [file.version or Path(file.path).stat().st_ctime_ns for file in files]
+    ranges = hashlib.sha256(part.ranges.tobytes()).hexdigest()
+    return [dataset.identity, dataset.tokenizer.identity, stamps, ranges]
 
 
-def _computed(dataset: Dataset, most: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    hashes, pending, ends = DocumentHashes(), np.zeros(0, np.int64), dataset.document_ends()
-    for start, tokens in chunks(dataset.tokens.select([(0, min(most, len(dataset.tokens)))])):
-        if dataset.index is None:  # Its ends come in the same chunks.
-            pending = next(ends)
-        while dataset.index and pending.max(initial=0) < start + len(tokens):
-            pending = np.concatenate([pending, next(ends)])
-        stops, pending = np.split(pending, [np.searchsorted(pending, start + len(tokens), "right")])
-        yield hashes.add(tokens.astype(dataset.tokenizer.dtype), stops - start), stops
+def _recalled(path: Path) -> list | None:
+    try:
+        return read_json(path).get("leaks")
+    except InputError:
+        return None
+
+
+def _search(train: list[Part], validation: list[Part], *, shared: bool) -> list[Leaks]:
+    sets = [_scored(part) for part in validation]
+    everything = joined([found for found, _ in sets])
+    longest = min(LONGEST, int((everything.stops - everything.starts).max(initial=1)))
+    sieve = np.zeros(_SIEVE, bool)
+    sieve[everything.hashes % _SIEVE] = True
+    wanted = np.unique(everything.hashes)
+    rank, ranks = (group.rank(), group.size()) if shared else (0, 1)
+    copies: set[int] = set()
+    for part in train if len(wanted) else []:
+        documents, images = Documents(part.dataset), _Images(part.dataset)
+        own = documents.parts()[rank::ranks]
+        for found in part.dataset.tokens.map(lambda span, of=documents: of.ending_in(*span, longest), own):
+            found = images.sized(found)
+            found = found.where(sieve[found.hashes % _SIEVE])
+            known = wanted.take(np.searchsorted(wanted, found.hashes), mode="clip") == found.hashes
+            copies.update(images.exact(found.where(known & _end_in(part, found))).tolist())
+    if shared:
+        copies = copies.union(*group.gather(sorted(copies)))
+    leaks = []
+    for found, exact in sets:
+        leaked = found.where(np.isin(exact, np.array(list(copies), np.uint64)))
+        leaks.append(Leaks(len(exact), np.stack([leaked.starts, leaked.stops], axis=1)))
+    return leaks
+
+
+def _end_in(part: Part, found: Found) -> np.ndarray:
+    """Which documents have their last token in `part`. So one whose end is held out is no copy of itself."""
+    return _meet(part.ranges, found.stops - 1, found.stops)
+
+
+def _scored(part: Part) -> tuple[Found, np.ndarray]:
+    """The documents that end in `part`, as `_Images.sized` gives them, and their exact hashes."""
+    documents, images = Documents(part.dataset), _Images(part.dataset)
+    spans = documents.parts()
+    if part.dataset.mask is None and (part.ranges[:, 1] - part.ranges[:, 0]).sum() < len(part.dataset.tokens):
+        spans = part.ranges.tolist()  # The few places at which text is held out.
+    found = joined([*part.dataset.tokens.map(lambda span: documents.ending_in(*span), spans)])
+    tokenizer = part.dataset.tokenizer
+    empty = 1 + (tokenizer.bos_id is not None)
+    has_text = (found.stops - found.starts > empty) | (part.dataset.mask is not None)
+    found = images.sized(found.where(has_text & _end_in(part, found)))
+    return found, images.exact(found)
+
+
+class _Images:
+    """Equal captions are no leak, so a record's hash takes in its images. One with none keeps its hash."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self._index = None
+        if dataset.images:
+            from treadle.data.images.rows import Index
+
+            self._index, self._stops = Index(dataset), np.concatenate([*dataset.document_ends()])
+            self._sizes = self._index.sizes()
+
+    def sized(self, found: Found) -> Found:
+        """With the images' sizes in the hashes, which rules out nearly all records without reading any."""
+        if self._index is None:
+            return found
+        return found._replace(hashes=found.hashes + self._sizes[np.searchsorted(self._stops, found.stops)])
+
+    def exact(self, found: Found) -> np.ndarray:
+        """The hashes that `sized` gave, with the images' bytes in them."""
+        hashes = found.hashes.copy()
+        if self._index is None:
+            return hashes
+        for at, record in enumerate(np.searchsorted(self._stops, found.stops).tolist()):
+            if numbers := range(*self._index.firsts[record : record + 2]):
+                images = b"".join(map(self._index.encoded, numbers))
+                hashes[at] = xxh3_64(images, seed=int(hashes[at])).intdigest()
+        return hashes

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.data.images.feed import ImageFeed
+from treadle.data.sampling.fit import Fit, count_replies
 from treadle.data.sampling.rows import Block, blank, record_spans
 from treadle.data.store.dataset import Dataset, chunks
 from treadle.data.store.stream import Stream
-from treadle.errors import InputError
-from treadle.terminal import warn
 
 
 class Index:
@@ -36,6 +35,13 @@ class Index:
         first, stop = self.firsts[record : record + 2].tolist()
         return self._places.read(3 * first, 3 * (stop - first))[1::3].astype(np.int64)
 
+    def sizes(self) -> np.ndarray:
+        """uint64[records]: the bytes of each one's images."""
+        ends = [numbers[(2 - start) % 3 :: 3] for start, numbers in chunks(self._places)]
+        before_shard = np.repeat(self._sizes[:-1], np.diff(self._counts))
+        before_image = np.append(0, np.concatenate(ends).astype(np.int64) + before_shard)
+        return np.diff(before_image[self.firsts]).astype(np.uint64)
+
     def encoded(self, number: int) -> bytes:
         shard = int(np.searchsorted(self._counts, number, "right")) - 1
         if number == self._counts[shard]:
@@ -51,18 +57,18 @@ class ImageRows:
     masked = True
 
     def __init__(
-        self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, images: ImageFeed, name: str
+        self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, images: ImageFeed
     ) -> None:
-        """`spans` is int64[records, 2]: starts and stops, from `record_spans`."""
+        """`spans` is int64[records, 2]: starts and stops, from `record_spans`. Only what fits is read."""
         self._dataset, self._seq_len, self.images = dataset, seq_len, images
         self._index, self._run = Index(dataset), np.array(images.layout.ids(dataset.tokenizer))
         records = np.searchsorted(record_spans(dataset)[:, 0], spans[:, 0])
-        counts = self._index.firsts[records + 1] - self._index.firsts[records]
-        lengths = spans[:, 1] - spans[:, 0] + counts * len(self._run)
         self._records, self._spans, self.remote = records, spans, dataset.tokens.remote
-        kept = self._fitting(lengths, counts, name)
-        self._records, self._spans = records[kept], spans[kept]
-        filled, held = (np.cumsum(np.append(0, x[kept])) for x in (lengths.clip(max=seq_len + 1), counts))
+        self._counts = self._index.firsts[records + 1] - self._index.firsts[records]
+        self._lengths = spans[:, 1] - spans[:, 0] + self._counts * len(self._run)
+        filled, held = (
+            np.cumsum(np.append(0, x)) for x in (self._lengths.clip(max=seq_len + 1), self._counts)
+        )
         self._firsts: Sequence[int] = range(len(filled))
         if pack:
             self._firsts = firsts = [0]
@@ -93,13 +99,33 @@ class ImageRows:
 
     def added(self, place: int) -> list[int]:
         """For each of a row's `spans`, the tokens that its images add."""
-        records, firsts = self._records[self._firsts[place] : self._firsts[place + 1]], self._index.firsts
-        return ((firsts[records + 1] - firsts[records]) * len(self._run)).tolist()
+        return (self._counts[self._firsts[place] : self._firsts[place + 1]] * len(self._run)).tolist()
 
     def encoded(self, place: int) -> list[bytes]:
         """A row's images, in the order of their placeholders."""
         records, firsts = self._records[self._firsts[place] : self._firsts[place + 1]], self._index.firsts
         return [self._index.encoded(n) for record in records for n in range(*firsts[record : record + 2])]
+
+    def fit(self) -> tuple[Fit, str]:
+        """What becomes of the records, and the advice if some have more images than a row holds.
+
+        A long record loses its end, unless that has an image or all of the loss.
+        """
+        assert self._dataset.mask is not None
+        seq_len, counts, most = self._seq_len, self._counts, self.images.layout.per_row
+        kept, lost = counts <= most, np.zeros(len(counts), np.int32)
+        for at in np.flatnonzero(~kept | (self._lengths > seq_len + 1)).tolist():
+            added = counts[at] * len(self._run)
+            runs_end = self._index.positions(self._records[at]).max(initial=0) + added
+            start, stop = self._spans[at].tolist()
+            mask, room = self._dataset.mask.read(start, stop - start), seq_len + 1 - added
+            kept[at] &= runs_end <= seq_len and self._record(at)[1][1 : seq_len + 1].any()
+            lost[at] = count_replies(mask[room:] if kept[at] else mask)
+        advice = (
+            f"{(counts > most).sum():,} have more images than the {most} that a row holds, and need "
+            f"model.vision.per_row={counts.max()}."
+        )
+        return Fit(self._lengths, kept, lost), advice if counts.max() > most else ""
 
     def _record(self, at: int) -> tuple[np.ndarray, np.ndarray]:
         assert self._dataset.mask is not None
@@ -109,29 +135,3 @@ class ImageRows:
         )
         before, runs = np.repeat(positions, len(self._run)), np.tile(self._run, len(positions))
         return np.insert(ids.astype(np.int64), before, runs), np.insert(mask, before, 0)
-
-    def _fitting(self, lengths: np.ndarray, counts: np.ndarray, name: str) -> np.ndarray:
-        """Which records are kept. A long one loses its end, unless that has an image or all of the loss."""
-        seq_len, most = self._seq_len, self.images.layout.per_row
-        kept, problems = counts <= most, []
-        if not kept.all():
-            problems.append(
-                f"{(~kept).sum():,} of {len(kept):,} records in {name} have more images than the {most} that "
-                f"a row holds, and are left out. model.vision.per_row={counts.max()} would fit them all."
-            )
-        long = np.flatnonzero(kept & (lengths > seq_len + 1))
-        for at in long.tolist():
-            runs_end = self._index.positions(self._records[at]).max(initial=0) + counts[at] * len(self._run)
-            kept[at] = runs_end <= seq_len and self._record(at)[1][1 : seq_len + 1].any()
-        if len(long):
-            problems.append(
-                f"{len(long):,} of {len(kept):,} records in {name} are longer than seq_len={seq_len}, at "
-                f"{len(self._run):,} tokens an image: {kept[long].sum():,} are cut short at the end, and "
-                f"{(~kept[long]).sum():,} are left out because images and prompt fill the row. "
-                f"seq_len={lengths[long].max() - 1} would fit them all."
-            )
-        if not kept.any():
-            raise InputError(" ".join(problems))
-        for problem in problems:
-            warn(problem)
-        return kept

@@ -4,13 +4,12 @@ import numpy as np
 
 from treadle.data.sampling.order import epoch_keys, permute
 from treadle.data.store.dataset import Dataset
-from treadle.data.store.stream import Stream
 
 MOST_TOKENS = 2**22
 
 
-def split_text(dataset: Dataset, fraction: float) -> tuple[Stream, Stream]:
-    """Training and validation tokens.
+def split_text(dataset: Dataset, fraction: float) -> tuple[np.ndarray, np.ndarray]:
+    """The ranges of training and of validation tokens, each int64[n, 2].
 
     Validation takes whole documents from up to 64 evenly spaced places, since a corpus is often sorted
     by origin. Where the documents are too long for that, it takes the end.
@@ -19,8 +18,7 @@ def split_text(dataset: Dataset, fraction: float) -> tuple[Stream, Stream]:
     size = min(total - int((total - 1) * (1 - fraction)), MOST_TOKENS)
     found = (_edges(dataset, size // places, places) for places in (64, 32, 16, 8, 4, 2, 1))
     edges = next(filter(None, found), [total - size, total])
-    training = zip([0, *edges[1:-1:2]], edges[::2], strict=True)
-    return dataset.tokens.select(training), dataset.tokens.select(zip(edges[::2], edges[1::2], strict=True))
+    return np.array([0, *edges[:-1]]).reshape(-1, 2), np.array(edges).reshape(-1, 2)
 
 
 def _edges(dataset: Dataset, size: int, places: int) -> list[int] | None:
@@ -45,8 +43,9 @@ def _document_edge(dataset: Dataset, position: int, reach: int) -> int | None:
     return int(edges[np.abs(edges - position).argmin()]) if len(edges) else None
 
 
-def split_records(spans: np.ndarray, fraction: float) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation records, each in their first order. `spans` is int64[records, 2]."""
+def held_records(spans: np.ndarray, fraction: float) -> np.ndarray:
+    """bool[records]: which are for validation. `spans` is int64[records, 2]."""
     count = max(1, round(len(spans) * min(fraction, MOST_TOKENS / spans[-1, 1])))
-    held = np.sort(permute(np.arange(count), len(spans), epoch_keys(0, "holdout", np.zeros(1))))
-    return np.delete(spans, held, axis=0), spans[held]
+    held = np.zeros(len(spans), bool)
+    held[permute(np.arange(count), len(spans), epoch_keys(0, "holdout", np.zeros(1)))] = True
+    return held

@@ -5,36 +5,34 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.data.chat.pairs import is_pair
+from treadle.data.sampling.fit import Fit
 from treadle.data.sampling.rows import Block, Records
 from treadle.data.store.dataset import Dataset, chunks
-from treadle.errors import InputError
-from treadle.terminal import warn
 
 
 def holds_pairs(dataset: Dataset) -> bool:
     return any(is_pair(source.get("fields", ())) for source in dataset.manifest.get("sources", ()))
 
 
-class PairRows(Records):
-    """As in TRL, a long side loses its end, and a pair whose prompt fills the row is left out."""
+def pair_spans(dataset: Dataset, spans: np.ndarray) -> np.ndarray:
+    """int64[pairs, 4]: where each starts, where its chosen reply starts and stops, and where it stops."""
+    edges = _edges(dataset)
+    reply, middle, _, end = edges[np.searchsorted(edges[:, 0], spans[:, 0])].T
+    return np.stack([spans[:, 0], reply, middle, end], axis=1)
 
-    def __init__(self, dataset: Dataset, spans: np.ndarray, seq_len: int, name: str) -> None:
-        edges = _edges(dataset)
-        reply, middle, _, end = edges[np.searchsorted(edges[:, 0], spans[:, 0])].T
-        starts, stops = np.stack([spans[:, 0], middle]), np.stack([middle, end])
-        long, useless = (stops - starts > seq_len + 1).any(0), reply - spans[:, 0] > seq_len
-        if long.any():
-            fix = f"seq_len={(stops - starts).max() - 1} would fit them all."
-            if useless.all():
-                raise InputError(f"In {name}, every prompt is longer than seq_len={seq_len}. {fix}")
-            warn(
-                f"{long.sum():,} of {len(spans):,} pairs in {name} are longer than seq_len={seq_len}: "
-                f"{long.sum() - useless.sum():,} are cut short at the end, and {useless.sum():,} are left "
-                f"out because the prompt fills the row. {fix}"
-            )
-        chosen, rejected = np.stack([starts, np.minimum(stops, starts + seq_len + 1)], 2)[:, ~useless]
-        super().__init__(dataset, chosen, seq_len, pack=False)
-        self._rejected = Records(dataset, rejected, seq_len, pack=False)
+
+def fit_pairs(pairs: np.ndarray, seq_len: int) -> Fit:
+    """As in TRL, a long side loses its end, and a pair whose prompt fills the row is left out."""
+    start, reply, middle, end = pairs.T
+    sides = np.stack([middle - start, end - middle])
+    return Fit(sides.max(axis=0), reply - start <= seq_len, (sides > seq_len + 1).sum(axis=0))
+
+
+class PairRows(Records):
+    def __init__(self, dataset: Dataset, pairs: np.ndarray, seq_len: int) -> None:
+        """`pairs` is from `pair_spans`."""
+        super().__init__(dataset, pairs[:, [0, 2]], seq_len, pack=False)
+        self._rejected = Records(dataset, pairs[:, 2:], seq_len, pack=False)
         self.tokens += self._rejected.tokens
 
     def read(self, places: Sequence[int]) -> Block:

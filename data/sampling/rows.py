@@ -8,8 +8,6 @@ import numpy as np
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.stream import Stream
 from treadle.data.tokenizer import Tokenizer
-from treadle.errors import InputError
-from treadle.terminal import warn
 
 Block = tuple[np.ndarray, np.ndarray | None]
 """Narrow tokens [n, seq_len + 1], and uint8 weights [n, seq_len] unless every target counts."""
@@ -81,8 +79,9 @@ class Records:
     masked = True
 
     def __init__(self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool) -> None:
-        """`spans` is int64[records, 2]: starts and stops, from `record_spans`."""
+        """`spans` is int64[records, 2]: starts and stops, from `record_spans`. A long one loses its end."""
         assert dataset.mask is not None
+        spans = np.minimum(spans, spans[:, :1] + seq_len + 1)
         self._dataset, self._mask, self._spans, self._seq_len = dataset, dataset.mask, spans, seq_len
         filled = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
         self._firsts: Sequence[int] = range(len(spans) + 1)
@@ -122,24 +121,3 @@ def record_spans(dataset: Dataset) -> np.ndarray:
     """int64[records, 2]: where each record starts and stops."""
     edges = np.concatenate([[0], *dataset.document_ends()])
     return np.stack([edges[:-1], edges[1:]], axis=1)
-
-
-def fit_records(dataset: Dataset, spans: np.ndarray, seq_len: int, name: str) -> np.ndarray:
-    """`spans` with the end cut off each record that is longer than a row, so that no prompt is lost."""
-    assert dataset.mask is not None
-    lengths = spans[:, 1] - spans[:, 0]
-    long = np.flatnonzero(lengths > seq_len + 1)
-    if not len(long):
-        return spans
-    mask = dataset.mask
-    useless = long[[*mask.map(lambda at: not mask.read(at + 1, seq_len).any(), spans[long, 0].tolist())]]
-    fix = f"seq_len={lengths.max() - 1} would fit them all."
-    if len(useless) == len(spans):
-        raise InputError(f"In {name}, every prompt is longer than seq_len={seq_len}. {fix}")
-    warn(
-        f"{len(long):,} of {len(spans):,} records in {name} are longer than seq_len={seq_len}: "
-        f"{len(long) - len(useless):,} are cut short at the end, and {len(useless):,} are left out "
-        f"because the prompt fills the row. {fix}"
-    )
-    cut = np.stack([spans[:, 0], np.minimum(spans[:, 1], spans[:, 0] + seq_len + 1)], axis=1)
-    return np.delete(cut, useless, axis=0)

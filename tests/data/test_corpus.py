@@ -72,7 +72,8 @@ def test_one_text_is_split_at_the_usual_nine_tenths(tmp_path):
 
 def test_of_many_documents_whole_ones_from_all_over_are_held_out(source):
     decode = load_tokenizer("byte").decode
-    parts = holdout.split_text(prepared(source), 0.1)
+    dataset = prepared(source)
+    parts = (dataset.tokens.select(ranges.tolist()) for ranges in holdout.split_text(dataset, 0.1))
     training, held = (decode(part.read(0, len(part))).split("<|endoftext|>")[:-1] for part in parts)
     assert sorted(training + held) == sorted(TEXTS)
     assert 22 <= len(held) <= 38
@@ -153,7 +154,7 @@ def test_a_dataset_brings_its_tokenizer_and_refuses_another(source, tmp_path):
     dataset = prepared(source, tokenizer=(own := byte_level_tokenizer(tmp_path / "own")))
     shutil.rmtree(own)
     for named in ("byte", str(own)):
-        corpus = opened(dataset.folder, tokenizer=named, validation=str(source))
+        corpus = opened(dataset.folder, tokenizer=named, validation=str(source), score_leaked=True)
         assert corpus.tokenizer.identity == dataset.tokenizer.identity
     with pytest.raises(InputError, match="was prepared with the tokenizer"):
         opened(dataset.folder, tokenizer=str(byte_level_tokenizer(tmp_path / "other", size=1)))

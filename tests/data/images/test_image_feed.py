@@ -126,10 +126,12 @@ def test_a_record_that_does_not_fit_is_told_of_and_no_image_is_cut(tmp_path, cap
     texts = ["fits", "is much too long", "too late for <image> it"]
     records = [{"image": "a.png", "text": text} for text in texts] + [{"image": ["a.png"] * 2, "text": "two"}]
     path = write_lines(tmp_path / "a.jsonl", records)
-    train = corpus_of(path, seq_len=15).train
+    with pytest.raises(InputError, match=r"3 of 4 records .*seq_len=21 .*per_row=2.*data\.max_lost=0\.75"):
+        corpus_of(path, seq_len=15)
+    train = corpus_of(path, seq_len=15, max_lost=0.75).train
     assert train.sources[""].count == 2 and ((train.host_batch(0)["inputs"] == 257).sum(axis=1) == 3).all()
     told = " ".join(capsys.readouterr().err.split())
-    assert "1 are cut short at the end, and 1 are left out" in told and "per_row=2 would fit" in told
+    assert "1 are cut short at the end, and 2 are left out" in told and "need model.vision.per_row=2" in told
     with pytest.raises(InputError, match="seq_len=21 would fit them all"):
         corpus_of(path, seq_len=4)
 

@@ -1,0 +1,149 @@
+"""Cuts a dataset into rows, as its kind asks: running text, records, pairs, or records with images.
+
+A part of a dataset is given by its ranges, int64[n, 2]: starts and stops, in order. Each record is a range.
+"""
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from treadle.data.sampling.fit import check_losses, fit_records
+from treadle.data.sampling.holdout import held_records, split_text
+from treadle.data.sampling.pairs import PairRows, fit_pairs, holds_pairs, pair_spans
+from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, record_spans
+from treadle.data.store.dataset import Dataset
+from treadle.errors import InputError
+
+if TYPE_CHECKING:
+    from treadle.data.images.feed import ImageFeed
+    from treadle.data.images.rows import ImageRows
+
+_OWN_VALIDATION = "or give validation data of its own (--val-data)"
+
+
+class Cutter(ABC):
+    def __init__(self, dataset: Dataset, seq_len: int) -> None:
+        self.dataset, self._seq_len = dataset, seq_len
+
+    @abstractmethod
+    def whole(self) -> np.ndarray:
+        """The ranges of all that rows can hold."""
+
+    @abstractmethod
+    def split(self, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges to train on, and those held out."""
+
+    @abstractmethod
+    def training(self, ranges: np.ndarray, pack: bool) -> Rows: ...
+
+    @abstractmethod
+    def evaluation(self, ranges: np.ndarray, stride: int) -> Rows: ...
+
+
+def cutter_for(dataset: Dataset, seq_len: int, feed: "ImageFeed | None", max_lost: float) -> Cutter:
+    """It refuses records of which more than `max_lost` do not fit."""
+    if dataset.mask is None:
+        return _Text(dataset, seq_len)
+    if holds_pairs(dataset):
+        return _Pairs(dataset, seq_len, max_lost)
+    if not dataset.images:
+        return _Records(dataset, seq_len, max_lost)
+    if not feed:
+        raise InputError(
+            f"{dataset.name} has images, and the model has no vision encoder. Use the recipe vision-tiny, "
+            "set model.vision, or prepare the text alone."
+        )
+    return _WithImages(dataset, seq_len, max_lost, feed)
+
+
+class _Text(Cutter):
+    def whole(self) -> np.ndarray:
+        return np.array([[0, len(self.dataset.tokens)]])
+
+    def split(self, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+        train, held = split_text(self.dataset, holdout) if holdout else (self.whole(), self.whole()[:0])
+        tokens, seq_len = int(np.diff(train).sum()), self._seq_len
+        if tokens <= seq_len or (holdout and np.diff(held).sum() < 2):
+            raise InputError(
+                f"{self.dataset.name} is too short: it has {tokens:,} tokens to train on, and "
+                f"seq_len={seq_len} needs {seq_len + 1:,}. Add text, lower seq_len, "
+                f"{_OWN_VALIDATION if holdout else 'or check the path'}."
+            )
+        return train, held
+
+    def training(self, ranges: np.ndarray, pack: bool) -> Rows:
+        return Ring(self.dataset.tokens.select(ranges.tolist()), self.dataset.tokenizer, self._seq_len)
+
+    def evaluation(self, ranges: np.ndarray, stride: int) -> Rows:
+        if len(tokens := self.dataset.tokens.select(ranges.tolist())) < 2:
+            raise InputError(f"{self.dataset.name} is too short: it has no token to predict. Add text.")
+        return Sliding(tokens, self.dataset.tokenizer, self._seq_len, stride)
+
+
+class _Records(Cutter):
+    """Their losses are judged before any are held out, so that one `seq_len` suits both parts."""
+
+    def __init__(self, dataset: Dataset, seq_len: int, max_lost: float) -> None:
+        super().__init__(dataset, seq_len)
+        self._spans = record_spans(dataset)
+        self._kept = self._fitting(max_lost)
+
+    def whole(self) -> np.ndarray:
+        return self._spans[self._kept]
+
+    def split(self, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+        name = self.dataset.name
+        if not holdout:
+            return self.whole(), self._spans[:0]
+        if len(self._spans) < 2:
+            raise InputError(
+                f"{name} has one record, and validation needs another. Add more, {_OWN_VALIDATION}."
+            )
+        held = held_records(self._spans, holdout)
+        for part, chosen in (("training", ~held), ("held-out", held)):
+            if not self._kept[chosen].any():
+                raise InputError(
+                    f"No record in the {part} part of {name} fits a row. Raise seq_len, {_OWN_VALIDATION}."
+                )
+        return self._spans[self._kept & ~held], self._spans[self._kept & held]
+
+    def training(self, ranges: np.ndarray, pack: bool) -> Rows:
+        return Records(self.dataset, ranges, self._seq_len, pack)
+
+    def evaluation(self, ranges: np.ndarray, stride: int) -> Rows:
+        return self.training(ranges, pack=False)
+
+    def _fitting(self, max_lost: float) -> np.ndarray:
+        """Which records are kept."""
+        fit = fit_records(self.dataset, self._spans, self._seq_len)
+        check_losses(self.dataset, fit, self._seq_len, max_lost)
+        return fit.kept
+
+
+class _Pairs(_Records):
+    def training(self, ranges: np.ndarray, pack: bool) -> Rows:
+        pairs = self._pairs[np.searchsorted(self._spans[:, 0], ranges[:, 0])]
+        return PairRows(self.dataset, pairs, self._seq_len)
+
+    def _fitting(self, max_lost: float) -> np.ndarray:
+        self._pairs = pair_spans(self.dataset, self._spans)
+        fit = fit_pairs(self._pairs, self._seq_len)
+        check_losses(self.dataset, fit, self._seq_len, max_lost, "pairs")
+        return fit.kept
+
+
+class _WithImages(_Records):
+    def __init__(self, dataset: Dataset, seq_len: int, max_lost: float, feed: "ImageFeed") -> None:
+        self._feed = feed
+        super().__init__(dataset, seq_len, max_lost)
+
+    def training(self, ranges: np.ndarray, pack: bool) -> "ImageRows":
+        from treadle.data.images.rows import ImageRows
+
+        return ImageRows(self.dataset, ranges, self._seq_len, pack, self._feed)
+
+    def _fitting(self, max_lost: float) -> np.ndarray:
+        fit, advice = self.training(self._spans, pack=False).fit()
+        check_losses(self.dataset, fit, self._seq_len, max_lost, other_fix=advice)
+        return fit.kept
