@@ -1,5 +1,6 @@
 """`treadle inspect`."""
 
+import io
 import signal
 import sys
 from pathlib import Path
@@ -10,7 +11,10 @@ import typer
 from treadle.cli._shared import Code, Devices, Json, import_code, print_json
 from treadle.errors import InputError
 from treadle.files import Location, locate
+from treadle.outputs import picture
 from treadle.terminal import plural, printable, say, warn
+
+_SHEET = picture("treadle inspect", "--images")
 
 
 def command(
@@ -170,12 +174,25 @@ def _draw(corpus: Any, step: int, path: Path | None) -> None:
         return say("--images FILE.png draws this step's images.") if corpus.train.images else None
     if not corpus.train.images:
         raise InputError("The run trains on no images. Drop --images.")
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"Cannot write {path}. Name a .png or .jpg file in a folder.")
     sheet, rows = step_sheet(corpus, step)
-    try:
-        sheet.save(path.expanduser())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot write {path} ({error}). Name a .png or .jpg file in a folder.") from None
+    _SHEET.write(path.expanduser(), _encoded(sheet, path.suffix.lower()))
     return say(f"The images of rows 0 to {rows - 1} are in {path}.")
+
+
+def _encoded(sheet: Any, suffix: str) -> bytes:
+    """The picture's file, with the mark by which a later call knows that it may replace it."""
+    from PIL.PngImagePlugin import PngInfo
+
+    file = io.BytesIO()
+    if suffix == ".png":
+        notes = PngInfo()
+        notes.add_text("Software", _SHEET.writer)
+        sheet.save(file, "PNG", pnginfo=notes)
+    else:
+        sheet.save(file, "JPEG", comment=_SHEET.writer)
+    return file.getvalue()
 
 
 def _print(text: str) -> None:

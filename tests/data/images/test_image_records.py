@@ -33,6 +33,7 @@ from treadle.data.store.dataset import open_prepared, verify
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
 from treadle.files import locate
+from treadle.outputs import picture
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
 FILES = [encoded(drawn(n)) for n in range(3)]
@@ -340,6 +341,7 @@ def test_prepare_and_inspect_show_a_steps_images_and_text_needs_none_of_their_co
         assert row["text"].startswith(f"<image>picture {number}<")
         cell = Image.open(folder / "a.png").crop((8 + 168 * column, 8, 168 + 168 * column, 168))
         assert np.abs(np.asarray(cell, int) - np.asarray(drawn(number).resize((160, 160)))).mean() < 10
+    picture("treadle inspect").check(folder / "a.png")  # A later call may replace it.
     timed = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     told = cli("prepare", folder / "a.tar", "--text-field", "txt", "--out", folder / "text", env=timed).stderr
     assert "3 documents" in told
