@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from treadle.data.chat.options import ChatConfig
+from treadle.data.read.rules import Rules
 from treadle.errors import InputError
 from treadle.keys import FREE, INFERENCE
 
@@ -55,6 +56,10 @@ class DataConfig:
     """The field of each record to train on, or `PROMPT,COMPLETION`. None finds it where it is plain."""
     skip_bad: Annotated[bool, FREE, INFERENCE] = False
     """Skip and count broken records of raw text, where the default is to stop."""
+    ignore_fields: Annotated[tuple[str, ...], FREE, INFERENCE] = ()
+    """Fields to pass over, though their names say that they belong to the prompt or mark a reply as bad."""
+    strict: Annotated[bool, FREE, INFERENCE] = True
+    """Refuse data that may not be read as it was meant. False takes it as it stands, with a warning."""
     pack: Annotated[bool, INFERENCE] = False
     """Keep attention and positions inside each document."""
     feed: Annotated[Literal["auto", "dali", "numpy"], FREE] = "auto"
@@ -69,6 +74,10 @@ class DataConfig:
     """The largest share of a source's records, or of its replies, that may be cut or left out to fit rows."""
     score_leaked: bool = False
     """Score validation documents that the training data holds too. The default leaves them out."""
+
+    @property
+    def rules(self) -> Rules:
+        return Rules(self.strict, tuple(self.ignore_fields))
 
     def check(self) -> None:
         if not isinstance(self.train, dict):
