@@ -74,7 +74,7 @@ def test_a_row_ends_at_a_stop_and_the_others_go_on(lm, monkeypatch):
 
 
 def test_a_sample_depends_on_its_seed_and_prompt_and_not_on_other_prompts(lm):
-    sample = functools.partial(lm.generate, max_tokens=30)
+    sample = functools.partial(lm.generate, max_tokens=30, truncate=True)
     first = sample(["W", "W", PROMPTS[2]])
     assert first[0] != first[1]
     assert first == sample(["W", "W", PROMPTS[2]]) != sample(["W", "W", PROMPTS[2]], seed=1)
@@ -88,9 +88,9 @@ def test_each_prompt_has_its_own_limit_and_stop_strings_and_streams(lm):
     def on_text(number, text):
         pieces[number] += text
 
-    whole = lm.sample(prompts, max_tokens=30)
+    whole = lm.sample(prompts, max_tokens=30, truncate=True)
     stop = next(each for each in whole[0].text[5:] if each != "\ufffd")
-    cut = lm.sample(prompts, max_tokens=[30, 3, 30], stop=[[stop], [], []], on_text=on_text)
+    cut = lm.sample(prompts, max_tokens=[30, 3, 30], stop=[[stop], [], []], on_text=on_text, truncate=True)
     assert (cut[0].text, cut[0].finish) == (whole[0].text.partition(stop)[0], "stop")
     assert (cut[1].tokens, cut[1].finish, cut[2].text) == (whole[1].tokens[:3], "length", whole[2].text)
     assert pieces == [each.text for each in cut]
