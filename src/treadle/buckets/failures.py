@@ -21,6 +21,7 @@ _QUIET = 10.0  # Seconds after a warning in which further retries are only count
 _NO_BUCKET = {"NoSuchBucket", "InvalidBucketName", "ContainerNotFound", "ParamValidationError"}
 _EXPIRED = {"ExpiredToken", "TokenRefreshRequired", "RequestExpired", "TokenRetrievalError", "RefreshError"}
 _NO_KEY = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "DefaultCredentialsError"}
+_RENEWAL = {"CredentialRetrievalError", "MetadataRetrievalError"}  # The source of a role's keys was slow.
 _PASSING = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict", "BadDigest"}
 # The HTTP clients' errors for a connection that failed, by the name of any base class.
 _CUT = re.compile(r"Connect|Timeout|Incomplete|Payload|Transport|ResponseParser|HTTPClientError|^ServiceRe")
@@ -73,7 +74,7 @@ def _passing(error: Exception, url: str, verb: str) -> str:
         raise InputError(f"{cannot} the credentials have expired. Renew them, and repeat this.") from None
     if names & _NO_KEY:
         raise InputError(f"{cannot} no credentials were found. See docs/buckets.md for where.") from None
-    if code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
+    if names & _RENEWAL or code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
         return reason
     if status in (409, 412) or names & {"FileExistsError", "GenerationMismatchError"}:
         raise Conflict(f"{cannot} another process has written it.") from None

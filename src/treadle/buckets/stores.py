@@ -5,6 +5,7 @@ fsspec has no common spelling for versions and conditions, so each store adds it
 
 import functools
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,9 +14,10 @@ from fsspec.asyn import sync
 
 from treadle.buckets.failures import patience, retrying, status_of
 from treadle.buckets.signed import Signed
-from treadle.errors import InputError
+from treadle.errors import InputError, TreadleError
 
 CONNECTIONS = 128
+_ROLE_SECONDS, _ROLE_ATTEMPTS = 3, 3  # For a machine's credentials. botocore asks once, for 1 s.
 
 
 class Stat(NamedTuple):
@@ -81,9 +83,13 @@ class Store:
     def delete(self, path: str) -> None:
         self.fs.rm_file(path)
 
+    def copy(self, source: str, target: str) -> None:
+        """Returns once `target` is whole."""
+        self.fs.cp_file(source, target)
+
     def _stat(self, info: dict[str, Any]) -> Stat:
-        time = info.get(self.time_key)
-        return Stat(info["size"], time.timestamp() if time else 0.0, str(info[self.version_key]).strip('"'))
+        when = info.get(self.time_key)
+        return Stat(info["size"], when.timestamp() if when else 0.0, str(info[self.version_key]).strip('"'))
 
     def _condition(self, version: str) -> dict[str, Any]:
         raise NotImplementedError
@@ -100,7 +106,8 @@ class S3(Store):
             config_kwargs=settings | {"read_timeout": patience() / 4, "signature_version": "s3v4"}
         )
         self.fs.retries = 1  # Its retries and botocore's would be silent.
-        self._signed = Signed(self.fs)
+        self.fs.session = self._session()
+        self._signed = Signed(self.fs, self._in_region)
 
     def stat(self, path: str) -> Stat:
         try:
@@ -120,7 +127,12 @@ class S3(Store):
                 data = await reply["Body"].read()
             return data if "ContentRange" in reply else data[start:stop], reply["ETag"].strip('"')
 
-        return (span and self._signed.read(path, span)) or sync(self.fs.loop, get)
+        if span and (quick := self._signed.read(path, span)):
+            return quick
+        result = sync(self.fs.loop, get)
+        if span:
+            self._signed.tell_of_slow_read(path)
+        return result
 
     def fetch(self, path: str) -> tuple[bytes, str]:
         return self.read(path, 0, None)
@@ -144,6 +156,32 @@ class S3(Store):
 
     def delete(self, path: str) -> None:
         self.fs.call_s3("delete_object", **self._place(path))
+
+    def _session(self) -> Any:
+        """It has its credentials already: a client that is made without them never asks again."""
+        from aiobotocore.session import AioSession
+        from botocore.exceptions import NoCredentialsError
+
+        session = AioSession(**self.fs.kwargs)
+        if region := os.environ.get("AWS_REGION"):  # AWS's other tools read it first, and botocore never.
+            session.set_config_variable("region", region)
+        if session.get_config_variable("metadata_service_timeout") == 1:
+            session.set_config_variable("metadata_service_timeout", _ROLE_SECONDS)
+        if self.fs.anon or self.fs.key or "aws_access_key_id" in self.fs.client_kwargs:
+            return session
+        # botocore's own setting for attempts does not repeat a request for a token that timed out.
+        for _ in range(_ROLE_ATTEMPTS):
+            if sync(self.fs.loop, session.get_credentials):
+                return session
+        raise NoCredentialsError
+
+    def _in_region(self, region: str) -> Any:
+        config = self.fs.config_kwargs
+        if self.fs.s3.meta.endpoint_url.endswith(".amazonaws.com"):
+            # Otherwise botocore signs for AWS's global address, which does not serve the newer regions.
+            config = config | {"s3": {"addressing_style": "virtual"}}
+        changes = {"client_kwargs": self.fs.client_kwargs | {"region_name": region}, "config_kwargs": config}
+        return fsspec.filesystem("s3", session=self.fs.session, skip_instance_cache=True, **changes)
 
     def _list(self, folder: str, **options: Any) -> Iterator[tuple[str, dict[str, Any]]]:
         bucket, _, prefix = f"{folder}/".partition("/")
@@ -185,12 +223,43 @@ class _Vague(Store):
 class Gcs(_Vague):
     protocol, extra, version_key = "gs", "gcs", "generation"
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._written: dict[str, float] = {}  # When, for each object of the last second.
+
+    def write(self, path: str, data: bytes, version: str | None = None) -> str | None:
+        """GCS throttles a second write to an object within a second, as a lease or a commit would make."""
+        if (written := self._written.get(path)) is not None:
+            time.sleep(max(0, written + 1 - time.monotonic()))
+        super().write(path, data, version)
+        self._written[path] = now = time.monotonic()
+        for other, when in self._written.copy().items():
+            if when < now - 1:
+                self._written.pop(other, None)
+        return None
+
     def _condition(self, version: str) -> dict[str, Any]:
         return {"if_generation_match": int(version or 0)}
 
 
 class Azure(_Vague):
     protocol, extra, version_key, time_key = "az", "azure", "etag", "last_modified"
+
+    def copy(self, source: str, target: str) -> None:
+        """adlfs only starts the copy, and a checkpoint must not be committed before it ends."""
+        super().copy(source, target)
+        container, _, name = target.partition("/")
+        blob = self.fs.service_client.get_blob_client(container, name)
+        progress, moved = None, time.monotonic()
+        while (copy := sync(self.fs.loop, blob.get_blob_properties).copy).status == "pending":
+            if copy.progress != progress:
+                progress, moved = copy.progress, time.monotonic()
+            elif time.monotonic() - moved > patience():
+                break
+            time.sleep(0.2)
+        if copy.status != "success":
+            state = "stands still" if copy.status == "pending" else "has failed"
+            raise TreadleError(f"Azure's copy of az://{source} to az://{target} {state}. Repeat the command.")
 
     def _condition(self, version: str) -> dict[str, Any]:
         from azure.core import MatchConditions

@@ -239,7 +239,7 @@ class Url:
     def copy(self, target: "Url") -> None:
         """Within one store, which moves the bytes itself."""
         assert target.scheme == self.scheme
-        self._change("copy", lambda store: store.fs.cp_file(self.path, target.path))
+        self._change("copy", lambda store: store.copy(self.path, target.path))
 
     def write_if(self, data: bytes, version: str | None) -> str:
         """Writes if the object has `version`, or for None if it is absent. Returns the new version.
