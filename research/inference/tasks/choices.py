@@ -3,7 +3,7 @@
 import random
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from treadle.files import Location
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.results import Estimate, Result
 from treadle.research.inference.tasks.task import Request, Settings, Task, chat_prompt, identify
-from treadle.terminal import plural, warn
+from treadle.terminal import plural
 
 _FORM = '{"context": "...", "choices": [" a", " b"], "answer": 0}'
+_JOINED = re.compile(r"[A-Za-z0-9.,:;?!][A-Za-z]|[A-Za-z?][0-9]")
 
 
 class Item(NamedTuple):
@@ -31,6 +32,10 @@ class Item(NamedTuple):
     def right(self) -> str:
         return self.choices[self.answer]
 
+    def score(self, chosen: SupportsIndex) -> float:
+        """A copy of the right choice is right too."""
+        return float(self.choices[chosen] == self.right)
+
 
 class Choices(Task):
     """Where each item has one choice, as in LAMBADA, it is right if greedy decoding would write it."""
@@ -38,13 +43,16 @@ class Choices(Task):
     def __init__(self, path: Location):
         self.name = (path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path).stem
         self._path = path
-        self._places, self._items = _read(path)
+        self._places, self._given = _read(path)
 
     def pose(self, settings: Settings, tokenizer: Tokenizer) -> list[Request]:
+        if settings.delimiter is None and not settings.chat:
+            self._refuse_joined_words()
+        delimiter = "" if settings.chat else settings.delimiter or ""
+        self._items = [
+            item._replace(choices=[delimiter + choice for choice in item.choices]) for item in self._given
+        ]
         self._settings, self._posed = settings, self._items[: settings.limit]
-        joins = [item.context[-1:] + choice[0] for item in self._items for choice in item.choices]
-        if not settings.chat and all(re.fullmatch("[A-Za-z0-9.,:;?!][A-Za-z]", each) for each in joins):
-            warn(f"{self._path}: no choice begins with a space, so each joins its context's last word.")
         requests = []
         for place, item in zip(self._places, self._posed, strict=False):
             examples = self._examples(item, settings.shots or 0)
@@ -68,8 +76,8 @@ class Choices(Task):
             if len(item.choices) == 1:
                 row["acc"] = float(responses[0][1])
             else:
-                row["acc"] = float(log_probs.argmax() == item.answer)
-                row["acc_norm"] = float((log_probs / [*map(len, item.choices)]).argmax() == item.answer)
+                row["acc"] = item.score(log_probs.argmax())
+                row["acc_norm"] = item.score((log_probs / [*map(len, item.choices)]).argmax())
             rows.append(row)
         result = Result(self.name, self._settings.shots or 0, self._settings.chat, rows)
         result.add("acc", Estimate.of([row["acc"] for row in result.items]), higher_is_better=True)
@@ -83,6 +91,18 @@ class Choices(Task):
         sizes = [len(item.right.encode()) for item in self._posed]
         result.add(results.BITS_PER_BYTE, results.bits_per_byte(right, sizes), higher_is_better=False)
         return result
+
+    def _refuse_joined_words(self) -> None:
+        """The choices may be words that lack their space, or the ends of words."""
+        joins = [item.context[-1:] + choice[0] for item in self._given for choice in item.choices]
+        if any(character.isspace() for join in joins for character in join):
+            return
+        if 2 * sum(bool(_JOINED.fullmatch(join)) for join in joins) > len(joins):
+            raise InputError(
+                f"In {self._path} no choice begins with a space, so each would join its context's last word. "
+                "Give --delimiter ' ' to part them, or --delimiter '' to join them. For a run, the key is "
+                "eval.delimiter."
+            )
 
     def _examples(self, item: Item, shots: int) -> list[Item]:
         """Other items of the file, which depend on neither the run's seed nor the limit."""
@@ -143,13 +163,6 @@ def _read(path: Location) -> tuple[list[str], list[Item]]:
         )
     if not items:
         raise InputError(f"{path} has no items. Give it lines such as {_FORM}.")
-    if ties := [
-        place for place, each in zip(places, items, strict=True) if each.choices.count(each.right) > 1
-    ]:
-        warn(
-            f"In {plural(len(ties), 'item')} the right choice is there twice, and only the first copy can "
-            f"win. The first is {ties[0]}."
-        )
     return places, items
 
 

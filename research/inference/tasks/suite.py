@@ -90,15 +90,17 @@ def evaluate_tasks(
     shots: int | None = None,
     limit: int | None = None,
     chat: bool = False,
+    delimiter: str | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Scores a model on benchmarks: `{"piqa": {"acc": 0.63, "acc_stderr": 0.011, ...}}`.
 
     `tasks` are lm-evaluation-harness's names or YAML files, or files of `context`, `choices` and `answer`.
     `shots` overrules each task's number of solved examples, `limit` keeps its first items, and `chat` uses
-    the chat template. The folder `out` gets each item's result. Every rank of a job must call it.
+    the chat template. `delimiter` goes before each choice in such a file. The folder `out` gets each item's
+    result. Every rank of a job must call it.
     """
-    settings = Settings(shots, limit, chat)
+    settings = Settings(shots, limit, chat, delimiter)
     opened = open_tasks(tasks)
     if out is not None:
         results.check_outputs(opened.names, locate(out))

@@ -23,6 +23,8 @@ class Settings:
     limit: int | None = None
     """Only so many items, from the start."""
     chat: bool = False
+    delimiter: str | None = None
+    """What goes before each choice in a file of choices. None is nothing, unless words would run together."""
 
     def __post_init__(self) -> None:
         if (self.shots or 0) < 0 or (self.limit is not None and self.limit < 1):

@@ -13,7 +13,7 @@ from treadle.cli._shared import Code, Devices, Json, print_json
 from treadle.errors import InputError
 from treadle.files import Location, locate
 from treadle.parallel.cluster import group
-from treadle.terminal import console, say, warn
+from treadle.terminal import console, plural, say, warn
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel
@@ -60,6 +60,9 @@ def command(
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Score only each task's first items.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Pose the tasks in the chat template.")] = False,
+    delimiter: Annotated[
+        str | None, typer.Option(help="What goes before each choice in your own files, such as ' '.")
+    ] = None,
     out: Annotated[str | None, typer.Option(help="A folder or URL for each item's result.")] = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Score each checkpoint of a run as it appears, into its metrics.")
@@ -87,6 +90,7 @@ def command(
 
     flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}
     flags |= {"chat": chat, "out": out, "follow": follow, "wait": wait, "download": download}
+    flags["delimiter"] = delimiter
     _check_flags({name for name, value in flags.items() if value is not None and value is not False})
     if download:
         names = open_tasks(tasks or []).names
@@ -112,7 +116,7 @@ def command(
     found: dict[str, Any] = {}
     lines = []
     if opened:
-        suite = Suite(opened, Settings(shots, limit, chat), lm.tokenizer, lm.context)
+        suite = Suite(opened, Settings(shots, limit, chat, delimiter), lm.tokenizer, lm.context)
         suite.agree()
         if follow:
             return _follow(run, lm, suite, patience, json)
@@ -137,7 +141,7 @@ def command(
 def _check_flags(given: set[str]) -> None:
     if not given & {"data", "tasks"}:
         raise InputError("Give --tasks for benchmarks, or --data for the loss on some text.")
-    needs = dict.fromkeys(("shots", "limit", "chat", "out", "follow", "download"), "tasks")
+    needs = dict.fromkeys(("shots", "limit", "chat", "delimiter", "out", "follow", "download"), "tasks")
     for flag, needed in (needs | {"stride": "data", "wait": "follow"}).items():
         if flag in given and needed not in given:
             raise InputError(f"--{flag} has no effect without --{needed}. Add that, or leave --{flag} out.")
@@ -205,7 +209,13 @@ def _table(results: list["Result"]) -> str:
         for each in results
         for number, metric in enumerate(each.higher_is_better)
     ]
-    return repr(Table(("task", "items", "shots", "metric", "score", "standard error"), rows))
+    table = Table(("task", "items", "shots", "metric", "score", "standard error"), rows)
+    notes = [
+        f"{each.name}: the model did not see the start of {plural(each.truncated, 'item')}."
+        for each in results
+        if each.truncated
+    ]
+    return "\n".join([repr(table), *notes])
 
 
 @contextlib.contextmanager

@@ -68,7 +68,7 @@ def test_a_file_as_people_save_it_is_the_same_task(name, save, tmp_path):
     clean, saved = quizzes.write_quiz(tmp_path), tmp_path / "a, b" / name
     saved.parent.mkdir()
     saved.write_bytes(save(clean.read_text()))
-    assert open_tasks(saved).names == ["quiz"] and Choices(saved)._items == Choices(clean)._items
+    assert open_tasks(saved).names == ["quiz"] and Choices(saved)._given == Choices(clean)._given
 
 
 def test_the_scores_follow_their_definitions(tmp_path):
@@ -111,7 +111,6 @@ def test_long_contexts_are_counted_and_a_choice_that_cannot_fit_is_refused(tmp_p
     assert Suite(tasks, Settings(), BYTES, 11).outlines[0].truncated == 2
     said = capsys.readouterr().err
     assert "q has 2 items too long" in said and "line 2" in said
-    assert "In 1 item the right choice is there twice" in said
     with pytest.raises(InputError, match="line 1: a choice has 5 tokens"):
         Suite(tasks, Settings(), BYTES, 4)
 
@@ -162,8 +161,26 @@ def test_a_task_that_is_given_as_text_is_told_of(tmp_path, capsys):
         assert ("use --tasks" in capsys.readouterr().err) == told
 
 
-@pytest.mark.parametrize(("choices", "warned"), [(["sat", "flew"], True), ([" sat", "s"], False)])
-def test_choices_that_all_lack_their_space_get_a_warning(choices, warned, tmp_path, capsys):
-    (path := tmp_path / "quiz.jsonl").write_text(json.dumps(GOOD | {"choices": choices}))
-    Choices(path).pose(Settings(), BYTES)
-    assert ("no choice begins with a space" in " ".join(capsys.readouterr().err.split())) == warned
+@pytest.mark.parametrize("choices", [["sat", "flew"], ["sat", "42"]])
+def test_choices_that_all_lack_their_space_are_refused_until_a_delimiter_is_given(choices, tmp_path):
+    path = quizzes.write_lines(tmp_path / "quiz.jsonl", [GOOD | {"choices": choices}])
+    with pytest.raises(InputError, match="--delimiter"):
+        posed(path)
+    for delimiter in ("", " "):
+        assert posed(path, delimiter=delimiter) == [("The cat", delimiter + each) for each in choices]
+
+
+@pytest.mark.parametrize(
+    ("context", "choices"), [("The cat", [" sat", "s"]), ("2+2=", ["4", "5"]), ("首都是", ["巴黎", "罗马"])]
+)
+def test_choices_that_need_no_space_are_appended_as_they_are(context, choices, tmp_path):
+    path = quizzes.write_lines(tmp_path / "quiz.jsonl", [GOOD | {"context": context, "choices": choices}])
+    assert posed(path) == [(context, each) for each in choices]
+
+
+def test_a_copy_of_the_right_choice_is_right(tmp_path):
+    item = GOOD | {"choices": [" sat", " ran", " sat"], "answer": 2}
+    task = Choices(quizzes.write_lines(tmp_path / "quiz.jsonl", [item]))
+    task.pose(Settings(), BYTES)
+    scores = task.judge([(-1.0, False), (-2.0, False), (-1.0, False)]).scores
+    assert (scores["acc"], scores["acc_norm"]) == (1, 1)
