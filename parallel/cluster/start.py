@@ -108,8 +108,12 @@ def versions() -> dict[str, str]:
 
 def _ask_for_determinism() -> None:
     missing = {name: value for name, value in _DETERMINISTIC.items() if name not in os.environ}
-    if missing and compat.backend_started() and jax.default_backend() == "gpu":
-        terminal.warn("JAX has already started, so NCCL may not be deterministic. Restart Python to be sure.")
+    if missing and compat.backend_started() and jax.default_backend() == "gpu" and jax.device_count() > 1:
+        raise InputError(
+            "JAX has already started, so deterministic=true cannot fix the order in which NCCL adds. Restart "
+            "Python and make this Trainer first, or start Python with "
+            + " ".join(f"{name}={value}" for name, value in missing.items())
+        )
     os.environ.update(missing)
 
 

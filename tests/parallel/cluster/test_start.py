@@ -8,7 +8,15 @@ import pytest
 from jobs import results, run_ranks
 
 from treadle.errors import InputError
-from treadle.parallel.cluster.start import join, simulate_devices
+from treadle.parallel.cluster.start import join, simulate_devices, start
+
+
+def test_determinism_that_comes_too_late_for_several_gpus_is_refused(monkeypatch):
+    assert jax.device_count() > 1
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.delenv("NCCL_ALGO", raising=False)
+    with pytest.raises(InputError, match="NCCL_ALGO=Ring"):
+        start(deterministic=True)
 
 
 def test_simulating_devices_too_late_is_explained_unless_nothing_would_change():
