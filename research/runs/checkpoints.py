@@ -237,7 +237,7 @@ def _writer_for(folder: Location) -> Writer:
 def read_weights(
     run_path: "str | Location", like: dict[str, Any], step: int | None = None, *, raw: bool = False
 ) -> tuple[int, dict[str, jax.Array]]:
-    """The step and weights of the newest intact checkpoint, or of `step`. A job may be writing the run.
+    """The step and weights of the newest checkpoint, or of `step`. A job may be writing the run.
 
     Where the run keeps an average of a weight, that stands in for it, unless `raw`.
     `like` maps names to ShapeDtypeStructs. If their shardings span several ranks, all must call this.
@@ -268,11 +268,15 @@ def read_weights(
                 steps if step is None else [step],
             )
             found, (weights, averaged), damaged = _newest_sound(shelf, among, read, parts, together=together)
+            for bad, reason in damaged.items():
+                raise InputError(
+                    f"{shelf.folder}/{bad} is damaged ({reason}). Restore it, or name the newest intact "
+                    f"checkpoint: {shelf.folder}/{found}."
+                )
         except InputError:
             if set(steps) <= set(listing()):
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
-        _warn_of_damage(run_path, damaged, found)
         if averaged:
             say(f"Using the average that optim.ema kept. The raw weights are {shelf.folder}/{found}/weights.")
         return found, {name: weights[name] for name in like}
@@ -293,17 +297,13 @@ def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax
 def read_state(run_path: "str | Location", like: State, steps: list[int]) -> tuple[int, State]:
     """The newest intact checkpoint among `steps`. Unlike `restore`, it changes nothing. All ranks call it."""
     step, state, damaged = _newest_sound(shelf_of(run_path), steps, partial(_read_whole, like))
-    _warn_of_damage(run_path, damaged, step)
+    for bad, reason in damaged.items():
+        warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {step}.")
     return step, state
 
 
 def _spans_ranks(like: dict[str, Any]) -> bool:
     return any(leaf.sharding and not leaf.sharding.is_fully_addressable for leaf in like.values())
-
-
-def _warn_of_damage(run_path: "str | Location", damaged: dict[int, str], used: int) -> None:
-    for bad, reason in damaged.items():
-        warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {used}.")
 
 
 def _read_whole(like: State, stored: Stored) -> State:

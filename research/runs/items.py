@@ -1,7 +1,9 @@
 """A checkpoint as Orbax stores it on a disk: an item for each part of the state, and checksums.json."""
 
+import functools
 import glob
 import logging
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,7 @@ class ItemWriter:
     def start(self, folder: Path, state: State) -> None:
         import orbax.checkpoint as ocp  # It takes seconds to import, which the first step need not wait for.
 
+        _ignore_late_writes()
         appears(folder.parent)
         self._checkpointer = self._checkpointer or _orbax(ocp.AsyncCheckpointer, folder, state, together=True)
         items = {name: ocp.args.PyTreeSave(part) for name, part in state.items() if part}
@@ -76,6 +79,27 @@ class Items:
         except Exception as error:
             raise Misfit(str(error)) from error
         return {name: dict(restored[name]) if part else {} for name, part in like.items()}
+
+
+@functools.cache
+def _ignore_late_writes() -> None:
+    """Orbax raises a save's first failure, and abandons its other writes. Each would print a traceback.
+
+    It either wakes an event loop that is closed, or fails with no one to hear it.
+    """
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        trace = unraisable.exc_traceback
+        wakes_a_loop = trace and trace.tb_frame.f_code.co_name == "call_soon_threadsafe"
+        if not (wakes_a_loop and unraisable.exc_type is RuntimeError):
+            report(unraisable)
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return not (record.exc_info and "orbax-checkpoint-tmp" in str(record.exc_info[1]))
+
+    sys.unraisablehook = hook
+    logging.getLogger("asyncio").addFilter(is_news)
 
 
 def _orbax(kind: type, path: Path, items: Iterable[str], together: bool) -> Any:

@@ -3,6 +3,7 @@
 A verb imports JAX and other heavy libraries inside `command`, so that help and config errors are quick.
 """
 
+import errno
 import functools
 import importlib
 import pkgutil
@@ -58,7 +59,7 @@ def _options(
 
 
 def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
-    """Explains an interrupt or a lack of memory.
+    """Explains an interrupt, or a lack of memory or of room on a disk.
 
     Typer exits with 130 on any KeyboardInterrupt, even after a save or with other ranks waiting.
     """
@@ -75,6 +76,11 @@ def _interruptible(command: Callable[..., None]) -> Callable[..., None]:
                 raise TreadleError("Interrupted. Nothing more was saved.") from None
             raise
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise TreadleError(
+                    f"Cannot write {error.filename or 'a file'}: {error.strerror}. Make room, and repeat the "
+                    "command."
+                ) from None
             if isinstance(error, TreadleError) or not (said := out_of_memory(error)):
                 raise
             raise TreadleError(

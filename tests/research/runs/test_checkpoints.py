@@ -118,6 +118,12 @@ def test_a_damaged_checkpoint_is_set_aside_loudly_and_the_one_before_is_used(run
     assert len(list(run.glob("checkpoints/damaged-10-*/weights"))) == 1
 
 
+def test_an_older_model_never_stands_in_for_a_damaged_one(run):
+    flip(arrays_file(run, 10))
+    with pytest.raises(InputError, match=r"checkpoints/10 is damaged .* name .*checkpoints/9\.$"):
+        read_weights(run, like()["weights"])
+
+
 def test_with_every_checkpoint_damaged_no_attempt_starts_from_scratch(run):
     for step in (9, 10):
         flip(arrays_file(run, step))
@@ -137,7 +143,7 @@ def test_weights_are_read_without_the_optimizer_and_without_changing_the_run(run
     shapes = {"block.0.w": jax.ShapeDtypeStruct((64, 32), np.float32)}
     shutil.rmtree(run / "checkpoints/9/optimizer")
     flip(arrays_file(run, 10))
-    step, weights = read_weights(run, shapes)
+    step, weights = read_weights(run, shapes, step=9)
     assert (step, saved_steps(run)) == (9, [9, 10])
     np.testing.assert_array_equal(weights["block.0.w"], values(9)["weights"]["block.0.w"])
     with pytest.raises(InputError, match="It has 9, 10"):
@@ -187,6 +193,11 @@ def fill_the_disk(path):
         with pytest.raises(TreadleError, match=r"Could not save step 2.*No space left"):
             save(path, 2, keep=1)
         assert_restores(path, 1)
+    many = {"weights": {f"w{number}": jax.device_put(np.zeros(2**14, np.float32)) for number in range(40)}}
+    checkpoints = Checkpoints(path, CheckpointConfig())
+    with pytest.raises(TreadleError, match="No space left"):  # Other writes are under way when one fails.
+        checkpoints.save(2, many)
+        checkpoints.close()
     (path / "ballast").unlink()
     save(path, 2, keep=1)
     assert [entry.name for entry in (path / "checkpoints").iterdir()] == ["2"]
@@ -207,7 +218,7 @@ def test_a_really_full_disk_is_an_error_that_leaves_the_older_checkpoint_whole(t
         __file__,
     ]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
 
 
 if __name__ == "__main__":
