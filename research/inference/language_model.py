@@ -225,6 +225,7 @@ class LanguageModel:
             stride=stride,
             text_field=config.data.text_field,
             skip_bad=config.data.skip_bad,
+            max_lost=config.data.max_lost,
             images=image_layout(config.model, self.tokenizer),
             image_field=config.data.images.field if config.data.images else None,
         )

@@ -226,6 +226,7 @@ def test_longrope_goes_by_each_texts_own_length_and_not_by_its_padding_or_neighb
 def test_llama_s_gradients_and_ten_adamw_steps_match_pytorch(built, imported):
     changes = {
         "init_from": str(built / "llama"),
+        "optim.lr": 1e-3,
         "data": {"tokenizer": "byte", "train": str(built / "train.txt")},
         "steps": 10,
         "batch_size": 8,

@@ -189,7 +189,7 @@ def test_a_plain_attribute_that_is_written_is_named_and_a_bare_array_is_refused(
 def test_with_init_from_a_pattern_is_held_to_the_sources_sizes(tmp_path):
     source = models.write_model(tmp_path, models.LLAMA | {"num_hidden_layers": 6})
     config = treadle.Config().override(
-        {"init_from": str(source), "model.pattern": [{"window": 4}] * 5 + [{}]}
+        {"init_from": str(source), "optim.lr": 1e-4, "model.pattern": [{"window": 4}] * 5 + [{}]}
     )
     assert len(resolve(inherit(config).config, 1, "cpu").model.groups) == 6
     with pytest.raises(treadle.InputError, match="need 7 layers"):

@@ -99,8 +99,8 @@ def folder(tmp_path_factory):
 
 
 def opened(folder, records, changes):
-    data = {"train": str(write_jsonl(folder / "pairs.jsonl", records)), "holdout": 0}
-    start = {"init_from": str(folder / "model"), "data": data, "objective.name": "dpo"}
+    data = {"train": str(write_jsonl(folder / "pairs.jsonl", records)), "holdout": 0, "max_lost": 1}
+    start = {"init_from": str(folder / "model"), "data": data, "objective.name": "dpo", "optim.lr": 1e-3}
     origin = inherit(treadle.Config().override(start | changes))
     return origin, open_data(origin.config, origin.tokenizer)
 

@@ -133,7 +133,8 @@ def test_init_from_takes_a_model_with_added_weights_and_lists_them(tmp_path, cap
     changes = {"init_from": str(source), "model.pattern": [{}, {"qk_norm": True}], "mesh.fsdp": 2}
     text = str(runs.write_text(tmp_path / "text.txt"))
     with treadle.Trainer(
-        treadle.Config().override(changes | {"data.train": text, "seq_len": 16}), tmp_path / "run"
+        treadle.Config().override(changes | {"data.train": text, "seq_len": 16, "optim.lr": 1e-4}),
+        tmp_path / "run",
     ) as trainer:
         weights = jax.device_get(trainer.state["weights"])
     said = " ".join(capsys.readouterr().err.split())
