@@ -17,6 +17,7 @@ from treadle.data.read.sources import Sources
 from treadle.errors import InputError, suggest
 from treadle.imports import import_file
 
+_MATCHING = 2  # Raise it when the same evaluation set would exclude other documents.
 Document = str | Completion | Chat | Pair
 
 
@@ -88,7 +89,7 @@ class Filter:
 class Curation:
     filter: Filter | None = None
     exclude: Sources | None = None
-    """Evaluation sets. A document that shares `exclude_words` words in a row with one is dropped."""
+    """Evaluation sets. A document that shares `exclude_words` words in a row with a record is dropped."""
     exclude_words: int = 13
     dedup: bool = False
 
@@ -107,7 +108,9 @@ class Curation:
         if self.filter:
             key.append(["filter", self.filter.checksum, self.filter.function])
         if self.exclude:
-            key.append(["exclude", self.exclude_words, [file.state() for file in self.exclude.files]])
+            key.append(
+                ["exclude", _MATCHING, self.exclude_words, [file.state() for file in self.exclude.files]]
+            )
         return key
 
 

@@ -1,18 +1,18 @@
-"""Finds the documents that share a run of words with an evaluation set.
+"""Finds the documents that share a run of words with an evaluation set, other than its boilerplate."""
 
-Case, punctuation and the kind of white space do not count. Each Chinese or Japanese character is a word.
-"""
-
-import functools
-import sys
-import unicodedata
+import itertools
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 
 from treadle.data.prepare import engine
+from treadle.data.prepare.boilerplate import LONE_RECORDS, TEXTS, Batch, Boilerplate
+from treadle.data.prepare.words import Words
+from treadle.data.read.base import Reader, Records
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import Sources
@@ -20,92 +20,94 @@ from treadle.data.read.text import Part
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
 from treadle.files import Location
+from treadle.terminal import plural
 
-_IGNORED, _LETTER, _SPACE, _IDEOGRAPH = range(4)
-_BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2**64.
+FEWEST_WORDS = 6
+"""A question that is shorter than a run matches whole, if it has this many."""
+_OWN = 0.6  # The share of a run's words that must not be boilerplate.
 _OVERLAP = 2**14  # Characters of a long document's part that are read again with the next.
+_SHOWN, _COUNTED = 5, 1000  # Phrases in the manifest, and in a shard's receipt.
 
 
-@functools.cache
-def _classes() -> np.ndarray:
-    """uint8: the class of each code point."""
-    characters = np.arange(sys.maxunicode + 1, dtype=np.uint32).view("U1")
-    classes = np.strings.isalnum(characters) * np.uint8(_LETTER)
-    for first, stop in ((0x3040, 0x3100), (0x3400, 0xA000), (0x20000, 0x40000)):
-        classes[first:stop] *= _IDEOGRAPH
-    classes[np.strings.isspace(characters)] = _SPACE
-    return classes
+class _Joiner:
+    """Gives documents that come in parts the runs that cross from one part into the next."""
 
+    def __init__(self) -> None:
+        self._tail = ""
 
-@functools.lru_cache(maxsize=2)
-def _powers(base: int, bits: int) -> np.ndarray:
-    return np.cumprod(np.full(2**bits, base, np.uint64))
-
-
-def _hash(texts: list[str], words: int) -> tuple[np.ndarray, np.ndarray]:
-    """A uint64 for each run of `words` words within a text, and the index of that text."""
-    plain = [unicodedata.normalize("NFKC", text).casefold() + " " for text in texts]
-    codes = np.frombuffer("".join(plain).encode("utf-32-le", "surrogatepass"), "<u4")
-    classes = _classes().take(codes)
-    places = np.flatnonzero(classes)
-    classes = classes.take(places)
-    letters = classes != _SPACE
-    begins = letters.copy()
-    begins[1:] &= (classes[:-1] != _LETTER) | (classes[1:] == _IDEOGRAPH)
-    places, starts = places[letters], np.flatnonzero(begins[letters])
-    if len(starts) < words:
-        return np.zeros(0, np.uint64), np.zeros(0, np.int64)
-    # A polynomial in the letters, of which any stretch is the difference of two running sums.
-    bits = max(16, len(places).bit_length())
-    terms = codes.take(places) * _powers(_BASE, bits)[: len(places)]
-    sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(np.add.reduceat(terms, starts))])
-    count = len(starts) - words + 1
-    hashes = (sums[words:] - sums[:count]) * _powers(pow(_BASE, -1, 2**64), bits).take(starts[:count])
-    owners = np.searchsorted(np.cumsum(list(map(len, plain))), places.take(starts), "right")
-    within = owners[:count] == owners[words - 1 :]
-    return hashes[within], owners[:count][within]
-
-
-class _Runs:
-    """Hashes documents that come in parts, with the runs that cross from one part into the next."""
-
-    def __init__(self, words: int) -> None:
-        self._words, self._tail = words, ""
-
-    def of(self, parts: list[Part]) -> tuple[np.ndarray, np.ndarray]:
+    def texts(self, parts: list[Part]) -> list[str]:
         texts = []
         for part in parts:
             texts.append(self._tail + part.text)
             self._tail = "" if part.last else texts[-1][-_OVERLAP:]
-        return _hash(texts, self._words)
+        return texts
 
 
-class Index(_Runs):
-    """The hashes that `write_index` wrote. They stay on disk."""
+class Index:
+    """The hashes that `write_index` wrote. They stay on disk.
+
+    Numbers below `words`, which sort first, are no hashes. They give the lengths of the shorter runs.
+    """
 
     def __init__(self, path: Location, words: int) -> None:
-        super().__init__(words)
-        self._known = engine.mapped(path)
+        self._known, self._joiner = engine.mapped(path), _Joiner()
+        self._lengths = [words, *(int(length) for length in self._known[:words][::-1] if 0 < length < words)]
+        self._phrases: Counter[str] = Counter()
+        self._counted = False  # Whether an earlier part of the document at hand matched.
 
     def matches(self, parts: list[Part]) -> np.ndarray:
         """bool[len(parts)]: which share a run with the evaluation sets."""
-        hashes, owners = self.of(parts)
-        ordered = np.sort(hashes)  # In order, the searches stay in the processor's cache.
-        found = ordered[self._known.take(np.searchsorted(self._known, ordered), mode="clip") == ordered]
-        return np.bincount(owners[np.isin(hashes, found)], minlength=len(parts)) > 0
+        words, first_match = Words(self._joiner.texts(parts)), dict[int, tuple[int, int]]()
+        for length in self._lengths:
+            hashes, firsts = words.runs(length)
+            ordered = np.sort(hashes)  # In order, the searches stay in the processor's cache.
+            found = ordered[self._known.take(np.searchsorted(self._known, ordered), mode="clip") == ordered]
+            firsts = firsts[np.isin(hashes, found)]
+            for owner, at in zip(*np.unique(words.owners[firsts], return_index=True), strict=True):
+                first_match.setdefault(int(owner), (int(firsts[at]), length))
+        for number, part in enumerate(parts):
+            if number in first_match and not self._counted:
+                self._phrases[words.phrase(*first_match[number])] += 1
+            self._counted = not part.last and (self._counted or number in first_match)
+        return np.isin(np.arange(len(parts)), list(first_match))
+
+    def phrases(self) -> dict[str, int]:
+        """For a shard's receipt: how many documents had each phrase as their first match."""
+        return dict(self._phrases.most_common(_COUNTED))
 
 
-def write_index(path: Location, sources: Sources, words: int) -> dict[str, int]:
-    """Writes the sorted hashes of the runs in `sources`. Counts the `records` and those `too_short`."""
-    counts, runs = Counter(records=0, too_short=0), _Runs(words)
+def most_matched(phrases: Iterable[dict[str, int]]) -> dict[str, int]:
+    """For the manifest, from each shard's `Index.phrases`."""
+    total: Counter[str] = Counter()
+    for counts in phrases:
+        total.update(counts)
+    return dict(total.most_common(_SHOWN))
+
+
+def describe_phrases(exclude: dict[str, Any]) -> str:
+    """Lines for a person, from a manifest's account of --exclude. Each follows a line break."""
+    text = ""
+    for key, noun, heading in (
+        ("phrases", "document", "The phrases that excluded most:"),
+        ("boilerplate", "record", "Boilerplate in the evaluation set, which is no match:"),
+    ):
+        if counts := exclude.get(key):
+            text += f"\n{heading}" + "".join(
+                f"\n  {plural(n, noun)}: {phrase}" for phrase, n in counts.items()
+            )
+    return text
+
+
+def write_index(path: Location, sources: Sources, words: int) -> dict[str, Any]:
+    """Writes the sorted hashes of the runs in `sources`.
+
+    It counts the `records`, those `too_short` to match, and those that have each kind of `boilerplate`.
+    """
+    chooser = _Chooser(Boilerplate(_batches(sources, words), _values(sources), path.parent), words)
 
     def chunks() -> Iterator[np.ndarray]:
-        for parts in _batches(sources, words):
-            hashes, owners = runs.of(parts)
-            whole = np.array([part.first and part.last for part in parts], bool)
-            counts["too_short"] += int(np.sum(whole & (np.bincount(owners, minlength=len(parts)) == 0)))
-            counts["records"] += sum(part.last for part in parts)
-            yield hashes[:, None]
+        yield from (chooser.hashes(batch)[:, None] for batch in _batches(sources, words))
+        yield np.array(sorted(chooser.lengths), np.uint64)[:, None]
 
     with ExitStack() as cleanup:
         file = PartialFile(path.parent, cleanup)
@@ -113,27 +115,121 @@ def write_index(path: Location, sources: Sources, words: int) -> dict[str, int]:
             file.write(hashes.data)
         if not file.size:
             raise InputError(
-                f"{sources.name} has no text of {words} words, so --exclude could match nothing. "
-                "Check the path, or lower --exclude-words."
+                f"{sources.name} has no text of {min(words, FEWEST_WORDS)} words that is not boilerplate, so "
+                "--exclude could match nothing. Check the path, or lower --exclude-words."
             )
         file.finish(path)
-    return dict(counts)
+    return dict(chooser.counts) | {"boilerplate": dict(chooser.boilerplate.most_common(_SHOWN))}
 
 
-def _batches(sources: Sources, words: int) -> Iterator[list[Part]]:
-    parts: list[Part] = []
-    size = 0
+class _Chooser:
+    """Chooses the runs by which each record of an evaluation set is known."""
+
+    def __init__(self, boilerplate: Boilerplate, words: int) -> None:
+        self._boilerplate, self._words, self._joiner = boilerplate, words, _Joiner()
+        self.counts = Counter(records=0, too_short=0)
+        self.boilerplate: Counter[str] = Counter()
+        """How many records have each phrase as the first run that is all boilerplate."""
+        self.lengths: set[int] = set()
+        """Of the runs that are shorter than asked."""
+
+    def hashes(self, batch: Batch) -> np.ndarray:
+        texts, groups = self._joiner.texts(batch.parts), list(batch.groups)
+        for part, group in zip(*batch, strict=True):
+            if group == TEXTS:  # A line may be a question in a template, as a record may.
+                texts += (lines := self._templated(part.text.split("\n")))
+                groups += [TEXTS] * len(lines)
+        words = Words(texts)
+        own = ~self._boilerplate.covers(words, groups)
+        hashes, firsts = words.runs(self._words)
+        owners, own_words = words.owners[firsts], _in_runs(own, firsts, self._words)
+        best = np.zeros(len(texts), np.int64)
+        np.maximum.at(best, owners, own_words)
+        # A record with few words of its own is known by the runs that hold the most of them.
+        chosen = own_words >= best.clip(1, math.ceil(_OWN * self._words))[owners]
+        more, lines = [], words.lines()
+        edges = np.searchsorted(words.owners, np.arange(len(texts) + 1)).tolist()
+        for number, part in enumerate(batch.parts):
+            self.counts["records"] += part.last
+            if part.first and part.last and best[number] < self._words:
+                start, stop = edges[number : number + 2]
+                runs = self._question_runs(own[start:stop], lines[start:stop])
+                more += [words.hash_of(start + first, length) for first, length in runs]
+                self.lengths.update(length for _, length in runs if length < self._words)
+                self.counts["too_short"] += not (runs or best[number])
+        shared = firsts[(own_words == 0) & (owners < len(batch.parts))]
+        for at in np.unique(words.owners[shared], return_index=True)[1]:
+            self.boilerplate[words.phrase(shared[at], self._words)] += 1
+        return np.concatenate([hashes[chosen], np.array(more, np.uint64)])
+
+    def _templated(self, lines: list[str]) -> list[str]:
+        """Those that have a whole run of boilerplate."""
+        words = Words(lines)
+        covered, firsts = self._boilerplate.covers(words, [TEXTS] * len(lines)), words.runs(self._words)[1]
+        whole = firsts[_in_runs(covered, firsts, self._words) == self._words]
+        return [lines[number] for number in np.unique(words.owners[whole])]
+
+    def _question_runs(self, own: np.ndarray, lines: np.ndarray) -> list[tuple[int, int]]:
+        """First words and lengths, for a record with no whole run of its own.
+
+        Its question is taken to be the line with the most words of its own. These runs hold that without
+        the id or the label beside it, which a copy would lack.
+        """
+        if not own.any():
+            return []
+        _, starts, lengths = np.unique(lines, return_index=True, return_counts=True)
+        line = np.lexsort([lengths, np.add.reduceat(own.astype(int), starts)])[-1]
+        start, length = int(starts[line]), int(lengths[line])
+        runs = [run for run in [(0, len(own)), (start, length)] if FEWEST_WORDS <= run[1] < self._words]
+        if (last := start + length - self._words) >= 0:
+            firsts = np.arange(min(start, last), last + 1)
+            own_words = _in_runs(own, firsts, self._words)
+            runs += [(first, self._words) for first in firsts[own_words == own_words.max()].tolist()]
+        return runs
+
+
+def _in_runs(marked: np.ndarray, firsts: np.ndarray, length: int) -> np.ndarray:
+    """How many words of each run are `marked`."""
+    before = np.append(0, np.cumsum(marked))
+    return before[firsts + length] - before[firsts]
+
+
+def _readers(sources: Sources) -> Iterator[Reader]:
     for file in (file for file in sources.files if not file.left_out):
-        if (reader := open_reader(piece := Piece(file.path, file.size))) is None:
+        if (reader := open_reader(Piece(file.path, file.size))) is None:
             raise InputError(f"{file.path} is a binary file. Give --exclude files of text or records only.")
-        if reader.header and len(_hash([reader.header], words)[0]):  # MMLU's tables start with a question.
-            parts.append(Part(reader.header))
-        for item in reader.read_everything():
-            if isinstance(item, Fault):
-                raise InputError(f"{item.describe(piece, reader.unit)}. Fix it: --exclude skips nothing.")
-            parts.append(item)
-            if (size := size + len(item.text) + 100) >= BLOCK:
-                yield parts
-                parts, size = [], 0
+        yield reader
         file.check_unchanged()
-    yield parts
+
+
+def _values(sources: Sources) -> Iterator[Any]:
+    for reader in _readers(sources):
+        if isinstance(reader, Records):
+            yield from (item[1] for item in reader.values() if not isinstance(item, Fault))
+
+
+def _batches(sources: Sources, words: int) -> Iterator[Batch]:
+    batch, size = Batch([], []), 0
+    for group, reader in enumerate(_readers(sources), LONE_RECORDS + 1):
+        parts = _parts(reader, words)
+        head = list(itertools.islice(parts, 2))
+        if not isinstance(reader, Records):
+            group = TEXTS
+        elif len(head) < 2:
+            group = LONE_RECORDS
+        for part in itertools.chain(head, parts):
+            batch.parts.append(part)
+            batch.groups.append(group)
+            if (size := size + len(part.text) + 100) >= BLOCK:
+                yield batch
+                batch, size = Batch([], []), 0
+    yield batch
+
+
+def _parts(reader: Reader, words: int) -> Iterator[Part]:
+    if reader.header and len(Words([reader.header]).owners) >= words:  # MMLU's tables start with a question.
+        yield Part(reader.header)
+    for item in reader.read_everything():
+        if isinstance(item, Fault):
+            raise InputError(f"{item.describe(reader.piece, reader.unit)}. Fix it: --exclude skips nothing.")
+        yield item

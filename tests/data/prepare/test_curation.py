@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from texts import documents, prepared, prose, write_jsonl
 
-from treadle.data.prepare import build, drafts, engine, ngrams, share
+from treadle.data.prepare import build, drafts, engine, share
 from treadle.data.prepare.curation import Curation, Filter
+from treadle.data.prepare.words import Words
 from treadle.data.read.sources import find_sources
 from treadle.data.store.dataset import verify
 from treadle.errors import InputError
@@ -132,9 +133,10 @@ def test_runs_have_equal_hashes_just_when_they_have_equal_letters(texts, words):
     for owner, text in enumerate(texts):
         found = re.findall("[世界]|[abé]+", text.lower().replace(",", ""))
         expected += [("".join(found[at : at + words]), owner) for at in range(len(found) - words + 1)]
-    hashes, owners = ngrams._hash(texts, words)
+    hashes, firsts = (found := Words(texts)).runs(words)
+    assert hashes.tolist() == [found.hash_of(first, words) for first in firsts]
     runs = [run for run, _ in expected]
-    assert owners.tolist() == [owner for _, owner in expected]
+    assert found.owners[firsts].tolist() == [owner for _, owner in expected]
     assert len(set(zip(runs, hashes.tolist(), strict=True))) == len(set(runs)) == len(set(hashes.tolist()))
 
 
@@ -150,8 +152,8 @@ def test_thirteen_shared_words_exclude_a_document_wherever_they_lie(tmp_path, mo
     evaluation = write_jsonl(tmp_path / "e.jsonl", [{"context": " ".join(words[:9]), "choices": [kept[2]]}])
     assert documents(curated(source, exclude=find_sources([evaluation]))) == kept
     assert documents(curated(source, exclude=find_sources([evaluation]), exclude_words=12)) == kept[1:]
-    with pytest.raises(InputError, match="no text of 50 words"):
-        curated(source, exclude=find_sources([evaluation]), exclude_words=50)
+    with pytest.raises(InputError, match="no text of 6 words"):
+        curated(source, exclude=find_sources([write_jsonl(tmp_path / "short.jsonl", [" ".join(words[:5])])]))
 
 
 @pytest.mark.parametrize(
