@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.files import Location
@@ -11,7 +12,7 @@ from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.records import CONFIG, read_record
 from treadle.research.runs.folder import RunFolder
-from treadle.research.source import Source, for_inference
+from treadle.research.source import SIDE_FOLDER, Source, for_inference
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network
@@ -38,6 +39,16 @@ class Run(Source):
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self._folder / "tokenizer")
+
+    def side_files(self) -> dict[str, Location]:
+        folder = self._folder / SIDE_FOLDER
+        return {file.name: file for file in folder.iterdir()} if folder.is_dir() else {}
+
+    def read_base(self, like: Mapping[str, Any]) -> Weights:
+        """Of the weights that LoRA left frozen, those that are `like` these."""
+        from treadle.research.runs.checkpoints import read_base
+
+        return read_base(self._folder, dict(like))
 
     def read_adapters(self, network: Network) -> Weights:
         from treadle.research.runs.adapted import read_adapters
