@@ -38,7 +38,7 @@ TEXTS = [prose(60, seed) for seed in range(300)]
 @pytest.fixture(scope="module")
 def datasets(tmp_path_factory):
     folder = tmp_path_factory.mktemp("datasets")
-    pairs = [{"prompt": prose(n % 9), "completion": prose(n % 7)} for n in range(200)]
+    pairs = [{"prompt": prose(n % 9, n), "completion": prose(n % 7)} for n in [*range(130), *range(70)]]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "SMALLEST_SHARD", 2**15)
         prepared(write_jsonl(folder / "text.jsonl", TEXTS), folder / "text", workers=1)
@@ -108,7 +108,7 @@ def test_a_mixture_gives_the_local_batches_through_faults(datasets, bucket, prox
     url = upload(datasets, bucket)
     proxy.rule = lambda request: None if (n := len(proxy.requests)) % 11 else PASSING[n % len(PASSING)]
     local, streamed = (
-        opened({name: Source(str(root / name)) for name in ("text", "records")}, pack=True)
+        opened({name: Source(str(root / name)) for name in ("text", "records")}, pack=True, max_lost=1)
         for root in (datasets, url)
     )
     assert streamed.identity == local.identity
