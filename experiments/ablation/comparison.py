@@ -238,6 +238,11 @@ def _unlike(groups: list[Group], *, of_losses: bool) -> Iterator[str]:
         )
     if (names := split(validation)) and of_losses:
         yield f"The runs differ in validation data ({sides(names)}). Give them all the same --val-data."
+    elif (names := split(lambda run: content(run, "leaked"))) and of_losses:
+        yield (
+            f"The runs train on different parts of the validation data ({sides(names)}), and so leave out "
+            "different documents. Prepare their training data with --exclude."
+        )
     if names := split(lambda run: run.size("tokens")):
         budgets = sorted(map(float, names))
         yield f"The runs differ in token budget, from {count(budgets[0])} to {count(budgets[-1])} tokens."

@@ -20,8 +20,8 @@ from treadle.errors import Held, InputError
 from treadle.experiments.ablation.variants import comparable
 from treadle.files import Location, locate, read_json, write_json
 from treadle.folders import first_entry
-from treadle.migrations import missing, upgraded
-from treadle.research.config import Config
+from treadle.migrations import missing, released_values, upgraded
+from treadle.research.config import Config, with_rate_chosen
 from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
 from treadle.research.runs import lock
@@ -110,6 +110,17 @@ class SweepFolder:
         """`config` less the defaults that are newer than the sweep, so that trials old and new compare."""
         kept = left_at_default(config, self._kept())
         return config.override(kept) if kept else config
+
+    def as_accepted(self, variants: dict[str, Config]) -> dict[str, Config]:
+        """`variants`, of which the stored ones keep their rates, and what their own sections began with."""
+        stored, kept, settled = self.configs(), self._kept(), dict(variants)
+        for name in variants.keys() & stored.keys():
+            config = variants[name]
+            own = {key: value for key, value in released_values(stored[name]).items() if key in kept}
+            if changes := left_at_default(config, own):
+                config = config.override(changes)
+            settled[name] = with_rate_chosen(config) if config.init_from else config
+        return settled
 
     def forget_failures(self) -> None:
         for trial in self.trials():

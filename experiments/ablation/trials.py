@@ -20,7 +20,7 @@ from treadle.files import locate
 from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
-from treadle.research.config import Config, with_rate_chosen
+from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.inference.tasks.opening import open_tasks
@@ -84,12 +84,9 @@ def sweep(
         configs, seeds = expand(config.override(changes) if changes else config, grid, **design)
     trunks = {name: branches.trunk(each) for name, each in configs.items()} if branches else {}
     folder.check_usable()
-    accepted = folder.configs().keys()
-    for name, each in configs.items():
-        if name in accepted and each.init_from:
-            configs[name] = with_rate_chosen(each)
-        if name not in accepted and name in trunks:
-            check_changes(trunks[name], each)
+    configs = folder.as_accepted(configs)
+    for name in sorted(trunks.keys() - folder.configs().keys()):
+        check_changes(trunks[name], configs[name])
     first = branches.base if branches else next(iter(configs.values()))
     start(first.cluster, deterministic=any(each.deterministic for each in configs.values()))
     with _stopping_on_sigterm():

@@ -10,11 +10,16 @@ from typing import Any
 ADDED: dict[str, Any] = {
     "data.max_lost": 1.0,
     "data.score_leaked": True,
+    "data.strict": False,
+    "model.longrope.by_text": False,
     "rewind.settle": 0,
 }
 """By dotted key: the value that a stored config without that key stands for."""
 
-ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {}
+ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {
+    "dpo": {"exact_policy": False, "auxiliary": True},
+    "grpo": {"exact_policy": False, "auxiliary": True, "max_ties": 0},
+}
 """The same for the keys of each built-in objective, by its name."""
 
 

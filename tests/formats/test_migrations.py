@@ -13,8 +13,11 @@ from treadle.research.loop.trunk import open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.research.sections import flatten
 
-OPTIONAL = {"rewind": {"rewind.times": 2}}
-ROWS = [(OPTIONAL.get(key.split(".")[0], {}), key, value) for key, value in migrations.ADDED.items()] + [
+OPTIONAL = {
+    "rewind": {"rewind.times": 2},
+    "model.longrope": {"model.longrope": {"short": [1] * 16, "long": [2] * 16}},
+}
+ROWS = [(OPTIONAL.get(key.rpartition(".")[0], {}), key, value) for key, value in migrations.ADDED.items()] + [
     ({"objective.name": name}, f"objective.{key}", value)
     for name, keys in migrations.ADDED_TO_OBJECTIVES.items()
     for key, value in keys.items()
@@ -23,8 +26,10 @@ each_row = pytest.mark.parametrize(("changes", "key", "value"), ROWS, ids=[row[1
 
 
 def without(stored, key):
-    section, name = key.split(".")
-    return stored | {section: {each: value for each, value in stored[section].items() if each != name}}
+    name, _, rest = key.partition(".")
+    if rest:
+        return stored | {name: without(stored[name], rest)}
+    return {each: value for each, value in stored.items() if each != name}
 
 
 def write_run(folder, stored):
@@ -81,6 +86,7 @@ def test_a_released_sweep_keeps_the_value_and_a_new_one_does_not(changes, key, v
     for _ in range(2):
         config = folder.as_begun(asked)
         assert value_of(config, key) == value
+        assert folder.as_accepted({"baseline": asked, "new": asked}) == {"baseline": config, "new": asked}
         folder.register({"baseline": config}, {"baseline": {}}, [0, 1])
 
 

@@ -36,6 +36,7 @@ def tuned(tmp_path_factory):
     data = {
         "train": {name: {"path": path} for name, path in paths.items()},
         "validation": paths,
+        "score_leaked": True,
         "feed": "numpy",
     }
     changes = {"steps": 80, "batch_size": 8, "seq_len": 32, "optim.lr": 0.01, "checkpoint.keep": 0}
