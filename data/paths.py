@@ -11,6 +11,7 @@ from treadle.data.config import ImagesConfig
 from treadle.data.prepare.account import account, some, warn_of_losses
 from treadle.data.prepare.build import prepare, work_key
 from treadle.data.prepare.shard import Job
+from treadle.data.read.rules import Rules
 from treadle.data.read.sources import Sources, find_sources, standard_library
 from treadle.data.store import foreign
 from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, listed, open_prepared
@@ -32,6 +33,7 @@ class Opener:
     skip_bad: bool = False
     images: ImagesConfig | None = None
     """None leaves raw files' images unread."""
+    rules: Rules = Rules()
 
     def open(self, found: Dataset | Sources) -> Dataset:
         """The dataset for what `find` found. Raw text is prepared, unless the cache has it."""
@@ -55,7 +57,13 @@ class Opener:
         hold = cache.Hold(folder)
         fresh = not (folder / MANIFEST).exists()
         manifest = prepare(
-            found, folder, self.tokenizer, text_field=self.text_field, skip_bad=self.skip_bad, images=images
+            found,
+            folder,
+            self.tokenizer,
+            text_field=self.text_field,
+            skip_bad=self.skip_bad,
+            images=images,
+            rules=self.rules,
         )
         if fresh:
             say(f"Prepared {found.name}: {account(manifest)}")
@@ -79,7 +87,9 @@ class Opener:
         return survey(sources, self.text_field, self.images.field)
 
     def _cached(self, sources: Sources, images: "Images | None") -> Path:
-        job = Job(cache.folder(), self.tokenizer, self.text_field, self.skip_bad, images=images)
+        job = Job(
+            cache.folder(), self.tokenizer, self.text_field, self.skip_bad, images=images, rules=self.rules
+        )
         return cache.folder() / work_key(sources.files, job, [file.left_out for file in sources.files])[:24]
 
 

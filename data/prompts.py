@@ -1,26 +1,31 @@
 """Records that hold a prompt for the model to complete. They are kept whole, in memory."""
 
 import hashlib
+import itertools
+import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.data.chat.encode import encode_chat_prompt
-from treadle.data.chat.forms import is_chat
+from treadle.data.chat.encode import encode_chat_prompt, turn_ends
+from treadle.data.chat.forms import CONTINUE, NAMES, Chat, strings
+from treadle.data.chat.options import VARIABLES
 from treadle.data.config import DataConfig
 from treadle.data.prepare.account import some, warn_of_splits
+from treadle.data.prepare.finetuning import check_unformatted, warn_of_spelled
 from treadle.data.read.base import Records
-from treadle.data.read.fields import Chat, document
+from treadle.data.read.fields import Document
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
+from treadle.data.read.rules import Doubt
 from treadle.data.read.sources import Sources, find_sources
 from treadle.data.sampling.order import epoch_keys, permute
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.terminal import plural, warn
+from treadle.terminal import plural, say, warn
 
 MOST_BYTES = 10**9
 MOST_HELD = 1000  # Prompts held out of a source. Each costs a completion at every evaluation.
@@ -44,6 +49,8 @@ class Prompts:
     """One source. It has as much of `Rows` as the sample order needs."""
 
     items: list[Prompt]
+    unscored: frozenset[bytes] = frozenset()
+    """The keys of those that are left out of validation, since they are trained on."""
     masked = True
 
     @property
@@ -66,8 +73,9 @@ class Prompts:
         return digest.hexdigest()
 
     def shuffled(self) -> "Prompts":
-        """In a fixed order whose start is a fair sample."""
-        return Prompts([self.items[at] for at in _order(self.count, "validation")])
+        """Those that are scored, in a fixed order whose start is a fair sample."""
+        ordered = (self.items[at] for at in _order(self.count, "validation"))
+        return Prompts([prompt for prompt in ordered if prompt.key not in self.unscored])
 
     def split(self, fraction: float, name: str) -> tuple["Prompts", "Prompts"]:
         """Those to train on and those held out. The copies of a prompt stay on one side."""
@@ -104,26 +112,35 @@ def open_prompts(
         for name, whole in train.items():
             train[name], held[name] = whole.split(config.holdout, f"data.train.{name}".rstrip("."))
     trained = {each.key for source in train.values() for each in source.items}
-    if seen := [each for source in held.values() for each in source.items if each.key in trained]:
-        warn(
-            f"{len(seen):,} of the validation prompts are training prompts too, so their scores will "
-            f"flatter. The first is at {seen[0].place}."
+    scored = {name: _without_leaks(source, trained, config) for name, source in held.items()}
+    return train, {name: source for name, source in scored.items() if source}
+
+
+def _without_leaks(held: Prompts, trained: set[bytes], config: DataConfig) -> Prompts | None:
+    """`held`, scoring no prompt that is trained on. None if it was held out, and no other is left."""
+    leaked = [prompt for prompt in held.items if prompt.key in trained]
+    if not leaked:
+        return held
+    problem = (
+        f"{len(leaked):,} of the validation prompts are training prompts too (the first is at "
+        f"{leaked[0].place})"
+    )
+    if config.score_leaked:
+        warn(f"{problem}, and data.score_leaked=true scores them.")
+        return held
+    if len(leaked) == held.count and config.validation is not None:
+        raise InputError(
+            f"{problem}, so none is left to validate on. Give other validation data, or set "
+            "data.score_leaked=true to score what is trained on."
         )
-    return train, held
+    say(f"{problem}, and so are not scored.")
+    unscored = frozenset(prompt.key for prompt in leaked)
+    return replace(held, unscored=unscored) if len(leaked) < held.count else None
 
 
 def read_prompts(path: str, config: DataConfig, tokenizer: Tokenizer, seq_len: int, room: int) -> Prompts:
     """It leaves out those that fill a row, and warns of those that leave less than `room` tokens of it."""
-    found, faults = [], []
-    for item in _read(find_sources([path]), config.text_field or "prompt", tokenizer):
-        if isinstance(item, Prompt):
-            found.append(item)
-        elif config.skip_bad:
-            faults.append(item)
-        else:
-            raise InputError(f"{item}. Fix it, or set data.skip_bad=true to leave such records out.")
-    if faults:
-        warn(f"Skipped {plural(len(faults), 'broken record')}. The first: {faults[0]}.")
+    found = list(_read(find_sources([path]), config, tokenizer))
     if not found:
         raise InputError(f'{path} has no prompt. Give records such as {{"prompt": "2+2=", "answer": "4"}}.')
     fitting = [each for each in found if len(each.ids) <= seq_len]
@@ -131,59 +148,112 @@ def read_prompts(path: str, config: DataConfig, tokenizer: Tokenizer, seq_len: i
     if not fitting:
         raise InputError(f"In {path}, every prompt is longer than seq_len={seq_len}. {fix}")
     if long := len(found) - len(fitting):
-        warn(f"{long:,} of {len(found):,} prompts in {path} are left out, since each fills a row. {fix}")
+        lost = f"{long:,} of {len(found):,} prompts in {path}"
+        if long / len(found) > config.max_lost:
+            raise InputError(
+                f"{lost} would be left out, since each fills a row. {fix} "
+                f"To lose them, set data.max_lost={math.ceil(100 * long / len(found)) / 100:g}."
+            )
+        warn(f"{lost} are left out, since each fills a row. {fix}")
     if tight := sum(len(each.ids) + room > seq_len + 1 for each in fitting):
         warn(f"{tight:,} of {len(found):,} prompts in {path} leave room for under {room:,} tokens. {fix}")
     return Prompts(fitting)
 
 
-def _read(sources: Sources, field: str, tokenizer: Tokenizer) -> Iterator[Prompt | str]:
-    """Each record's prompt, or its place and what is wrong with it."""
-    if sum(file.size for file in sources.files) > MOST_BYTES:
-        raise InputError(f"{sources.name} is over 1 GB, and each process holds all prompts. Give fewer.")
-    warn_of_splits(sources)
-    for file in sources.files:
-        reader = None if file.left_out else open_reader(Piece(file.path, file.size))
-        if not isinstance(reader, Records):
-            if file.named:
-                raise InputError(f"{file.path} holds no records. Give prompts as JSON Lines, CSV or Parquet.")
-            sources.leave_out(file.path, file.left_out or "files without records")
-            continue
-        for item in reader.values():
-            place = f"{file.path}, {reader.unit} {item.line if isinstance(item, Fault) else item[0]}"
-            try:
-                if isinstance(item, Fault):
-                    raise ValueError(item.reason + ", which hides the records after it" * item.hides)
-                if not reader.typed and not any(item[1].values()):  # A spreadsheet's blank row.
+def _read(sources: Sources, config: DataConfig, tokenizer: Tokenizer) -> Iterator[Prompt]:
+    warn_of_splits(sources, strict=config.strict)
+    readers = _open_readers(sources, config)
+    skipped, spelled, answered = [], 0, 0
+    for reader in readers:
+        for item in reader.read_prompts(config.text_field):
+            if not isinstance(item, Fault):
+                prompt, record = item
+                try:
+                    ids, chat = _encoded(prompt, reader.fields[0], tokenizer, strict=config.strict)
+                except InputError:
+                    raise
+                except ValueError as error:
+                    item = Fault.of(reader.line, error)
+                else:
+                    spelled += tokenizer.count_special(list(strings(prompt)))
+                    answered += isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant"
+                    place = f"{reader.piece.path}, {reader.unit} {reader.line}"
+                    yield Prompt(np.array(ids, "<u4"), chat, record, place)
                     continue
-                ids, chat = _encoded(item[1], field, tokenizer, reader.unit == "row")
-                yield Prompt(np.array(ids, "<u4"), chat, item[1], place)
-            except ValueError as error:
-                yield f"{place}: {error}"
+            item.refuse(reader.piece, reader.unit, skip_bad=config.skip_bad)
+            hidden = ", which hides the records after it" if item.hides else ""
+            skipped.append(item.describe(reader.piece, reader.unit) + hidden)
+        if doubt := reader.summary().get("doubt"):
+            warn(f"{doubt}: {reader.piece.path}.")
     for reason, paths in sources.left_out.items():
         warn(f"Left out as {reason}: {some(paths)}.")
+    if skipped:
+        warn(f"Skipped {plural(len(skipped), 'broken record')}. The first: {skipped[0]}.")
+    if answered and not config.strict:
+        warn(f"{answered:,} of the prompts end with a reply, which data.strict=false leaves in them.")
+    if spelled:
+        warn_of_spelled(spelled)
 
 
-def _encoded(record: Any, field: str, tokenizer: Tokenizer, columnar: bool) -> tuple[list[int], bool]:
-    """The ids, and whether it is a chat. Raises ValueError with a reason for a person."""
-    if not isinstance(record, dict):
-        raise ValueError("the record is not an object")
-    if record.get("image") or record.get("images"):
-        raise ValueError("the record has an image, and prompts are text only")
-    name = field if field in record else next((each for each in record if each.lower() == field), None)
-    if name is None:
-        listed = ", ".join(each[:40] for each in list(record)[:30]) or "none"
-        raise ValueError(
-            f"the record has no field {field!r} (it has {listed}; data.text_field names another)"
+def _open_readers(sources: Sources, config: DataConfig) -> list[Records]:
+    """Those of the files of records. Too large a source is refused before any record is parsed."""
+    readers = []
+    for file in sources.files:
+        reader = None if file.left_out else open_reader(Piece(file.path, file.size), config.rules)
+        if isinstance(reader, Records):
+            readers.append(reader)
+        elif file.named:
+            raise InputError(f"{file.path} holds no records. Give prompts as JSON Lines, CSV or Parquet.")
+        else:
+            sources.leave_out(file.path, file.left_out or "files without records")
+    stored = sum(reader.piece.size for reader in readers)
+    sizes = (size for reader in readers for size in reader.sizes()) if config.strict else ()
+    if stored > MOST_BYTES or any(total > MOST_BYTES for total in itertools.accumulate(sizes)):
+        raise InputError(
+            f"{sources.name} is over {MOST_BYTES / 1e9:g} GB uncompressed, and each process holds all "
+            "prompts. Give fewer."
         )
-    if isinstance(record[name], str) and is_chat(record[name]) and '"role"' in record[name]:
-        record, name = record | {"messages": record[name]}, "messages"  # A table holds a chat as its JSON.
-    prompt = document(record, (name,), columnar=columnar)
-    if not (prompt.messages if isinstance(prompt, Chat) else prompt):
-        raise ValueError(f"{name!r} is empty")
+    return readers
+
+
+def _encoded(prompt: Document, field: str, tokenizer: Tokenizer, *, strict: bool) -> tuple[list[int], bool]:
+    """The ids, and whether they open a chat's turn. Raises ValueError with a reason for a person."""
     if isinstance(prompt, Chat):
-        return encode_chat_prompt(prompt, tokenizer, today=False), True
-    return text_prompt(str(prompt), tokenizer), False
+        chat = _unanswered(prompt, field, tokenizer) if strict else _as_it_stands(prompt)
+        return encode_chat_prompt(chat, tokenizer, today=False, strict=strict), True
+    assert isinstance(prompt, str)
+    ids = text_prompt(prompt, tokenizer)
+    if not strict:
+        return ids, False
+    check_unformatted([prompt], tokenizer)
+    is_formatted = tokenizer.reads_special and tokenizer.chat_template is not None
+    return ids, is_formatted and not turn_ends(tokenizer).isdisjoint(ids)
+
+
+def _unanswered(chat: Chat, field: str, tokenizer: Tokenizer) -> Chat:
+    """The chat without the answer that ends it, unless that is the start of one, to be continued."""
+    roles = [message["role"] for message in chat.messages]
+    if roles[-1] != "assistant":
+        return chat
+    continues = (tokenizer.settings.get(VARIABLES, {}) | (chat.variables or {})).get(CONTINUE)
+    if continues is None and field.rpartition(".")[2].lower() not in NAMES:  # Those hold whole chats.
+        raise Doubt(
+            "the prompt ends with a reply, which may be its answer or the start of one",
+            f"To leave such replies out, set data.chat.variables.{CONTINUE}=false. For the model to go on "
+            "from them, set it to true.",
+        )
+    if str(continues).lower() not in ("none", "true", "false"):
+        raise ValueError(f"{CONTINUE} is {continues!r:.40}, which is neither true nor false")
+    if str(continues).lower() == "true":  # A table's cell is text.
+        return chat._replace(variables=(chat.variables or {}) | {CONTINUE: True})
+    if "user" not in roles:
+        raise ValueError("the prompt has a reply, and no message from the user before it")
+    return chat._replace(messages=chat.messages[: len(roles) - roles[::-1].index("user")])
+
+
+def _as_it_stands(chat: Chat) -> Chat:
+    """The chat with all its messages closed, whatever its record asks for."""
+    return chat._replace(variables={k: v for k, v in (chat.variables or {}).items() if k != CONTINUE})
 
 
 def _order(count: int, name: str) -> list[int]:

@@ -103,6 +103,15 @@ class Tokenizer:
             if start[0] in text and start in text  # Each test is many times quicker than the next.
         )
 
+    def count_formatted(self, texts: list[str]) -> int:
+        """How often a special token starts or ends a line of `texts`, as in a template's output."""
+        return sum(
+            text[max(0, found.start() - 1) : found.start()] in "\n"
+            or text[found.end() : found.end() + 1] in "\r\n"
+            for text in map(str.strip, texts)
+            for found in self.special_text.finditer(text)
+        )
+
     def unframed(self, text: str, *, start: bool = True, end: bool = True) -> str:
         """`text` without a BOS at its `start` or a separator at its `end`, where those would be doubled."""
         if self.reads_special and start and self.bos_id is not None:

@@ -15,6 +15,7 @@ from treadle.data.prepare.account import some
 from treadle.data.read.fields import Completion, Pair
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
+from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
 from treadle.data.tokenizer import BYTE_CHARACTERS, END_OF_TEXT, Tokenizer, added_token
 from treadle.errors import InputError, TreadleError
@@ -38,6 +39,7 @@ def train_tokenizer(
     special: Sequence[str] = (),
     text_field: str | None = None,
     skip_bad: bool = False,
+    rules: Rules = STRICT,
 ) -> dict[str, int]:
     """Writes the tokenizer to `out`, and returns its `vocab_size` and the `characters` it was trained on.
 
@@ -65,7 +67,7 @@ def train_tokenizer(
     try:
         trainer = rustbpe.Tokenizer()
         counts: Counter[str] = Counter()
-        texts = _texts(sources, text_field, skip_bad, counts)
+        texts = _texts(sources, text_field, skip_bad, rules, counts)
         trainer.train_from_iterator(texts, vocab_size - len(special), buffer_size=_AT_ONCE, pattern=PATTERN)
         if not counts["characters"]:
             raise InputError(f"{sources.name} holds no text. Check the path.")
@@ -84,19 +86,19 @@ def train_tokenizer(
     return {"vocab_size": tokenizer.vocab_size, "characters": counts["characters"]}
 
 
-def _texts(sources: Sources, text_field: str | None, skip_bad: bool, counts: Counter[str]) -> Iterator[str]:
+def _texts(
+    sources: Sources, text_field: str | None, skip_bad: bool, rules: Rules, counts: Counter[str]
+) -> Iterator[str]:
     """What `prepare` would read. Of chats, that is the messages' own text, without a template's."""
     left_out = {reason: list(paths) for reason, paths in sources.left_out.items()}
     for file in sources.files:
         piece = Piece(file.path, file.size)
-        if file.left_out or (reader := open_reader(piece)) is None:
+        if file.left_out or (reader := open_reader(piece, rules)) is None:
             left_out.setdefault(file.left_out or "binary files", []).append(str(file.path))
             continue
         for item in reader.read(text_field):
             if isinstance(item, Fault):
-                if not skip_bad:
-                    where = item.describe(piece, reader.unit)
-                    raise InputError(f"{where}. Fix it, or skip and count such records with --skip-bad.")
+                item.refuse(piece, reader.unit, skip_bad=skip_bad)
                 counts["skipped"] += 1
                 continue
             for text in _written(item):

@@ -7,30 +7,34 @@ import functools
 import json
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
 import numpy as np
 
-from treadle.data.chat.forms import REASONING, ROLES, Chat, Message, map_strings, strings
+from treadle.data.chat.forms import CONTINUE, REASONING, ROLES, Chat, Message, map_strings, strings
 from treadle.data.chat.options import VARIABLES, template_source
 from treadle.data.chat.paint import COLOURS
 from treadle.data.chat.positions import token_ranges
 from treadle.data.chat.spans import Rendering
 from treadle.data.chat.template import PLAIN, Refused, compiled
 from treadle.data.limits import RECORD_LIMIT
+from treadle.data.read.rules import OR_LENIENT, Doubt
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import warn
 
 Result = TypeVar("Result")
+_OTHER_TEMPLATE = "Give a template that writes it to --chat-template (data.chat.template in a config)."
+_GOES_ON = "TreadleGoesOnHere"  # Marks where an unfinished reply ends.
 
 
 def encode_chat(
-    chat: Chat, tokenizer: Tokenizer, counts: Counter[str] | None = None
+    chat: Chat, tokenizer: Tokenizer, counts: Counter[str] | None = None, *, strict: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
     """The template's tokens, and a mask that is 1 on each reply and the token that ends its turn.
 
-    `counts` gains what the account should tell of.
+    `counts` gains what the account should tell of. With `strict`, a loss of text raises a Doubt.
     """
     replies = {
         number
@@ -44,6 +48,9 @@ def encode_chat(
     job, special = _Job(chat, tokenizer), tokenizer.special_text
     rendering = job.attempt(lambda messages: Rendering(job.template, messages, job.variables, special))
     text, spans = rendering.text, rendering.spans(replies)
+    if strict:
+        job.check_roles(chat.first_reply)
+        job.check_written(text, rendering)
     if any(found.end() == len(text.rstrip()) for found in list(special.finditer(text))[-1:]):
         text = text.rstrip()  # The newline after the last turn's end would come before a second separator.
     ids = job.encode(text)
@@ -71,19 +78,42 @@ def encode_chat(
     return np.array(ids), mask[: len(ids)]
 
 
-def encode_chat_prompt(chat: Chat, tokenizer: Tokenizer, *, today: bool = True) -> list[int]:
-    """The ids of the chat with the template's generation prompt. Without `today`, they hold on any day."""
+def encode_chat_prompt(
+    chat: Chat, tokenizer: Tokenizer, *, today: bool = True, strict: bool = False
+) -> list[int]:
+    """The ids of the chat with the template's generation prompt. Without `today`, they hold on any day.
+
+    With the variable `continue_final_message`, a reply that ends the chat is left open instead.
+    """
     job = _Job(chat, tokenizer)
     clock = {"strftime_now": datetime.now().strftime} if today else {}
-    asked = job.variables | {"add_generation_prompt": True} | clock
-    return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
+    continues = job.variables.get(CONTINUE) is True and chat.messages[-1]["role"] == "assistant"
+    asked = job.variables | {"add_generation_prompt": not continues} | clock
+
+    def render(messages: list[Message]) -> str:
+        if not continues:
+            return job.template.render(messages, asked)
+        marked = messages[-1] | {"content": f"{messages[-1]['content']}{_GOES_ON} "}
+        before, mark, after = job.template.render([*messages[:-1], marked], asked).rpartition(_GOES_ON)
+        if not mark:
+            raise ValueError("the chat template leaves out the reply that is to be continued")
+        return before if after.startswith(" ") else before.rstrip()  # As the template trims a reply.
+
+    text = job.attempt(render)
+    if strict:
+        job.check_roles(len(chat.messages) - 1)
+        job.check_written(text)
+    return job.encode(text)
 
 
-def encode_whole(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool) -> list[int]:
+def encode_whole(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool, strict: bool = False) -> list[int]:
     """The ids of the template's text, which is the same on any day."""
     job = _Job(chat, tokenizer)
     asked = job.variables | {"add_generation_prompt": new_turn}
-    return job.encode(job.attempt(lambda messages: job.template.render(messages, asked)))
+    text = job.attempt(lambda messages: job.template.render(messages, asked))
+    if strict:
+        job.check_written(text)
+    return job.encode(text)
 
 
 def render_chat(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool) -> str:
@@ -150,6 +180,37 @@ class _Job:
                 raise
         return render(list(map(_with_json_arguments, self.messages)))
 
+    def check_roles(self, start: int) -> None:
+        """Raises a Doubt if a message from `start` on may be a reply, under a role that nothing knows."""
+        for message in self.messages[start:]:
+            role = message["role"]
+            if role not in ROLES and role not in self.template.literals and message.get("weight", 1):
+                raise Doubt(
+                    f"the role {role[:40]!r} is unknown, so its message is not taken for a reply",
+                    f"Give a reply the role 'assistant', and any other a 'weight' of 0. {OR_LENIENT}",
+                    skippable=True,
+                )
+
+    def check_written(self, text: str, rendering: Rendering | None = None) -> None:
+        """Raises a Doubt if the template's `text` lacks the tools, a message or a tool call."""
+        tools = self.variables["tools"] or []
+        if "tools" not in self.template.variables and not all(
+            _is_told(tool, self.messages) for tool in tools
+        ):
+            raise Doubt(
+                "the chat template leaves out the list of tools",
+                f"{_OTHER_TEMPLATE} To pass over it, add --ignore-field tools (data.ignore_fields=tools).",
+            )
+        is_plain = rendering or all(
+            message["content"].strip() in text and "tool_calls" not in message for message in self.messages
+        )
+        if not is_plain:
+            with suppress(ValueError):  # It rewrites the messages in a way that cannot be followed.
+                special = self._tokenizer.special_text
+                rendering = self.attempt(lambda chat: Rendering(self.template, chat, self.variables, special))
+        if rendering and (lost := rendering.lost()):
+            raise Doubt(f"the chat template leaves out {lost}", f"{_OTHER_TEMPLATE} {OR_LENIENT}")
+
     def encode(self, text: str) -> list[int]:
         first, *rest = text.split(self._cut) if self._cut else [text]
         later = [i for part in rest for i in self._tokenizer.encode_rest(part, special=True).tolist()]
@@ -157,6 +218,13 @@ class _Job:
 
     def _cut_special(self, text: str) -> str:
         return self._tokenizer.special_text.sub(lambda found: found[0][0] + self._cut + found[0][1:], text)
+
+
+def _is_told(tool: dict[str, Any], messages: list[Message]) -> bool:
+    """Whether the system's message names the tool, as in chats made for templates that take none."""
+    function = tool.get("function")
+    name = (function if isinstance(function, dict) else tool).get("name")
+    return bool(name) and any(one["role"] == "system" and str(name) in one["content"] for one in messages)
 
 
 def _with_reasoning_names(message: Message) -> Message:

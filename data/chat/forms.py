@@ -15,6 +15,8 @@ NAMES = ("messages", "conversations", "conversation")
 ALPACA = ("instruction", "input", "output")
 BESIDE = ("tools", "system", "input", "history", "chat_template_kwargs")
 """Fields that belong to a chat without being named."""
+CONTINUE = "continue_final_message"
+"""transformers' name for whether a reply that ends a prompt is the start of what the model writes."""
 REASONING = ("reasoning_content", "thinking", "reasoning")
 ROLES = (
     "system",

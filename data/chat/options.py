@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from treadle.data.chat.forms import CONTINUE
 from treadle.errors import InputError, suggest
 from treadle.files import locate
 from treadle.terminal import warn
@@ -46,8 +47,21 @@ def from_flags(template: str | None, variables: list[str] | None) -> ChatConfig 
     return ChatConfig(template, values) if template or values else None
 
 
+def to_flags(chat: ChatConfig | None) -> list[str]:
+    """The arguments of `prepare` that `from_flags` reads back."""
+    flags = ["--chat-template", chat.template] if chat and chat.template else []
+    for name, value in chat.variables.items() if chat else ():
+        flags += ["--chat-variable", f"{name}={json.dumps(value, ensure_ascii=False)}"]
+    return flags
+
+
 def configure(
-    tokenizer: "Tokenizer", chat: ChatConfig | None, special: bool, datasets: Iterable["Dataset"] = ()
+    tokenizer: "Tokenizer",
+    chat: ChatConfig | None,
+    special: bool,
+    datasets: Iterable["Dataset"] = (),
+    *,
+    strict: bool = True,
 ) -> "Tokenizer":
     """`tokenizer` with these options. It takes the template of the chats among prepared `datasets`."""
     chats = [dataset for dataset in datasets if dataset.manifest.get("chats")]
@@ -63,11 +77,18 @@ def configure(
             tokenizer, chat.variables
         )
     for dataset in chats:
-        if _format(dataset.tokenizer) != _format(tokenizer):
-            warn(
-                f"The chats of {dataset.name} were prepared with another template or other variables than "
-                "this run has. They are trained as they were prepared. To change that, prepare them again."
+        if _format(dataset.tokenizer) == _format(tokenizer):
+            continue
+        problem = (
+            f"The chats of {dataset.name} were prepared with another template or other variables than "
+            "this run has, and would prompt its model with."
+        )
+        if strict:
+            raise InputError(
+                f"{problem} Prepare them again with this run's, or set data.strict=false to train on them "
+                "as they are."
             )
+        warn(f"{problem} They are trained as they were prepared.")
     return tokenizer
 
 
@@ -117,9 +138,9 @@ def _checked(tokenizer: "Tokenizer", variables: dict[str, Any]) -> dict[str, Any
     from treadle.data.chat.template import compiled
 
     known = {name for source in tokenizer.chat_templates.values() for name in compiled(source).variables}
-    known -= {*_RESERVED}
+    known = known - {*_RESERVED} | {CONTINUE}
     for name in sorted(variables.keys() - known):
-        advice = suggest(name, sorted(known)) if known else "Leave it out."
+        advice = suggest(name, sorted(known))
         raise InputError(f"The chat template has no variable {name} that can be set. {advice}")
     # Python's spellings would be text, and any text is true.
     truth = {"True": True, "False": False}

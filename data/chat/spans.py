@@ -65,6 +65,17 @@ class Rendering:
         np.add.at(written, messages, np.minimum(self._written, self._painting.amounts))
         return int(((written == 0) & (given > 0)).sum()), int(((written > 0) & (written < given)).sum())
 
+    def lost(self) -> str | None:
+        """What the template left out that the model must see or learn: a whole message, or its tool calls."""
+        colours = list(zip(self._painting.colours, self._painting.amounts, self._written, strict=False))
+        shown = {colour.message for colour, _, written in colours if written}
+        for colour, amount, written in colours:
+            if amount and colour.message not in shown:
+                return f"message {colour.message + 1} ({self._messages[colour.message]['role']})"
+            if amount and colour.repeats and not written:
+                return f"the tool calls of message {colour.message + 1}"
+        return None
+
     def spans(self, replies: set[int]) -> list[Span]:
         """Where the messages `replies` stand, each with what ends its turn, in the order of the text."""
         spans: list[Span] = []

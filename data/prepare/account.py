@@ -5,19 +5,30 @@ from collections import Counter
 from typing import Any
 
 from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
+from treadle.data.read.readers import RECORD_SUFFIXES, suffix_of
+from treadle.data.read.rules import OR_LENIENT
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES
+from treadle.data.store import foreign
 from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+from treadle.files import Location
 from treadle.terminal import plural, warn
 
 CURATED = ("filtered", "rewritten", "excluded", "duplicates")
+_HELD = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])")
+_OF_DATA = (*RECORD_SUFFIXES, *foreign.SUFFIXES, ".txt", ".raw", ".tokens")
 
 
 def totals(manifest: dict[str, Any]) -> dict[str, Any]:
     """The same, for a script."""
     counts = ("documents", "tokens", "loss_tokens", "empty", "skipped", "unknown", "left_out", "dtype")
     return {key: manifest[key] for key in counts} | {
-        **{key: manifest[key] for key in (*COUNTS, "images", "images_converted") if key in manifest},
+        **{
+            key: manifest[key]
+            for key in (*COUNTS, "tied_pairs", "images", "images_converted")
+            if key in manifest
+        },
         **{key: manifest.get(key, 0) for key in CURATED},
         "shards": len(manifest["shards"]),
         "tokenizer": manifest["tokenizer"]["name"],
@@ -46,6 +57,8 @@ def account(manifest: dict[str, Any]) -> str:
         )
     dropped += f" {manifest['excluded']:,} excluded," if asked.get("exclude") else ""
     dropped += f" {plural(manifest['duplicates'], 'duplicate')}," if asked.get("dedup") else ""
+    if tied := manifest.get("tied_pairs"):
+        dropped += f" {tied:,} left out for having the same reply on both sides,"
     return (
         f"{plural(manifest['documents'], 'document')} kept{rewritten}, {manifest['empty']:,} empty, "
         f"{manifest['skipped']:,} skipped,{dropped} from {read}: {plural(manifest['tokens'], 'token')}{loss}."
@@ -80,16 +93,33 @@ def warn_of_losses(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
         warn(f"Read as plain text, beside files of records: {some(plain)}. A glob can leave them out.")
 
 
-def warn_of_splits(sources: Sources) -> None:
-    """A folder that holds train.bin and val.bin, or a saved DatasetDict, is easily given whole."""
-    paths = [file.path for file in sources.files if not file.left_out]
-    names = [f"{path.parent.name} {path.name}" if path.suffix == ".arrow" else path.name for path in paths]
-    words = [set(re.split(r"[^a-z]+", name.lower())) for name in names]
-    held = [
-        str(p) for p, own in zip(paths, words, strict=True) if own & {"val", "valid", "validation", "test"}
-    ]
-    if held and any("train" in own for own in words):
-        warn(f"The training data includes {some(held)}. For validation, give it to --val-data instead.")
+def warn_of_splits(sources: Sources, *, strict: bool = True) -> None:
+    """Refuses a folder or glob that holds both train.bin and val.bin, or a whole saved DatasetDict.
+
+    It only warns where the user named each file, or without `strict`.
+    """
+    files = [file for file in sources.files if not file.left_out and suffix_of(file.path) in _OF_DATA]
+    names = {_unnumbered(file.path) for file in files}
+    held = []
+    for file in files:
+        name = _unnumbered(file.path)
+        if any(f"{name[: word.start()]}train{name[word.end() :]}" in names for word in _HELD.finditer(name)):
+            held.append(file)
+    if not held:
+        return
+    problem = f"The training data includes {some([str(file.path) for file in held])}."
+    if strict and not all(file.named for file in held):
+        raise InputError(
+            f"{problem} Name the files to train on, as with a glob, and give those for validation to "
+            f"--val-data. {OR_LENIENT}"
+        )
+    warn(f"{problem} For validation, give it to --val-data instead.")
+
+
+def _unnumbered(path: Location) -> str:
+    """Without its suffix, and the numbers and hashes by which the files of two splits differ."""
+    stem = str(path).lower().rpartition(suffix_of(path))[0]
+    return re.sub(r"[-_.]?(?:[0-9a-f]{8,}|\d+)(?:-of-\d+)?", "", stem).replace("training", "train")
 
 
 def some(paths: list[str]) -> str:

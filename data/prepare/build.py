@@ -19,8 +19,10 @@ from treadle.data.prepare.manifest import gather, join_checksums
 from treadle.data.prepare.ngrams import write_index
 from treadle.data.prepare.shard import Job, Task
 from treadle.data.prepare.share import conclude, cores, share
+from treadle.data.read.documents import UNREAD_IMAGES
 from treadle.data.read.raw import Piece
 from treadle.data.read.readers import open_reader
+from treadle.data.read.rules import OR_LENIENT, STRICT, Rules
 from treadle.data.read.sources import File, Sources
 from treadle.data.store.dataset import (
     CHECKSUMS,
@@ -48,12 +50,14 @@ def fingerprint(files: Iterable[File], job: Job) -> str:
     tokenizer, stamps = job.tokenizer, [file.state() for file in files]
     options = [job.text_field, job.skip_bad, *decisive(tokenizer), *job.curation.key()]
     options += [job.images.field, job.images.stamp] if job.images else []
+    options += [["ignore", *job.rules.ignore_fields]] if job.rules.ignore_fields else []
     return _hash([FORMAT, stamps, tokenizer.identity, tokenizer.chat_template, *options])
 
 
 def work_key(files: Iterable[File], job: Job, *more: Any) -> str:
     """As `fingerprint`, for what is reused unasked: that must be what today's code would make."""
-    return _hash([_READERS, MASKS, fingerprint(files, job), *more])
+    strict = ["strict"] if job.rules.strict else []  # A run that is not keeps the entries that it began on.
+    return _hash([_READERS, MASKS, fingerprint(files, job), *more, *strict])
 
 
 def _hash(value: Any) -> str:
@@ -71,12 +75,13 @@ def prepare(
     workers: int | None = None,
     place: Place | None = None,
     images: "Images | None" = None,
+    rules: Rules = STRICT,
 ) -> dict[str, Any]:
     """Makes `out` a dataset and returns its manifest. Any number of processes may call it at once.
 
     `images` is what `survey` found, if images are to be read.
     """
-    job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation(), images)
+    job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation(), images, rules)
     wanted = fingerprint(sources.files, job)
     if not (out / MANIFEST).is_file():
         try:
@@ -99,11 +104,23 @@ def prepare(
             f"{out} already holds a dataset, made from other files, another tokenizer or other options. "
             "Choose another --out, or delete it."
         )
+    if rules.strict and not manifest.get("strict"):
+        _refuse_doubts(manifest, out)
     if isinstance(scratch := job.scratch, Path):
         shutil.rmtree(scratch, ignore_errors=True)
     else:
         scratch.rmtree()
     return manifest
+
+
+def _refuse_doubts(manifest: dict[str, Any], out: Location) -> None:
+    """A dataset that was made in spite of a doubt is not what a strict reading of its files gives."""
+    for doubt in (source["doubt"] for source in manifest["sources"] if "doubt" in source):
+        if manifest["masked"] or doubt != UNREAD_IMAGES:
+            raise InputError(
+                f"{out} already holds a dataset of these files, which was made with a warning ({doubt}). "
+                f"Choose another --out, or delete it. {OR_LENIENT}"
+            )
 
 
 def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: Place) -> None:

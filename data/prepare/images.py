@@ -18,8 +18,8 @@ from treadle.errors import InputError
 
 
 class ImageWriter:
-    def __init__(self, field: str | None, tokenizer: Tokenizer, writer: ShardWriter) -> None:
-        self._field, self._tokenizer, self._writer = field, tokenizer, writer
+    def __init__(self, field: str | None, tokenizer: Tokenizer, writer: ShardWriter, *, strict: bool) -> None:
+        self._field, self._tokenizer, self._writer, self._strict = field, tokenizer, writer, strict
         self._images: list[Found] = []
 
     def read(self, reader: Reader, text_field: str | None) -> Iterator[Item]:
@@ -37,7 +37,7 @@ class ImageWriter:
                 raise
             except ValueError as error:
                 raise ValueError(f"the image {name} {error}") from None
-        ids, mask = encode_record(record, marking(self._tokenizer), counts)
+        ids, mask = encode_record(record, marking(self._tokenizer), counts, strict=self._strict)
         places = places_of(ids, len(stored), self._tokenizer)
         for number, (place, image, found) in enumerate(zip(places, stored, self._images, strict=True)):
             counts.update(images=1, image_bytes=len(image), images_converted=image is not found.value)

@@ -16,7 +16,17 @@ from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
 from treadle.files import Location, overlapped
 
-_COUNTS = ("documents", "tokens", "empty", "skipped", "damaged_files", "unknown", "separators", "chats")
+_COUNTS = (
+    "documents",
+    "tokens",
+    "empty",
+    "skipped",
+    "damaged_files",
+    "unknown",
+    "separators",
+    "chats",
+    "tied_pairs",
+)
 _IMAGES = ("images", "image_bytes", "images_converted")
 
 
@@ -49,6 +59,8 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
                 entry = {key: value for key, value in found.items() if key != "lines"}
                 files[piece.path], lines = {"path": str(piece.path), "bytes": 0, **entry}, 0
             files[piece.path]["bytes"] += piece.size
+            if "doubt" in found:
+                files[piece.path].setdefault("doubt", found["doubt"])
             for column, value in zip(pieces.values(), (len(files) - 1, documents, lines), strict=True):
                 column.append(value)
             lines += found["lines"]
@@ -61,7 +73,7 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
             faults.append(Fault(line, reason).describe(task.pieces[number], receipt["files"][number]["unit"]))
     if not counts["documents"]:
         found = [f"{counts['empty']} empty", f"{counts['skipped']} skipped"]
-        found += [f"{counts[key]} {key}" for key in ("filtered", "excluded") if counts[key]]
+        found += [f"{counts[key]} {key}" for key in ("filtered", "excluded", "tied_pairs") if counts[key]]
         found += [f"{len(paths)} left out as {reason}" for reason, paths in left_out.items()]
         cause = "--exclude" if counts["excluded"] else "--filter" if counts["filtered"] else "the path"
         raise InputError(f"{sources.name} holds no text ({', '.join(found + faults[:1])}). Check {cause}.")
@@ -76,6 +88,7 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
         "masked": masked.pop(),
         **{key: counts[key] for key in (*_COUNTS, *CURATED, *finetuning.COUNTS)},
         "masks": MASKS,
+        "strict": job.rules.strict,
         "loss_tokens": counts["loss_tokens"] or counts["tokens"],
         "tokenizer": {
             **{

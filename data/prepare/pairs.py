@@ -12,7 +12,9 @@ from treadle.data.chat.pairs import Pair, common_start
 from treadle.data.tokenizer import Tokenizer
 
 
-def encode_pair(pair: Pair, tokenizer: Tokenizer, counts: Counter[str]) -> tuple[np.ndarray, np.ndarray]:
+def encode_pair(
+    pair: Pair, tokenizer: Tokenizer, counts: Counter[str], *, strict: bool
+) -> tuple[np.ndarray, np.ndarray]:
     """Each side is encoded with its prompt. The replies start where either leaves the prompt's tokens."""
     texts = list(strings(pair[:3]))
     if isinstance(pair.prompt, str):
@@ -24,7 +26,9 @@ def encode_pair(pair: Pair, tokenizer: Tokenizer, counts: Counter[str]) -> tuple
         from treadle.data.chat.encode import encode_whole  # Plain text has no need of Jinja.
 
         prompt, *sides = (
-            encode_whole(Chat(pair.prompt + reply, 0, *pair[3:]), tokenizer, new_turn=not reply)
+            encode_whole(
+                Chat(pair.prompt + reply, 0, *pair[3:]), tokenizer, new_turn=not reply, strict=strict
+            )
             for reply in (list[Message](), pair.chosen, pair.rejected)
         )
     shared = min(common_start(prompt, side) for side in sides)

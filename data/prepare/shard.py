@@ -9,13 +9,15 @@ import numpy as np
 
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.prepare import drafts
+from treadle.data.prepare.account import some
 from treadle.data.prepare.curation import Curation, text_of
-from treadle.data.prepare.finetuning import encode_record
+from treadle.data.prepare.finetuning import AS_TOKENS, encode_record
 from treadle.data.prepare.ngrams import Index
 from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Chat, Completion, Pair
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
+from treadle.data.read.rules import OR_LENIENT, Rules
 from treadle.data.read.sources import File
 from treadle.data.read.text import Part, parts
 from treadle.data.store.dataset import UNFINISHED
@@ -41,6 +43,7 @@ class Job:
     skip_bad: bool
     curation: Curation = Curation()
     images: "Images | None" = None
+    rules: Rules = Rules()
 
     def __post_init__(self) -> None:
         if self.images and self.curation.drafts:
@@ -75,7 +78,7 @@ def make_shard(job: Job, task: Task, advance: Callable[[int], None]) -> dict[str
         for number, (piece, file) in enumerate(zip(task.pieces, task.files, strict=True)):
             before = encoder.documents
             try:
-                reader = None if file.left_out else open_reader(piece)
+                reader = None if file.left_out else open_reader(piece, job.rules)
                 for fault in _read(job, reader, encoder, advance) if reader else ():
                     if len(receipt["faults"]) < EXAMPLES:
                         receipt["faults"].append([number, fault.line, fault.reason])
@@ -90,6 +93,7 @@ def make_shard(job: Job, task: Task, advance: Callable[[int], None]) -> dict[str
                 reader.summary() if reader else {"left_out": file.left_out or "binary files"}
             )
             receipt["documents"].append(encoder.documents - before)
+        encoder.check(task)
         return receipt | encoder.finish(job.scratch if job.curation.drafts else job.out / "shards", task.name)
 
 
@@ -99,11 +103,7 @@ def _read(job: Job, reader: Reader, encoder: "_Encoder", advance: Callable[[int]
     told = 0
     for item in _filtered(job, reader, items, encoder) if job.curation.filter else items:
         if fault := item if isinstance(item, Fault) else encoder.add(item, reader):
-            if not job.skip_bad:
-                raise InputError(
-                    f"{fault.describe(reader.piece, reader.unit)}. Fix it, or skip and count such records "
-                    "with --skip-bad (data.skip_bad=true in a config)."
-                )
+            fault.refuse(reader.piece, reader.unit, skip_bad=job.skip_bad)
             encoder.counts.update(skipped=1, damaged_files=fault.hides)
             yield fault
         if reader.done - told >= BLOCK:
@@ -156,6 +156,9 @@ class _Encoder:
 
     def __init__(self, job: Job, cleanup: ExitStack) -> None:
         self._tokenizer, curation = job.tokenizer, job.curation
+        self._strict = job.rules.strict
+        self._formatted = 0
+        """How often plain text spelled a special token as a template would."""
         self._writer = ShardWriter(job.scratch, cleanup, job.tokenizer.eos_id)
         self.counts = self._writer.counts
         index = Index(job.scratch / drafts.INDEX, curation.exclude_words) if curation.exclude else None
@@ -169,7 +172,7 @@ class _Encoder:
         if job.images:
             from treadle.data.prepare.images import ImageWriter
 
-            self.images = ImageWriter(job.images.field, job.tokenizer, self._writer)
+            self.images = ImageWriter(job.images.field, job.tokenizer, self._writer, strict=self._strict)
 
     @property
     def documents(self) -> int:
@@ -179,6 +182,9 @@ class _Encoder:
     def add(self, item: Part | Completion | Chat | Pair, reader: Reader) -> Fault | None:
         if _is_empty(item):
             self.counts["empty"] += 1
+            return None
+        if self._strict and isinstance(item, Pair) and item.chosen == item.rejected:
+            self.counts["tied_pairs"] += 1
             return None
         masked = not isinstance(item, Part)
         if self._masked not in (None, masked):
@@ -191,12 +197,12 @@ class _Encoder:
                 self._encoded.append(
                     self.images.encode(item, self.documents)
                     if self.images
-                    else encode_record(item, self._tokenizer, self.counts)
+                    else encode_record(item, self._tokenizer, self.counts, strict=self._strict)
                 )
             except InputError:
                 raise
             except ValueError as error:
-                return Fault(reader.line, str(error))
+                return Fault.of(reader.line, error)
             size, last = 4 * len(self._encoded[-1][0]), True
         self._items.append(item)
         if last:
@@ -205,6 +211,24 @@ class _Encoder:
         if self._size >= BLOCK:
             self._flush()
         return None
+
+    def check(self, task: Task) -> None:
+        """Refuses a shard whose text the tokenizer mistakes throughout. Any large corpus has a few strays."""
+        self._flush()
+        if not self._strict or not task.pieces:
+            return
+        tokens, unknown = self.counts["tokens"], self.counts["unknown"]
+        where = some(list(dict.fromkeys(str(piece.path) for piece in task.pieces)))
+        if self._formatted > max(self.counts["documents"] / 10, tokens / 10_000):
+            raise InputError(
+                f"The text of {where} is formatted with special tokens, which would be spelled out. "
+                f"{AS_TOKENS} {OR_LENIENT}"
+            )
+        if unknown > max(10, tokens / 100):
+            raise InputError(
+                f"The tokenizer lacks {unknown:,} characters of {where}, and would drop or replace them. "
+                f"Give another to --tokenizer (data.tokenizer in a config). {OR_LENIENT}"
+            )
 
     def finish(self, folder: Location, name: str) -> dict[str, Any]:
         self._flush()
@@ -237,7 +261,9 @@ class _Encoder:
         tokenizer = self._tokenizer
         if special := tokenizer.reads_special:
             parts = [p._replace(text=tokenizer.unframed(p.text, start=p.first, end=p.last)) for p in parts]
-        self.counts["special_as_text"] += tokenizer.count_special([part.text for part in parts])
+        if spelled := tokenizer.count_special([part.text for part in parts]):
+            self.counts["special_as_text"] += spelled
+            self._formatted += tokenizer.count_formatted([part.text for part in parts])
         firsts = iter(tokenizer.encode_batch([part.text for part in parts if part.first], special=special))
         bos, eos = np.array([tokenizer.bos_id or 0]), np.array([tokenizer.eos_id])
         arrays, lasts = [], []

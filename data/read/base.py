@@ -2,12 +2,15 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from treadle.data.read import records
-from treadle.data.read.fields import Chat, Completion, Fields, Pair, choose_fields, document, doubt_about
-from treadle.data.read.nested import lift, wording
-from treadle.data.read.raw import BLOCK, Blocks, Fault, Piece
+from treadle.data.read.documents import DocumentReader
+from treadle.data.read.fields import Chat, Completion, Document, Fields, Pair, choose_fields, choose_prompt
+from treadle.data.read.nested import dig, split_at_list, wording
+from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
+from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.text import Part, find_byte_cut, parts, read_text
 from treadle.terminal import say
 
@@ -22,8 +25,10 @@ class Reader:
     unit = "line"
     """What a Fault counts."""
     fields: Fields = ()
-    doubt: str | None = None
-    """A warning, for files that may not be read as they were meant."""
+    documents: DocumentReader | None = None
+    """What makes its records documents, once reading has begun."""
+    note: str | None = None
+    """What a person should know of how the file was read."""
     header = ""
     """The names of a table's columns, which are data if the table has no header."""
     line = 1
@@ -31,8 +36,8 @@ class Reader:
     lines = 0
     """Lines that ended in the piece, once it is read. It is 0 where `line` counts from the file's start."""
 
-    def __init__(self, piece: Piece, head: bytes, splittable: bool) -> None:
-        self.piece, self._head, self._splittable = piece, head, splittable
+    def __init__(self, piece: Piece, head: bytes, splittable: bool, rules: Rules = STRICT) -> None:
+        self.piece, self._head, self._splittable, self.rules = piece, head, splittable, rules
         self._blocks = Blocks(piece)
 
     @property
@@ -43,7 +48,13 @@ class Reader:
     def summary(self) -> dict[str, Any]:
         """What a receipt keeps of the piece, once it is read."""
         found = {"format": self.format, "fields": list(self.fields), "unit": self.unit, "lines": self.lines}
-        return found | ({"doubt": self.doubt} if self.doubt else {})
+        doubt = (self.documents and (self.documents.doubt or self.documents.note)) or self.note
+        return found | ({"doubt": doubt} if doubt else {})
+
+    def sizes(self) -> Iterator[int]:
+        """The bytes that each stretch of the piece takes once it is decompressed."""
+        with suppress(Damaged):  # Reading it will tell at which line.
+            yield from map(len, Blocks(self.piece))
 
     def divide(self, size: int) -> list[Piece]:
         """The whole file as pieces of about `size` bytes, where it allows that."""
@@ -75,25 +86,38 @@ class Records(Reader):
 
     typed = True
     _parse: Callable[[bytes], Any] = staticmethod(records.parse_json)
+    _list = ""
+    """The path of the list that holds the records, where the file's own values only wrap them."""
 
     def read(self, text_field: str | None) -> Iterator[Item]:
-        sample = self._sample(text_field)
-        self.fields = self._choose_fields(sample, text_field)
-        self.doubt = doubt_about(sample, self.fields, named=bool(text_field))
-        columnar = self.unit == "row"
-        inner = any("." in name or name.isdecimal() for name in self.fields)
-        for item in self._records(self._blocks, self.fields):
+        documents = self._begin(text_field, prompts=False)
+        for item in self._unwrapped(self._blocks, self.fields):
             if isinstance(item, Fault):
                 yield item
                 continue
             self.line, record = item
             try:
-                record = lift(record, self.fields) if inner else record
-                found = document(record, self.fields, columnar=columnar)
+                found = documents.read(record)
             except ValueError as error:
-                yield Fault(self.line, str(error))
+                yield Fault.of(self.line, error)
             else:
                 yield from parts(found) if isinstance(found, str) else [found]
+
+    def read_prompts(self, text_field: str | None) -> Iterator[tuple[Document, dict[str, Any]] | Fault]:
+        """Each record's prompt, which is text or a chat, and the whole record."""
+        documents = self._begin(text_field, prompts=True)
+        for item in self._unwrapped(self._blocks, None):
+            if isinstance(item, Fault):
+                yield item
+                continue
+            self.line, record = item
+            try:
+                if not isinstance(record, dict):
+                    raise ValueError("the record is not an object")
+                if self.typed or any(record.values()):  # Or it is a spreadsheet's blank row.
+                    yield documents.read(record), record
+            except ValueError as error:
+                yield Fault.of(self.line, error)
 
     def read_everything(self) -> Iterator[Part | Fault]:
         for item in self._records(self._blocks, None):
@@ -106,16 +130,44 @@ class Records(Reader):
     def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
         return choose_fields(sample, wanted, str(self.piece.path), typed=self.typed)
 
+    def _begin(self, wanted: str | None, *, prompts: bool) -> DocumentReader:
+        """Chooses the fields."""
+        if self.unit == "line":
+            self._list, wanted = split_at_list(wanted)
+        sample = self._sample(wanted or ("prompt" if prompts else None))
+        if prompts:
+            self.fields = choose_prompt(sample, wanted, str(self.piece.path))
+        else:
+            self.fields = self._choose_fields(sample, wanted)
+        self.documents = DocumentReader(
+            self.fields, sample, self.rules, named=bool(wanted), columnar=self.unit == "row", prompts=prompts
+        )
+        return self.documents
+
     def _sample(self, wanted: str | None) -> list[Any]:
         """Goes by the start of the file, so that all its pieces choose alike."""
-        blocks, sample = Blocks(Piece(self.piece.path, 0), 2**16), []
-        items = itertools.islice(self._records(blocks, None), 100 * SAMPLE)
+        blocks, sample, settled = Blocks(Piece(self.piece.path, 0), 2**16), [], False
+        items = itertools.islice(self._unwrapped(blocks, None), 100 * SAMPLE)
         for _, record in (item for item in items if not isinstance(item, Fault)):
             sample.append(record)
-            settled = isinstance(record, dict) and (wanted or "text") in record
-            if settled or len(sample) >= SAMPLE or blocks.done > 4 * BLOCK:
+            settled |= isinstance(record, dict) and (wanted or "text") in record
+            # A second record shows that the first does not wrap the others.
+            if (settled and sample[1:]) or len(sample) >= SAMPLE or blocks.done > 4 * BLOCK:
                 break
         return sample
+
+    def _unwrapped(self, blocks: Blocks, fields: Fields | None) -> Iterator[tuple[int, Any] | Fault]:
+        items = self._records(blocks, fields)
+        return self._items_of_lists(items) if self._list else items
+
+    def _items_of_lists(self, items: Iterable[tuple[int, Any] | Fault]) -> Iterator[tuple[int, Any] | Fault]:
+        for item in items:
+            if isinstance(item, Fault):
+                yield item
+            elif isinstance(inner := dig(item[1], self._list), list):
+                yield from ((item[0], record) for record in inner)
+            else:
+                yield Fault(item[0], f"the record has no list {self._list!r}")
 
     def _records(self, blocks: Blocks, fields: Fields | None) -> Iterator[tuple[int, Any] | Fault]:
         """The line and value of each record in `blocks`. Other fields than `fields` may be left out."""

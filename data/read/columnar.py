@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from treadle.data.chat.forms import BESIDE
 from treadle.data.read.base import SAMPLE, Records
 from treadle.data.read.fields import Fields
 from treadle.data.read.nested import top_name
@@ -33,6 +32,13 @@ def _values(array: Any) -> list[Any]:
     return [Unreadable()]
 
 
+def _size(array: Any) -> int:
+    """Its bytes, with a value that many rows share counted for each."""
+    import pyarrow
+
+    return (array.dictionary_decode() if pyarrow.types.is_dictionary(array.type) else array).nbytes
+
+
 class _Columnar(Records):
     unit = "row"
     done = 0
@@ -43,6 +49,12 @@ class _Columnar(Records):
     def _batches(self, piece: Piece, columns: list[str]) -> Iterator[tuple[int, Any] | Fault]:
         """Record batches of about a BLOCK, each with the number of its first row."""
         raise NotImplementedError
+
+    def sizes(self) -> Iterator[int]:
+        with suppress(*_errors()):  # Reading it will tell what is wrong.
+            for item in self._batches(self.piece, self._names()):
+                if not isinstance(item, Fault):
+                    yield sum(map(_size, item[1].columns))
 
     def _sample(self, wanted: str | None) -> list[Any]:
         """A column at a time, and one that cannot be read counts as null."""
@@ -67,8 +79,10 @@ class _Columnar(Records):
         except _errors() as error:
             yield Fault(1, f"the file is truncated or damaged ({error})", hides=True)
             return
-        used = fields and {top_name(path, names) for path in (*fields, *BESIDE)}
-        yield from self._rows(blocks.piece, [name for name in names if not used or name in used])
+        if fields and self.documents:
+            named = {top_name(path, names) for path in fields}
+            names = [name for name in names if name in named or self.documents.needs(name)]
+        yield from self._rows(blocks.piece, names)
 
     def _rows(self, piece: Piece, columns: list[str]) -> Iterator[tuple[int, Any] | Fault]:
         for item in self._batches(piece, columns):

@@ -8,17 +8,19 @@ from treadle.data.chat.pairs import PAIR, Pair, is_pair, read_pair
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.nested import MISSING, dig
 from treadle.data.read.raw import undecodable
-from treadle.data.read.unnamed import deeper_fields, lone_text_field
+from treadle.data.read.unnamed import deeper_fields, lists_of_records, lone_text_field
 from treadle.errors import InputError
 
 Fields = tuple[str, ...]
 """One name, of text or a chat; two, of a prompt and its completion; three, of Alpaca or a pair; or none."""
-_PROMPT_PARTS = ("system", "system_prompt", "system_message", "context", "input", "history", "tools")
 
 
 class Completion(NamedTuple):
     prompt: str
     completion: str
+
+
+Document = str | Completion | Chat | Pair
 
 
 def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: bool = True) -> Fields:
@@ -52,7 +54,7 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
             return tuple(filter(None, found))
     if not wanted and (lone := lone_text_field(objects, where, typed=typed)) is not None:
         return (lone,)
-    deeper = ", ".join(path[:80] for path in deeper_fields(objects)[:30])
+    deeper = ", ".join(path[:80] for path in (deeper_fields(objects) + lists_of_records(objects))[:30])
     listed = ", ".join(name[:40] for name in names[:30]) or "none"
     if wanted and is_pair(wanted.split(",")):
         raise InputError(
@@ -66,65 +68,31 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     )
 
 
-def doubt_about(records: list[Any], fields: Fields, *, named: bool) -> str | None:
-    """A warning, if `fields` pass over a prompt or its mask in a file that starts with `records`."""
+def has_usual_fields(record: Any, wanted: str | None) -> bool:
+    """Whether `record` has the first field that is `wanted`, or else one that is read with none named."""
+    if not isinstance(record, dict):
+        return False
+    if wanted:
+        return dig(record, wanted.split(",")[0]) is not MISSING
+    return any(name.lower() in ("text", "completion", ALPACA[0], *NAMES) for name in record)
+
+
+def choose_prompt(records: list[Any], wanted: str | None, where: str) -> Fields:
+    """The one field that holds the prompts. Where no record has it, reading each will say so."""
     objects = [record for record in records if isinstance(record, dict)]
-    own = [name.lower() for name in fields]
-    if (fields[1:] or not named) and any(
-        {"image", "images"} & record.keys() - {*fields} for record in objects
-    ):
-        return (
-            "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"
+    names = [name for record in objects for name in record]
+    for choice in [wanted] if wanted else ["prompt", *NAMES, ALPACA[0]]:
+        if spellings := [name for name in names if name.lower() == choice.lower()]:
+            return (choice if choice in spellings else spellings[0],)
+    if wanted and "," in wanted:
+        raise InputError(
+            f"data.text_field={wanted} names several fields of {where}, and a prompt must not hold its "
+            "answer. Name the prompt's field alone. The rewards get all the others."
         )
-    if own == ["text"] and not named:
-        # Of a columnar file only the text is sampled, and the other fields are null.
-        cells = ((name.lower(), value) for record in objects for name, value in record.items())
-        names = {name for name, value in cells if name not in NAMES or value is None or is_chat(value)}
-        forms = [*((name,) for name in NAMES), Completion._fields, ALPACA]
-        form = next((",".join(form) for form in forms if {*form} - {"input"} <= names), None)
-        return form and (
-            f"All of {fields[0]!r} is under the loss, prompts included. To train on the replies alone, give "
-            f"{form} to --text-field (data.text_field in a config). If all is meant, give it {fields[0]!r}"
-        )
-    if is_pair(fields):
-        return _doubt_about_pairs(objects, fields)
-    chat = len(fields) == len(ALPACA) or any(is_chat(r.get(name)) for r in objects for name in fields[:1])
-    if not chat and len(fields) < 2:
-        return None
-    if any(record.get("label") is False for record in objects):
-        return "Replies whose 'label' is false are trained on like the rest. Leave the unwanted ones out"
-    read = {*fields, *(["system", "tools"] * chat), *(["history"] * (len(fields) == len(ALPACA)))}
-    unread = (
-        name
-        for record in objects
-        for name, value in record.items()
-        if name.lower() in _PROMPT_PARTS and name not in read and value
-        if (own[0], name.lower()) != ALPACA[:2]  # `with_input` adds it.
-    )
-    name = next(unread, None)
-    return name and f"The field {name!r} is not read. If the model should see it, move it into the prompt"
+    return (wanted or "prompt",)
 
 
-def _doubt_about_pairs(objects: list[dict[str, Any]], fields: Fields) -> str | None:
-    if any({"image", "images"} & record.keys() for record in objects):
-        return "The images are left out, since a pair is read as text"
-    chat = any(is_chat(record.get(name)) for record in objects for name in fields)
-    unread = {*_PROMPT_PARTS} - ({"system", "tools"} if chat else set())
-    names = [name for record in objects for name, value in record.items() if value and name not in fields]
-    if not chat and (fields[0].lower() in _PROMPT_PARTS or not any(r.get(fields[0]) for r in objects)):
-        for name in (name for name in names if name.lower() in ("question", "instruction", "query", *NAMES)):
-            return (
-                f"The field {name!r} is not read. If it is the prompt, give {name},{','.join(fields[1:])} to "
-                "--text-field (data.text_field in a config)"
-            )
-    for name in (name for name in names if name.lower() in unread):
-        return f"The field {name!r} is not read. If the model should see it, move it into the prompt"
-    if any(record.get(fields[1]) and record[fields[1]] == record.get(fields[2]) for record in objects):
-        return "Some pairs have the same reply on both sides. They teach nothing, and count as wrong"
-    return None
-
-
-def document(record: Any, fields: Fields, *, columnar: bool = False) -> str | Completion | Chat | Pair:
+def document(record: Any, fields: Fields, *, columnar: bool = False) -> Document:
     """What `record` holds in `fields`. A null is empty text. Raises ValueError with a reason for a person."""
     if isinstance(record, str) and not fields:
         return _text(record, "the record")

@@ -34,6 +34,14 @@ def lift(record: Any, paths: tuple[str, ...]) -> Any:
     return record | found if isinstance(record, dict) else found or record
 
 
+def split_at_list(wanted: str | None) -> tuple[str, str | None]:
+    """`data.*.text` as the path of a list of records, and the fields in each. Most have no such list."""
+    path, star, rest = (wanted or "").partition(".*")
+    if not star or rest[:1] not in ("", "."):
+        return "", wanted
+    return path, rest[1:].replace(f",{path}.*.", ",") or None
+
+
 def top_name(path: str, names: list[str]) -> str | None:
     """Which of a record's `names` holds `path`."""
     return max((name for name in names if f"{path}.".startswith(f"{name}.")), key=len, default=None)

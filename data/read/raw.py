@@ -1,24 +1,18 @@
 """A file as blocks of UTF-8, whatever its compression and encoding, and the faults found in it."""
 
 import codecs
-import re
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from treadle.data.read import compression
+from treadle.data.read.rules import Doubt
 from treadle.errors import InputError
 from treadle.files import Location
 
 BLOCK = 2**20
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-}
 
 
 class Piece(NamedTuple):
@@ -39,6 +33,21 @@ class Fault:
     reason: str
     hides: bool = False
     """Whether an unknown number of records after it cannot be read."""
+    doubt: Doubt | None = None
+
+    @classmethod
+    def of(cls, line: int, error: ValueError) -> "Fault":
+        return cls(line, str(error), doubt=error if isinstance(error, Doubt) else None)
+
+    def refuse(self, piece: Piece, unit: str, *, skip_bad: bool) -> None:
+        """Raises an InputError, unless `skip_bad` lets the record be left out."""
+        skippable = self.doubt is None or self.doubt.skippable
+        if skip_bad and skippable:
+            return
+        fix = self.doubt.fix if self.doubt else "Fix it."
+        if skippable:
+            fix += " To skip and count such records, add --skip-bad (data.skip_bad=true in a config)."
+        raise InputError(f"{self.describe(piece, unit)}. {fix}")
 
     def describe(self, piece: Piece, unit: str = "line") -> str:
         line = self.line
@@ -73,7 +82,9 @@ class Blocks:
         self.splittable = False
         """Whether the blocks are the bytes on disk, so that a piece can start anywhere. Set by the first."""
         self.skipped = 0
-        """The length of the byte-order mark."""
+        """The length of the byte-order mark, where the file is splittable."""
+        self.head = b""
+        """The first bytes of the file, decompressed and not decoded."""
 
     def __iter__(self) -> Iterator[bytes]:
         with reading(self.piece.path) as file:
@@ -82,32 +93,19 @@ class Blocks:
     def _decode(self, file: Any) -> Iterator[bytes]:
         _, _, start, stop = self.piece
         stream = file if start else compression.decompress(file)
-        head = b"" if start else stream.peek(4096)[:4096]
-        mark, encoding = _encoding(head)
-        self.splittable, self.skipped = stream is file and encoding == "utf-8", len(mark)
-        file.seek(start + len(mark)) if stream is file else stream.read(len(mark))
+        self.head = b"" if start else stream.peek(4096)[:4096]
+        encoding = json.detect_encoding(self.head)  # One of Unicode's. It guesses at no code page.
+        is_utf8 = encoding in ("utf-8", "utf-8-sig")
+        self.splittable = stream is file and is_utf8
+        self.skipped = len(codecs.BOM_UTF8) if encoding == "utf-8-sig" else 0
+        file.seek(start + self.skipped) if stream is file else stream.read(self.skipped)
         # Lone surrogates pass into the UTF-8, where a reader refuses them and knows the line.
-        decoder = None if encoding == "utf-8" else codecs.getincrementaldecoder(encoding)("surrogatepass")
+        decoder = None if is_utf8 else codecs.getincrementaldecoder(encoding)("surrogatepass")
         while block := stream.read1(self._size if stop is None else min(self._size, stop - file.tell())):
             self.done = file.tell() - start
             yield decoder.decode(block).encode(errors="surrogatepass") if decoder else block
         if decoder:
             decoder.decode(b"", final=True)
-
-
-def _encoding(head: bytes) -> tuple[bytes, str]:
-    """The byte-order mark and the encoding. UTF-16 with no mark is known by the zeros beside its ASCII."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return mark, encoding
-    if b"\0" in head:
-        for encoding in ("utf-16-le", "utf-16-be"):
-            text = head.decode(encoding, errors="ignore")
-            if not re.search(r"[\x00-\x08\x0e-\x1a]", text) and 2 * len(re.findall("[ -~]", text)) > len(
-                text
-            ):
-                return b"", encoding
-    return b"", "utf-8"
 
 
 def undecodable(error: UnicodeDecodeError) -> str:

@@ -1,15 +1,18 @@
 """Chooses a file's reader. Those of JSON and of tables are here."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from treadle.data.read import compression, records
-from treadle.data.read.base import Reader, Records
+from treadle.data.read.base import Item, Reader, Records
 from treadle.data.read.columnar import Arrow, Parquet
-from treadle.data.read.fields import Fields
+from treadle.data.read.fields import Fields, has_usual_fields
 from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
+from treadle.data.read.rules import OR_LENIENT, STRICT, Rules
 from treadle.data.read.text import Part
+from treadle.data.read.titles import find_table, title_line
 from treadle.errors import InputError
 from treadle.files import Location
 
@@ -21,7 +24,18 @@ RECORD_SUFFIXES = (*_LINES, *_ARROW, ".jl", ".json", ".csv", ".tsv", ".parquet",
 class _LikeJsonLines(Reader):
     """Plain text by its name, in which the user may have meant records."""
 
-    doubt = "Read as one document each, though they look like JSON Lines (name them .jsonl if they are)"
+    note = "Read as one document each, though they look like JSON Lines (name them .jsonl if they are)"
+
+    def read(self, text_field: str | None) -> Iterator[Item]:
+        """It is refused if its first line has what would be trained on. Other JSON may be source code."""
+        values = _JsonLines(Piece(self.piece.path, 0), self._head, False).values()
+        first = next(values, None) if self.rules.strict else None
+        if isinstance(first, tuple) and has_usual_fields(first[1], text_field):
+            raise InputError(
+                f"{self.piece.path} holds JSON Lines, and its name says plain text. To read its records, "
+                f"name it .jsonl. {OR_LENIENT}"
+            )
+        return super().read(text_field)
 
 
 class _JsonLines(Records):
@@ -70,13 +84,15 @@ class _Table(Records):
     format = "CSV"
     typed = False
 
-    def __init__(self, piece: Piece, head: bytes, splittable: bool) -> None:
-        super().__init__(piece, head, splittable)
+    def __init__(self, piece: Piece, head: bytes, splittable: bool, rules: Rules = STRICT) -> None:
+        super().__init__(piece, head, splittable, rules)
         try:
-            self._table = records.Table(head, tabs=suffix_of(piece.path) == ".tsv")
+            self._table, title = find_table(head, tabs=suffix_of(piece.path) == ".tsv")
         except ValueError as error:
             raise InputError(f"{piece.path}, line 1: {error}. Fix the header.") from None
         self._parse, self.header = self._table.parse, "\n".join(self._table.names)
+        if title:
+            self.note = "What stands above the header was taken for a title, and is not read"
 
     def read_everything(self) -> Iterator[Part | Fault]:
         self._parse = self._table.texts
@@ -88,7 +104,14 @@ class _Table(Records):
             raise InputError(
                 f"{self.piece.path} has one row, which is not a header. Add one that names `text`."
             )
-        fields = super()._choose_fields(sample, wanted)
+        try:
+            fields = super()._choose_fields(sample, wanted)
+        except InputError as error:
+            if line := title_line(self._head, wanted):
+                raise InputError(
+                    f"{error} If line {line} is the header, delete the title above it."
+                ) from None
+            raise
         # Where the text's column is not named, the one that is hidden by its namesake could be it too.
         decisive = fields if wanted or "text" in map(str.lower, fields) else filter(None, names)
         if twice := next((name for name in decisive if names.count(name) > 1), None):
@@ -112,7 +135,7 @@ def suffix_of(path: Location) -> str:
     return (path.with_suffix("") if path.suffix.lower() in compression.SUFFIXES else path).suffix.lower()
 
 
-def open_reader(piece: Piece) -> Reader | None:
+def open_reader(piece: Piece, rules: Rules = STRICT) -> Reader | None:
     """The reader for a piece, by the file's name and first bytes. A binary file has none."""
     blocks, head = Blocks(Piece(piece.path, 0), 2**16), b""
     try:
@@ -125,11 +148,12 @@ def open_reader(piece: Piece) -> Reader | None:
     is_lines = re.match(rb"\s*\{.*\}[ \t]*(\r|\n|\Z)|\s*\{.{60000}", head)
     has_objects = is_lines and re.match(rb'\s*\{\s*"', head)
     has_lists = re.match(rb'\s*\[ *["\d-].*\]\s*\n\s*\[', head)
+    raw = blocks.head
     if suffix in (".parquet", ".pq") or (head.startswith(b"PAR1") and b"\0" in head):
         kind = Parquet
-    elif head.startswith(b"ARROW1\0\0") or (suffix in _ARROW and _is_binary(head[:8192])):
+    elif head.startswith(b"ARROW1\0\0") or (suffix in _ARROW and _is_binary(raw, head[:8192])):
         kind = Arrow
-    elif head[257:262] == b"ustar" and b"\0" in head[:257]:
+    elif raw[257:262] == b"ustar" and b"\0" in raw[:257]:
         from treadle.data.read.webdataset import WebDataset  # Each worker would pay for tarfile.
 
         kind = WebDataset
@@ -138,15 +162,19 @@ def open_reader(piece: Piece) -> Reader | None:
         kind = _Json if over_lines and not has_lists else _JsonLines
     elif suffix in (".csv", ".tsv"):
         kind = _Table
-    elif _is_binary(head[:8192]):
+    elif _is_binary(raw, head[:8192]):
         return None
     elif suffix == ".jl":  # Scrapy's JSON Lines, or Julia.
         kind = _JsonLines if has_objects else Reader
     elif has_objects:  # Without a name of its own, it is such as the output of `split`.
         kind = _LikeJsonLines if re.fullmatch(r"\.[a-z]+", suffix) else _JsonLines
-    return kind(piece, head, blocks.splittable)
+    return kind(piece, head, blocks.splittable, rules)
 
 
-def _is_binary(head: bytes) -> bool:
+def _is_binary(raw: bytes, head: bytes) -> bool:
+    """From the start of a file, as it is stored and as UTF-8."""
+    is_marked = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
+    if b"\0" in raw and not is_marked and 2 * len(re.findall(rb"[\s -~]", head)) <= len(head):
+        return True  # Any numbers, such as token ids, also spell characters.
     controls = len(head) - len(head.translate(None, bytes([*range(1, 8), *range(14, 27), *range(28, 32)])))
     return b"\0" in head or head.startswith(b"%PDF-") or controls > 2 + len(head) // 32

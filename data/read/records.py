@@ -110,10 +110,10 @@ def parse_json(raw: bytes) -> Any:
 class Table:
     """CSV or TSV with a header row, quoted as in RFC 4180."""
 
-    def __init__(self, head: bytes, tabs: bool) -> None:
-        """`head` is the start of the file, which gives the delimiter and the names of the columns."""
+    def __init__(self, head: bytes, tabs: bool, start: int = 0) -> None:
+        """`head` starts the file. Its first row from `start` on gives the delimiter and the names."""
         hint = re.match(rb"sep=([^\r\n])\r?\n", head)  # Excel's.
-        first_line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", head.lstrip(b"\r\n"))[0])
+        first_line = re.sub(rb'"[^"]*"', b"", re.split(rb"[\r\n]", head[start:].lstrip(b"\r\n"))[0])
         usual = [b"\t", b",", b";", b"|"] if tabs else [b",", b";", b"\t", b"|"]
         self._delimiter = hint[1] if hint else max(usual, key=first_line.count)
         delimiter = re.escape(self._delimiter)
@@ -127,7 +127,7 @@ class Table:
         # What quotes its fields would have doubled a quote in the middle of a line.
         self._unquoted = bool(re.search(rb'[^"\r\n]"[^"\r\n]', head))
         self.names: list[str] = []
-        start = self.header_end = hint.end() if hint else 0
+        start = self.header_end = max(start, hint.end() if hint else 0)
         while not any(self.names) and self.header_end < len(head):
             start, self.header_end = self.header_end, self.find(head, self.header_end, True) or len(head)
             names = self._fields(head[start : self.header_end])
@@ -164,7 +164,10 @@ class Table:
     def _row(self, raw: bytes) -> list[str | bytes]:
         fields = self._fields(raw)
         if len(fields) < len(self.names) or any(fields[len(self.names) :]):
-            raise ValueError(f"the row has {len(fields)} fields and the header has {len(self.names)}")
+            title = (
+                " (if that is a title above the header, delete it)" if len(fields) > len(self.names) else ""
+            )
+            raise ValueError(f"the row has {len(fields)} fields and the header has {len(self.names)}{title}")
         if self._delimiter == b"\t" and b'"' in raw and (rows := self._rows_in(raw)):
             raise ValueError(
                 f"a quote opens here and closes {rows - 1} lines on, yet the lines also read as {rows} "

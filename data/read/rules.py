@@ -17,6 +17,9 @@ class Rules:
         return any(name.lower() == ignored.lower() for ignored in self.ignore_fields)
 
 
+STRICT = Rules()
+
+
 class Doubt(ValueError):
     """A record can be read, but perhaps not as it was meant. `fix` is the sentences that settle it."""
 

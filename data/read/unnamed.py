@@ -45,6 +45,16 @@ def lone_text_field(objects: list[dict[str, Any]], where: str, *, typed: bool) -
     return None if elsewhere or unfilled or (columns and _is_named(_LABEL, name)) else name
 
 
+def is_named_as_text(name: str) -> bool:
+    return _is_named(_TEXT, name)
+
+
+def lists_of_records(objects: list[dict[str, Any]]) -> list[str]:
+    """Paths such as `data.*`, if `objects` are one object that may wrap the records."""
+    paths = (path for one in objects for path, _ in strings(one)) if len(objects) == 1 else ()
+    return list(dict.fromkeys(path.partition(".*")[0] + ".*" for path in paths if ".*" in path))
+
+
 def deeper_fields(objects: list[dict[str, Any]]) -> list[str]:
     """The dotted paths of the strings that lie in objects within `objects`."""
     inner = [{name: value for name, value in one.items() if isinstance(value, dict)} for one in objects]

@@ -3,6 +3,7 @@
 import shlex
 from typing import Any
 
+from treadle.data.chat.options import to_flags
 from treadle.data.config import DataConfig
 from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ RAW_TEXT_LIMIT = 10**9
 
 def get_ready(config: Config, out: Location, *, several_hosts: bool) -> None:
     """Downloads what training will need, and checks that its data exists."""
+    config = resume.as_begun(config, RunFolder(out))
     tokenizer = resume.stored_tokenizer(config, RunFolder(out))
     if config.init_from:
         origin = inherit(config, out if saved_steps(out) else None)
@@ -53,10 +55,7 @@ def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, imag
         return
     train = [source.path for source in data.train.values()] if isinstance(data.train, dict) else [data.train]
     validation = data.validation.values() if isinstance(data.validation, dict) else [data.validation]
-    options = ["--tokenizer", data.tokenizer, *["--skip-bad"] * data.skip_bad]
-    options += ["--text-field", data.text_field] if data.text_field else []
-    options += ["--images"] * bool(images)
-    options += ["--image-field", data.images.field] if data.images and data.images.field else []
+    options = _prepare_flags(data, images=bool(images))
     paths = [
         path for path in (*train, *validation) if path and not (locate(path) / "manifest.json").is_file()
     ]
@@ -69,3 +68,15 @@ def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, imag
         f"{RAW_TEXT_LIMIT / 1e9:g} GB). Prepare it first, then train on the result:\n  "
         + "\n  ".join(commands)
     )
+
+
+def _prepare_flags(data: DataConfig, *, images: bool) -> list[str]:
+    """The arguments with which `prepare` gives the tokens that the run would make itself."""
+    flags = ["--tokenizer", data.tokenizer, *to_flags(data.chat)]
+    values = [("--text-field", data.text_field), ("--image-field", data.images and data.images.field)]
+    values += [("--ignore-field", name) for name in data.ignore_fields]
+    for flag, value in values:
+        flags += [flag, value] if value else []
+    switches = {"--skip-bad": data.skip_bad, "--special-tokens": data.special_tokens, "--images": images}
+    switches["--no-strict"] = not data.strict
+    return flags + [flag for flag, is_on in switches.items() if is_on]

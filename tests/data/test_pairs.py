@@ -52,9 +52,10 @@ def test_an_epoch_has_each_pair_once_cut_to_the_row(tmp_path_factory, texts):
     expected = sorted(
         ([*prompt.encode()], *([*side.encode(), 256][: 11 - len(prompt.encode())] for side in sides))
         for prompt, *sides in texts
-        if len(prompt.encode()) <= 10 and any(sides)
+        if len(prompt.encode()) <= 10 and sides[0] != sides[1]
     )
-    corpus = corpus_of(write_jsonl(tmp_path_factory.mktemp("pairs") / "a.jsonl", records), len(expected), 10)
+    path = write_jsonl(tmp_path_factory.mktemp("pairs") / "a.jsonl", records)
+    corpus = corpus_of(path, len(expected), 10, max_lost=1)
     batch = corpus.train.host_batch(0)
     assert pairs_in(batch) == expected
     declared = {
@@ -111,7 +112,7 @@ def test_every_form_of_a_chat_gives_the_same_pair(tmp_path, suffix, record):
         ),
         ({"prompt": ASKED, "chosen": YES, "rejected": [reply("No.", weight=0)]}, "scored whole"),
         ({"prompt": ASKED, "chosen": [1], "rejected": NO}, "neither text nor a list of messages"),
-        ({"prompt": "", "chosen": "", "rejected": "c"}, "no token after the prompt"),
+        ({"prompt": "", "chosen": "", "rejected": "c"}, "no 'prompt', though others in the file do"),
     ],
 )
 def test_a_broken_pair_is_named_or_skipped(tmp_path, record, message):
@@ -119,6 +120,11 @@ def test_a_broken_pair_is_named_or_skipped(tmp_path, record, message):
     with pytest.raises(InputError, match=message):
         corpus_of(path)
     assert corpus_of(path, skip_bad=True).datasets[""].manifest["skipped"] == 1
+
+
+def test_a_side_with_no_token_to_score_is_a_broken_pair(tmp_path):
+    with pytest.raises(InputError, match="no token after the prompt"):
+        corpus_of(write_jsonl(tmp_path / "a.jsonl", [{"prompt": "", "chosen": "", "rejected": "c"}]))
 
 
 def test_a_last_turn_that_both_sides_repeat_is_not_doubled(tmp_path):
@@ -140,14 +146,18 @@ def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, capsys):
         for n, m in [(1, 2), (1, 20), (9, 2)]
     ]
     path = write_jsonl(tmp_path / "a.jsonl", records)
-    corpus_of(path)
-    assert "give question,chosen,rejected" in " ".join(capsys.readouterr().err.split())
-    corpus_of(path, seq_len=8, text_field="question,chosen,rejected")
+    with pytest.raises(InputError, match="give question,chosen,rejected"):
+        corpus_of(path)
+    with pytest.raises(InputError, match="'system' is not read"):
+        corpus_of(path, text_field="question,chosen,rejected")
+    corpus_of(path, seq_len=8, text_field="question,chosen,rejected", max_lost=1, ignore_fields=("system",))
     said = " ".join(capsys.readouterr().err.split())
-    assert "'system' is not read" in said
     assert "2 of 3 pairs" in said and "1 are cut short" in said and "seq_len=21 would" in said
-    corpus_of(write_jsonl(tmp_path / "b.jsonl", [records[0] | {"images": ["a.png"]}]))
-    assert "images are left out" in " ".join(capsys.readouterr().err.split())
+    with pytest.raises(InputError, match="images are left out"):
+        corpus_of(
+            write_jsonl(tmp_path / "b.jsonl", [records[0] | {"images": ["a.png"]}]),
+            text_field="question,chosen,rejected",
+        )
     with pytest.raises(InputError, match="has no pairs in 'qestion"):
         corpus_of(path, text_field="qestion,chosen,rejected")
 

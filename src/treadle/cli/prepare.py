@@ -8,8 +8,17 @@ import typer
 
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Json, print_json
+from treadle.errors import InputError
 from treadle.files import locate
-from treadle.terminal import say, warn
+from treadle.terminal import say
+
+IgnoreField = Annotated[
+    list[str] | None,
+    typer.Option(metavar="NAME", help="A field to pass over, whatever its name says. Repeat it for more."),
+]
+Strict = Annotated[
+    bool, typer.Option(help="Refuse data that may not be read as it was meant, or take it as it stands.")
+]
 
 
 def command(
@@ -34,6 +43,8 @@ def command(
         str | None, typer.Option(help="The field that holds or names the images. It implies --images.")
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
+    ignore_field: IgnoreField = None,
+    strict: Strict = True,
     special_tokens: Annotated[
         bool, typer.Option("--special-tokens", help="Read text that spells a special token as that token.")
     ] = False,
@@ -74,6 +85,7 @@ def command(
         from treadle.data.prepare.build import prepare
         from treadle.data.prepare.curation import Curation, Filter
         from treadle.data.read.readers import suffix_of
+        from treadle.data.read.rules import Rules
         from treadle.data.read.sources import find_sources
         from treadle.data.read.webdataset import has_images
         from treadle.data.tokenizer import load_tokenizer
@@ -82,10 +94,12 @@ def command(
     job, folder = detect(), locate(out)
     found, loaded = find_sources(sources, ignore=folder), load_tokenizer(tokenizer)
     loaded = configure(loaded, from_flags(chat_template, chat_variable), special_tokens)
+    warn_of_splits(found, strict=strict)
     with contextlib.redirect_stdout(sys.stderr):  # What a filter prints must not spoil --json.
         excluded = find_sources(exclude, ignore=folder) if exclude else None
         curation = Curation(Filter.named(filter) if filter else None, excluded, exclude_words, dedup)
         options: dict = {"text_field": text_field, "skip_bad": skip_bad, "curation": curation}
+        options["rules"] = Rules(strict, tuple(ignore_field or ()))
         tar = next(
             (f.path for f in found.files if suffix_of(f.path) in (".tar", ".tgz") and not f.left_out), None
         )
@@ -94,10 +108,12 @@ def command(
 
             options["images"] = survey(found, text_field, image_field)
             if not options["images"] and (images or image_field):
-                warn(f"{found.name} starts with no images, so it is read as text. See --image-field.")
+                raise InputError(
+                    f"{found.name} starts with no images. Name the field that holds them with --image-field, "
+                    "or leave out the flags for images to read the text alone."
+                )
         manifest = prepare(found, folder, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
-        warn_of_splits(found)
         warn_of_losses(manifest, loaded)
         say(f"{account(manifest)}\nThe dataset is in {folder}.")
         if json:

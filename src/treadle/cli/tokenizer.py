@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from treadle.cli._shared import Json, print_json
+from treadle.cli.prepare import IgnoreField, Strict
 from treadle.files import locate
 from treadle.terminal import plural, say
 
@@ -22,19 +23,29 @@ def command(
         str | None, typer.Option(help="The field with the text or the chat messages, or PROMPT,COMPLETION.")
     ] = None,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Skip and count broken records.")] = False,
+    ignore_field: IgnoreField = None,
+    strict: Strict = True,
     json: Json = False,
 ) -> None:
     """Train a byte-level BPE tokenizer.
 
     It reads what `prepare` reads, and writes a folder that Treadle and transformers load.
     """
+    from treadle.data.read.rules import Rules
     from treadle.data.read.sources import find_sources
     from treadle.data.vocabulary import train_tokenizer
 
     folder = locate(out)
     found = find_sources(sources, ignore=folder)
+    rules = Rules(strict, tuple(ignore_field or ()))
     made = train_tokenizer(
-        found, folder, vocab_size, special=special or (), text_field=text_field, skip_bad=skip_bad
+        found,
+        folder,
+        vocab_size,
+        special=special or (),
+        text_field=text_field,
+        skip_bad=skip_bad,
+        rules=rules,
     )
     say(
         f"Trained {plural(made['vocab_size'], 'token')} on {plural(made['characters'], 'character')}.\n"

@@ -1,6 +1,5 @@
 import csv
 import json
-import re
 
 import pyarrow
 import pyarrow.parquet
@@ -106,6 +105,14 @@ def test_a_table_holds_chats_as_json(tmp_path):
         ({"messages": [ELM[0], reply("Elm", weight=0)]}, "nothing to learn"),
         ({"messages": [ELM[0], reply("Elm", train="no")]}, "the train 'no', which is neither 0 nor 1"),
         ({"messages": [ELM[0], reply("Elm", mask=True)]}, "'mask' may mean"),
+        ({"messages": [ELM[0], reply("Cod", label=False)]}, "'label' is false"),
+        ({"messages": [ELM[0], {"role": "asistant", "content": "Oak"}, *ELM]}, "'asistant' is unknown"),
+        ({"messages": [ELM[0], reply("So:", tool_calls=[call("tide")])]}, "leaves out the tool calls"),
+        ({"system_prompt": "Be brief.", "messages": ELM}, "'system_prompt' is not read"),
+        (
+            {"instruction": "Which?", "context": "An elm stood there.", "output": "Elm"},
+            "'context' is not read",
+        ),
         ({"prompt": [ELM[0]], "completion": "Elm"}, "'prompt' is a list of messages, so 'completion' must"),
         ({"messages": [{"role": "user", "text": "A tree?"}, ELM[1]]}, "'text' where 'content' belongs"),
         ({"messages": [ELM[0], reply(tool_calls=[{"id": "1"}])]}, "names no function"),
@@ -138,11 +145,13 @@ def test_a_reply_is_trained_under_any_usual_name_for_its_role(tmp_path, role):
     assert losses(dataset) == [["Elm<close>"] * 2]
 
 
-@pytest.mark.parametrize(("role", "told"), [("asistant", True), ("developer", False), ("observation", False)])
-def test_an_unknown_role_is_not_left_out_of_the_loss_unsaid(tmp_path, capsys, role, told):
-    dataset = dataset_of(tmp_path, SIMPLE, [[ELM[0], {"role": role, "content": "Oak"}, *ELM]])
-    assert f"<open>{role}\nOak" in documents(dataset)[0]
-    assert ("In 1 message, the role is unknown" in warnings_of(dataset, capsys)) == told
+@pytest.mark.parametrize(
+    "message", [{"role": "developer"}, {"role": "observation"}, {"role": "x", "weight": 0}]
+)
+def test_a_role_that_is_plainly_no_reply_goes_to_the_template(tmp_path, message):
+    dataset = dataset_of(tmp_path, SIMPLE, [[ELM[0], message | {"content": "Oak"}, *ELM]])
+    assert f"<open>{message['role']}\nOak" in documents(dataset)[0]
+    assert losses(dataset) == [["Elm<close>"]]
 
 
 @pytest.mark.parametrize(
@@ -154,19 +163,6 @@ def test_other_tools_marks_keep_a_reply_out_of_the_loss(tmp_path, key, off):
     assert losses(dataset_of(tmp_path, SIMPLE, [chat])) == [["Elm<close>"]]
 
 
-@pytest.mark.parametrize("record", [ALPACA, {"messages": ELM}, {"prompt": "A tree?", "completion": "Elm"}])
-@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_a_text_field_that_hides_a_fine_tuning_record_gets_a_warning(tmp_path, capsys, record, name):
-    path = write_jsonl(tmp_path / name, records := [record | {"text": "All of it"}])
-    if name == "a.parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
-    dataset = prepared(path)
-    assert documents(dataset) == ["All of it"]
-    field = re.search(r"prompts included.* give (\S+) to --text-field", warnings_of(dataset, capsys))[1]
-    assert prepared(path, text_field=field).manifest["masked"]
-    assert "prompts included" not in warnings_of(prepared(path, text_field="text"), capsys)
-
-
 def test_a_conversations_id_beside_the_text_gets_no_warning(tmp_path, capsys):
     assert not warnings_of(
         prepared(write_jsonl(tmp_path / "a.jsonl", [{"text": "a", "conversation": "c1"}])), capsys
@@ -176,25 +172,3 @@ def test_a_conversations_id_beside_the_text_gets_no_warning(tmp_path, capsys):
 def test_alpacas_three_fields_may_be_named(tmp_path):
     dataset = dataset_of(tmp_path, SIMPLE, [ALPACA | {"text": "All"}], text_field="instruction,input,output")
     assert documents(dataset) == [FORMS["Alpaca"][1]]
-
-
-@pytest.mark.parametrize(
-    ("record", "lost"),
-    [
-        ({"system": "Be brief.", "prompt": "A tree?", "completion": "Elm"}, ["system"]),
-        ({"system_prompt": "Be brief.", "messages": ELM}, ["system_prompt"]),
-        ({"instruction": "Which tree?", "context": "An elm stood there.", "output": "Elm"}, ["context"]),
-        ({"System": "Be brief.", "messages": ELM}, ["System"]),
-        (ALPACA | {"system": "Be brief.", "history": [["a", "b"]], "context": "", "id": "7"}, []),
-    ],
-)
-def test_a_part_of_the_prompt_that_is_not_read_gets_a_warning(tmp_path, capsys, record, lost):
-    assert (
-        re.findall(r"'(\w+)' is not read", warnings_of(dataset_of(tmp_path, SIMPLE, [record]), capsys))
-        == lost
-    )
-
-
-def test_a_reply_that_is_labelled_bad_gets_a_warning(tmp_path, capsys):
-    record = {"prompt": "A tree?", "completion": "Cod", "label": False}
-    assert "'label' is false" in warnings_of(dataset_of(tmp_path, SIMPLE, [record]), capsys)

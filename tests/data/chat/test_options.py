@@ -67,8 +67,8 @@ def test_a_run_takes_the_template_that_its_dataset_was_prepared_with(tmp_path, c
     dataset, bare = dataset_of(tmp_path, THINKS, [ELM]), load_tokenizer(tokenizer_with(tmp_path, None))
     assert opened(dataset.folder, {}, bare).tokenizer.chat_template == THINKS
     assert not capsys.readouterr().err
-    opened(dataset.folder, {"data.chat.variables.enable_thinking": False}, bare)
-    assert "trained as they were prepared" in capsys.readouterr().err
+    with pytest.raises(InputError, match="prepared with another template or other variables"):
+        opened(dataset.folder, {"data.chat.variables.enable_thinking": False}, bare)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,7 @@ def test_special_tokens_in_text_are_counted_or_read_as_tokens(tmp_path, capsys, 
                     "holdout": 0,
                     "tokenizer": str(folder),
                     "special_tokens": special,
+                    "strict": special,
                 }
             }
         )

@@ -23,6 +23,7 @@ from treadle.data.chat.encode import encode_chat
 from treadle.data.chat.forms import Chat
 from treadle.data.chat.template import Template
 from treadle.data.prepare.account import warn_of_losses
+from treadle.data.read.rules import Rules
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 
@@ -133,7 +134,8 @@ CASES = {
 
 @pytest.mark.parametrize(("source", "messages", "expected"), CASES.values(), ids=CASES)
 def test_the_loss_is_on_the_replies_and_nothing_else(tmp_path, source, messages, expected):
-    assert losses(dataset_of(tmp_path, source, [messages])) == [expected]
+    rules = Rules(strict=source != MOVES_SYSTEM)  # That template leaves the system's message out.
+    assert losses(dataset_of(tmp_path, source, [messages], rules=rules)) == [expected]
 
 
 @pytest.mark.parametrize(
@@ -174,7 +176,7 @@ def test_a_token_that_joins_a_question_to_its_reply_is_refused(tmp_path):
     ],
 )
 def test_what_a_template_does_to_the_text_is_counted(tmp_path, capsys, source, record, warning):
-    dataset = dataset_of(tmp_path, source, [record] * 2)
+    dataset = dataset_of(tmp_path, source, [record] * 2, rules=Rules(strict=False))
     warn_of_losses(dataset.manifest, dataset.tokenizer)
     said = capsys.readouterr().err
     assert said.count("Warning") == bool(warning) and (warning or "") in said

@@ -111,7 +111,7 @@ def test_an_epoch_and_its_holdout_have_each_completion_once_after_its_whole_prom
 def test_records_longer_than_a_row_keep_their_prompts_and_are_reported(tmp_path, capsys):
     records = [{"prompt": "p" * p, "completion": "c" * c} for p, c in [(2, 2), (5, 20), (30, 2)]]
     source = write_jsonl(tmp_path / "a.jsonl", records)
-    rows = weighted(opened(source, 8, 2, holdout=0).train, 1)
+    rows = weighted(opened(source, 8, 2, holdout=0, max_lost=1).train, 1)
     assert sorted(targets for _, targets in rows) == ["cc<|endoftext|>", "cccc"]
     said = capsys.readouterr().err
     assert "1 are cut short at the end, and 1 are left out" in said

@@ -49,10 +49,10 @@ def test_their_files_give_the_texts_that_they_were_given(folder, name, field):
     assert documents(prepared(folder / name, text_field=field)) == TEXTS
 
 
-def test_a_saved_dataset_is_read_without_its_caches_and_not_without_a_file(folder, capsys):
+def test_a_saved_dataset_is_read_without_its_caches_and_not_without_a_file(folder):
     assert list((folder / "saved").glob("cache-*.arrow"))
-    opened(folder / "splits")
-    assert "training data includes" in capsys.readouterr().err
+    with pytest.raises(InputError, match="training data includes"):
+        opened(folder / "splits")
     (part := folder / "saved" / "data-00001-of-00003.arrow").rename(folder / "away")
     with pytest.raises(InputError, match=r"00001-of-00003\.arrow is missing"):
         prepared(folder / "saved")

@@ -6,12 +6,14 @@ import gzip
 import json
 import lzma
 
+import numpy as np
 import pytest
 from texts import documents, prepared, prose, write_jsonl
 
 from treadle.data.prepare import share
 from treadle.data.prepare.account import warn_of_losses
 from treadle.data.read import compression
+from treadle.data.read.rules import Rules
 from treadle.errors import InputError
 
 PACKERS = {
@@ -160,6 +162,37 @@ def test_a_header_is_known_by_how_it_differs_from_the_rows(tmp_path, header):
     assert documents(prepared(path)) == ["a good film", "a bad film"]
 
 
+@pytest.mark.parametrize(
+    "title", ["Reviews\n", "Reviews of 2024,\n\n", '"Best" films\nExported: 1 May\n\n', "Film reviews, May\n"]
+)
+@pytest.mark.parametrize("table", ["id,text\n1,one\n2,two\n", "n;Text;m\r\n1;one;2\r\n2;two;3\r\n"])
+def test_a_title_above_the_header_is_passed_over(tmp_path, title, table):
+    dataset = prepared(saved(tmp_path / "a.csv", title + table))
+    assert documents(dataset) == ["one", "two"] and "title" in dataset.manifest["sources"][0]["doubt"]
+    with pytest.raises(InputError, match=f"line {title.count(chr(10)) + 4}: "):
+        prepared(saved(tmp_path / "b.csv", title + table + '3,"open'))
+
+
+@pytest.mark.parametrize(
+    ("content", "field"), [("Export,May\nid,text\n1,one\n", None), ("Export,\nn,poem\n1,one\n", "poem")]
+)
+def test_a_title_that_could_be_a_header_is_named_as_the_cause(tmp_path, content, field):
+    with pytest.raises(InputError, match="If line 2 is the header, delete the title"):
+        prepared(saved(tmp_path / "a.csv", content), text_field=field)
+
+
+def test_a_row_of_data_that_looks_like_a_header_is_data(tmp_path):
+    assert documents(prepared(saved(tmp_path / "a.csv", "text\nid\ntext\n"))) == ["id", "text"]
+    path = saved(tmp_path / "b.csv", "key,value\nid,text\n")
+    assert documents(prepared(path, text_field="value")) == ["text"]
+
+
+@pytest.mark.parametrize("dtype", ["<u2", ">u2", "<u4"])
+def test_numbers_that_also_spell_characters_are_not_read_as_text(tmp_path, dtype):
+    with pytest.raises(InputError, match="binary file"):
+        prepared(saved(tmp_path / "ids", np.array([65, *range(20_000, 20_900)], dtype).tobytes()))
+
+
 def test_a_column_of_a_table_that_is_not_used_may_be_broken_or_named_twice(tmp_path):
     path = saved(tmp_path / "a.csv", b"who,text,who\nRen\xe9,one,x\n")
     assert documents(prepared(path)) == ["one"]
@@ -167,11 +200,14 @@ def test_a_column_of_a_table_that_is_not_used_may_be_broken_or_named_twice(tmp_p
         prepared(path, text_field="who")
 
 
-def test_jl_is_json_lines_unless_it_is_julia_and_other_names_get_a_warning(tmp_path, capsys):
+def test_jl_is_json_lines_unless_it_is_julia_and_other_names_are_refused(tmp_path, capsys):
     lines, julia = '{"text": "one"}\n{"text": "two"}\n', '"doc"\nf(x) = [x]\n'
     assert documents(prepared(saved(tmp_path / "lines.jl", lines))) == ["one", "two"]
     assert documents(prepared(saved(tmp_path / "code.jl", julia))) == [julia]
-    dataset = prepared(saved(tmp_path / "lines.txt", lines))
+    with pytest.raises(InputError, match=r"holds JSON Lines.*name it \.jsonl"):
+        prepared(saved(tmp_path / "lines.txt", lines))
+    assert documents(prepared(saved(tmp_path / "code.map", '{"version": 3}'))) == ['{"version": 3}']
+    dataset = prepared(tmp_path / "lines.txt", rules=Rules(strict=False))
     warn_of_losses(dataset.manifest, dataset.tokenizer)
     assert documents(dataset) == [lines]
     assert "look like JSON Lines" in capsys.readouterr().err

@@ -46,6 +46,7 @@ SAVED = {
     "byte-order mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 big-endian, no mark": lambda text: text.encode("utf-16-be"),
+    "UTF-32": lambda text: text.encode("utf-32"),
     "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
     **{name: lambda text, pack=pack: pack(text.encode()) for name, pack in COMPRESSORS.items()},
 }
@@ -192,13 +193,14 @@ def test_a_line_is_counted_from_the_start_of_a_divided_file(tmp_path, monkeypatc
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 @pytest.mark.parametrize("name", ["a.jsonl", "a.txt"])
 def test_a_truncated_archive_is_an_error_and_what_it_holds_can_be_kept(tmp_path, name, suffix):
-    first, second = (COMPRESSORS[suffix](FORMATS["a.jsonl"](part).encode()) for part in (TEXTS, TEXTS[::-1]))
+    write = FORMATS.get(name, lambda texts: "".join(f"{text}\n" for text in texts))
+    first, second = (COMPRESSORS[suffix](write(part).encode()) for part in (TEXTS, TEXTS[::-1]))
     (path := tmp_path / f"{name}.{suffix}").write_bytes(first + second[: len(second) // 2])
-    with pytest.raises(InputError, match=rf"{name}.{suffix}, line \d\d: the file is truncated"):
+    with pytest.raises(InputError, match=rf"{name}.{suffix}, line \d\d+: the file is truncated"):
         prepared(path)
     dataset = prepared(path, skip_bad=True)
     assert dataset.manifest["damaged_files"] == 1
-    assert documents(dataset)[:30] == TEXTS or documents(dataset)[0].startswith(FORMATS["a.jsonl"](TEXTS))
+    assert documents(dataset)[:30] == TEXTS or documents(dataset)[0].startswith(write(TEXTS))
 
 
 def test_a_truncated_parquet_file_is_an_error(tmp_path):

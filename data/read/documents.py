@@ -1,0 +1,125 @@
+"""The one reader of records: as text, completions, chats, preference pairs, or prompts alone."""
+
+from typing import Any
+
+from treadle.data.chat.forms import ALPACA, BESIDE, CONTINUE, NAMES, Chat, is_chat, with_input
+from treadle.data.chat.pairs import is_pair
+from treadle.data.read.doubts import Judge
+from treadle.data.read.fields import Document, Fields, document
+from treadle.data.read.nested import dig, lift
+from treadle.data.read.rules import Rules
+
+UNREAD_IMAGES = (
+    "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"
+)
+
+
+class DocumentReader:
+    """Makes each record of one file a document, and judges it."""
+
+    def __init__(
+        self,
+        fields: Fields,
+        sample: list[Any],
+        rules: Rules,
+        *,
+        named: bool,
+        columnar: bool,
+        prompts: bool = False,
+        images: bool = False,
+    ) -> None:
+        """`sample` is the file's first records, and `named` says that the user chose `fields`.
+
+        With `prompts`, a record is a prompt for the model to complete. With `images`, the caller reads those.
+        """
+        self.fields, self._rules, self._columnar, self._prompts = fields, rules, columnar, prompts
+        self._judge = Judge(fields, sample, named=named, prompts=prompts, images=images)
+        self._inner = any("." in name or name.isdecimal() for name in fields)
+        self._parent, _, leaf = (fields[0] if fields else "").rpartition(".")
+        firsts = [dig(record, name) for record in sample for name in fields[:1]]
+        self._text = len(fields) < 2 and not (prompts or leaf.lower() in NAMES or any(map(is_chat, firsts)))
+        # `document` itself joins the input of a fine-tuning record whose fields are not inner ones.
+        is_inner_completion = bool(self._parent) and len(fields) == 2
+        takes_input = rules.strict and (prompts or is_pair(fields) or is_inner_completion)
+        is_input_named = any(name.rpartition(".")[2].lower() == ALPACA[1] for name in fields)
+        self._joins_input = takes_input and leaf.lower() == ALPACA[0] and not is_input_named
+        self._usual_names: set[str] = set()
+        """Names that were seen to need no change."""
+        self.doubt: str | None = None
+        """The first one that the rules let pass."""
+        names = {name for record in sample if isinstance(record, dict) for name in record}
+        unread = [name for name in ("image", "images") if name in names and not rules.ignores(name)]
+        self.note = UNREAD_IMAGES if unread and self._text and not (named or images) else None
+
+    def needs(self, column: str) -> bool:
+        """Whether a column that `fields` do not name has a bearing on the documents."""
+        if self._rules.ignores(column):
+            return False
+        if column.lower() in BESIDE:
+            return column in BESIDE or self._rules.strict
+        return self._judge.watches(column, text=self._text)
+
+    def read(self, record: Any) -> Document:
+        """Raises ValueError with a reason for a person. It is a Doubt if the record is not plainly broken."""
+        if self._inner:
+            record = self._lifted(record)
+        if not isinstance(record, dict):
+            return document(record, self.fields)
+        if not self._usual_names.issuperset(record):
+            record = self._renamed(record)
+        if self._joins_input and isinstance(instruction := record.get(self.fields[0]), str):
+            record = record | {self.fields[0]: with_input(instruction, record)}
+        if self._prompts:
+            found = self._prompt(record)
+        else:
+            found = document(record, self.fields, columnar=self._columnar)
+        for doubt in self._judge.doubts(record, found):
+            if self._rules.strict:
+                raise doubt
+            self.doubt = self.doubt or f"Taken as it stands, though {doubt}"
+        return found
+
+    def _lifted(self, record: Any) -> Any:
+        """The record with its inner fields as its own, and with those that lie beside them."""
+        parent = dig(record, self._parent) if self._parent and self._rules.strict else None
+        record = lift(record, self.fields)
+        if not (isinstance(parent, dict) and isinstance(record, dict)):
+            return record
+        leaves = {name.removeprefix(f"{self._parent}.") for name in self.fields}
+        beside = {name: value for name, value in parent.items() if name not in leaves}
+        return record | {name: value for name, value in beside.items() if record.get(name) is None}
+
+    def _renamed(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record without its ignored fields, and with the likes of `System` in lower case."""
+        renamed = {}
+        for name, value in record.items():
+            is_own, lower = name in self.fields, name.lower()
+            if not is_own and self._rules.ignores(name):
+                continue
+            if not is_own and self._rules.strict and lower in BESIDE and name != lower:
+                renamed[name if lower in record else lower] = value
+                continue
+            renamed[name] = value
+            if len(self._usual_names) < 10_000:  # The names may be data.
+                self._usual_names.add(name)
+        return renamed
+
+    def _prompt(self, record: dict[str, Any]) -> Document:
+        [field] = self.fields
+        if record.get("image") or record.get("images"):
+            raise ValueError("the record has an image, and prompts are text only")
+        name = field if field in record else next((n for n in record if n.lower() == field.lower()), None)
+        if name is None:
+            listed = ", ".join(other[:40] for other in list(record)[:30]) or "none"
+            raise ValueError(
+                f"the record has no field {field!r} (it has {listed}; data.text_field names another)"
+            )
+        value = record[name]
+        if isinstance(value, str) and is_chat(value) and '"role"' in value:
+            record, name = record | {NAMES[0]: value}, NAMES[0]  # A table holds a chat as its JSON.
+        prompt = document(record, (name,), columnar=self._columnar)
+        if not (prompt.messages if isinstance(prompt, Chat) else prompt):
+            raise ValueError(f"{field!r} is empty")
+        if isinstance(prompt, Chat) and record.get(CONTINUE) not in (None, ""):
+            return prompt._replace(variables={CONTINUE: record[CONTINUE]} | (prompt.variables or {}))
+        return prompt
