@@ -14,6 +14,7 @@ from treadle.data.config import DataConfig, ImagesConfig
 from treadle.data.leaks import Part, find_leaks, without
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
+from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Array, Batches, Evaluation, Training, token_arrays
 from treadle.data.sampling.cutting import Cutter, cutter_for
@@ -123,7 +124,7 @@ def open_corpus(
     sets: Sets = {}
     for name, found in train.items():
         if isinstance(found, Sources):
-            warn_of_splits(found)
+            warn_of_splits(found, strict=config.strict)
         cutter = opened(found)
         ranges, held_ranges = cutter.split(holdout)
         sources[name], trained[name] = cutter.training(ranges, config.pack), Part(cutter.dataset, ranges)
@@ -164,6 +165,7 @@ def open_evaluation(
     stride: int | None = None,
     text_field: str | None = None,
     skip_bad: bool = False,
+    rules: Rules = STRICT,
     images: "ImageLayout | None" = None,
     image_field: str | None = None,
     max_lost: float = DataConfig.max_lost,
@@ -175,7 +177,7 @@ def open_evaluation(
     """
     if stride is not None and not 1 <= stride <= seq_len:
         raise InputError(f"The stride is {stride}. It must be from 1 to the sequence length, {seq_len}.")
-    opener = Opener(tokenizer, text_field, skip_bad, ImagesConfig(image_field) if images else None)
+    opener = Opener(tokenizer, text_field, skip_bad, ImagesConfig(image_field) if images else None, rules)
     BatchSource().check(dataset := opener.open(find(path)))
     cutter = cutter_for(dataset, seq_len, _image_feed(images, opener), max_lost)
     rows = cutter.evaluation(cutter.whole(), stride or seq_len)
@@ -210,9 +212,9 @@ def _find_all(
         named = own and (name == "byte" or (name == own[0].name and not Path(name).exists()))
         tokenizer = own[0] if named else load_tokenizer(config.tokenizer)
     prepared = [found for found in train.values() if isinstance(found, Dataset)]
-    tokenizer = configure(tokenizer, config.chat, config.special_tokens, prepared)
+    tokenizer = configure(tokenizer, config.chat, config.special_tokens, prepared, strict=config.strict)
     options = (config.images or ImagesConfig()) if images else None
-    return Opener(tokenizer, config.text_field, config.skip_bad, options), train, validation
+    return Opener(tokenizer, config.text_field, config.skip_bad, options, config.rules), train, validation
 
 
 def _image_feed(layout: "ImageLayout | None", opener: Opener) -> "ImageFeed | None":

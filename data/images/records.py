@@ -16,7 +16,8 @@ from treadle.data.chat.pairs import Pair
 from treadle.data.images.marks import with_marks, without_parts
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.base import SAMPLE, Item, Reader, Records
-from treadle.data.read.fields import Completion, Fields, choose_fields, document
+from treadle.data.read.documents import DocumentReader
+from treadle.data.read.fields import Completion, Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, lift
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
@@ -115,6 +116,10 @@ class ImageReader:
             yield from ((item, []) for item in reader.read(self._text_field))
             return
         reader.fields = self._choose_fields()
+        named = bool(self._text_field) or reader.fields != ("text",)
+        reader.documents = DocumentReader(
+            reader.fields, self._sample, reader.rules, named=named, columnar=reader.unit == "row", images=True
+        )
         for item in _values(reader):
             if isinstance(item, Fault):
                 yield item, []
@@ -125,7 +130,7 @@ class ImageReader:
             except InputError:
                 raise
             except ValueError as error:
-                yield Fault(reader.line, str(error)), []
+                yield Fault.of(reader.line, error), []
 
     def _record(self, record: Any, fields: Fields) -> tuple[Item, list[Found]]:
         in_tar = isinstance(self._reader, WebDataset)
@@ -135,7 +140,7 @@ class ImageReader:
                 "side, as `tar --sort=name` puts them)"
             )
         record, images = self._split(lift(record, fields), fields)
-        found = document(record, fields, columnar=self._reader.unit == "row")
+        found = self._reader.documents.read(record)
         if isinstance(found, Pair):
             if images:
                 raise InputError(

@@ -13,6 +13,7 @@ from texts import documents, prepared, prose, write_jsonl
 from treadle.data.prepare import build, drafts, engine, share
 from treadle.data.prepare.curation import Curation, Filter
 from treadle.data.prepare.words import Words
+from treadle.data.read.rules import Rules
 from treadle.data.read.sources import find_sources
 from treadle.data.store.dataset import verify
 from treadle.errors import InputError
@@ -199,7 +200,8 @@ def test_a_cell_of_an_evaluation_set_that_does_not_decode_is_an_error(tmp_path):
 def test_reasoning_and_tool_calls_are_searched_for_an_evaluation_set(tmp_path):
     extras = [{"thinking": QUESTION}, {"tool_calls": [call("search", query=QUESTION)]}, {}]
     source = write_jsonl(tmp_path / "a.jsonl", [{"messages": [user("?"), reply("a", **x)]} for x in extras])
-    dataset = curated(source, exclude=find_sources([write_jsonl(tmp_path / "e.jsonl", [QUESTION])]))
+    curation = Curation(exclude=find_sources([write_jsonl(tmp_path / "e.jsonl", [QUESTION])]))
+    dataset = prepared(source, curation=curation, rules=Rules(strict=False))  # No template writes the call.
     assert (dataset.manifest["excluded"], dataset.manifest["documents"]) == (2, 1)
 
 

@@ -122,7 +122,9 @@ def test_a_folder_of_training_and_validation_tokens_is_not_trained_on_unnoticed(
     for name in ("train.bin", "val.bin"):
         WRITERS["nanogpt.bin"](tmp_path / name)
     (tmp_path / "input.txt").write_text("the raw text")
-    assert opened(tmp_path, holdout=0).train_tokens == 2 * len(IDS)
+    with pytest.raises(InputError, match=r"training data includes .*val\.bin"):
+        opened(tmp_path, holdout=0)
+    assert opened(tmp_path, holdout=0, strict=False).train_tokens == 2 * len(IDS)
     assert f"training data includes {tmp_path / 'val.bin'}" in capsys.readouterr().err
 
 
