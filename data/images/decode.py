@@ -15,6 +15,7 @@ from PIL import Image
 from treadle.data.images import files
 from treadle.data.images.layout import ImageLayout
 from treadle.data.limits import RECORD_LIMIT
+from treadle.data.read.rules import OR_LENIENT, Doubt
 from treadle.errors import InputError
 
 _AT_ONCE = 32  # Images that the host holds at their full size.
@@ -41,7 +42,7 @@ def dali() -> Any:
 
 def picture(file: File) -> Image.Image:
     """A file, or its bytes, as the upright RGB image that training would see."""
-    return _named(files.upright, file)
+    return _named(_whole_picture, file)
 
 
 def pixels(images: Sequence[File], layout: ImageLayout) -> np.ndarray:
@@ -49,14 +50,43 @@ def pixels(images: Sequence[File], layout: ImageLayout) -> np.ndarray:
     return on_host([View(_named(checked, file)) for file in images], layout)
 
 
-def checked(encoded: bytes) -> bytes:
-    """What to store, once Pillow and DALI have both decoded it. Raises ValueError with a reason."""
+def checked(encoded: bytes, *, strict: bool = True) -> bytes:
+    """What to store, once Pillow and DALI have both decoded it. Raises ValueError with a reason.
+
+    Without `strict`, an image passes with damage that its decoder reports and gets over.
+    """
     stored = files.for_dali(encoded)
-    try:
-        _host(None).run([np.frombuffer(stored, np.uint8)])
-    except RuntimeError:
-        raise ValueError("is damaged (DALI cannot decode it)") from None
+    if not _decodes(stored):
+        raise ValueError("is damaged (DALI cannot decode it)")
+    if strict:
+        _check_jpeg(encoded)
+        # Pillow converted it, and checks neither a PNG's checksums nor that it has all its rows.
+        if stored is not encoded and encoded.startswith(b"\x89PNG") and not _decodes(encoded):
+            raise _damaged("libpng cannot decode it")
     return stored
+
+
+def _whole_picture(encoded: bytes) -> Image.Image:
+    image = files.upright(encoded)
+    _check_jpeg(encoded)
+    return image
+
+
+def _check_jpeg(encoded: bytes) -> None:
+    if report := files.jpeg_damage(encoded):
+        raise _damaged(report)
+
+
+def _damaged(report: str) -> Doubt:
+    return Doubt(f"is damaged ({report})", f"Replace it. {OR_LENIENT}", skippable=True)
+
+
+def _decodes(encoded: bytes) -> bool:
+    try:
+        _host(None).run([np.frombuffer(encoded, np.uint8)])
+    except RuntimeError:
+        return False
+    return True
 
 
 def on_host(views: Sequence[View], layout: ImageLayout) -> np.ndarray:

@@ -1,9 +1,11 @@
 """Image files as people save them, read by Pillow. A fault is a ValueError, worded for a person."""
 
 import io
+import re
 import warnings
 
 import numpy as np
+import simplejpeg
 from PIL import Image, ImageOps
 
 from treadle.data.limits import RECORD_LIMIT
@@ -11,6 +13,8 @@ from treadle.data.limits import RECORD_LIMIT
 MOST_PIXELS = 2**26
 _DECODED = ("JPEG", "PNG", "WEBP")  # By DALI.
 _CONVERTED = ("GIF", "BMP")
+_DAMAGE = ("Corrupt JPEG data", "Premature end", "Inconsistent progression")  # How libjpeg's reports begin.
+_SEGMENT = re.compile(rb"\xff([^\x00\x01\xd0-\xd9\xff])(..)", re.DOTALL)  # A JPEG marker that has a length.
 _TOO_LARGE = f"is over the limit of {MOST_PIXELS:,} pixels"
 
 
@@ -33,6 +37,31 @@ def for_dali(encoded: bytes) -> bytes:
         converted, "PNG", compress_level=3
     )  # With no metadata.
     return converted.getvalue()
+
+
+def jpeg_damage(encoded: bytes) -> str | None:
+    """What libjpeg reports of a JPEG that decodes all the same, with grey or noise for what it lost.
+
+    Pillow hides these reports, and DALI only prints them.
+    """
+    if not encoded.startswith(b"\xff\xd8"):
+        return None
+    try:
+        simplejpeg.decode_jpeg(_bare(encoded), "GRAY", min_height=1, min_width=1, strict=True)
+    except ValueError as error:
+        if any(start in str(error) for start in _DAMAGE):
+            return str(error)
+    return None
+
+
+def _bare(jpeg: bytes) -> bytes:
+    """Without its metadata. libjpeg reports only the first fault, and one there harms no pixel."""
+    kept, at = [jpeg[:2]], 2
+    while (segment := _SEGMENT.search(jpeg, at)) and segment[1] != b"\xda":  # Which starts the pixels.
+        at = segment.start() + 2 + int.from_bytes(segment[2])
+        if segment[1] < b"\xe0":
+            kept.append(jpeg[segment.start() : at])
+    return b"".join(kept) + jpeg[segment.start() if segment else at :]
 
 
 def _load(encoded: bytes, *, small: bool = False) -> Image.Image:

@@ -114,6 +114,37 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
     assert "cat.jpg" in str(error.value)
 
 
+def jpeg(mode="RGB", **options):
+    return encoded(drawn(0, (200, 120)).convert(mode), "JPEG", **options)
+
+
+QUIRKS = {
+    "none": lambda file: file,
+    "an unknown JFIF revision": lambda file: file.replace(b"JFIF\0\1", b"JFIF\0\3"),
+    "bytes after the end": lambda file: file + b"trailer",
+    "a thumbnail": lambda file: file[:2] + b"\xff\xe2" + (2 + len(file)).to_bytes(2) + file + file[2:],
+}
+
+
+@pytest.mark.parametrize("quirk", QUIRKS)
+@pytest.mark.parametrize("whole", [jpeg(), jpeg("L"), jpeg("CMYK"), jpeg(progressive=True)], ids=range(4))
+def test_a_jpeg_that_lost_data_is_refused_and_a_harmless_quirk_is_not(whole, quirk):
+    cut = QUIRKS[quirk](whole[: whole.rindex(b"\xff\xda") + 40] + b"\xff\xd9")
+    assert checked(file := QUIRKS[quirk](whole)) == file
+    assert checked(cut, strict=False) == cut
+    with pytest.raises(ValueError, match="premature end"):
+        checked(cut)
+    with pytest.raises(InputError, match="premature end"):
+        picture(cut)
+
+
+def test_a_png_that_is_converted_is_held_to_its_checksums():
+    file = bytearray(encoded(drawn(0).convert("RGBA")))
+    file[-13] ^= 1
+    with pytest.raises(ValueError, match="damaged"):
+        checked(bytes(file))
+
+
 @given(st.sampled_from(KINDS), st.integers(0, 10**4), st.integers(0, 255), st.booleans())
 def test_whatever_damage_passes_the_check_also_passes_the_feed(kind, place, byte, cut):
     file = bytearray(encoded(drawn(0), kind))
