@@ -9,6 +9,7 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import NAMES, Chat, is_chat
@@ -21,6 +22,7 @@ from treadle.data.read.fields import Completion, Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, lift
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
+from treadle.data.read.rules import OR_LENIENT, Doubt
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
 from treadle.errors import InputError
@@ -29,6 +31,7 @@ from treadle.terminal import plural, warn
 
 _FIELDS = ("image", "images", "img", "image_path", "file_name", "file_names", *IMAGES)
 _IN_TARS = ("txt", "text", *(f"json.{name}" for name in ("text", *NAMES, "caption")))
+_SEARCHED = 2**26  # Bytes of a file that is searched for names though its first records hold their images.
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Images:
 
     field: str | None
     stamp: str
-    """A hash of the sizes and times of the files that records name, which the sources' own do not cover."""
+    """A hash of the sizes and stamps of the files that records name, which the sources' own do not cover."""
     size: int
     """Those files' bytes."""
 
@@ -52,17 +55,20 @@ class Found(NamedTuple):
 def survey(sources: Sources, text_field: str | None, field: str | None) -> Images | None:
     """None if no file of `sources` has images."""
     digest, size, any_found, bare = hashlib.sha256(), 0, False, []
+    in_tars = False  # Whether a tar was seen to hold its images.
     for file in sources.files:
         if file.left_out or not (file.named or suffix_of(file.path) in RECORD_SUFFIXES):
             continue
-        if any_found and suffix_of(file.path) in (".tar", ".tgz"):
-            continue  # It names no files.
+        is_tar = suffix_of(file.path) in (".tar", ".tgz")
+        if is_tar and in_tars:
+            continue  # There may be thousands, and the others are taken to do so too.
         reader = ImageReader(open_reader(Piece(file.path, file.size)), text_field, field)
         found = reader.captions
         for stamp in overlapped(_stamp, reader.named(), is_url(file.path)):
             digest.update(repr(stamp).encode())
             size, found = size + stamp[0], True
         any_found |= found
+        in_tars |= is_tar and found and not reader.names_files
         bare += [file.path] * (not found)
     if any_found and bare:
         warn(
@@ -72,12 +78,16 @@ def survey(sources: Sources, text_field: str | None, field: str | None) -> Image
     return Images(field, digest.hexdigest(), size) if any_found else None
 
 
-def _stamp(image: Found) -> tuple[int, float]:
-    """The size and time of a file. If there is none, reading will say so."""
+def _stamp(image: Found) -> tuple[Any, ...]:
+    """The size of a file, and all else by which a source is known. If there is none, reading will say so."""
+    if isinstance(image.value, bytes):
+        return (0,)
     with suppress(OSError, ValueError):
-        if not isinstance(image.value, bytes):
-            return (status := image.value.stat()).st_size, status.st_mtime
-    return 0, 0
+        status = image.value.stat()
+        if isinstance(image.value, Path):  # The second time moves even when a copy or a swap keeps the first.
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        return status.st_size, status.version
+    return (0,)
 
 
 class ImageReader:
@@ -88,20 +98,22 @@ class ImageReader:
         self._text_field, self._field = text_field, field
         self._sample: list[Any] = []
         if isinstance(reader, Records):
-            whole = _values(open_reader(Piece(reader.piece.path, reader.piece.size)))
+            whole = _values(open_reader(Piece(reader.piece.path, reader.piece.size), reader.rules))
             found = (item[1] for item in itertools.islice(whole, 10 * SAMPLE) if not isinstance(item, Fault))
             self._sample = [_lightened(record) for record in itertools.islice(found, SAMPLE)]
         objects = [record for record in self._sample if isinstance(record, dict)]
         self.captions = any(self._fields_of(record) for record in objects)
         """Whether a text with no prompt is the caption of an image."""
         self._chats = any(is_chat(value) for record in objects for value in record.values())
-        self._in_files = any(_names_files(dig(r, name)) for r in objects for name in self._fields_of(r))
+        self._may_have_images = self.captions or self._chats or bool(field and objects)
+        self.names_files = any(_names_files(dig(r, name)) for r in objects for name in self._fields_of(r))
+        """Whether its records are searched for the names of files. Chats may have none for a long while."""
+        if self._may_have_images and not isinstance(reader, WebDataset):
+            self.names_files |= not self.captions or self._reader.piece.path.stat().st_size <= _SEARCHED
 
     def named(self) -> Iterator[Found]:
-        """The images of a file that may name them. Chats may have none for a long while."""
-        if isinstance(self._reader, WebDataset) or not (
-            self._in_files or (self._chats and not self.captions)
-        ):
+        """The images of a file that may name them."""
+        if not self.names_files:
             return
         for item in _values(self._reader):
             try:
@@ -112,7 +124,7 @@ class ImageReader:
     def read(self) -> Iterator[tuple[Item, list[Found]]]:
         """Each record with a mark for each image, and the bytes of those."""
         reader = self._reader
-        if not (self.captions or self._chats):
+        if not (self.captions or self._chats or (self._may_have_images and reader.rules.strict)):
             yield from ((item, []) for item in reader.read(self._text_field))
             return
         reader.fields = self._choose_fields()
@@ -140,6 +152,13 @@ class ImageReader:
                 "side, as `tar --sort=name` puts them)"
             )
         record, images = self._split(lift(record, fields), fields)
+        unwatched = [] if self.names_files else [one for one in images if not isinstance(one.value, bytes)]
+        if unwatched and self._reader.rules.strict:
+            raise Doubt(
+                f"the image {unwatched[0].name} is a file, and the first records hold theirs, so a change to "
+                "it would not be noticed",
+                f"Keep the records that name files in a file of their own. {OR_LENIENT}",
+            )
         found = self._reader.documents.read(record)
         if isinstance(found, Pair):
             if images:

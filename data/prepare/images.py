@@ -12,6 +12,7 @@ from treadle.data.images.records import Found, ImageReader
 from treadle.data.prepare.finetuning import encode_record
 from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Completion
+from treadle.data.read.rules import Doubt
 from treadle.data.store.writer import ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
@@ -32,9 +33,11 @@ class ImageWriter:
         counts, stored = self._writer.counts, []
         for name, encoded in self._images:
             try:
-                stored.append(checked(encoded))
+                stored.append(checked(encoded, strict=self._strict))
             except InputError:
                 raise
+            except Doubt as doubt:
+                raise Doubt(f"the image {name} {doubt}", doubt.fix, skippable=True) from None
             except ValueError as error:
                 raise ValueError(f"the image {name} {error}") from None
         ids, mask = encode_record(record, marking(self._tokenizer), counts, strict=self._strict)

@@ -266,6 +266,51 @@ def test_the_cache_notices_when_a_named_file_changes(folder):
     assert levels_from(in_order(path)["images"][0, 0], drawn(2)) < 1
 
 
+def named_after(folder, held):
+    """A table in which so many records hold their images, and then one names 0.png."""
+    images = [{"bytes": FILES[2], "path": None}] * held + [{"bytes": None, "path": "0.png"}]
+    pq.write_table(pa.table({"image": images, "text": ["a"] * len(images)}), folder / "a.parquet")
+    return folder / "a.parquet"
+
+
+@pytest.mark.parametrize("held", [0, 100])
+def test_the_cache_notices_swapped_files_of_one_size_and_time(folder, held):
+    for n in range(2):
+        (folder / f"{n}.png").write_bytes(encoded(drawn(n), compress_level=0))
+        os.utime(folder / f"{n}.png", (0, 0))
+    path = named_after(folder, held)
+
+    def last_image():
+        rows = corpus_of(path).train.sources[""]
+        return rows.encoded(rows.count - 1)
+
+    assert last_image() == [encoded(drawn(0), compress_level=0)]
+    (folder / "1.png").replace(folder / "0.png")
+    assert last_image() == [encoded(drawn(1), compress_level=0)]
+
+
+def test_a_file_that_is_named_late_in_a_large_source_is_not_cached_unwatched(folder, monkeypatch):
+    monkeypatch.setattr("treadle.data.images.records._SEARCHED", 0)
+    with pytest.raises(InputError, match=r"row 101: the image 0\.png is a file"):
+        corpus_of(named_after(folder, 100))
+
+
+def test_a_named_field_is_read_though_the_first_records_lack_it(folder):
+    plain = {"prompt": "a", "completion": "b"}
+    path = write_lines(folder / "a.jsonl", [plain] * 100 + [plain | {"shot": "0.png"}])
+    assert corpus_of(path, images=ImagesConfig("shot")).datasets[""].manifest["images"] == 1
+
+
+def test_a_jpeg_that_lost_most_of_its_data_but_kept_its_end_is_refused_by_name(folder):
+    whole = encoded(drawn(0, (640, 480)), "JPEG")
+    (folder / "cut.jpg").write_bytes(whole[: len(whole) // 10] + whole[-2:])
+    path = lines(folder, image=["cut.jpg", "0.png"], caption=["Mostly grey.", "Whole."])
+    with pytest.raises(InputError, match=r"line 1: the image cut\.jpg is damaged .*strict.*--skip-bad"):
+        prepared(path, folder / "out")
+    assert corpus_of(path, skip_bad=True).datasets[""].manifest["images"] == 1
+    assert corpus_of(path, strict=False).datasets[""].manifest["images"] == 2
+
+
 def test_a_text_model_reads_the_text_as_before_and_refuses_a_dataset_of_images(folder, capsys):
     path = lines(folder, image=NAMES, text=TEXTS)
     text = open_corpus(DataConfig(str(path), holdout=0), seq_len=8, batch_size=2, seed=0)
