@@ -11,13 +11,13 @@ import numpy as np
 from treadle.data.chat.earlier import masks_of
 from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig, ImagesConfig
+from treadle.data.cutting import Cutter, cutter_for
 from treadle.data.leaks import Part, find_leaks, without
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Array, Batches, Evaluation, Training, token_arrays
-from treadle.data.sampling.cutting import Cutter, cutter_for
 from treadle.data.sampling.order import Pace
 from treadle.data.sampling.pairs import holds_pairs
 from treadle.data.sampling.rows import Rows

@@ -109,7 +109,8 @@ class ImageReader:
         self.names_files = any(_names_files(dig(r, name)) for r in objects for name in self._fields_of(r))
         """Whether its records are searched for the names of files. Chats may have none for a long while."""
         if self._may_have_images and not isinstance(reader, WebDataset):
-            self.names_files |= not self.captions or self._reader.piece.path.stat().st_size <= _SEARCHED
+            assert reader
+            self.names_files |= not self.captions or reader.piece.path.stat().st_size <= _SEARCHED
 
     def named(self) -> Iterator[Found]:
         """The images of a file that may name them."""

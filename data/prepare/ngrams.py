@@ -26,6 +26,7 @@ FEWEST_WORDS = 6
 """A question that is shorter than a run matches whole, if it has this many."""
 _OWN = 0.6  # The share of a run's words that must not be boilerplate.
 _OVERLAP = 2**14  # Characters of a long document's part that are read again with the next.
+_BELOW_SIEVE = 41  # Bits.
 _SHOWN, _COUNTED = 5, 1000  # Phrases in the manifest, and in a shard's receipt.
 
 
@@ -52,6 +53,11 @@ class Index:
     def __init__(self, path: Location, words: int) -> None:
         self._known, self._joiner = engine.mapped(path), _Joiner()
         self._lengths = [words, *(int(length) for length in self._known[:words][::-1] if 0 < length < words)]
+        # Most runs are ruled out by their hashes' high bits, unless the set is large enough to have them all.
+        self._sieve = np.ones(2 ** (64 - _BELOW_SIEVE), bool)
+        if len(self._known) < len(self._sieve):
+            self._sieve[:] = False
+            self._sieve[self._known >> _BELOW_SIEVE] = True
         self._phrases: Counter[str] = Counter()
         self._counted = False  # Whether an earlier part of the document at hand matched.
 
@@ -60,6 +66,8 @@ class Index:
         words, first_match = Words(self._joiner.texts(parts)), dict[int, tuple[int, int]]()
         for length in self._lengths:
             hashes, firsts = words.runs(length)
+            likely = self._sieve[hashes >> _BELOW_SIEVE]
+            hashes, firsts = hashes[likely], firsts[likely]
             ordered = np.sort(hashes)  # In order, the searches stay in the processor's cache.
             found = ordered[self._known.take(np.searchsorted(self._known, ordered), mode="clip") == ordered]
             firsts = firsts[np.isin(hashes, found)]
@@ -137,8 +145,9 @@ class _Chooser:
         texts, groups = self._joiner.texts(batch.parts), list(batch.groups)
         for part, group in zip(*batch, strict=True):
             if group == TEXTS:  # A line may be a question in a template, as a record may.
-                texts += (lines := self._templated(part.text.split("\n")))
-                groups += [TEXTS] * len(lines)
+                templated = self._templated(part.text.split("\n"))
+                texts += templated
+                groups += [TEXTS] * len(templated)
         words = Words(texts)
         own = ~self._boilerplate.covers(words, groups)
         hashes, firsts = words.runs(self._words)
