@@ -64,7 +64,7 @@ def read_chat(record: dict[str, Any], fields: tuple[str, ...], *, columnar: bool
         if is_chat(first) and isinstance(record[fields[-1]], str):
             raise ValueError(f"{fields[0]!r} is a list of messages, so {fields[-1]!r} must be one too")
     elif fields[0].lower() in NAMES and not fields[1:] and is_chat(first):
-        parts, columnar = [_parsed(first, fields[0])], False
+        parts, columnar = [parsed(first, fields[0])], False
     else:
         return None
     clean: Callable[[Any], Any] = _without_nulls if columnar else lambda value: value
@@ -74,12 +74,12 @@ def read_chat(record: dict[str, Any], fields: tuple[str, ...], *, columnar: bool
             prompt.insert(0, {"role": "system", "content": system})
         elif prompt[0]["content"] != system:
             raise ValueError("'system' and the first message give two different system prompts")
-    tools = _parsed(clean(record.get("tools")), "tools")
+    tools = parsed(clean(record.get("tools")), "tools")
     if tools is not None:
-        tools = [_parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
+        tools = [parsed(tool, "tools") for tool in (tools if isinstance(tools, list) else [tools])]
         if not all(isinstance(tool, dict) for tool in tools):
             raise ValueError("'tools' is not a list of objects")
-    variables = _parsed(clean(record.get("chat_template_kwargs")), "chat_template_kwargs")
+    variables = parsed(clean(record.get("chat_template_kwargs")), "chat_template_kwargs")
     if not isinstance(variables, dict | None):
         raise ValueError("'chat_template_kwargs' is not an object")
     return Chat(prompt + rest[0] if rest else prompt, len(prompt) if rest else 0, tools, variables)
@@ -153,7 +153,7 @@ def _message(one: Message) -> Message:
         one["content"] = one.pop("refusal")
     if "function_call" in one:
         one.setdefault("tool_calls", one.pop("function_call"))
-    if calls := _parsed(one.pop("tool_calls", None), "tool_calls"):
+    if calls := parsed(one.pop("tool_calls", None), "tool_calls"):
         one["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
     if "content" not in one and (others := one.keys() & {"value", "text", "parts"}):
         raise ValueError(f"a message has {min(others)!r} where 'content' belongs")
@@ -175,7 +175,7 @@ def _is_trained(one: Message) -> bool:
 
 
 def _call(call: Any) -> dict[str, Any]:
-    call = _parsed(call, "tool_calls")
+    call = parsed(call, "tool_calls")
     if isinstance(call, dict) and not call.get("function"):
         call = {key: call[key] for key in ("id",) if key in call} | {"function": call}
     function = call["function"] if isinstance(call, dict) else None
@@ -184,7 +184,7 @@ def _call(call: Any) -> dict[str, Any]:
     arguments = function.get("arguments")
     # Other text is an argument as it stands, such as code for an interpreter.
     if arguments is None or (isinstance(arguments, str) and arguments.lstrip()[:1] in "{"):
-        arguments = _parsed(arguments, "arguments") or {}
+        arguments = parsed(arguments, "arguments") or {}
     kind = {} if "type" in call else {"type": "function"}
     return kind | call | {"function": function | {"arguments": arguments}}
 
@@ -208,7 +208,7 @@ def _part(part: Any) -> str:
 
 def _alpaca(record: dict[str, Any], fields: tuple[str, ...]) -> list[Message]:
     instruction, output = (_content(_field(record, name), name) for name in (fields[0], fields[-1]))
-    history = _parsed(record.get("history"), "history") or []
+    history = parsed(record.get("history"), "history") or []
     if not isinstance(history, list) or not all(isinstance(one, list) and len(one) == 2 for one in history):
         raise ValueError("'history' is not a list of pairs, each an instruction and its output")
     pairs = [*history, [with_input(instruction, record), output]] if output.strip() else []
@@ -225,7 +225,7 @@ def _field(record: dict[str, Any], name: str) -> Any:
     return record[name]
 
 
-def _parsed(value: Any, name: str) -> Any:
+def parsed(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         return value
     try:

@@ -1,17 +1,19 @@
 """The one reader of records: as text, completions, chats, preference pairs, or prompts alone."""
 
+import re
 from typing import Any
 
-from treadle.data.chat.forms import ALPACA, BESIDE, CONTINUE, NAMES, Chat, is_chat, with_input
+from treadle.data.chat.forms import ALPACA, BESIDE, CONTINUE, NAMES, Chat, is_chat, parsed, with_input
 from treadle.data.chat.pairs import is_pair
 from treadle.data.read.doubts import Judge
 from treadle.data.read.fields import Document, Fields, document
 from treadle.data.read.nested import dig, lift
-from treadle.data.read.rules import Rules
+from treadle.data.read.rules import OR_LENIENT, Doubt, Rules
 
 UNREAD_IMAGES = (
     "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"
 )
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|from|content|value)\1\s*:""")
 
 
 class DocumentReader:
@@ -38,11 +40,13 @@ class DocumentReader:
         self._parent, _, leaf = (fields[0] if fields else "").rpartition(".")
         firsts = [dig(record, name) for record in sample for name in fields[:1]]
         self._text = len(fields) < 2 and not (prompts or leaf.lower() in NAMES or any(map(is_chat, firsts)))
+        self._is_pair = is_pair(fields)
         # `document` itself joins the input of a fine-tuning record whose fields are not inner ones.
         is_inner_completion = bool(self._parent) and len(fields) == 2
-        takes_input = rules.strict and (prompts or is_pair(fields) or is_inner_completion)
+        takes_input = rules.strict and (prompts or self._is_pair or is_inner_completion)
         is_input_named = any(name.rpartition(".")[2].lower() == ALPACA[1] for name in fields)
         self._joins_input = takes_input and leaf.lower() == ALPACA[0] and not is_input_named
+        self._may_spell_chats = rules.strict and bool(fields) and leaf.lower() not in ("text", *NAMES)
         self._usual_names: set[str] = set()
         """Names that were seen to need no change."""
         self.doubt: str | None = None
@@ -67,6 +71,8 @@ class DocumentReader:
             return document(record, self.fields)
         if not self._usual_names.issuperset(record):
             record = self._renamed(record)
+        if self._may_spell_chats:
+            record = self._with_chats(record)
         if self._joins_input and isinstance(instruction := record.get(self.fields[0]), str):
             record = record | {self.fields[0]: with_input(instruction, record)}
         if self._prompts:
@@ -103,6 +109,25 @@ class DocumentReader:
             if len(self._usual_names) < 10_000:  # The names may be data.
                 self._usual_names.add(name)
         return renamed
+
+    def _with_chats(self, record: dict[str, Any]) -> dict[str, Any]:
+        """The record with a prompt that is the JSON of messages, as a table's cell holds them, parsed."""
+        names = self.fields if self._is_pair or is_chat(record.get(self.fields[0])) else ()
+        for name in names:
+            value = record.get(name)
+            if not isinstance(value, str):
+                continue
+            match = _MESSAGES.match(value)
+            if not match or not re.search(r"""["'](role|from)["']\s*:""", value):
+                continue
+            if match[1] == "'":
+                raise Doubt(
+                    f"{name!r} holds messages as Python prints them, which would be read as text",
+                    f"Store them as JSON, as json.dumps writes it. {OR_LENIENT}",
+                )
+            if len(self.fields) < len(ALPACA):  # A pair's are parsed as it is read.
+                record = record | {name: parsed(value, name)}
+        return record
 
     def _prompt(self, record: dict[str, Any]) -> Document:
         [field] = self.fields

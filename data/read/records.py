@@ -95,6 +95,7 @@ def parse_json(raw: bytes) -> Any:
         return orjson.loads(raw)
     except orjson.JSONDecodeError:
         pass
+    _refuse_notes(raw)
     try:  # Python writes NaN, and `cat` leaves byte-order marks inside a file. orjson takes neither.
         return json.loads(raw.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
@@ -105,6 +106,14 @@ def parse_json(raw: bytes) -> Any:
         ) from None
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
+
+
+def _refuse_notes(raw: bytes) -> None:
+    """Names what a broken record is, if it is no record at all."""
+    if raw.lstrip().startswith(b"```"):
+        raise ValueError("the line is a Markdown fence, not a record")
+    if raw.lstrip().startswith((b"#", b"//")):
+        raise ValueError("the line is a comment, not a record")
 
 
 class Table:
@@ -164,6 +173,7 @@ class Table:
     def _row(self, raw: bytes) -> list[str | bytes]:
         fields = self._fields(raw)
         if len(fields) < len(self.names) or any(fields[len(self.names) :]):
+            _refuse_notes(raw)
             title = (
                 " (if that is a title above the header, delete it)" if len(fields) > len(self.names) else ""
             )

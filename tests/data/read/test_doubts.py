@@ -186,6 +186,16 @@ def test_a_pair_whose_prompt_has_another_name_is_refused(tmp_path, name):
         prepared(path, text_field="prompt,chosen,rejected")
 
 
+@pytest.mark.parametrize(
+    ("record", "field"), [({"dialog": ELM}, "dialog"), ({"prompt": ELM[:1], "completion": ELM[1:]}, None)]
+)
+def test_messages_in_a_cell_are_a_chat_under_any_name(tmp_path, record, field):
+    assert losses(prepared(saved(tmp_path / "a.csv", [record]), text_field=field)) == [["Elm" + END]]
+    printed = saved(tmp_path / "b.csv", [{name: repr(value) for name, value in record.items()}])
+    with pytest.raises(InputError, match=r"line 2: .* holds messages as Python prints them"):
+        prepared(printed, text_field=field)
+
+
 def test_a_pairs_prompt_is_not_lost_to_a_system_message_that_both_sides_have(tmp_path):
     sides = {name: [{"role": "system", "content": "Be brief."}, reply(text)] for name, text in SIDES.items()}
     with pytest.raises(InputError, match="'prompt' is not read"):

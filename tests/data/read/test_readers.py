@@ -158,6 +158,8 @@ def test_a_csv_with_no_header_does_not_lose_its_first_row(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n[1]\n{"text": "b"}\n', 2, "not an object"),
         ("a.json", b'[{"text": "a"},\n{"text": oops},\n{"text": "b"}]', 2, "not valid JSON"),
         ("a.json", b'[{"text": "a"},\n{"text": "b"},', 2, "truncated"),
+        ("a.jsonl", b'// Notes\n{"text": "a"}\n{"text": "b"}\n', 1, "a comment"),
+        ("a.csv", b"n,text\n1,a\n3,b\n```\n", 4, "Markdown fence"),
         ("a.csv", b"n,text\n1,a\n2,x,y\n3,b\n", 3, "3 fields"),
         ("a.csv", b'n,text\n1,a\n2,"x"y\n3,b\n', 3, "closing quote"),
         ("a.csv", b'n,text\n1,a\n2,"never closed\n3,b\n', 3, "not closed"),
