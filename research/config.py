@@ -59,6 +59,8 @@ class EvalConfig:
     """Score only so many of each task's first items."""
     chat: bool = False
     """Pose the tasks in the chat template."""
+    delimiter: str | None = None
+    """What goes before each choice in a file of choices. By default nothing, but joined words are refused."""
 
 
 @dataclass(frozen=True)

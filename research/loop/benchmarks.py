@@ -40,8 +40,12 @@ class Benchmarks:
     def __init__(self, config: Config, run: Location):
         """Refuses at once what takes no time to check."""
         self._config, self._folder, self._record = config, run / TASKS, run / TASKS / "state.json"
-        self._settings = Settings(config.eval.shots, config.eval.limit, config.eval.chat)
+        self._settings = Settings(
+            config.eval.shots, config.eval.limit, config.eval.chat, config.eval.delimiter
+        )
         self._asked = {"tasks": list(config.eval.tasks)} | dataclasses.asdict(self._settings)
+        if not config.eval.delimiter:  # Without one, the same is asked as by a run that has no such key.
+            del self._asked["delimiter"]
         if config.eval.tasks and not self._record.exists():
             check_tasks(config.eval.tasks)
 

@@ -11,6 +11,7 @@ ADDED: dict[str, Any] = {
     "data.max_lost": 1.0,
     "data.score_leaked": True,
     "data.strict": False,
+    "eval.delimiter": "",
     "model.longrope.by_text": False,
     "rewind.settle": 0,
 }
