@@ -13,6 +13,7 @@ from treadle.data.prepare.build import prepare, work_key
 from treadle.data.prepare.shard import Job
 from treadle.data.read.rules import Rules
 from treadle.data.read.sources import Sources, find_sources, standard_library
+from treadle.data.remake import note_sources
 from treadle.data.store import foreign
 from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, listed, open_prepared
 from treadle.data.tokenizer import Tokenizer
@@ -68,6 +69,7 @@ class Opener:
         if fresh:
             say(f"Prepared {found.name}: {account(manifest)}")
         warn_of_losses(manifest | {"left_out": manifest["left_out"] | found.left_out}, self.tokenizer)
+        note_sources(folder, found, self.text_field, images)
         return open_prepared(folder, found.name, hold)
 
     def unprepared_bytes(self, found: Dataset | Sources) -> int:

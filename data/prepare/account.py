@@ -30,6 +30,7 @@ def totals(manifest: dict[str, Any]) -> dict[str, Any]:
             if key in manifest
         },
         **{key: manifest.get(key, 0) for key in CURATED},
+        **({"exclude": exclude} if (exclude := manifest.get("curation", {}).get("exclude")) else {}),
         "shards": len(manifest["shards"]),
         "tokenizer": manifest["tokenizer"]["name"],
         "vocab_size": manifest["tokenizer"]["vocab_size"],
@@ -83,8 +84,7 @@ def warn_of_losses(manifest: dict[str, Any], tokenizer: Tokenizer) -> None:
     if (exclude := manifest.get("curation", {}).get("exclude")) and exclude["too_short"]:
         warn(
             f"{exclude['too_short']:,} of the {plural(exclude['records'], 'record')} in "
-            f"{exclude['sources']} have fewer than {exclude['words']} words, and so exclude nothing. "
-            "--exclude-words sets the number."
+            f"{exclude['sources']} have too few words of their own to be known by, and so exclude nothing."
         )
     for doubt in dict.fromkeys(source["doubt"] for source in manifest["sources"] if "doubt" in source):
         warn(f"{doubt}: {some([one['path'] for one in manifest['sources'] if one.get('doubt') == doubt])}.")

@@ -16,7 +16,7 @@ from treadle.data.chat.options import decisive
 from treadle.data.prepare import drafts, engine
 from treadle.data.prepare.curation import Curation
 from treadle.data.prepare.manifest import gather, join_checksums
-from treadle.data.prepare.ngrams import write_index
+from treadle.data.prepare.ngrams import most_matched, write_index
 from treadle.data.prepare.shard import Job, Task
 from treadle.data.prepare.share import conclude, cores, share
 from treadle.data.read.documents import UNREAD_IMAGES
@@ -151,6 +151,8 @@ def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: 
         [receipt] = run([Task(drafts.INDEX, [], work_key([], job))], lambda _: {"counts": index()})
         made["exclude"] = {"sources": asked.exclude.name, "words": asked.exclude_words, **receipt["counts"]}
     receipts = _through_drafts(job, tasks, run) if asked.drafts else run(tasks)
+    if asked.exclude:
+        made["exclude"]["phrases"] = most_matched(receipt.get("phrases", {}) for receipt in receipts)
     manifest = gather(job, sources, tasks, receipts) | {"curation": made, "fingerprint": wanted}
     conclude(job, partial(_finish, job, manifest))
 

@@ -162,7 +162,7 @@ class _Encoder:
         self._writer = ShardWriter(job.scratch, cleanup, job.tokenizer.eos_id)
         self.counts = self._writer.counts
         index = Index(job.scratch / drafts.INDEX, curation.exclude_words) if curation.exclude else None
-        self._marks = drafts.Marks(index) if curation.drafts else None
+        self._index, self._marks = index, drafts.Marks(index) if curation.drafts else None
         self._masked: bool | None = None
         self._items: list[Any] = []
         self._encoded: list[tuple[np.ndarray, np.ndarray]] = []
@@ -232,7 +232,8 @@ class _Encoder:
 
     def finish(self, folder: Location, name: str) -> dict[str, Any]:
         self._flush()
-        return self._writer.finish(folder, name)
+        phrases = {"phrases": self._index.phrases()} if self._index else {}
+        return self._writer.finish(folder, name) | phrases
 
     def _flush(self) -> None:
         if not self._items:

@@ -84,6 +84,7 @@ def command(
         from treadle.data.prepare.account import account, totals, warn_of_losses, warn_of_splits
         from treadle.data.prepare.build import prepare
         from treadle.data.prepare.curation import Curation, Filter
+        from treadle.data.prepare.ngrams import describe_phrases
         from treadle.data.read.readers import suffix_of
         from treadle.data.read.rules import Rules
         from treadle.data.read.sources import find_sources
@@ -115,6 +116,7 @@ def command(
         manifest = prepare(found, folder, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
         warn_of_losses(manifest, loaded)
-        say(f"{account(manifest)}\nThe dataset is in {folder}.")
+        phrases = describe_phrases(manifest.get("curation", {}).get("exclude") or {})
+        say(f"{account(manifest)}{phrases}\nThe dataset is in {folder}.")
         if json:
             print_json({"path": str(folder), **totals(manifest)})
