@@ -24,6 +24,7 @@ _FORMS = (Completion._fields, ALPACA)
 _FORM_PARTS = {*NAMES, *Completion._fields, ALPACA[0], ALPACA[-1]}
 _CONTAINERS = {"data", "dataset", "corpus", "records", "rows", "items", "entries", "results", "documents"}
 _CONTAINERS |= {"docs", "texts", "examples", "samples", "train"}
+_DESCRIPTIONS = {"description", "about", "info", "readme", "comment", "note", "notes"}
 _BESIDE_A_PROMPT = _PROMPT_PARTS | _TASK_PARTS | _QUESTIONS | _IMAGES | _VERDICTS
 _KEY = "(data.text_field in a config)"
 
@@ -42,6 +43,7 @@ class Judge:
         self._guessed = not (named or prompts) and len(fields) == 1 and self._leaf not in ("text", *NAMES)
         self._has_prompts = is_pair(fields) and any(nested.lift(r, fields).get(fields[0]) for r in objects)
         self._has_classes = len(fields) > 1 and _has_classes(objects, fields[-1])
+        self._is_description = self._guessed and self._alone and self._leaf in _DESCRIPTIONS
         self._plain = {*fields}
         """Names that were seen to raise no doubt, whatever they hold."""
 
@@ -53,6 +55,12 @@ class Judge:
         return not text and (lower in _BESIDE_A_PROMPT or lower in _CONTAINERS or self._alone)
 
     def doubts(self, record: dict[str, Any], document: Document) -> list[Doubt]:
+        if self._is_description:
+            own = self._fields[0]
+            fix = (
+                f"If it is the text, give {own} to --text-field {_KEY}. If not, name the data's files alone."
+            )
+            return [Doubt(f"the file's only text is one {own!r}, which may be a note on the data", fix)]
         if self._plain.issuperset(record) and isinstance(document, str | Completion):
             return []  # Nearly every record is such.
         if isinstance(document, Pair) and not any(document):

@@ -144,6 +144,15 @@ def test_a_description_is_not_taken_for_the_records_that_it_wraps(tmp_path, wrap
     assert documents(prepared(path, text_field=inner)) == texts
 
 
+def test_a_file_that_only_describes_the_data_beside_it_is_refused(tmp_path):
+    (raw := tmp_path / "raw").mkdir()
+    write_jsonl(raw / "a.jsonl", ["one"])
+    (raw / "meta.json").write_text(json.dumps({"description": "About this set", "version": 2}))
+    with pytest.raises(InputError, match=r"meta\.json, line 1: .*may be a note on the data"):
+        prepared(raw)
+    assert documents(prepared(raw / "meta.json", text_field="description")) == ["About this set"]
+
+
 def test_fields_are_named_inside_a_list_of_records(tmp_path):
     (path := tmp_path / "a.json").write_text(json.dumps({"version": 1, "data": [{"q": "1?", "a": "1"}] * 2}))
     with pytest.raises(InputError, match=r"inner fields: data\.\*"):
