@@ -19,8 +19,8 @@ from treadle.data.chat.paint import COLOURS
 from treadle.data.chat.positions import token_ranges
 from treadle.data.chat.spans import Rendering
 from treadle.data.chat.template import PLAIN, Refused, compiled
+from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.limits import RECORD_LIMIT
-from treadle.data.read.rules import OR_LENIENT, Doubt
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import warn
 

@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from typing import Any
 
+from treadle.data.doubt import OR_LENIENT
 from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
 from treadle.data.read.readers import RECORD_SUFFIXES, suffix_of
-from treadle.data.read.rules import OR_LENIENT
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES
 from treadle.data.store import foreign

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.chat.earlier import MASKS
 from treadle.data.chat.options import decisive
+from treadle.data.doubt import OR_LENIENT
 from treadle.data.prepare import drafts, engine
 from treadle.data.prepare.curation import Curation
 from treadle.data.prepare.manifest import gather, join_checksums
@@ -22,7 +23,7 @@ from treadle.data.prepare.share import conclude, cores, share
 from treadle.data.read.documents import UNREAD_IMAGES
 from treadle.data.read.raw import Piece
 from treadle.data.read.readers import open_reader
-from treadle.data.read.rules import OR_LENIENT, STRICT, Rules
+from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import File, Sources
 from treadle.data.store.dataset import (
     CHECKSUMS,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.data.doubt import OR_LENIENT
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.prepare import drafts
 from treadle.data.prepare.account import some
@@ -17,7 +18,7 @@ from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Chat, Completion, Pair
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
-from treadle.data.read.rules import OR_LENIENT, Rules
+from treadle.data.read.rules import Rules
 from treadle.data.read.sources import File
 from treadle.data.read.text import Part, parts
 from treadle.data.store.dataset import UNFINISHED

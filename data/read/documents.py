@@ -5,10 +5,11 @@ from typing import Any
 
 from treadle.data.chat.forms import ALPACA, BESIDE, CONTINUE, NAMES, Chat, is_chat, parsed, with_input
 from treadle.data.chat.pairs import is_pair
+from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.read.doubts import Judge
 from treadle.data.read.fields import Document, Fields, document
 from treadle.data.read.nested import dig, lift
-from treadle.data.read.rules import OR_LENIENT, Doubt, Rules
+from treadle.data.read.rules import Rules
 
 UNREAD_IMAGES = (
     "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"

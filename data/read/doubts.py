@@ -8,9 +8,9 @@ from typing import Any
 
 from treadle.data.chat.forms import ALPACA, NAMES, Chat, is_chat, strings
 from treadle.data.chat.pairs import Pair, is_pair
+from treadle.data.doubt import Doubt
 from treadle.data.read import nested
 from treadle.data.read.fields import Completion, Document, Fields
-from treadle.data.read.rules import Doubt
 from treadle.data.read.unnamed import is_named_as_text
 
 _PROMPT_PARTS = {"system", "system_prompt", "system_message", "context", "input", "history", "documents"}

@@ -5,12 +5,13 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from treadle.data.doubt import OR_LENIENT
 from treadle.data.read import compression, records
 from treadle.data.read.base import Item, Reader, Records
 from treadle.data.read.columnar import Arrow, Parquet
 from treadle.data.read.fields import Fields, has_usual_fields
 from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
-from treadle.data.read.rules import OR_LENIENT, STRICT, Rules
+from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.text import Part
 from treadle.data.read.titles import find_table, title_line
 from treadle.errors import InputError

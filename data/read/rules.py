@@ -1,8 +1,8 @@
-"""How strictly records are read, and the doubt that stops a strict reading."""
+"""How strictly records are read."""
 
 from dataclasses import dataclass
 
-OR_LENIENT = "To take the data as it stands, add --no-strict (data.strict=false in a config)."
+from treadle.data.doubt import OR_LENIENT, Doubt  # noqa: F401
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,3 @@ class Rules:
 
 
 STRICT = Rules()
-
-
-class Doubt(ValueError):
-    """A record can be read, but perhaps not as it was meant. `fix` is the sentences that settle it."""
-
-    def __init__(self, reason: str, fix: str, *, skippable: bool = False) -> None:
-        """`skippable` says that --skip-bad may leave the record out, since the fault is its own."""
-        super().__init__(reason)
-        self.fix, self.skippable = fix, skippable
