@@ -3,6 +3,8 @@
 # make lint     ruff, mypy and import-linter          make gpu       every GPU test and benchmark
 # make docs     write the docs' tables of config keys  make soak      the longest tests, which CI leaves out
 # make test-jax JAX=0.11.2  compile for H100s and rehearse gpu-feed, with that JAX and a GPU image's packages
+# make test-cudnn PYTHON=python3.12  build every kernel with the real cuDNN and Mosaic; QUICK=1 for CI's part
+# make install-in-image  install into PYTHON itself, and keep the JAX and DALI that it has
 PYTHON ?= python3
 VENV ?= .venv
 # PyTorch and transformers, which tests and benchmarks compare with, want an older tokenizers: they live apart.
@@ -15,7 +17,12 @@ WEED ?= $(CURDIR)/.venv-seaweedfs/bin/weed
 
 BIN := $(VENV)/bin
 GPU := $(shell nvidia-smi -L 2>/dev/null | grep -c '^GPU' | grep -v '^0$$')
-CUDA := $(if $(GPU),cuda12)
+# CUDA 13 needs driver 580 and compute capability 7.5. Capabilities 10 and 11 need its cuBLAS, whatever the driver.
+CUDA_FOR_CARDS := $$1 < 7.5 { old = 1 } $$2 < 580 && ($$1 < 10 || $$1 >= 12) { old = 1 } END { print old ? 12 : 13 }
+ifneq ($(GPU),)
+CUDA := cuda$(shell nvidia-smi --query-gpu=compute_cap,driver_version --format=csv,noheader \
+	| sed -E 's/, *([0-9]+).*/ \1/' | awk '$(CUDA_FOR_CARDS)')
+endif
 # Named for the interpreter, so that choosing another one makes the environment anew.
 STAMP := $(VENV)/.made-$(shell "$(PYTHON)" -c 'import platform; print(platform.python_version())')$(CUDA)
 PYTEST := $(BIN)/pytest $(if $(GPU),,-n auto --maxprocesses 4 --dist worksteal)
@@ -41,7 +48,7 @@ GPU_PARTS := gpu-doctor gpu-kernels gpu-feed gpu-images gpu-training gpu-bench
 KERNELS := cudnn or fp8 or kernel
 FEED := dali or feed
 
-.PHONY: train install test test-all soak test-jax lint gpu gpu-packages $(GPU_PARTS)
+.PHONY: train install install-in-image test test-all soak test-jax test-cudnn lint gpu gpu-packages $(GPU_PARTS)
 .NOTPARALLEL:
 
 train: $(STAMP)-core
@@ -49,6 +56,9 @@ train: $(STAMP)-core
 	$(BIN)/treadle sample runs/tiny --prompt "def "
 
 install: $(STAMP)-test
+
+install-in-image:
+	"$(PYTHON)" install_in_image.py $(EXTRAS)
 
 test: $(STAMP)-test
 	$(PYTEST) -m "not slow"
@@ -75,6 +85,12 @@ test-jax: .venv-jax-$(JAX)/.made
 	$(<D)/bin/pytest -m "not slow" tests/research/training/test_on_h100s.py tests/parallel/compiled
 	$(<D)/bin/pytest tests/research/training/test_on_h100s.py -k llama_fits_one_node
 	$(MAKE) gpu-doctor gpu-feed PYTHON=$(<D)/bin/python REHEARSE=1
+
+# Mosaic compiles for one kind of GPU in a process, so the B200 has processes of its own.
+CUDNN_TESTS = .venv-cudnn/bin/pytest -n auto --maxprocesses 4 --dist worksteal tests/cudnn $(if $(QUICK),-m "not soak")
+test-cudnn: .venv-cudnn/.made
+	$(CUDNN_TESTS) -k "not b200"
+	$(CUDNN_TESTS) -k b200
 
 # Each part can be run alone. REHEARSE=1 runs them on the CPU.
 gpu: gpu-packages
@@ -111,9 +127,11 @@ $(STAMP):
 	@touch $@
 
 extras_core :=
-extras_test := test plan
+# A CUDA extra has the compiler that `plan` needs, and a second plugin would clash with it.
+PLAN := $(if $(CUDA),,plan)
+extras_test := test $(PLAN)
 extras_lint := lint
-extras_all := test plan notebook wandb eval s3
+extras_all := test $(PLAN) notebook wandb eval s3
 comma := ,
 extras = $(subst $() ,$(comma),$(strip $(CUDA) $(extras_$*)))
 
@@ -124,6 +142,15 @@ $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
 	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|peft|pillow|torch|transformers|trl|webdataset|$(HARNESS))==' constraints.txt))
+	@touch $@
+
+# Only JAX 0.12 can have cuDNN build for an absent GPU. A later cuDNN asks more of the GPU than XLA describes.
+CUDNN := nvidia-cudnn-cu12==9.19.0.56 nvidia-cublas-cu12==12.9.3.13 nvidia-cuda-nvrtc-cu12==12.9.86 nvidia-cuda-runtime-cu12==12.9.79
+.venv-cudnn/.made: pyproject.toml constraints.txt
+	@"$(PYTHON)" -c 'import sys; sys.version_info >= (3, 12) or sys.exit("This needs Python 3.12: try make test-cudnn PYTHON=python3.12")'
+	"$(PYTHON)" -m venv --clear $(@D)
+	grep -v '^nvidia-cudnn' constraints.txt > $(@D)/constraints.txt
+	$(call install,$(@D),--constraint $(@D)/constraints.txt --editable ".[test$(comma)plan]" $(CUDNN))
 	@touch $@
 
 # GPU images carry tokenizers 0.2x, for transformers, and lack the packages that are taken out here.

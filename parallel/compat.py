@@ -1,6 +1,6 @@
 """Every use of private JAX API and every workaround for a JAX version, each with its reason.
 
-Those for GPU kernels are in `compat_gpu`.
+Those for cuDNN are in `compat_gpu`.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def quiet_without_a_gpu() -> Iterator[None]:
 
 with quiet_without_a_gpu():
     import jax
-    from jax._src import compiler, distributed, xla_bridge
+    from jax._src import compiler, distributed, lib, xla_bridge
     from jax._src.lib import _jax
     from jax._src.lib import version as jaxlib_version
 
@@ -43,6 +43,12 @@ with quiet_without_a_gpu():
 def backend_started() -> bool:
     """Whether JAX has chosen its devices. Every public way to ask would make it choose."""
     return xla_bridge.backends_are_initialized()
+
+
+def cublas_version() -> tuple[int, int]:
+    """Of the library that JAX's CUDA plugin has loaded, wherever that came from."""
+    number = lib.cuda_versions.cublas_get_version()  # type: ignore[union-attr]
+    return number // 10000, number // 100 % 100
 
 
 def hoisted_constants(lowered: Any) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 import treadle
+from treadle.parallel.cluster.gpus import BLACKWELL, cublas_corrupts
 
 ROOT = Path(__file__).parent.parent
 TRAIN = "train steps=3 model.layers=1 model.width=32 optim.name=adamw --data data --out run"
@@ -105,10 +107,51 @@ def test_no_extra_picks_a_cuda_plugin_apart_from_jax():
 @pytest.mark.skipif(sys.platform != "linux", reason="the CUDA plugin is built for Linux only")
 def test_the_cuda_plugin_is_pinned_with_jax_and_accepts_the_pinned_cudnn_and_nccl():
     here = {pin.name: bound(pin, "==") for pin in pins() if not pin.marker or pin.marker.evaluate()}
-    assert here["jax-cuda12-plugin"] == here["jax-cuda12-pjrt"] == here["jaxlib"] == here["jax"]
+    for cuda in (12, 13):
+        assert here[f"jax-cuda{cuda}-plugin"] == here[f"jax-cuda{cuda}-pjrt"] == here["jaxlib"] == here["jax"]
+    assert not cublas_corrupts(here["nvidia-cublas"].release, BLACKWELL)
     wanted = {each.name: each.specifier for each in map(Requirement, metadata.requires("jax-cuda12-plugin"))}
     for name in ("nvidia-cudnn-cu12", "nvidia-nccl-cu12", "nvidia-cuda-nvcc-cu12"):
         assert here[name] in wanted[name]
+
+
+@pytest.mark.parametrize(
+    ("cards", "extras"),
+    [
+        ("7.0, 580.65.06", "cuda12,test"),
+        ("7.5, 550.54.15", "cuda12,test"),
+        ("9.0, 580.65.06", "cuda13,test"),
+        ("10.0, 570.86.15", "cuda13,test"),
+        ("12.0, 570.86.15", "cuda12,test"),
+        ("8.6, 590.44.01\\n7.0, 590.44.01", "cuda12,test"),
+    ],
+)
+def test_make_installs_the_one_cuda_that_the_cards_and_the_driver_call_for(cards, extras, tmp_path):
+    tool = tmp_path / "nvidia-smi"
+    tool.write_text(f"#!/bin/sh\n[ $1 = -L ] && echo 'GPU 0: NVIDIA' || printf '{cards}\\n'\n")
+    tool.chmod(0o755)
+    env = {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    plan = run(
+        "make", "--dry-run", "install", f"VENV={tmp_path}/venv", f"PYTHON={sys.executable}", cwd=ROOT, env=env
+    )
+    assert f'".[{extras}]"' in plan
+
+
+def test_in_an_image_pip_is_asked_for_no_second_jax_or_dali_and_must_keep_the_images():
+    wanted_and_held = runpy.run_path(str(ROOT / "install_in_image.py"))["wanted_and_held"]
+    image = {
+        "jax": "0.12.2.dev20261201",
+        "jaxlib": "0.12.2.dev20261201",
+        "jax-cuda13-plugin": "0.12.2.dev20261201",
+    }
+    image |= {"flax": "0.12.13", "nvidia-dali-cuda130": "2.3.0"}
+    wanted, held = wanted_and_held(image | {"numpy": "1.26.4"}, ["plan", "s3"])
+    names = {Requirement(each).name for each in wanted}
+    assert names == (REQUIRED.keys() | {"s3fs"}) - {"jax", "flax", "nvidia-dali-cuda120"}
+    assert set(held) == {f"{name}=={version}" for name, version in image.items()}
+    del image["nvidia-dali-cuda130"]
+    dalis = [each for each in wanted_and_held(image, [])[0] if "dali" in each]
+    assert [Requirement(each).name for each in dalis] == ["nvidia-dali-cuda130"]
 
 
 @pytest.mark.slow

@@ -35,6 +35,8 @@ def start_devices(given: list[str]) -> None:
     devices = _local_devices(given)
     agree({"devices": f"{len(devices)} x {devices[0].device_kind}"})
     on_gpus = devices[0].platform == "gpu"
+    if on_gpus:
+        _refuse_unsafe_cublas(devices[0])
     _report_idle(len(set().union(*allocations)), used=jax.device_count() if on_gpus else 0)
     if on_gpus or detect().launcher in ("slurm", "mpirun"):
         shares = collect(limits.own_share(len(devices)))
@@ -62,13 +64,23 @@ def _refuse_to_fall_back(given: list[str], complaints: list[str]) -> None:
         cause = f"JAX says: {complaints[0]}\n" if complaints else ""
         raise InputError(
             f"This job has {terminal.plural(len(given), 'NVIDIA GPU')} on {host}, and JAX can use none.\n"
-            f'{cause}In Treadle\'s folder, run pip install ".[cuda12]", then treadle doctor. {_ON_THE_CPU}'
+            f'{cause}In Treadle\'s folder, run make install, or pip install ".[cuda13]" (".[cuda12]" with a '
+            f"driver before 580, or a V100). Then run treadle doctor. {_ON_THE_CPU}"
         )
     if grant := gpus.granted():
         raise InputError(
             f"This job holds GPUs ({grant}), and sees none on {host}. Check CUDA_VISIBLE_DEVICES and srun's "
             "options. A container needs NVIDIA_VISIBLE_DEVICES=all and "
             f"NVIDIA_DRIVER_CAPABILITIES=compute,utility. {_ON_THE_CPU}"
+        )
+
+
+def _refuse_unsafe_cublas(device: Any) -> None:
+    major, minor = compat.cublas_version()
+    if gpus.cublas_corrupts((major, minor), gpus.generation_of(device.compute_capability)):
+        raise InputError(
+            f"cuBLAS {major}.{minor} can corrupt results in silence on {socket.gethostname()}'s "
+            f"{device.device_kind}. It needs 13.2 or later. {gpus.CUBLAS_FIX}"
         )
 
 

@@ -9,6 +9,10 @@ from pathlib import Path
 
 from treadle.errors import InputError
 
+AMPERE, HOPPER, BLACKWELL = 8, 9, 10
+"""The first number of a compute capability. Blackwell is the B200 and its kin: an RTX 50 has 12."""
+CUBLAS_FIX = 'In a new environment, in Treadle\'s folder, run: pip install ".[cuda13]"'
+
 _COUNT, _LIST = r"(.*:)?[1-9]\d*$", r"\d|GPU-|MIG-"
 _GRANTS = {
     "SLURM_GPUS_ON_NODE": _COUNT,
@@ -50,6 +54,16 @@ def granted(env: Mapping[str, str] = os.environ) -> str | None:
     """The setting, as NAME=VALUE, by which a scheduler or the user gave this job GPUs, seen or not."""
     grants = (f"{name}={env[name]}" for name, form in _GRANTS.items() if re.match(form, env.get(name, "")))
     return next(grants, None)
+
+
+def generation_of(capability: str) -> int:
+    """9 for a compute capability of "9.0"."""
+    return int(capability.partition(".")[0])
+
+
+def cublas_corrupts(version: tuple[int, ...], generation: int) -> bool:
+    """Whether this cuBLAS frees tensor memory twice on this GPU, under any kernel that runs beside it."""
+    return generation in (BLACKWELL, 11) and (12, 8) <= version < (13, 2)
 
 
 def driverless(pci: Path = Path("/sys/bus/pci/devices")) -> int:

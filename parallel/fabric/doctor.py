@@ -20,6 +20,7 @@ CHECKS: dict[str, Callable[[System], Check]] = {
     "dali": software.dali,
     "driver": software.driver,
     "cuda": software.cuda,
+    "cublas": software.cublas,
     "cudnn": software.cudnn,
     "nccl": software.nccl,
     "gpus": software.gpus,

@@ -6,9 +6,12 @@ import re
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 
+from treadle.parallel.cluster.gpus import CUBLAS_FIX, cublas_corrupts, generation_of
 from treadle.parallel.fabric.system import Check, System, Unanswered
 
-INSTALL = 'In Treadle\'s folder, run: pip install ".[cuda12]"'
+INSTALL = (
+    'In Treadle\'s folder, run: pip install ".[cuda13]" (".[cuda12]" with a driver before 580, or a V100)'
+)
 _OLDEST_DRIVER = {12: 525, 13: 580}
 _ASK_JAX = """
 import json, os
@@ -47,14 +50,17 @@ def jax(system: System) -> Check:
 
 
 def dali(system: System) -> Check:
-    for major in _OLDEST_DRIVER:
-        if package := system.package(f"nvidia-dali-cuda{major}0"):
-            evidence = f"DALI {package.version} for CUDA {major}"
-            if system.gpus and plugins(system) not in ([], [major]):
-                return Check(
-                    "warn", f"{evidence}, unlike JAX", f"Install nvidia-dali-cuda{plugins(system)[0]}0."
-                )
-            return Check("pass", evidence)
+    """DALI brings its own CUDA runtime, so it need not be built for JAX's."""
+    builds = {
+        f"nvidia-dali-cuda{major}0": f"DALI {package.version} for CUDA {major}"
+        for major in _OLDEST_DRIVER
+        if (package := system.package(f"nvidia-dali-cuda{major}0"))
+    }
+    if len(builds) > 1:
+        fix = f"They share their files. Uninstall {' and '.join(builds)}, and install one again."
+        return Check("fail", " and ".join(builds.values()), fix)
+    if builds:
+        return Check("pass", *builds.values())
     if not system.gpus:
         return Check("pass", "DALI is not installed, so the NumPy feed gives the same batches")
     return Check("warn", "DALI is not installed, so the NumPy feed runs", "pip install nvidia-dali-cuda120")
@@ -76,6 +82,18 @@ def driver(system: System) -> Check:
 
 def cuda(system: System) -> Check:
     return _library(system, "nvidia-cuda-runtime", f"libcudart.so.{max(plugins(system), default=12)}")
+
+
+def cublas(system: System) -> Check:
+    found = _library(system, "nvidia-cublas", f"libcublas.so.{max(plugins(system), default=12)}")
+    if found.status != "pass":
+        return found
+    version = tuple(int(number) for number in found.evidence.split(".")[:2])
+    for capability in sorted(set(re.findall(r"\d+\.\d+", _query(system, "compute_cap")))):
+        if cublas_corrupts(version, generation_of(capability)):
+            harm = f"before 13.2 it can corrupt results in silence on compute capability {capability}"
+            return Check("fail", f"{found.evidence}; {harm}", CUBLAS_FIX)
+    return found
 
 
 def cudnn(system: System) -> Check:

@@ -1,11 +1,14 @@
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 from treadle.errors import InputError
-from treadle.parallel.cluster import gpus
+from treadle.parallel import compat
+from treadle.parallel.cluster import devices, gpus
 
 NODE = [f"GPU-{letter}{letter}-0" for letter in "abcd"]
 
@@ -86,6 +89,18 @@ def test_a_gpu_without_its_driver_is_counted(tmp_path):
 )
 def test_a_grant_of_gpus_is_told_from_a_setting_that_gives_none(setting, holds):
     assert gpus.granted(dict([setting.split("=")])) == (setting if holds else None)
+
+
+@pytest.mark.parametrize(
+    ("cublas", "capability", "refused"),
+    [(120901, "10.0", True), (130100, "11.0", True), (130200, "10.3", False), (120901, "9.0", False)],
+)
+def test_a_run_refuses_a_cublas_that_corrupts_results_on_its_gpu(cublas, capability, refused, monkeypatch):
+    card = SimpleNamespace(platform="gpu", device_kind="NVIDIA GPU", compute_capability=capability)
+    monkeypatch.setattr(devices, "_local_devices", lambda _: [card])
+    monkeypatch.setattr(compat.lib, "cuda_versions", SimpleNamespace(cublas_get_version=lambda: cublas))
+    with pytest.raises(InputError, match=r"13\.2 or later.*\[cuda13\]") if refused else nullcontext():
+        devices.start_devices([])
 
 
 def started(**settings):

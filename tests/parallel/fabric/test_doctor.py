@@ -69,12 +69,14 @@ HEALTHY = {
     "smi/topo": TOPOLOGY,
     "smi/nvlink": "GPU 0: NVIDIA H100\n\t Link 0: 26.562 GB/s\n",
     "smi/--query-gpu=name": "NVIDIA H100\nNVIDIA H100\n",
+    "smi/--query-gpu=compute_cap": "9.0\n9.0\n",
     **jax_sees(2),
     **wheel("jax", "0.12.1"),
     **wheel("jaxlib", "0.12.1"),
     **wheel("jax-cuda12-pjrt", "0.12.1"),
     **wheel("jax-cuda12-plugin", "0.12.1", "nvidia-cudnn-cu12<10.0,>=9.10.2.21", "nvidia-nccl-cu12>=2.18.1"),
     **wheel("nvidia-cuda-runtime-cu12", "12.9.79"),
+    **wheel("nvidia-cublas-cu12", "12.9.1.4"),
     **wheel("nvidia-cudnn-cu12", "9.12.0.46"),
     **wheel("nvidia-nccl-cu12", "2.27.7"),
     **wheel("nvidia-dali-cuda120", "2.4.0"),
@@ -112,7 +114,9 @@ def short_of_passing(report):
 NO_PEERMEM = without("sys/module")
 OPEN_DRIVER = {"proc/driver/nvidia/version": DRIVER.format(OPEN, "570.86.15")}
 FAR_NIC = {"smi/topo": TOPOLOGY.replace("PIX", "NODE")}
-SMI_CHECKS = dict.fromkeys(["gpus", "nvlink", "gpu-nic-distance", "cores"], "unknown")
+SMI_CHECKS = dict.fromkeys(["cublas", "gpus", "nvlink", "gpu-nic-distance", "cores"], "unknown")
+B200S = {"smi/--query-gpu=compute_cap": "10.0\n10.0\n"}
+NO_CUBLAS = without("site/nvidia_cublas")
 CASES = {
     "healthy": ({}, {}),
     "old driver": ({"proc/driver/nvidia/version": DRIVER.format(OPEN, "470.82.01")}, {"driver": "fail"}),
@@ -131,10 +135,12 @@ CASES = {
     "no nccl": (without("site/nvidia_nccl"), {"nccl": "fail"}),
     "nameless nccl": (without("site/nvidia_nccl") | {"usr/lib/libnccl.so.2": ""}, {"nccl": "unknown"}),
     "no cuda": (without("site/nvidia_cuda"), {"cuda": "fail"}),
-    "dali for cuda 13": (
-        without("site/nvidia_dali") | wheel("nvidia-dali-cuda130", "2.4.0"),
-        {"dali": "warn"},
-    ),
+    "dali for another cuda": (without("site/nvidia_dali") | wheel("nvidia-dali-cuda130", "2.4.0"), {}),
+    "two dalis": (wheel("nvidia-dali-cuda130", "2.4.0"), {"dali": "fail"}),
+    "cublas 12.9 on blackwell": (B200S, {"cublas": "fail"}),
+    "cublas 13.1 on blackwell": (B200S | NO_CUBLAS | wheel("nvidia-cublas", "13.1.2.11"), {"cublas": "fail"}),
+    "cublas 13.2 on blackwell": (B200S | NO_CUBLAS | wheel("nvidia-cublas", "13.2.0.9"), {}),
+    "cublas 12.9 on an rtx 50": ({"smi/--query-gpu=compute_cap": "12.0\n"}, {}),
     "jax on the cpu": (jax_sees(0), {"gpus": "fail"}),
     "a hidden gpu": (jax_sees(1) | {"CUDA_VISIBLE_DEVICES": "0"}, {"gpus": "warn"}),
     "pcie only": ({"smi/topo": TOPOLOGY.replace("NV18", "SYS")}, {"nvlink": "warn"}),
