@@ -1,4 +1,4 @@
-"""The GPU kernels that JAX ships without a public interface, each behind one function."""
+"""cuDNN's attention, whose two passes JAX has no public way to call apart."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def cudnn_attention(
     causal: bool = False,
     window: int | None = None,
     sequences: Any = None,
-    visible: jax.Array | None = None,
+    visible: Any = None,
     cap: float | None = None,
 ) -> Sequence[jax.Array]:
     """The output and log-sum-exps or, given those and the output's gradient, the gradients of q, k and v.
@@ -37,9 +37,10 @@ def cudnn_attention(
         for starts, x in ((sequences.query, q), (sequences.key, k)):  # Counted in numbers, not in tokens.
             offsets = jnp.pad(starts * math.prod(x.shape[2:]), (0, len(x)), constant_values=x.size)
             lists.append(offsets.reshape(len(x), -1))
-    if visible is not None:
-        hidden = jnp.where(visible, 0, cudnn.get_large_negative_number(jnp.bfloat16))
-        bias, more = (unused, [hidden.astype(jnp.float32)]) if cap else (hidden.astype(q.dtype), [])
+    if cap:  # Low enough to give no weight, and no lower: a query that sees nothing must stay finite.
+        more = [jnp.where(visible, 0, -2 * cap - 120).astype(jnp.float32)]
+    elif visible is not None:
+        bias = jnp.where(visible, 0, cudnn.get_large_negative_number(jnp.bfloat16)).astype(q.dtype)
     kind = "_".join(["PADDING"] * (sequences is not None) + ["CAUSAL"] * causal) or "NO_MASK"
     settings = {
         "scale": scale,
@@ -73,29 +74,3 @@ def _capping(cap: float | None, scores: Any, hidden: list[jax.Array], backward: 
     function: Any = soft_cap_bwd if backward else soft_cap
     jaxpr = jax.make_jaxpr(function)(*[scores] * (1 + backward), *hidden)
     return {"score_mod_name": function.__name__, "score_mod_jaxpr": jaxpr}
-
-
-def mosaic_grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str) -> jax.Array:
-    """On Hopper, an einsum in which `sizes` shares the rows n out among the groups g, in order.
-
-    `formula` is "ni,gio->no", "no,gio->ni" or "ni,no->gio". The widths i and o are multiples of 64.
-    """
-    from jax.experimental.pallas.ops.gpu import ragged_dot_mgpu, transposed_ragged_dot_mgpu
-
-    def block(size: int) -> int:
-        return math.gcd(size, 128)
-
-    tuning: dict[str, Any] = {
-        "group_sizes": sizes,
-        "block_k": 64,
-        "max_concurrent_steps": 4,
-        "grid_block_n": 1,
-    }
-    if formula == "ni,no->gio":
-        return transposed_ragged_dot_mgpu.transposed_ragged_dot(
-            a, b, block_m=block(a.shape[1]), block_n=block(b.shape[1]), **tuning
-        )
-    back = formula == "no,gio->ni"
-    return ragged_dot_mgpu.ragged_dot(
-        a, b, block_m=128, block_n=block(b.shape[1 if back else 2]), transpose_rhs=back, **tuning
-    )

@@ -58,11 +58,13 @@ def test_the_grouped_matmul_kernel_follows_the_experts_blocks(train, gpu_platfor
 
 RARER_WAYS = """
 import jax, jax.numpy as jnp
+from treadle.parallel.cluster.gpus import generation_of
 from treadle.parallel.regions.mask import Mask
 from treadle.research.kernels.check import require
-from treadle.research.kernels.gpu import GpuKernels, generation_of
+from treadle.research.kernels.gpu import GpuKernels
 
-kernels, starts = GpuKernels(generation=generation_of(jax.devices()[0])), jnp.zeros((1, 64), int)
+kernels = GpuKernels(generation=generation_of(jax.devices()[0].compute_capability))
+starts = jnp.zeros((1, 64), int)
 for keys, key_size, value_size, mask, sinks, cap in [
     (64, 256, 256, Mask(), None, None),
     (64, 64, 64, Mask(causal=False), None, None),

@@ -12,14 +12,13 @@ from treadle.experiments.plan import report
 from treadle.experiments.plan.advice import advise
 from treadle.experiments.plan.estimate import estimate
 from treadle.experiments.plan.figures import Figures, layout_of
-from treadle.experiments.plan.stand_in import stand_ins
+from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import network_axes
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.writer import bytes_to_write
-from treadle.research.kernels.gpu import GpuKernels, generation_of
 from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation
 from treadle.research.training.layout import fallback_notes
@@ -43,7 +42,7 @@ class Plan(Figures):
 
 def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advised: bool = False) -> Plan:
     """Compiles the trainer's step for the cluster's compile-only `devices`."""
-    kernels = GpuKernels(stand_ins(config.deterministic), generation_of(devices[0]))
+    kernels = planned_kernels(devices[0], config.deterministic)
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
     program = Program(config, devices, kernels=kernels, frozen=frozen)
     batch = program.abstract_batch(held_out=True)
@@ -107,6 +106,4 @@ def _notes(program: Program) -> list[str]:
         notes.append("The estimate leaves out the copies to and from host memory that `offload` makes.")
     if config.diagnostics_every > 1:
         notes.append("The figures are those of a step with diagnostics. The steps between cost less.")
-    if config.deterministic and program.kernels.checks:
-        notes.append("The peak includes the workspace that deterministic attention needs before cuDNN 9.25.")
     return [*notes, *sorted(program.kernels.warnings)]

@@ -1,4 +1,4 @@
-"""Opaque calls in place of the kernels that compile only where there is a GPU.
+"""Opaque calls in place of the kernels that need CUDA's libraries or a driver to be built.
 
 They take and return the same buffers, so memory and collectives are planned around them in the same way.
 Each says how many FLOPs it stands for.
@@ -12,7 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from treadle.research.kernels.gpu import Library
+from treadle.parallel.cluster.gpus import generation_of
+from treadle.research.kernels.cudnn_limits import Limits
+from treadle.research.kernels.gpu import GpuKernels, Library
 
 # The compiler insists that a call has a target. This one is never run.
 _NOTHING = ctypes.CFUNCTYPE(None)(lambda: None)
@@ -20,12 +22,15 @@ for _name in ("attention_forward", "attention_backward", "grouped_matmul"):
     jax.ffi.register_ffi_target(f"treadle_{_name}", jax.ffi.pycapsule(_NOTHING), "CUDA", api_version=0)
 
 
-def stand_ins(deterministic: bool = False) -> Library:
-    return Library(partial(_attention, deterministic), _grouped_matmul)
+def planned_kernels(device: Any, deterministic: bool = False) -> GpuKernels:
+    """The kernels that a run would choose on `device`, with a stand-in for each fused one."""
+    generation = generation_of(device.compute_capability)
+    library = Library(partial(_attention, Limits(generation, deterministic)), _grouped_matmul)
+    return GpuKernels(library, generation, deterministic)
 
 
 def _attention(
-    deterministic: bool,
+    limits: Limits,
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -35,6 +40,7 @@ def _attention(
     window: int | None = None,
     sequences: Any = None,
     visible: jax.Array | None = None,
+    cap: float | None = None,
     **_: Any,
 ) -> Sequence[jax.Array]:
     """A row counts as one document, which is the most work that it can be."""
@@ -44,19 +50,19 @@ def _attention(
     else:  # A tile, or the keys before a chunk of queries: on average, half of the others.
         pairs = length * keys if sequences is None else length * (keys - length) / 2
     count = rows if sequences is None else len(sequences.query)
-    given = [q, k, v, *(sequences or ()), *([] if visible is None else [visible.astype(q.dtype)])]
+    given = [q, k, v, *(sequences or ())]
+    if visible is not None:
+        given.append(visible.astype(jnp.float32 if cap else q.dtype))
     each = 2 * rows * heads * pairs
     if saved is None:
         results = [((rows, length, heads, value_size), q.dtype), ((count, heads, length), jnp.float32)]
         return _call("attention_forward", each * (size + value_size), results, given)
-    workspace: list[Any] = [((count + rows, length, heads, size), jnp.float32)]  # For its partial sums.
-    if deterministic:  # Before 9.25, cuDNN then keeps the gradient of every score.
-        workspace.append(((count, heads, length, keys), q.dtype))
-    results = [(x.shape, x.dtype) for x in (q, k, v)] + workspace
+    workspace = limits.workspace(q.shape, k.shape, v.shape, None if sequences is None else count)
+    results = [*((x.shape, x.dtype) for x in (q, k, v)), ((workspace,), jnp.uint8)]
     return _call("attention_backward", each * (3 * size + 2 * value_size), results, [*given, *saved])[:3]
 
 
-def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str) -> jax.Array:
+def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str, **_: Any) -> jax.Array:
     left, right, result = formula.replace("->", ",").split(",")
     of = dict(zip(f"g{left}{right}", (*sizes.shape, *a.shape, *b.shape), strict=True))
     results = [(tuple(of[axis] for axis in result), a.dtype)]

@@ -10,10 +10,10 @@ from treadle.parallel.compiled.clusters import Cluster, load_cluster
 MOST_GPUS = 16384
 
 
-class _Chip(NamedTuple):
+class Chip(NamedTuple):
     """What the compiler asks about a GPU beyond its memory, from NVIDIA's datasheets."""
 
-    compute_capability: int
+    compute_capability: tuple[int, int]
     multiprocessors: int
     lanes: int
     shared_kib: int
@@ -21,11 +21,11 @@ class _Chip(NamedTuple):
     clock_ghz: float
 
 
-_CHIPS = {
-    "a100": _Chip(8, 108, 64, 164, 40, 1.41),
-    "h100": _Chip(9, 132, 128, 228, 50, 1.98),
-    "h200": _Chip(9, 132, 128, 228, 50, 1.98),
-    "b200": _Chip(10, 148, 128, 228, 126, 1.965),
+CHIPS = {
+    "a100": Chip((8, 0), 108, 64, 164, 40, 1.41),
+    "h100": Chip((9, 0), 132, 128, 228, 50, 1.98),
+    "h200": Chip((9, 0), 132, 128, 228, 50, 1.98),
+    "b200": Chip((10, 0), 148, 128, 228, 126, 1.965),
 }
 
 
@@ -33,6 +33,11 @@ def cluster_devices(cluster: str | os.PathLike[str] | Cluster, nodes: int) -> li
     """The GPUs of `nodes` nodes in order, a process to a node. Lower for them with the platform "cuda"."""
     cluster = load_cluster(cluster)
     check_nodes(cluster, nodes)
+    return absent_devices(describe(cluster, CHIPS[cluster.gpu]), nodes, cluster.gpus_per_node)
+
+
+def absent_devices(description: str, nodes: int, gpus_per_node: int) -> list[Any]:
+    """GPUs like the one that `describe` gave."""
     cuda = next((major for major in (12, 13) if importlib.util.find_spec(f"jax_cuda{major}_plugin")), None)
     if cuda is None:
         raise InputError(
@@ -44,10 +49,8 @@ def cluster_devices(cluster: str | os.PathLike[str] | Cluster, nodes: int) -> li
     load_gpu_compiler(cuda)
     from jax.experimental import topologies
 
-    shape = f"{nodes}x1x{cluster.gpus_per_node}"
-    return topologies.get_topology_desc(
-        platform="cuda", target_config=_target(cluster), topology=shape
-    ).devices
+    shape = f"{nodes}x1x{gpus_per_node}"
+    return topologies.get_topology_desc(platform="cuda", target_config=description, topology=shape).devices
 
 
 def check_nodes(cluster: Cluster, nodes: int) -> None:
@@ -56,15 +59,15 @@ def check_nodes(cluster: Cluster, nodes: int) -> None:
         raise InputError(f"Cannot compile for {nodes!r} nodes. Choose a whole number from 1 to {most}.")
 
 
-def _target(cluster: Cluster) -> str:
-    """XLA's GpuTargetConfigProto, as text."""
-    chip = _CHIPS[cluster.gpu]
+def describe(cluster: Cluster, chip: Chip) -> str:
+    """XLA's GpuTargetConfigProto for one GPU, as text."""
+    major, minor = chip.compute_capability
     return f"""
         platform_name: "CUDA"
         device_description_str: "NVIDIA {cluster.gpu.upper()}"
         runtime_version {{ major: 12 minor: 9 }}  # CUDA's. XLA uses fp8 kernels only where it knows one.
         gpu_device_info {{
-            cuda_compute_capability {{ major: {chip.compute_capability} }}
+            cuda_compute_capability {{ major: {major} minor: {minor} }}
             core_count: {chip.multiprocessors}
             fpus_per_core: {chip.lanes}
             clock_rate_ghz: {chip.clock_ghz}

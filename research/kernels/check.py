@@ -1,6 +1,8 @@
 """Holds a fused kernel to its plain form, forward and backward, at a small size."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,7 +45,7 @@ class Check:
         try:
             found = results(self.fast, self.dtype)
         except Exception as error:  # cuDNN, its bindings and XLA each fail in their own way.
-            return f"does not run ({str(error).strip()[:200]})"
+            return f"does not run ({_reason(error)})"
         with jax.default_matmul_precision("highest"):
             expected = results(self.plain, np.float32)
         for number, (x, plain) in enumerate(zip(found, expected, strict=True)):
@@ -57,4 +59,24 @@ def require(checks: Mapping[str, Check], options: Mapping[str, Any] | None = Non
     """Stops at the first kernel that fails its check."""
     for name, check in checks.items():
         if fault := check.fault(options):
-            raise TreadleError(f"On this GPU, {name} {fault}. Set {check.off} to train without it.")
+            raise TreadleError(f"On this GPU, {name} {fault}. Set {check.off} to run without it.")
+
+
+@contextmanager
+def naming_refusals() -> Iterator[None]:
+    """Gives a short error if cuDNN refuses a call at its real size, though it built that of the check."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not re.search("cudnn_frontend|cuda_dnn|fmha", str(error)):
+            raise
+        raise TreadleError(
+            f"On this GPU, cuDNN refuses the model's attention ({_reason(error)}). "
+            "Set model.attention=xla to run without it."
+        ) from None
+
+
+def _reason(error: Exception) -> str:
+    """The first line of an error, without XLA's status and its place in XLA's source."""
+    line = str(error).strip().partition("\n")[0]
+    return re.sub(r"^[A-Z_]+: |\.? in external/.*", "", line)[:200]

@@ -4,7 +4,6 @@ cuDNN takes a list of sequences, each a stretch of queries and a stretch of keys
 query sees the first key alone. So a document is a sequence, and so are the keys before the first query.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,13 +14,13 @@ import jax.numpy as jnp
 
 from treadle.parallel.compiled.hlo import UNEVEN
 from treadle.parallel.regions.mask import Mask
+from treadle.research.kernels.cudnn_limits import WORKSPACE, Limits
 from treadle.research.kernels.flash import NOTHING, Result
 
-WORKSPACE = 2 << 30  # The backward pass takes an fp32 copy of a row's queries for each sequence of a call.
 MOST_SEQUENCES = 64  # For each row, in one call.
 
 Call = Callable[..., Any]
-"""`parallel.compat.cudnn_attention`, or a stand-in for it."""
+"""`parallel.compat_gpu.cudnn_attention`, or a stand-in for it."""
 
 
 class _Sequences(NamedTuple):
@@ -43,13 +42,21 @@ class CudnnTile:
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Result:
         out, log_sums = self.call(q, k, v, scale=self.scale, cap=self.cap, visible=mask)
-        return Result(out, log_sums.swapaxes(1, 2))
+        sees_BxT = mask[:, 0].any(-1)  # cuDNN promises nothing for a query that sees no key.
+        return _where(sees_BxT, Result(out, log_sums.swapaxes(1, 2)), _empty(v.dtype))
 
     def backward(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, whole: Result, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
-        saved = (whole.out, whole.log_sums.swapaxes(1, 2), gradient)
-        return tuple(self.call(q, k, v, saved, scale=self.scale, cap=self.cap, visible=mask))
+        call = partial(self.call, q, k, v, scale=self.scale, cap=self.cap, visible=mask)
+        log_sums = whole.log_sums.swapaxes(1, 2)
+        if self.cap:
+            # XLA finds the cap by following the log-sum-exps to the forward call that gave them. So this
+            # takes the tile's own, and the gradient shrinks to the tile's share of each softmax instead.
+            _, own = call()
+            share_BxTxH = jnp.exp(own - log_sums).swapaxes(1, 2)
+            log_sums, gradient = own, (gradient * share_BxTxH[..., None]).astype(gradient.dtype)
+        return tuple(call((whole.out, log_sums, gradient)))
 
 
 def is_plain(mask: Mask, queries: int, keys: int) -> bool:
@@ -68,6 +75,7 @@ class Cudnn:
 
     call: Call
     scale: float
+    limits: Limits
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Result:
         near_k, near_v, starts, extra = _near(q, k, v, mask)
@@ -77,7 +85,7 @@ class Cudnn:
             return result
         sequences, inside, _ = _earlier(q, k, mask)
         earlier = self._listed(q, k, v, None, sequences, causal=False)
-        return result.join(_where(inside, earlier, Result(jnp.zeros((), v.dtype), jnp.array(NOTHING))))
+        return result.join(_where(inside, earlier, _empty(v.dtype)))
 
     def backward(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, whole: Result, gradient: jax.Array
@@ -99,7 +107,8 @@ class Cudnn:
             found = self.call(q, k, v, back, scale=self.scale, causal=mask.causal, window=mask.window)
             return tuple(found) if saved else Result(found[0], found[1].swapaxes(1, 2))
         rows, length = starts.shape
-        room = rows * max(2, min(MOST_SEQUENCES, length, WORKSPACE // (4 * math.prod(q.shape))))
+        affordable = WORKSPACE // self.limits.bytes_per_sequence(q.shape, k.shape) // rows
+        room = rows * max(2, min(MOST_SEQUENCES, length, affordable))
         document_N = jnp.cumsum((starts == jnp.arange(length)).ravel()) - 1
 
         def some(turn: Any) -> Any:
@@ -118,14 +127,14 @@ class Cudnn:
         """Either pass. What lies outside the sequences comes back as whatever was in memory."""
         (rows, length, heads, _), (key_size, value_size) = q.shape, (k.shape[3], v.shape[3])
         # One list of offsets serves keys and values, so they must be as wide.
-        widen = partial(_widen, size=max(key_size, value_size))
-        call = partial(self.call, *map(widen, (q, k, v)), scale=self.scale, sequences=sequences, **masking)
+        wide = partial(widen, size=max(key_size, value_size))
+        call = partial(self.call, *map(wide, (q, k, v)), scale=self.scale, sequences=sequences, **masking)
         # cuDNN keeps the log-sum-exps as [sequence, H, position in the sequence].
         if saved:
             whole, gradient = saved
             tokens = sequences.query[:, None] + jnp.arange(length)
             log_sums = whole.log_sums.reshape(-1, heads).take(tokens, axis=0, mode="clip").swapaxes(1, 2)
-            dq, dk, dv = call((widen(whole.out), log_sums, widen(gradient)))
+            dq, dk, dv = call((wide(whole.out), log_sums, wide(gradient)))
             return dq[..., :key_size], dk[..., :key_size], dv[..., :value_size]
         out, log_sums = call()
         tokens = jnp.arange(rows * length)
@@ -162,12 +171,18 @@ def _earlier(q: jax.Array, k: jax.Array, mask: Any) -> tuple[_Sequences, jax.Arr
     return _Sequences(query, lengths[0], key, lengths[1]), inside, seen
 
 
+def _empty(dtype: Any) -> Result:
+    """Attention to no keys."""
+    return Result(jnp.zeros((), dtype), jnp.array(NOTHING))
+
+
 def _lead(tree: Any, count: int) -> Any:
     """With zeros for `count` positions in front. Such queries add nothing to any gradient."""
     return jax.tree.map(lambda x: jnp.pad(x, [(0, 0), (count, 0), *[(0, 0)] * (x.ndim - 2)]), tree)
 
 
-def _widen(x: jax.Array, size: int) -> jax.Array:
+def widen(x: jax.Array, size: int) -> jax.Array:
+    """`x` with zeros that make each head `size` wide."""
     return jnp.pad(x, [(0, 0)] * 3 + [(0, size - x.shape[3])])
 
 

@@ -5,6 +5,7 @@ joined with attention to others, and the backward pass can take each part alone.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -38,6 +39,20 @@ class Passes(Protocol):
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, whole: Result, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
         """The gradients of q, k and v through these keys, where `whole` is the result over all keys."""
+
+
+@dataclass(frozen=True)
+class Paired:
+    """The forward pass of one kernel, and the backward pass of another."""
+
+    first: Passes
+    second: Passes
+
+    def forward(self, *arguments: Any) -> Result:
+        return self.first.forward(*arguments)
+
+    def backward(self, *arguments: Any) -> tuple[jax.Array, ...]:
+        return self.second.backward(*arguments)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,29 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.parallel import compat_gpu
+from treadle.parallel.cluster.gpus import AMPERE, BLACKWELL, HOPPER
 from treadle.parallel.regions.mask import Mask
-from treadle.research.kernels.attention import portable_attention
+from treadle.research.kernels import attention as portable
 from treadle.research.kernels.check import Check
-from treadle.research.kernels.cudnn import Cudnn, CudnnTile, is_listable, is_plain
-from treadle.research.kernels.flash import Passes, flash
+from treadle.research.kernels.cudnn import Cudnn, CudnnTile, is_listable, is_plain, widen
+from treadle.research.kernels.cudnn_limits import WIDEST, WORKSPACE, Limits
+from treadle.research.kernels.flash import Paired, Passes, flash
 from treadle.research.kernels.grouped import WIDTH_UNIT, GroupedKernels, check
 from treadle.research.kernels.plain import FUSING_NEEDS, Kernels
-from treadle.research.kernels.tiles import Tiled
+from treadle.research.kernels.tiles import PlainTile, Tiled
 
-CHECKED_LENGTH = 320  # More than one of a flash kernel's own tiles.
+CHECKED_LENGTH = 320
+CHECKED_TILE = 192  # So that a check joins tiles, each of which is more than one of cuDNN's own.
 TILE = 2048  # Where cuDNN needs an array for a mask: large enough to fill a GPU.
-HOPPER = 9
+SMALLEST_TILE = 256
+
+Way = Literal["whole", "in tiles", "portable"]
+
+
+def _mosaic_grouped_matmul(*arrays: Any, **settings: Any) -> jax.Array:
+    from treadle.research.kernels.mosaic import grouped_matmul  # Pallas is slow to import.
+
+    return grouped_matmul(*arrays, **settings)
 
 
 @dataclass(frozen=True)
@@ -31,16 +42,25 @@ class Library:
     """The calls that only a GPU can run. `plan` and the tests have others."""
 
     attention: Callable[..., Any] = compat_gpu.cudnn_attention
-    grouped_matmul: Callable[..., jax.Array] = compat_gpu.mosaic_grouped_matmul
+    grouped_matmul: Callable[..., jax.Array] = _mosaic_grouped_matmul
+
+
+@dataclass(frozen=True)
+class Route:
+    """How each pass of an attention call is computed."""
+
+    forward: Way
+    backward: Way
+    tile: int
 
 
 class GpuKernels(Kernels):
     """`generation` is the first number of the GPU's compute capability."""
 
-    def __init__(self, library: Library = Library(), generation: int = HOPPER):
+    def __init__(self, library: Library = Library(), generation: int = HOPPER, deterministic: bool = False):
         super().__init__()
         self._library, self._generation = library, generation
-        self._widest = 256 if generation == HOPPER else 128
+        self._limits = Limits(generation, deterministic)
 
     def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
         if fp8:  # An operand of the gradient keeps two bits of its mantissa.
@@ -49,34 +69,75 @@ class GpuKernels(Kernels):
         return super().matmul(x, weight, fp8=fp8)
 
     def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], Kernels] | None:
-        if self._generation != HOPPER:
-            return None
         _, inputs, outputs = weight.shape
-        if fp8 or not dtype == weight.dtype == jnp.bfloat16 or math.gcd(inputs, outputs) % WIDTH_UNIT:
-            self.warnings.add(
-                "The experts do not use the grouped matmul, which needs bf16 for precision and "
-                f"reduce_precision, no fp8, and widths that are multiples of {WIDTH_UNIT}."
+        if self._generation not in (HOPPER, BLACKWELL):
+            needs = "compute capability 9 or 10"
+        elif fp8 or not dtype == weight.dtype == jnp.bfloat16 or math.gcd(inputs, outputs) % WIDTH_UNIT:
+            needs = (
+                f"bf16 for precision and reduce_precision, no fp8, and widths in multiples of {WIDTH_UNIT}"
             )
-            return None
-        product = self._library.grouped_matmul
-        self.checks["Mosaic's grouped matmul"] = check(product, min(len(weight), 16), inputs, outputs)
-        return partial(GroupedKernels, product)
+        else:
+            product = partial(self._library.grouped_matmul, generation=self._generation)
+            self.checks["Mosaic's grouped matmul"] = check(product, min(len(weight), 16), inputs, outputs)
+            return partial(GroupedKernels, product)
+        self.warnings.add(f"The experts do not use the grouped matmul, which needs {needs}.")
+        return None
 
     def fuses(self, dtype: Any, head_size: int) -> bool:
-        return dtype == jnp.bfloat16 and head_size % 8 == 0 and head_size <= self._widest
+        takes_heads = head_size % 8 == 0 and head_size <= WIDEST
+        return self._generation >= AMPERE and dtype == jnp.bfloat16 and takes_heads
 
     def attention(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, asked: str, **scoring: Any
     ) -> jax.Array:
-        lacking = self._lacking(q, v, scoring["cap"])
-        if asked != "xla" and not lacking:
-            self._note_attention(q, k, v, mask, **scoring)
-            return self._fused(q, k, v, mask, **scoring)
-        if asked == "cudnn":
-            raise InputError(f"model.attention=cudnn needs {lacking}. Use model.attention=auto.")
-        if asked == "auto":
-            self.warnings.add(f"Attention is not cuDNN's, which needs {lacking}.")
-        return portable_attention(q, k, v, mask, **scoring)
+        if asked == "xla":
+            return portable.portable_attention(q, k, v, mask, **scoring)
+        if lacking := self._lacking(q, v, scoring["cap"]):
+            self._decline(asked, f"Attention is not cuDNN's, which needs {lacking}.")
+            return portable.portable_attention(q, k, v, mask, **scoring)
+        route = self.route(q, k, v, mask, scoring["cap"])
+        if route.backward == "portable":
+            lacking = "heads this wide"
+            if self._limits.differentiates(q.shape[3], v.shape[3]):
+                lacking = "this mask or cap with deterministic=true"
+            self._decline(
+                asked, f"Attention's backward pass is not cuDNN's, which on this GPU lacks {lacking}."
+            )
+        self._note_attention(route, q, k, v, mask, **scoring)
+        return self.fused(route, q, k, v, mask, **scoring)
+
+    def route(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, cap: float | None) -> Route:
+        """The fastest way for each pass that cuDNN builds, in a workspace that is bounded."""
+        limits, widths = self._limits, (q.shape[3], v.shape[3])
+        (rows, queries, heads, _), keys = q.shape, k.shape[1]
+        plain = not cap and is_plain(mask, queries, keys)
+        listed = not cap and not plain and self._generation >= HOPPER and is_listable(mask, queries, keys)
+        tile = TILE
+        while tile > SMALLEST_TILE and limits.scores_bytes(rows, heads, min(tile, queries), tile) > WORKSPACE:
+            tile //= 2
+        affordable = limits.scores_bytes(rows, heads, queries, keys) <= WORKSPACE
+        backward: Way
+        if not limits.differentiates(*widths):
+            backward = "portable"
+        elif (plain and affordable) or (listed and limits.differentiates_lists(*widths)):
+            backward = "whole"
+        else:
+            backward = "in tiles" if limits.differentiates_tiles else "portable"
+        return Route("whole" if plain or listed else "in tiles", backward, tile)
+
+    def fused(
+        self, route: Route, q: Any, k: Any, v: Any, mask: Mask, sinks: Any, scale: float, cap: Any
+    ) -> jax.Array:
+        """Attention by that route."""
+        ways: dict[Way, Passes] = {
+            "whole": Cudnn(self._library.attention, scale, self._limits),
+            "in tiles": Tiled(CudnnTile(self._library.attention, scale, cap), route.tile),
+            "portable": Tiled(PlainTile(scale, cap), portable.TILE),
+        }
+        key_width, value_width = self._limits.widths(q.shape[3], v.shape[3])
+        padded = widen(q, key_width), widen(k, key_width), widen(v, value_width)
+        passes = Paired(ways[route.forward], ways[route.backward])
+        return flash(passes, *padded, mask, sinks)[..., : v.shape[3]]
 
     def _lacking(self, q: jax.Array, v: jax.Array, cap: float | None) -> str | None:
         if not all(self.fuses(x.dtype, x.shape[-1]) for x in (q, v)):
@@ -85,23 +146,13 @@ class GpuKernels(Kernels):
             return "JAX 0.12 and a Hopper or later GPU to cap scores"
         return None
 
-    def _takes_whole(self, mask: Mask, queries: int, keys: int, cap: float | None) -> bool:
-        listed = self._generation >= HOPPER and is_listable(mask, queries, keys)
-        return not cap and (listed or is_plain(mask, queries, keys))
-
-    def _fused(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: Any, scale: float, cap: Any
-    ) -> jax.Array:
-        passes: Passes = Tiled(CudnnTile(self._library.attention, scale, cap), TILE)
-        if self._takes_whole(mask, q.shape[1], k.shape[1], cap):
-            passes = Cudnn(self._library.attention, scale)
-        sizes = q.shape[3], v.shape[3]
-        if sizes != (192, 128):  # Of unequal widths, cuDNN has kernels for DeepSeek's alone.
-            q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, max(sizes) - x.shape[3])]) for x in (q, k, v))
-        return flash(passes, q, k, v, mask, sinks)[..., : sizes[1]]
+    def _decline(self, asked: str, reason: str) -> None:
+        if asked == "cudnn":
+            raise InputError(f"{reason} Use model.attention=auto in place of model.attention=cudnn.")
+        self.warnings.add(reason)
 
     def _note_attention(
-        self, q: Any, k: Any, v: Any, given: Mask, sinks: Any, scale: float, cap: Any
+        self, route: Route, q: Any, k: Any, v: Any, given: Mask, sinks: Any, scale: float, cap: Any
     ) -> None:
         (_, length, heads, size), group = q.shape, q.shape[2] // k.shape[2]
         queries = CHECKED_LENGTH + length % 2
@@ -120,7 +171,8 @@ class GpuKernels(Kernels):
             "sinks": sinks is not None,
             "a cap": cap,
             "an odd length": length % 2,
-            "masks in tiles": not self._takes_whole(given, length, k.shape[1], cap),
+            "masks in tiles": route.forward == "in tiles",
+            f"the backward pass {route.backward}": route.backward != route.forward,
         }
 
         def called(kernel: Callable[..., jax.Array]) -> Any:
@@ -139,8 +191,8 @@ class GpuKernels(Kernels):
         shapes: list[Any] = [(2, queries, key_heads * group, size)]
         shapes += [(2, keys, key_heads, x.shape[3]) for x in (k, v)]
         self.checks[f"cuDNN attention with {', '.join(way for way, taken in ways.items() if taken)}"] = Check(
-            called(self._fused),
-            called(portable_attention),
+            called(partial(self.fused, replace(route, tile=CHECKED_TILE))),
+            called(portable.portable_attention),
             shapes + [(key_heads * group,)] * (sinks is not None),
             q.dtype,
             0.02,
@@ -148,23 +200,20 @@ class GpuKernels(Kernels):
         )
 
 
-def generation_of(device: Any) -> int:
-    return int(device.compute_capability.partition(".")[0])
-
-
 def usual_checks(kernels: GpuKernels) -> dict[str, Check]:
-    """Of every fused kernel, called as the built-in recipes call it."""
+    """Of every fused kernel that this GPU has, called as the built-in recipes call it."""
 
     def trace() -> None:
         starts = jnp.zeros((2, 8), int)
-        for size, key_heads, keys, mask in (
-            (64, 4, 8, Mask()),
-            (128, 1, 8, Mask()),
-            (128, 1, 8, Mask(starts, window=4)),
-            (128, 1, 32, Mask(starts, jnp.array(0))),
+        for size, key_heads, keys, mask, cap in (
+            (64, 4, 8, Mask(), None),
+            (128, 1, 8, Mask(), None),
+            (128, 1, 8, Mask(), 50),
+            (128, 1, 8, Mask(starts, window=4), None),
+            (128, 1, 32, Mask(starts, jnp.array(0)), None),
         ):
             q, k = (jnp.ones((2, *shape, size), jnp.bfloat16) for shape in ((8, 4), (keys, key_heads)))
-            kernels._note_attention(q, k, k, mask, sinks=None, scale=1, cap=None)
+            kernels.attention(q, k, k, mask, asked="auto", sinks=None, scale=1, cap=cap)
         kernels.matmul(q, q[0, :, 0].T, fp8=True)
         kernels.grouped(q.dtype, jnp.ones((16, 128, 128), q.dtype), False)
 

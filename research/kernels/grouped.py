@@ -13,7 +13,7 @@ from treadle.research.kernels.flash import one_at_a_time
 from treadle.research.kernels.plain import Kernels
 
 Product = Callable[..., jax.Array]
-"""`parallel.compat_gpu.mosaic_grouped_matmul`, or a stand-in for it."""
+"""`mosaic.grouped_matmul` for one generation of GPUs, or a stand-in for it."""
 WIDTH_UNIT = 64
 
 

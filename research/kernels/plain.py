@@ -1,6 +1,6 @@
 """The plain set of kernels, which runs anywhere and defines what the other sets must compute."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -13,18 +13,30 @@ from treadle.errors import InputError
 from treadle.parallel.regions.mask import Mask
 from treadle.parallel.sharding import ways
 from treadle.research.kernels.attention import portable_attention, tiled_largest
-from treadle.research.kernels.check import Check
+from treadle.research.kernels.check import Check, require
 from treadle.research.kernels.mixed import mixed
+from treadle.terminal import say, warn
 
-FUSING_NEEDS = "bf16 and head widths that are multiples of 8, up to 128, or 256 on Hopper"
+FUSING_NEEDS = "an Ampere or later GPU, bf16, and head widths that are multiples of 8, up to 256"
 
 
 class Kernels:
     def __init__(self) -> None:
         self.checks: dict[str, Check] = {}
-        """One for each fused kernel that was traced, to run before the first step."""
+        """One for each fused kernel that was traced, to run before anything that uses it is compiled."""
         self.warnings: set[str] = set()
         """Of fused kernels that had to decline."""
+        self._settled: set[str] = set()
+
+    def verify(self, options: Mapping[str, Any]) -> None:
+        """Gives the warnings, and runs the checks, that tracing has left since the last call."""
+        for warning in sorted(self.warnings - self._settled):
+            warn(warning)
+        checks = {name: check for name, check in self.checks.items() if name not in self._settled}
+        require(checks, options)
+        if checks:
+            say(f"Checked against the plain computation: {'; '.join(checks)}.")
+        self._settled |= self.warnings | checks.keys()
 
     def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
         """[..., in] @ [in, out], in `x`'s precision."""
@@ -78,7 +90,7 @@ class Kernels:
 
     def check_attention(self, asked: str, dtype: Any, head_size: int) -> None:
         if asked == "cudnn" and not self.fuses(dtype, head_size):
-            raise InputError(f"model.attention=cudnn needs a GPU, {FUSING_NEEDS}. Use model.attention=auto.")
+            raise InputError(f"model.attention=cudnn needs {FUSING_NEEDS}. Use model.attention=auto.")
 
 
 class ExactKernels(Kernels):

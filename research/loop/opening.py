@@ -19,7 +19,6 @@ from treadle.research.config import Config, stored_form
 from treadle.research.huggingface import side_files
 from treadle.research.inference.frozen import fingerprints, open_frozen, read_starting
 from treadle.research.inference.origin import Origin, inherit
-from treadle.research.kernels.check import require
 from treadle.research.loop import preflight, probe, report, resume
 from treadle.research.loop.corpus import image_options, open_data, whole_data
 from treadle.research.loop.supply import Supply, supply_for
@@ -29,7 +28,7 @@ from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.storage import check_can_save
 from treadle.research.training.layout import fallback_notes, with_layout_for
 from treadle.research.training.program import Program, State
-from treadle.terminal import say, warn
+from treadle.terminal import say
 
 
 @dataclass(frozen=True)
@@ -45,15 +44,6 @@ class Attempt:
     checkpoints: Checkpoints
     metrics: MetricsWriter
     supply: Supply
-
-    def check_kernels(self) -> None:
-        """Holds each fused kernel that the step was traced with to its plain form."""
-        kernels = self.program.kernels
-        for warning in sorted(kernels.warnings):
-            warn(warning)
-        require(kernels.checks, self.program.options)
-        if kernels.checks:
-            say(f"Checked against the plain computation: {'; '.join(kernels.checks)}.")
 
     def record_step(self, compiled: jax.stages.Compiled) -> None:
         """Keeps an account of the compiled step's memory and collectives."""

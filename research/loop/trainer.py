@@ -212,7 +212,6 @@ class Trainer(Inspectable):
         with self._watchdog.patient("compiling"):
             compiled = self.program.at(self.step).compile(batch)
             if self.step < self._first_step:
-                self._attempt.check_kernels()
                 self._attempt.record_step(compiled)
         self._has_evaluated &= self.step not in self.config.phases
         self._meter.restart()

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,13 +12,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.errors import InputError
 from treadle.imports import while_importing
+from treadle.parallel.cluster.gpus import AMPERE, generation_of
 from treadle.parallel.compat import hoisted_constants
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.mesh import build_mesh, network_axes
 from treadle.parallel.sharding import BATCH
 from treadle.research.config import Config
+from treadle.research.kernels.check import naming_refusals
 from treadle.research.kernels.cpu import CpuKernels
-from treadle.research.kernels.gpu import GpuKernels, generation_of
+from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.kernels.plain import Kernels
 from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
@@ -45,6 +48,8 @@ class Placement:
         kernels: Kernels | None = None,
     ):
         self.platform, self.separator = devices[0].platform, separator
+        if config.precision == "auto" and _lacks_bf16(devices[0]):
+            config = replace(config, precision="fp32")
         self.config = config = resolve(config, len(devices), self.platform)
         self.microbatches = config.microbatches or 1
         self.schedule = schedule_of(config)
@@ -59,7 +64,7 @@ class Placement:
         )
         dtype = DTYPES[config.precision]
         reduce_dtype = jnp.promote_types(dtype, DTYPES[config.reduce_precision])
-        self.kernels = kernels or _kernels_for(devices[0], config.precision)
+        self.kernels = kernels or _kernels_for(devices[0], config)
         for options, _ in groups_of(config.model):
             if options.mixer != "delta":
                 self.kernels.check_attention(options.attention, dtype, options.key_size)
@@ -96,10 +101,16 @@ class Placement:
         """What `lower` gives, compiled once for each `name` and each shape of `batch`."""
         key = (name, *((array, x.shape, x.dtype) for array, x in batch.items()))
         if key not in self._ready:
-            self._ready[key] = self._compile(lower())
+            try:
+                lowered = lower()
+            except Exception:
+                self.kernels.verify(self.options)  # If a fused kernel is the cause, this names its key.
+                raise
+            self._ready[key] = self._compile(lowered)
         return self._ready[key]
 
     def _compile(self, lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+        self.kernels.verify(self.options)
         text = lowered.as_text()
         digest = hashlib.sha256(text.encode())
         for constant in hoisted_constants(lowered):
@@ -108,7 +119,8 @@ class Placement:
         source = object() if "callback" in text else digest.digest()
         key = (source, lowered.in_tree, lowered.out_tree, self.mesh, *self.options.items())
         known = _executables.pop(key, None)
-        _executables[key] = known or while_importing(lambda: lowered.compile(self.options))
+        with naming_refusals():
+            _executables[key] = known or while_importing(lambda: lowered.compile(self.options))
         if len(_executables) > 12:
             del _executables[next(iter(_executables))]
         return _executables[key]
@@ -122,7 +134,13 @@ def network_of(config: Config, mesh: Mesh, compute: Compute | None = None) -> Ne
     return AdaptedNetwork(config.model, mesh, compute, config.freeze, lora=config.lora)
 
 
-def _kernels_for(device: Any, precision: str) -> Kernels:
+def _lacks_bf16(device: Any) -> bool:
+    return device.platform == "gpu" and generation_of(device.compute_capability) < AMPERE
+
+
+def _kernels_for(device: Any, config: Config) -> Kernels:
     if device.platform == "gpu":
-        return GpuKernels(generation=generation_of(device))
-    return CpuKernels() if (device.platform, precision) == ("cpu", "fp32") else Kernels()
+        return GpuKernels(
+            generation=generation_of(device.compute_capability), deterministic=config.deterministic
+        )
+    return CpuKernels() if (device.platform, config.precision) == ("cpu", "fp32") else Kernels()

@@ -1,4 +1,4 @@
-"""What cuDNN and Mosaic document, on a CPU. What they leave unwritten is NaN here."""
+"""What cuDNN documents, on a CPU. What it leaves unwritten or undefined is NaN here."""
 
 import jax
 import jax.numpy as jnp
@@ -45,10 +45,13 @@ def _attention(q, k, v, saved, visible, sequences, *, scale, causal=False, windo
         if causal:
             scores = np.where((distance >= 0) & (distance < (window or seen)), scores, -np.inf)
         if visible is not None:
-            scores = np.where(np.asarray(visible)[index % len(visible)], scores, -(2.0**41))
+            shown = np.asarray(visible)[index % len(visible)]
+            scores = np.where(shown, scores, scores - 2 * cap - 120 if cap else -(2.0**41))
         sums = np.asarray(saved[1])[index, :, :queries] if saved else np.logaddexp.reduce(scores, -1)
         weights = np.exp(scores - sums[..., None])
         if not saved:
+            if visible is not None and not cap:
+                weights = np.where(shown.any(-1, keepdims=True), weights, np.nan)
             out[own], log_sums[index, :, :queries] = (weights @ its_v.swapaxes(0, 1)).swapaxes(0, 1), sums
             continue
         result, gradient = (_tokens(x)[own].swapaxes(0, 1) for x in saved[::2])
@@ -66,10 +69,4 @@ def _tokens(x):
     return np.asarray(x).astype(float).reshape(-1, *x.shape[2:])
 
 
-def grouped_matmul(a, b, sizes, formula):
-    owners = jnp.repeat(jnp.eye(len(sizes)), sizes, axis=0, total_repeat_length=len(a))
-    owners = jnp.where((jnp.arange(len(a)) < sizes.sum())[:, None], owners, jnp.nan)
-    return jnp.einsum(f"ng,{formula}", owners, a, b).astype(a.dtype)
-
-
-EMULATED = Library(attention, grouped_matmul)
+EMULATED = Library(attention)

@@ -40,9 +40,11 @@ def verdict(checks: dict) -> Check:
 if __name__ == "__main__":
     import jax
 
-    from treadle.research.kernels.gpu import GpuKernels, generation_of, usual_checks
+    from treadle.parallel.cluster.gpus import generation_of
+    from treadle.research.kernels.gpu import GpuKernels, usual_checks
 
     found = Check("unknown", "JAX sees no GPU to run them on")
     if jax.default_backend() == "gpu":
-        found = verdict(usual_checks(GpuKernels(generation=generation_of(jax.devices()[0]))))
+        generation = generation_of(jax.devices()[0].compute_capability)
+        found = verdict(usual_checks(GpuKernels(generation=generation)))
     print(json.dumps(found))

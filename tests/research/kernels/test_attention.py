@@ -40,8 +40,15 @@ def kernel(request, monkeypatch):
     for module in (attention, gpu):
         monkeypatch.setattr(module, "TILE", 5)
     monkeypatch.setattr(cudnn, "MOST_SEQUENCES", 2)
-    generation = {"hopper": 9, "ampere": 8}.get(request.param)
-    return gpu.GpuKernels(EMULATED, generation)._fused if generation else portable_attention
+    card, _, deterministic = request.param.partition(" ")
+    if not (generation := {"ampere": 8, "hopper": 9, "blackwell": 10}.get(card)):
+        return portable_attention
+    kernels = gpu.GpuKernels(EMULATED, generation, bool(deterministic))
+
+    def fused(q, k, v, mask, **scoring):  # Whatever the precision and the widths.
+        return kernels.fused(kernels.route(q, k, v, mask, scoring["cap"]), q, k, v, mask, **scoring)
+
+    return fused
 
 
 @pytest.mark.parametrize(
@@ -56,6 +63,10 @@ def kernel(request, monkeypatch):
         slow("tiles", {"context": 2}, "packed"),
         slow("hopper", {}, "window=5"),
         slow("hopper", {}, "cap packed"),
+        slow("hopper", {}, "cap window=7 sinks"),
+        slow("hopper deterministic", {}, "packed window=5 sinks odd"),
+        slow("hopper deterministic", {"context": 2}, "packed"),
+        slow("blackwell deterministic", {}, "cap packed"),
         slow("hopper", {"context": 2}, ""),
         slow("hopper", {"context": 4}, "packed sinks"),
         slow("hopper", {"context": 2}, "window=5"),

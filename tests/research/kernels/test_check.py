@@ -40,7 +40,14 @@ def test_a_step_leaves_a_check_for_each_way_that_it_calls_a_kernel_and_sound_one
     }
     checks = checks_of(changes)
     assert set(checks) == {"fp8 matmul", "cuDNN attention with heads of 8, groups of 2, earlier keys"}
-    assert verdict(checks).status == verdict(usual_checks(GpuKernels(EMULATED))).status == "pass"
+    assert verdict(checks).status == "pass"
+
+
+@pytest.mark.slow
+def test_sound_kernels_pass_doctor():
+    checks = usual_checks(GpuKernels(EMULATED))
+    del checks["Mosaic's grouped matmul"]  # test_grouped.py runs that one.
+    assert len(checks) >= 5 and verdict(checks).status == "pass"
 
 
 @pytest.mark.slow
@@ -54,10 +61,11 @@ def test_a_faulty_kernel_fails_doctor(fault):
 
 
 @pytest.mark.slow
-def test_a_faulty_kernel_stops_a_run_before_its_first_step(tmp_path, monkeypatch):
-    monkeypatch.setattr(placement, "_kernels_for", lambda *_: GpuKernels(FAULTS["backward"]))
+@pytest.mark.parametrize(("fault", "said"), [("backward", "backward pass"), ("does not run", "does not run")])
+def test_a_faulty_kernel_stops_a_run_before_its_first_step(fault, said, tmp_path, monkeypatch):
+    monkeypatch.setattr(placement, "_kernels_for", lambda *_: GpuKernels(FAULTS[fault]))
     config = runs.config(runs.write_text(tmp_path / "text.txt"), {"precision": "bf16"})
     with treadle.Trainer(config, tmp_path / "run") as trainer:
-        with pytest.raises(treadle.TreadleError, match=r"backward pass.*Set model\.attention=xla"):
+        with pytest.raises(treadle.TreadleError, match=rf"{said}.*Set model\.attention=xla"):
             trainer.train()
         assert trainer.step == 0

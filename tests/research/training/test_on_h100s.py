@@ -9,11 +9,10 @@ import jax
 import pytest
 
 import treadle
-from treadle.experiments.plan.stand_in import stand_ins
+from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.devices import cluster_devices
 from treadle.parallel.compiled.hlo import Module
-from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.training.program import Program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
@@ -25,11 +24,8 @@ PARAMETERS = 8_030_261_248
 @functools.cache
 def compiled(recipe, nodes, changes=""):
     config = treadle.recipe(recipe).override(dict(each.split("=") for each in changes.split()))
-    program = Program(
-        config,
-        cluster_devices("dgx-h100", nodes),
-        kernels=GpuKernels(stand_ins(config.deterministic)),
-    )
+    devices = cluster_devices("dgx-h100", nodes)
+    program = Program(config, devices, kernels=planned_kernels(devices[0], config.deterministic))
     step = program.lower().compile(program.options)
     return program, audit(step, program.mesh), step.as_text()
 
