@@ -35,7 +35,7 @@ class Writer:
                 "With model.fp8, a token's scale depends on the rest of its batch, so the loss would not "
                 "score the policy that wrote the rollouts. Set model.fp8=false."
             )
-        measured = (exact and program.objective.written_ids) or config.model.vocab_size
+        measured = (exact and program.objective.written_ids) or config.model.vocab_size or 0
         self._generator = Generator(
             program.network,
             context=config.seq_len,

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file
 import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.research.huggingface import export
+from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.inference.prompts import encode_prompt
 
 
@@ -90,6 +91,22 @@ def test_a_trainer_and_its_run_export_the_same_with_the_side_files_of_a_source_t
     )
     assert live == saved and json.loads(live["config.json"])["max_position_embeddings"] == 32
     assert kept.items() <= live.items() and not {".env", "pytorch_model.bin", "base.json"} & live.keys()
+
+
+def test_only_a_qwen2_with_other_rules_than_qwens_names_a_class_of_its_own(tmp_path):
+    pattern = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    split = {"type": "Split", "pattern": {"Regex": pattern + r"|\s*[\r\n]+|\s+(?!\S)|\s+"}}
+    load_tokenizer("byte").save(tmp_path)
+    definition = json.loads((tmp_path / "tokenizer.json").read_text())
+    steps = [split | {"behavior": "Isolated", "invert": False}, definition["pre_tokenizer"]]
+    definition |= {
+        "normalizer": {"type": "NFC"},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+    }
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    write_tokenizer(tmp_path / "qwen", load_tokenizer(tmp_path), "qwen2", 32)
+    write_tokenizer(tmp_path / "other", load_tokenizer("byte"), "qwen2", 32)
+    assert [file.parent.name for file in tmp_path.glob("*/*.py")] == ["other"]
 
 
 @pytest.mark.slow
