@@ -1,16 +1,18 @@
 import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 
 import pytest
+from captioned import corpus_of, drawn, encoded, write_lines
 from texts import prose, write_jsonl
 from typer.testing import CliRunner
 
 from treadle.cli import application
-from treadle.data import cache
+from treadle.data import cache, remake
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
 from treadle.errors import InputError
@@ -66,6 +68,58 @@ def test_entries_are_chosen_by_name_or_by_their_last_use(tmp_path):
     assert list(names()) == ["b.jsonl"]
     with pytest.raises(InputError, match="no entry"):
         command("prune", "..")
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (shutil.rmtree, "gone"),
+        (lambda raw: write_jsonl(raw / "a.jsonl", [prose(99, 1)]), "changed"),
+        (lambda raw: write_jsonl(raw / "b.jsonl", [prose(99, 1)]), "changed"),
+        (lambda _: next(cache.folder().glob(f"*/{remake.NOTE}")).unlink(), "does not record"),
+    ],
+)
+def test_the_last_copy_of_some_tokens_goes_only_by_force(tmp_path, monkeypatch, change, reason):
+    (raw := tmp_path / "raw").mkdir()
+    write_jsonl(raw / "a.jsonl", [prose(99)])
+    monkeypatch.chdir(tmp_path)
+    first = batches(raw.relative_to(tmp_path)).host_batch(0)["inputs"].tolist()
+    monkeypatch.chdir(raw.anchor)
+    [name] = names().values()
+    assert name in command("prune", "--dry-run")
+    change(raw)
+    [kept] = command("prune", "--json")["last_copies"]
+    assert reason in kept["reason"]
+    with pytest.raises(InputError, match=r"last copy .*--force"):
+        command("prune", name)
+    assert batches(cache.folder() / name).host_batch(0)["inputs"].tolist() == first
+    assert names() and command("prune", "--force") and not names()
+
+
+def test_tokens_that_this_release_would_make_otherwise_are_kept(tmp_path, monkeypatch):
+    batches(tmp_path / "a.jsonl")
+    monkeypatch.setattr("treadle.data.prepare.build._READERS", 0)
+    assert names() and not command("prune") and names()
+
+
+def test_an_entry_whose_files_only_moved_is_no_last_copy(tmp_path):
+    batches(tmp_path / "a.jsonl")
+    batches((tmp_path / "a.jsonl").rename(tmp_path / "b.jsonl"))
+    assert len(names()) == 2 and command("prune") and not names()
+
+
+def test_the_built_in_text_can_be_prepared_again():
+    open_corpus(DataConfig(holdout=0), seq_len=8, batch_size=2, seed=0)
+    assert names() and command("prune") and not names()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
+def test_the_last_copy_of_an_image_is_kept(tmp_path):
+    (tmp_path / "a.png").write_bytes(encoded(drawn(0)))
+    corpus_of(write_lines(tmp_path / "a.jsonl", [{"image": "a.png", "text": "a"}]))
+    assert names() and command("prune", "--dry-run")
+    (tmp_path / "a.png").unlink()
+    assert not command("prune") and names()
 
 
 def test_a_hold_ends_with_its_process_even_a_killed_one(tmp_path):

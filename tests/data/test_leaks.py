@@ -1,4 +1,5 @@
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -133,6 +134,7 @@ def test_held_out_records_are_compared_whole(tmp_path, capsys):
     assert f"{10 - len(clean)} of the 10 held-out" in capsys.readouterr().err
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
 def test_a_record_with_images_is_a_copy_only_with_the_same_images(tmp_path):
     for number in range(4):  # Uncompressed, so that all have one size.
         (tmp_path / f"{number}.png").write_bytes(encoded(drawn(number), compress_level=0))
