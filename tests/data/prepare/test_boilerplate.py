@@ -97,3 +97,16 @@ def test_each_document_is_counted_once_under_the_first_phrase_that_it_matches(tm
     assert list(phrases.items()) == [(words(13, 1), 4), (words(13, 0), 2)]
     told = ngrams.describe_phrases(counts | {"phrases": phrases})
     assert f"4 documents: {words(13, 1)}\n" in told and "3 records: you are a careful assistant" in told
+
+
+@pytest.mark.slow
+def test_prepare_keeps_clean_chats_and_shows_what_matched(tmp_path, cli):
+    chats = [chat(SYSTEM, words(20, n)) for n in range(200)]
+    source, evaluation = (
+        write_jsonl(tmp_path / "a.jsonl", chats),
+        write_jsonl(tmp_path / "e.jsonl", chats[:3]),
+    )
+    done = cli("prepare", source, "--exclude", evaluation, "--out", tmp_path / "out", "--json")
+    totals = json.loads(done.stdout)
+    assert (totals["documents"], totals["excluded"], len(totals["exclude"]["phrases"])) == (197, 3, 3)
+    assert "The phrases that excluded most:\n  1 document: " in done.stderr and words(8, 0) in done.stderr
