@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image
 
+from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.images import files
 from treadle.data.images.layout import ImageLayout
 from treadle.data.limits import RECORD_LIMIT
-from treadle.data.read.rules import OR_LENIENT, Doubt
 from treadle.errors import InputError
 
 _AT_ONCE = 32  # Images that the host holds at their full size.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import NAMES, Chat, is_chat
 from treadle.data.chat.pairs import Pair
+from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.images.marks import with_marks, without_parts
 from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.base import SAMPLE, Item, Reader, Records
@@ -22,7 +23,6 @@ from treadle.data.read.fields import Completion, Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, lift
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
-from treadle.data.read.rules import OR_LENIENT, Doubt
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
 from treadle.errors import InputError

@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-from treadle.data.doubt import OR_LENIENT, Doubt  # noqa: F401
-
 
 @dataclass(frozen=True)
 class Rules:
