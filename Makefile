@@ -158,5 +158,5 @@ CUDNN := nvidia-cudnn-cu12==9.19.0.56 nvidia-cublas-cu12==12.9.3.13 nvidia-cuda-
 	"$(PYTHON)" -m venv --clear $(@D)
 	grep -vE '^(jax|tokenizers|huggingface-hub)' constraints.txt > $(@D)/constraints.txt
 	$(call install,$(@D),--constraint $(@D)/constraints.txt --editable ".[test$(comma)plan]" jax==$* "tokenizers<1")
-	$(@D)/bin/python -m pip uninstall --quiet --yes nvidia-dali-cuda120 backports.zstd tensorboardX
+	$(@D)/bin/python -m pip uninstall --quiet --yes nvidia-dali-cuda120 backports.zstd tensorboardX simplejpeg cryptography
 	@touch $@

@@ -5,7 +5,6 @@ import re
 import warnings
 
 import numpy as np
-import simplejpeg
 from PIL import Image, ImageOps
 
 from treadle.data.limits import RECORD_LIMIT
@@ -46,6 +45,8 @@ def jpeg_damage(encoded: bytes) -> str | None:
     """
     if not encoded.startswith(b"\xff\xd8"):
         return None
+    import simplejpeg  # GPU images lack it, and text needs none.
+
     try:
         simplejpeg.decode_jpeg(_bare(encoded), "GRAY", min_height=1, min_width=1, strict=True)
     except ValueError as error:

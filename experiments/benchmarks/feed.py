@@ -132,7 +132,8 @@ def _open_and_read(dataset: str) -> dict[str, Any]:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
     began = time.perf_counter()
-    train = open_corpus(DataConfig(dataset), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0).train
+    config = DataConfig(dataset, score_leaked=True)  # Its documents are all alike.
+    train = open_corpus(config, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0).train
     train.host_batch(10**6 - 1)
     seconds = time.perf_counter() - began
     for index in range(100):  # Enough to meet far more shards than can be open.

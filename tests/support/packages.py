@@ -15,6 +15,8 @@ FOR_TESTS = ("pytest", "pytest-timeout", "hypothesis")
 WITHOUT = {
     "nvidia-dali-cuda120": "DALI's tests are skipped",
     "backports.zstd": ".zst files cannot be read",
+    "simplejpeg": "JPEGs cannot be prepared",
+    "cryptography": "launch cannot start several ranks",
     "tensorboardX": "runs write no TensorBoard files",
 }
 

@@ -37,7 +37,7 @@ def text(tmp_path_factory):
 def run(text, tmp_path_factory):
     """It is resumed once."""
     folder, trail = tmp_path_factory.mktemp("run"), Trail()
-    settings = config(text, SETTINGS | {"data.validation": str(text)})
+    settings = config(text, SETTINGS | {"data.validation": str(text), "data.score_leaked": True})
     for steps in (5, None):
         with treadle.Trainer(settings, folder, callbacks=[trail]) as trainer:
             trainer.train(steps)
