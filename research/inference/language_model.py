@@ -216,20 +216,25 @@ class LanguageModel:
         counts once. `on_batch` is called after each batch, with how many there are in all.
         """
         config = self.config.override({"seq_len": self.config.seq_len if seq_len is None else seq_len})
-        self._check_length(config.seq_len)
-        whole = open_evaluation(
+        asked = config.seq_len
+        self._check_length(asked)
+        open_rows = partial(
+            open_evaluation,
             os.fspath(data),
             self.tokenizer,
-            seq_len=config.seq_len,
             batch_size=1,
-            stride=stride,
             text_field=config.data.text_field,
             skip_bad=config.data.skip_bad,
+            rules=config.data.rules,
             max_lost=config.data.max_lost,
             images=image_layout(config.model, self.tokenizer),
             image_field=config.data.images.field if config.data.images else None,
         )
+        whole = open_rows(seq_len=asked, stride=stride)
         assert isinstance(whole, Evaluation)
+        if shorter := _shorter_window(whole):
+            config, whole = config.override({"seq_len": shorter}), open_rows(seq_len=shorter)
+            assert isinstance(whole, Evaluation)
         most = self._passes.shards * max(1, EVALUATION_TOKENS // config.seq_len)
         even = math.ceil(whole.rows.count / math.ceil(whole.rows.count / most))  # So that little is padding.
         size = self._batch_size or round_up(even, self._passes.shards)
@@ -246,8 +251,8 @@ class LanguageModel:
             "bits_per_byte": found.bits_per_byte,
             "tokens": found.tokens,
             "bytes": found.bytes,
-            "seq_len": config.seq_len,
-            "stride": stride or config.seq_len,
+            "seq_len": asked,
+            "stride": stride or asked,
         }
 
     def export(
@@ -357,6 +362,18 @@ class LanguageModel:
         if longest > self.context:
             kept = f"the last {self.context - self.context // 2 + 1:,} to {self.context:,}"
             say(f"The text outgrew the model's context, so it went on from {kept} tokens.")
+
+
+def _shorter_window(batches: Evaluation) -> int | None:
+    """The longest row's tokens, if every row is over half padding. Attention pays for padding as for text."""
+    rows: Any = batches.rows
+    longest = 0
+    for place in rows.locate(np.arange(rows.count), np.zeros(1, np.uint64)):
+        length = sum(stop - start for start, stop in rows.spans(place))
+        longest = max(longest, length + (sum(rows.added(place)) if batches.images else 0))
+        if longest > batches.seq_len // 2:
+            return None
+    return longest
 
 
 def _checked_rows(ids: Any, vocab_size: int) -> np.ndarray:

@@ -48,6 +48,20 @@ def test_evaluation_counts_each_token_once_with_the_context_of_its_window(
     }
 
 
+def test_a_window_far_longer_than_the_text_costs_only_the_text(lm, tmp_path, monkeypatch):
+    (tmp_path / "short.txt").write_text("The cat")
+    ids, place = [*lm.tokenizer.encode("The cat"), lm.tokenizer.eos_id], lm._place
+
+    def place_if_short(config):
+        assert config.seq_len <= len(ids)
+        return place(config)
+
+    monkeypatch.setattr(lm, "_place", place_if_short)
+    found = lm.evaluate(tmp_path / "short.txt", seq_len=32)
+    assert found["loss"] == pytest.approx(models.losses(lm, [ids]).mean(), abs=1e-5)
+    assert (found["tokens"], found["seq_len"]) == (len(ids) - 1, 32)
+
+
 @pytest.mark.slow
 def test_bf16_changes_logits_by_rounding_only_and_generates(lm, folder):
     rounded = treadle.load(folder, {"precision": "bf16"})

@@ -31,7 +31,7 @@ pytestmark = [
 
 # Of uneven length. Some are cut short, and in the last the prompt fills the row.
 PAIRS = [
-    {"prompt": prose(n % 2, n)[:-4], "chosen": prose(n % 5, n + 9), "rejected": prose(n % 3, n + 99)}
+    {"prompt": prose(n % 2, n)[:-4], "chosen": prose(n % 5, n + 9), "rejected": prose((n + 2) % 3, n + 99)}
     for n in range(8)
 ] + [{"prompt": "x" * 21, "chosen": "a", "rejected": "b"}]
 TURNS = [user("One?"), reply("Un."), user("Two?")]

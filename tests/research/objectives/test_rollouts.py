@@ -99,8 +99,8 @@ def test_copies_of_a_held_out_prompt_are_not_trained_on(path, tmp_path, capsys):
     corpus.validation[""].score(lambda *asked: held.extend(asked[0]) or write(*asked), config.objective, None)
     trained = {tuple(each.ids) for each in corpus.train.sources[""].items}
     assert (len(held), len(trained)) == (12, 18) and not trained & {tuple(each.prompt) for each in held}
-    assert "flatter" not in capsys.readouterr().err
-    open_data(configured(path, {"data.validation": path}))
+    assert "training prompts too" not in capsys.readouterr().err
+    open_data(configured(path, {"data.validation": path, "data.score_leaked": True}))
     assert "24 of the validation prompts are training prompts too" in capsys.readouterr().err
 
 
@@ -126,7 +126,7 @@ def test_no_prompt_is_dropped_or_cramped_in_silence(tmp_path, capsys):
     config = configured(texts.write_jsonl(tmp_path / "p.jsonl", records), {"objective.max_tokens": 4})
     with pytest.raises(treadle.InputError, match=r"p.jsonl, line 4: the record has no field 'prompt'"):
         open_data(config)
-    (batch,) = drawn(config.override({"data.skip_bad": True}))
+    (batch,) = drawn(config.override({"data.skip_bad": True, "data.max_lost": 0.5}))
     said = capsys.readouterr().err
     assert "Skipped 1 broken" in said and "1 of 3 prompts" in said and "room for under 4" in said
     assert "seq_len=20 would fit" in said and set(prompts_in(batch)) == {"b" * 16, "c"}
