@@ -96,8 +96,7 @@ class LanguageModel:
         self._check_length(length)
         most = min(self._trained, rope_reach(self.config.model, length))
         padded = max(length, min(bucket(length), round_up(length, 256), most))
-        with self._network.tracing():
-            logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))), arrays)
+        logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))), arrays)
         return np.asarray(logits)[:, :length].copy()
 
     def score(
@@ -306,7 +305,7 @@ class LanguageModel:
     def _use(self, placement: Placement, seq_len: int) -> None:
         self.config, self._network = replace(placement.config, seq_len=seq_len), placement.network
         self._passes = Passes(self._network, self.context, placement.options)
-        self._logits = jax.jit(self._forward, out_shardings=placement.replicated)
+        self._logits = self._passes.compile(self._forward, out_shardings=placement.replicated)
         self._prepared: tuple[Weights, dict[str, Any]] | None = None
 
     def _working(self) -> AbstractContextManager[Any]:

@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from treadle.parallel.sharding import BATCH, constrain, sharded, spec
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.inference.unstacked import joined
+from treadle.research.kernels.check import naming_refusals
 from treadle.research.model.context import ARRAYS, Context, context_for
 from treadle.research.model.network import Network
 from treadle.research.model.prediction import Prediction
@@ -43,8 +44,10 @@ class Passes:
         jitted = jax.jit(function, compiler_options=self.options, **how)
 
         def call(*arguments: Any) -> Any:
-            with self.network.tracing():
-                return jitted(*arguments)
+            with self.network.tracing(), naming_refusals():
+                results = jitted(*arguments)
+            self.network.compute.kernels.verify(self.options)
+            return results
 
         return call
 

@@ -9,6 +9,8 @@ from gpu_library import EMULATED, attention
 
 import treadle
 from treadle.cli._kernels import verdict
+from treadle.research.inference.passes import Passes
+from treadle.research.inference.scoring import Scorer
 from treadle.research.kernels.gpu import GpuKernels, Library, usual_checks
 from treadle.research.training import placement
 
@@ -58,6 +60,15 @@ def test_a_faulty_kernel_fails_doctor(fault):
     }
     found = verdict(masked)
     assert found.status == "fail" and fault in found.evidence and "model.attention=xla" in found.mend
+
+
+@pytest.mark.slow
+def test_a_faulty_kernel_gives_no_score():
+    config = small.program({"precision": "bf16", "model.layers": 1}).config
+    program = small.Program(config, jax.devices()[:1], kernels=GpuKernels(FAULTS["nan"]))
+    weights, scorer = program.initialize()["weights"], Scorer(Passes(program.network, 16), small.VOCAB)
+    with pytest.raises(treadle.TreadleError, match=r"forward pass.*Set model\.attention=xla"):
+        scorer(weights, [([1, 2, 3], [4])], lambda _: False, lambda *_: None)
 
 
 @pytest.mark.slow
