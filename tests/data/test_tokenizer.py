@@ -117,7 +117,7 @@ print(json.dumps([ids, loaded[1].apply_chat_template(chat, return_dict=False)]))
 def test_real_tokenizers_give_the_tokens_of_transformers(tmp_path, monkeypatch):
     monkeypatch.setattr("treadle.data.read.text.BLOCK", 200)
     monkeypatch.setattr("treadle.data.read.text._SEARCH", 200)
-    texts = [prose(2000), Path(json.decoder.__file__).read_text(), "One <|endoftext|> two<|im_end|>"]
+    texts = [prose(2000), Path(json.decoder.__file__).read_text(), "One <|endoftext|> two<|im_end|>."]
     (tmp_path / "asked.json").write_text(json.dumps([texts, CHAT, NAMES]))
     expected, chat = reference(TRANSFORMERS, tmp_path / "asked.json")
     for name, ids in zip(NAMES, expected, strict=True):
@@ -140,7 +140,7 @@ def test_tokenizers_0_2x_gives_the_same_dataset(tmp_path, cli):
     for part in package.parent.glob("tokenizers*"):
         (old / part.name).symlink_to(part)
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(old), *filter(None, sys.path)])}
-    source = write_jsonl(tmp_path / "a.jsonl", [prose(500), "One <|endoftext|> two </s>"])
+    source = write_jsonl(tmp_path / "a.jsonl", [prose(500), "One <|endoftext|> two </s>."])
     for name in (NAMES[0], sentencepiece_tokenizer(tmp_path / "spm"), byte_level_tokenizer(tmp_path / "bpe")):
         new = prepared(source, tokenizer=name)
         cli("prepare", source, "--out", out := Path(f"{new.folder}-old"), "--tokenizer", name, env=env)
