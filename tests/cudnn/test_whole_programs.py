@@ -31,6 +31,7 @@ CUTS = {
     "qwen3-next-80b-a3b": HYBRID,
     "vision-tiny": {"model.vision.layers": 1},
     "vision-join": {"model.vision": {"layers": 1, "width": 768, "heads": 12}},
+    "distill-tiny": {"objective.teacher": "runs/teacher"},
     "grpo": {"objective.rewards": [len]},
 }
 QUICK = [("gemma-tiny", "h100"), ("qwen3-30b-a3b", "h100"), ("qwen3-30b-a3b", "b200")]
