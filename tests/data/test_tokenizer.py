@@ -19,6 +19,7 @@ from texts import (
 )
 
 from treadle.data import describe
+from treadle.data.read.rules import Rules
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 
@@ -121,7 +122,10 @@ def test_real_tokenizers_give_the_tokens_of_transformers(tmp_path, monkeypatch):
     (tmp_path / "asked.json").write_text(json.dumps([texts, CHAT, NAMES]))
     expected, chat = reference(TRANSFORMERS, tmp_path / "asked.json")
     for name, ids in zip(NAMES, expected, strict=True):
-        dataset = prepared(write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=name)
+        # One of the vocabularies lacks the emoji and Chinese, and must replace them as transformers does.
+        dataset = prepared(
+            write_jsonl(tmp_path / "a.jsonl", texts), tokenizer=name, rules=Rules(strict=False)
+        )
         eos = dataset.tokenizer.eos_id
         assert tokens(dataset).tolist() == [i for one in ids for i in one + [eos] * (one[-1] != eos)], name
     dataset = prepared(write_jsonl(tmp_path / "b.jsonl", [{"messages": CHAT}]), tokenizer=f"hf:{NAMES[1]}")
