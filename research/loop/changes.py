@@ -51,7 +51,9 @@ def left_at_default(config: Config, values: Mapping[str, Any]) -> dict[str, Any]
     replacing = {}
     for key, value in values.items():
         *parents, name = key.split(".")
-        section = functools.reduce(lambda outer, inner: getattr(outer, inner, None), parents, config)
+        section: Any = config
+        for parent in parents:
+            section = getattr(section, parent, None)
         if not hasattr(type(section), name) or key in planned:
             continue
         if getattr(section, name) == getattr(type(section), name) != value:

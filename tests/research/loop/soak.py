@@ -34,7 +34,7 @@ SETTINGS = (
     "optim.name=adamw schedule.kind=constant log_every=2 eval.every=8 eval.batches=1 data.feed=numpy "
     "checkpoint.every=4 checkpoint.keep=2 checkpoint.keep_every=12 data.holdout=0.01 "
     "data.train.words.path=../words.txt data.train.noise.path=../noise.txt "
-    'data.train.noise.weight={"0":0,"17":9,"18":0} rewind.times=1 rewind.margin=0.3'
+    'data.train.noise.weight={"0":0,"17":9,"18":0} rewind.times=1 rewind.margin=0.3 rewind.settle=0'
 )
 # Each run, its command, and the run that is deleted as soon as it has a checkpoint.
 JOBS = (
