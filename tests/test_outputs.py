@@ -11,9 +11,11 @@ import treadle
 from treadle.errors import InputError
 from treadle.files import locate
 from treadle.outputs import Output, picture
+from treadle.research.huggingface.export import new_folder
 from treadle.research.inference.tasks import results
 
 NOTES = Output("treadle notes", rb"# Notes\n")
+AMONG_CHECKPOINTS = "is among a run's checkpoints"
 
 
 @pytest.mark.parametrize("before", [None, "", "# Notes\nolder"])
@@ -71,3 +73,56 @@ def test_results_never_replace_the_questions_and_eval_says_so_before_it_opens_a_
     with pytest.raises(InputError, match="would be lost"):
         treadle.evaluate_tasks(None, quiz, out=tmp_path)
     assert quiz.read_text() == questions
+
+
+@pytest.fixture
+def run(tmp_path):
+    (tmp_path / "run/checkpoints/3").mkdir(parents=True)
+    (tmp_path / "run/config.json").write_text('{"format": 2, "model": {}}')
+    return tmp_path / "run"
+
+
+@pytest.mark.parametrize(
+    "name", ["run/checkpoints/9", "run/checkpoints/3/a/b", "run/other/../checkpoints/a", "link/a"]
+)
+def test_nothing_is_written_among_a_runs_checkpoints(run, name, monkeypatch):
+    monkeypatch.chdir(run.parent)
+    (run.parent / "link").symlink_to(run / "checkpoints/3")
+    with pytest.raises(InputError, match=AMONG_CHECKPOINTS):
+        NOTES.write(locate(name), "# Notes\n")
+    assert list(run.glob("checkpoints/**/*")) == [run / "checkpoints/3"]
+
+
+def test_checkpoints_that_are_linked_to_another_mount_are_guarded_too(run, tmp_path):
+    (run / "checkpoints").rename(tmp_path / "scratch")
+    (run / "checkpoints").symlink_to(tmp_path / "scratch")
+    (tmp_path / "scratch/3/weights").mkdir()
+    (tmp_path / "scratch/3/checksums.json").touch()
+    for path in (run / "checkpoints/9", tmp_path / "scratch/3/notes"):
+        with pytest.raises(InputError, match=AMONG_CHECKPOINTS):
+            NOTES.check(path)
+
+
+@pytest.mark.parametrize("name", ["run/a", "run/checkpoints/../a", "checkpoints/3/a", "bare/checkpoints/a"])
+def test_a_runs_own_folder_and_other_folders_named_checkpoints_are_written(run, tmp_path, name):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    NOTES.write(tmp_path / name, "# Notes\n")
+    assert (tmp_path / name).read_text() == "# Notes\n"
+
+
+@pytest.mark.slow
+def test_a_runs_checkpoints_in_a_bucket_are_guarded_too(bucket):
+    place = locate(bucket)
+    NOTES.write(place / "checkpoints/a", "# Notes\n")
+    (place / "config.json").write_bytes(b'{"format": 2, "model": {}}')
+    with pytest.raises(InputError, match=AMONG_CHECKPOINTS):
+        NOTES.check(place / "checkpoints/9")
+
+
+def test_an_export_and_results_stay_out_of_a_runs_checkpoints(run):
+    out = run / "checkpoints/9"
+    with pytest.raises(InputError, match=AMONG_CHECKPOINTS), new_folder(out):
+        pass
+    with pytest.raises(InputError, match=AMONG_CHECKPOINTS):
+        results.check_outputs(["quiz"], out)
+    assert not out.exists()

@@ -18,6 +18,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.files import Location, write_json
 from treadle.folders import publish, staging
+from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster import group
 from treadle.research.huggingface import side_files
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
@@ -36,6 +37,7 @@ FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
 
 
 def check_destination(out: Location) -> None:
+    check_outside_checkpoints(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
 
@@ -79,8 +81,8 @@ def write(
 @contextmanager
 def new_folder(out: Location) -> Iterator[tuple[Path, Callable[..., None]]]:
     """`out` appears whole or not at all. Gives a folder to fill, and a way to call what writes there."""
+    group.once(lambda: check_destination(out.expanduser()))
     out = out.expanduser().resolve()
-    group.once(lambda: check_destination(out))
     partial = staging(out)
 
     def on_disk(action: Callable[..., Any], *arguments: Any) -> None:

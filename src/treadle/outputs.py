@@ -1,15 +1,15 @@
 """Writes to a path that the user named, which may already hold something of theirs.
 
 A command replaces only what the same command wrote. It knows that by the content, so the answer holds for a
-copy, and in a bucket.
+copy, and in a bucket. And no command writes among a run's checkpoints.
 """
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from treadle.errors import InputError
-from treadle.files import Location, write_whole
+from treadle.errors import InputError, TreadleError
+from treadle.files import Location, read_json, write_whole
 from treadle.folders import read_range
 
 _START = 2**20  # Bytes of a file that are looked at.
@@ -28,6 +28,7 @@ class Output:
 
     def check(self, path: Location) -> None:
         """Refuses a path that holds anything else. Call it before long work, too."""
+        check_outside_checkpoints(path, self.option)
         try:
             if self._may_replace(path):
                 return
@@ -63,3 +64,31 @@ class Output:
 def picture(writer: str, option: str = "--out") -> Output:
     """A PNG or a JPEG whose header names `writer`, as its software or in a comment."""
     return Output(writer, rb"(?s)(\x89PNG|\xff\xd8).{0,256}" + re.escape(writer.encode()), option)
+
+
+def check_outside_checkpoints(path: Location, option: str = "--out") -> None:
+    """Refuses a place in a run's checkpoints/, where the run would delete it or take it for a step."""
+    try:
+        real = path.resolve()
+        # Both the path and checkpoints/ itself may be links.
+        folders = {path.absolute(), *path.absolute().parents, real, *real.parents}
+        guarded = [folder.resolve() for folder in folders if _holds_checkpoints(folder)]
+    except (OSError, RuntimeError):  # A loop of links, or a forbidden folder: the write will say so.
+        return
+    for folder in (real, *real.parents):
+        if folder in guarded:
+            raise InputError(
+                f"{path} is among a run's checkpoints, where the run would delete it or take it for a step. "
+                f"Give {option} a place outside {folder}."
+            )
+
+
+def _holds_checkpoints(folder: Location) -> bool:
+    """Whether `folder` is a run's checkpoints/, or a step's folder that was reached by another way."""
+    try:
+        if folder.name == "checkpoints":
+            return {"format", "model"} <= read_json(folder.parent / "config.json").keys()
+        is_step = folder.name.isdecimal() and (folder / "checksums.json").is_file()
+        return is_step and (folder / "weights").is_dir()
+    except TreadleError:  # There is no config, or the user's key reaches only a part of the bucket.
+        return False
