@@ -12,7 +12,7 @@ import models
 import numpy as np
 import pytest
 import runs
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 import treadle
 from treadle.cli.export import command as export
@@ -132,3 +132,67 @@ def test_an_adapter_is_refused_if_the_run_changed_what_its_base_computes(lora_ru
         pytest.raises(treadle.InputError, match=r"changed model\.rope_theta .* Export without --adapter"),
     ):
         trainer.lm.export(tmp_path / "out", adapter=True)
+
+
+def with_source(lora_run, folder, name):
+    """A copy of the run, as if its `init_from` had been `name`."""
+    run = shutil.copytree(lora_run.path, folder / "run")
+    stored = json.loads((run / "config.json").read_text())
+    (run / "config.json").write_text(json.dumps(stored | {"init_from": name}))
+    return run
+
+
+def adapter_settings(run, out):
+    export(str(run), out, adapter=True)
+    return json.loads((out / CONFIG).read_text())
+
+
+@pytest.mark.parametrize("change", ["one number", "config", "cut short", "gone"])
+def test_an_adapter_brings_its_base_if_the_source_is_no_longer_that(lora_run, tmp_path, change):
+    source = shutil.copytree(lora_run.base, tmp_path / "source")
+    run, file = with_source(lora_run, tmp_path, str(source)), source / "model.safetensors"
+    if change == "one number":
+        tensors = load_file(file)
+        tensors["model.layers.0.mlp.down_proj.weight"][0, 0] *= 1.0001
+        save_file(tensors, file)
+    elif change == "config":
+        settings = json.loads((source / "config.json").read_text())
+        (source / "config.json").write_text(json.dumps(settings | {"rms_norm_eps": 0.1}))
+    elif change == "cut short":
+        file.write_bytes(file.read_bytes()[:-4])
+    else:
+        shutil.rmtree(source)
+    base = adapter_settings(run, tmp_path / "adapter")["base_model_name_or_path"]
+    assert base == str(tmp_path / "adapter/base")
+    written, original = (load_file(f"{each}/model.safetensors") for each in (base, lora_run.base))
+    jax.tree.map(np.testing.assert_array_equal, written, original)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_an_adapter_names_an_unchanged_base_by_its_whole_path(lora_run, tmp_path, monkeypatch, precision):
+    monkeypatch.chdir(lora_run.base.parent)
+    config = lora_run.config.override({"init_from": lora_run.base.name, "precision": precision})
+    with treadle.Trainer(config, tmp_path / "run") as trainer:
+        trainer.lm.export(tmp_path / "live", adapter=True)
+        trainer.train(1)
+    export(str(trainer.path), tmp_path / "saved", adapter=True)
+    for out in (tmp_path / "live", tmp_path / "saved"):
+        assert json.loads((out / CONFIG).read_text())["base_model_name_or_path"] == str(lora_run.base)
+        assert not (out / "base").exists()
+
+
+def test_an_adapter_names_the_commit_of_a_hub_model_that_it_was_checked_against(
+    lora_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    run, cached, commit = with_source(lora_run, tmp_path, "hf:a/b"), tmp_path / "hub/models--a--b", "c" * 40
+    snapshot = shutil.copytree(lora_run.base, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    settings = adapter_settings(run, tmp_path / "same")
+    assert (settings["base_model_name_or_path"], settings["revision"]) == ("a/b", commit)
+    file = snapshot / "model.safetensors"
+    save_file({name: 1.5 * tensor for name, tensor in load_file(file).items()}, file)
+    settings = adapter_settings(run, tmp_path / "newer")
+    assert (settings["base_model_name_or_path"], settings["revision"]) == (str(tmp_path / "newer/base"), None)
