@@ -20,6 +20,7 @@ from treadle.data.read.sources import Sources
 from treadle.data.tokenizer import BYTE_CHARACTERS, END_OF_TEXT, Tokenizer, added_token
 from treadle.errors import InputError, TreadleError
 from treadle.files import Location, is_url
+from treadle.outputs import check_outside_checkpoints
 from treadle.terminal import plural, warn
 
 # GPT-4's rule for words, in the form that Llama 3 uses. No token lies across two words.
@@ -53,6 +54,7 @@ def train_tokenizer(
         )
     if short := [token for token in special if len(token) < 2 or token.isspace()]:
         raise InputError(f"{short[0]!r} is too plain for a special token. Give one such as <|im_start|>.")
+    check_outside_checkpoints(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} exists and is not an empty folder. Choose another --out, or remove it.")
     try:

@@ -9,10 +9,12 @@ from PIL.PngImagePlugin import PngInfo
 
 import treadle
 from treadle.errors import InputError
+from treadle.experiments.ablation.folder import SweepFolder
 from treadle.files import locate
 from treadle.outputs import Output, picture
 from treadle.research.huggingface.export import new_folder
 from treadle.research.inference.tasks import results
+from treadle.research.runs.folder import RunFolder
 
 NOTES = Output("treadle notes", rb"# Notes\n")
 AMONG_CHECKPOINTS = "is among a run's checkpoints"
@@ -125,4 +127,28 @@ def test_an_export_and_results_stay_out_of_a_runs_checkpoints(run):
         pass
     with pytest.raises(InputError, match=AMONG_CHECKPOINTS):
         results.check_outputs(["quiz"], out)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "prepare text.txt --out",
+        "tokenizer text.txt --vocab-size 260 --out",
+        "launch --processes 1 --logs",
+    ],
+)
+def test_no_command_writes_among_a_runs_checkpoints(run, cli, arguments):
+    (run.parent / "text.txt").write_text("The loom stands still. " * 50)
+    rest = ["--", "doctor"] if arguments.startswith("launch") else []
+    done = cli(*arguments.split(), run / "checkpoints/9", *rest, status=2, cwd=run.parent)
+    assert AMONG_CHECKPOINTS in done.stderr
+    assert not (run / "checkpoints/9").exists()
+
+
+def test_no_run_or_sweep_begins_among_a_runs_checkpoints(run):
+    out = run / "checkpoints/9"
+    for begin in (RunFolder(out).claim, SweepFolder(out).check_usable):
+        with pytest.raises(InputError, match=AMONG_CHECKPOINTS):
+            begin()
     assert not out.exists()

@@ -37,6 +37,7 @@ from treadle.data.store.dataset import (
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import Conflict, InputError, Lost, TreadleError
 from treadle.files import Location, is_url, overlapped, read_json, write_json
+from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster.environment import Job as Place
 
 if TYPE_CHECKING:
@@ -82,6 +83,7 @@ def prepare(
 
     `images` is what `survey` found, if images are to be read.
     """
+    check_outside_checkpoints(out)
     job = Job(out.absolute(), tokenizer, text_field, skip_bad, curation or Curation(), images, rules)
     wanted = fingerprint(sources.files, job)
     if not (out / MANIFEST).is_file():

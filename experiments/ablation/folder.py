@@ -21,6 +21,7 @@ from treadle.experiments.ablation.variants import comparable
 from treadle.files import Location, locate, read_json, write_json
 from treadle.folders import first_entry
 from treadle.migrations import missing, released_values, upgraded
+from treadle.outputs import check_outside_checkpoints
 from treadle.research.config import Config, with_rate_chosen
 from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
@@ -128,6 +129,7 @@ class SweepFolder:
                 trial.record("waiting")
 
     def check_usable(self) -> None:
+        check_outside_checkpoints(self.path)
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file. Choose a new or empty folder for --out.")
         if (other := first_entry(self.path)) and not self.exists():

@@ -13,7 +13,7 @@ import jax
 from rich.table import Table
 
 from treadle.errors import InputError
-from treadle.outputs import Output, picture
+from treadle.outputs import Output, check_outside_checkpoints, picture
 from treadle.parallel.cluster.group import gather, once
 from treadle.parallel.compiled.clusters import CLUSTERS, Cluster, cluster_with, to_toml
 from treadle.parallel.fabric.measure import OPS, Timing, time_collective, time_pairs
@@ -157,6 +157,7 @@ def _description(timings: list[Timing], cluster: Cluster | None, width: int, dev
 
 
 def _make_folder(out: Path) -> None:
+    check_outside_checkpoints(out)
     try:
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:

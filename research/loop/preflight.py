@@ -9,6 +9,7 @@ from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.files import Location, locate
+from treadle.outputs import check_outside_checkpoints
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
@@ -25,6 +26,7 @@ RAW_TEXT_LIMIT = 10**9
 
 def get_ready(config: Config, out: Location, *, several_hosts: bool) -> None:
     """Downloads what training will need, and checks that its data exists."""
+    check_outside_checkpoints(out)
     config = resume.as_begun(config, RunFolder(out))
     tokenizer = resume.stored_tokenizer(config, RunFolder(out))
     if config.init_from:

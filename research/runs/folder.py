@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.errors import InputError, TreadleError
 from treadle.files import Location, locate, read_json, write_json
 from treadle.folders import first_entry
+from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
@@ -145,6 +146,7 @@ class RunFolder:
                     self.path.rmdir()
 
     def _take_lock(self) -> None:
+        check_outside_checkpoints(self.path)
         try:
             if self.path.is_file():  # A bucket would let a folder have the same name.
                 raise FileExistsError(errno.EEXIST, "it is a file")

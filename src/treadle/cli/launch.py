@@ -16,6 +16,7 @@ from treadle.cli import branch, train
 from treadle.cli._shared import Devices
 from treadle.errors import InputError, suggest
 from treadle.files import cache_folder, is_url
+from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster.environment import split_address
 from treadle.parallel.launch import ranks, slurm
 from treadle.parallel.launch.supervisor import supervise
@@ -82,6 +83,7 @@ def command(
             environment |= {} if is_url(out) else {"HF_HUB_OFFLINE": "1"}
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     logs = (logs or (Path() if use_slurm else cache_folder("launches") / stamp)).absolute()
+    check_outside_checkpoints(logs, "--logs")
 
     if use_slurm:
         named = {"partition": partition, "account": account}
