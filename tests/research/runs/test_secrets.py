@@ -112,3 +112,8 @@ def test_a_run_that_stored_a_secret_goes_on(tmp_path):
 def test_a_variable_that_only_sounds_secret_refuses_nothing(value, monkeypatch):
     monkeypatch.setenv("END_TOKEN", value)
     assert secret_in(f"data.end={value}") is None
+
+
+def test_a_rewards_exception_keeps_only_its_class_whatever_that_is_called():
+    text = f"Error: The reward judge raised Unauthorized: 401\nfor {SECRET} (job.py, line 5) for the record"
+    assert redacted(text) == "Error: The reward judge raised Unauthorized: [hidden]"
