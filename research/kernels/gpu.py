@@ -70,18 +70,21 @@ class GpuKernels(Kernels):
 
     def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], Kernels] | None:
         _, inputs, outputs = weight.shape
-        if self._generation not in (HOPPER, BLACKWELL):
-            needs = "compute capability 9 or 10"
-        elif fp8 or not dtype == weight.dtype == jnp.bfloat16 or math.gcd(inputs, outputs) % WIDTH_UNIT:
-            needs = (
-                f"bf16 for precision and reduce_precision, no fp8, and widths in multiples of {WIDTH_UNIT}"
+        needs = {
+            "compute capability 9 or 10": self._generation in (HOPPER, BLACKWELL),
+            "precision=bf16": dtype == jnp.bfloat16,
+            "reduce_precision=bf16": weight.dtype == jnp.bfloat16,
+            "model.fp8=false": not fp8,
+            f"widths that are multiples of {WIDTH_UNIT}": math.gcd(inputs, outputs) % WIDTH_UNIT == 0,
+        }
+        if unmet := [need for need, is_met in needs.items() if not is_met]:
+            self.warnings.add(
+                f"The experts do not use the grouped matmul, which needs {' and '.join(unmet)}."
             )
-        else:
-            product = partial(self._library.grouped_matmul, generation=self._generation)
-            self.checks["Mosaic's grouped matmul"] = check(product, min(len(weight), 16), inputs, outputs)
-            return partial(GroupedKernels, product)
-        self.warnings.add(f"The experts do not use the grouped matmul, which needs {needs}.")
-        return None
+            return None
+        product = partial(self._library.grouped_matmul, generation=self._generation)
+        self.checks["Mosaic's grouped matmul"] = check(product, min(len(weight), 16), inputs, outputs)
+        return partial(GroupedKernels, product)
 
     def fuses(self, dtype: Any, head_size: int) -> bool:
         takes_heads = head_size % 8 == 0 and head_size <= WIDEST

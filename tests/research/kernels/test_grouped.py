@@ -100,7 +100,7 @@ def test_a_step_leaves_a_check_that_the_real_kernels_pass_forward_and_backward(g
     ("generation", "changes", "said"),
     [
         (9, {"model.expert_kernel": "xla"}, None),
-        (9, {"reduce_precision": "fp32"}, "needs bf16"),
+        (9, {"reduce_precision": "fp32"}, "needs reduce_precision=bf16."),
         (10, {"model.mlp_width": 72}, "multiples of 64"),
         (8, {}, "compute capability 9 or 10"),
         (12, {}, "compute capability 9 or 10"),
