@@ -187,7 +187,8 @@ class _Job:
             if role not in ROLES and role not in self.template.literals and message.get("weight", 1):
                 raise Doubt(
                     f"the role {role[:40]!r} is unknown, so its message is not taken for a reply",
-                    f"Give a reply the role 'assistant', and any other a 'weight' of 0. {OR_LENIENT}",
+                    "Name its role 'user', 'assistant', 'system' or 'tool'. To keep the role, and the "
+                    f"message out of the loss, give it a 'weight' of 0. {OR_LENIENT}",
                     skippable=True,
                 )
 

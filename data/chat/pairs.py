@@ -5,9 +5,10 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from treadle.data.chat.forms import ALPACA, Message, is_chat, read_chat
+from treadle.data.chat.forms import ALPACA, Message, is_chat, read_chat, read_messages, strings
 
 PAIR = ("prompt", "chosen", "rejected")
+_TURN = "\n\nAssistant:"  # What opens a reply in a dialogue that is stored as text, as HH-RLHF's are.
 
 
 class Pair(NamedTuple):
@@ -21,8 +22,10 @@ class Pair(NamedTuple):
 
 
 def is_pair(fields: Sequence[str]) -> bool:
-    """Any three fields but Alpaca's are a prompt and two replies, the better first."""
-    return len(fields) == len(PAIR) and tuple(name.lower() for name in fields) != ALPACA
+    """Any three fields but Alpaca's, to which others may be joined, are a prompt and two replies."""
+    if len(fields) != len(PAIR):
+        return False
+    return not all(usual in name.lower().split("+") for usual, name in zip(ALPACA, fields, strict=True))
 
 
 def read_pair(
@@ -69,6 +72,48 @@ def read_pair(
             raise ValueError(f"{name!r} keeps a reply out of the loss, and a pair is scored whole")
     ends = (chat.messages[start:] for chat in chats)
     return Pair(chats[0].messages[:start], *ends, chats[0].tools, chats[0].variables)  # type: ignore[call-arg]
+
+
+def as_completion(record: dict[str, Any], fields: Sequence[str]) -> dict[str, Any]:
+    """The record with a prompt and one reply, in any form of a pair's, as both text or both messages."""
+    prompt, reply = (record.get(name) for name in fields)
+    is_chosen = fields[1].rpartition(".")[2].lower() == PAIR[1]
+    if isinstance(prompt, str) and isinstance(reply, str) and not is_chosen:
+        return record  # Nearly every record is such.
+    asked, replied = _messages(prompt), _messages(reply)
+    if fields[1] not in record or (asked is None and not isinstance(prompt, str | None)):
+        return record
+    if replied is None:
+        if asked and is_chat(asked):
+            return record | {fields[0]: asked, fields[1]: [{"role": "assistant", "content": reply}]}
+        rejected = next((value for name, value in record.items() if name.lower() == PAIR[2]), None)
+        if prompt is None and is_chosen and isinstance(reply, str) and isinstance(rejected, str):
+            return record | dict(zip(fields, _parted(reply, rejected, fields), strict=True))
+        return record
+    if not is_chat(replied) or not replied[0].keys() & {"role", "from"}:
+        return record
+    if asked is not None:
+        repeats = len(replied) > len(asked) and replied[: len(asked)] == asked
+        return record | {fields[0]: asked, fields[1]: replied[len(asked) :] if repeats else replied}
+    roles = [message["role"] for message in read_messages(replied, fields[1])]
+    start = roles.index("assistant") if "assistant" in roles else len(roles)
+    asked = replied[:start]
+    if set(roles[:start]) <= {"system", "developer"}:
+        if not prompt:
+            raise ValueError(f"the record has no {fields[0]!r}")
+        asked = [*asked, {"role": "user", "content": prompt}]
+    elif prompt and not is_chosen and not any(prompt.strip() in text for text in strings(replied)):
+        raise ValueError(f"{fields[1]!r} starts with a prompt of its own, which is not {fields[0]!r}")
+    return record | {fields[0]: asked, fields[1]: replied[start:]}
+
+
+def _parted(chosen: str, rejected: str, fields: Sequence[str]) -> tuple[str, str]:
+    """The prompt that two texts start with, and the whole of the first one's reply."""
+    shared = chosen[: _shared(chosen, rejected)]
+    cut = shared.rindex(_TURN) + len(_TURN) if _TURN in shared else len(shared.removesuffix(" "))
+    if chosen and not cut:
+        raise ValueError(f"the record has no {fields[0]!r}, and its two sides do not start alike")
+    return chosen[:cut], chosen[cut:]
 
 
 def _unprompted(fields: Sequence[str]) -> ValueError:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from typing import Any
 
+from treadle.data.chat.pairs import is_pair
 from treadle.data.doubt import OR_LENIENT
 from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
 from treadle.data.read.readers import RECORD_SUFFIXES, suffix_of
@@ -16,7 +17,8 @@ from treadle.files import Location
 from treadle.terminal import plural, warn
 
 CURATED = ("filtered", "rewritten", "excluded", "duplicates")
-_HELD = re.compile(r"(?<![a-z])(val|valid|validation|dev|test)(?![a-z])")
+_HELD = re.compile(r"(?<![a-z])(val|valid|validation|dev|test|testing|eval|heldout|holdout)(?![a-z])")
+_TRAIN = re.compile(r"(?<![a-z])train(?![a-z])")
 _OF_DATA = (*RECORD_SUFFIXES, *foreign.SUFFIXES, ".txt", ".raw", ".tokens")
 
 
@@ -60,8 +62,9 @@ def account(manifest: dict[str, Any]) -> str:
     dropped += f" {plural(manifest['duplicates'], 'duplicate')}," if asked.get("dedup") else ""
     if tied := manifest.get("tied_pairs"):
         dropped += f" {tied:,} left out for having the same reply on both sides,"
+    noun = "preference pair" if any(is_pair(fields) for _, *fields in kinds) else "document"
     return (
-        f"{plural(manifest['documents'], 'document')} kept{rewritten}, {manifest['empty']:,} empty, "
+        f"{plural(manifest['documents'], noun)} kept{rewritten}, {manifest['empty']:,} empty, "
         f"{manifest['skipped']:,} skipped,{dropped} from {read}: {plural(manifest['tokens'], 'token')}{loss}."
     )
 
@@ -99,11 +102,19 @@ def warn_of_splits(sources: Sources, *, strict: bool = True) -> None:
     It only warns where the user named each file, or without `strict`.
     """
     files = [file for file in sources.files if not file.left_out and suffix_of(file.path) in _OF_DATA]
-    names = {_unnumbered(file.path) for file in files}
+    names = [_unnumbered(file.path) for file in files]
+    # A split may be a folder or a file, so each folder on the way to a file is compared too.
+    places = {name[: end.start()] for name in set(names) for end in re.finditer("/|$", name)}
+    before_train = {place[: word.start()] for place in places for word in _TRAIN.finditer(place)}
+    has_others = any(not _HELD.fullmatch(name.rpartition("/")[2]) for name in names)
     held = []
-    for file in files:
-        name = _unnumbered(file.path)
-        if any(f"{name[: word.start()]}train{name[word.end() :]}" in names for word in _HELD.finditer(name)):
+    for file, name in zip(files, names, strict=True):
+        around = [(name[: word.start()], name[word.end() :]) for word in _HELD.finditer(name)]
+        is_held = any(f"{before}train{after.partition('/')[0]}" in places for before, after in around)
+        if suffix_of(file.path) in RECORD_SUFFIXES:  # The name of a plain text may be its title.
+            is_held |= any(before in before_train for before, _ in around)
+            is_held |= has_others and bool(_HELD.fullmatch(name.rpartition("/")[2]))
+        if is_held:
             held.append(file)
     if not held:
         return

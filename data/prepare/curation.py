@@ -17,7 +17,7 @@ from treadle.data.read.sources import Sources
 from treadle.errors import InputError, suggest
 from treadle.imports import import_file
 
-_MATCHING = 2  # Raise it when the same evaluation set would exclude other documents.
+_MATCHING = 3  # Raise it when the same evaluation set would exclude other documents.
 Document = str | Completion | Chat | Pair
 
 

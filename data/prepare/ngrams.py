@@ -182,14 +182,16 @@ class _Chooser:
         """First words and lengths, for a record with no whole run of its own.
 
         Its question is taken to be the line with the most words of its own. These runs hold that without
-        the id or the label beside it, which a copy would lack.
+        the id, the label or the boilerplate beside it, which a copy would lack.
         """
         if not own.any():
             return []
         _, starts, lengths = np.unique(lines, return_index=True, return_counts=True)
         line = np.lexsort([lengths, np.add.reduceat(own.astype(int), starts)])[-1]
         start, length = int(starts[line]), int(lengths[line])
-        runs = [run for run in [(0, len(own)), (start, length)] if FEWEST_WORDS <= run[1] < self._words]
+        first_own, last_own = (start + np.flatnonzero(own[start : start + length])[[0, -1]]).tolist()
+        wholes = [(0, len(own)), (start, length), (first_own, last_own + 1 - first_own)]
+        runs = [run for run in wholes if FEWEST_WORDS <= run[1] < self._words]
         if (last := start + length - self._words) >= 0:
             firsts = np.arange(min(start, last), last + 1)
             own_words = _in_runs(own, firsts, self._words)

@@ -140,7 +140,13 @@ class Records(Reader):
         else:
             self.fields = self._choose_fields(sample, wanted)
         self.documents = DocumentReader(
-            self.fields, sample, self.rules, named=bool(wanted), columnar=self.unit == "row", prompts=prompts
+            self.fields,
+            sample,
+            self.rules,
+            named=bool(wanted),
+            columnar=self.unit == "row",
+            prompts=prompts,
+            within=self._list,
         )
         return self.documents
 

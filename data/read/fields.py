@@ -1,6 +1,7 @@
 """Which fields of a record are trained on, and the document that they make."""
 
 import itertools
+import shlex
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import ALPACA, NAMES, Chat, is_chat, read_chat, with_input
@@ -12,7 +13,17 @@ from treadle.data.read.unnamed import deeper_fields, lists_of_records, lone_text
 from treadle.errors import InputError
 
 Fields = tuple[str, ...]
-"""One name, of text or a chat; two, of a prompt and its completion; three, of Alpaca or a pair; or none."""
+"""One name, of text or a chat; two, of a prompt and its completion; three, of Alpaca or a pair; or none.
+
+A name such as `question+context` stands for those fields' texts, with a blank line between them.
+"""
+SYSTEMS = ("system", "system_prompt", "system_message")
+QUESTIONS = ("prompt", "question", "query", "problem")
+TEXT_PARTS = {*SYSTEMS, "instruction", "context", "passage", "input", "documents", "choices", "options"}
+"""Fields that can be joined to a prompt."""
+THOUGHTS = {"reasoning", "reasoning_content", "thinking", "thought", "cot", "complex_cot", "chain_of_thought"}
+"""Fields that can be joined to a reply."""
+KEY = "(data.text_field in a config)"
 
 
 class Completion(NamedTuple):
@@ -43,10 +54,17 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
     elif wanted and is_pair(wanted.split(",")):
         choices = [*choices, wanted.split(",")]
         by_lower_case.setdefault(PAIR[0], PAIR[0])  # The two sides may hold the prompt.
+    elif wanted and wanted.count(",") == 2:  # Alpaca's, with others joined to them.
+        choices = [*choices, wanted.split(",")]
+        by_lower_case.setdefault(ALPACA[1], ALPACA[1])
+    elif wanted == ",".join(PAIR[:2]) and PAIR[2] in by_lower_case:
+        by_lower_case.setdefault(PAIR[0], PAIR[0])
     if list(ALPACA) in choices:
         by_lower_case.setdefault(ALPACA[1], ALPACA[1])  # Alpaca's input may be absent.
     for path in itertools.chain(*choices) if wanted else []:
-        if "." in path and any(dig(record, path) is not MISSING for record in objects):
+        is_inner = "." in path and any(dig(record, path) is not MISSING for record in objects)
+        is_joined = "+" in path and path.strip().lower() not in by_lower_case and _can_join(path, objects)
+        if is_inner or is_joined:
             by_lower_case[path] = path
     for choice in choices:
         found = [by_lower_case.get(name) or by_lower_case.get(name.strip().lower()) for name in choice]
@@ -62,9 +80,67 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
             "(data.text_field in a config), as PROMPT,CHOSEN,REJECTED."
         )
     problem = f"has no field {wanted!r}" if wanted else "has no plain text field"
+    if not wanted and {*PAIR[1:]} <= by_lower_case.keys():
+        advice = pair_advice(objects[0], by_lower_case[PAIR[1]], by_lower_case[PAIR[2]])
+        raise InputError(f"{where} {problem}. Its fields are: {listed}. {advice}")
     raise InputError(
-        f"{where} {problem}. Its fields are: {listed}. Name one with --text-field (data.text_field in "
-        f"a config), or two as PROMPT,COMPLETION.{deeper and f' It also takes the inner fields: {deeper}.'}"
+        f"{where} {problem}. Its fields are: {listed}. Name one with --text-field {KEY}, or two as "
+        "PROMPT,COMPLETION. A + joins fields, as in question+context,answer."
+        f"{deeper and f' It also takes the inner fields: {deeper}.'}"
+    )
+
+
+def _can_join(path: str, objects: list[dict[str, Any]]) -> bool:
+    """Whether no name in `path` is misspelled. A usual part of a prompt or reply may first come later."""
+    names = {name.lower() for record in objects for name in record}
+    parts = path.split("+")
+    absent = [
+        part
+        for part in parts
+        if part.strip().lower() not in names and all(dig(record, part) is MISSING for record in objects)
+    ]
+    is_usual = (part.rpartition(".")[2].lower() in TEXT_PARTS | THOUGHTS for part in absent)
+    return len(absent) < len(parts) and all(is_usual)
+
+
+def joined_text(record: dict[str, Any], parts: list[str]) -> str:
+    """The texts in `parts` that are not blank, with a blank line between them. Raises ValueError."""
+    by_lower_case = {name.lower(): name for name in record} | {name: name for name in record}
+    names = [by_lower_case.get(part) or by_lower_case.get(part.strip().lower()) for part in parts]
+    if not any(names):
+        raise ValueError(f"the record has no field {parts[0]!r}")
+    texts = (_text(record[name], name) for name in names if name)
+    return "\n\n".join(text for text in texts if text.strip())
+
+
+def whole_prompt(field: str, record: dict[str, Any]) -> str:
+    """`field` joined with the other parts of the record's prompt, as --text-field takes them."""
+    parts = field.split("+")
+    text = "\n".join(value for name in (field, *parts) if isinstance(value := record.get(name), str))
+    parent, dot, _ = parts[0].rpartition(".")
+    read = {part.rpartition(".")[2].lower() for part in parts}
+    if ALPACA[0] in read:
+        read.add(ALPACA[1])
+    before, after = list[str](), list[str]()
+    for name, value in record.items():
+        lower = name.lower()
+        if lower in TEXT_PARTS - read and isinstance(value, str) and value.strip() not in text:
+            inner = f"{parent}{dot}{name}"
+            path = name if dig(record, inner) is MISSING else inner
+            (before if lower in (*SYSTEMS, ALPACA[0]) else after).append(path)
+    return "+".join([*before, *parts, *after])
+
+
+def pair_advice(record: dict[str, Any], chosen: str, rejected: str) -> str:
+    """The sentences that name the fields of a preference pair."""
+    filled = {name.lower(): name for name, value in record.items() if value}
+    usual = (*QUESTIONS, ALPACA[0], ALPACA[1], *NAMES)
+    prompt = next((filled[name] for name in usual if name in filled), PAIR[0])
+    if all(isinstance(text := record.get(name), str) and not is_chat(text) for name in (prompt, chosen)):
+        prompt = whole_prompt(prompt, record)
+    return (
+        f"For preference pairs, give {shlex.quote(f'{prompt},{chosen},{rejected}')} to --text-field {KEY}. "
+        f"To train on the chosen replies alone, give it {shlex.quote(f'{prompt},{chosen}')}."
     )
 
 
@@ -73,7 +149,8 @@ def has_usual_fields(record: Any, wanted: str | None) -> bool:
     if not isinstance(record, dict):
         return False
     if wanted:
-        return dig(record, wanted.split(",")[0]) is not MISSING
+        first = wanted.split(",")[0]
+        return any(dig(record, path) is not MISSING for path in (first, *first.split("+")))
     return any(name.lower() in ("text", "completion", ALPACA[0], *NAMES) for name in record)
 
 
@@ -89,6 +166,9 @@ def choose_prompt(records: list[Any], wanted: str | None, where: str) -> Fields:
             f"data.text_field={wanted} names several fields of {where}, and a prompt must not hold its "
             "answer. Name the prompt's field alone. The rewards get all the others."
         )
+    if wanted and "+" in wanted and objects and not _can_join(wanted, objects):
+        listed = ", ".join(name[:40] for name in list(dict.fromkeys(names))[:30])
+        raise InputError(f"{where} lacks a field of data.text_field={wanted}. Its fields are: {listed}.")
     return (wanted or "prompt",)
 
 

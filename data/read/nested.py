@@ -39,12 +39,14 @@ def split_at_list(wanted: str | None) -> tuple[str, str | None]:
     path, star, rest = (wanted or "").partition(".*")
     if not star or rest[:1] not in ("", "."):
         return "", wanted
-    return path, rest[1:].replace(f",{path}.*.", ",") or None
+    return path, rest[1:].replace(f",{path}.*.", ",").replace(f"+{path}.*.", "+") or None
 
 
 def top_name(path: str, names: list[str]) -> str | None:
-    """Which of a record's `names` holds `path`."""
-    return max((name for name in names if f"{path}.".startswith(f"{name}.")), key=len, default=None)
+    """Which of a record's `names` holds `path`, or one of the paths that it joins."""
+    paths = [f"{one}." for one in (path, *path.split("+"))]
+    holders = (name for name in names if any(one.startswith(f"{name}.") for one in paths))
+    return max(holders, key=len, default=None)
 
 
 def strings(value: Any) -> Iterator[tuple[str, str | bytes]]:

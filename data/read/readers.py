@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from treadle.data.doubt import OR_LENIENT
+from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.read import compression, records
 from treadle.data.read.base import Item, Reader, Records
 from treadle.data.read.columnar import Arrow, Parquet
@@ -13,7 +13,7 @@ from treadle.data.read.fields import Fields, has_usual_fields
 from treadle.data.read.raw import Blocks, Damaged, Fault, Piece
 from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.text import Part
-from treadle.data.read.titles import find_table, title_line
+from treadle.data.read.titles import USUAL, find_table, title_line
 from treadle.errors import InputError
 from treadle.files import Location
 
@@ -92,11 +92,14 @@ class _Table(Records):
         except ValueError as error:
             raise InputError(f"{piece.path}, line 1: {error}. Fix the header.") from None
         self._parse, self.header = self._table.parse, "\n".join(self._table.names)
+        self._header_cells = self._table.header_like(USUAL)
+        self._goes_by_names = rules.strict
+        """Whether it matters which column a cell is in."""
         if title:
             self.note = "What stands above the header was taken for a title, and is not read"
 
     def read_everything(self) -> Iterator[Part | Fault]:
-        self._parse = self._table.texts
+        self._parse, self._goes_by_names = self._table.texts, False
         return super().read_everything()
 
     def _choose_fields(self, sample: list[Any], wanted: str | None) -> Fields:
@@ -124,8 +127,16 @@ class _Table(Records):
         for item in self._count_lines(blocks, self._table.find):
             if not isinstance(item, Fault) and header_left > 0:
                 header_left -= len(item[1])
-            elif isinstance(item, Fault) or not self._table.is_header(item[1]):
+            elif isinstance(item, Fault):
                 yield item
+            elif not self._table.is_header(item[1]):
+                cells = self._header_cells(item[1]) if self._goes_by_names else None
+                if cells is None:
+                    yield item
+                elif cells != [name.lower() for name in self._table.names]:
+                    reason = "the row is a header with other columns, or with these in another order"
+                    fix = f"Keep each table in a file of its own, and give them all. {OR_LENIENT}"
+                    yield Fault.of(item[0], Doubt(reason, fix))
 
     def _cuts(self, size: int) -> Iterator[int]:
         return self._scan(self._table.find, size)

@@ -147,6 +147,27 @@ class Table:
         """Whether a row is the header again, as `cat` leaves it. With one column, such a row may be data."""
         return raw.removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n") == self._header
 
+    def header_like(self, others: Iterable[str]) -> Callable[[bytes], list[str] | None]:
+        """A function that gives a row's cells, if they are distinct names, from the header or `others`."""
+        own = {name.lower() for name in self.names if re.search(r"[^\W\d]", name)}
+        known = sorted(own.union(others), key=len, reverse=True)
+        words = b"|".join(re.escape(name.encode()) for name in known)
+        likely = re.compile(rb'(?i)(?:%b|[\s"%b\x80-\xff])++' % (words, re.escape(self._delimiter)))
+
+        def cells_of(raw: bytes) -> list[str] | None:
+            if len(self.names) < 2 or not likely.fullmatch(raw):  # So few rows are parsed twice.
+                return None
+            try:
+                fields = self._fields(raw.removeprefix(codecs.BOM_UTF8))
+            except ValueError:
+                return None
+            cells = [cell.strip().lower() if isinstance(cell, str) else "?" for cell in fields]
+            filled = [cell for cell in cells if cell]
+            is_distinct = len(filled) == len(set(filled)) >= max(2, len(own))
+            return cells if is_distinct and own.intersection(filled) and set(filled) <= set(known) else None
+
+        return cells_of
+
     def find(self, data: bytes, start: int, final: bool) -> int | None:
         while True:
             match = self._field.match(data, start)

@@ -8,7 +8,7 @@ from treadle.data.read.records import Table
 from treadle.data.read.unnamed import is_named_as_text
 
 _MOST_ROWS = 10  # Of a title.
-_USUAL = {
+USUAL = {
     *NAMES,
     *ALPACA,
     *PAIR,
@@ -42,7 +42,7 @@ def find_table(head: bytes, *, tabs: bool) -> tuple[Table, bool]:
             continue
         if above and _is_header_under(table.names, above) and _has_a_row(table, head):
             return table, True
-        if _USUAL.intersection(map(str.lower, table.names)):
+        if USUAL.intersection(map(str.lower, table.names)):
             break
         above.append(table.names)
         start = table.header_end
@@ -89,4 +89,4 @@ def _is_name(cell: str) -> bool:
 
 
 def _has_usual_name(cells: list[str]) -> bool:
-    return any(cell.lower() in _USUAL or (" " not in cell and is_named_as_text(cell)) for cell in cells)
+    return any(cell.lower() in USUAL or (" " not in cell and is_named_as_text(cell)) for cell in cells)

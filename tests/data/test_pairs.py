@@ -146,7 +146,7 @@ def test_long_pairs_and_an_unread_prompt_are_told_of(tmp_path, capsys):
         for n, m in [(1, 2), (1, 20), (9, 2)]
     ]
     path = write_jsonl(tmp_path / "a.jsonl", records)
-    with pytest.raises(InputError, match="give question,chosen,rejected"):
+    with pytest.raises(InputError, match=r"give system\+question,chosen,rejected"):
         corpus_of(path)
     with pytest.raises(InputError, match="'system' is not read"):
         corpus_of(path, text_field="question,chosen,rejected")

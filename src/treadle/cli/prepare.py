@@ -31,7 +31,10 @@ def command(
     ] = "byte",
     text_field: Annotated[
         str | None,
-        typer.Option(help="The field with the text or chat, PROMPT,COMPLETION, or PROMPT,CHOSEN,REJECTED."),
+        typer.Option(
+            help="The field with the text or chat, PROMPT,COMPLETION, or PROMPT,CHOSEN,REJECTED. A + joins "
+            "fields, as in question+context,answer."
+        ),
     ] = None,
     images: Annotated[
         bool,

@@ -86,7 +86,7 @@ CASES = {
     ),
     "a reply repeats the question and the role": (
         SIMPLE,
-        [user("assistant"), reply("assistant"), user(""), reply("")],
+        [user("assistant"), reply("assistant"), user(""), reply("", weight=1)],
         ["assistant<close>", "<close>"],
     ),
     "the generation prompt starts as the reply does": (
@@ -96,7 +96,7 @@ CASES = {
     ),
     "the loop counts": (
         SIMPLE.replace("m in messages %}", "i in range(messages | length) %}{% set m = messages[i] %}"),
-        [*TWO, user("More?"), reply()],
+        [*TWO, user("More?"), reply(weight=1)],
         [*BOTH, "<close>"],
     ),
     "the loop is in a macro, over copies": (

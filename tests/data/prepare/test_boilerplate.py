@@ -110,3 +110,10 @@ def test_prepare_keeps_clean_chats_and_shows_what_matched(tmp_path, cli):
     totals = json.loads(done.stdout)
     assert (totals["documents"], totals["excluded"], len(totals["exclude"]["phrases"])) == (197, 3, 3)
     assert "The phrases that excluded most:\n  1 document: " in done.stderr and words(8, 0) in done.stderr
+
+
+@pytest.mark.parametrize("form", ["{0} {1}", "{1} {0}", "{0} {1} {0}"])
+def test_a_short_question_is_found_without_the_instruction_on_its_line(tmp_path, form):
+    questions = [words(length, length) for length in (5, 6, 9, 30)]
+    asked = [{"id": f"q{n}", "question": form.format(SYSTEM, text)} for n, text in enumerate(questions)]
+    assert dropped(tmp_path, [*(f"Before. {text} After." for text in questions), SYSTEM], asked) == [1, 2, 3]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from texts import byte_level_tokenizer, documents, prepared, write_jsonl
 
 from treadle.data.paths import Opener, find
-from treadle.data.prepare.account import warn_of_splits
+from treadle.data.prepare.account import account, warn_of_splits
 from treadle.data.read.rules import Rules
 from treadle.data.read.sources import find_sources
 from treadle.data.tokenizer import load_tokenizer
@@ -191,8 +191,9 @@ def test_a_pair_whose_prompt_has_another_name_is_refused(tmp_path, name):
     path = write_jsonl(
         tmp_path / "a.jsonl", [first, {name: "2 + 2?", "chosen": " It is 4", "rejected": " It is 5"}]
     )
-    with pytest.raises(InputError, match=r"line 2: .*'prompt'"):
+    with pytest.raises(InputError, match=r"line 2: .*'prompt'") as refusal:
         prepared(path, text_field="prompt,chosen,rejected")
+    assert "--ignore-field" not in str(refusal.value)  # The pair would still have no prompt.
 
 
 @pytest.mark.parametrize(
@@ -272,6 +273,12 @@ def test_a_tokenizer_that_lacks_much_of_the_text_is_refused(tmp_path):
         (["wiki.train.txt", "wiki.valid.txt"], True),
         (["train/0.jsonl.gz", "validation/1.jsonl"], True),
         (["train-00000-of-00002-a09b74b3ef9c3b56.jsonl", "test-00000-of-00001-86f1c4a2d90b77aa.jsonl"], True),
+        (["train/00.jsonl", "val.jsonl"], True),
+        (["train/a.txt", "test/b.txt"], True),
+        (["train_sft.jsonl", "test_gen.jsonl"], True),
+        (["00.jsonl", "val.jsonl"], True),
+        (["package.json", "test/a.json"], False),
+        (["train-to-leeds.txt", "test-of-nerve.txt"], False),
         (["train.py", "test.py"], False),
         (["the-night-train.txt", "a-test-of-nerve.txt"], False),
     ],
@@ -297,3 +304,130 @@ def test_the_cache_and_an_earlier_dataset_never_stand_in_for_a_strict_reading(tm
     prepared(path, tmp_path / "out", text_field=fields, rules=LENIENT)
     with pytest.raises(InputError, match=r"made with a warning.*'input' is not read"):
         prepared(path, tmp_path / "out", text_field=fields)
+
+
+def advised(path, field=None, **options):
+    """The dataset that the refusal's first advice for --text-field gives."""
+    with pytest.raises(InputError) as refusal:
+        prepared(path, text_field=field, **options)
+    advice = re.search(r"give '?([^\s']+)'? to --text-field", str(refusal.value))[1]
+    return prepared(path, text_field=advice, **options)
+
+
+DOLLY = {"instruction": "Who?", "context": "Bob did.", "response": "Bob"}
+ORCA = {"system_prompt": "Be kind.", "question": "Who?", "response": "Bob"}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    ("record", "field", "prompt", "completion"),
+    [
+        (DOLLY, "instruction,context,response", "Who?\n\nBob did.", "Bob"),
+        (DOLLY, "instruction,response", "Who?\n\nBob did.", "Bob"),
+        (ORCA, "system_prompt,question,response", "Be kind.\n\nWho?", "Bob"),
+        (ORCA | {"context": "Bob did."}, "question,response", "Be kind.\n\nWho?\n\nBob did.", "Bob"),
+        (DOLLY | {"input": "Say."}, "instruction,response", "Who?\n\nBob did.\n\nSay.", "Bob"),
+        ({"q": "Who?", "table": "Bob", "answer": "He"}, "q,table,answer", "Who?\n\nBob", "He"),
+        ({"q": "Who?", "cot": "Hm.", "answer": "He"}, "q,cot,answer", "Who?", "Hm.\n\nHe"),
+        (ADD | {"context": "Sums", "output": "4"}, None, "user:\nAdd\n\nSums\n\n2 + 2\nassistant:\n", "4"),
+        (ADD | {"reasoning": "Hm.", "output": "4"}, None, "user:\nAdd\n\n2 + 2\nassistant:\n", "Hm.\n\n4"),
+    ],
+)
+def test_the_advice_joins_the_parts_of_a_prompt_or_reply(tmp_path, name, record, field, prompt, completion):
+    dataset = advised(saved(tmp_path / name, [record]), field)
+    assert (documents(dataset), losses(dataset)) == ([prompt + completion], [[completion + END]])
+
+
+def test_a_joined_field_may_be_empty_late_or_inner_and_may_not_be_misspelled(tmp_path):
+    early = [{"instruction": "Who?", "response": "Bob"}] * 120
+    path = write_jsonl(tmp_path / "a.jsonl", [*early, DOLLY | {"context": ""}, DOLLY])
+    assert documents(advised(path, "instruction,response"))[-3:] == ["Who?Bob"] * 2 + ["Who?\n\nBob did.Bob"]
+    with pytest.raises(InputError, match="has no field"):
+        prepared(path, text_field="instruction+contxt,response")
+    path = write_jsonl(tmp_path / "b.jsonl", [{"data": [{"doc": DOLLY}]}])
+    assert documents(advised(path, "data.*.doc.instruction,doc.response")) == ["Who?\n\nBob did.Bob"]
+    path = write_jsonl(tmp_path / "c.jsonl", [{"a": "1", "b": "2", "a+b": "3"}])
+    assert [documents(prepared(path, text_field=field)) for field in ("a+b", "b+a")] == [["3"], ["2\n\n1"]]
+
+
+@pytest.mark.parametrize("field", [None, "chosen,rejected", "rejected,chosen", "question,rejected,chosen"])
+def test_a_pairs_sides_are_not_taken_for_a_prompt_and_its_completion(tmp_path, field):
+    dataset = advised(
+        write_jsonl(tmp_path / "a.jsonl", [{"system": "Add.", "question": "2+2"} | SIDES]), field
+    )
+    assert documents(dataset) == [f"Add.\n\n2+24{END}Add.\n\n2+25"]
+    assert account(dataset.manifest).startswith("1 preference pair kept")
+
+
+TALK = "\n\nHuman: A tree?\n\nAssistant:"
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"prompt": "A tree?", "chosen": ELM, "rejected": [ELM[0], reply("Cod")]}, None),
+        ({"chosen": ELM, "rejected": [ELM[0], reply("Cod")]}, None),
+        ({"prompt": ELM[:1], "chosen": ELM, "rejected": [ELM[0], reply("Cod")]}, None),
+        ({"prompt": "A tree?", "chosen": ELM[1:], "rejected": [reply("Cod")]}, None),
+        ({"prompt": ELM[:1], "chosen": "Elm", "rejected": "Cod"}, None),
+        ({"chosen": f"{TALK} An elm", "rejected": f"{TALK} An eel"}, " An elm"),
+    ],
+)
+def test_the_chosen_reply_of_any_pair_can_be_trained_alone(tmp_path, name, record, text):
+    dataset = prepared(saved(tmp_path / name, [record]), text_field="prompt,chosen")
+    assert documents(dataset) == [TALK + text if text else "user:\nA tree?\nassistant:\nElm"]
+    assert losses(dataset) == [[(text or "Elm") + END]]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+@pytest.mark.parametrize("last", [{"response": "Oak"}, {"chosen": reply("Oak"), "rejected": reply("Cod")}])
+def test_a_chats_last_reply_is_not_lost_in_a_field_beside_it(tmp_path, name, last):
+    path = saved(tmp_path / name, [{"messages": [*ELM, user("Another?")]} | last])
+    assert losses(advised(path)) == [["Oak" + END]]
+    assert losses(prepared(path, rules=LENIENT))[0][0].startswith("Elm")
+
+
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        (ADD | {"output": ["4", "5"]}, "'output' is a list of texts"),
+        (ADD | {"input": ["2", "2"], "output": "4"}, "'input' is a list of texts"),
+        ({"messages": [ELM[0], reply(["Elm", "Cod"])]}, "a message's content is a list of texts"),
+        ({"messages": ELM, "image_path": "a.jpg"}, "images are left out"),
+        ({"messages": ELM, "file_name": "a.JPG"}, "images are left out"),
+        (PLAIN | {"image_1": "a.png"}, "images are left out"),
+        (PLAIN | {"videos": ["a.mp4"]}, "'videos' is not read"),
+        (PLAIN | {"label": -1}, "'label' is -1"),
+        ({"messages": ELM, "reasoning": "Hm."}, "'reasoning' is not read"),
+        ({"text": "A tree?", "role": "prompter", "parent_id": None}, "one message of a chat"),
+    ],
+)
+def test_what_would_be_glued_or_dropped_is_refused_unless_it_is_taken_as_it_stands(tmp_path, record, reason):
+    path = write_jsonl(tmp_path / "a.jsonl", [record])
+    with pytest.raises(InputError, match=reason):
+        prepared(path)
+    assert prepared(path, rules=LENIENT).manifest["documents"] == 1
+
+
+def test_an_empty_reply_is_not_trained(tmp_path):
+    chats = [[ELM[0], reply("")], [ELM[0], reply(None)], [ELM[0], reply(" "), *ELM]]
+    dataset = dataset_of(tmp_path, SIMPLE, chats)
+    assert (losses(dataset), dataset.manifest["empty"]) == ([["Elm<close>"]], 2)
+
+
+def test_other_names_for_the_system_and_the_user_are_read_unless_taken_as_they_stand(tmp_path):
+    record = {"system_prompt": "Be brief.", "messages": [ELM[0] | {"role": "prompter"}, ELM[1]]}
+    path = write_jsonl(tmp_path / "a.jsonl", [record])
+    assert documents(prepared(path)) == ["system:\nBe brief.\nuser:\nA tree?\nassistant:\nElm"]
+    assert documents(prepared(path, rules=LENIENT)) == ["prompter:\nA tree?\nassistant:\nElm"]
+
+
+@pytest.mark.parametrize("header", ["text,id", '"Text","ID"', "text,label", "text,id,label"])
+def test_a_later_header_with_other_columns_is_refused(tmp_path, header):
+    (path := tmp_path / "a.csv").write_text(f'id,text\n1,text\n"id","text"\n{header}\nworld,3\n')
+    with pytest.raises(InputError, match="line 4: the row is a header"):
+        prepared(path, skip_bad=True)
+    path.write_text('id,text\n1,text\n"id","text"\n2,id\n')
+    assert documents(prepared(path)) == ["text", "id"]
+    assert documents(prepared(path, rules=LENIENT)) == ["text", "text", "id"]
