@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from treadle.data.store.dataset import MANIFEST
 from treadle.errors import InputError, TreadleError
-from treadle.files import cache_folder, read_json
+from treadle.storage import cache_folder, read_json
 
 PULSE = 30.0
 """Seconds between a holder's signs of life. After ten are missed, another host counts it as dead."""

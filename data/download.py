@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import is_url
+from treadle.storage import is_url
 from treadle.terminal import console
 
 

@@ -12,8 +12,8 @@ from xxhash import xxh3_64
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.documents import LONGEST, Documents, Found, joined
 from treadle.errors import InputError
-from treadle.files import cache_folder, read_json, write_json
 from treadle.parallel.cluster import group
+from treadle.storage import cache_folder, read_json, write_json
 from treadle.terminal import say
 
 QUICK = 2**24

@@ -15,10 +15,10 @@ from treadle.data.read.rules import Rules
 from treadle.data.read.sources import Sources, find_sources, standard_library
 from treadle.data.remake import note_sources
 from treadle.data.store import foreign
-from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, listed, open_prepared
+from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, open_prepared
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, is_url, locate
+from treadle.storage import Location, is_url, listed, locate
 from treadle.terminal import say, warn
 
 if TYPE_CHECKING:

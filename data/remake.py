@@ -16,7 +16,7 @@ from treadle.data.read.sources import Sources, find_sources, standard_library
 from treadle.data.store.dataset import MANIFEST, open_prepared
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
-from treadle.files import is_url, locate, read_json, write_json
+from treadle.storage import is_url, locate, read_json, write_json
 
 if TYPE_CHECKING:
     from treadle.data.images.records import Images

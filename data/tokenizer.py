@@ -13,7 +13,7 @@ import orjson
 
 from treadle.data.download import download, is_hub_name
 from treadle.errors import InputError
-from treadle.files import Location, locate, read_json, write_json, write_whole
+from treadle.storage import Location, locate, read_json, write_json, write_whole
 from treadle.terminal import warn
 
 END_OF_TEXT = "<|endoftext|>"

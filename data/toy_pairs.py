@@ -8,7 +8,7 @@ import shutil
 import uuid
 
 from treadle.data.read.sources import standard_library
-from treadle.files import cache_folder, write_whole
+from treadle.storage import cache_folder, write_whole
 
 LENGTH = 64  # Bytes in a prompt and its reply together.
 

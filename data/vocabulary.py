@@ -2,10 +2,8 @@
 
 import itertools
 import shutil
-import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import orjson
@@ -19,8 +17,8 @@ from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
 from treadle.data.tokenizer import BYTE_CHARACTERS, END_OF_TEXT, Tokenizer, added_token
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, is_url
-from treadle.outputs import check_outside_checkpoints
+from treadle.storage import Location, storage_of
+from treadle.storage.outputs import check_outside_checkpoints
 from treadle.terminal import plural, warn
 
 # GPT-4's rule for words, in the form that Llama 3 uses. No token lies across two words.
@@ -62,8 +60,7 @@ def train_tokenizer(
     except ImportError:
         raise InputError("Training a tokenizer needs rustbpe. Run `pip install rustbpe`.") from None
     try:  # Before the training, which may be long.
-        out.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(".partial", f".{out.name}.", None if is_url(out) else out.parent))
+        (partial := storage_of(out).staging(out.resolve())).mkdir(parents=True)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     try:
@@ -76,9 +73,8 @@ def train_tokenizer(
         ranked = sorted(trainer.get_mergeable_ranks(), key=lambda pair: pair[1])
         tokenizer = _tokenizer(str(out), [bytes(token) for token, _ in ranked], special)
         try:
-            tokenizer.save(out if is_url(out) else partial / "tokenizer")  # Its last file makes it whole.
-            if not is_url(out):
-                (partial / "tokenizer").rename(out.resolve())
+            tokenizer.save(partial)
+            storage_of(out).publish(partial, out.resolve())
         except OSError as error:
             raise TreadleError(f"Cannot write {out}: {error.strerror}. Choose another --out.") from None
     finally:

@@ -8,11 +8,11 @@ from typing import Any
 from treadle.errors import InputError, suggest
 from treadle.experiments.lora_recipes import lora, lora_cpu
 from treadle.experiments.vision_recipes import vision_join, vision_tiny
-from treadle.files import is_url, locate, read_json
 from treadle.keys import RUNNING, marked
 from treadle.research.config import Config, load_config
 from treadle.research.sections import flatten
 from treadle.research.user_code import import_file
+from treadle.storage import is_url, locate, read_json
 
 
 def tiny() -> Config:

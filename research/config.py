@@ -15,7 +15,6 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from treadle.data.config import DataConfig
 from treadle.errors import InputError
-from treadle.files import Location, locate
 from treadle.keys import FREE, INFERENCE
 from treadle.limits import Count, Size
 from treadle.migrations import upgraded
@@ -32,6 +31,7 @@ from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.training.optimizer import OptimConfig
 from treadle.research.training.schedule import ScheduleConfig
+from treadle.storage import Location, locate
 
 # Derived from the devices at hand, or by `--extend`, unless they are set. config.json lists those that were.
 DERIVED = ("microbatches", "mesh.data", "schedule.warmup_steps")

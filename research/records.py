@@ -4,8 +4,8 @@ from types import NoneType
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.files import Location, read_json
 from treadle.migrations import upgraded
+from treadle.storage import Location, read_json
 
 FORMAT = 2
 """Since 2, optimizer state has names of ours, and `model.normalize_gates` is stored."""

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.files import Location
 from treadle.keys import RUNNING, marked
 from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.options import groups_of
+from treadle.storage import Location
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network

@@ -10,11 +10,11 @@ from PIL.PngImagePlugin import PngInfo
 import treadle
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import SweepFolder
-from treadle.files import locate
-from treadle.outputs import Output, picture
 from treadle.research.huggingface.export import new_folder
 from treadle.research.inference.tasks import results
 from treadle.research.runs.folder import RunFolder
+from treadle.storage import locate
+from treadle.storage.outputs import Output, picture
 
 NOTES = Output("treadle notes", rb"# Notes\n")
 AMONG_CHECKPOINTS = "is among a run's checkpoints"

@@ -7,7 +7,7 @@ from typing import Any
 from treadle.data.chat.forms import ALPACA, NAMES
 from treadle.data.store.dataset import MANIFEST, Dataset, open_prepared
 from treadle.errors import InputError
-from treadle.files import cache_folder
+from treadle.storage import cache_folder
 from treadle.terminal import warn
 
 MASKS = 2  # Raise it when the same records would get other tokens or another mask.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.chat.forms import CONTINUE
 from treadle.errors import InputError, suggest
-from treadle.files import locate
+from treadle.storage import locate
 from treadle.terminal import warn
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from treadle.data.images.decode import View
 from treadle.data.images.layout import ImageLayout
 from treadle.data.sampling.batches import Batches
 from treadle.data.sampling.order import epoch_keys
-from treadle.files import overlapped
+from treadle.storage import overlapped
 
 LEVELS = 2.0
 """Of 255: how far an image from a GPU may be from the CPU's, on average over its pixels."""

@@ -9,7 +9,6 @@ import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import NAMES, Chat, is_chat
@@ -26,7 +25,7 @@ from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
 from treadle.errors import InputError
-from treadle.files import Location, is_url, overlapped
+from treadle.storage import Location, is_url, overlapped, storage_of
 from treadle.terminal import plural, warn
 
 _FIELDS = ("image", "images", "img", "image_path", "file_name", "file_names", *IMAGES)
@@ -84,9 +83,7 @@ def _stamp(image: Found) -> tuple[Any, ...]:
         return (0,)
     with suppress(OSError, ValueError):
         status = image.value.stat()
-        if isinstance(image.value, Path):  # The second time moves even when a copy or a swap keeps the first.
-            return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return status.st_size, status.version
+        return status.st_size, storage_of(image.value).version(status)
     return (0,)
 
 

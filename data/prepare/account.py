@@ -13,7 +13,7 @@ from treadle.data.read.webdataset import IMAGES
 from treadle.data.store import foreign
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 from treadle.terminal import plural, warn
 
 CURATED = ("filtered", "rewritten", "excluded", "duplicates")

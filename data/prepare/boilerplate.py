@@ -15,7 +15,7 @@ from treadle.data.prepare import engine
 from treadle.data.prepare.words import Words
 from treadle.data.read.nested import wording
 from treadle.data.read.text import Part
-from treadle.files import Location
+from treadle.storage import Location
 
 RUN = 5
 """Words in the shortest phrase that can be boilerplate."""

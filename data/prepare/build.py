@@ -4,11 +4,9 @@ import hashlib
 import itertools
 import json
 import os
-import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.chat.earlier import MASKS
@@ -36,9 +34,9 @@ from treadle.data.store.dataset import (
 )
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import Conflict, InputError, Lost, TreadleError
-from treadle.files import Location, is_url, overlapped, read_json, write_json
-from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster.environment import Job as Place
+from treadle.storage import Location, is_url, overlapped, read_json, remove_tree, write_json
+from treadle.storage.outputs import check_outside_checkpoints
 
 if TYPE_CHECKING:
     from treadle.data.images.records import Images
@@ -109,10 +107,7 @@ def prepare(
         )
     if rules.strict and not manifest.get("strict"):
         _refuse_doubts(manifest, out)
-    if isinstance(scratch := job.scratch, Path):
-        shutil.rmtree(scratch, ignore_errors=True)
-    else:
-        scratch.rmtree()
+    remove_tree(job.scratch)
     return manifest
 
 

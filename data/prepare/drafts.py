@@ -17,7 +17,7 @@ from treadle.data.read.text import Part
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.store.writer import PartialFile, ShardWriter
 from treadle.data.tokenizer import Tokenizer
-from treadle.files import Location
+from treadle.storage import Location
 
 SUFFIX = "-draft"
 INDEX, COPIES = "ngrams", "copies"

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 
 _downloading = threading.Lock()
 

@@ -14,7 +14,7 @@ from treadle.data.read.sources import Sources
 from treadle.data.store.dataset import CHECKSUMS, FORMAT, WITH_IMAGES
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
-from treadle.files import Location, overlapped
+from treadle.storage import Location, overlapped
 
 _COUNTS = (
     "documents",

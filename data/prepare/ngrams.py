@@ -19,7 +19,7 @@ from treadle.data.read.sources import Sources
 from treadle.data.read.text import Part
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 from treadle.terminal import plural
 
 FEWEST_WORDS = 6

@@ -25,7 +25,7 @@ from treadle.data.store.dataset import UNFINISHED
 from treadle.data.store.writer import ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, is_url
+from treadle.storage import Location, is_url
 
 if TYPE_CHECKING:
     from treadle.data.images.records import Images

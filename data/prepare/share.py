@@ -1,11 +1,9 @@
 """Shares the shards among this process's workers, and among processes through the dataset's folder.
 
-A shard is done when its receipt is there. A lock on it only saves work: two processes that make the same
-shard write the same bytes, so a file system without locks gives the same dataset. In a bucket, the
-lock is a lease.
+A shard is done when its receipt is there. A lease on it only saves work: two processes that make the same
+shard write the same bytes.
 """
 
-import fcntl
 import os
 import time
 from collections import deque
@@ -13,7 +11,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from rich import progress
@@ -22,7 +19,8 @@ from treadle.data.prepare.shard import Job, Task, make_shard
 from treadle.data.prepare.worker import Worker, tokenizer_threads
 from treadle.data.store.dataset import MANIFEST
 from treadle.errors import Held, InputError
-from treadle.files import overlapped, read_json, write_json
+from treadle.storage import overlapped, read_json, write_json
+from treadle.storage.lease import Lease
 from treadle.terminal import console, say
 
 Step = Callable[[Task], dict[str, Any]]
@@ -141,29 +139,14 @@ def _checked(check: Callable[[], None], advance: Callable[[int], None], size: in
 
 @contextmanager
 def _lock(job: Job, name: str) -> Iterator[Callable[[], None] | None]:
-    """None if another process has it, or else a function that raises once it is lost.
-
-    The system lets go of a lock when its process dies, and a lease then runs out.
-    """
-    if not isinstance(path := job.scratch / f"{name}.lock", Path):
-        from treadle.buckets.lease import Lease
-
-        try:
-            lease = Lease(path, wait=False)
-        except Held:
-            lease = None
-        with lease or nullcontext():
-            yield lease.check if lease else None
-        return
-    with path.open("ab") as file:
-        free = True
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            free = False
-        except OSError:
-            pass  # This file system has no locks.
-        yield (lambda: None) if free else None
+    """None if another process has it, or else a function that raises once it is lost."""
+    try:
+        lease = Lease(job.scratch / f"{name}.lock", wait=False)
+    except Held:
+        yield None
+    else:
+        with lease:
+            yield lease.check
 
 
 @contextmanager

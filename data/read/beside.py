@@ -6,7 +6,7 @@ from collections import defaultdict
 from treadle.data.read.raw import Piece
 from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
 from treadle.errors import InputError
-from treadle.files import Location, read_json
+from treadle.storage import Location, read_json
 
 _PROSE = re.compile(r"(?i)(readme|licen[sc]e|copying|notice|citation|changelog)([._-].*)?")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json"}  # The `datasets` library's.

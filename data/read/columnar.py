@@ -10,7 +10,7 @@ from treadle.data.read.base import SAMPLE, Records
 from treadle.data.read.fields import Fields
 from treadle.data.read.nested import top_name
 from treadle.data.read.raw import BLOCK, Blocks, Fault, Piece
-from treadle.files import is_url
+from treadle.storage import is_url
 
 
 class Unreadable:

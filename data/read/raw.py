@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from treadle.data.doubt import Doubt
 from treadle.data.read import compression
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 
 BLOCK = 2**20
 

@@ -15,7 +15,7 @@ from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.text import Part
 from treadle.data.read.titles import USUAL, find_table, title_line
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 
 _LINES = (".jsonl", ".ndjson", ".jsonlines", ".ldjson")
 _ARROW = (".arrow", ".arrows", ".feather", ".ipc")

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from treadle.data.read.beside import not_data
-from treadle.data.store.dataset import is_dataset, listed
+from treadle.data.store.dataset import is_dataset
 from treadle.errors import InputError
-from treadle.files import Location, is_url, locate, overlapped, read_json
+from treadle.storage import Location, is_url, listed, locate, overlapped, read_json, storage_of
 
 
 class File(NamedTuple):
@@ -51,10 +51,8 @@ class File(NamedTuple):
 
 
 def _file(path: Location, named: bool) -> File:
-    if not isinstance(path, Path):
-        return File(path, path.stat().st_size, path.stat().version, named)
     status = path.stat()
-    return File(path, status.st_size, (status.st_mtime_ns, status.st_ctime_ns), named)
+    return File(path, status.st_size, storage_of(path).version(status), named)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from treadle.data.read.fields import Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, top_name
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece, reading
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 
 _USUAL = ("txt", "text", "json.text", "json.messages")
 _TEXTS = ("txt", "text", "json")

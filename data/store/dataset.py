@@ -11,7 +11,7 @@ import numpy as np
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, is_url, locate, overlapped, read_json
+from treadle.storage import Location, is_url, listed, locate, overlapped, read_json
 from treadle.terminal import warn
 
 FORMAT = 1
@@ -78,11 +78,6 @@ def is_dataset(folder: Location) -> bool:
 
 def shard_file(folder: Location, name: str, kind: str) -> str:
     return f"{folder}/shards/{name}.{kind}"
-
-
-def listed(path: Location) -> Location:
-    """In a bucket, one listing then answers for all the files below `path`."""
-    return path if isinstance(path, Path) else path.listed()
 
 
 def open_prepared(folder: Location, name: str | None = None, hold: object = None) -> Dataset:

@@ -12,7 +12,7 @@ from treadle.data.store.dataset import CHUNK, Dataset, chunks
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, is_url, locate, overlapped
+from treadle.storage import Location, is_url, locate, overlapped
 from treadle.terminal import warn
 
 SUFFIXES = (".bin", ".idx", ".npy", ".ds")

@@ -4,8 +4,8 @@ import os
 import threading
 from collections import OrderedDict
 
-from treadle.buckets.url import Url
 from treadle.errors import InputError
+from treadle.storage.url import Url
 
 _MOST_AHEAD = 2**22  # Bytes that are fetched beyond a read, while one thread goes through an object in order.
 _OVERHEAD = 320  # Bytes that Python spends on a cached block.

@@ -11,7 +11,7 @@ import numpy as np
 
 from treadle.data.store.hashes import BLOCK, CHECKSUM, block_checksums, checksum
 from treadle.errors import InputError
-from treadle.files import is_url, overlapped
+from treadle.storage import is_url, overlapped
 
 T = TypeVar("T")
 

@@ -1,33 +1,21 @@
 """Writes the files of one shard, which get their names only when they are whole."""
 
 import hashlib
-import os
-import tempfile
-import uuid
 from collections import Counter
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 
 from treadle.data.store.hashes import BLOCK, DocumentHashes, block_checksums
-from treadle.files import Location
+from treadle.storage import Location, storage_of
 
 
 class PartialFile:
-    """A file that lies in `scratch` until it is finished, and that `cleanup` removes if it never is.
-
-    On its way to a bucket it is a temporary file with no name, of which even a kill leaves nothing.
-    """
+    """A file that appears only when it is finished, and that `cleanup` removes if it never is."""
 
     def __init__(self, scratch: Location, cleanup: ExitStack) -> None:
-        self._path = scratch / f"{uuid.uuid4().hex}.partial"
-        if isinstance(self._path, Path):
-            cleanup.callback(self._path.unlink, missing_ok=True)
-            self._file: BinaryIO = cleanup.enter_context(self._path.open("wb"))
-        else:
-            self._file = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._file = storage_of(scratch).open_partial(scratch, cleanup)
         self._digest = hashlib.sha256()
         self.size = 0
 
@@ -37,12 +25,7 @@ class PartialFile:
 
     def finish(self, path: Location) -> str:
         """Moves it to `path`, and returns its SHA-256."""
-        self._file.flush()
-        if isinstance(path, Path):
-            os.fsync(self._file.fileno())
-            Path(self._path).replace(path)
-        else:
-            path.upload(self._file)
+        storage_of(path).finish_partial(self._file, path)
         return self._digest.hexdigest()
 
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.variants import Changes, expand
-from treadle.files import Location
 from treadle.research.config import Config
 from treadle.research.loop.changes import continued
 from treadle.research.loop.trunk import Trunk, fork, locate, open_trunk
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.saved import saved_steps
+from treadle.research.runs.index import saved_steps
 from treadle.research.sections import flatten
 from treadle.research.training.schedule import ScheduleConfig
+from treadle.storage import Location
 
 
 class Branches:

@@ -15,10 +15,10 @@ from treadle.experiments.ablation.items import TaskMetric
 from treadle.experiments.ablation.paired import Effect
 from treadle.experiments.ablation.results import Group, Run, Source, is_seed, read_groups
 from treadle.experiments.ablation.scaling import Fit, fit_power_law
-from treadle.files import Location, locate
-from treadle.outputs import Output
 from treadle.research.display.table import Table, escape_markdown
 from treadle.research.loop.changes import differences, under
+from treadle.storage import Location, locate
+from treadle.storage.outputs import Output
 from treadle.terminal import count
 
 HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "margin", "reward")  # Held out too.

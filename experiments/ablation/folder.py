@@ -18,10 +18,7 @@ from typing import Any
 
 from treadle.errors import Held, InputError
 from treadle.experiments.ablation.variants import comparable
-from treadle.files import Location, locate, read_json, write_json
-from treadle.folders import first_entry
 from treadle.migrations import missing, released_values, upgraded
-from treadle.outputs import check_outside_checkpoints
 from treadle.research.config import Config, with_rate_chosen
 from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
@@ -29,6 +26,8 @@ from treadle.research.runs import lock
 from treadle.research.runs.folder import write_record, writing
 from treadle.research.runs.secrets import redacted
 from treadle.research.sections import flatten
+from treadle.storage import Location, first_entry, locate, read_json, write_json
+from treadle.storage.outputs import check_outside_checkpoints
 
 FORMAT = 1
 INDEX = "sweep.json"
@@ -78,7 +77,7 @@ class Trial:
             content = {"format": FORMAT, "status": status, "error": error, "worker": _worker(os.getpid())}
             write_json(self.path.with_suffix(".json"), content)
 
-    def claim(self) -> "lock.Lock | lock.Claim | None":
+    def claim(self) -> lock.Claim | None:
         """The lock that makes this trial ours, or None if a live worker has it."""
         place = self.path.with_name(f".{self.path.name}")
         with writing(place):

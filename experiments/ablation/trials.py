@@ -16,7 +16,6 @@ from treadle.errors import Diverged, InputError, Lost, Preempted, TreadleError
 from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
-from treadle.files import locate
 from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
@@ -38,6 +37,7 @@ from treadle.research.objectives.config import source_of
 from treadle.research.runs.folder import RunFolder
 from treadle.research.training.layout import resolve
 from treadle.research.training.program import Program
+from treadle.storage import locate
 from treadle.terminal import say, warn
 
 

@@ -12,12 +12,12 @@ import jax
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.files import Location
-from treadle.folders import remove_tree
 from treadle.parallel.cluster.start import start
 from treadle.research.runs import lock
-from treadle.research.runs.checkpoints import Checkpoints, State
+from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.config import CheckpointConfig
+from treadle.research.runs.stored import State
+from treadle.storage import Location, remove_tree
 
 _ARRAYS = 48  # Weights, each with two moments: about what a model with scanned layers has.
 

@@ -23,7 +23,7 @@ from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, shard_file
 from treadle.data.store.hashes import BLOCK, block_checksums
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import TreadleError
-from treadle.files import write_json
+from treadle.storage import write_json
 
 BATCH_SIZE, SEQ_LEN = 64, 2048
 

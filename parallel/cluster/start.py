@@ -14,7 +14,6 @@ import jax
 
 from treadle import terminal
 from treadle.errors import InputError
-from treadle.files import cache_folder
 from treadle.parallel.allocator import keep_freed_memory
 from treadle.parallel.cluster import failure, gpus, limits, tls
 from treadle.parallel.cluster.config import ClusterConfig
@@ -23,6 +22,7 @@ from treadle.parallel.cluster.environment import Job, detect, split_address
 from treadle.parallel.cluster.group import agree, gather, name_ranks, rank, size
 from treadle.parallel.cluster.rollcall import is_loopback, roll_call
 from treadle.parallel.cluster.sharing import blind_ranks
+from treadle.storage import cache_folder
 
 __all__ = ["agree", "gather", "join", "simulate_devices", "start", "versions"]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError, out_of_memory
-from treadle.files import Location, write_json
 from treadle.parallel.compiled.collectives import Collective, collectives, overlapped_share
 from treadle.parallel.compiled.hlo import Module, UnreadableProgram
 from treadle.parallel.compiled.work import Work, work
+from treadle.storage import Location, write_json
 from treadle.terminal import warn
 
 if TYPE_CHECKING:

@@ -13,11 +13,11 @@ import jax
 from rich.table import Table
 
 from treadle.errors import InputError
-from treadle.outputs import Output, check_outside_checkpoints, picture
 from treadle.parallel.cluster.group import gather, once
 from treadle.parallel.compiled.clusters import CLUSTERS, Cluster, cluster_with, to_toml
 from treadle.parallel.fabric.measure import OPS, Timing, time_collective, time_pairs
 from treadle.parallel.mesh import MeshConfig, build_mesh
+from treadle.storage.outputs import Output, check_outside_checkpoints, picture
 from treadle.terminal import printable, results, say
 
 # A link is slow below this share of the good ones. CPU processes also wait for cores, so they get more room.

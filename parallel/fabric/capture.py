@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import TreadleError
-from treadle.files import write_json
 from treadle.parallel.fabric.doctor import describe, describe_shm
 from treadle.parallel.fabric.system import System
 from treadle.parallel.fabric.verdict import Verdict, combine, judge
+from treadle.storage import write_json
 from treadle.terminal import say, warn
 
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, write_json
 from treadle.research.huggingface.export import new_folder, save_tensors
 from treadle.research.huggingface.families import family_of, to_settings
 from treadle.research.huggingface.table import FAMILIES, WITH_IMAGES
@@ -19,6 +18,7 @@ from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.vision import smolvlm_settings, smolvlm_tensors
 from treadle.research.model.adapted import AdaptedNetwork, factors
 from treadle.research.model.config import vision_of
+from treadle.storage import Location, write_json
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE = "Export without --adapter, which merges it."

@@ -15,7 +15,6 @@ import numpy as np
 from treadle.data.download import download
 from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, locate, read_json
 from treadle.research.config import Config
 from treadle.research.huggingface import side_files
 from treadle.research.huggingface.families import family_of, from_settings, kind_of, text_settings
@@ -25,6 +24,7 @@ from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import ModelConfig
 from treadle.research.source import GENERATION, STOPS, Source, for_inference
+from treadle.storage import Location, locate, read_json
 from treadle.terminal import say
 
 if TYPE_CHECKING:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, locate
 from treadle.research.huggingface.checkpoint import Repository, reading
 from treadle.research.huggingface.stored import Stored
 from treadle.research.huggingface.table import SMOLVLM
@@ -15,6 +14,7 @@ from treadle.research.huggingface.vision import encoder_tensors, read_encoder
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.parts import Vision
 from treadle.research.source import Source
+from treadle.storage import Location, locate
 from treadle.terminal import say
 
 if TYPE_CHECKING:

@@ -16,9 +16,6 @@ from safetensors.numpy import save_file
 from treadle.data.chat.encode import turn_ends
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, write_json
-from treadle.folders import publish, staging
-from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster import group
 from treadle.research.huggingface import side_files
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
@@ -28,6 +25,8 @@ from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import vision_of
 from treadle.research.source import GENERATION, STOPS, Source
+from treadle.storage import Location, storage_of, write_json
+from treadle.storage.outputs import check_outside_checkpoints
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network
@@ -83,7 +82,7 @@ def new_folder(out: Location) -> Iterator[tuple[Path, Callable[..., None]]]:
     """`out` appears whole or not at all. Gives a folder to fill, and a way to call what writes there."""
     group.once(lambda: check_destination(out.expanduser()))
     out = out.expanduser().resolve()
-    partial = staging(out)
+    partial = storage_of(out).staging(out)
 
     def on_disk(action: Callable[..., Any], *arguments: Any) -> None:
         def attempt() -> None:
@@ -100,7 +99,7 @@ def new_folder(out: Location) -> Iterator[tuple[Path, Callable[..., None]]]:
         on_disk(lambda: partial.mkdir(parents=True))
         yield partial, on_disk
         on_disk(check_destination, out)  # Writing takes a while, and a bucket would replace what came since.
-        on_disk(publish, partial, out)
+        on_disk(storage_of(out).publish, partial, out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 

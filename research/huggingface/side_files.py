@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 
-from treadle.files import Location
-from treadle.folders import copy_file, remove_tree
 from treadle.research.source import SIDE_FOLDER, Source
+from treadle.storage import Location, copy_file, remove_tree
 
 CONFIG = "config.json"
 BASE = "base.json"

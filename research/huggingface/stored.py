@@ -13,8 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.files import Location, overlapped
 from treadle.research.huggingface.traits import Settings, unimplemented
+from treadle.storage import Location, overlapped
 
 _FLOATS: dict[str, Any] = {
     "F64": np.float64,

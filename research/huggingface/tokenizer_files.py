@@ -6,7 +6,7 @@ from typing import Any
 
 from treadle.data.chat.options import VARIABLES
 from treadle.data.tokenizer import Tokenizer
-from treadle.files import read_json, write_json, write_whole
+from treadle.storage import read_json, write_json, write_whole
 
 _QWEN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTER+|\p{N}| ?[^\sMARKS\p{N}]+[\r\n]*|\s*[\r\n]+"

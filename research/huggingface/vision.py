@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, read_json
 from treadle.research import sections
 from treadle.research.huggingface.families import to_settings
 from treadle.research.huggingface.table import FAMILIES, TANH
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings, unimplemented
 from treadle.research.model.parts import Vision
+from treadle.storage import Location, read_json
 from treadle.terminal import warn
 
 if TYPE_CHECKING:

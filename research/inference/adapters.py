@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.files import Location, is_url, locate, read_json
 from treadle.parallel.cluster import group
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.huggingface import export, side_files
@@ -25,6 +24,7 @@ from treadle.research.model.weights import Weights
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
 from treadle.research.training.placement import DTYPES
+from treadle.storage import Location, is_url, locate, read_json
 from treadle.terminal import say
 
 BASE = "base"

@@ -14,9 +14,9 @@ from treadle.research.source import Source
 from treadle.research.training.layout import check_model
 
 if TYPE_CHECKING:
-    from treadle.files import Location
     from treadle.research.model.weights import Weights
     from treadle.research.training.program import Program
+    from treadle.storage import Location
 
 STARTING = "starting model"
 """In place of the fingerprint of a frozen model that the run keeps itself."""

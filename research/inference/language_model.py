@@ -18,7 +18,6 @@ from treadle.data.corpus import open_evaluation
 from treadle.data.sampling.batches import Evaluation
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import locate
 from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
 from treadle.research.huggingface.export import write
@@ -39,6 +38,7 @@ from treadle.research.objectives.objective import Objective
 from treadle.research.source import Source
 from treadle.research.training.evaluation import score
 from treadle.research.training.placement import DTYPES, Placement
+from treadle.storage import locate
 from treadle.terminal import count, say, warn
 
 if TYPE_CHECKING:

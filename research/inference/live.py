@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from treadle.data.tokenizer import Tokenizer
-from treadle.files import locate
 from treadle.research.config import Config
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.model.options import stretched_context
@@ -14,6 +13,7 @@ from treadle.research.model.weights import Weights
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
 from treadle.research.training.placement import Placement
+from treadle.storage import locate
 
 
 class LiveModel(LanguageModel):

@@ -8,7 +8,6 @@ from fnmatch import fnmatch
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
-from treadle.files import is_url, locate, read_json
 from treadle.keys import INFERENCE, patterns
 from treadle.research import sections
 from treadle.research.config import Config
@@ -17,6 +16,7 @@ from treadle.research.inference.mean_of import MeanOf
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
 from treadle.research.user_code import import_file
+from treadle.storage import is_url, locate, read_json
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location
 from treadle.research.source import Source
+from treadle.storage import Location
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location
 from treadle.keys import RUNNING, marked
 from treadle.research.config import RATE, Config
 from treadle.research.inference.loading import open_source
 from treadle.research.model.config import own_classes, vision_of
 from treadle.research.runs.source import Run
 from treadle.research.source import Source
+from treadle.storage import Location
 from treadle.terminal import say
 
 if TYPE_CHECKING:

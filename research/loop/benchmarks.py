@@ -9,8 +9,6 @@ from typing import Any, TypeVar
 
 from treadle import errors
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, read_json, write_json
-from treadle.folders import remove_tree
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.cluster.watchdog import Watchdog
@@ -25,6 +23,7 @@ from treadle.research.loop.opening import Attempt
 from treadle.research.runs.folder import writing
 from treadle.research.runs.metrics import TASKS
 from treadle.research.training.program import State
+from treadle.storage import Location, read_json, remove_tree, write_json
 from treadle.terminal import say, warn
 
 T = TypeVar("T")

@@ -7,7 +7,6 @@ from time import monotonic, sleep
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import Held, InputError, TreadleError
-from treadle.files import Location
 from treadle.parallel.cluster import group
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.results import Result
@@ -15,10 +14,11 @@ from treadle.research.inference.tasks.suite import Suite, keep
 from treadle.research.loop.benchmarks import is_scored
 from treadle.research.loop.sinks import start_wandb
 from treadle.research.runs import lock
-from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder, writing
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import TASKS, MetricsWriter
 from treadle.research.runs.source import Run
+from treadle.storage import Location
 from treadle.terminal import say, warn
 
 if TYPE_CHECKING:

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
-from treadle.files import Location, locate
 from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.display.table import Table
 from treadle.research.runs import lock
 from treadle.research.runs.folder import BRANCH, RunFolder
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_all_metrics
-from treadle.research.runs.saved import saved_steps
+from treadle.storage import Location, locate
 from treadle.terminal import printable, say
 
 if TYPE_CHECKING:

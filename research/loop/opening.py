@@ -22,8 +22,9 @@ from treadle.research.inference.origin import Origin, inherit
 from treadle.research.loop import preflight, probe, report, resume
 from treadle.research.loop.corpus import image_options, open_data, whole_data
 from treadle.research.loop.supply import Supply, supply_for
-from treadle.research.runs.checkpoints import Checkpoints, saved_steps
+from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.folder import RunFolder, writing
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.storage import check_can_save
 from treadle.research.training.layout import fallback_notes, with_layout_for

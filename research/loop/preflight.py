@@ -8,8 +8,6 @@ from treadle.data.config import DataConfig
 from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, locate
-from treadle.outputs import check_outside_checkpoints
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
@@ -17,8 +15,10 @@ from treadle.research.loop import resume
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import image_options, whole_data
 from treadle.research.loop.trunk import forked, open_trunk
-from treadle.research.runs.checkpoints import saved_steps
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.index import saved_steps
+from treadle.storage import Location, locate
+from treadle.storage.outputs import check_outside_checkpoints
 
 RAW_TEXT_LIMIT = 10**9
 """Bytes of raw text that a job on several hosts will prepare by itself."""

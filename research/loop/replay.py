@@ -15,7 +15,6 @@ from treadle.data.describe import describe_step, spelled
 from treadle.data.feed import open_feed
 from treadle.data.sampling.live import require_readable
 from treadle.errors import InputError
-from treadle.files import Location, locate
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.inference.frozen import read_starting
@@ -24,11 +23,13 @@ from treadle.research.loop.changes import differences, planned_changes
 from treadle.research.loop.detached import program_for
 from treadle.research.loop.spikes import Spike, badness, largest_spike
 from treadle.research.loop.stored import in_first_directory, stored_config, stored_corpus
-from treadle.research.runs.checkpoints import read_state, saved_steps
+from treadle.research.runs.checkpoints import read_state
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
 from treadle.research.training import diagnostics
 from treadle.research.training.attribution import by_row
 from treadle.research.training.program import Program, State
+from treadle.storage import Location, locate
 from treadle.terminal import console, plural, say, warn
 
 AROUND = 4  # Steps on either side, which show what is usual.

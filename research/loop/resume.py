@@ -16,9 +16,8 @@ from treadle.research.inference.frozen import STARTING
 from treadle.research.loop.changes import changes_to_past, continued, differences, left_at_default, under
 from treadle.research.loop.corpus import mixtures
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.index import SAVED, saved_steps
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.runs.saved import saved_steps
-from treadle.research.runs.shelf import SAVED
 from treadle.research.sections import from_tree, spell
 from treadle.terminal import say
 

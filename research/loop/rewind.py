@@ -5,12 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from treadle.errors import Diverged
-from treadle.files import Location
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.loop.changes import planned_changes
-from treadle.research.runs.checkpoints import Checkpoints, saved_steps
+from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.index import saved_steps
+from treadle.storage import Location
 from treadle.terminal import warn
 
 USUAL = "usual_loss"

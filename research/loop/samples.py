@@ -3,10 +3,10 @@
 import textwrap
 from typing import Any
 
-from treadle.files import Location, write_json
 from treadle.parallel.cluster import group
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.runs.metrics import MetricsWriter
+from treadle.storage import Location, write_json
 from treadle.terminal import say, warn
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import jax
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, write_whole
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.display.live import LiveDisplay, in_notebook
@@ -18,6 +17,7 @@ from treadle.research.loop import report
 from treadle.research.loop.callback import Callback, Training
 from treadle.research.runs import lock
 from treadle.research.runs.folder import writing
+from treadle.storage import Location, write_whole
 from treadle.terminal import say, warn
 
 

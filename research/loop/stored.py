@@ -7,10 +7,10 @@ from treadle.data.chat import earlier
 from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, read_json
 from treadle.research.config import Config, load_config
 from treadle.research.loop.corpus import open_data
 from treadle.research.runs.folder import RunFolder
+from treadle.storage import Location, read_json
 
 
 def stored_config(folder: Location) -> Config:

@@ -15,7 +15,6 @@ from treadle.data.corpus import Batches, Corpus
 from treadle.data.feed import open_feed
 from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining
 from treadle.errors import InputError
-from treadle.files import Location, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config import Config
@@ -28,6 +27,7 @@ from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.training import evaluation
 from treadle.research.training.evaluation import Score
 from treadle.research.training.program import Program, State
+from treadle.storage import Location, write_json
 from treadle.terminal import say
 
 KEPT = "batches"

@@ -4,23 +4,20 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location
-from treadle.folders import copy_tree, remove_tree
 from treadle.parallel.cluster import group
 from treadle.research.config import Config, stored_form, unstored
 from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, stored_experiment
 from treadle.research.records import FORMAT
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writing
+from treadle.research.runs.index import BASE, COMMITS, SAVED, index_of, saved_steps
 from treadle.research.runs.metrics import copy_metrics
-from treadle.research.runs.saved import saved_steps, shelf_of
-from treadle.research.runs.shelf import BASE, COMMITS, SAVED
 from treadle.research.runs.stored import NoneIntact
 from treadle.research.training.schedule import ScheduleConfig
+from treadle.storage import Location, copy_tree, remove_tree, storage_of
 from treadle.terminal import say, warn
 
 
@@ -120,11 +117,11 @@ def forked(trunk: Trunk, config: Config, out: str | os.PathLike[str]) -> Iterato
     except InputError as error:
         if group.rank() == 0 and not was_run:
             _take_back(folder.path, keep_folder=existed)
-            shelf = shelf_of(trunk.source)
-            suspect = isinstance(error, NoneIntact) and trunk.step in shelf.steps()
-            if suspect and (fault := checksums.damage(shelf.path(trunk.step), together=False)):
+            index = index_of(trunk.source)
+            suspect = isinstance(error, NoneIntact) and trunk.step in index.steps()
+            if suspect and (fault := checksums.damage(index.path(trunk.step), together=False)):
                 raise InputError(
-                    f"{shelf.folder}/{trunk.step} is damaged ({fault}). Branch from another one."
+                    f"{index.folder}/{trunk.step} is damaged ({fault}). Branch from another one."
                 ) from None
         raise
 
@@ -148,7 +145,7 @@ def fork(trunk: Trunk, config: Config, folder: RunFolder) -> None:
         raise InputError(f"{out} holds {held}. Choose a new --out for this branch.")
     if not trunk.copy:  # A sweep has checked its variants.
         check_changes(trunk, config)
-    theirs, ours = shelf_of(source), shelf_of(out)
+    theirs, ours = index_of(source), index_of(out)
     if (facts := RunFolder(source).stored_facts()) is None:
         raise InputError(
             f"{source} has lost its facts.json, so its data cannot be checked. Restore that file."
@@ -203,5 +200,5 @@ def _take_back(out: Location, *, keep_folder: bool) -> None:
                 (out / name).unlink(missing_ok=True)
         finally:
             held.release()
-        if not keep_folder and isinstance(out, Path):
-            out.rmdir()
+        if not keep_folder:
+            storage_of(out).remove_if_empty(out)

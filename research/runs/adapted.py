@@ -3,13 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from treadle.files import Location
 from treadle.research.model.adapted import AdaptedNetwork
 from treadle.research.model.lora import LoraConfig
 from treadle.research.model.network import Network
 from treadle.research.model.weights import Weights
-from treadle.research.runs.checkpoints import Checkpoints, State, read_base, read_state, read_weights
+from treadle.research.runs.checkpoints import Checkpoints, read_base, read_state, read_weights
 from treadle.research.runs.config import CheckpointConfig
+from treadle.research.runs.stored import State
+from treadle.storage import Location
 
 
 class AdapterCheckpoints(Checkpoints):

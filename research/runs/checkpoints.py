@@ -13,21 +13,17 @@ from typing import Any, TypeVar
 import jax
 
 from treadle.errors import InputError, Lost, TreadleError
-from treadle.files import Location, read_json
-from treadle.folders import copy_file, each_at_once
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.parallel.cluster.signals import Appointment
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
+from treadle.research.runs.index import BASE, SAVED, CheckpointIndex, Name, index_of
 from treadle.research.runs.items import Items, ItemWriter
-from treadle.research.runs.saved import saved_steps as saved_steps
-from treadle.research.runs.saved import shelf_of
-from treadle.research.runs.shelf import BASE, SAVED, Name, Shelf
-from treadle.research.runs.stored import PIECES, Damaged, Misfit, NoneIntact, Stored, Writer
-from treadle.research.runs.stored import State as State
+from treadle.research.runs.stored import PIECES, Damaged, Misfit, NoneIntact, State, Stored, Writer
 from treadle.research.training.moments import own_names
+from treadle.storage import Location, copy_file, each_at_once, read_json
 from treadle.terminal import say, warn
 
 T = TypeVar("T")
@@ -42,8 +38,8 @@ class Checkpoints:
     """The checkpoints of a run that this job has claimed. Every rank makes the same calls."""
 
     def __init__(self, run_path: "str | Location", config: CheckpointConfig) -> None:
-        self._shelf = shelf_of(run_path)
-        self._folder = self._shelf.folder
+        self._index = index_of(run_path)
+        self._folder = self._index.folder
         self._config = config
         self._writer: Writer | None = None
         self._finisher: threading.Thread | None = None
@@ -56,18 +52,18 @@ class Checkpoints:
         self._tag = group.once(lambda: uuid.uuid4().hex[:8])
         self.newest: int | None = None
         """The step last restored or handed to `save`."""
-        group.once(self._shelf.take_over)
+        group.once(self._index.take_over)
 
     def restore(self, like: State) -> tuple[int, State] | None:
         """The newest intact checkpoint and its step, laid out as `like` says; None if there never was one."""
-        steps = group.once(self._shelf.steps)
+        steps = group.once(self._index.steps)
         if not steps:
             return None
-        step, state, damaged = _newest_sound(self._shelf, steps, partial(_read_whole, like))
+        step, state, damaged = _newest_sound(self._index, steps, partial(_read_whole, like))
 
         def set_aside() -> None:
             for bad, reason in damaged.items():
-                aside = self._shelf.set_aside(bad, self._tag)
+                aside = self._index.set_aside(bad, self._tag)
                 warn(
                     f"CHECKPOINT {bad} IS DAMAGED ({reason}). Kept it as {aside}; resuming from step {step}."
                 )
@@ -79,7 +75,7 @@ class Checkpoints:
     def peaks(self, step: int) -> dict[str, float]:
         """What `save` was given with `step`."""
         return group.once(
-            lambda: read_json(file) if (file := self._shelf.path(step) / PEAKS).exists() else {}
+            lambda: read_json(file) if (file := self._index.path(step) / PEAKS).exists() else {}
         )
 
     def due(self, step: int) -> bool:
@@ -113,19 +109,19 @@ class Checkpoints:
     def save_base(self, weights: dict[str, Any]) -> None:
         """Saves the weights that no step changes, and waits. Once the run has a step, it does nothing."""
         self._join()
-        if self.newest is None and not group.once(self._shelf.steps):
-            self._change(lambda: self._shelf.drop_base(self._tag))
+        if self.newest is None and not group.once(self._index.steps):
+            self._change(lambda: self._index.drop_base(self._tag))
             self._start(BASE, {"weights": weights}, {}, prunes=False)
             self._join()
 
     def settle(self, *, good: bool) -> None:
         """Lets the newest checkpoint displace older ones, or else removes it."""
-        self._change(self._prune if good else lambda: self._shelf.delete(self._shelf.steps()[-1:], self._tag))
+        self._change(self._prune if good else lambda: self._index.delete(self._index.steps()[-1:], self._tag))
 
     def remove_from(self, step: int) -> None:
         """Removes the checkpoint of `step` and all later ones. Those marked KEEP are set aside."""
-        shelf = self._shelf
-        self._change(lambda: shelf.delete([each for each in shelf.steps()[::-1] if each >= step], self._tag))
+        index = self._index
+        self._change(lambda: index.delete([each for each in index.steps()[::-1] if each >= step], self._tag))
 
     def wait(self) -> None:
         """Returns when the last save and all that the run has written are safe, or raises their failure."""
@@ -168,14 +164,14 @@ class Checkpoints:
         def change() -> int | None:
             with writing(self._folder):
                 action()
-            return max(self._shelf.steps(), default=None)
+            return max(self._index.steps(), default=None)
 
         self.newest = group.once(change)
         # In a bucket, saving a step again under the same tag would replace a save that was kept.
         self._tag = group.once(lambda: uuid.uuid4().hex[:8])
 
     def _start(self, name: Name, state: State, notes: dict[str, Any], *, prunes: bool) -> None:
-        folder = self._shelf.partial(name, self._tag)
+        folder = self._index.partial(name, self._tag)
         writer = self._writer = self._writer or _writer_for(folder)
         keep = isinstance(name, int) and self._is_milestone(name)
 
@@ -188,7 +184,7 @@ class Checkpoints:
                 with self._saving(name, folder):
                     writer.finish(folder, notes, _CHANNEL)
                     if group.rank() == 0:
-                        self._shelf.commit(name, folder, keep=keep)
+                        self._index.commit(name, folder, keep=keep)
                         if prunes:
                             self._prune()
                     group.barrier(_CHANNEL)
@@ -205,9 +201,9 @@ class Checkpoints:
     def _prune(self) -> None:
         if self._config.keep:
             older = (
-                step for step in self._shelf.steps()[: -self._config.keep] if not self._is_milestone(step)
+                step for step in self._index.steps()[: -self._config.keep] if not self._is_milestone(step)
             )
-            self._shelf.delete([step for step in older if not self._shelf.is_kept(step)], self._tag)
+            self._index.delete([step for step in older if not self._index.is_kept(step)], self._tag)
         self._folder.with_name(SAVED).touch()
 
     @contextlib.contextmanager
@@ -217,7 +213,7 @@ class Checkpoints:
         except Lost:
             raise
         except Exception as error:
-            self._shelf.abandon(folder)
+            self._index.abandon(folder)
             cause = "No space left on device" if "No space left" in str(error) else str(error)[:300]
             what = "the base" if name == BASE else f"step {name}"
             raise TreadleError(
@@ -242,10 +238,10 @@ def read_weights(
     Where the run keeps an average of a weight, that stands in for it, unless `raw`.
     `like` maps names to ShapeDtypeStructs. If their shardings span several ranks, all must call this.
     """
-    shelf, together = shelf_of(run_path), _spans_ranks(like)
+    index, together = index_of(run_path), _spans_ranks(like)
 
     def listing() -> list[int]:
-        return group.once(shelf.steps) if together else shelf.steps()
+        return group.once(index.steps) if together else index.steps()
 
     def read(stored: Stored) -> tuple[dict[str, Any], list[str]]:
         weights = stored.read({"weights": like})["weights"]
@@ -267,24 +263,24 @@ def read_weights(
                 ("weights/",) if raw else ("weights/", "average/"),
                 steps if step is None else [step],
             )
-            found, (weights, averaged), damaged = _newest_sound(shelf, among, read, parts, together=together)
+            found, (weights, averaged), damaged = _newest_sound(index, among, read, parts, together=together)
             for bad, reason in damaged.items():
                 raise InputError(
-                    f"{shelf.folder}/{bad} is damaged ({reason}). Restore it, or name the newest intact "
-                    f"checkpoint: {shelf.folder}/{found}."
+                    f"{index.folder}/{bad} is damaged ({reason}). Restore it, or name the newest intact "
+                    f"checkpoint: {index.folder}/{found}."
                 )
         except InputError:
             if set(steps) <= set(listing()):
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
         if averaged:
-            say(f"Using the average that optim.ema kept. The raw weights are {shelf.folder}/{found}/weights.")
+            say(f"Using the average that optim.ema kept. The raw weights are {index.folder}/{found}/weights.")
         return found, {name: weights[name] for name in like}
 
 
 def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax.Array]:
     """What `Checkpoints.save_base` saved. `like` is as in `read_weights`."""
-    folder = shelf_of(run_path).path(BASE)
+    folder = index_of(run_path).path(BASE)
     try:
         state = _load(folder, lambda stored: stored.read({"weights": like}), "", _spans_ranks(like))
     except Damaged as fault:
@@ -296,7 +292,7 @@ def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax
 
 def read_state(run_path: "str | Location", like: State, steps: list[int]) -> tuple[int, State]:
     """The newest intact checkpoint among `steps`. Unlike `restore`, it changes nothing. All ranks call it."""
-    step, state, damaged = _newest_sound(shelf_of(run_path), steps, partial(_read_whole, like))
+    step, state, damaged = _newest_sound(index_of(run_path), steps, partial(_read_whole, like))
     for bad, reason in damaged.items():
         warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {step}.")
     return step, state
@@ -317,7 +313,7 @@ def _read_whole(like: State, stored: Stored) -> State:
 
 
 def _newest_sound(
-    shelf: Shelf,
+    index: CheckpointIndex,
     steps: list[int],
     read: Callable[[Stored], T],
     prefix: checksums.Prefix = "",
@@ -328,12 +324,12 @@ def _newest_sound(
     damaged: dict[int, str] = {}
     for step in reversed(steps):
         try:
-            return step, _load(shelf.path(step), read, prefix, together), damaged
+            return step, _load(index.path(step), read, prefix, together), damaged
         except Damaged as fault:
             damaged[step] = str(fault)
     reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())
     raise NoneIntact(
-        f"No intact checkpoint in {shelf.folder}:\n{reasons}Restore one from a copy, or choose another --out "
+        f"No intact checkpoint in {index.folder}:\n{reasons}Restore one from a copy, or choose another --out "
         "to train from the start."
     )
 

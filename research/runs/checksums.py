@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import Location, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.research.records import FORMAT
 from treadle.research.runs.stored import Damaged
+from treadle.storage import Location, write_json
 
 NAME = "checksums.json"
 Prefix = str | tuple[str, ...]

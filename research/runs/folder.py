@@ -14,21 +14,17 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, locate, read_json, write_json
-from treadle.folders import first_entry
-from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears, blind_ranks
 from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.research.runs import lock, secrets
-from treadle.research.runs.shelf import COMMITS
+from treadle.research.runs.index import COMMITS
+from treadle.storage import Location, first_entry, locate, read_json, storage_of, write_json
+from treadle.storage.outputs import check_outside_checkpoints
 from treadle.terminal import printable
-
-if TYPE_CHECKING:
-    from treadle.research.runs.claim import Claim
 
 BRANCH = "branch.json"
 
@@ -40,11 +36,12 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = locate(path).absolute()
+        self._storage = storage_of(self.path)
         self.attempt: Path | None = None
         """This attempt's folder on a disk, after `begin`."""
         self.on_takeover: Callable[[], None] = lambda: None
         """Called when this process claims the folder again, to stop the earlier holder's writing."""
-        self._lock: lock.Lock | Claim | None = None
+        self._lock: lock.Claim | None = None
         self._log = _Log()
         self._made = False
         self._reserved: Location | None = None
@@ -124,7 +121,7 @@ class RunFolder:
         self.attempt, self._reserved = attempt, None
         with writing(self.path):
             self._log.write_to(attempt / f"rank-{group.rank()}.log")
-        if self._lock and not isinstance(self._lock, lock.Lock):
+        if self._lock and self._storage.remote:
             self._log.send = partial(self._lock.flush, "attempts")
             self._lock.flush()
         return self.attempt
@@ -135,15 +132,13 @@ class RunFolder:
             del _claims[self.path.resolve()]
         reserved, self._reserved = self._reserved, None
         if self._lock:
-            if isinstance(reserved, Path):
-                with contextlib.suppress(OSError):  # NCCL's log of a failure stays, as do earlier attempts.
-                    reserved.rmdir()
-                    reserved.parent.rmdir()
+            if reserved and self._lock.lease:  # NCCL's log of a failure stays, as do earlier attempts.
+                self._storage.remove_if_empty(reserved)
+                self._storage.remove_if_empty(reserved.parent)
             self._lock.release()
             self._lock = None
-            if self._made and not self.attempt and isinstance(self.path, Path):
-                with contextlib.suppress(OSError):
-                    self.path.rmdir()
+            if self._made and not self.attempt:
+                self._storage.remove_if_empty(self.path)
 
     def _take_lock(self) -> None:
         check_outside_checkpoints(self.path)
@@ -168,8 +163,9 @@ class RunFolder:
     def _check_shared(self) -> None:
         if ranks := blind_ranks(self.path):
             host = group.gather(socket.gethostname())[ranks[0]]
-            local = isinstance(self.path, Path)
-            fix = "Put --out on a file system that every host mounts" if local else "Give all one endpoint"
+            fix = "Put --out on a file system that every host mounts"
+            if self._storage.remote:
+                fix = "Give all one endpoint"
             raise InputError(
                 f"The run folder is not shared: {group.name_ranks(ranks)} (on {host}) cannot see what rank 0 "
                 f"wrote in {self.path}. {fix}."

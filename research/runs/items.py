@@ -10,11 +10,11 @@ from typing import Any
 
 import jax
 
-from treadle.files import read_json, write_json
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.research.runs import checksums
 from treadle.research.runs.stored import Misfit, State
+from treadle.storage import read_json, write_json
 
 # Replicas share the writing of a shard only in pieces this large: each piece's shape costs a compilation.
 _SMALLEST_PIECE = 4 << 20

@@ -1,79 +1,65 @@
-"""The lock that keeps two jobs out of one run folder, and that a dead job cannot leave behind.
+"""A job's hold on a folder: the lease that keeps other jobs out, and the ways to write while it holds.
 
-The kernel drops a flock when its process dies. But Lustre and NFS are often mounted so that a flock holds on
-one host only, or not at all. So the holder also rewrites the file every few seconds, and a newcomer from
-another host watches whether it changes.
-
-In a bucket a `Claim` takes its place. The functions here serve both.
+Metrics and logs grow by a line, and NCCL and the profiler write only to a disk. For a folder in a bucket they
+write in a local mirror, and a thread sends what has changed.
 """
 
 import contextlib
-import fcntl
-import itertools
-import os
-import socket
+import tempfile
 import threading
 import time
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
-from treadle.errors import Held, Lost
-from treadle.files import Location, write_whole
-
-if TYPE_CHECKING:
-    from treadle.buckets.url import Url
-    from treadle.research.runs.claim import Claim
+from treadle.errors import Lost, TreadleError
+from treadle.storage import Location, write_whole
+from treadle.storage.lease import Lease, holder
+from treadle.terminal import warn
 
 NAME = ".lock"
-PULSE = 2.0
-"""Seconds between the holder's signs of life. It counts as dead after five are missed."""
+EVERY = 10.0
+"""Seconds between two looks at the mirror."""
+RATE = 1e5
+"""Bytes a second. A file is sent whole, so one that has grown large is sent less often."""
 
-_held: dict["Url", "Claim"] = {}
-
-
-def take(folder: Location) -> "Lock | Claim":
-    """Raises Held if a live job has the folder."""
-    if isinstance(folder, Path):
-        return Lock(folder)
-    from treadle.buckets.lease import Lease
-    from treadle.research.runs.claim import Claim
-
-    return Claim(folder, Lease(folder / NAME), _held)
+_held: dict[Location, "Claim"] = {}
 
 
-def join(folder: Location) -> "Claim | None":
+def take(folder: Location) -> "Claim":
+    """For rank 0. Raises Held if a live job has the folder."""
+    return Claim(folder, Lease(folder / NAME))
+
+
+def join(folder: Location) -> "Claim":
     """For the other ranks, once rank 0 has taken the folder."""
-    if isinstance(folder, Path):
-        return None
-    from treadle.research.runs.claim import Claim
-
-    return Claim(folder, None, _held)
+    return Claim(folder, None)
 
 
 def is_taken(folder: Location) -> bool:
     """By a job that may have died since."""
-    if isinstance(folder, Path):
-        return (folder / NAME).exists()
-    from treadle.buckets.lease import holder
-
     return bool(holder(folder / NAME))
 
 
 def check(path: Location) -> None:
     """Raises Lost if another job has taken over the folder that `path` is in."""
-    if (claim := _claim_on(path)) and claim.lease:
-        claim.lease.check()
+    if lease := _lease_on(path):
+        lease.check()
 
 
 def write(path: Location, content: bytes | Callable[[], bytes]) -> None:
     """Replaces a file in a folder that this process has taken, unless another job has taken over."""
-    if isinstance(path, Path):
-        write_whole(path, content() if callable(content) else content)
-    elif (claim := _claim_on(path)) and claim.lease:
-        claim.lease.write(path, content)
+    if lease := _lease_on(path):
+        lease.write(path, content)
     else:
-        raise Lost(f"Cannot write {path}: this process does not hold its folder.")
+        write_whole(on_disk(path), content() if callable(content) else content)
+
+
+def fenced(path: Path) -> Path:
+    """The name by which to rename or remove `path`. It leads nowhere once another job has taken over."""
+    lease = _lease_on(path)
+    return lease.fenced(path) if lease else path
 
 
 def on_disk(path: Location) -> Path:
@@ -98,74 +84,66 @@ def flush(path: Location) -> None:
 
 
 def _claim_on(path: Location) -> "Claim | None":
-    if isinstance(path, Path):
-        return None
-    return next(filter(None, map(_held.get, (path, *path.parents))), None)
+    path = path.absolute()
+    return _held.get(path) or next(filter(None, map(_held.get, path.parents)), None)
 
 
-class Lock:
-    def __init__(self, folder: Path) -> None:
-        """Takes the lock on `folder`, or raises Held, which names its holder."""
-        self._path = folder / NAME
-        while True:
-            self._file = os.fdopen(os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666), "r+b", buffering=0)
-            try:
-                self._wait_for_turn()
-                with contextlib.suppress(FileNotFoundError):
-                    if os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
-                        self._file.truncate(0)
-                        self._sign(0)
-                        break
-            except BaseException:
-                self._file.close()
-                raise
-            self._file.close()  # The holder removed this file on its way out.
-        self._released = threading.Event()
-        self._thread = threading.Thread(target=self._pulse, name="treadle-lock", daemon=True)
-        self._thread.start()
+def _lease_on(path: Location) -> Lease | None:
+    claim = _claim_on(path)
+    return claim.lease if claim else None
+
+
+class Claim:
+    def __init__(self, folder: Location, lease: Lease | None) -> None:
+        """Only rank 0 has a `lease`."""
+        self.lease, self._folder = lease, folder.absolute()
+        self._sending, self._released = threading.Lock(), threading.Event()
+        self._sent: dict[Path, tuple[tuple[int, int], float]] = {}
+        _held[self._folder] = self
+
+    def mirrored(self, url: Any) -> Path:
+        return Path(self._mirror.name, url.relative_to(self._folder))
+
+    def flush(self, below: str = "", *, eager: bool = True) -> None:
+        """Sends the files that have changed. Hidden ones are unfinished."""
+        if "_mirror" not in vars(self):
+            return
+        with self._sending:
+            for file in sorted(self.mirrored(self._folder / below).rglob("[!.]*")):
+                if file.is_file():
+                    self._send(file, eager)
 
     def release(self) -> None:
         self._released.set()
-        self._thread.join()
-        self._path.unlink(missing_ok=True)
-        self._file.close()
-
-    def _wait_for_turn(self) -> None:
         try:
-            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            locked = True
-        except BlockingIOError:
-            raise self._refusal() from None
-        except OSError:  # This file system has no flock.
-            locked = False
-        signature = self._signature()
-        if signature and not (locked and f" on {socket.gethostname()}\n" in signature):
-            for _ in range(10):
-                time.sleep(PULSE / 2)
-                if self._signature() not in (signature, ""):
-                    raise self._refusal()
+            with contextlib.suppress(Lost):
+                self.flush()
+        except TreadleError as error:
+            warn(f"The last lines of the metrics and the logs are not in {self._folder}. {error}")
+        finally:
+            if _held.get(self._folder) is self:
+                del _held[self._folder]
+            if self.lease:
+                self.lease.release()
 
-    def _signature(self) -> str:
-        try:
-            return self._path.read_text(errors="replace")  # Opening anew makes NFS fetch it anew.
-        except FileNotFoundError:
-            return ""
+    @cached_property
+    def _mirror(self) -> tempfile.TemporaryDirectory[str]:
+        threading.Thread(target=self._follow, name="treadle-mirror", daemon=True).start()
+        return tempfile.TemporaryDirectory(prefix="treadle-run-", ignore_cleanup_errors=True)
 
-    def _refusal(self) -> Held:
-        holder = self._signature().partition("\n")[0] or "it has just started"
-        return Held(
-            f"Another job is writing {self._path.parent} ({holder}). Stop it, or choose another --out."
-        )
+    def _send(self, file: Path, eager: bool) -> None:
+        stat, url = file.stat(), self._folder / file.relative_to(self._mirror.name)
+        state, (before, when) = (stat.st_size, stat.st_mtime_ns), self._sent.get(file, (None, -float("inf")))
+        if state == before or not (eager or time.monotonic() - when >= stat.st_size / RATE):
+            return
+        # Every job writes the files at the top. Those further down have names of their attempt's own.
+        if self.lease and url.parent == self._folder:
+            self.lease.write(url, file.read_bytes())
+        else:
+            url.write_bytes(file.read_bytes())
+        self._sent[file] = state, time.monotonic()
 
-    def _sign(self, pulse: int) -> None:
-        os.pwrite(
-            self._file.fileno(), f"process {os.getpid()} on {socket.gethostname()}\n{pulse}\n".encode(), 0
-        )
-        os.fsync(self._file.fileno())
-
-    def _pulse(self) -> None:
-        for pulse in itertools.count(1):
-            if self._released.wait(PULSE):
-                return
-            with contextlib.suppress(OSError):  # A full disk is for the next save to report.
-                self._sign(pulse)
+    def _follow(self) -> None:
+        while not self._released.wait(EVERY):
+            with contextlib.suppress(TreadleError, OSError):  # It is for the next save to report.
+                self.flush(eager=False)

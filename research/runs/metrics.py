@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from treadle.errors import InputError
-from treadle.files import Location, locate, write_whole
 from treadle.parallel.cluster import group
 from treadle.research.runs import lock
 from treadle.research.runs.folder import writing
+from treadle.storage import Location, locate
 from treadle.terminal import warn
 
 NAME = "metrics.jsonl"
@@ -75,7 +75,8 @@ class MetricsWriter:
             if rows and not resume_step:
                 warn(f"The run reached step {rows[-1]['step']:,} with no checkpoint, so it starts again.")
             with writing(self._path):
-                write_whole(file := lock.on_disk(self._path), "".join(map(_line, kept)))
+                file = lock.on_disk(self._path)
+                lock.write(file, "".join(map(_line, kept)).encode())  # An earlier job appends to the old one.
                 self._file = file.open("ab", buffering=0)
                 try:
                     self._board = _TensorBoard(file.with_name("tensorboard"), resume_step)

@@ -15,12 +15,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.files import Location, write_json
-from treadle.folders import each_at_once, read_range
 from treadle.parallel.cluster import group
 from treadle.research.records import FORMAT
 from treadle.research.runs import checksums
 from treadle.research.runs.stored import PIECES, Damaged, Misfit, State
+from treadle.storage import Location, each_at_once, read_range, write_json
 
 INDEX = "pieces.json"
 PIECE_BYTES, FILE_BYTES = 8 << 20, 32 << 20

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.files import Location
+from treadle.storage import Location
 
 HIDDEN = "[hidden]"
 

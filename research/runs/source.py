@@ -7,12 +7,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
-from treadle.files import Location
 from treadle.research import sections
 from treadle.research.config import Config
 from treadle.research.records import CONFIG, read_record
 from treadle.research.runs.folder import RunFolder
 from treadle.research.source import SIDE_FOLDER, Source, for_inference
+from treadle.storage import Location
 
 if TYPE_CHECKING:
     from treadle.research.model.network import Network

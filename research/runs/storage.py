@@ -6,8 +6,8 @@ import uuid
 from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location
 from treadle.parallel.cluster import group
+from treadle.storage import Location
 
 
 def check_can_save(run_path: Location) -> None:

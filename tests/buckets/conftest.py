@@ -4,7 +4,7 @@ import pytest
 from proxy import Proxy
 from seaweed import endpoint
 
-from treadle.buckets import failures
+from treadle.storage import failures
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import pytest
 from proxy import Proxy
 from seaweed import endpoint
 
-from treadle.buckets.lease import Lease, holder
 from treadle.errors import Held, InputError, Lost
-from treadle.files import locate
+from treadle.storage import locate
+from treadle.storage.lease import Lease, holder
 
 pytestmark = pytest.mark.slow
 

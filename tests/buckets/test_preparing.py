@@ -28,7 +28,7 @@ from treadle.data.store.dataset import verify
 from treadle.data.tokenizer import load_tokenizer
 from treadle.data.vocabulary import train_tokenizer
 from treadle.errors import Conflict, InputError
-from treadle.files import locate
+from treadle.storage import locate
 
 pytestmark = pytest.mark.slow
 TEXTS = [prose(60, seed) for seed in range(100)]

@@ -14,9 +14,8 @@ import pytest
 from fsspec.asyn import get_loop
 from seaweed import KEYS, endpoint
 
-from treadle.buckets import stores
 from treadle.errors import InputError, TreadleError
-from treadle.files import locate
+from treadle.storage import locate, stores
 
 slow = pytest.mark.slow  # These need the s3 extra.
 RANGE = 206, {"ETag": '"v"', "Content-Range": "bytes 0-1/7"}, b"co"

@@ -17,7 +17,6 @@ from proxy import PASSING
 from seaweed import endpoint, upload
 from texts import byte_tokens, prepared, prose, write_jsonl
 
-from treadle.buckets.url import Url
 from treadle.data.config import DataConfig, Source
 from treadle.data.corpus import open_corpus
 from treadle.data.describe import describe, describe_step
@@ -30,6 +29,7 @@ from treadle.data.sampling.ahead import ROWS, read_ahead
 from treadle.data.store import remote
 from treadle.errors import Conflict, InputError
 from treadle.experiments.benchmarks.feed import sparse_dataset
+from treadle.storage.url import Url
 
 slow = pytest.mark.slow
 TEXTS = [prose(60, seed) for seed in range(300)]

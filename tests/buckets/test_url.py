@@ -13,7 +13,7 @@ from proxy import PASSING
 from seaweed import KEYS, READER, endpoint
 
 from treadle.errors import Conflict, InputError, TreadleError
-from treadle.files import locate, read_json, write_json
+from treadle.storage import locate, read_json, write_json
 
 slow = pytest.mark.slow
 
@@ -48,8 +48,8 @@ def test_local_paths_import_nothing_of_buckets(tmp_path):
     code = "import sys, treadle.data.paths as p; p.find(sys.argv[1]); print(*sys.modules)"
     (tmp_path / "a.txt").write_text("text")
     modules = subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).split()
-    assert "treadle.files" in modules
-    assert not {"fsspec", "treadle.buckets"} & set(modules)
+    assert "treadle.storage" in modules
+    assert not {"fsspec", "treadle.storage.url"} & set(modules)
 
 
 @pytest.mark.parametrize(

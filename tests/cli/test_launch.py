@@ -6,7 +6,7 @@ import pytest
 from runs import SETTINGS, arguments, losses, write_text
 
 from treadle.parallel.cluster import gpus
-from treadle.research.runs.checkpoints import saved_steps
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
 
 

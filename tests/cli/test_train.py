@@ -7,7 +7,7 @@ import time
 import pytest
 from runs import arguments, losses, write_text
 
-from treadle.research.runs.checkpoints import saved_steps
+from treadle.research.runs.index import saved_steps
 
 
 @pytest.fixture

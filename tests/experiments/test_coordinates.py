@@ -9,7 +9,7 @@ from models import devices
 
 import treadle
 from treadle.experiments.coordinates import CoordinateCheck
-from treadle.outputs import picture
+from treadle.storage.outputs import picture
 
 
 class Mlp(nnx.Module):

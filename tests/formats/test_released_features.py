@@ -24,11 +24,11 @@ from seaweed import upload
 import treadle
 from treadle.cli import main
 from treadle.experiments.ablation.workers import WORKER
-from treadle.files import locate
 from treadle.research.inference.tasks import results
 from treadle.research.loop.stored import stored_config, stored_corpus
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.runs.saved import saved_steps
+from treadle.storage import locate
 
 pytestmark = pytest.mark.slow
 ARCHIVE = Path(__file__).with_name("features-d40eeb3.tar.xz")

@@ -45,7 +45,7 @@ os.environ["NO_GCE_CHECK"] = "true"
 @contextmanager
 def endpoint(url, **variables):
     """Sends every S3 request to `url`, with made-up keys and none of the user's own settings."""
-    from treadle.buckets.stores import connect
+    from treadle.storage.stores import connect
 
     assert url.startswith("http://127.0.0.1:")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("AWS_", "FSSPEC_"))}
@@ -97,7 +97,7 @@ def server(folder):
 
 
 def _make_bucket(process, log):
-    from treadle.buckets.stores import connect
+    from treadle.storage.stores import connect
 
     deadline, fs = time.monotonic() + 120, connect("s3").fs
     while process.poll() is None and time.monotonic() < deadline:
@@ -123,7 +123,7 @@ def bucket(s3_server):
 
 def upload(folder, url):
     """Copies a local folder's files to a bucket, as `aws s3 sync` would, and returns their URL."""
-    from treadle.files import locate, overlapped
+    from treadle.storage import locate, overlapped
 
     files = [path for path in folder.rglob("*") if path.is_file()]
     list(overlapped(lambda path: (locate(url) / path.relative_to(folder)).upload(path), files, True))

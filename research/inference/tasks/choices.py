@@ -13,10 +13,10 @@ from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.results import Estimate, Result
 from treadle.research.inference.tasks.task import Request, Settings, Task, chat_prompt, identify
+from treadle.storage import Location
 from treadle.terminal import plural
 
 _FORM = '{"context": "...", "choices": [" a", " b"], "answer": 0}'

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from treadle.errors import InputError
-from treadle.files import locate
 from treadle.research.inference.tasks.choices import Choices
 from treadle.research.inference.tasks.task import YAML, Group, Task
+from treadle.storage import locate
 
 Names = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

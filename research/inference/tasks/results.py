@@ -10,8 +10,8 @@ import numpy as np
 import orjson
 
 from treadle.errors import InputError
-from treadle.files import Location, read_json
-from treadle.outputs import Output
+from treadle.storage import Location, read_json
+from treadle.storage.outputs import Output
 
 FORMAT = 1
 BITS_PER_BYTE = "bits_per_byte"

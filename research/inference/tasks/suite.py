@@ -12,13 +12,13 @@ import numpy as np
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.files import Location, locate
 from treadle.parallel.cluster import group
 from treadle.research.inference.tasks import questions, results
 from treadle.research.inference.tasks.opening import Names, Opened, open_tasks, require_harness
 from treadle.research.inference.tasks.questions import Question
 from treadle.research.inference.tasks.results import BITS_PER_BYTE, Estimate, Result
 from treadle.research.inference.tasks.task import Group, Settings
+from treadle.storage import Location, locate
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel

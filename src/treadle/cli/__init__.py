@@ -14,8 +14,8 @@ from typing import Annotated, Any
 import typer
 
 from treadle.errors import InputError, Interrupted, Preempted, TreadleError, out_of_memory
-from treadle.files import is_url
 from treadle.parallel.cluster import failure, group, voice
+from treadle.storage import is_url
 
 
 def application(package: str, summary: str) -> typer.Typer:

@@ -7,7 +7,7 @@ import typer
 
 from treadle.cli import train
 from treadle.cli._shared import Code, Devices, changes_from, import_code
-from treadle.files import locate
+from treadle.storage import locate
 
 
 def command(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from treadle.cli._shared import Json, print_json
-from treadle.files import Location, locate
+from treadle.storage import Location, locate
 from treadle.terminal import printable, say, warn
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import typer
 
 from treadle.cli._shared import Code, Devices, Json, config_from, print_json
 from treadle.errors import InputError
-from treadle.outputs import picture
+from treadle.storage.outputs import picture
 
 _PLOT = picture("treadle coordcheck")
 

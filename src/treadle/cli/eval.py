@@ -11,8 +11,8 @@ import typer
 from treadle.cli._model import Overrides, load_model
 from treadle.cli._shared import Code, Devices, Json, print_json
 from treadle.errors import InputError
-from treadle.files import Location, locate
 from treadle.parallel.cluster import group
+from treadle.storage import Location, locate
 from treadle.terminal import console, plural, say, warn
 
 if TYPE_CHECKING:
@@ -151,8 +151,8 @@ def _check_flags(given: set[str]) -> None:
 
 
 def _await_run(model: str, run: Location, patience: int) -> None:
-    from treadle.files import read_json
     from treadle.research.loop.following import wait_for_checkpoint
+    from treadle.storage import read_json
 
     foreign = (run / "config.json").is_file() and "format" not in read_json(run / "config.json")
     if foreign or model.startswith("hf:") or run.absolute().parent.name == "checkpoints":

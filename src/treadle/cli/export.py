@@ -9,7 +9,7 @@ import typer
 from treadle.cli._model import Model, load_model
 from treadle.cli._shared import Code, Devices, import_code
 from treadle.errors import InputError
-from treadle.files import is_url, locate
+from treadle.storage import is_url, locate
 from treadle.terminal import say
 
 
@@ -73,7 +73,7 @@ def command(
 
 
 def _newest(run: str, number: int) -> list[str]:
-    from treadle.research.runs.checkpoints import saved_steps
+    from treadle.research.runs.index import saved_steps
 
     steps = saved_steps(run)
     if not steps:

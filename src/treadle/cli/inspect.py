@@ -10,8 +10,8 @@ import typer
 
 from treadle.cli._shared import Code, Devices, Json, import_code, print_json
 from treadle.errors import InputError
-from treadle.files import Location, locate
-from treadle.outputs import picture
+from treadle.storage import Location, locate
+from treadle.storage.outputs import picture
 from treadle.terminal import plural, printable, say, warn
 
 _SHEET = picture("treadle inspect", "--images")

@@ -15,12 +15,12 @@ import typer
 from treadle.cli import branch, train
 from treadle.cli._shared import Devices
 from treadle.errors import InputError, suggest
-from treadle.files import cache_folder, is_url
-from treadle.outputs import check_outside_checkpoints
 from treadle.parallel.cluster.environment import split_address
 from treadle.parallel.launch import ranks, slurm
 from treadle.parallel.launch.supervisor import supervise
 from treadle.research.runs.secrets import secret_in
+from treadle.storage import cache_folder, is_url
+from treadle.storage.outputs import check_outside_checkpoints
 from treadle.terminal import say
 
 _FETCHING = ("train", "branch", "prepare", "eval", "sample", "export")

@@ -9,7 +9,7 @@ import typer
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Json, print_json
 from treadle.errors import InputError
-from treadle.files import locate
+from treadle.storage import locate
 from treadle.terminal import say
 
 IgnoreField = Annotated[

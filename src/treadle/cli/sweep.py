@@ -10,9 +10,9 @@ import typer
 from treadle.cli._shared import Code, Devices, Json, changes_from, config_from, import_code
 from treadle.cli.compare import show
 from treadle.errors import InputError, Interrupted
-from treadle.files import locate
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.environment import detect
+from treadle.storage import locate
 from treadle.terminal import warn
 
 

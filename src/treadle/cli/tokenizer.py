@@ -6,7 +6,7 @@ import typer
 
 from treadle.cli._shared import Json, print_json
 from treadle.cli.prepare import IgnoreField, Strict
-from treadle.files import locate
+from treadle.storage import locate
 from treadle.terminal import plural, say
 
 

@@ -11,11 +11,11 @@ from treadle import imports
 from treadle.cli._collector import lasting
 from treadle.cli._shared import Code, Devices, config_from
 from treadle.errors import InputError, Preempted
-from treadle.files import Location, locate
 from treadle.parallel.cluster import group, voice
 from treadle.parallel.cluster.environment import detect, split_address
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.lock import on_disk
+from treadle.storage import Location, locate
 from treadle.terminal import say
 
 if TYPE_CHECKING:

@@ -32,8 +32,8 @@ from treadle.data.read.webdataset import has_images
 from treadle.data.store.dataset import open_prepared, verify
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
-from treadle.files import locate
-from treadle.outputs import picture
+from treadle.storage import locate
+from treadle.storage.outputs import picture
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
 FILES = [encoded(drawn(n)) for n in range(3)]

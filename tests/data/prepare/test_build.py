@@ -1,4 +1,5 @@
 import errno
+import fcntl
 import hashlib
 import json
 import os
@@ -221,7 +222,7 @@ def test_many_at_once_give_one_dataset_even_on_a_file_system_without_locks(sourc
         time.sleep(0.001)
         raise OSError(errno.ENOSYS, "no locks")
 
-    monkeypatch.setattr(share.fcntl, "flock", no_locks)
+    monkeypatch.setattr(fcntl, "flock", no_locks)
     with ThreadPoolExecutor(6) as pool:
         datasets = list(pool.map(lambda _: prepared(source, tmp_path / "out", workers=1), range(6)))
     assert all(documents(dataset) == TEXTS for dataset in datasets)

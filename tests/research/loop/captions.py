@@ -21,7 +21,7 @@ import numpy as np
 from PIL import Image
 
 import treadle
-from treadle.research.runs.checkpoints import saved_steps
+from treadle.research.runs.index import saved_steps
 
 NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 HELD_OUT = 500

@@ -27,10 +27,10 @@ sys.path.append(str(SUPPORT := Path(__file__).absolute().parents[2] / "support")
 from proxy import PASSING, Proxy
 from seaweed import BUCKET, endpoint, server
 
-from treadle.files import locate
 from treadle.research.runs import checksums
+from treadle.research.runs.index import index_of
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.runs.saved import shelf_of
+from treadle.storage import locate
 
 ALLOWED = {"kill": {-9}, "outage": {0, 1, 2}, "stall": {0, 1}, None: {0}}
 """Each fault, and the exit statuses that it may lead to."""
@@ -84,7 +84,7 @@ class Job:
             self.bursts, self._proxy.faults = 1, self._chance.choices(PASSING, k=self._chance.randint(1, 6))
         if number != self._at or not self.fault:
             return None
-        self.committed = max(shelf_of(self._run).steps(), default=0)
+        self.committed = max(index_of(self._run).steps(), default=0)
         if self.fault in ("kill", "stall"):
             os.kill(self._process.pid, signal.SIGKILL if self.fault == "kill" else signal.SIGSTOP)
         self.struck = True
@@ -117,16 +117,16 @@ class Job:
 def outcome(run):
     """A finished run's numbers, and the checksums of its last state."""
     rows = [[row.get(key) for key in LOSSES] for row in read_metrics(run)]
-    return rows, checksums.listing(shelf_of(run).path(STEPS))
+    return rows, checksums.listing(index_of(run).path(STEPS))
 
 
 def check_checkpoints(run, newest):
     """Returns the newest step, which is no older than one that was once committed."""
-    shelf = shelf_of(run)
-    steps = shelf.steps()
+    index = index_of(run)
+    steps = index.steps()
     assert max(steps, default=0) >= newest, f"step {newest} was committed, and there are {steps}"
     assert set(range(MILESTONES, newest + 1, MILESTONES)) <= set(steps), steps
-    assert not any(checksums.damage(shelf.path(step)) for step in steps)
+    assert not any(checksums.damage(index.path(step)) for step in steps)
     return max(steps, default=0)
 
 

@@ -20,11 +20,10 @@ from seaweed import BUCKET, KEYS, READER, endpoint
 import treadle
 from treadle.cli import main
 from treadle.errors import InputError
-from treadle.files import locate
-from treadle.folders import copy_tree
 from treadle.parallel.launch.ranks import here
-from treadle.research.runs import claim, lock
-from treadle.research.runs.checkpoints import saved_steps
+from treadle.research.runs import lock
+from treadle.research.runs.index import saved_steps
+from treadle.storage import copy_tree, locate
 
 SETTINGS = {"steps": 12, "batch_size": 8, "seq_len": 8, "log_every": 1, "model.type": "bigram:Bigram"}
 SETTINGS |= {"optim.name": "adamw", "optim.lr": 0.05, "data.feed": "numpy", "checkpoint.every": 4}
@@ -121,7 +120,7 @@ def test_a_sweep_in_a_bucket_runs_only_what_is_missing(twins, bucket):
 
 @slow
 def test_metrics_reach_the_bucket_between_saves_and_a_second_job_is_refused(twins, bucket, monkeypatch):
-    monkeypatch.setattr(claim, "EVERY", 0.05)
+    monkeypatch.setattr(lock, "EVERY", 0.05)
     arrived = threading.Event()
 
     class Watch(treadle.Callback):

@@ -17,7 +17,7 @@ from treadle import Callback, InputError, Trainer
 from treadle.research.config import stored_form, unstored
 from treadle.research.loop.changes import changes_to_past, continued
 from treadle.research.loop.corpus import open_data
-from treadle.research.runs.checkpoints import saved_steps
+from treadle.research.runs.index import saved_steps
 
 KINDS = ("cosine", "wsd", "linear", "sqrt", "inverse_sqrt", "constant")
 

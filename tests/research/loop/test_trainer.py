@@ -7,7 +7,7 @@ import pytest
 from runs import config, losses, write_text
 
 from treadle import Callback, Diverged, InputError, Preempted, Trainer, TreadleError
-from treadle.research.runs.checkpoints import saved_steps
+from treadle.research.runs.index import saved_steps
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,9 @@ import pytest
 
 from treadle.errors import InputError, TreadleError
 from treadle.research.runs import checksums
-from treadle.research.runs.checkpoints import Checkpoints, read_weights, saved_steps
+from treadle.research.runs.checkpoints import Checkpoints, read_weights
 from treadle.research.runs.config import CheckpointConfig
+from treadle.research.runs.index import saved_steps
 
 
 def values(step):

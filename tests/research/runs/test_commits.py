@@ -12,14 +12,13 @@ from jobs import results, run_ranks
 from proxy import Proxy
 from seaweed import endpoint
 
-from treadle.buckets.lease import Lease
 from treadle.errors import InputError, Lost, TreadleError
-from treadle.files import locate
-from treadle.folders import copy_tree
 from treadle.research.runs import lock
-from treadle.research.runs.checkpoints import Checkpoints, read_base, read_weights, saved_steps
+from treadle.research.runs.checkpoints import Checkpoints, read_base, read_weights
 from treadle.research.runs.config import CheckpointConfig
-from treadle.research.runs.saved import shelf_of
+from treadle.research.runs.index import index_of, saved_steps
+from treadle.storage import copy_tree, locate
+from treadle.storage.lease import Lease
 
 pytestmark = pytest.mark.slow
 LIKE = {part: {"w": jax.ShapeDtypeStruct((64, 32), np.float32)} for part in ("weights", "optimizer")}
@@ -95,7 +94,7 @@ def test_going_back_keeps_the_files_of_a_checkpoint_marked_keep(run, beside_its_
         for step in (1, 2):
             checkpoints.save(step, state(step))
         checkpoints.wait()
-        kept = shelf_of(run).path(2)
+        kept = index_of(run).path(2)
         before = {file: file.read_bytes() for file in kept.files()}
         ((kept if beside_its_files else kept.parent) / "KEEP").touch()
         checkpoints.remove_from(2)
@@ -142,7 +141,7 @@ def test_a_flipped_bit_sets_a_checkpoint_aside_but_a_refusal_does_not(run, proxy
     with pytest.raises(InputError, match="access is denied"):
         assert_restores(run, 2)
     proxy.rule = lambda request: None
-    (file,) = shelf_of(run).path(2).glob("optimizer/*.bin")
+    (file,) = index_of(run).path(2).glob("optimizer/*.bin")
     file.write_bytes(bytes([file.read_bytes()[0] ^ 1]) + file.read_bytes()[1:])
     proxy.requests.clear()
     assert read_weights(run, LIKE["weights"])[0] == 2

@@ -1,15 +1,19 @@
 import errno
+import fcntl
 import json
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 from jobs import run_ranks
 
-from treadle.errors import InputError
+from treadle.errors import InputError, Lost, TreadleError
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.index import index_of
+from treadle.storage.lease import Lease
 from treadle.terminal import say
 
 
@@ -75,17 +79,56 @@ def test_a_live_job_keeps_others_out_and_a_killed_one_does_not(tmp_path):
     begun(tmp_path).release()
 
 
-def test_without_flock_a_pulse_tells_the_living_from_the_dead(tmp_path, monkeypatch):
+@pytest.fixture
+def without_flock(monkeypatch):
     def unsupported(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
-    monkeypatch.setattr(lock.fcntl, "flock", unsupported)
-    monkeypatch.setattr(lock, "PULSE", 0.3)
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setenv("TREADLE_LEASE_SECONDS", "0.5")
+
+
+def test_without_flock_a_pulse_tells_the_living_from_the_dead(tmp_path, without_flock, monkeypatch):
     (tmp_path / lock.NAME).write_text("process 1 on a-dead-node\n41\n")
-    holder = lock.Lock(tmp_path)
-    with pytest.raises(InputError, match="Another job"):
-        lock.Lock(tmp_path)
+    holder = lock.take(tmp_path)
     holder.release()
+    monkeypatch.setenv("TREADLE_LEASE_SECONDS", "5")
+    holder = lock.take(tmp_path)
+    with pytest.raises(InputError, match="Another job"):
+        lock.take(tmp_path)
+    holder.release()
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("stalls", ["before it looks at its lease", "after it has looked"])
+def test_a_holder_that_stalled_on_a_disk_changes_nothing_once_another_has_taken_over(
+    tmp_path, without_flock, monkeypatch, stalls
+):
+    index = index_of(tmp_path)
+    for folder in (index.folder / "1", index.partial(2, "stalled"), index.partial(2, "later")):
+        folder.mkdir(parents=True)
+        (folder / "weights").write_text(folder.name)
+    with monkeypatch.context() as patch:
+        patch.setattr(Lease, "_pulse", lambda self: None)
+        stalled = lock.take(tmp_path)
+    with Lease(tmp_path / lock.NAME) as later:
+        later.write(tmp_path / "config.json", b"later")
+        if stalls == "after it has looked":
+            monkeypatch.setattr(stalled.lease, "confirm", lambda: None)
+        before = contents(index.folder)
+        for change in (
+            lambda: index.commit(2, index.partial(2, "stalled")),
+            lambda: index.delete([1], "stalled"),
+            lambda: index.set_aside(1, "stalled"),
+            lambda: lock.write(tmp_path / "config.json", b"stalled"),
+        ):
+            with pytest.raises(Lost if stalls.startswith("before") else (TreadleError, FileNotFoundError)):
+                change()
+        with suppress(Lost):
+            index.take_over()
+        stalled.release()
+        later.confirm()
+        assert contents(index.folder) == before and (tmp_path / "config.json").read_text() == "later"
 
 
 def test_a_cell_run_twice_takes_over_and_the_first_holder_cannot_unlock_it(tmp_path):
@@ -95,7 +138,7 @@ def test_a_cell_run_twice_takes_over_and_the_first_holder_cannot_unlock_it(tmp_p
     first.release()
     assert calls == ["stopped"]
     with pytest.raises(InputError, match="Another job"):
-        lock.Lock(tmp_path)
+        lock.take(tmp_path)
     second.release()
 
 

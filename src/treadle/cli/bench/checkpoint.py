@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from treadle.cli._shared import Json, print_json
-from treadle.files import locate
+from treadle.storage import locate
 
 
 def command(

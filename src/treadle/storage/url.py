@@ -8,17 +8,16 @@ import io
 import posixpath
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NoReturn, TypeVar
 
-from treadle.buckets.failures import retrying
-from treadle.buckets.listing import Listing
-from treadle.buckets.reading import Reader
-from treadle.buckets.stores import STORES, Stat, Store, connect
 from treadle.errors import Conflict, InputError
+from treadle.storage.failures import retrying
+from treadle.storage.stores import STORES, Stat, Store, connect
 
 T = TypeVar("T")
 _ALIASES = {"s3a": "s3", "gcs": "gs", "abfs": "az"}
@@ -36,7 +35,7 @@ class Url:
     scheme: str
     path: str
     """BUCKET/KEY"""
-    listing: Listing | None = field(default=None, compare=False, repr=False)
+    listing: "Listing | None" = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def parse(text: str) -> "Url":
@@ -269,7 +268,7 @@ class Url:
     def _at(self, path: str) -> "Url":
         return Url(self.scheme, path, self.listing)
 
-    def _look(self, verb: str, attempt: Callable[[Store | Listing], T]) -> T:
+    def _look(self, verb: str, attempt: Callable[["Store | Listing"], T]) -> T:
         if not self.listing or not self.listing.covers(self.path):
             return self._ask(verb, attempt)
         try:
@@ -295,3 +294,73 @@ class Url:
 def _small_range(url: Url, start: int, size: int, version: str) -> bytes:
     """Readers open a file several times, to look at its first or last bytes."""
     return url.read_range(start, size, version)
+
+
+class Listing:
+    """It answers as a `Store` does, for `root` and what lies below it."""
+
+    def __init__(self, root: str, stats: dict[str, Stat]) -> None:
+        self._root, self.stats = root, stats
+        self._children: dict[str, set[str]] = defaultdict(set)
+        for path in stats:
+            while path != root and path not in (beside := self._children[folder := path.rpartition("/")[0]]):
+                beside.add(path)
+                path = folder
+
+    def covers(self, path: str) -> bool:
+        return f"{path}/".startswith(f"{self._root}/")
+
+    def stat(self, path: str) -> Stat:
+        if path not in self.stats:
+            raise FileNotFoundError(path)
+        return self.stats[path]
+
+    def files(self, folder: str) -> Iterator[tuple[str, Stat]]:
+        return ((path, stat) for path, stat in self.stats.items() if path.startswith(f"{folder}/"))
+
+    def children(self, folder: str) -> Iterator[str]:
+        return iter(self._children.get(folder, ()))
+
+    def is_folder(self, path: str) -> bool:
+        return path in self._children
+
+
+_LEAST, _MOST = 2**16, 2**24  # Bytes in a request.
+
+
+class Reader(io.RawIOBase):
+    """It asks for more the longer it goes on without a jump: little for a header, much for a scan."""
+
+    def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:
+        """`fetch` takes a start and a size."""
+        self._fetch, self._size = fetch, size
+        self._position = self._start = self._run = 0
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readall(self) -> bytes:
+        return self.read(max(0, self._size - self._position)) or b""
+
+    def readinto(self, buffer: Any) -> int:
+        wanted, done = min(len(buffer), self._size - self._position), 0
+        while done < wanted:
+            skip = self._position - self._start
+            if not 0 <= skip < len(self._held):
+                self._run = self._run + skip if skip == len(self._held) else 0
+                size = min(max(wanted - done, self._run // 2, _LEAST), _MOST, self._size - self._position)
+                self._held, self._start, skip = self._fetch(self._position, size), self._position, 0
+                if not self._held:
+                    break
+            part = memoryview(self._held)[skip : skip + wanted - done]
+            buffer[done : done + len(part)] = part
+            done, self._position = done + len(part), self._position + len(part)
+        return done

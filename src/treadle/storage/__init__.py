@@ -1,9 +1,13 @@
-"""Paths and URLs, the cache folder, whole-or-nothing writes, and JSON files that carry a format version."""
+"""Files and folders, on a disk or in a bucket.
 
+A location is a `Path`, or a `Url` that has as much of `Path` as makes sense there. Whatever else the two do
+differently is a method of `Storage`, which `storage_of` gives. Only a URL imports a bucket's libraries.
+"""
+
+import fnmatch
 import json
 import os
 import re
-import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,14 +15,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, Union
 
 from treadle.errors import InputError
+from treadle.storage.disk import Disk
+from treadle.storage.interface import Storage
 
 if TYPE_CHECKING:
-    from treadle.buckets.url import Url
+    from treadle.storage.url import Url
 
 T = TypeVar("T")
 Location: TypeAlias = Union[Path, "Url"]
-"""A local path, or a place in a bucket. `isinstance(location, Path)` tells which."""
 _URL = re.compile(r"(?i)[a-z][a-z\d+.-]+:/")  # pathlib and typer fold a URL's two slashes into one.
+_DISK = Disk()
 
 
 def is_url(path: object) -> bool:
@@ -27,12 +33,20 @@ def is_url(path: object) -> bool:
 
 
 def locate(path: "str | os.PathLike[str] | Location") -> Location:
-    """What a user's path or URL names. Only a URL imports anything."""
+    """What a user's path or URL names."""
     if not is_url(path):
         return Path(path).expanduser()
-    from treadle.buckets.url import Url
+    from treadle.storage.url import Url
 
     return path if isinstance(path, Url) else Url.parse(os.fspath(path))
+
+
+def storage_of(location: Location) -> Storage:
+    if isinstance(location, Path):
+        return _DISK
+    from treadle.storage.bucket import BUCKET
+
+    return BUCKET
 
 
 def overlapped(work: Callable[..., T], items: Iterable, remote: bool, at_once: int = 16) -> Iterator[T]:
@@ -49,27 +63,51 @@ def overlapped(work: Callable[..., T], items: Iterable, remote: bool, at_once: i
         yield from (future.result() for future in pending)
 
 
+def each_at_once(work: Callable[[T], Any], items: Iterable[T], threads: int = 16) -> list[Any]:
+    """The results of `work`, which waits on a store. After a failure, no more of it begins."""
+    with ThreadPoolExecutor(threads, "treadle-store") as pool:
+        return list(pool.map(work, items))
+
+
 def cache_folder(name: str) -> Path:
     """The folder for one kind of cached thing, under $TREADLE_CACHE. It may not exist yet."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "treadle"
     return Path(os.environ.get("TREADLE_CACHE") or default).expanduser().absolute() / name
 
 
+def listed(path: Location) -> Location:
+    """`path`, such that what is derived from it knows names and sizes without a request each."""
+    return storage_of(path).listed(path)
+
+
+def first_entry(folder: Location, *, besides: Iterable[str] = ()) -> str | None:
+    """The first name in `folder`. Hidden ones are locks, unfinished writes and desktop litter."""
+    names = {entry.name for entry in folder.glob("[!.]*")} - {"lost+found", *besides}
+    return next((name for name in sorted(names) if storage_of(folder).is_taken(folder / name)), None)
+
+
+def read_range(file: Location, start: int, size: int) -> bytes:
+    """Fewer bytes at the file's end."""
+    return storage_of(file).read_range(file, start, size)
+
+
 def write_whole(path: Location, content: str | bytes) -> None:
     """Replaces `path` in one move, so that a crash or a full disk leaves the old file or the new one."""
-    content = content.encode() if isinstance(content, str) else content
-    if not isinstance(path, Path):
-        path.write_bytes(content)
-        return
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    storage_of(path).write_whole(path, content.encode() if isinstance(content, str) else content)
+
+
+def copy_file(source: Location, target: Location) -> None:
+    storage_of(source if storage_of(source).remote else target).copy_file(source, target)
+
+
+def copy_tree(source: Any, target: Location, *, skip: str = "") -> None:
+    """Files whose names match the pattern `skip` are left out."""
+    files = [file for file in storage_of(source).files(source) if not fnmatch.fnmatchcase(file.name, skip)]
+    each_at_once(lambda file: copy_file(file, target / str(file.relative_to(source))), files, 4)
+
+
+def remove_tree(folder: Location) -> None:
+    storage_of(folder).remove_tree(folder)
 
 
 def write_json(path: Location, value: Any) -> None:

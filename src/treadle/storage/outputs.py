@@ -6,11 +6,9 @@ copy, and in a bucket. And no command writes among a run's checkpoints.
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from treadle.errors import InputError, TreadleError
-from treadle.files import Location, read_json, write_whole
-from treadle.folders import read_range
+from treadle.storage import Location, read_json, read_range, storage_of, write_whole
 
 _START = 2**20  # Bytes of a file that are looked at.
 
@@ -49,8 +47,7 @@ class Output:
 
     def _may_replace(self, path: Location) -> bool:
         if not path.is_file():
-            is_link = isinstance(path, Path) and path.is_symlink()
-            return not (is_link or path.exists())
+            return not storage_of(path).is_taken(path)
         start = read_range(path, 0, _START)
         # An empty file, as from mktemp, has nothing to lose.
         return not start or bool(re.match(self.pattern, start))

@@ -12,9 +12,9 @@ from typing import Any, ClassVar, NamedTuple
 import fsspec
 from fsspec.asyn import sync
 
-from treadle.buckets.failures import patience, retrying, status_of
-from treadle.buckets.signed import Signed
 from treadle.errors import InputError, TreadleError
+from treadle.storage.failures import patience, retrying, status_of
+from treadle.storage.signed import Signed
 
 CONNECTIONS = 128
 _ROLE_SECONDS, _ROLE_ATTEMPTS = 3, 3  # For a machine's credentials. botocore asks once, for 1 s.

@@ -1,1 +1,0 @@
-"""Object storage. Only a URL brings this package in: see `locate` in files.py."""
