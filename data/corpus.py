@@ -1,7 +1,7 @@
 """From a config to batches: the one door through which training and evaluation get their data."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,12 @@ from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
-from treadle.data.sampling.batches import Array, Batches, Evaluation, Training, token_arrays
-from treadle.data.sampling.order import Pace
+from treadle.data.sampling.batches import Batches, Evaluation, Training
+from treadle.data.sampling.live import LiveEvaluation, LiveTraining
+from treadle.data.sampling.order import Pace, SampleOrder
 from treadle.data.sampling.pairs import holds_pairs
-from treadle.data.sampling.rows import Rows
+from treadle.data.sampling.rows import Shift, TokenSource
+from treadle.data.source import Array
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
@@ -28,10 +30,9 @@ from treadle.errors import InputError
 from treadle.terminal import say, warn
 
 if TYPE_CHECKING:
-    from treadle.data.images.feed import ImageFeed
     from treadle.data.images.layout import ImageLayout
+    from treadle.data.images.stage import Decode
 
-__all__ = ["BatchSource", "Batches", "Corpus", "open_corpus", "open_evaluation", "unprepared_bytes"]
 Found = dict[str, Dataset | Sources]
 Sets = dict[str, tuple[Cutter, np.ndarray]]
 """Each validation set's dataset, and the ranges of it that are scored."""
@@ -42,8 +43,8 @@ class Corpus:
     """The data of a run. A lone source or validation set has the name ""."""
 
     tokenizer: Tokenizer
-    train: Training
-    validation: dict[str, Batches]
+    train: Training | LiveTraining
+    validation: Mapping[str, Batches | LiveEvaluation]
     """Those that are held out have the names of their sources."""
     identity: dict[str, Any]
     """Hashes of the content of `tokenizer`, `train` and `validation`, which hold wherever the files move.
@@ -52,10 +53,23 @@ class Corpus:
     """
     datasets: dict[str, Dataset]
     """What each training source is read from."""
+    images: "ImageLayout | None" = None
+    """If a training source has any."""
+
+    @property
+    def readable(self) -> Training:
+        """The training batches, for a tool that reads them without training."""
+        if isinstance(self.train, LiveTraining):
+            raise InputError(
+                "This run's batches are written by its model as it trains, so they cannot be read again. "
+                "See its completions/ folder, or call trainer.batch() for the next one."
+            )
+        return self.train
 
     @property
     def train_tokens(self) -> int:
-        return sum(rows.tokens for rows in self.train.sources.values())
+        sources: Mapping[str, Any] = self.train.sources
+        return sum(source.tokens for source in sources.values())
 
     def epochs(self, steps: int) -> dict[str, float]:
         """How many times `steps` batches go through each source."""
@@ -66,12 +80,9 @@ class Corpus:
 class BatchSource:
     """Makes a run's batches: rows of text, unless the objective's `source()` gives a subclass."""
 
-    training = Training
-    evaluation = Evaluation
-
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         """What a batch holds, for tools that open no data."""
-        return token_arrays(seq_len, masked=held_out)
+        return Shift(seq_len, masked=held_out).arrays
 
     def settled(self, config: DataConfig) -> DataConfig:
         """`config` with what this source decides for it. It refuses what it cannot do."""
@@ -108,7 +119,7 @@ def open_corpus(
     """
     opener, train, validation = _find_all(config, tokenizer, bool(images))
     tokenizer = opener.tokenizer
-    feed = _image_feed(images(tokenizer) if callable(images) else images, opener)
+    decode = _decoding(images(tokenizer) if callable(images) else images, opener)
     holdout = config.holdout if config.validation is None else 0
     identity: dict[str, Any] = {"tokenizer": tokenizer.identity, "train": {}, "validation": {}}
 
@@ -117,9 +128,9 @@ def open_corpus(
         if config.pack:
             _check_separators(dataset)
         identity.update(masks_of(dataset))
-        return cutter_for(dataset, seq_len, feed, config.max_lost)
+        return cutter_for(dataset, seq_len, decode, config.max_lost)
 
-    sources: dict[str, Rows] = {}
+    sources: dict[str, TokenSource] = {}
     trained: dict[str, Part] = {}
     sets: Sets = {}
     for name, found in train.items():
@@ -135,7 +146,8 @@ def open_corpus(
     for name, found in validation.items():
         cutter = opened(found)
         sets[name], identity["validation"][name] = (cutter, cutter.whole()), cutter.dataset.identity
-    if feed and not any(part.dataset.images for part in trained.values()):
+    has_images = any(part.dataset.images for part in trained.values())
+    if decode and not has_images:
         warn(
             "The training data has no images for the model's encoder. `treadle prepare --images` keeps them."
         )
@@ -144,15 +156,13 @@ def open_corpus(
         identity |= {"leaked": leaked} if leaked else {}
     held = {name: cutter.evaluation(ranges, seq_len) for name, (cutter, ranges) in sets.items()}
     sizes, seeds = (each if isinstance(each, dict) else {0: each} for each in (batch_size, seed))
-    shape = {"seq_len": seq_len, "batch_size": sizes[0]}
     return Corpus(
         tokenizer,
-        source.training(
-            sources, config.phases(), tokenizer, seq_len=seq_len, pace=Pace(sizes, skips or {}), seeds=seeds
-        ),
-        {name: source.evaluation(rows, tokenizer, mixed=True, **shape) for name, rows in held.items()},
+        Training(sources, SampleOrder(sources, config.phases(), Pace(sizes, skips or {}), seeds)),
+        {name: Evaluation(rows, batch_size=sizes[0], mixed=True) for name, rows in held.items()},
         identity,
         {name: part.dataset for name, part in trained.items()},
+        decode.layout if decode and has_images else None,
     )
 
 
@@ -169,7 +179,7 @@ def open_evaluation(
     images: "ImageLayout | None" = None,
     image_field: str | None = None,
     max_lost: float = DataConfig.max_lost,
-) -> Batches:
+) -> Evaluation:
     """Batches, in order, in which each token of `path` after the first is a target with weight 1 once.
 
     Rows start `stride` tokens apart (by default `seq_len`), so each target after the first row has at least
@@ -179,9 +189,9 @@ def open_evaluation(
         raise InputError(f"The stride is {stride}. It must be from 1 to the sequence length, {seq_len}.")
     opener = Opener(tokenizer, text_field, skip_bad, ImagesConfig(image_field) if images else None, rules)
     BatchSource().check(dataset := opener.open(find(path)))
-    cutter = cutter_for(dataset, seq_len, _image_feed(images, opener), max_lost)
+    cutter = cutter_for(dataset, seq_len, _decoding(images, opener), max_lost)
     rows = cutter.evaluation(cutter.whole(), stride or seq_len)
-    return Evaluation(rows, tokenizer, seq_len=seq_len, batch_size=batch_size, mixed=False)
+    return Evaluation(rows, batch_size=batch_size, mixed=False)
 
 
 def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None, images: object = None) -> int:
@@ -217,12 +227,12 @@ def _find_all(
     return Opener(tokenizer, config.text_field, config.skip_bad, options, config.rules), train, validation
 
 
-def _image_feed(layout: "ImageLayout | None", opener: Opener) -> "ImageFeed | None":
+def _decoding(layout: "ImageLayout | None", opener: Opener) -> "Decode | None":
     if not (layout and opener.images):
         return None
-    from treadle.data.images.feed import ImageFeed
+    from treadle.data.images.stage import Decode
 
-    return ImageFeed(layout, opener.images)
+    return Decode(layout, opener.images)
 
 
 def _without_leaks(sets: Sets, trained: list[Part], *, named: bool) -> tuple[Sets, dict[str, str]]:

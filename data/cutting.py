@@ -11,13 +11,13 @@ import numpy as np
 from treadle.data.sampling.fit import check_losses, fit_records
 from treadle.data.sampling.holdout import held_records, split_text
 from treadle.data.sampling.pairs import PairRows, fit_pairs, holds_pairs, pair_spans
-from treadle.data.sampling.rows import Records, Ring, Rows, Sliding, record_spans
+from treadle.data.sampling.rows import RecordRows, Ring, Sliding, TokenSource, record_spans
 from treadle.data.store.dataset import Dataset
 from treadle.errors import InputError
 
 if TYPE_CHECKING:
-    from treadle.data.images.feed import ImageFeed
     from treadle.data.images.rows import ImageRows
+    from treadle.data.images.stage import Decode
 
 _OWN_VALIDATION = "or give validation data of its own (--val-data)"
 
@@ -35,13 +35,13 @@ class Cutter(ABC):
         """The ranges to train on, and those held out."""
 
     @abstractmethod
-    def training(self, ranges: np.ndarray, pack: bool) -> Rows: ...
+    def training(self, ranges: np.ndarray, pack: bool) -> TokenSource: ...
 
     @abstractmethod
-    def evaluation(self, ranges: np.ndarray, stride: int) -> Rows: ...
+    def evaluation(self, ranges: np.ndarray, stride: int) -> TokenSource: ...
 
 
-def cutter_for(dataset: Dataset, seq_len: int, feed: "ImageFeed | None", max_lost: float) -> Cutter:
+def cutter_for(dataset: Dataset, seq_len: int, decode: "Decode | None", max_lost: float) -> Cutter:
     """It refuses records of which more than `max_lost` do not fit."""
     if dataset.mask is None:
         return _Text(dataset, seq_len)
@@ -49,12 +49,12 @@ def cutter_for(dataset: Dataset, seq_len: int, feed: "ImageFeed | None", max_los
         return _Pairs(dataset, seq_len, max_lost)
     if not dataset.images:
         return _Records(dataset, seq_len, max_lost)
-    if not feed:
+    if not decode:
         raise InputError(
             f"{dataset.name} has images, and the model has no vision encoder. Use the recipe vision-tiny, "
             "set model.vision, or prepare the text alone."
         )
-    return _WithImages(dataset, seq_len, max_lost, feed)
+    return _WithImages(dataset, seq_len, max_lost, decode)
 
 
 class _Text(Cutter):
@@ -72,10 +72,10 @@ class _Text(Cutter):
             )
         return train, held
 
-    def training(self, ranges: np.ndarray, pack: bool) -> Rows:
+    def training(self, ranges: np.ndarray, pack: bool) -> TokenSource:
         return Ring(self.dataset.tokens.select(ranges.tolist()), self.dataset.tokenizer, self._seq_len)
 
-    def evaluation(self, ranges: np.ndarray, stride: int) -> Rows:
+    def evaluation(self, ranges: np.ndarray, stride: int) -> TokenSource:
         if len(tokens := self.dataset.tokens.select(ranges.tolist())) < 2:
             raise InputError(f"{self.dataset.name} is too short: it has no token to predict. Add text.")
         return Sliding(tokens, self.dataset.tokenizer, self._seq_len, stride)
@@ -108,10 +108,10 @@ class _Records(Cutter):
                 )
         return self._spans[self._kept & ~held], self._spans[self._kept & held]
 
-    def training(self, ranges: np.ndarray, pack: bool) -> Rows:
-        return Records(self.dataset, ranges, self._seq_len, pack)
+    def training(self, ranges: np.ndarray, pack: bool) -> TokenSource:
+        return RecordRows(self.dataset, ranges, self._seq_len, pack)
 
-    def evaluation(self, ranges: np.ndarray, stride: int) -> Rows:
+    def evaluation(self, ranges: np.ndarray, stride: int) -> TokenSource:
         return self.training(ranges, pack=False)
 
     def _fitting(self, max_lost: float) -> np.ndarray:
@@ -122,7 +122,7 @@ class _Records(Cutter):
 
 
 class _Pairs(_Records):
-    def training(self, ranges: np.ndarray, pack: bool) -> Rows:
+    def training(self, ranges: np.ndarray, pack: bool) -> TokenSource:
         pairs = self._pairs[np.searchsorted(self._spans[:, 0], ranges[:, 0])]
         return PairRows(self.dataset, pairs, self._seq_len)
 
@@ -134,14 +134,14 @@ class _Pairs(_Records):
 
 
 class _WithImages(_Records):
-    def __init__(self, dataset: Dataset, seq_len: int, max_lost: float, feed: "ImageFeed") -> None:
-        self._feed = feed
+    def __init__(self, dataset: Dataset, seq_len: int, max_lost: float, decode: "Decode") -> None:
+        self._decode = decode
         super().__init__(dataset, seq_len, max_lost)
 
     def training(self, ranges: np.ndarray, pack: bool) -> "ImageRows":
         from treadle.data.images.rows import ImageRows
 
-        return ImageRows(self.dataset, ranges, self._seq_len, pack, self._feed)
+        return ImageRows(self.dataset, ranges, self._seq_len, pack, self._decode)
 
     def _fitting(self, max_lost: float) -> np.ndarray:
         fit, advice = self.training(self._spans, pack=False).fit()

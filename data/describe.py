@@ -9,6 +9,7 @@ import numpy as np
 
 from treadle.data.corpus import Corpus
 from treadle.data.prepare.account import totals
+from treadle.data.sampling.rows import Shift, TokenSource
 from treadle.data.store.dataset import CHUNK, Dataset
 from treadle.data.store.origins import Origins
 
@@ -106,9 +107,11 @@ def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, *, lead:
 
 def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
     """Each row of the batch of update `step`, which counts from 1 as metrics do."""
-    batch, names = corpus.train.without_images().host_batch(step - 1), list(corpus.train.sources)
+    train, plan = corpus.readable, corpus.readable.order.plan(step - 1)
+    shift = next(stage for stage in train.stages if isinstance(stage, Shift))
+    batch, names = shift.on_host(train.read(step - 1, range(plan.shape[1]))), list(train.sources)
     rows, origins = [], {name: Origins(dataset) for name, dataset in corpus.datasets.items()}
-    for row, (source, epoch, place) in enumerate(corpus.train.plan(step - 1).T.tolist()):
+    for row, (source, epoch, place) in enumerate(plan.T.tolist()):
         arrays = {name: array[row].tolist() for name, array in batch.items()}
         sides = [name.removesuffix("inputs") for name in arrays if name.endswith("inputs")]
         texts = {
@@ -116,11 +119,11 @@ def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
             for side in sides
         }
         name = names[source]
-        documents = [
-            one for span in corpus.train.sources[name].spans(place) for one in origins[name].of(*span)
-        ]
+        own = train.sources[name]
+        assert isinstance(own, TokenSource)
+        documents = [one for span in own.spans(place) for one in origins[name].of(*span)]
         if corpus.datasets[name].images:
-            for one, added in zip(documents, corpus.train.sources[name].added(place), strict=True):  # type: ignore[attr-defined]
+            for one, added in zip(documents, own.added(place), strict=True):
                 one["tokens"] += added
         origin = {"source": name, "epoch": epoch + 1, "position": documents[0]["position"]}
         rows.append({**origin, "documents": documents, **texts, **arrays})
@@ -129,9 +132,9 @@ def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
 
 def spelled(corpus: Corpus, ids: list[int]) -> str:
     """The text of a row's tokens, with `<image>` for each image's placeholders."""
-    if not corpus.train.images:
+    if not corpus.images:
         return corpus.tokenizer.decode(ids)
-    layout = corpus.train.images.layout
+    layout = corpus.images
     runs = ((held, list(run)) for held, run in itertools.groupby(ids, lambda one: one == layout.placeholder))
     return "".join(
         "<image>" * (len(run) // layout.tokens) if held else corpus.tokenizer.decode(run)
@@ -143,9 +146,9 @@ def step_sheet(corpus: Corpus, step: int) -> tuple[Any, int]:
     """A contact sheet of the first rows of a step's batch, and how many rows those are."""
     from treadle.data.images.sheet import MOST, contact_sheet
 
-    assert corpus.train.images
-    train, layout = corpus.train, corpus.train.images.layout
-    rows = min(train.plan(step - 1).shape[1], max(1, MOST // layout.per_row))
+    assert corpus.images
+    train, layout = corpus.readable, corpus.images
+    rows = min(train.order.plan(step - 1).shape[1], max(1, MOST // layout.per_row))
     batch = train.read_arrays(step - 1, range(rows))
     captions, eos = {}, corpus.tokenizer.eos_id
     for row in range(rows):

@@ -14,15 +14,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from treadle.data.sampling.batches import Array, Batches
-from treadle.data.sampling.rows import Block, blank
+from treadle.data.sampling.batches import Batches
+from treadle.data.source import DEPTH, Array, Read, Share, Stage
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.compat import turn_cuda_graphs_off
 from treadle.parallel.sharding import spec
 from treadle.terminal import say
 
 DALI = "nvidia.dali.plugin.jax"
-DEPTH = 2  # Iterations that DALI keeps in flight, and batches that wait ready for the step.
 Batch = dict[str, jax.Array]
 Slice = tuple[range, dict[str, tuple]]  # Rows, and the index into those rows of each array.
 
@@ -106,11 +105,9 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
     group = 1 if batches.remote else min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
     if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         turn_cuda_graphs_off()
-        if batches.images:
-            say("Images are decoded on the GPU, whose pixels may differ from the CPU's by a level or two.")
 
     def through_dali(part: Batches, first: int) -> Iterator[Batch]:
-        stream = (_with_images if part.images else _through_dali)(part, sharding, first, group)
+        stream = _through_dali(part, sharding, first, group)
         return checked(stream, part, first, hold=(DEPTH + 2) * group) if on_gpus else stream
 
     return Feed("dali", _chained(itertools.starmap(through_dali, parts)), ahead=group + DEPTH)
@@ -167,7 +164,6 @@ def _assemble(
             [_on(device, part[name]) for device, part in parts.items()],
         )
         for name, array in batches.arrays.items()
-        if all(name in part for part in parts.values())
     }
 
 
@@ -194,120 +190,97 @@ def _through_dali(
     """One unsharded DALI iterator for each GPU, or for each distinct slice on CPUs.
 
     The plugin's own `sharding=` needs CUDA, takes every device to hold different rows, and deals them by
-    device id rather than by place in the mesh. A DALI sample here is one step's slice, and a DALI batch is
-    `group` steps, because an iteration costs the host as much as reading 300,000 tokens does.
+    device id rather than by place in the mesh. One iteration of DALI's makes `group` steps.
     """
     slices = _slices(batches, sharding)
     failures: dict[int, Exception] = {}
     last = sys.maxsize if batches.count is None else batches.count - 1  # Past it, batches have another size.
 
-    @functools.lru_cache(maxsize=(DEPTH + 2) * len(slices))  # Devices that hold the same rows share a read.
-    def read(first: int, rows: range) -> list[Any]:
+    @functools.lru_cache(
+        maxsize=(DEPTH + 2) * len(slices)
+    )  # Stages, and devices with the same rows, share it.
+    def read(first: int, rows: range) -> list[Read]:
         steps = []
         for index in range(first, first + group):
             try:
-                steps.append((batches.read if batches.plain else batches.read_arrays)(min(index, last), rows))
+                steps.append(batches.read(min(index, last), rows))
             except Exception as error:  # DALI reads ahead, and would raise it before steps that are sound.
                 failures[index] = error
-                steps.append(_nothing(batches, len(rows)))
+                steps.append(Read(batches.padding(len(rows))))
         return steps
 
-    def source(rows: range, within: dict[str, tuple]) -> Iterator[list]:
-        for first in itertools.count(start, group):
-            kinds = zip(*(_cut(step, within) for step in read(first, rows)), strict=True)
-            yield [list(map(np.ascontiguousarray, steps)) for steps in kinds]
-
-    keys = {d: (_gpu(d), repr(at)) for d, at in slices.items()}
-    width = sharding.shard_shape((batches.batch_size, batches.seq_len))[1] if batches.plain else None
-    iterators = {
-        key: _dali_iterator(source(*slices[device]), key[0], group, list(batches.arrays), width)
-        for key, device in {key: device for device, key in keys.items()}.items()
-    }
+    pipelines = [_Pipelines(stage, slices, read, start, group) for stage in batches.stages]
     for index in _indices(batches, start):
         if (index - start) % group == 0:
-            outputs = {key: next(iterator) for key, iterator in iterators.items()}
-            steps = {d: _unstack({n: _on(d, a) for n, a in outputs[key].items()}) for d, key in keys.items()}
+            steps: dict[Any, list[Batch]] = {device: [{} for _ in range(group)] for device in slices}
+            for each in pipelines:
+                for device, made in each.next_group().items():
+                    steps[device] = [step | more for step, more in zip(steps[device], made, strict=True)]
         if index in failures:
             raise failures[index]
         yield _assemble({device: ready.pop(0) for device, ready in steps.items()}, batches, sharding)
 
 
-def _with_images(
-    batches: Batches, sharding: jax.sharding.NamedSharding, start: int, group: int
-) -> Generator[Batch, None, None]:
-    """The tokens go as text does. Each GPU decodes its own rows' images, and CPU devices share the work."""
-    keys = {device: (_gpu(device), rows) for device, (rows, _) in _slices(batches, sharding).items()}
-    assert batches.images
-    distinct = set(keys.values())
-    decoders = {
-        (gpu, rows): batches.images.on_device(batches, start, rows, gpu, len(distinct))
-        for gpu, rows in distinct
-    }
-    for batch in _through_dali(batches.without_images(), sharding, start, group):
-        decoded = {key: next(decoder) for key, decoder in decoders.items()}
-        parts = {device: {"images": decoded[key]} for device, key in keys.items()}
-        yield batch | _assemble(parts, batches, sharding)
+class _Pipelines:
+    """One stage's DALI pipelines. CPU devices that hold the same part of its arrays share one."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        slices: dict[Any, Slice],
+        read: Callable[[int, range], list[Read]],
+        start: int,
+        group: int,
+    ) -> None:
+        self._keys = {
+            device: (_gpu(device), rows, repr([within[name] for name in stage.arrays]))
+            for device, (rows, within) in slices.items()
+        }
+        distinct = {key: device for device, key in self._keys.items()}
+        self._iterators = {}
+        for key, device in distinct.items():
+            rows, within = slices[device]
+            groups = map(read, itertools.count(start, group), itertools.repeat(rows))
+            share = Share(len(rows), within, group, _gpu(device), len(distinct))
+            self._iterators[key] = stage.on_device(groups, share)
+        self._shapes = tuple(
+            (name, (group, *np.broadcast_to(0, (len(rows), *array.shape))[within[name]].shape))
+            for name, array in stage.arrays.items()
+        )
+
+    def next_group(self) -> dict[Any, list[Batch]]:
+        """Each device's arrays, for each step of the group."""
+        outputs = {key: next(iterator) for key, iterator in self._iterators.items()}
+        return {
+            device: _unstack({name: _on(device, x) for name, x in outputs[key].items()}, self._shapes)
+            for device, key in self._keys.items()
+        }
 
 
 def _gpu(device: Any) -> int | None:
     return device.local_hardware_id if device.platform == "gpu" else None
 
 
-def _nothing(batches: Batches, rows: int) -> Block | dict[str, np.ndarray]:
-    """What stands in for rows that could not be read."""
-    if batches.plain:
-        return blank(rows, batches.seq_len, batches.tokenizer)
-    return {name: np.zeros((rows, *each.shape), each.dtype) for name, each in batches.arrays.items()}
-
-
-def _cut(step: Block | dict[str, np.ndarray], within: dict[str, tuple]) -> list[np.ndarray]:
-    """A device's part of the rows that were read for it."""
-    if isinstance(step, dict):
-        return [step[name][at] for name, at in within.items()]
-    (tokens, weights), (_, columns) = step, within["inputs"]
-    narrow = tokens[:, columns.start : columns.stop and columns.stop + 1]
-    return [narrow, weights[:, columns]] if weights is not None and "weights" in within else [narrow]
-
-
-@jax.jit
-def _unstack(group: Batch) -> list[Batch]:
-    return [dict(zip(group, step, strict=True)) for step in zip(*group.values(), strict=True)]
-
-
-def _dali_iterator(
-    source: Iterator, gpu: int | None, group: int, names: list[str], width: int | None
-) -> Iterator[Batch]:
-    """Its arrays are [group, rows, ...]. With a `width`, it widens and shifts plain text on the device."""
-    from nvidia.dali import fn, types
-    from nvidia.dali.plugin.jax import data_iterator
-
-    def pipeline() -> tuple:
-        given = fn.external_source(source, num_outputs=len(names) - bool(width), batch=True)
-        first, *others = (array if gpu is None else array.gpu() for array in given)
-        if not width:
-            return first, *others
-        wide = fn.cast(first, dtype=types.DALIDataType.INT32)
-        return *(fn.slice(wide, start=[i], shape=[width], axes=[1]) for i in (0, 1)), *others
-
-    build: Callable = data_iterator(pipeline, output_map=names)
-    return build(batch_size=group, num_threads=1, device_id=gpu, prefetch_queue_depth=DEPTH)
+@functools.partial(jax.jit, static_argnums=1)
+def _unstack(group: Batch, shapes: tuple[tuple[str, tuple[int, ...]], ...]) -> list[Batch]:
+    stacked = {name: group[name].reshape(shape) for name, shape in shapes}
+    return [dict(zip(stacked, step, strict=True)) for step in zip(*stacked.values(), strict=True)]
 
 
 def checked(stream: Iterator[Batch], batches: Batches, start: int, hold: int) -> Generator[Batch, None, None]:
     """`stream`, after its first `hold` batches were kept together and found equal to NumPy's.
 
-    Images need only be as close as two decoders are.
     If DALI reused a buffer that JAX still holds, training would only get worse, with no error.
     """
     held = list(itertools.islice(stream, hold))
+    stages = {name: stage for stage in batches.stages for name in stage.arrays}
     for index, batch in enumerate(held, start):
         read = functools.cache(functools.partial(batches.read_arrays, index))
         for name, array in batch.items():
-            same = batches.images.agree if batches.images and name == "images" else np.array_equal
             for shard in array.addressable_shards:
                 rows, *within = shard.index
                 expected = read(range(batches.batch_size)[rows])[name][:, *within]
-                if not same(np.asarray(shard.data), expected):
+                if not stages[name].agree(np.asarray(shard.data), expected):
                     raise TreadleError(
                         f"DALI gave wrong {name} on {shard.device} for step {index + 1}. "
                         "Set data.feed=numpy, which gives the right batches from the CPU."

@@ -46,12 +46,11 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class Prompts:
-    """One source. It has as much of `Rows` as the sample order needs."""
+    """One source. It has as much of `Source` as the sample order needs."""
 
     items: list[Prompt]
     unscored: frozenset[bytes] = frozenset()
     """The keys of those that are left out of validation, since they are trained on."""
-    masked = True
 
     @property
     def count(self) -> int:

@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from treadle.data.sampling.batches import Array
+from treadle.data.source import Array
 from treadle.data.tokenizer import Tokenizer
 
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from treadle.data.images.feed import ImageFeed
+from treadle.data.images.stage import Decode
 from treadle.data.sampling.fit import Fit, count_replies
-from treadle.data.sampling.rows import Block, blank, record_spans
+from treadle.data.sampling.rows import RecordRows, record_spans
+from treadle.data.source import Arrays
 from treadle.data.store.dataset import Dataset, chunks
 from treadle.data.store.stream import Stream
 
@@ -51,75 +52,52 @@ class Index:
         return self._bytes.read(int(self._sizes[shard]) + start, stop - start).tobytes()
 
 
-class ImageRows:
-    """A row is one record, or with `pack` as many as its tokens and its slots for images hold."""
+class ImageRows(RecordRows):
+    """A row is one record, or with `pack` as many as its tokens and its slots for images hold.
 
-    masked = True
+    It also reads `encoded`: for each row, a tuple of its images' bytes in the order of their placeholders.
+    """
 
-    def __init__(
-        self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, images: ImageFeed
-    ) -> None:
+    def __init__(self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, decode: Decode) -> None:
         """`spans` is int64[records, 2]: starts and stops, from `record_spans`. Only what fits is read."""
-        self._dataset, self._seq_len, self.images = dataset, seq_len, images
-        self._index, self._run = Index(dataset), np.array(images.layout.ids(dataset.tokenizer))
-        records = np.searchsorted(record_spans(dataset)[:, 0], spans[:, 0])
-        self._records, self._spans, self.remote = records, spans, dataset.tokens.remote
-        self._counts = self._index.firsts[records + 1] - self._index.firsts[records]
+        self._layout, self._index = decode.layout, Index(dataset)
+        self._run = np.array(decode.layout.ids(dataset.tokenizer))
+        self._records = np.searchsorted(record_spans(dataset)[:, 0], spans[:, 0])
+        self._counts = self._index.firsts[self._records + 1] - self._index.firsts[self._records]
         self._lengths = spans[:, 1] - spans[:, 0] + self._counts * len(self._run)
-        filled, held = (
-            np.cumsum(np.append(0, x)) for x in (self._lengths.clip(max=seq_len + 1), self._counts)
-        )
-        self._firsts: Sequence[int] = range(len(filled))
-        if pack:
-            self._firsts = firsts = [0]
-            limits = ((filled, seq_len + 1), (held, images.layout.per_row))
-            while (at := firsts[-1]) < len(self._records):
-                firsts.append(min(int(np.searchsorted(x, x[at] + most, "right")) for x, most in limits) - 1)
-        self.tokens, self.count = int(filled[-1]), len(self._firsts) - 1
+        super().__init__(dataset, spans, seq_len, pack)
+        self.stages = [*self.stages, decode]
 
-    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        return rows
-
-    def read(self, places: Sequence[int]) -> Block:
-        tokens, weights = blank(len(places), self._seq_len, self._dataset.tokenizer)
-        tokens = tokens.astype(
-            np.promote_types(tokens.dtype, np.min_scalar_type(self._run.max())), copy=False
-        )
+    def read(self, places: Sequence[int]) -> Arrays:
+        arrays, firsts = super().read(places), self._index.firsts
         for row, place in enumerate(places):
-            column = 0
-            for at in range(self._firsts[place], self._firsts[place + 1]):
-                ids, mask = (each[: self._seq_len + 1] for each in self._record(at))
-                tokens[row, column : column + len(ids)] = ids
-                weights[row, column : column + len(ids) - 1] = mask[1:]
-                column += len(ids)
-        return tokens, weights
+            records = self._records[self._firsts[place] : self._firsts[place + 1]]
+            numbers = (number for record in records for number in range(*firsts[record : record + 2]))
+            arrays["encoded"][row] = tuple(map(self._index.encoded, numbers))
+        return arrays
 
-    def spans(self, place: int) -> list[tuple[int, int]]:
-        return self._spans[self._firsts[place] : self._firsts[place + 1]].tolist()
+    def padding(self, rows: int) -> Arrays:
+        arrays, encoded = super().padding(rows), np.empty(rows, object)
+        encoded.fill(())
+        wide_enough = np.promote_types(arrays["tokens"].dtype, np.min_scalar_type(self._run.max()))
+        return arrays | {"tokens": arrays["tokens"].astype(wide_enough, copy=False), "encoded": encoded}
 
     def added(self, place: int) -> list[int]:
-        """For each of a row's `spans`, the tokens that its images add."""
         return (self._counts[self._firsts[place] : self._firsts[place + 1]] * len(self._run)).tolist()
-
-    def encoded(self, place: int) -> list[bytes]:
-        """A row's images, in the order of their placeholders."""
-        records, firsts = self._records[self._firsts[place] : self._firsts[place + 1]], self._index.firsts
-        return [self._index.encoded(n) for record in records for n in range(*firsts[record : record + 2])]
 
     def fit(self) -> tuple[Fit, str]:
         """What becomes of the records, and the advice if some have more images than a row holds.
 
         A long record loses its end, unless that has an image or all of the loss.
         """
-        assert self._dataset.mask is not None
-        seq_len, counts, most = self._seq_len, self._counts, self.images.layout.per_row
+        seq_len, counts, most = self.seq_len, self._counts, self._layout.per_row
         kept, lost = counts <= most, np.zeros(len(counts), np.int32)
         for at in np.flatnonzero(~kept | (self._lengths > seq_len + 1)).tolist():
             added = counts[at] * len(self._run)
             runs_end = self._index.positions(self._records[at]).max(initial=0) + added
             start, stop = self._spans[at].tolist()
-            mask, room = self._dataset.mask.read(start, stop - start), seq_len + 1 - added
-            kept[at] &= runs_end <= seq_len and self._record(at)[1][1 : seq_len + 1].any()
+            mask, room = self._mask.read(start, stop - start), seq_len + 1 - added
+            kept[at] &= runs_end <= seq_len and self._record(at)[1][1:].any()
             lost[at] = count_replies(mask[room:] if kept[at] else mask)
         advice = (
             f"{(counts > most).sum():,} have more images than the {most} that a row holds, and need "
@@ -127,11 +105,13 @@ class ImageRows:
         )
         return Fit(self._lengths, kept, lost), advice if counts.max() > most else ""
 
+    def _limits(self) -> list[tuple[np.ndarray, int]]:
+        row = self.seq_len + 1
+        return [(self._lengths.clip(max=row), row), (self._counts, self._layout.per_row)]
+
     def _record(self, at: int) -> tuple[np.ndarray, np.ndarray]:
-        assert self._dataset.mask is not None
         (start, stop), positions = self._spans[at].tolist(), self._index.positions(self._records[at])
-        ids, mask = (
-            stream.read(start, stop - start) for stream in (self._dataset.tokens, self._dataset.mask)
-        )
+        ids, mask = (stream.read(start, stop - start) for stream in (self._stream, self._mask))
         before, runs = np.repeat(positions, len(self._run)), np.tile(self._run, len(positions))
-        return np.insert(ids.astype(np.int64), before, runs), np.insert(mask, before, 0)
+        row = slice(self.seq_len + 1)
+        return np.insert(ids.astype(np.int64), before, runs)[row], np.insert(mask, before, 0)[row]

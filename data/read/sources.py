@@ -6,7 +6,7 @@ import glob
 import itertools
 import re
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from treadle.storage import Location, is_url, listed, locate, overlapped, read_j
 class File(NamedTuple):
     path: Location
     size: int
-    stamp: tuple[int, int] | str
+    stamp: Hashable
     """When it was last written and changed. The second moves even when a copy keeps the first.
 
     An object in a bucket has its version instead.
@@ -30,7 +30,7 @@ class File(NamedTuple):
     left_out: str | None = None
     """Why it is not read, if it is not. It still has its place in the plan of the shards."""
 
-    def state(self) -> tuple[str, int, tuple[int, int] | str]:
+    def state(self) -> tuple[str, int, Hashable]:
         """What changes when the content does."""
         return str(self.path.absolute()), self.size, self.stamp
 

@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 
 from treadle.data.sampling.batches import Batches
-from treadle.data.sampling.rows import Block
+from treadle.data.source import Read
 
 ROWS = 64
 """Rows in flight, and the fewest that each of a host's slices is ahead by."""
@@ -23,14 +23,14 @@ def read_ahead(batches: Batches) -> Batches:
 
 
 class _Ahead:
-    def __init__(self, read: Callable[[int, range], Block], count: int | None) -> None:
+    def __init__(self, read: Callable[[int, range], Read], count: int | None) -> None:
         self._read, self._count = read, math.inf if count is None else count
         self._pending: dict[range, dict[int, list[Future]]] = {}
         self._failure: tuple[float, Exception | None] = math.inf, None
         self._pool = ThreadPoolExecutor(ROWS, "treadle-ahead")
         weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
 
-    def __call__(self, index: int, rows: range) -> Block:
+    def __call__(self, index: int, rows: range) -> Read:
         failed, error = self._failure
         if error and index >= failed:  # DALI reads on, and each step would wait for the store again.
             raise error
@@ -47,8 +47,8 @@ class _Ahead:
             for each in self._pending.values():
                 _cancel(each, lambda step: step >= index)
             raise
-        tokens, weights = zip(*found, strict=True)
-        return np.concatenate(tokens), None if weights[0] is None else np.concatenate(weights)
+        arrays = {name: np.concatenate([row.arrays[name] for row in found]) for name in found[0].arrays}
+        return found[0]._replace(arrays=arrays)
 
 
 def _cancel(pending: dict[int, list[Future]], unwanted: Callable[[int], bool]) -> None:

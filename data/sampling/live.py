@@ -1,19 +1,13 @@
 """Batches that the model in training has a hand in, so that they cannot be read ahead."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from treadle.data.sampling.batches import Batches
-from treadle.data.sampling.rows import Block
+from treadle.data.source import Array
 from treadle.errors import InputError
-
-_GONE = (
-    "This run's batches are written by its model as it trains, so they cannot be read again. "
-    "See its completions/ folder, or call trainer.batch() for the next one."
-)
 
 
 class Request(NamedTuple):
@@ -50,33 +44,28 @@ class Halted(InputError):
     """A live source cannot go on. Every rank raises it together, so the run can still be saved."""
 
 
-class Live(Batches):
-    """What the model writes, for training or for evaluation."""
+class LiveTraining(ABC):
+    """Training batches that the model writes. It writes several at once, which checkpoints then keep."""
 
-    def read(self, index: int, rows: range) -> Block:
-        raise InputError(_GONE)
-
-
-def require_readable(batches: Batches) -> None:
-    """For a tool that would compile a step before it reads one."""
-    if isinstance(batches, Live):
-        raise InputError(_GONE)
-
-
-class LiveTraining(Live):
-    """One draw gives `held` batches. They take turns for `span` steps, and checkpoints keep them."""
-
+    sources: Mapping[str, Any]
+    """What the model is prompted from. Each has `tokens`."""
+    arrays: dict[str, Array]
     held: int
+    """The batches of one draw."""
     span: int
+    """The steps for which those take turns."""
     cache_tokens: int
     """The most that a shard of the batch should write at once."""
+
+    @abstractmethod
+    def epochs(self, steps: int) -> dict[str, float]: ...
 
     @abstractmethod
     def draw(self, done: int, write: Write, objective: Any) -> Drawn:
         """For the steps after `done` others, a multiple of `span`. `objective` is the one in force."""
 
 
-class LiveEvaluation(Live):
+class LiveEvaluation(ABC):
     @abstractmethod
     def score(self, write: Write, objective: Any, limit: int | None) -> dict[str, float]:
         """A `loss` and other means, over all of it or its first `limit` batches."""

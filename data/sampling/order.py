@@ -1,10 +1,13 @@
 """The sample order and the mixture, as functions of position. Changing either changes every experiment."""
 
 import bisect
+import functools
 import hashlib
 import itertools
 import math
+from collections.abc import Mapping
 from fractions import Fraction
+from typing import Protocol
 
 import numpy as np
 
@@ -136,3 +139,57 @@ def _shares(weights: list[float]) -> list[Fraction]:
     """Each weight as a fraction of itself and those after it."""
     exact = [Fraction(weight) for weight in weights]
     return [(w / sum(exact[i:])).limit_denominator(2**24) if w else w for i, w in enumerate(exact)]
+
+
+class Drawable(Protocol):
+    """As much of a source as its order needs."""
+
+    @property
+    def count(self) -> int: ...
+
+    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray: ...
+
+
+class SampleOrder:
+    """Which row of which source fills each place of each batch. Each source goes through its own epochs."""
+
+    def __init__(
+        self,
+        sources: Mapping[str, Drawable],
+        phases: dict[int, list[float]],
+        pace: Pace,
+        seeds: dict[int, int],
+    ) -> None:
+        """From each step on, `phases` gives the weights of `sources`, in order, and `seeds` the seed."""
+        self._sources, self.pace, self._seed_from = sources, pace, seeds
+        self._mixture = Mixture({pace.passed(step): weights for step, weights in phases.items()})
+        drawn = [(self._mixture.counts(pace.passed(step)), seed) for step, seed in sorted(seeds.items())]
+        self._seeds = [{counts[source]: seed for counts, seed in drawn} for source in range(len(sources))]
+        self._plan_group = functools.lru_cache(maxsize=2)(self._plan_group)  # type: ignore[method-assign]
+
+    def seed(self, index: int) -> int:
+        return self._seed_from[max(step for step in self._seed_from if step <= index)]
+
+    def epochs(self, steps: int) -> dict[str, float]:
+        """How many times `steps` batches go through each source."""
+        drawn = self._mixture.counts(self.pace.passed(steps))
+        return {
+            name: n / source.count for n, (name, source) in zip(drawn, self._sources.items(), strict=True)
+        }
+
+    def plan(self, index: int) -> np.ndarray:
+        """int64[3, batch_size]: each row's source (by its order), epoch, and place in the source."""
+        size = self.pace.size(index)
+        # NumPy's cost is nearly all per call at the size of one batch, so many are worked out at once.
+        group = max(1, 8192 // size)
+        within = self.pace.since_turn(index) % group * size
+        return self._plan_group(self.pace.first(index) - within, group * size)[:, within : within + size]
+
+    def _plan_group(self, first: int, size: int) -> np.ndarray:
+        chosen, draws = self._mixture.deal(np.arange(first, first + size))
+        epochs, places = np.zeros_like(draws), np.zeros_like(draws)
+        for number, (name, source) in enumerate(self._sources.items()):
+            here = chosen == number
+            epochs[here] = draws[here] // source.count
+            places[here] = source.locate(*shuffle(draws[here], source.count, name, self._seeds[number]))
+        return np.stack([chosen, epochs, places])

@@ -1,4 +1,4 @@
-"""Rows of preference pairs: the chosen side as any record's row, and then the rejected side."""
+"""Rows of preference pairs: the chosen side as any record's row, and the rejected side beside it."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,12 @@ import numpy as np
 
 from treadle.data.chat.pairs import is_pair
 from treadle.data.sampling.fit import Fit
-from treadle.data.sampling.rows import Block, Records
+from treadle.data.sampling.rows import RecordRows, Shift, TokenSource
+from treadle.data.source import Arrays
 from treadle.data.store.dataset import Dataset, chunks
+
+SIDES = ("", "rejected_")
+"""What comes before `inputs`, `targets` and `weights` in the names of each side's arrays."""
 
 
 def holds_pairs(dataset: Dataset) -> bool:
@@ -28,18 +32,25 @@ def fit_pairs(pairs: np.ndarray, seq_len: int) -> Fit:
     return Fit(sides.max(axis=0), reply - start <= seq_len, (sides > seq_len + 1).sum(axis=0))
 
 
-class PairRows(Records):
+class PairRows(TokenSource):
     def __init__(self, dataset: Dataset, pairs: np.ndarray, seq_len: int) -> None:
         """`pairs` is from `pair_spans`."""
-        super().__init__(dataset, pairs[:, [0, 2]], seq_len, pack=False)
-        self._rejected = Records(dataset, pairs[:, 2:], seq_len, pack=False)
-        self.tokens += self._rejected.tokens
+        super().__init__(dataset.tokens, dataset.tokenizer, seq_len, masked=True)
+        chosen, rejected = (
+            RecordRows(dataset, pairs[:, ends], seq_len, pack=False) for ends in ([0, 2], [2, 3])
+        )
+        self._sides = dict(zip(SIDES, (chosen, rejected), strict=True))
+        self.stages = [Shift(seq_len, masked=True, sides=SIDES)]
+        self.tokens, self.count = chosen.tokens + rejected.tokens, chosen.count
 
-    def read(self, places: Sequence[int]) -> Block:
-        """Rows of twice the tokens."""
-        (first, ours), (second, theirs) = super().read(places), self._rejected.read(places)
-        assert ours is not None and theirs is not None
-        return np.hstack([first, second]), np.hstack([ours, np.zeros_like(ours[:, :1]), theirs])
+    def read(self, places: Sequence[int]) -> Arrays:
+        return {side + name: x for side, rows in self._sides.items() for name, x in rows.read(places).items()}
+
+    def padding(self, rows: int) -> Arrays:
+        return {side + name: x for side, own in self._sides.items() for name, x in own.padding(rows).items()}
+
+    def spans(self, place: int) -> list[tuple[int, int]]:
+        return self._sides[""].spans(place)
 
 
 def _edges(dataset: Dataset) -> np.ndarray:

@@ -1,120 +1,167 @@
-"""The ways in which a dataset is cut into rows of seq_len + 1 tokens."""
+"""Sources of tokens: the ways to cut a dataset into rows, and the stage that shifts those.
 
+They read narrow `tokens`, [rows, seq_len + 1], and unless every target counts, `weights`, [rows, seq_len].
+"""
+
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any
 
 import numpy as np
 
+from treadle.data.source import Array, Arrays, Copy, Read, Source
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.stream import Stream
 from treadle.data.tokenizer import Tokenizer
 
-Block = tuple[np.ndarray, np.ndarray | None]
-"""Narrow tokens [n, seq_len + 1], and uint8 weights [n, seq_len] unless every target counts."""
+
+class Shift(Copy):
+    """Makes int32 `inputs` and `targets` of `tokens`, which DALI does after the copy to the device.
+
+    Each of `sides` is a prefix of all those names, for a row that holds several texts.
+    """
+
+    def __init__(self, seq_len: int, masked: bool = False, sides: Sequence[str] = ("",)) -> None:
+        self._seq_len, self._sides = seq_len, sides
+        self._weights = [f"{side}weights" for side in sides if masked]
+        texts = {side + name: Array((seq_len,), np.int32) for side in sides for name in ("inputs", "targets")}
+        super().__init__(texts | dict.fromkeys(self._weights, Array((seq_len,), np.uint8)))
+
+    def on_host(self, read: Read) -> Arrays:
+        arrays = {}
+        for side in self._sides:
+            tokens = read.arrays[f"{side}tokens"]
+            arrays[f"{side}inputs"] = tokens[:, :-1].astype(np.int32)
+            arrays[f"{side}targets"] = tokens[:, 1:].astype(np.int32)
+        return arrays | {name: read.arrays[name] for name in self._weights}
+
+    @property
+    def inputs(self) -> int:
+        return len(self._sides) + len(self._weights)
+
+    def cut(self, read: Arrays, within: dict[str, tuple]) -> list[np.ndarray]:
+        columns = self._columns(within)
+        tokens = [read[f"{side}tokens"][:, columns.start : columns.stop + 1] for side in self._sides]
+        return tokens + [read[name][:, columns.start : columns.stop] for name in self._weights]
+
+    def operators(self, given: list[Any], within: dict[str, tuple]) -> tuple:
+        from nvidia.dali import fn, types
+
+        width, shifted = len(self._columns(within)), []
+        for tokens in given[: len(self._sides)]:
+            wide = fn.cast(tokens, dtype=types.DALIDataType.INT32)
+            shifted += [fn.slice(wide, start=[first], shape=[width], axes=[1]) for first in (0, 1)]
+        return *shifted, *given[len(self._sides) :]
+
+    def _columns(self, within: dict[str, tuple]) -> range:
+        return range(self._seq_len)[within[f"{self._sides[0]}inputs"][1]]
 
 
-class Rows(Protocol):
-    count: int
-    """Rows in an epoch."""
+class TokenSource(Source):
     tokens: int
-    masked: bool
+    """In an epoch."""
 
-    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """What `read` needs to find each row, in the epoch that has the key beside it."""
+    def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int, *, masked: bool) -> None:
+        self._stream, self._tokenizer, self.seq_len = stream, tokenizer, seq_len
+        self.tokens, self.remote, self.stages = len(stream), stream.remote, [Shift(seq_len, masked)]
 
-    def read(self, places: Sequence[int]) -> Block: ...
+    def padding(self, rows: int) -> Arrays:
+        return blank(rows, self.seq_len, self._tokenizer)
 
+    @abstractmethod
     def spans(self, place: int) -> list[tuple[int, int]]:
         """The (start, stop) ranges of the dataset's tokens that make a row, in the row's order."""
 
+    def added(self, place: int) -> list[int]:
+        """For each of a row's `spans`, the tokens that the row has beyond the dataset's."""
+        return [0] * len(self.spans(place))
 
-class Ring:
+
+class Ring(TokenSource):
     """Training text. Rows tile the tokens as a ring, which each epoch turns, so that no tail is left out."""
 
-    masked = False
-
     def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int) -> None:
-        self._stream, self._dtype, self._seq_len = stream, tokenizer.dtype, seq_len
-        self.tokens, self.remote = len(stream), stream.remote
+        super().__init__(stream, tokenizer, seq_len, masked=False)
         self.count = -(-self.tokens // seq_len)
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        return (rows * self._seq_len + (keys % np.uint64(self._seq_len)).astype(np.int64)) % self.tokens
+        return (rows * self.seq_len + (keys % np.uint64(self.seq_len)).astype(np.int64)) % self.tokens
 
-    def read(self, places: Sequence[int]) -> Block:
-        return self._stream.gather(places, self._seq_len + 1, self._dtype), None
+    def read(self, places: Sequence[int]) -> Arrays:
+        return {"tokens": self._stream.gather(places, self.seq_len + 1, self._tokenizer.dtype)}
 
     def spans(self, place: int) -> list[tuple[int, int]]:
-        return self._stream.origins(place, self._seq_len + 1)
+        return self._stream.origins(place, self.seq_len + 1)
 
 
-class Sliding:
+class Sliding(TokenSource):
     """Evaluation text. Rows start `stride` apart, and each token after the first is a target in just one."""
 
-    masked = True
-
     def __init__(self, stream: Stream, tokenizer: Tokenizer, seq_len: int, stride: int) -> None:
-        self._stream, self._tokenizer, self._seq_len, self._stride = stream, tokenizer, seq_len, stride
-        self.tokens, self.remote = len(stream), stream.remote
-        self.count = 1 + -(-max(0, self.tokens - 1 - seq_len) // stride)
+        super().__init__(stream, tokenizer, seq_len, masked=True)
+        self._stride, self.count = stride, 1 + -(-max(0, self.tokens - 1 - seq_len) // stride)
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         return rows * self._stride
 
-    def read(self, places: Sequence[int]) -> Block:
-        tokens, weights = blank(len(places), self._seq_len, self._tokenizer)
+    def read(self, places: Sequence[int]) -> Arrays:
+        arrays = self.padding(len(places))
         for row, start in enumerate(places):
-            length = min(self._seq_len + 1, self.tokens - start)
-            tokens[row, :length] = self._stream.read(start, length)
-            weights[row, self._seq_len - self._stride if start else 0 : length - 1] = 1
-        return tokens, weights
+            length = min(self.seq_len + 1, self.tokens - start)
+            arrays["tokens"][row, :length] = self._stream.read(start, length)
+            arrays["weights"][row, self.seq_len - self._stride if start else 0 : length - 1] = 1
+        return arrays
 
     def spans(self, place: int) -> list[tuple[int, int]]:
-        return self._stream.origins(place, min(self._seq_len + 1, self.tokens - place))
+        return self._stream.origins(place, min(self.seq_len + 1, self.tokens - place))
 
 
-class Records:
+class RecordRows(TokenSource):
     """Fine-tuning. A row is one record from its start, or with `pack` as many whole records as fit."""
-
-    masked = True
 
     def __init__(self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool) -> None:
         """`spans` is int64[records, 2]: starts and stops, from `record_spans`. A long one loses its end."""
+        super().__init__(dataset.tokens, dataset.tokenizer, seq_len, masked=True)
         assert dataset.mask is not None
-        spans = np.minimum(spans, spans[:, :1] + seq_len + 1)
-        self._dataset, self._mask, self._spans, self._seq_len = dataset, dataset.mask, spans, seq_len
-        filled = np.concatenate([[0], np.cumsum(spans[:, 1] - spans[:, 0])])
+        self._mask, self._spans = dataset.mask, spans
+        limits = [(np.cumsum(np.append(0, sizes)), most) for sizes, most in self._limits()]
         self._firsts: Sequence[int] = range(len(spans) + 1)
         if pack:
             self._firsts = firsts = [0]
-            while firsts[-1] < len(spans):
-                firsts.append(int(np.searchsorted(filled, filled[firsts[-1]] + seq_len + 1, "right")) - 1)
-        self.tokens, self.count = int(filled[-1]), len(self._firsts) - 1
-        self.remote = dataset.tokens.remote
+            while (at := firsts[-1]) < len(spans):
+                firsts.append(min(int(np.searchsorted(x, x[at] + most, "right")) for x, most in limits) - 1)
+        self.tokens, self.count = int(limits[0][0][-1]), len(self._firsts) - 1
 
-    def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        return rows
-
-    def read(self, places: Sequence[int]) -> Block:
-        tokens, weights = blank(len(places), self._seq_len, self._dataset.tokenizer)
+    def read(self, places: Sequence[int]) -> Arrays:
+        arrays = self.padding(len(places))
         for row, place in enumerate(places):
             column = 0
-            for start, stop in self.spans(place):
-                length = stop - start
-                tokens[row, column : column + length] = self._dataset.tokens.read(start, length)
-                weights[row, column : column + length - 1] = self._mask.read(start + 1, length - 1)
-                column += length
-        return tokens, weights
+            for at in range(self._firsts[place], self._firsts[place + 1]):
+                ids, mask = self._record(at)
+                arrays["tokens"][row, column : column + len(ids)] = ids
+                arrays["weights"][row, column : column + len(ids) - 1] = mask[1:]
+                column += len(ids)
+        return arrays
 
     def spans(self, place: int) -> list[tuple[int, int]]:
-        return self._spans[self._firsts[place] : self._firsts[place + 1]].tolist()
+        spans = self._spans[self._firsts[place] : self._firsts[place + 1]]
+        return np.minimum(spans, spans[:, :1] + self.seq_len + 1).tolist()
+
+    def _limits(self) -> list[tuple[np.ndarray, int]]:
+        """What each record takes of a row, and how much a row has: first of tokens, and then of all else."""
+        return [((self._spans[:, 1] - self._spans[:, 0]).clip(max=self.seq_len + 1), self.seq_len + 1)]
+
+    def _record(self, at: int) -> tuple[np.ndarray, np.ndarray]:
+        """As many of a record's tokens as a row holds, and their mask."""
+        start, stop = self._spans[at].tolist()
+        length = min(stop - start, self.seq_len + 1)
+        return self._stream.read(start, length), self._mask.read(start, length)
 
 
-def blank(rows: int, seq_len: int, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+def blank(rows: int, seq_len: int, tokenizer: Tokenizer) -> Arrays:
     """Rows of padding: separators with no weight."""
-    return np.full((rows, seq_len + 1), tokenizer.eos_id, tokenizer.dtype), np.zeros(
-        (rows, seq_len), np.uint8
-    )
+    tokens = np.full((rows, seq_len + 1), tokenizer.eos_id, tokenizer.dtype)
+    return {"tokens": tokens, "weights": np.zeros((rows, seq_len), np.uint8)}
 
 
 def record_spans(dataset: Dataset) -> np.ndarray:

@@ -74,7 +74,9 @@ def _host_cost(folder: Path, batches: int) -> dict[str, float]:
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
     with ExitStack() as stack:
-        feeds = [stack.enter_context(open_feed(kind, corpus.train, sharding)) for kind in ("auto", "numpy")]
+        feeds = [
+            stack.enter_context(open_feed(kind, corpus.readable, sharding)) for kind in ("auto", "numpy")
+        ]
         loaders = {"memmap": _memmap_loader(path, sharding)} | {f.name: f for f in feeds}
         rounds: dict[str, list[float]] = {name: [] for name in loaders}
         for _ in range(6):
@@ -133,7 +135,7 @@ def _open_and_read(dataset: str) -> dict[str, Any]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, most))
     began = time.perf_counter()
     config = DataConfig(dataset, score_leaked=True)  # Its documents are all alike.
-    train = open_corpus(config, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0).train
+    train = open_corpus(config, seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0).readable
     train.host_batch(10**6 - 1)
     seconds = time.perf_counter() - began
     for index in range(100):  # Enough to meet far more shards than can be open.

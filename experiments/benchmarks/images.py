@@ -78,7 +78,7 @@ def _open(tar: str, setting: ImagesConfig) -> tuple[Any, Any]:
     from treadle.data.feed import open_feed
 
     config = DataConfig(tar, holdout=0, images=setting)
-    train = open_corpus(config, seq_len=32, batch_size=BATCH_SIZE, seed=0, images=LAYOUT).train
+    train = open_corpus(config, seq_len=32, batch_size=BATCH_SIZE, seed=0, images=LAYOUT).readable
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
     return train, open_feed("dali", train, jax.NamedSharding(mesh, jax.P("data")))
 
@@ -95,7 +95,7 @@ def _pillow_loader(train: Any) -> Iterator[Any]:
     """It makes the same crops of images that it already holds in memory, and no tokens."""
     import jax
 
-    views, size = train.images.views(train, 0, range(BATCH_SIZE)), (LAYOUT.size, LAYOUT.size)
+    views, size = train.stages[-1].views(train.read(0, range(BATCH_SIZE))), (LAYOUT.size, LAYOUT.size)
     mean, std = np.array([LAYOUT.mean, LAYOUT.std], np.float32)
     while True:
         images = []

@@ -78,7 +78,7 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
     with ExitStack() as stack:
         trainer = stack.enter_context(Trainer(config, stack.enter_context(tempfile.TemporaryDirectory())))
         program = trainer.program
-        batch = jax.device_put(trainer.corpus.train.host_batch(0), program.batch_sharding)
+        batch = jax.device_put(trainer.corpus.readable.host_batch(0), program.batch_sharding)
         began = time.perf_counter()
         compiled = program.compile(batch)
         compile_seconds = time.perf_counter() - began

@@ -25,7 +25,7 @@ def bench(url: str, batches: int, batch_size: int, seq_len: int) -> dict[str, An
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
     blocks.clear()
-    with open_feed("auto", corpus.train, sharding) as feed:
+    with open_feed("auto", corpus.readable, sharding) as feed:
         began, cpu = time.perf_counter(), time.process_time()
         for _ in range(batches):
             jax.block_until_ready(next(feed))

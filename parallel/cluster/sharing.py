@@ -3,10 +3,11 @@
 import contextlib
 import time
 import uuid
+from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.storage import Location, storage_of
+from treadle.storage import Location
 
 TIMEOUT = 10.0
 """Seconds for a file that rank 0 wrote to show on the other hosts."""
@@ -17,7 +18,7 @@ def appears(path: Location) -> bool:
 
     NFS remembers for up to a minute that a name was missing. Listing its folder makes it forget.
     """
-    if storage_of(path).remote:  # A bucket shows a write at once.
+    if not isinstance(path, Path):  # A bucket shows a write at once.
         return True
     deadline = time.monotonic() + TIMEOUT
     while True:

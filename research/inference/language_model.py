@@ -230,18 +230,23 @@ class LanguageModel:
             image_field=config.data.images.field if config.data.images else None,
         )
         whole = open_rows(seq_len=asked, stride=stride)
-        assert isinstance(whole, Evaluation)
         if shorter := _shorter_window(whole):
             config, whole = config.override({"seq_len": shorter}), open_rows(seq_len=shorter)
-            assert isinstance(whole, Evaluation)
         most = self._passes.shards * max(1, EVALUATION_TOKENS // config.seq_len)
-        even = math.ceil(whole.rows.count / math.ceil(whole.rows.count / most))  # So that little is padding.
+        even = math.ceil(
+            whole.source.count / math.ceil(whole.source.count / most)
+        )  # So that little is padding.
         size = self._batch_size or round_up(even, self._passes.shards)
-        batches = Evaluation(whole.rows, self.tokenizer, seq_len=config.seq_len, batch_size=size, mixed=False)
+        batches = Evaluation(whole.source, batch_size=size, mixed=False)
         placement = self._place(replace(config, batch_size=size))
         objective = Objective(next_token(), placement.network, config.data.pack)
         found = score(
-            placement, objective, self.weights, batches, on_batch=lambda: on_batch(batches.count or 0)
+            placement,
+            objective,
+            self.weights,
+            batches,
+            self.tokenizer,
+            on_batch=lambda: on_batch(batches.count or 0),
         )
         loss = found.metrics["loss"]
         return {
@@ -365,12 +370,12 @@ class LanguageModel:
 
 def _shorter_window(batches: Evaluation) -> int | None:
     """The longest row's tokens, if every row is over half padding. Attention pays for padding as for text."""
-    rows: Any = batches.rows
+    rows: Any = batches.source
     longest = 0
     for place in rows.locate(np.arange(rows.count), np.zeros(1, np.uint64)):
         length = sum(stop - start for start, stop in rows.spans(place))
-        longest = max(longest, length + (sum(rows.added(place)) if batches.images else 0))
-        if longest > batches.seq_len // 2:
+        longest = max(longest, length + sum(rows.added(place)))
+        if longest > rows.seq_len // 2:
             return None
     return longest
 

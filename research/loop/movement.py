@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from treadle.data.feed import open_feed
-from treadle.data.sampling.live import require_readable
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
 from treadle.research.loop import report
@@ -26,12 +25,12 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
     """
     start(config.cluster, deterministic=config.deterministic)
     corpus = open_data(config, None)
-    require_readable(corpus.train)
+    batches = corpus.readable
     program = program_for(config, corpus)
     network, state = program.network, program.initialize()
     report.warn_of_mup(program)
     first = jax.tree.map(jnp.copy, state["weights"])
-    with open_feed("numpy", corpus.train, program.batch_sharding) as feed:
+    with open_feed("numpy", batches, program.batch_sharding) as feed:
         for done in range(config.steps):
             state, results = program.step(state, next(feed), done)
             if results["skipped"]:

@@ -13,7 +13,6 @@ from rich.progress import track
 from treadle.data.corpus import Corpus
 from treadle.data.describe import describe_step, spelled
 from treadle.data.feed import open_feed
-from treadle.data.sampling.live import require_readable
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
@@ -55,7 +54,7 @@ def replay(
     if not 1 <= step <= config.steps:
         raise InputError(f"{folder} has no step {step:,}. Choose one from 1 to {config.steps:,}.")
     corpus = stored_corpus(folder, config)
-    require_readable(corpus.train)
+    batches = corpus.readable
     with in_first_directory(folder):
         program = program_for(config, corpus)
         began, state = _state_before(folder, program, [each for each in saved if each < step])
@@ -63,7 +62,7 @@ def replay(
         read_starting(program, folder)
     say(f"Replaying {plural(step - began, 'step')} to reach step {step:,}.")
     results = {}
-    with open_feed("numpy", corpus.train, program.batch_sharding, began) as feed:
+    with open_feed("numpy", batches, program.batch_sharding, began) as feed:
         for done in _with_bar(range(began, min(step + AROUND, config.steps)), "steps"):
             batch, near = next(feed), abs(done + 1 - step) <= AROUND
             if done + 1 == step:

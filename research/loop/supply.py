@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
-from treadle.data.corpus import Batches, Corpus
+from treadle.data.corpus import Corpus
 from treadle.data.feed import open_feed
 from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining
 from treadle.errors import InputError
@@ -48,16 +48,23 @@ class Supply:
     def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
         """The batches after `done` steps. Take each only once the step before it has been started."""
         return open_feed(
-            self._program.config.data.feed, self._corpus.train, self._program.batch_sharding, done
+            self._program.config.data.feed, self._corpus.readable, self._program.batch_sharding, done
         )
 
     def host_batch(self, index: int, done: int, weights: Weights) -> dict[str, np.ndarray]:
-        return self._corpus.train.host_batch(index)
+        return self._corpus.readable.host_batch(index)
 
-    def score(self, done: int, weights: Weights, data: Batches, limit: int | None, **options: Any) -> Score:
+    def score(self, done: int, weights: Weights, data: Any, limit: int | None, **options: Any) -> Score:
         program = self._program.at(max(done - 1, 0))
         return evaluation.score(
-            program, program.objective, weights, data, frozen=program.frozen, limit=limit, **options
+            program,
+            program.objective,
+            weights,
+            data,
+            self._corpus.tokenizer,
+            frozen=program.frozen,
+            limit=limit,
+            **options,
         )
 
 
@@ -86,7 +93,7 @@ class LiveSupply(Supply):
             return process_allgather(self._held(done), tiled=True)
         return self._draw(done, weights).batches[0]
 
-    def score(self, done: int, weights: Weights, data: Batches, limit: int | None, **options: Any) -> Score:
+    def score(self, done: int, weights: Weights, data: Any, limit: int | None, **options: Any) -> Score:
         assert isinstance(data, LiveEvaluation)
         with self._watchdog.patient("rollouts"):
             return Score(
@@ -134,8 +141,9 @@ class LiveSupply(Supply):
 
 def supply_for(program: Program, corpus: Corpus) -> Supply:
     """Until it is opened, its `state` has the shapes to restore."""
-    live = isinstance(corpus.train, LiveTraining)
-    return LiveSupply(program, corpus, corpus.train) if live else Supply(program, corpus)  # type: ignore[arg-type]
+    if isinstance(corpus.train, LiveTraining):
+        return LiveSupply(program, corpus, corpus.train)
+    return Supply(program, corpus)
 
 
 def _refuse_changes(config: Config) -> None:

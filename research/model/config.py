@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from flax import nnx
 
     from treadle.data.images.layout import ImageLayout
-    from treadle.data.sampling.batches import Array
+    from treadle.data.source import Array
     from treadle.data.tokenizer import Tokenizer
     from treadle.research.model.weights import Weight
 
@@ -64,7 +64,7 @@ def arrays_of(model: Any) -> dict[str, Array]:
     """What a `model` section reads of a batch, beside its tokens."""
     import numpy as np
 
-    from treadle.data.sampling.batches import Array
+    from treadle.data.source import Array
 
     vision = vision_of(model)
     return {"images": Array((vision.per_row, vision.size, vision.size, 3), np.float32)} if vision else {}

@@ -12,10 +12,10 @@ from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig
 from treadle.data.corpus import BatchSource, Corpus
 from treadle.data.prompts import Prompt, Prompts, open_prompts
-from treadle.data.sampling.batches import Array, Training, token_arrays, widen
 from treadle.data.sampling.live import Drawn, Halted, LiveEvaluation, LiveTraining, Request, Write, Written
-from treadle.data.sampling.order import Pace
-from treadle.data.sampling.rows import blank
+from treadle.data.sampling.order import Pace, SampleOrder
+from treadle.data.sampling.rows import Shift, blank
+from treadle.data.source import Array, Read
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.research.history import in_force
@@ -39,7 +39,7 @@ class RolloutSource(BatchSource):
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         rows = dict.fromkeys(["advantages", "entropy", *self.own.row_metrics], Array((), np.float32))
         return (
-            token_arrays(seq_len, masked=True) | {"log_probabilities": Array((seq_len,), np.float32)} | rows
+            Shift(seq_len, masked=True).arrays | {"log_probabilities": Array((seq_len,), np.float32)} | rows
         )
 
     def settled(self, config: DataConfig) -> DataConfig:
@@ -103,7 +103,7 @@ class Player:
         }
 
 
-class Rollouts(LiveTraining, Training):
+class Rollouts(LiveTraining):
     """The sample order and the mixture deal prompts, and each fills `group_size` rows."""
 
     def __init__(
@@ -120,21 +120,18 @@ class Rollouts(LiveTraining, Training):
         self.held, self.span, self.cache_tokens = own.minibatches, own.span, own.cache_tokens
         phases = {self._drawn(step): weights for step, weights in sorted(phases.items())}
         seeds = {self._drawn(step): seed for step, seed in sorted(seeds.items())}
-        super().__init__(sources, phases, tokenizer, seq_len=play.seq_len, pace=pace, seeds=seeds)
+        self.sources, self._order = sources, SampleOrder(sources, phases, pace, seeds)
+        self.tokenizer, self.seq_len, self.arrays = tokenizer, play.seq_len, own.source().arrays(play.seq_len)
         self._items = [each.items for each in sources.values()]
         self._tied: set[int] = set()
         """The draws since the last that had an advantage, by the steps that were done before each."""
 
-    @property
-    def arrays(self) -> dict[str, Array]:
-        return self._play.own.source().arrays(self.seq_len)
-
     def epochs(self, steps: int) -> dict[str, float]:
-        return super().epochs(self._drawn(steps))
+        return self._order.epochs(self._drawn(steps))
 
     def draw(self, done: int, write: Write, objective: Grpo) -> Drawn:
         own, size = objective, objective.group_size
-        chosen = np.concatenate([self.plan(self._drawn(done) + at) for at in range(self.held)], axis=1)
+        chosen = np.concatenate([self._order.plan(self._drawn(done) + at) for at in range(self.held)], axis=1)
         prompts = [self._items[source][place] for source, _, place in chosen.T for _ in range(size)]
         written, numbers = self._play(
             prompts, write, own, own.temperature, [in_force(self._seed, done), done + 1]
@@ -178,14 +175,15 @@ class Rollouts(LiveTraining, Training):
         return -(-steps // self.span) * self.held
 
     def _rows(self, prompts: list[Prompt], written: list[Written]) -> dict[str, np.ndarray]:
-        tokens, weights = blank(len(prompts), self.seq_len, self.tokenizer)
+        rows = blank(len(prompts), self.seq_len, self.tokenizer)
+        tokens, weights = rows["tokens"], rows["weights"]
         log_probabilities = np.zeros(weights.shape, np.float32)
         for row, (prompt, each) in enumerate(zip(prompts, written, strict=True)):
             start, stop = len(prompt.ids), len(prompt.ids) + len(each.tokens)
             tokens[row, :stop] = [*prompt.ids, *each.tokens]
             weights[row, start - 1 : stop - 1] = 1
             log_probabilities[row, start - 1 : stop - 1] = each.log_probabilities
-        return widen((tokens, weights)) | {"log_probabilities": log_probabilities}
+        return Shift(self.seq_len, masked=True).on_host(Read(rows)) | {"log_probabilities": log_probabilities}
 
 
 class HeldOut(LiveEvaluation):

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from treadle.data.corpus import Batches
 from treadle.data.feed import open_feed
+from treadle.data.sampling.batches import Batches
+from treadle.data.tokenizer import Tokenizer
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.means import Mean
 from treadle.research.objectives.objective import Batch, Objective
@@ -53,13 +54,14 @@ def score(
     objective: Objective,
     weights: Weights,
     batches: Batches,
+    tokenizer: Tokenizer,
     *,
     frozen: Mapping[str, Weights] = {},
     limit: int | None = None,
     on_batch: Callable[[], None] = lambda: None,
 ) -> Score:
     """Evaluates all of `batches`, or the first `limit`. Sums are kept in float64."""
-    byte_lengths = batches.tokenizer.byte_lengths().astype(np.int32)
+    byte_lengths = tokenizer.byte_lengths().astype(np.int32)
     totals: Any = None
     with open_feed("numpy", batches, placement.batch_sharding) as feed:
         for batch in itertools.islice(feed, limit):

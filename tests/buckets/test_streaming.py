@@ -26,6 +26,7 @@ from treadle.data.paths import find
 from treadle.data.prepare import build
 from treadle.data.read.sources import find_sources
 from treadle.data.sampling.ahead import ROWS, read_ahead
+from treadle.data.source import Read
 from treadle.data.store import remote
 from treadle.errors import Conflict, InputError
 from treadle.experiments.benchmarks.feed import sparse_dataset
@@ -91,11 +92,13 @@ def test_rows_are_read_ahead_and_at_once_and_only_those_of_the_host():
             together.wait(60)
         if index == 7:
             raise InputError("the eighth")
-        return np.array([[index, *rows]]), None
+        return Read({"tokens": np.array([[index, *rows]])})
 
     ahead = read_ahead(types.SimpleNamespace(read=read, count=None))
     for index in (5, 6):
-        assert ahead.read(index, range(4, 8))[0].tolist() == [[index, row] for row in range(4, 8)]
+        assert ahead.read(index, range(4, 8)).arrays["tokens"].tolist() == [
+            [index, row] for row in range(4, 8)
+        ]
     for index in (7, 8):
         with pytest.raises(InputError, match="the eighth"):
             ahead.read(index, range(4, 8))

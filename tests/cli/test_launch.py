@@ -85,7 +85,8 @@ with treadle.Trainer(timed, "timed", callbacks=[Dawdle()]) as trainer:
 with treadle.Trainer(config, "run", callbacks=[Dawdle()]) as trainer:  # Saves would shorten its windows.
     trainer.train()
     held = trainer.corpus.validation[""]
-    print(evaluation.score(trainer.program, trainer.program.objective, trainer.state["weights"], held).tokens)
+    program, weights = trainer.program, trainer.state["weights"]
+    print(evaluation.score(program, program.objective, weights, held, trainer.tokenizer).tokens)
 """
 
 

@@ -8,13 +8,14 @@ import pytest
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jobs import results, run_ranks
+from sources import random_batches
 from texts import prose
 
 from treadle.data import feed as feeds
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
 from treadle.data.feed import open_feed
-from treadle.data.sampling.batches import Array, Batches
+from treadle.data.source import Array
 from treadle.errors import InputError, TreadleError
 
 needs_dali = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
@@ -75,32 +76,24 @@ def test_a_pass_with_weights_ends_after_its_last_batch(corpus, kind):
         assert_is_batch(batch, batches.host_batch(index), sharding)
 
 
-class Declared(Batches):
-    batch_size, seq_len, count = 4, 6, 11
-    arrays = {  # noqa: RUF012
+def declared():
+    arrays = {
         "pair": Array((2, 6), np.int32, (None, "length")),
         "whole": Array((6,), np.uint8),
         "score": Array((), np.float32),
     }
-
-    def read(self, index, rows):
-        raise NotImplementedError
-
-    def read_arrays(self, index, rows):
-        random = np.random.default_rng(index)
-        made = {name: random.uniform(0, 99, (4, *x.shape)).astype(x.dtype) for name, x in self.arrays.items()}
-        return {name: x[rows.start : rows.stop] for name, x in made.items()}
+    return random_batches(arrays, batch_size=4, count=11, most=99)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_declared_arrays_arrive_each_split_by_its_own_axes(kind):
     mesh = Mesh(np.array(jax.devices()[:4]).reshape(2, 2), ("data", "context"))
-    fed = list(open_feed(kind, Declared(), NamedSharding(mesh, P("data"))))
+    fed = list(open_feed(kind, declared(), NamedSharding(mesh, P("data"))))
     assert len(fed) == 11
     for index, batch in enumerate(fed):
         shapes = {name: x.addressable_shards[0].data.shape for name, x in batch.items()}
         assert shapes == {"pair": (2, 2, 3), "whole": (2, 6), "score": (2,)}
-        for name, expected in Declared().host_batch(index).items():
+        for name, expected in declared().host_batch(index).items():
             assert_is_batch({name: batch[name]}, {name: expected}, batch[name].sharding)
 
 

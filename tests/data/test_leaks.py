@@ -51,8 +51,8 @@ def opened(train, validation=None, **settings):
 
 def scored(corpus, name=""):
     """The documents of a validation set of text, from its rows in order."""
-    rows = corpus.validation[name].rows
-    tokens, weights = rows.read(range(0, 300 * rows.count, 300))
+    rows = corpus.validation[name].source
+    tokens, weights = rows.read(range(0, 300 * rows.count, 300)).values()
     return corpus.tokenizer.decode([tokens[0, 0], *tokens[:, 1:][weights == 1]]).split(END)[:-1]
 
 
@@ -123,9 +123,10 @@ def test_held_out_records_are_compared_whole(tmp_path, capsys):
     path = write_jsonl(tmp_path / "a.jsonl", records)
 
     def prompts(corpus):
-        rows = corpus.validation[""].rows
+        rows = corpus.validation[""].source
         return [
-            int(corpus.tokenizer.decode(row).partition("?")[0]) for row in rows.read(range(rows.count))[0]
+            int(corpus.tokenizer.decode(row).partition("?")[0])
+            for row in rows.read(range(rows.count))["tokens"]
         ]
 
     held = prompts(opened(path, score_leaked=True))
@@ -144,7 +145,7 @@ def test_a_record_with_images_is_a_copy_only_with_the_same_images(tmp_path):
 
     train = captions("a.jsonl", (0, "cat"), (1, "cat"), (2, "dog"))
     validation = captions("v.jsonl", (3, "cat"), (1, "cat"), (2, "cat"))
-    rows = corpus_of(train, validation=str(validation)).validation[""].rows
+    rows = corpus_of(train, validation=str(validation)).validation[""].source
     assert [rows.encoded(row) for row in range(rows.count)] == [
         [(tmp_path / f"{number}.png").read_bytes()] for number in (3, 2)
     ]

@@ -14,8 +14,9 @@ from texts import prepared, write_jsonl
 from treadle.data.config import DataConfig, Source
 from treadle.data.corpus import open_corpus
 from treadle.data.describe import describe_step
-from treadle.data.pairs import SIDES, PairSource
+from treadle.data.pairs import PairSource
 from treadle.data.prepare.curation import Curation, Filter
+from treadle.data.sampling.pairs import SIDES
 from treadle.errors import InputError
 
 FIELDS = "prompt,chosen,rejected"

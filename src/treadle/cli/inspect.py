@@ -171,8 +171,8 @@ def _draw(corpus: Any, step: int, path: Path | None) -> None:
     from treadle.data.describe import step_sheet
 
     if not path:
-        return say("--images FILE.png draws this step's images.") if corpus.train.images else None
-    if not corpus.train.images:
+        return say("--images FILE.png draws this step's images.") if corpus.images else None
+    if not corpus.images:
         raise InputError("The run trains on no images. Drop --images.")
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
         raise InputError(f"Cannot write {path}. Name a .png or .jpg file in a folder.")

@@ -16,7 +16,7 @@ from PIL import ImageOps
 from treadle.data import feed as feeds
 from treadle.data.config import ImagesConfig, Source
 from treadle.data.feed import open_feed
-from treadle.data.images.feed import ImageFeed
+from treadle.data.images.stage import Decode
 from treadle.errors import InputError, TreadleError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")
@@ -78,7 +78,7 @@ def test_rows_of_text_have_no_image_and_validation_is_not_augmented(mixture):
 def test_a_crop_and_a_flip_are_pillows_of_the_same_box(tar):
     train = corpus_of(tar, batch_size=22, images=AUGMENTED).train
     batch, mirrored = train.host_batch(0), 0
-    for row, (_, (top, left), (bottom, right)) in enumerate(train.images.views(train, 0, range(22))):
+    for row, (_, (top, left), (bottom, right)) in enumerate(train.stages[-1].views(train.read(0, range(22)))):
         image = drawn(*numbers_in(batch, row))
         if left > right:
             image, left, right, mirrored = ImageOps.mirror(image), 1 - left, 1 - right, mirrored + 1
@@ -91,7 +91,7 @@ def test_a_crop_and_a_flip_are_pillows_of_the_same_box(tar):
 
 @given(st.floats(0.01, 1), st.integers(0, 2**31), st.integers(0, 2**38))
 def test_a_box_lies_inside_the_image_and_has_the_area_that_was_asked_for(crop, seed, first):
-    boxes = ImageFeed(LAYOUT, ImagesConfig(crop=crop))._boxes(seed, first + np.arange(200))
+    boxes = Decode(LAYOUT, ImagesConfig(crop=crop))._boxes(seed, first + np.arange(200))
     areas = (boxes[:, 1] - boxes[:, 0]).prod(axis=1)
     assert boxes.min() > -1e-9 and boxes.max() < 1 + 1e-9 and areas.min() > crop - 1e-9
     assert areas.mean() == pytest.approx((1 + crop) / 2, abs=0.1)
@@ -149,12 +149,12 @@ def test_a_placeholder_past_16_bits_arrives_whole(tar, mixture):
 def test_a_failed_read_of_an_image_is_raised_at_its_own_step(tar, monkeypatch):
     train = corpus_of(tar).train
 
-    def views(batches, index, rows, views=train.images.views):
+    def read(index, rows, read=train.read):
         if index == 4:
             raise InputError("a bad shard")
-        return views(batches, index, rows)
+        return read(index, rows)
 
-    monkeypatch.setattr(train.images, "views", views)
+    monkeypatch.setattr(train, "read", read)
     with open_feed("dali", train, on_mesh(1)) as feed:
         assert len(list(itertools.islice(feed, 4))) == 4
         with pytest.raises(InputError, match="a bad shard"):

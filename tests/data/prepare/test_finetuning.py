@@ -41,9 +41,10 @@ def opened(path, seq_len=16, batch_size=4, **settings):
     return open_corpus(DataConfig(str(path), **settings), seq_len=seq_len, batch_size=batch_size, seed=0)
 
 
-def weighted(batches, count):
+def weighted(batches, count, tokenizer=None):
     """For each row, its inputs and the targets that have weight."""
-    decode, all_ = batches.tokenizer.decode, [batches.host_batch(index) for index in range(count)]
+    decode = (tokenizer or load_tokenizer("byte")).decode
+    all_ = [batches.host_batch(index) for index in range(count)]
     rows = (row for b in all_ for row in zip(b["inputs"], b["targets"], b["weights"], strict=True))
     return [(decode(inputs), decode(targets[weights == 1])) for inputs, targets, weights in rows]
 

@@ -187,7 +187,7 @@ def test_positions_are_64_bit_and_few_files_stay_open(tmp_path):
     assert dataset.tokens.read(400 * (2**31 + 5) - 2, 2).tolist() == [0, ord("z")]
     train = open_corpus(DataConfig(str(folder), score_leaked=True), seq_len=8, batch_size=2000, seed=0).train
     train.host_batch(10**6)
-    assert len(set(train.plan(10**6)[2] // (2**31 + 5))) > 350
+    assert len(set(train.order.plan(10**6)[2] // (2**31 + 5))) > 350
     assert len(os.listdir("/dev/fd")) - before <= 128  # noqa: PTH208
 
 

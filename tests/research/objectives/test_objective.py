@@ -8,32 +8,21 @@ import optax
 import pytest
 import runs
 import small
+from sources import random_batches
 
 import treadle
 from treadle.data.feed import open_feed
-from treadle.data.sampling.batches import Array, Batches
+from treadle.data.source import Array
 from treadle.research.model.context import context_for
 
 slow = pytest.mark.slow
 ONE_LAYER = {"model.layers": 1}
 
 
-class Pairs(Batches):
-    """A source of another kind: two rows of tokens of different lengths, and a number for each pair."""
-
-    batch_size, seq_len, count = 16, 16, None
-    arrays = {"a": Array((9,), np.int32), "b": Array((5,), np.int32), "trust": Array((), np.float32)}  # noqa: RUF012
-
-    def read(self, index, rows):
-        raise NotImplementedError
-
-    def read_arrays(self, index, rows):
-        random = np.random.default_rng(index)
-        made = {
-            name: random.integers(small.VOCAB, size=(16, *each.shape)).astype(each.dtype)
-            for name, each in self.arrays.items()
-        }
-        return {name: x[rows.start : rows.stop] for name, x in made.items()}
+def pairs():
+    """Batches of another kind: two rows of tokens of different lengths, and a number for each pair."""
+    arrays = {"a": Array((9,), np.int32), "b": Array((5,), np.int32), "trust": Array((), np.float32)}
+    return random_batches(arrays, batch_size=16, count=20, most=small.VOCAB)
 
 
 @dataclass(frozen=True)
@@ -62,10 +51,10 @@ def test_an_objective_over_a_declared_batch_has_the_gradient_of_its_plain_formul
         small.program(ONE_LAYER | {"objective": Preference()} | layout),
         small.program(ONE_LAYER).network,
     )
-    weights, batch = program.initialize()["weights"], Pairs().host_batch(0)
-    with open_feed("numpy", Pairs(), program.batch_sharding) as feed:
+    weights, batch = program.initialize()["weights"], pairs().host_batch(0)
+    with open_feed("numpy", pairs(), program.batch_sharding) as feed:
         fed = next(feed)
-    assert jax.tree.map(jnp.shape, fed) == jax.tree.map(jnp.shape, program.abstract_batch(Pairs.arrays))
+    assert jax.tree.map(jnp.shape, fed) == jax.tree.map(jnp.shape, program.abstract_batch(pairs().arrays))
 
     def plain(weights):
         def entropy(rows):
