@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -79,6 +79,13 @@ class Corpus:
 @dataclass(frozen=True)
 class BatchSource:
     """Makes a run's batches: rows of text, unless the objective's `source()` gives a subclass."""
+
+    takes_images: ClassVar[bool] = True
+
+    @property
+    def cache_tokens(self) -> int | None:
+        """If the model writes the batches: the most tokens that a shard writes at once."""
+        return None
 
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         """What a batch holds, for tools that open no data."""
@@ -192,6 +199,11 @@ def open_evaluation(
     cutter = cutter_for(dataset, seq_len, _decoding(images, opener), max_lost)
     rows = cutter.evaluation(cutter.whole(), stride or seq_len)
     return Evaluation(rows, batch_size=batch_size, mixed=False)
+
+
+def tokenizer_of(config: DataConfig, images: object = None) -> Tokenizer:
+    """The one that `open_corpus` would use, found without preparing anything."""
+    return _find_all(config, None, bool(images))[0].tokenizer
 
 
 def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None, images: object = None) -> int:

@@ -15,6 +15,8 @@ from treadle.errors import InputError
 
 @dataclass(frozen=True)
 class PairSource(BatchSource):
+    takes_images = False
+
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:
         return Shift(seq_len, masked=True, sides=SIDES).arrays
 

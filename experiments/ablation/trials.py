@@ -27,7 +27,8 @@ from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import open_data, whole_data
-from treadle.research.loop.opening import fit_vocabulary
+from treadle.research.loop.experiment import Experiment, resolve
+from dataclasses import replace
 from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
@@ -35,7 +36,7 @@ from treadle.research.loop.trunk import Trunk, check_changes, check_same_data, f
 from treadle.research.model.config import vision_of
 from treadle.research.objectives.config import source_of
 from treadle.research.runs.folder import RunFolder
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 from treadle.research.training.program import Program
 from treadle.storage import locate
 from treadle.terminal import say, warn
@@ -116,27 +117,22 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
         try:
             standard_callbacks(config)
             trunk = trunks.get(name)
-            begun = trunk.source if trunk else None
-            tokenizer = stored_tokenizer(config, RunFolder(begun)) if begun else None
-            if config.init_from:
-                origin = inherit(config, begun)
-                _ = origin.added
-                config, tokenizer = origin.config, origin.tokenizer
-            resolve(config, jax.device_count(), jax.default_backend())
-            key = repr(
-                (whole_data(config), config.seq_len, source_of(config.objective), vision_of(config.model))
-            )
-            if key not in corpora:
-                corpora[key] = open_data(config, tokenizer)
-            facts[name] = {f"data.{part}": content for part, content in corpora[key].identity.items()}
+            experiment = resolve(config, trunk.source if trunk else None)
+            config = experiment.config
+            fit_layout(config, jax.device_count(), jax.default_backend())
+            key = repr((whole_data(config), config.seq_len, source_of(config.objective), vision_of(config.model)))
+            if key in corpora:
+                experiment = replace(experiment, opened=corpora[key])
+            corpus = corpora[key] = experiment.corpus
+            facts[name] = {f"data.{part}": content for part, content in corpus.identity.items()}
             if trunk:
-                check_same_data(trunk, config, corpora[key].identity)
+                check_same_data(trunk, config, corpus.identity)
                 facts[name]["trunk"] = f"step {trunk.step} of {trunk.path}"
-            frozen = open_frozen(config, corpora[key].tokenizer)
+            frozen = experiment.frozen
             # A resume lets these move, but trials still to come must not get other ones.
             moving = frozen.keys() & marked(type(config.objective), FREE) if frozen else ()
             facts[name] |= {f"objective.{each}": frozen[each].name for each in moving}
-            _build(fit_vocabulary(config, corpora[key].tokenizer))
+            _build(experiment)
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None
     for tasks in filter(None, dict.fromkeys(config.eval.tasks for config in configs.values())):
@@ -144,9 +140,9 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
     return facts
 
 
-def _build(config: Config) -> None:
+def _build(experiment: Experiment) -> None:
     try:
-        Program(config, jax.devices())
+        experiment.program(jax.devices())
     except InputError:
         raise
     except Exception:  # The user's own code failed. Its trials will fail in the same way, and record that.

@@ -1,5 +1,6 @@
 """LoRA's training step, taking turns with peft's on the same model and batch."""
 
+from treadle.research.loop.experiment import resolve
 import json
 import statistics
 import time
@@ -23,7 +24,8 @@ def bench(model: str, changes: dict[str, str], *, turns: int, clock: str) -> dic
     start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
     if jax.device_count() > 1:
         raise InputError("This benchmark is for one device. Choose a GPU with CUDA_VISIBLE_DEVICES.")
-    origin = inherit(lora_cpu().override({"init_from": model} | changes))
+    origin = resolve(lora_cpu().override({"init_from": model} | changes)).origin
+    assert origin
     config = origin.config
     if config.lora is None or config.lora.targets != ("*",):
         raise InputError("This benchmark adapts every linear layer. Leave lora.targets as it is.")

@@ -13,7 +13,7 @@ from treadle.parallel.mesh import AXES, MeshConfig, divisors
 from treadle.research.config import Config
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
-from treadle.research.training.layout import resolve, schedule_of
+from treadle.research.training.layout import fit_layout, schedule_of
 
 FEWEST_TOKENS = 1024  # On a device at once. Smaller microbatches save little memory, and starve the matmuls.
 _POLICIES = ("none", "light", "mlp", "full")  # The estimate has no price for `offload`.
@@ -74,7 +74,7 @@ def layouts(
         if devices % used or changed > moved or idle_key:
             continue
         with contextlib.suppress(InputError):
-            base = resolve(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
+            base = fit_layout(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
             rows = config.largest_batch // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
             most = max(1, rows * config.seq_len // (mesh.context * mesh.tensor * FEWEST_TOKENS))
             for parts in choices("microbatches", [each for each in divisors(rows) if each <= most]):

@@ -1,5 +1,6 @@
 """`treadle.plan`."""
 
+from treadle.research.loop.experiment import resolve
 import os
 from collections.abc import Collection
 from dataclasses import replace
@@ -9,7 +10,7 @@ from treadle.experiments.recipes import recipe
 from treadle.parallel.compiled.clusters import Cluster, load_cluster
 from treadle.parallel.compiled.devices import check_nodes, cluster_devices
 from treadle.research.config import Config
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 
 if TYPE_CHECKING:
     from treadle.experiments.plan.forecast import Plan
@@ -30,9 +31,11 @@ def plan(
     """
     config, cluster = config if isinstance(config, Config) else recipe(config), load_cluster(cluster)
     check_nodes(cluster, nodes)
-    config = _with_model(config)
+    if config.init_from:
+        from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
+    config = resolve(config).sized()
     if not search:
-        resolve(config, nodes * cluster.gpus_per_node, "gpu")  # A bad mesh is refused before JAX loads.
+        fit_layout(config, nodes * cluster.gpus_per_node, "gpu")  # A bad mesh is refused before JAX loads.
     devices = cluster_devices(cluster, nodes)
 
     from treadle.experiments.plan.forecast import forecast
@@ -41,18 +44,3 @@ def plan(
     if search:
         return find_best(config, cluster, devices, keep)
     return forecast(config, cluster, devices, advised=True)
-
-
-def _with_model(config: Config) -> Config:
-    """The model as the trainer would complete it, without opening any data."""
-    if config.init_from:
-        from treadle.parallel import compat  # noqa: F401 (It loads JAX without its plugin's log lines.)
-        from treadle.research.inference.origin import inherited_model, open_origin
-
-        return replace(config, model=inherited_model(config, open_origin(config)))
-    if config.model.vocab_size:
-        return config
-    from treadle.data.tokenizer import load_tokenizer
-
-    size = load_tokenizer(config.data.tokenizer).vocab_size
-    return replace(config, model=replace(config.model, vocab_size=size))

@@ -14,7 +14,7 @@ from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.config import Config
 from treadle.research.model.context import Compute
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 from treadle.research.training.placement import DTYPES, network_of
 from treadle.terminal import say
 
@@ -30,7 +30,7 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
     sizes, limit = Sizes.of(config, weights), memory_limit(config, cluster)
     left = [(each, guess(sizes, each, cluster)) for each in layouts(config, weights, len(devices), keep)]
     if not left:
-        resolve(config, len(devices), "gpu")  # It names the sizes that would do.
+        fit_layout(config, len(devices), "gpu")  # It names the sizes that would do.
         raise InputError(f"No layout of {len(devices)} GPUs keeps {', '.join(keep)} as given. Leave one out.")
     say(f"Ranked {len(left):,} layouts by formula.")
     tried: list[Plan] = []

@@ -1,5 +1,8 @@
 """A trained model on the devices at hand."""
 
+from typing import Self
+from contextlib import contextmanager
+from collections.abc import Iterator
 import math
 import os
 import socket
@@ -52,27 +55,62 @@ class LanguageModel:
     """From `treadle.load` or `trainer.lm`. In a job of several processes, each must make the same calls."""
 
     config: Config
-    weights: Weights
-    """fp32 arrays by name. Those of the blocks have a leading layer axis."""
     context: int
     """The most tokens that the model is shown at once: its trained length or YaRN's, or a given `seq_len`."""
 
-    def __init__(self, source: Source, config: Config, given: Mapping[str, Any]):
-        """`config` is the source's, with the overrides `given`."""
-        self._source, self._batch_size = source, config.largest_batch if "batch_size" in given else None
-        self._name, self._trained = source.name, stretched_context(config.model, source.context)
-        self._tokenizer = source.choose_tokenizer(
-            config.data.tokenizer if "data.tokenizer" in given else None
-        )
-        if self._tokenizer:
-            self._tokenizer = configure(self._tokenizer, config.data.chat, config.data.special_tokens)
-        self.context = config.seq_len if "seq_len" in given else self._trained
+    def __init__(
+        self,
+        name: str,
+        placement: Placement,
+        tokenizer: Tokenizer | None,
+        weights: Weights | Callable[[], Weights],
+        source: Callable[[], Source],
+        *,
+        hosts: list[str] | None = None,
+        busy: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ):
+        """`weights` may be a function that gives those of the moment, of which no copy is then kept.
+
+        `source` gives the stored model that they belong to. `busy()` is entered to score or generate.
+        """
+        self._name, self._tokenizer, self._weights, self._source = name, tokenizer, weights, source
+        self._hosts, self._busy, self._placement = hosts, busy, placement
+        self.config, self._network = placement.config, placement.network
+        self.context = self._trained = placement.config.seq_len
+        self._batch_size: int | None = None
+        self._chosen_context: int | None = None
+        self._prepared: tuple[Weights, dict[str, Any]] | None = None
+
+    @classmethod
+    def of(cls, source: Source, config: Config, given: Mapping[str, Any]) -> Self:
+        """Reads a stored model. `config` is the source's, with the overrides `given`."""
+        tokenizer = source.choose_tokenizer(config.data.tokenizer if "data.tokenizer" in given else None)
+        if tokenizer:
+            tokenizer = configure(tokenizer, config.data.chat, config.data.special_tokens)
         start(config.cluster, deterministic=config.deterministic)
-        self._hosts = gather(socket.gethostname())
-        mesh = config.mesh.fit(jax.device_count())
+        hosts, mesh = gather(socket.gethostname()), config.mesh.fit(jax.device_count())
         shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
-        self._use(self._place(replace(config, batch_size=self._batch_size or shards)), config.seq_len)
-        self.weights = source.read(self._network)
+        batch_size = config.largest_batch if "batch_size" in given else None
+        placement = _place(replace(config, batch_size=batch_size or shards), tokenizer, hosts)
+        lm = cls(source.name, placement, tokenizer, source.read(placement.network), lambda: source, hosts=hosts)
+        lm.config, lm._batch_size = replace(placement.config, seq_len=config.seq_len), batch_size
+        lm._trained = stretched_context(config.model, source.context)
+        lm.context = lm._chosen_context = config.seq_len if "seq_len" in given else lm._trained
+        return lm
+
+    @property
+    def weights(self) -> Weights:
+        """fp32 arrays by name. Those of the blocks have a leading layer axis.
+
+        In a trainer, the next step reuses their memory.
+        """
+        return self._weights() if callable(self._weights) else self._weights
+
+    @weights.setter
+    def weights(self, weights: Weights) -> None:
+        if callable(self._weights):
+            raise AttributeError("These are a trainer's weights. Change them in its `state`.")
+        self._weights = weights
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._name!r}, {count(self._network.parameters)} parameters)"
@@ -80,7 +118,7 @@ class LanguageModel:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            raise self._source.no_tokenizer()
+            raise self._source().no_tokenizer()
         return self._tokenizer
 
     def logits(
@@ -238,7 +276,9 @@ class LanguageModel:
         )  # So that little is padding.
         size = self._batch_size or round_up(even, self._passes.shards)
         batches = Evaluation(whole.source, batch_size=size, mixed=False)
-        placement = self._place(replace(config, batch_size=size))
+        if callable(self._weights):  # A run's microbatches and history go with its own batch sizes.
+            config = replace(config, microbatches=None, history=None)
+        placement = _place(replace(config, batch_size=size), self._tokenizer, self._hosts)
         objective = Objective(next_token(), placement.network, config.data.pack)
         found = score(
             placement,
@@ -268,11 +308,12 @@ class LanguageModel:
         """
         if dtype not in DTYPES:
             raise InputError(f"dtype cannot be {dtype!r}. Use fp32 or bf16.")
-        source, context = self._exported_as()
+        source = self._source()
+        context = self._chosen_context or stretched_context(source.config.model, source.context)
         if adapter:
             from treadle.research.inference.adapters import export_adapter
 
-            live = self.weights if self._network.adapted else None
+            live = self.weights if self._network.fixed else None
             return export_adapter(source, locate(out), dtype, live)
         architecture = write(
             locate(out),
@@ -289,10 +330,6 @@ class LanguageModel:
             say(f"The blocks of model.multi_token only serve training, so {out} leaves them out.")
         return architecture
 
-    def _exported_as(self) -> tuple[Source, int]:
-        """What gives an export its family and side files, and the context that it declares."""
-        return self._source, self.context
-
     def _encode(self, prompts: Sequence[Any], images: Any) -> tuple[list[Encoded], dict[str, jax.Array]]:
         if images is None and not vision_of(self.config.model):
             return [Encoded.of(*encode_prompt(prompt, self.tokenizer)) for prompt in prompts], {}
@@ -307,14 +344,22 @@ class LanguageModel:
 
         return Sight(self._passes)
 
-    def _use(self, placement: Placement, seq_len: int) -> None:
-        self.config, self._network = replace(placement.config, seq_len=seq_len), placement.network
-        self._passes = Passes(self._network, self.context, placement.options)
-        self._logits = self._passes.compile(self._forward, out_shardings=placement.replicated)
-        self._prepared: tuple[Weights, dict[str, Any]] | None = None
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        try:
+            with self._busy():
+                yield
+        finally:
+            if callable(self._weights):
+                self._prepared = None
 
-    def _working(self) -> AbstractContextManager[Any]:
-        return nullcontext()
+    @cached_property
+    def _passes(self) -> Passes:
+        return Passes(self._network, self.context, self._placement.options)
+
+    @cached_property
+    def _logits(self) -> Callable[..., jax.Array]:
+        return self._passes.compile(self._forward, out_shardings=self._placement.replicated)
 
     @cached_property
     def _scorer(self) -> Scorer:
@@ -339,14 +384,6 @@ class LanguageModel:
             self._prepared = weights, self._generator.prepare(weights)
         return self._prepared[1]
 
-    def _place(self, config: Config) -> Placement:
-        separator = self._tokenizer.eos_id if self._tokenizer else 0
-        # Training refuses a length that the mesh cannot split evenly. Here it is just split fewer ways.
-        config = replace(
-            config, seq_len=round_up(config.seq_len, 2 * config.mesh.context * config.mesh.tensor)
-        )
-        return Placement(config, jax.devices(), hosts=self._hosts, separator=separator)
-
     def _forward(self, weights: Weights, tokens_BxT: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:
         context = replace(context_for(tokens_BxT, self._network.compute), arrays=arrays)
         return self._network(weights, tokens_BxT, context).logits
@@ -366,6 +403,12 @@ class LanguageModel:
         if longest > self.context:
             kept = f"the last {self.context - self.context // 2 + 1:,} to {self.context:,}"
             say(f"The text outgrew the model's context, so it went on from {kept} tokens.")
+
+
+def _place(config: Config, tokenizer: Tokenizer | None, hosts: list[str] | None) -> Placement:
+    # Training refuses a length that the mesh cannot split evenly. Here it is just split fewer ways.
+    config = replace(config, seq_len=round_up(config.seq_len, 2 * config.mesh.context * config.mesh.tensor))
+    return Placement(config, jax.devices(), hosts=hosts, separator=tokenizer.eos_id if tokenizer else 0)
 
 
 def _shorter_window(batches: Evaluation) -> int | None:

@@ -55,7 +55,7 @@ def load(
         simulate_devices(devices)
     from treadle.research.inference.language_model import LanguageModel
 
-    return LanguageModel(source, config, given)
+    return LanguageModel.of(source, config, given)
 
 
 def open_source(model: Models) -> Source:

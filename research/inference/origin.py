@@ -45,6 +45,9 @@ class Origin:
             )
         return added
 
+    def check_fits(self) -> None:
+        _ = self.added
+
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
         say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")

@@ -10,7 +10,7 @@ from treadle.data.corpus import BatchSource, Corpus
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.config import Config
 from treadle.research.history import in_force
-from treadle.research.model.config import image_layout, vision_of
+from treadle.research.model.config import image_layout_of
 from treadle.research.objectives.config import source_of
 
 
@@ -22,14 +22,14 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
         seed=seeds(config),
         skips=config.skips,
         tokenizer=tokenizer,
-        **image_options(config),
+        **data_options(config),
     )
 
 
-def image_options(config: Config) -> dict[str, Any]:
-    """For opening the data. An objective with a source of its own gets no images."""
-    reads = vision_of(config.model) and type(source_of(config.objective)) is BatchSource
-    return {"images": partial(image_layout, config.model)} if reads else {}
+def data_options(config: Config) -> dict[str, Any]:
+    """What the model asks of its data, beside tokens."""
+    layout = image_layout_of(config.model)
+    return {"images": layout} if layout and source_of(config.objective).takes_images else {}
 
 
 def seeds(config: Config) -> dict[int, int]:

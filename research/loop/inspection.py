@@ -1,5 +1,6 @@
 """A trainer's insides. B batch, T position, D width. In a job of several ranks, every rank must ask."""
 
+from treadle.research.loop.opening import Attempt
 import math
 from typing import Any
 
@@ -26,7 +27,7 @@ class Inspectable:
     program: Program
     state: State
     step: int
-    _supply: Supply
+    attempt: Attempt
 
     @property
     def model(self) -> Any:
@@ -48,7 +49,7 @@ class Inspectable:
         """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""
         if step is not None and step < 1:
             raise InputError(f"There is no step {step}. Steps count from 1.")
-        return self._supply.host_batch(
+        return self.attempt.supply.host_batch(
             self.step if step is None else step - 1, self.step, self.state["weights"]
         )
 

@@ -8,7 +8,7 @@ from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
 from treadle.research.loop import report
 from treadle.research.loop.corpus import open_data
-from treadle.research.loop.detached import program_for
+from treadle.research.loop.experiment import Experiment
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.objective import Batch
@@ -24,9 +24,8 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
     add is the same at any width, and would hide a layer that has stopped learning.
     """
     start(config.cluster, deterministic=config.deterministic)
-    corpus = open_data(config, None)
-    batches = corpus.readable
-    program = program_for(config, corpus)
+    experiment = Experiment(config)
+    batches, program = experiment.corpus.readable, experiment.detached()
     network, state = program.network, program.initialize()
     report.warn_of_mup(program)
     first = jax.tree.map(jnp.copy, state["weights"])

@@ -1,5 +1,14 @@
 """Opens a run for training. Whatever can refuse the config comes before the first write or compilation."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from treadle.storage import Location
+from treadle.research.loop.experiment import resolve
+from treadle.research.training.layout import fit_layout
+from treadle.research.inference.language_model import LanguageModel
+from treadle.research.runs.source import Run
+from treadle.research.model.weights import Weights
 import socket
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -20,7 +29,7 @@ from treadle.research.huggingface import side_files
 from treadle.research.inference.frozen import fingerprints, open_frozen, read_starting
 from treadle.research.inference.origin import Origin, inherit
 from treadle.research.loop import preflight, probe, report, resume
-from treadle.research.loop.corpus import image_options, open_data, whole_data
+from treadle.research.loop.corpus import data_options, open_data, whole_data
 from treadle.research.loop.supply import Supply, supply_for
 from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.folder import RunFolder, writing
@@ -36,6 +45,7 @@ from treadle.terminal import say
 class Attempt:
     """One job's hold on a run."""
 
+    run: Location
     folder: Path
     """RUN/attempts/N."""
     hosts: list[str]
@@ -45,6 +55,13 @@ class Attempt:
     checkpoints: Checkpoints
     metrics: MetricsWriter
     supply: Supply
+    watchdog: Watchdog
+
+    def language_model(self, weights: Callable[[], Weights], **options: Any) -> LanguageModel:
+        """It reads `weights()` at each call, where they lie."""
+        name = str(self.run)
+        source = partial(Run, name, self.run)
+        return LanguageModel(name, self.program, self.corpus.tokenizer, weights, source, hosts=self.hosts, **options)
 
     def record_step(self, compiled: jax.stages.Compiled) -> None:
         """Keeps an account of the compiled step's memory and collectives."""
@@ -67,50 +84,37 @@ def open_run(
     """A new attempt, with the step and the state to go on from. Closing `resources` ends it."""
     start(asked.cluster, deterministic=asked.deterministic)
     group.agree({"config": asked.to_dict(), "extend": extend})
-    origin = _origin(asked, folder) if asked.init_from else None
-    asked = origin.config if origin else asked
-    for note in fallback_notes(asked, jax.device_count()):
-        say(note)
-    asked = with_layout_for(asked, jax.device_count())  # A bad mesh is refused before data is read.
+    experiment = resolve(asked, folder.path)
+    asked, origin = experiment.config, experiment.origin
+    fit_layout(asked, jax.device_count(), "cpu")  # A bad mesh is refused before data is read.
     hosts = group.gather(socket.gethostname())
     folder.claim()
     resources.callback(folder.release)
     with Watchdog(asked.cluster) as watchdog:
         check_can_save(folder.path)
-        config = resume.with_stored_choices(asked, folder, extend=extend)
+        experiment = replace(experiment, config=resume.with_stored_choices(asked, folder, extend=extend))
         with watchdog.patient("preparing text"):
-            corpus = _open_corpus(config, folder, hosts, origin)
-        config = fit_vocabulary(config, corpus.tokenizer)
-        frozen = open_frozen(config, corpus.tokenizer)
-        models = {name: source.config.model for name, source in frozen.items()}
-        program = Program(
-            config,
-            jax.devices(),
-            hosts=hosts,
-            separator=corpus.tokenizer.eos_id,
-            frozen=models,
-            written_ids=corpus.tokenizer.vocab_size,
-        )
-        group.agree({"data": corpus.identity, "config": program.config.to_dict()})
+            if len(set(hosts)) > 1:
+                group.once(lambda: preflight.refuse_unprepared_for(experiment))
+            corpus = experiment.corpus
+        program = experiment.program(jax.devices(), hosts)
+        config = program.config
+        group.agree({"data": corpus.identity, "config": config.to_dict()})
         earlier_steps = group.once(
-            lambda: resume.check_same_experiment(folder, program.config, corpus.identity, extend=extend)
+            lambda: resume.check_same_experiment(folder, config, corpus.identity, extend=extend)
         )
         supply = supply_for(program, corpus)
         report.announce(program, corpus, hosts)
 
-        checkpoints = _checkpoints(folder, program)
+        checkpoints = Checkpoints(folder.path, config.checkpoint, program.network.fixed)
         resources.callback(checkpoints.close)
         with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
-            if _uses_nccl():
-                capture_log(
-                    folder.reserve(), group.rank()
-                )  # NCCL reads its settings at the first collective.
+            if _uses_nccl():  # NCCL reads its settings at the first collective.
+                capture_log(folder.reserve(), group.rank())
             restored = checkpoints.restore(program.abstract_state | supply.state)
             weights = origin.weights(program.network, program.key(0)) if origin and not restored else None
-            program.frozen = {
-                name: each.read(program.objective.frozen[name]) for name, each in frozen.items()
-            }
-            attempt = _begin(folder, asked, program, corpus, origin)
+            experiment.read_frozen(program)
+            attempt_folder = _begin(folder, asked, program, corpus, origin)
             if origin and not restored and group.rank() == 0:
                 with writing(folder.path):
                     side_files.keep(origin.source, folder.path)
@@ -126,42 +130,11 @@ def open_run(
     if 0 < step < config.steps:
         say(f"Resuming from step {step:,}.")
         if earlier_steps < config.steps:
-            report.announce_extension(config, step, earlier_steps)
-    return Attempt(attempt, hosts, corpus, program, checkpoints, metrics, supply), step, state
-
-
-def fit_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
-    """`config` with a model whose vocabulary holds the tokenizer's."""
-    size = config.model.vocab_size or tokenizer.vocab_size
-    if size < tokenizer.vocab_size:
-        raise InputError(
-            f"The tokenizer has {tokenizer.vocab_size:,} tokens, but model.vocab_size is {size:,}. "
-            f"Set model.vocab_size={tokenizer.vocab_size}, or choose another data.tokenizer."
-        )
-    return replace(config, model=replace(config.model, vocab_size=size))
-
-
-def _origin(config: Config, folder: RunFolder) -> Origin:
-    origin = inherit(config, folder.path if group.once(lambda: saved_steps(folder.path)) else None)
-    _ = origin.added  # A misfit is refused before data is read.
-    return origin
-
-
-def _open_corpus(config: Config, folder: RunFolder, hosts: list[str], origin: Origin | None) -> Corpus:
-    tokenizer = origin.tokenizer if origin else resume.stored_tokenizer(config, folder)
-    if len(set(hosts)) > 1:
-        group.once(
-            lambda: preflight.refuse_unprepared(whole_data(config), tokenizer, **image_options(config))
-        )
-    return open_data(config, tokenizer)
-
-
-def _checkpoints(folder: RunFolder, program: Program) -> Checkpoints:
-    if not program.network.adapted:
-        return Checkpoints(folder.path, program.config.checkpoint)
-    from treadle.research.runs.adapted import AdapterCheckpoints
-
-    return AdapterCheckpoints(folder.path, program.config.checkpoint, program.network)
+            report.announce_extension(experiment.config, step, earlier_steps)
+    watchdog = Watchdog(config.cluster)
+    supply.open(state, folder.path, metrics, watchdog)
+    parts = (hosts, corpus, program, checkpoints, metrics, supply, watchdog)
+    return Attempt(folder.path, attempt_folder, *parts), step, state
 
 
 def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus, origin: Origin | None) -> Path:
@@ -170,7 +143,7 @@ def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus, o
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,
     }
-    if origin and asked.lora:
+    if origin and program.network.fixed:  # What is trained on fixed weights fits only the family that they came in.
         facts["base_model_type"] = origin.source.model_type
     if frozen := fingerprints(program):
         group.once(lambda: resume.check_same_frozen(folder, frozen))

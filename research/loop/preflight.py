@@ -1,5 +1,6 @@
 """What should be settled before a job holds many GPUs. `launch` calls this on the login node."""
 
+from treadle.research.loop.experiment import Experiment, resolve
 import shlex
 from typing import Any
 
@@ -13,7 +14,7 @@ from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.origin import inherit
 from treadle.research.loop import resume
 from treadle.research.loop.changes import continued
-from treadle.research.loop.corpus import image_options, whole_data
+from treadle.research.loop.corpus import data_options, whole_data
 from treadle.research.loop.trunk import forked, open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import saved_steps
@@ -27,19 +28,17 @@ RAW_TEXT_LIMIT = 10**9
 def get_ready(config: Config, out: Location, *, several_hosts: bool) -> None:
     """Downloads what training will need, and checks that its data exists."""
     check_outside_checkpoints(out)
-    config = resume.as_begun(config, RunFolder(out))
-    tokenizer = resume.stored_tokenizer(config, RunFolder(out))
-    if config.init_from:
-        origin = inherit(config, out if saved_steps(out) else None)
-        origin.source.fetch()
-        config, tokenizer = origin.config, origin.tokenizer
+    experiment = resolve(resume.as_begun(config, RunFolder(out)), out)
+    config, tokenizer = experiment.config, experiment.tokenizer
+    if experiment.origin:
+        experiment.origin.source.fetch()
     for source in open_frozen(config).values():
         source.fetch()
     if several_hosts:
-        refuse_unprepared(whole_data(config), tokenizer, **image_options(config))
+        refuse_unprepared_for(experiment)
     else:
         # It also finds each path and loads the tokenizer.
-        unprepared_bytes(whole_data(config), tokenizer, **image_options(config))
+        unprepared_bytes(whole_data(config), tokenizer, **data_options(config))
 
 
 def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *, several_hosts: bool) -> None:
@@ -48,6 +47,10 @@ def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *,
     config = continued(trunk.config, trunk.step, changes)
     with forked(trunk, config, out):
         get_ready(config, locate(out), several_hosts=several_hosts)
+
+
+def refuse_unprepared_for(experiment: Experiment) -> None:
+    refuse_unprepared(whole_data(experiment.config), experiment.tokenizer, **data_options(experiment.config))
 
 
 def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, images: Any = None) -> None:

@@ -19,9 +19,9 @@ from treadle.parallel.cluster.start import start
 from treadle.research.inference.frozen import read_starting
 from treadle.research.inference.origin import open_origin
 from treadle.research.loop.changes import differences, planned_changes
-from treadle.research.loop.detached import program_for
+from treadle.research.loop.experiment import program_for
 from treadle.research.loop.spikes import Spike, badness, largest_spike
-from treadle.research.loop.stored import in_first_directory, stored_config, stored_corpus
+from treadle.research.loop.experiment import in_first_directory, stored_config, resolve_stored
 from treadle.research.runs.checkpoints import read_state
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
@@ -53,10 +53,10 @@ def replay(
     step = largest_spike(logged, planned_changes(config)) if step is None else step
     if not 1 <= step <= config.steps:
         raise InputError(f"{folder} has no step {step:,}. Choose one from 1 to {config.steps:,}.")
-    corpus = stored_corpus(folder, config)
-    batches = corpus.readable
+    experiment = resolve_stored(folder, config)
+    corpus, batches = experiment.corpus, experiment.corpus.readable
     with in_first_directory(folder):
-        program = program_for(config, corpus)
+        program = experiment.detached()
         began, state = _state_before(folder, program, [each for each in saved if each < step])
     if began:
         read_starting(program, folder)
@@ -75,12 +75,8 @@ def replay(
 
 
 def _state_before(folder: Location, program: Program, saved: list[int]) -> tuple[int, State]:
-    if saved and program.network.adapted:
-        from treadle.research.runs.adapted import read_whole_state
-
-        return read_whole_state(folder, program.network, program.abstract_state, saved)
     if saved:
-        return read_state(folder, program.abstract_state, saved)
+        return read_state(folder, program.abstract_state, saved, program.network.fixed)
     origin = program.config.init_from
     return 0, program.initialize(
         open_origin(program.config).read(program.network, program.key(0)) if origin else None

@@ -22,6 +22,9 @@ _KEPT = 0.9  # What a step keeps of that average.
 class Rewound(Exception):
     """The steps since the newest checkpoint are void, and the run must be opened again."""
 
+    def __init__(self, rewinds: tuple[tuple[int, int], ...]) -> None:
+        self.rewinds = rewinds
+
 
 @dataclass(frozen=True)
 class Spike:

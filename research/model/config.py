@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -58,6 +60,11 @@ def image_layout(model: Any, tokenizer: Tokenizer) -> ImageLayout | None:
         for key in ("size", "tokens", "before", "after", "mean", "std", "resample", "per_row")
     }
     return ImageLayout(placeholder=vision.placeholder(model.vocab_size or tokenizer.vocab_size), **same)
+
+
+def image_layout_of(model: Any) -> Callable[[Tokenizer], ImageLayout | None] | None:
+    """`image_layout` for a model that reads images, whose tokenizer is not yet known."""
+    return partial(image_layout, model) if vision_of(model) else None
 
 
 def arrays_of(model: Any) -> dict[str, Array]:

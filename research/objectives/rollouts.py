@@ -30,10 +30,10 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class RolloutSource(BatchSource):
     own: Grpo
+    takes_images = False
 
     @property
     def cache_tokens(self) -> int:
-        """For `plan`."""
         return self.own.cache_tokens
 
     def arrays(self, seq_len: int, *, held_out: bool = False) -> dict[str, Array]:

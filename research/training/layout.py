@@ -12,7 +12,7 @@ from treadle.research.config import Config, fallen_back
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
-def resolve(config: Config, devices: int, platform: str) -> Config:
+def fit_layout(config: Config, devices: int, platform: str) -> Config:
     """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
     return _fitted(replace(with_layout_for(config, devices), fallback=None), devices, platform)
 
@@ -32,7 +32,7 @@ def with_layout_for(config: Config, devices: int) -> Config:
 
 
 def fallback_notes(config: Config, devices: int) -> list[str]:
-    """What to tell the user if `resolve` takes the fallback."""
+    """What to tell the user if `fit_layout` takes the fallback."""
     if not config.fallback or with_layout_for(config, devices) is config:
         return []
     keys = " ".join(f"{key}={sections.spell(value)}" for key, value in config.fallback.items())

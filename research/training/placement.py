@@ -25,7 +25,7 @@ from treadle.research.kernels.plain import Kernels
 from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of
-from treadle.research.training.layout import resolve, schedule_of
+from treadle.research.training.layout import fit_layout, schedule_of
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
 
@@ -50,7 +50,7 @@ class Placement:
         self.platform, self.separator = devices[0].platform, separator
         if config.precision == "auto" and _lacks_bf16(devices[0]):
             config = replace(config, precision="fp32")
-        self.config = config = resolve(config, len(devices), self.platform)
+        self.config = config = fit_layout(config, len(devices), self.platform)
         self.microbatches = config.microbatches or 1
         self.schedule = schedule_of(config)
         self.mesh = build_mesh(config.mesh, devices, hosts)

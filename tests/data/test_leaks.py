@@ -146,7 +146,7 @@ def test_a_record_with_images_is_a_copy_only_with_the_same_images(tmp_path):
     train = captions("a.jsonl", (0, "cat"), (1, "cat"), (2, "dog"))
     validation = captions("v.jsonl", (3, "cat"), (1, "cat"), (2, "cat"))
     rows = corpus_of(train, validation=str(validation)).validation[""].source
-    assert [rows.encoded(row) for row in range(rows.count)] == [
+    assert list(map(list, rows.read(range(rows.count))["encoded"])) == [
         [(tmp_path / f"{number}.png").read_bytes()] for number in (3, 2)
     ]
 

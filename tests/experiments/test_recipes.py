@@ -3,7 +3,7 @@ import pytest
 
 import treadle
 from treadle.research.model.network import Network
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 
 
 def network(name, **changes):
@@ -35,7 +35,7 @@ def test_the_small_recipes_are_no_larger_than_nanogpts(name):
 
 @pytest.mark.parametrize("nodes", [1, 2, 8, 64])
 def test_llama_runs_on_any_power_of_two_of_nodes(nodes):
-    assert resolve(treadle.recipe("llama3-8b"), 8 * nodes, "gpu").microbatches == 64 // nodes
+    assert fit_layout(treadle.recipe("llama3-8b"), 8 * nodes, "gpu").microbatches == 64 // nodes
 
 
 def test_a_recipe_can_be_a_function_in_the_users_file(tmp_path):

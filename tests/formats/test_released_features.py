@@ -25,7 +25,7 @@ import treadle
 from treadle.cli import main
 from treadle.experiments.ablation.workers import WORKER
 from treadle.research.inference.tasks import results
-from treadle.research.loop.stored import stored_config, stored_corpus
+from treadle.research.loop.experiment import stored_config, resolve_stored
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
 from treadle.storage import locate
@@ -69,7 +69,7 @@ def assert_as_recorded(run, expected):
 
 def batch_hashes(run):
     config = stored_config(run)
-    batches, hashes = stored_corpus(run, config).train, []
+    batches, hashes = resolve_stored(run, config).corpus.train, []
     for step in range(config.steps):
         arrays = batches.read_arrays(step, range(config.batch_size))
         exact = [arrays[name].astype("<i8").tobytes() for name in sorted(arrays) if name != "images"]

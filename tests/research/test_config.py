@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import treadle
 from treadle.research.config import load_config, parse_overrides, stored_form
 from treadle.research.sections import flatten
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 
 TINY = treadle.recipe("tiny")
 
@@ -29,7 +29,7 @@ class Lion:
 
 
 def stored(config, folder, **changes):
-    (folder / "config.json").write_text(json.dumps(stored_form(config, resolve(config, 1, "cpu")) | changes))
+    (folder / "config.json").write_text(json.dumps(stored_form(config, fit_layout(config, 1, "cpu")) | changes))
     return folder / "config.json"
 
 

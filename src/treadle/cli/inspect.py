@@ -105,12 +105,12 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
 
 def _open_run(folder: Location, step: int) -> Any:
-    from treadle.research.loop.stored import stored_config, stored_corpus
+    from treadle.research.loop.experiment import stored_config, resolve_stored
 
     config = stored_config(folder)
     if step > config.steps:
         warn(f"The run has {config.steps:,} steps. Step {step:,} would get this batch with --extend.")
-    return stored_corpus(folder, config)
+    return resolve_stored(folder, config).corpus
 
 
 def _replay(path: str, step: int | None, overrides: list[str], devices: int | None, json: bool) -> None:

@@ -15,7 +15,7 @@ from treadle.experiments.plan.planner import plan
 from treadle.parallel.compiled.clusters import CLUSTERS
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.model.network import Network
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
 H100 = CLUSTERS["dgx-h100"]
@@ -35,7 +35,7 @@ def test_every_layout_offered_is_valid_as_overrides_and_keeps_what_was_given():
         *("stage", "data", "fsdp", "expert", "context")
     }
     for each in found[::7]:
-        assert resolve(config.override(search.layout_of(each)), 8, "gpu") == each
+        assert fit_layout(config.override(search.layout_of(each)), 8, "gpu") == each
 
 
 def test_the_formula_knows_the_usual_trades():
@@ -43,7 +43,7 @@ def test_the_formula_knows_the_usual_trades():
     sizes = Sizes.of(config, weights_of(config))
 
     def guessed(**changes):
-        return guess(sizes, resolve(config.override(changes), 32, "gpu"), H100)
+        return guess(sizes, fit_layout(config.override(changes), 32, "gpu"), H100)
 
     usual, recomputing = guessed(), guessed(**{"model.remat": "full"})
     assert usual.state_bytes == pytest.approx(12 * 8.03e9 / 8, rel=0.001)
@@ -61,7 +61,7 @@ def test_the_formula_knows_the_usual_trades():
     ],
 )
 def test_the_advice_undoes_a_poor_key_and_leaves_a_good_layout_alone(changes, expected):
-    config = resolve(treadle.recipe("llama3-8b").override({"batch_size": 32} | changes), 8, "gpu")
+    config = fit_layout(treadle.recipe("llama3-8b").override({"batch_size": 32} | changes), 8, "gpu")
     weights, limit = weights_of(config), 60 * 2**30
     _, state, temporaries = guess(Sizes.of(config, weights), config, H100)
     known = {"config": config, "cluster": H100, "gpus": 8, "layout": search.layout_of(config)}

@@ -17,7 +17,7 @@ import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.experiments.examples.recurrent import Recurrent
 from treadle.parallel.regions.mask import ancestors
-from treadle.research.inference.live import LiveModel
+from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.requests import encode_pair
 
@@ -113,7 +113,7 @@ def test_every_mixer_reads_a_context_once_and_keeps_its_choices_apart(first, mon
     random = np.random.default_rng(0)
     weights = program.initialize()["weights"]
     weights = {name: x + random.normal(0, 0.2, x.shape).astype(x.dtype) for name, x in weights.items()}
-    lm = LiveModel("mixed", program, BYTES, lambda: weights, [], contextlib.nullcontext)
+    lm = LanguageModel("mixed", program, BYTES, weights, source=None)
     forks, fork = [], Passes.fork
     monkeypatch.setattr(Passes, "fork", lambda *given: forks.append(1) or fork(*given))
     contexts = [random.integers(small.VOCAB, size=size).tolist() for size in (1, 9, 30, 45)]
@@ -174,7 +174,7 @@ def test_a_model_of_the_user_s_own_is_scored_rightly_as_its_weights_change(chang
         program = small.program({"seq_len": 48} | changes)
     weights = program.network.initialize(jax.random.key(0))
     weights = jax.device_put(weights, {name: each.sharding for name, each in program.network.weights.items()})
-    lm = LiveModel("own", program, BYTES, lambda: weights, [], contextlib.nullcontext)
+    lm = LanguageModel("own", program, BYTES, weights, source=None)
     random = np.random.default_rng(0)
     contexts = [random.integers(small.VOCAB, size=size).tolist() for size in (30, 28, 31)]
     pairs = [

@@ -16,7 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import treadle
 from treadle.cli.eval import command
 from treadle.research.config import load_config
-from treadle.research.inference.live import LiveModel
+from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.tasks import results
 from treadle.research.loop import following
 from treadle.research.runs.folder import RunFolder
@@ -96,12 +96,12 @@ def test_two_processes_with_a_mesh_score_as_one_device_and_outlive_a_failure_on_
     changes = runs.SETTINGS | settings(folder) | {"data.train": str(folder / "text.txt")}
     code = f"""
         import treadle
-        from treadle.research.inference.live import LiveModel
-        score = LiveModel.score
+        from treadle.research.inference.language_model import LanguageModel
+        score = LanguageModel.score
         def failing(*arguments, **options):
             found = score(*arguments, **options)
             return 1 / 0 if rank == 1 and trainer and trainer.step == 16 else found
-        LiveModel.score, trainer = failing, None
+        LanguageModel.score, trainer = failing, None
         config = treadle.recipe("tiny").override({changes | {"mesh.fsdp": 2, "mesh.tensor": 2}})
         with treadle.Trainer(config, {str(tmp_path)!r}) as trainer:
             trainer.train()
@@ -133,7 +133,7 @@ def test_later_failures_cost_only_their_scores_and_the_last_are_made_up(
     changes, out = {"eval.tasks": [quizzes.write_quiz(tmp_path)]}, tmp_path / "run"
     train(folder, out, changes, steps=4)
     with monkeypatch.context() as patch:
-        patch.setattr(LiveModel, "score", lambda *_, **__: bytearray(2**60))
+        patch.setattr(LanguageModel, "score", lambda *_, **__: bytearray(2**60))
         train(folder, out, changes, steps=6)
     assert "no scores for step 8. MemoryError" in capsys.readouterr().err
     (tmp_path / "quiz.jsonl").unlink()
@@ -153,7 +153,7 @@ def test_a_resume_with_other_items_says_that_its_scores_do_not_compare(scored, f
 def test_scoring_that_keeps_killing_the_job_is_left_to_the_last_step(folder, tmp_path, monkeypatch, capsys):
     train(folder, tmp_path, steps=4)
     with monkeypatch.context() as patch:
-        patch.setattr(LiveModel, "score", lambda *_, **__: exit())
+        patch.setattr(LanguageModel, "score", lambda *_, **__: exit())
         for _ in range(2):
             with pytest.raises(SystemExit):
                 train(folder, tmp_path)

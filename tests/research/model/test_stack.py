@@ -21,7 +21,7 @@ from treadle.research.config import load_config, stored_form
 from treadle.research.inference.origin import inherit
 from treadle.research.loop.changes import differences
 from treadle.research.model.context import context_for
-from treadle.research.training.layout import resolve
+from treadle.research.training.layout import fit_layout
 
 slow = pytest.mark.slow
 windows = st.lists(st.integers(1, 99).map(lambda size: {"window": size}), max_size=4)
@@ -191,9 +191,9 @@ def test_with_init_from_a_pattern_is_held_to_the_sources_sizes(tmp_path):
     config = treadle.Config().override(
         {"init_from": str(source), "optim.lr": 1e-4, "model.pattern": [{"window": 4}] * 5 + [{}]}
     )
-    assert len(resolve(inherit(config).config, 1, "cpu").model.groups) == 6
+    assert len(fit_layout(inherit(config).config, 1, "cpu").model.groups) == 6
     with pytest.raises(treadle.InputError, match="need 7 layers"):
-        resolve(inherit(config.override({"model.prefix": [{}]})).config, 1, "cpu")
+        fit_layout(inherit(config.override({"model.prefix": [{}]})).config, 1, "cpu")
 
 
 def test_a_block_knows_its_index_and_the_carry_reaches_every_later_layer():

@@ -21,7 +21,7 @@ from treadle.research.huggingface.families import family_of
 from treadle.research.huggingface.tensors import tensors_of
 from treadle.research.inference.origin import inherit
 from treadle.research.loop.corpus import open_data
-from treadle.research.loop.detached import program_for
+from treadle.research.loop.experiment import program_for
 
 PYTHON = os.environ.get("TREADLE_REFERENCE_PYTHON")
 pytestmark = [

@@ -122,7 +122,7 @@ def test_two_processes_with_microbatches_give_the_same_run_through_a_bad_reward_
         class Kill(treadle.Callback):
             def on_step(self, trainer):
                 if trainer.step == 8:
-                    trainer._attempt.checkpoints.wait()
+                    trainer.attempt.checkpoints.wait()
                     group.barrier()
                     os.kill(os.getpid(), signal.SIGKILL)
         trainer = treadle.Trainer(treadle.recipe("grpo").override({keys!r}), "run", callbacks=[Kill()])

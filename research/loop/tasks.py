@@ -1,5 +1,8 @@
 """Scores `eval.tasks` as a run trains. A mistake stops the run before step 1, and no later failure does."""
 
+from functools import partial
+from typing import TYPE_CHECKING
+from treadle.research.loop.actions import Action
 import contextlib
 import dataclasses
 import logging
@@ -26,41 +29,46 @@ from treadle.research.training.program import State
 from treadle.storage import Location, read_json, remove_tree, write_json
 from treadle.terminal import say, warn
 
+if TYPE_CHECKING:
+    from treadle.research.loop.trainer import Trainer
+
 T = TypeVar("T")
 MOST_DEATHS = 2
 """Jobs in a row that may end while scoring, before a run scores only its last step."""
 
 
-class Benchmarks:
-    """Every rank makes the same calls. With no `eval.tasks` they do nothing."""
+def check_new_tasks(config: Config, run: Location) -> None:
+    """Refuses at once what takes no time to check."""
+    if config.eval.tasks and not (run / TASKS / "state.json").exists():
+        check_tasks(config.eval.tasks)
+
+
+class Tasks(Action):
+    """Scores `eval.tasks`. With none, it is never due."""
 
     _suite: Suite | None = None
 
-    def __init__(self, config: Config, run: Location):
-        """Refuses at once what takes no time to check."""
-        self._config, self._folder, self._record = config, run / TASKS, run / TASKS / "state.json"
+    def __init__(self, trainer: "Trainer") -> None:
+        config, self._attempt = trainer.config, trainer.attempt
+        self._config, self._watchdog = config, trainer.attempt.watchdog
+        self._folder, self._record = trainer.path / TASKS, trainer.path / TASKS / "state.json"
         self._settings = Settings(
             config.eval.shots, config.eval.limit, config.eval.chat, config.eval.delimiter
         )
         self._asked = {"tasks": list(config.eval.tasks)} | dataclasses.asdict(self._settings)
         if not config.eval.delimiter:  # Without one, the same is asked as by a run that has no such key.
             del self._asked["delimiter"]
-        if config.eval.tasks and not self._record.exists():
-            check_tasks(config.eval.tasks)
-
-    def open(self, attempt: Attempt, step: int, state: Callable[[], State], watchdog: Watchdog) -> None:
-        """`step` is the one that the run goes on from, and `state` gives its state of the moment."""
         if group.rank() == 0:  # As with the rows of metrics, what came after the checkpoint is dropped.
             for folder in self._folder.glob("*"):
-                if folder.name.isdecimal() and int(folder.name) > step:
+                if folder.name.isdecimal() and int(folder.name) > trainer.step:
                     remove_tree(folder)
-        if not self._config.eval.tasks:
-            return
-        self._attempt, self._watchdog, self._suite = attempt, watchdog, None
-        program, name = attempt.program, str(self._folder.parent)
-        # Not `trainer.lm`, for which the watchdog has patience: ranks that lost one would wait for ever.
-        parts = name, program, attempt.corpus.tokenizer, lambda: program.averaged(state())
-        self._lm = LiveModel(*parts, attempt.hosts, contextlib.nullcontext)
+        if config.eval.tasks:
+            # Not `trainer.lm`, for which the watchdog has patience: ranks that lost one would wait for ever.
+            self._lm = self._attempt.language_model(lambda: trainer.program.averaged(trainer.state))
+            self._open(trainer.step)
+
+    def _open(self, step: int) -> None:
+        """`step` is the one that the run goes on from."""
         record = group.once(self._recall) if step else {}
         proven = record.get("asked") == self._asked
         self._deaths = record.get("unfinished", 0) if proven else 0
@@ -81,20 +89,21 @@ class Benchmarks:
                 "scored. To score the checkpoints in another job, use `treadle eval --follow`."
             )
 
-    def due(self, step: int) -> bool:
+    def due(self, step: int, *, last: bool) -> bool:
         if not (self._suite and step):
             return False
         config = self._config
         every = config.eval.every if config.eval.tasks_every is None else config.eval.tasks_every
         return step == config.steps or bool(every and step % every == 0 and self._deaths < MOST_DEATHS)
 
-    def owed(self, step: int) -> bool:
-        """Whether an earlier attempt ended between this step's checkpoint and its scores."""
-        suite = self._suite
-        return bool(suite and self.due(step) and group.once(lambda: not is_scored(self._folder, step, suite)))
+    def done(self, step: int) -> bool:
+        if not (self._suite and self.due(step, last=True)):
+            return True
+        return group.once(partial(is_scored, self._folder, step, self._suite))
 
-    def score(self, step: int, stop: StopRequest, log: Callable[[dict[str, Any]], None]) -> None:
-        """Gives `log` a row of metrics, unless scoring fails or a signal comes: then it says so."""
+    def run(self, trainer: "Trainer") -> None:
+        """Logs a row of metrics, unless scoring fails or a signal comes: then it says so."""
+        step, stop = trainer.step, trainer.stop
         self._attempt.checkpoints.wait()  # If memory is short, the kernel may kill this process outright.
         self._watchdog.beat()
         final, found = step == self._config.steps, None
@@ -109,7 +118,7 @@ class Benchmarks:
             warn(f"eval.tasks has no scores for step {step:,}. {error}\n{then}")
         self._deaths = 0
         if found:
-            log({"step": step} | results.row_of(found))
+            trainer.log({"step": step} | results.row_of(found))
         try:
             group.once(lambda: self._note(0))
             if found:

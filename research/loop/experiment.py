@@ -1,0 +1,139 @@
+"""From a config to what it names: the starting model, the tokenizer, the data and the frozen models.
+
+Training, replays, sweeps, `launch`, `plan` and the benchmarks all come through `resolve`, so that they agree.
+Each part is opened when it is first asked for, and nothing here needs JAX until then.
+"""
+
+import contextlib
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from treadle.data.chat import earlier
+from treadle.data.corpus import Corpus, tokenizer_of
+from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.errors import InputError
+from treadle.parallel.cluster import group
+from treadle.research.config import Config, load_config
+from treadle.research.inference.frozen import open_frozen
+from treadle.research.inference.origin import Origin, inherit
+from treadle.research.loop.corpus import data_options, open_data, whole_data
+from treadle.research.loop.resume import stored_tokenizer
+from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.index import saved_steps
+from treadle.research.source import Source
+from treadle.storage import Location, read_json
+
+if TYPE_CHECKING:
+    from treadle.research.training.program import Program
+
+
+def resolve(config: Config, run: Location | None = None) -> "Experiment":
+    """What `config` stands for. A `run` that has begun brings its own copies of its source and tokenizer."""
+    if not config.init_from:
+        return Experiment(config, tokenizer=stored_tokenizer(config, RunFolder(run)) if run else None)
+    has_begun = run is not None and group.once(lambda: saved_steps(run))
+    origin = inherit(config, run if has_begun else None)
+    return Experiment(origin.config, origin, origin.tokenizer)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    """With the architecture of `init_from`. Its vocabulary may still be open."""
+    origin: Origin | None = None
+    tokenizer: Tokenizer | None = None
+    """One that overrules the config's."""
+    opened: Corpus | None = None
+    """The corpus, if another experiment on the same data has opened it."""
+
+    @cached_property
+    def corpus(self) -> Corpus:
+        """Asking prepares any raw text that is not in the cache."""
+        if self.origin:
+            self.origin.check_fits()  # A misfit is refused before data is read.
+        return self.opened or open_data(self.config, self.tokenizer)
+
+    @cached_property
+    def frozen(self) -> dict[str, Source]:
+        """The trained models that the objective names."""
+        return open_frozen(self.config, self.corpus.tokenizer)
+
+    def program(self, devices: Sequence[Any], hosts: list[str] | None = None) -> "Program":
+        """The step, for this data. Its frozen models are yet to be read."""
+        from treadle.research.training.program import Program
+
+        tokenizer = self.corpus.tokenizer
+        return Program(
+            _with_vocabulary(self.config, tokenizer),
+            devices,
+            hosts=hosts,
+            separator=tokenizer.eos_id,
+            frozen={name: source.config.model for name, source in self.frozen.items()},
+            written_ids=tokenizer.vocab_size,
+        )
+
+    def read_frozen(self, program: "Program") -> None:
+        program.frozen = {name: each.read(program.objective.frozen[name]) for name, each in self.frozen.items()}
+
+    def detached(self) -> "Program":
+        """A step on all the devices, ready to run, for tools that train a little and keep nothing."""
+        import jax
+
+        program = self.program(jax.devices(), group.gather(socket.gethostname()))
+        self.read_frozen(program)
+        return program
+
+    def sized(self) -> Config:
+        """The config with the vocabulary that `program` would give it. It prepares no text."""
+        config = self.config
+        if config.model.vocab_size:
+            return config
+        if self.tokenizer:
+            return _with_vocabulary(config, self.tokenizer)
+        try:
+            tokenizer = tokenizer_of(whole_data(config), **data_options(config))
+        except InputError as error:  # The data may be on the cluster alone.
+            if config.data.tokenizer == "byte":  # It is the default, which a prepared dataset overrules.
+                raise InputError(f"{error}\nWithout the data, set model.vocab_size or data.tokenizer.") from None
+            tokenizer = load_tokenizer(config.data.tokenizer)
+        return _with_vocabulary(config, tokenizer)
+
+
+def stored_config(run: Location) -> Config:
+    if not (run / "config.json").is_file():
+        raise InputError(f"{run} has no config.json, so it is not a run. Name a run's folder.")
+    return load_config(run / "config.json")
+
+
+def resolve_stored(run: Location, config: Config) -> Experiment:
+    """For a tool that only reads a run. It refuses training data that has changed since."""
+    tokenizer = load_tokenizer(run / "tokenizer") if (run / "tokenizer").is_dir() else None
+    experiment = Experiment(config, tokenizer=tokenizer)
+    with in_first_directory(run):
+        identity = experiment.corpus.identity
+    stored = (RunFolder(run).stored_facts() or {}).get("data", identity)
+    if stored["train"] != identity["train"]:
+        advice = earlier.advice(stored, identity)
+        raise InputError(f"{advice}The training data of {run} has changed since the run began. Restore it.")
+    return experiment
+
+
+def in_first_directory(run: Location) -> contextlib.AbstractContextManager[None]:
+    """The run's paths may be relative to where it was started."""
+    starts = [read_json(path).get("directory", ".") for path in run.glob("attempts/1/attempt.json")]
+    return contextlib.chdir(next((start for start in starts if Path(start).is_dir()), "."))
+
+
+def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+    """`config` with a model whose vocabulary holds the tokenizer's."""
+    size = config.model.vocab_size or tokenizer.vocab_size
+    if size < tokenizer.vocab_size:
+        raise InputError(
+            f"The tokenizer has {tokenizer.vocab_size:,} tokens, but model.vocab_size is {size:,}. "
+            f"Set model.vocab_size={tokenizer.vocab_size}, or choose another data.tokenizer."
+        )
+    return replace(config, model=replace(config.model, vocab_size=size))
