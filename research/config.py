@@ -21,6 +21,7 @@ from treadle.migrations import upgraded
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections, user_code
+from treadle.research.declared import DeclaredModel, DeclaredObjective, DeclaredOptimizer
 from treadle.research.display.table import Table
 from treadle.research.history import eras, in_force
 from treadle.research.inference.config import SamplesConfig
@@ -167,7 +168,7 @@ class Config:
             tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
         config = sections.from_tree(Config, tree)
         if "objective.rewards" in given:
-            user_code.allow(getattr(config.objective, "rewards", ()))
+            user_code.allow(DeclaredObjective(config.objective).functions())
         if any(key.startswith("fallback") for key in given):
             fallen_back(config)  # Its mistakes are told now, and not on the day that it is needed.
         return config
@@ -175,6 +176,16 @@ class Config:
     def to_dict(self) -> dict[str, Any]:
         """Nested dictionaries of JSON values."""
         return sections.to_json(sections.to_tree(self))
+
+    @property
+    def wrapper(self) -> LoraConfig | None:
+        """The section that wraps the model in another, if one does."""
+        return self.lora
+
+    def check_can_begin(self) -> None:
+        """Refuses what only a run that has begun may go on with."""
+        if self.lora and not self.init_from:
+            raise InputError("lora would freeze a model that is untrained. Name a trained one in init_from.")
 
     @cached_property
     def eras(self) -> dict[int, Config]:
@@ -239,9 +250,8 @@ class Config:
         for key, needed in (("model", "vocab_size"), ("optim", "lr"), ("loss", None)):
             part = getattr(self, key)
             if not hasattr(part, "build") or (needed and not hasattr(part, needed)):
-                raise InputError(
-                    f"{key} must be a dataclass with `build`{f' and a field `{needed}`' * bool(needed)}."
-                )
+                field_too = f" and a field `{needed}`" if needed else ""
+                raise InputError(f"{key} must be a dataclass with `build`{field_too}.")
         if self.objective is not None and not (
             dataclasses.is_dataclass(type(self.objective)) and hasattr(self.objective, "build")
         ):
@@ -257,19 +267,20 @@ class Config:
             raise InputError(
                 "encoder_from joins an encoder to a trained language model. Name one in init_from."
             )
+        model, mup = DeclaredModel(self.model), DeclaredOptimizer(self.optim).mup_width
         if not self.init_from:
-            getattr(self.model, "check_stack", dict)()
-        if self.seq_len > (rows := getattr(self.model, "learned_positions", None) or self.seq_len):
+            model.check_stack()
+        if self.seq_len > (rows := model.learned_positions or self.seq_len):
             raise InputError(f"seq_len={self.seq_len} exceeds model.learned_positions={rows}. Change either.")
-        if getattr(self.optim, "mup_width", None) and getattr(self.model, "tie_embeddings", False):
+        if mup and model.tie_embeddings:
             raise InputError(
                 "optim.mup_width needs an output layer of its own. Set model.tie_embeddings=false."
             )
-        if getattr(self.optim, "mup_width", None) and getattr(self.model, "init_std", None):
+        if mup and model.init_std:
             raise InputError(
                 "optim.mup_width needs weights that start at 1/√fan-in. Set model.init_std=none."
             )
-        if getattr(self.optim, "mup_width", None) and self.lora:
+        if mup and self.lora:
             raise InputError("optim.mup_width has no rule for lora's adapters. Set optim.mup_width=none.")
         if self.largest_batch * self.seq_len > MOST_TOKENS:
             raise InputError(
@@ -329,6 +340,11 @@ def unstored(stored: dict[str, Any]) -> Config:
         if key in derived and not (key == "schedule.warmup_steps" and tree.get("history")):
             sections.assign(tree, key, None)
     return sections.from_tree(Config, tree)
+
+
+def stored_wrapper(stored: dict[str, Any]) -> LoraConfig | None:
+    """As `Config.wrapper`, without reading the rest of a stored config."""
+    return sections.from_tree(Config, {"lora": stored.get("lora")}).wrapper
 
 
 def parse_overrides(arguments: list[str]) -> dict[str, str]:

@@ -61,6 +61,10 @@ class LiveTraining(ABC):
     def epochs(self, steps: int) -> dict[str, float]: ...
 
     @abstractmethod
+    def why_not(self, change: str) -> str:
+        """The refusal of `change`, such as "rewind", in a run whose `span` is over one step."""
+
+    @abstractmethod
     def draw(self, done: int, write: Write, objective: Any) -> Drawn:
         """For the steps after `done` others, a multiple of `span`. `objective` is the one in force."""
 

@@ -6,6 +6,7 @@ import signal
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,24 +21,18 @@ from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
-from treadle.research.inference.frozen import open_frozen
-from treadle.research.inference.origin import inherit
 from treadle.research.inference.tasks.opening import open_tasks
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued
-from treadle.research.loop.corpus import open_data, whole_data
+from treadle.research.loop.corpus import whole_data
 from treadle.research.loop.experiment import Experiment, resolve
-from dataclasses import replace
-from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
 from treadle.research.loop.trunk import Trunk, check_changes, check_same_data, forked
 from treadle.research.model.config import vision_of
 from treadle.research.objectives.config import source_of
-from treadle.research.runs.folder import RunFolder
 from treadle.research.training.layout import fit_layout
-from treadle.research.training.program import Program
 from treadle.storage import locate
 from treadle.terminal import say, warn
 
@@ -120,7 +115,9 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
             experiment = resolve(config, trunk.source if trunk else None)
             config = experiment.config
             fit_layout(config, jax.device_count(), jax.default_backend())
-            key = repr((whole_data(config), config.seq_len, source_of(config.objective), vision_of(config.model)))
+            key = repr(
+                (whole_data(config), config.seq_len, source_of(config.objective), vision_of(config.model))
+            )
             if key in corpora:
                 experiment = replace(experiment, opened=corpora[key])
             corpus = corpora[key] = experiment.corpus

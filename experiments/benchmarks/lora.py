@@ -1,6 +1,5 @@
 """LoRA's training step, taking turns with peft's on the same model and batch."""
 
-from treadle.research.loop.experiment import resolve
 import json
 import statistics
 import time
@@ -15,7 +14,7 @@ from treadle.experiments.benchmarks.step import _peak_bytes, interval
 from treadle.experiments.lora_recipes import lora_cpu
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.start import start
-from treadle.research.inference.origin import inherit
+from treadle.research.loop.experiment import resolve
 from treadle.research.training.program import Program
 
 

@@ -9,6 +9,7 @@ from treadle.parallel.compiled.audit import Audit
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.research.config import Config
+from treadle.research.declared import DeclaredModel
 
 
 @dataclass(frozen=True)
@@ -127,4 +128,5 @@ def layout_of(config: Config) -> dict[str, Any]:
     """The keys that a search chooses. None of them changes the experiment."""
     keys = {f"mesh.{name}": value for name, value in dataclasses.asdict(config.mesh).items()}
     keys["microbatches"] = config.microbatches
-    return keys | ({"model.remat": config.model.remat} if hasattr(config.model, "remat") else {})
+    remat = DeclaredModel(config.model).remat
+    return keys | {"model.remat": remat} if remat else keys

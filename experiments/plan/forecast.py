@@ -17,6 +17,7 @@ from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import network_axes
 from treadle.research.config import Config
+from treadle.research.declared import DeclaredModel
 from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.writer import bytes_to_write
 from treadle.research.objectives.config import source_of
@@ -63,7 +64,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     gathered = weights * ("average" in held and config.mesh.shard_optimizer)  # The average, to evaluate it.
     fell_back = fallback_notes(config, len(devices))
     evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, fell_back + _notes(program)
-    if cache_tokens := getattr(source_of(config.objective), "cache_tokens", None):
+    if cache_tokens := source_of(config.objective).cache_tokens:
         writing = bytes_to_write(program, cache_tokens)
         kept = evaluate.memory_analysis().argument_size_in_bytes + optimizer + gathered  # type: ignore[union-attr]
         evaluation_bytes = max(evaluation_bytes, kept + writing)
@@ -102,7 +103,7 @@ def _notes(program: Program) -> list[str]:
         notes.append("mesh.tensor crosses nodes, so every layer waits for the network.")
     if config.mesh.stage > 1:
         notes.append(program.schedule.describe())
-    if getattr(config.model, "remat", "") == "offload":
+    if DeclaredModel(config.model).remat == "offload":
         notes.append("The estimate leaves out the copies to and from host memory that `offload` makes.")
     if config.diagnostics_every > 1:
         notes.append("The figures are those of a step with diagnostics. The steps between cost less.")

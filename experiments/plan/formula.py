@@ -12,6 +12,7 @@ from treadle.parallel.mesh import AXES
 from treadle.parallel.schedule import Schedule
 from treadle.parallel.sharding import STORAGE
 from treadle.research.config import Config
+from treadle.research.declared import DeclaredModel, DeclaredOptimizer
 from treadle.research.model.config import vision_of
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
@@ -74,7 +75,7 @@ class Sizes:
                 continue
             share = inputs / config.seq_len if inputs else 1.0
             if "experts" in named:
-                factor = getattr(model, "capacity_factor", None)
+                factor = DeclaredModel(model).capacity_factor
                 share = min(1, (factor or DROPLESS_ROWS) * weight.share)
                 sizes.experts, sizes.slots = sizes.experts + numbers, share * named["experts"]
             else:
@@ -94,7 +95,7 @@ class Sizes:
 
 def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     """For a config whose mesh, microbatches and precision are filled in."""
-    mesh, remat = config.mesh, getattr(config.model, "remat", "none")
+    mesh, remat = config.mesh, DeclaredModel(config.model).remat or "none"
     number = 2 if config.precision == "bf16" else 4  # Bytes.
     data, microbatches = mesh.data or 1, config.microbatches or 1
     schedule = schedule_of(config)
@@ -111,8 +112,8 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
         mesh.tensor * mesh.fsdp * mesh.expert * mesh.context
     )
 
-    moments = 1 if getattr(config.optim, "name", "") == "muon" else 2
-    moments += bool(getattr(config.optim, "ema", None))
+    moments = 1 if DeclaredOptimizer(config.optim).name == "muon" else 2
+    moments += bool(DeclaredOptimizer(config.optim).ema)
     state = stored * (
         sizes.weight_bytes + 4 * sizes.learned * moments / (data if mesh.shard_optimizer else 1)
     )
@@ -147,7 +148,7 @@ def _traffic(
     sizes: Sizes, config: Config, cluster: Cluster, stream: float, stored: float
 ) -> list[Collective]:
     """`stream` is the bytes of one microbatch's residual stream on a device, and `stored` its weights."""
-    mesh, ways, remat = config.mesh, config.mesh.sizes(), getattr(config.model, "remat", "none")
+    mesh, ways, remat = config.mesh, config.mesh.sizes(), DeclaredModel(config.model).remat or "none"
     number = 2 if config.precision == "bf16" else 4
     sent = sizes.learned * (number if config.reduce_precision == "bf16" else 4)
     schedule = schedule_of(config)

@@ -1,15 +1,14 @@
 """`treadle.plan`."""
 
-from treadle.research.loop.experiment import resolve
 import os
 from collections.abc import Collection
-from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from treadle.experiments.recipes import recipe
 from treadle.parallel.compiled.clusters import Cluster, load_cluster
 from treadle.parallel.compiled.devices import check_nodes, cluster_devices
 from treadle.research.config import Config
+from treadle.research.loop.experiment import resolve
 from treadle.research.training.layout import fit_layout
 
 if TYPE_CHECKING:

@@ -32,11 +32,11 @@ BASE = "base"
 
 def export_adapter(run: Source, out: Location, dtype: str, live: Weights | None = None) -> str:
     """Gives the architecture that it adapts. A trainer gives its `live` weights."""
-    if not isinstance(run, Run) or run.lora is None:
+    if not isinstance(run, Run) or run.wrapper is None:
         raise InputError(f"--adapter needs one run that has lora, and {run.name} is not. Leave it out.")
     group.once(lambda: export.check_destination(out))
     model, published = run.config.model, _published_base(run)
-    network = AdaptedNetwork(model, build_mesh(MeshConfig(), jax.local_devices()[:1]), None, lora=run.lora)
+    network = AdaptedNetwork(model, build_mesh(MeshConfig(), jax.local_devices()[:1]), None, lora=run.wrapper)
     base = None
     if published:
         adapter = Adapter(network, run.context, kind_of(published))
@@ -48,7 +48,7 @@ def export_adapter(run: Source, out: Location, dtype: str, live: Weights | None 
         base = _verified_name(run, published, live)
     if not base:
         adapter = Adapter(network, run.context, WITH_IMAGES.get(str(run.model_type), run.model_type))
-    weights = live or run.read_adapters(network)
+    weights = live or run.read_changing(network)
     values = {
         name: take(weights, Tensor(name, weights[name].shape, (name,)), np.float32)
         for target in network.targets
@@ -130,13 +130,13 @@ def _has_base_weights(source: Checkpoint, run: Run, live: Weights | None) -> boo
 
 def _read_base(run: Run, live: Weights | None) -> tuple[AdaptedNetwork, Weights]:
     """The run's own copy of its base, on all devices, in the precision that the run held it in."""
-    assert run.lora
-    lora = run.lora
+    assert run.wrapper
+    lora = run.wrapper
     if lora.base_precision == "auto" and run.stored.get("precision") == "bf16":
         lora = replace(lora, base_precision="bf16")
     mesh = build_mesh(MeshConfig(fsdp=jax.device_count()), jax.devices())
     network = AdaptedNetwork(run.config.model, mesh, None, lora=lora)
-    weights = live or run.read_adapters(network)  # The statistics are stored with the adapters.
+    weights = live or run.read_changing(network)  # The statistics are stored with the adapters.
     if frozen := {name: each for name, each in network.abstract.items() if name not in weights}:
         weights = weights | run.read_base(frozen)
     return network, weights

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
+from treadle.research.declared import DeclaredModel, DeclaredObjective
 from treadle.research.inference.loading import open_source
 from treadle.research.model.config import image_layout, vision_of
 from treadle.research.objectives.config import BuiltIn, Distill, starting_models
@@ -24,13 +25,13 @@ STARTING = "starting model"
 
 def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Source]:
     """What the objective's `models()` names, other than the starting model. Reads no weights."""
-    named: dict[str, Any] = getattr(config.objective, "models", dict)()
+    named = DeclaredObjective(config.objective).models()
     sources = {name: open_source(path) for name, path in named.items() if path is not None}
     for name, source in sources.items():
         model: Any = source.config.model
         try:
             check_model(model, config.mesh, config.seq_len, whole=False)
-            if config.seq_len > (rows := getattr(model, "learned_positions", None) or config.seq_len):
+            if config.seq_len > (rows := DeclaredModel(model).learned_positions or config.seq_len):
                 raise InputError(f"it has {rows} learned positions, too few for seq_len={config.seq_len}.")
             if tokenizer and not source.tokenizer and isinstance(config.objective, BuiltIn):
                 raise InputError("it has no tokenizer.json to check against this run's. Add its own.")

@@ -1,17 +1,14 @@
 """A trained model on the devices at hand."""
 
-from typing import Self
-from contextlib import contextmanager
-from collections.abc import Iterator
 import math
 import os
 import socket
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, overload
 
 import jax
 import numpy as np
@@ -23,6 +20,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster.start import gather, start
 from treadle.research.config import Config
+from treadle.research.declared import DeclaredModel
 from treadle.research.huggingface.export import write
 from treadle.research.inference.generation import STRETCH, Generator
 from treadle.research.inference.passes import Passes
@@ -92,7 +90,9 @@ class LanguageModel:
         shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
         batch_size = config.largest_batch if "batch_size" in given else None
         placement = _place(replace(config, batch_size=batch_size or shards), tokenizer, hosts)
-        lm = cls(source.name, placement, tokenizer, source.read(placement.network), lambda: source, hosts=hosts)
+        lm = cls(
+            source.name, placement, tokenizer, source.read(placement.network), lambda: source, hosts=hosts
+        )
         lm.config, lm._batch_size = replace(placement.config, seq_len=config.seq_len), batch_size
         lm._trained = stretched_context(config.model, source.context)
         lm.context = lm._chosen_context = config.seq_len if "seq_len" in given else lm._trained
@@ -326,7 +326,7 @@ class LanguageModel:
         )
         if self._tokenizer is None:
             warn(f"{self._name} has no tokenizer, so {out} has none.")
-        if getattr(self.config.model, "multi_token", None):
+        if DeclaredModel(self.config.model).multi_token:
             say(f"The blocks of model.multi_token only serve training, so {out} leaves them out.")
         return architecture
 
@@ -390,7 +390,7 @@ class LanguageModel:
 
     def _check_length(self, length: int) -> None:
         name, trained = self._name, self._trained
-        if length > (rows := getattr(self.config.model, "learned_positions", None) or length):
+        if length > (rows := DeclaredModel(self.config.model).learned_positions or length):
             raise InputError(
                 f"{name} has {rows:,} learned positions, too few for {length:,} tokens. Use fewer."
             )

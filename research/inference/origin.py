@@ -78,7 +78,7 @@ def _check_rate(config: Config, source: Source) -> None:
     rate = config.optim.lr
     if rate < PRETRAINING_RATE or RATE in config.init_overrides or config.lora:
         return
-    if isinstance(source, Run) and not source.lora and rate <= source.stored.get("optim", {}).get("lr", 0):
+    if isinstance(source, Run) and not source.wrapper and rate <= source.stored.get("optim", {}).get("lr", 0):
         return
     raise InputError(
         f"optim.lr={rate:g} suits random weights, and would undo what {source.name} has learned. Use the "

@@ -11,6 +11,7 @@ import numpy as np
 from treadle.data.sampling.live import Request, Written
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
+from treadle.research.declared import DeclaredObjective
 from treadle.research.inference.generation import Draft, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import ends_of, text_after
@@ -29,7 +30,7 @@ class Writer:
         own_rows = program.batch_sharding.shard_shape((config.largest_batch,))[0]
         self._rows = max(1, cache_tokens // config.seq_len) * (config.largest_batch // own_rows)
         self._tokenizer = tokenizer
-        exact = getattr(config.objective, "exact_policy", True)
+        exact = DeclaredObjective(config.objective).exact_policy
         if exact and any(options.fp8 for options, _ in groups_of(config.model)):
             raise InputError(
                 "With model.fp8, a token's scale depends on the rest of its batch, so the loss would not "

@@ -114,7 +114,9 @@ class Validation(Action):
                     run(limit=1)
                 self._compiled_for = self._phase(step)
             score = run(limit=batches, on_batch=attempt.watchdog.beat)
-            metrics = score.metrics | ({} if self._config.objective else {"bits_per_byte": score.bits_per_byte})
+            metrics = score.metrics | (
+                {} if self._config.objective else {"bits_per_byte": score.bits_per_byte}
+            )
             suffix = f"/{name}" if name else ""
             row |= {f"eval_{key}{suffix}": value for key, value in metrics.items()}
             losses.append(metrics["loss"])
@@ -145,7 +147,9 @@ class Save(Action):
 
     def now(self, trainer: "Trainer", *, provisional: bool = False) -> None:
         state = trainer.state | self._attempt.supply.state
-        self._attempt.checkpoints.save(trainer.step, state, provisional=provisional, peaks=self._review.memory)
+        self._attempt.checkpoints.save(
+            trainer.step, state, provisional=provisional, peaks=self._review.memory
+        )
         self._attempt.watchdog.beat()
 
 

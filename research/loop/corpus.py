@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from treadle.data.config import DataConfig, Source
-from treadle.data.corpus import BatchSource, Corpus
+from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.config import Config
 from treadle.research.history import in_force

@@ -77,7 +77,9 @@ class Experiment:
         )
 
     def read_frozen(self, program: "Program") -> None:
-        program.frozen = {name: each.read(program.objective.frozen[name]) for name, each in self.frozen.items()}
+        program.frozen = {
+            name: each.read(program.objective.frozen[name]) for name, each in self.frozen.items()
+        }
 
     def detached(self) -> "Program":
         """A step on all the devices, ready to run, for tools that train a little and keep nothing."""
@@ -98,7 +100,9 @@ class Experiment:
             tokenizer = tokenizer_of(whole_data(config), **data_options(config))
         except InputError as error:  # The data may be on the cluster alone.
             if config.data.tokenizer == "byte":  # It is the default, which a prepared dataset overrules.
-                raise InputError(f"{error}\nWithout the data, set model.vocab_size or data.tokenizer.") from None
+                raise InputError(
+                    f"{error}\nWithout the data, set model.vocab_size or data.tokenizer."
+                ) from None
             tokenizer = load_tokenizer(config.data.tokenizer)
         return _with_vocabulary(config, tokenizer)
 

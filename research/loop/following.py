@@ -11,8 +11,8 @@ from treadle.parallel.cluster import group
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.results import Result
 from treadle.research.inference.tasks.suite import Suite, keep
-from treadle.research.loop.tasks import is_scored
 from treadle.research.loop.sinks import start_wandb
+from treadle.research.loop.tasks import is_scored
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.index import saved_steps

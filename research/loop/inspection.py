@@ -1,6 +1,5 @@
 """A trainer's insides. B batch, T position, D width. In a job of several ranks, every rank must ask."""
 
-from treadle.research.loop.opening import Attempt
 import math
 from typing import Any
 
@@ -12,7 +11,7 @@ from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
 from treadle.research.display.table import Table
-from treadle.research.loop.supply import Supply
+from treadle.research.loop.opening import Attempt
 from treadle.research.loop.tables import collective_table, sharding_table
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights

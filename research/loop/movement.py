@@ -7,7 +7,6 @@ from treadle.data.feed import open_feed
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
 from treadle.research.loop import report
-from treadle.research.loop.corpus import open_data
 from treadle.research.loop.experiment import Experiment
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights

@@ -1,24 +1,16 @@
 """Opens a run for training. Whatever can refuse the config comes before the first write or compilation."""
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
-from treadle.storage import Location
-from treadle.research.loop.experiment import resolve
-from treadle.research.training.layout import fit_layout
-from treadle.research.inference.language_model import LanguageModel
-from treadle.research.runs.source import Run
-from treadle.research.model.weights import Weights
 import socket
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from treadle.data.corpus import Corpus
-from treadle.data.tokenizer import Tokenizer
-from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.parallel.cluster.watchdog import Watchdog
@@ -26,18 +18,21 @@ from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.capture import capture_log, report_transport
 from treadle.research.config import Config, stored_form
 from treadle.research.huggingface import side_files
-from treadle.research.inference.frozen import fingerprints, open_frozen, read_starting
-from treadle.research.inference.origin import Origin, inherit
+from treadle.research.inference.frozen import fingerprints, read_starting
+from treadle.research.inference.language_model import LanguageModel
+from treadle.research.inference.origin import Origin
 from treadle.research.loop import preflight, probe, report, resume
-from treadle.research.loop.corpus import data_options, open_data, whole_data
+from treadle.research.loop.experiment import resolve
 from treadle.research.loop.supply import Supply, supply_for
+from treadle.research.model.weights import Weights
 from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.folder import RunFolder, writing
-from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import MetricsWriter
+from treadle.research.runs.source import Run
 from treadle.research.runs.storage import check_can_save
-from treadle.research.training.layout import fallback_notes, with_layout_for
+from treadle.research.training.layout import fit_layout
 from treadle.research.training.program import Program, State
+from treadle.storage import Location
 from treadle.terminal import say
 
 
@@ -61,7 +56,9 @@ class Attempt:
         """It reads `weights()` at each call, where they lie."""
         name = str(self.run)
         source = partial(Run, name, self.run)
-        return LanguageModel(name, self.program, self.corpus.tokenizer, weights, source, hosts=self.hosts, **options)
+        return LanguageModel(
+            name, self.program, self.corpus.tokenizer, weights, source, hosts=self.hosts, **options
+        )
 
     def record_step(self, compiled: jax.stages.Compiled) -> None:
         """Keeps an account of the compiled step's memory and collectives."""
@@ -143,7 +140,9 @@ def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus, o
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,
     }
-    if origin and program.network.fixed:  # What is trained on fixed weights fits only the family that they came in.
+    if (
+        origin and program.network.fixed
+    ):  # What is trained on fixed weights fits only the family that they came in.
         facts["base_model_type"] = origin.source.model_type
     if frozen := fingerprints(program):
         group.once(lambda: resume.check_same_frozen(folder, frozen))

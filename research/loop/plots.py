@@ -11,6 +11,7 @@ from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from treadle.errors import InputError, suggest
 from treadle.research.display.figures import Figure, plain_label
+from treadle.research.objectives.config import leading_metric
 
 Rows = Sequence[dict[str, Any]]
 SIZES = {
@@ -41,7 +42,7 @@ def overview(
     """The losses, the gradient norm and the rate, and those of `relatives`. `changes` are steps to mark."""
     figure = Figure(7, 6)
     panels = losses, norms, rates = figure.subplots(3, sharex=True, height_ratios=(3, 1.2, 1))
-    lead = "reward" if any("reward" in row for row in rows) else "loss"  # There the loss shows no progress.
+    lead = leading_metric(name for row in rows for name in row)
     evaluated = dict.fromkeys(name for row in rows for name in row if name.startswith(f"eval_{lead}"))
     for name in (lead, *evaluated):
         _curve(losses, rows, name)

@@ -1,6 +1,5 @@
 """What should be settled before a job holds many GPUs. `launch` calls this on the login node."""
 
-from treadle.research.loop.experiment import Experiment, resolve
 import shlex
 from typing import Any
 
@@ -11,13 +10,12 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.inference.frozen import open_frozen
-from treadle.research.inference.origin import inherit
 from treadle.research.loop import resume
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import data_options, whole_data
+from treadle.research.loop.experiment import Experiment, resolve
 from treadle.research.loop.trunk import forked, open_trunk
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.index import saved_steps
 from treadle.storage import Location, locate
 from treadle.storage.outputs import check_outside_checkpoints
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treadle.data.corpus import BatchSource
 from treadle.parallel.sharding import RULES
 from treadle.research.kernels.plain import ExactKernels
 from treadle.research.model.config import own_classes
@@ -19,7 +20,7 @@ from treadle.research.model.context import Compute
 from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.config import BuiltIn, LossConfig
+from treadle.research.objectives.config import BuiltIn, LossConfig, source_of
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Model
 from treadle.research.training.program import Program
@@ -41,7 +42,9 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
         return
     network = program.network.like(compute=Compute(kernels=ExactKernels()))
     objective = replace(program.objective, network=network)
-    if hasattr(config.objective, "source"):  # It cannot read these rows, so only the model is tried.
+    if (
+        type(source_of(config.objective)) is not BatchSource
+    ):  # It cannot read these rows, so only the model is tried.
         objective = replace(objective, function=next_token(), frozen={}, bases=())
     # In training, full experts rightly let one document crowd out the next.
     crowds = config.data.pack and any(each.options.capacity_factor for each in groups_of(config.model))

@@ -19,9 +19,8 @@ from treadle.parallel.cluster.start import start
 from treadle.research.inference.frozen import read_starting
 from treadle.research.inference.origin import open_origin
 from treadle.research.loop.changes import differences, planned_changes
-from treadle.research.loop.experiment import program_for
+from treadle.research.loop.experiment import in_first_directory, resolve_stored, stored_config
 from treadle.research.loop.spikes import Spike, badness, largest_spike
-from treadle.research.loop.experiment import in_first_directory, stored_config, resolve_stored
 from treadle.research.runs.checkpoints import read_state
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics

@@ -11,7 +11,9 @@ from rich import progress
 from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
 from treadle.research.config import Config
+from treadle.research.declared import DeclaredOptimizer
 from treadle.research.loop.callback import Callback, Training
+from treadle.research.objectives.config import leading_metric
 from treadle.research.training.optimizer import members, mup_width_of
 from treadle.research.training.program import Program
 from treadle.terminal import console, count, printable, say, warn
@@ -34,9 +36,8 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     frozen = network.parameters - sum(each.size for each in network.weights.values() if each.trained)
     of_which = f" ({count(frozen)} frozen)" * bool(frozen)
     tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
-    if lora := config.lora:
-        trained = count(network.parameters - frozen)
-        tell(f"LoRA     {trained} parameters train, at rank {lora.rank} and alpha {lora.alpha:g}")
+    for line in network.remarks():
+        tell(line)
     sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
     batch = f"{' → '.join(sizes)} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
@@ -67,7 +68,7 @@ def warn_of_mup(program: Program) -> None:
     weights = program.moments.trained
     scaled = (name for name, each in weights.items() if each.matrix and each.role != "table")
     skipped = [name for name in scaled if not mup_width_of(weights, name)]
-    if skipped and getattr(program.config.optim, "mup_width", None):
+    if skipped and DeclaredOptimizer(program.config.optim).mup_width:
         warn(
             f'muP does not scale {", ".join(skipped)}, whose width it cannot know. Name an "embed" axis or '
             'declare a role (docs/extending.md), as in nnx.Linear(..., kernel_metadata={"role": "matrix"}).'
@@ -111,7 +112,7 @@ class Progress(Callback):
         step = f"{f'{TRIAL.get()}, step' if TRIAL.get() else 'Step'} {row['step']:,}"
         if "loss" not in row:
             scores = [name for name in row if name.startswith("eval_") and "_stderr" not in name]
-            lead = "eval_reward" if any(name.startswith("eval_reward") for name in row) else "eval_loss"
+            lead = "eval_" + leading_metric(name.removeprefix("eval_") for name in row)
             names = [name for name in scores if name.startswith((lead, "eval_accuracy"))] or scores[-12:]
             if not TRIAL.get():
                 say(f"{step}: {', '.join(f'{name} {row[name]:.4f}' for name in names)}")
@@ -120,7 +121,7 @@ class Progress(Callback):
                 warn(f"{step} was not finite, so it was skipped.")
             self._skipped = True
         else:
-            lead = "reward" if "reward" in row else "loss"
+            lead = leading_metric(row)
             status = f"{lead} {row[lead]:.4f}, {count(row['tokens_per_second'])} tokens/s"
             self._bar.update(self._task, completed=row["step"], description=status)
             final = row["step"] == trainer.config.steps and not TRIAL.get()

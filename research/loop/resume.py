@@ -112,8 +112,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
     """
     stored = stored_experiment(folder)
     if stored is None:
-        if config.lora and not config.init_from:
-            raise InputError("lora would freeze a model that is untrained. Name a trained one in init_from.")
+        config.check_can_begin()
         return config.steps
     _check_checkpoints_remain(folder, stored["steps"])
     step = max(1, _steps_taken(folder))

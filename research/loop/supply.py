@@ -76,7 +76,8 @@ class LiveSupply(Supply):
         self._source, self._writer = source, Writer(program, corpus.tokenizer, source.cache_tokens)
         self._like = program.abstract_batch(source.arrays)
         if source.span > 1:
-            _refuse_changes(program.config)
+            if change := _change_of_batches(program.config):
+                raise InputError(source.why_not(change))
             self.state = _kept([self._like] * source.held)
 
     def open(self, state: State, run: Location, metrics: MetricsWriter, watchdog: Watchdog) -> None:
@@ -95,7 +96,7 @@ class LiveSupply(Supply):
 
     def score(self, done: int, weights: Weights, data: Any, limit: int | None, **options: Any) -> Score:
         assert isinstance(data, LiveEvaluation)
-        with self._watchdog.patient("rollouts"):
+        with self._watchdog.patient("writing"):
             return Score(
                 data.score(partial(self._writer, weights), self._objective(max(done - 1, 0)), limit), 0, 0
             )
@@ -117,7 +118,7 @@ class LiveSupply(Supply):
         return batches[0]
 
     def _draw(self, done: int, weights: Weights) -> Drawn:
-        with self._watchdog.patient("rollouts"):
+        with self._watchdog.patient("writing"):
             return self._source.draw(done, partial(self._writer, weights), self._objective(done))
 
     def _objective(self, done: int) -> Any:
@@ -146,13 +147,14 @@ def supply_for(program: Program, corpus: Corpus) -> Supply:
     return Supply(program, corpus)
 
 
-def _refuse_changes(config: Config) -> None:
-    changes = {"a change of batch_size": len(config.batch_sizes) > 1, "rewind": config.rewind}
-    for name in (name for name, used in (changes | {"skip_batches": config.skips}).items() if used):
-        raise InputError(
-            f"This objective keeps its rollouts for several steps, and {name} needs new ones at each. "
-            "Leave that out, or set objective.minibatches=1 and objective.iterations=1."
-        )
+def _change_of_batches(config: Config) -> str | None:
+    """A setting under which batches that were written for later steps would not serve those."""
+    changes = {
+        "a change of batch_size": len(config.batch_sizes) > 1,
+        "rewind": config.rewind,
+        "skip_batches": config.skips,
+    }
+    return next((name for name, is_used in changes.items() if is_used), None)
 
 
 def _kept(batches: list[Any]) -> State:

@@ -1,31 +1,24 @@
 """Scores `eval.tasks` as a run trains. A mistake stops the run before step 1, and no later failure does."""
 
-from functools import partial
-from typing import TYPE_CHECKING
-from treadle.research.loop.actions import Action
-import contextlib
 import dataclasses
 import logging
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from treadle import errors
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.signals import StopRequest
-from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config import Config
-from treadle.research.inference.live import LiveModel
 from treadle.research.inference.tasks import results
 from treadle.research.inference.tasks.opening import check_tasks, open_tasks
 from treadle.research.inference.tasks.results import Result
 from treadle.research.inference.tasks.suite import Suite
 from treadle.research.inference.tasks.task import Settings
-from treadle.research.loop.opening import Attempt
+from treadle.research.loop.actions import Action
 from treadle.research.runs.folder import writing
 from treadle.research.runs.metrics import TASKS
-from treadle.research.training.program import State
 from treadle.storage import Location, read_json, remove_tree, write_json
 from treadle.terminal import say, warn
 

@@ -3,7 +3,7 @@
 import os
 import signal
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, Self
 
@@ -41,14 +41,21 @@ class Trainer(Inspectable):
     _lm: LanguageModel | None = None
 
     def __init__(
-        self, config: Config, out: str | os.PathLike[str], *, callbacks: Iterable[Callback] = (), extend: bool = False
+        self,
+        config: Config,
+        out: str | os.PathLike[str],
+        *,
+        callbacks: Iterable[Callback] = (),
+        extend: bool = False,
     ):
         self._asked, self._extend = config.override({}), extend
         self.callbacks = [*callbacks, *standard_callbacks(self._asked)]
         self.path = RunFolder(out).path
         self.metrics = Metrics(self.path)
         check_new_tasks(self._asked, self.path)
-        imports.expect("tensorboardX", "orbax.checkpoint", *([] if self._asked.data.feed == "numpy" else [DALI]))
+        imports.expect(
+            "tensorboardX", "orbax.checkpoint", *([] if self._asked.data.feed == "numpy" else [DALI])
+        )
         self._open()
 
     def train(self, steps: int | None = None) -> Metrics:
@@ -106,7 +113,9 @@ class Trainer(Inspectable):
         folder.on_takeover = self.close
         self.state: State = {}  # Frees the devices' memory before a restore.
         with ExitStack() as resources:
-            self.attempt, self.step, self.state = open_run(self._asked, folder, resources, extend=self._extend)
+            self.attempt, self.step, self.state = open_run(
+                self._asked, folder, resources, extend=self._extend
+            )
             self.program, self.corpus = self.attempt.program, self.attempt.corpus
             self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
             self._review, self._validation = Review(self), Validation(self)
@@ -131,11 +140,15 @@ class Trainer(Inspectable):
             running.enter_context(memory_advice(self.path / "config.json", self.program.microbatches))
             feed = None
             if self.step < end:
-                feed = running.enter_context(self.attempt.supply.feed(self.step, lambda: self.state["weights"]))
+                feed = running.enter_context(
+                    self.attempt.supply.feed(self.step, lambda: self.state["weights"])
+                )
             for callback in self.callbacks:
                 callback.on_start(self)
                 running.callback(callback.on_end, self)
-            self._needs_restore = True  # An exception can leave the state used up, or a step unlogged or unsaved.
+            self._needs_restore = (
+                True  # An exception can leave the state used up, or a step unlogged or unsaved.
+            )
             try:
                 for action in owed:
                     action.run(self)

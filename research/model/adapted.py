@@ -18,12 +18,11 @@ from treadle.research.model.lora import LoraConfig
 from treadle.research.model.low_rank import LowRank, LowRankLinear, merged
 from treadle.research.model.network import Network
 from treadle.research.model.weights import ROUNDED, Weights, matching
+from treadle.terminal import count
 
 
 class AdaptedNetwork(Network):
     """Its weights are the base's, under their own names, and each target's two `factors`."""
-
-    adapted = True
 
     def __init__(
         self, model: Any, mesh: Mesh, compute: Compute | None, freeze: Iterable[str] = (), *, lora: LoraConfig
@@ -31,8 +30,8 @@ class AdaptedNetwork(Network):
         self.lora, self._base = lora, Network(model, mesh, compute, ["*"])
         held = {"fp32": jnp.float32, "bf16": jnp.bfloat16}.get(lora.base_precision, self._base.compute.dtype)
         for name, each in self._base.weights.items():
-            if each.parameter and each.role in ROUNDED:
-                self._base.weights[name] = replace(each, dtype=jnp.dtype(held))
+            dtype = jnp.dtype(held) if each.parameter and each.role in ROUNDED else each.dtype
+            self._base.weights[name] = replace(each, dtype=dtype, fixed=each.role != "state")
         self.targets = _targets(self._base, lora.targets)
         super().__init__(model, mesh, compute, freeze)
         self.weights |= self._base.weights
@@ -40,6 +39,12 @@ class AdaptedNetwork(Network):
     @property
     def base(self) -> Network:
         return self._base
+
+    def remarks(self) -> list[str]:
+        trained = count(sum(each.size for each in self.weights.values() if each.trained))
+        return [
+            f"LoRA     {trained} parameters train, at rank {self.lora.rank} and alpha {self.lora.alpha:g}"
+        ]
 
     def like(self, *, model: Any = None, compute: Compute | None = None) -> Network:
         return AdaptedNetwork(model or self.model, self.mesh, compute or self.compute, lora=self.lora)
@@ -103,7 +108,7 @@ class AdaptedNetwork(Network):
 
         def factor(own: str, shape: tuple[int, int], axes: tuple[str | None, str | None]) -> nnx.Param:
             role = "router" if weight.role == "router" else "matrix"
-            more: dict[str, Any] = {"role": role, "share": weight.share}
+            more: dict[str, Any] = {"role": role, "share": weight.share, "stack": weight.stack}
             if "in_stack" in about:
                 more["in_stack"] = (weight.layers, about["in_stack"][1] + own.removeprefix(name))
             return nnx.Param(jnp.zeros((*stacked, *shape)), axes=(*leading, *axes), **more)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from treadle.research import sections
@@ -39,7 +38,7 @@ class ModelConfig(ModelOptions):
         if not (vision := self.vision):
             return 0
         # No gradient need go back through an encoder that is frozen whole.
-        backward = any(each.trained for name, each in weights.items() if name.startswith("vision."))
+        backward = any(each.trained for each in weights.values() if each.stack == "vision")
         matmuls = sum(
             each.size * vision.inputs_of(name) * (2 + 2 * backward + 2 * each.trained)
             for name, each in weights.items()

@@ -1,9 +1,19 @@
 """The `lora` section of a config."""
 
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, PositiveFloat
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
+
+    from treadle.research.model.context import Compute
+    from treadle.research.model.network import Network
+    from treadle.research.model.weights import Weights
 
 
 @dataclass(frozen=True)
@@ -22,3 +32,18 @@ class LoraConfig:
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
+
+    def wrap(
+        self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()
+    ) -> Network:
+        """`model` with adapters, which is a model like any other."""
+        from treadle.research.model.adapted import AdaptedNetwork
+
+        return AdaptedNetwork(model, mesh, compute, freeze, lora=self)
+
+    def unwrap(self, network: Network, read: Callable[[Network], Weights]) -> Weights:
+        """Weights for the plain `network`, with the adapters added in. `read` fills a wrapped one."""
+        from treadle.research.model.adapted import AdaptedNetwork
+
+        wrapped = AdaptedNetwork(network.model, network.mesh, None, lora=replace(self, base_precision="fp32"))
+        return wrapped.merged(read(wrapped), use_up=True)

@@ -12,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
+from treadle.research.declared import DeclaredModel
 from treadle.research.kernels.plain import using
 from treadle.research.model.binding import Bound, attributes, name_of
 from treadle.research.model.context import Compute, Context, Statistic
@@ -21,9 +22,6 @@ from treadle.research.model.weights import MATRICES, Weight, Weights, matching, 
 
 class Network:
     """`model` is a config with `vocab_size` and `build(rngs)`. Nothing is allocated until `initialize`."""
-
-    adapted = False
-    """Whether it has LoRA's adapters."""
 
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
@@ -39,6 +37,15 @@ class Network:
     def base(self) -> "Network":
         """The model with any adapters off. It takes the same weights."""
         return self
+
+    @property
+    def fixed(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """As `abstract`, for the weights that no step changes. If there are any, `base` stays as it starts."""
+        return {name: each for name, each in self.abstract.items() if self.weights[name].fixed}
+
+    def remarks(self) -> list[str]:
+        """Lines to add where a run announces its model."""
+        return []
 
     def like(self, *, model: Any = None, compute: Compute | None = None) -> "Network":
         """Another way to run the same weights."""
@@ -60,8 +67,8 @@ class Network:
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with nothing for recomputation or for a frozen weight's gradient."""
         matmuls = sum(each.size * each.share * (6 if each.trained else 4) for each in self.weights.values())
-        matmuls += getattr(self.model, "other_flops", lambda _: 0)(self.weights) / seq_len
-        return round(matmuls + 3 * getattr(self.model, "attention_flops", lambda _: 0)(seq_len))
+        matmuls += DeclaredModel(self.model).other_flops(self.weights) / seq_len
+        return round(matmuls + 3 * DeclaredModel(self.model).attention_flops(seq_len))
 
     @property
     def abstract(self) -> dict[str, jax.ShapeDtypeStruct]:
@@ -157,6 +164,7 @@ class Network:
             compute_dtype=self.compute.dtype,
             family=stack + within,
             layers=layers,
+            stack=about.get("stack", ""),
             share=about.get("share", 1.0) * multiplied,
             rule=about.get("rule"),
         )

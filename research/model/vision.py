@@ -29,6 +29,8 @@ class VisionLanguageModel(Transformer):
         for part in (self.vision, self.projector):
             for variable in variables(part).values():
                 variable.set_metadata("share", 0)  # They multiply patches, and no token.
+        for variable in variables(self.vision).values():
+            variable.set_metadata("stack", "vision")
 
     def see(self, images_NxHxWx3: jax.Array, context: Context) -> jax.Array:
         """The embeddings of each image's tokens, [N, tokens, D]."""

@@ -42,9 +42,13 @@ class Weight:
     """Its name in a stack whose layers are all alike."""
     layers: range | None
     """The layers along its first axis, if it is in the stack."""
+    stack: str
+    """The part of the model that it is in, where that has layers of its own. "" is the main one."""
     share: float
     """The part of it that one token is multiplied by."""
     rule: Callable[..., jax.Array] | None
+    fixed: bool = False
+    """Whether it is the same at every step of any run of this model, so that a run stores it once."""
 
     @property
     def matrix(self) -> bool:

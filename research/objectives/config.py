@@ -1,12 +1,11 @@
 """The `loss` and `objective` sections of a config. Nothing here needs JAX until it is built.
 
-An objective is a dataclass with `build()`. It may also have `models()`, which names frozen models (None is
-the one that the run started from), and `source()`, which gives the `BatchSource` that replaces text.
+An objective is a dataclass with `build()`, and any members of `DeclaredObjective`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -15,6 +14,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.errors import InputError
 from treadle.keys import FREE
+from treadle.research.declared import DeclaredObjective
 from treadle.research.objectives.grpo_config import Grpo
 
 if TYPE_CHECKING:
@@ -33,12 +33,17 @@ class LossConfig:
 
     def build(self) -> Callable[[Prediction], jax.Array]:
         """A function that gives each token's loss, [batch, position]."""
+        return CrossEntropy(self.z_loss)
 
-        def loss(prediction: Prediction) -> jax.Array:
-            return prediction.cross_entropy + self.z_loss * prediction.log_z**2
 
-        loss.tokenwise = True  # type: ignore[attr-defined]  # It reads no more than these two of each token.
-        return loss
+@dataclass(frozen=True)
+class CrossEntropy:
+    """It reads only two numbers of each token, so the step need never hold all of the logits."""
+
+    z_loss: float
+
+    def __call__(self, prediction: Prediction) -> jax.Array:
+        return prediction.cross_entropy + self.z_loss * prediction.log_z**2
 
 
 @dataclass(frozen=True)
@@ -112,11 +117,14 @@ BuiltIn = Dpo | Distill | Grpo
 
 def starting_models(objective: Any) -> tuple[str, ...]:
     """The objective's names for the model that the run started from."""
-    return tuple(name for name, path in getattr(objective, "models", dict)().items() if path is None)
+    return tuple(name for name, path in DeclaredObjective(objective).models().items() if path is None)
 
 
 def source_of(objective: Any) -> BatchSource:
     """What makes the objective's batches. None is the next token's."""
-    from treadle.data.corpus import BatchSource
+    return DeclaredObjective(objective).source()
 
-    return getattr(objective, "source", BatchSource)()
+
+def leading_metric(names: Iterable[str]) -> str:
+    """The one that shows a run's progress. Where there is a reward, the loss shows none."""
+    return "reward" if any(name.partition("/")[0] == "reward" for name in names) else "loss"

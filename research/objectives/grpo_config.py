@@ -95,6 +95,9 @@ class Grpo:
     def models(self) -> dict[str, str | None]:
         return {"reference": self.reference} if self.beta else {}
 
+    def functions(self) -> tuple[Any, ...]:
+        return self.rewards
+
     def source(self) -> BatchSource:
         from treadle.research.objectives.rollouts import RolloutSource
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from treadle.errors import InputError
 from treadle.parallel.regions.vocabulary import weighted_sums
 from treadle.parallel.sharding import ways
+from treadle.research.objectives.config import CrossEntropy
 from treadle.research.objectives.means import Mean, mean
 from treadle.research.objectives.objective import Batch, Model
 
@@ -23,7 +24,7 @@ def next_token(loss: Callable[[Any], jax.Array] | None = None) -> Callable[..., 
         if loss is None or not model.training:
             entropy = mean(prediction.cross_entropy, weights)
             return entropy, {"loss": entropy}
-        if hasattr(loss, "tokenwise") and prediction.table is not None and ways(["tensor"]) == 1:
+        if isinstance(loss, CrossEntropy) and prediction.table is not None and ways(["tensor"]) == 1:
             # Each chunk's gradient is found while its logits are at hand, which spares a matmul.
             def terms(picked: jax.Array, log_z: jax.Array) -> tuple[jax.Array, jax.Array]:
                 return loss(SimpleNamespace(cross_entropy=log_z - picked, log_z=log_z)), log_z - picked

@@ -129,6 +129,12 @@ class Rollouts(LiveTraining):
     def epochs(self, steps: int) -> dict[str, float]:
         return self._order.epochs(self._drawn(steps))
 
+    def why_not(self, change: str) -> str:
+        return (
+            f"This objective keeps its rollouts for several steps, and {change} needs new ones at each. "
+            "Leave that out, or set objective.minibatches=1 and objective.iterations=1."
+        )
+
     def draw(self, done: int, write: Write, objective: Grpo) -> Drawn:
         own, size = objective, objective.group_size
         chosen = np.concatenate([self._order.plan(self._drawn(done) + at) for at in range(self.held)], axis=1)

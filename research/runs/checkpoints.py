@@ -5,7 +5,7 @@ import tempfile
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,7 +37,11 @@ _CHANNEL = "save"
 class Checkpoints:
     """The checkpoints of a run that this job has claimed. Every rank makes the same calls."""
 
-    def __init__(self, run_path: "str | Location", config: CheckpointConfig) -> None:
+    def __init__(
+        self, run_path: "str | Location", config: CheckpointConfig, fixed: Mapping[str, Any] = {}
+    ) -> None:
+        """`fixed` has the shapes of the weights that no step changes. They are saved once, as the base."""
+        self._run, self._fixed = run_path, fixed
         self._index = index_of(run_path)
         self._folder = self._index.folder
         self._config = config
@@ -59,7 +63,7 @@ class Checkpoints:
         steps = group.once(self._index.steps)
         if not steps:
             return None
-        step, state, damaged = _newest_sound(self._index, steps, partial(_read_whole, like))
+        step, state, damaged = _newest_whole(self._run, like, steps, self._fixed)
 
         def set_aside() -> None:
             for bad, reason in damaged.items():
@@ -100,10 +104,12 @@ class Checkpoints:
         """
         self._join()
         self._stop_timer()
-        if self.base:
-            self.save_base(self.base)
+        if base := self.base or {name: state["weights"][name] for name in self._fixed}:
+            self.save_base(base)
         if step != self.newest:
-            self._start(step, state, {PEAKS: peaks} if peaks else {}, prunes=not provisional)
+            self._start(
+                step, _without(self._fixed, state), {PEAKS: peaks} if peaks else {}, prunes=not provisional
+            )
             self.newest = step
 
     def save_base(self, weights: dict[str, Any]) -> None:
@@ -290,12 +296,32 @@ def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax
     return {name: state["weights"][name] for name in like}
 
 
-def read_state(run_path: "str | Location", like: State, steps: list[int]) -> tuple[int, State]:
+def read_state(
+    run_path: "str | Location", like: State, steps: list[int], fixed: Mapping[str, Any] = {}
+) -> tuple[int, State]:
     """The newest intact checkpoint among `steps`. Unlike `restore`, it changes nothing. All ranks call it."""
-    step, state, damaged = _newest_sound(index_of(run_path), steps, partial(_read_whole, like))
+    step, state, damaged = _newest_whole(run_path, like, steps, fixed)
     for bad, reason in damaged.items():
         warn(f"CHECKPOINT {bad} OF {run_path} IS DAMAGED ({reason}). Using step {step}.")
     return step, state
+
+
+def _newest_whole(
+    run_path: "str | Location", like: State, steps: list[int], fixed: Mapping[str, Any]
+) -> tuple[int, State, dict[int, str]]:
+    """As `_newest_sound`, for a whole state. Its `fixed` weights come from the base."""
+    step, state, damaged = _newest_sound(
+        index_of(run_path), steps, partial(_read_whole, _without(fixed, like))
+    )
+    if fixed:
+        state["weights"] |= read_base(run_path, dict(fixed))
+    return step, state, damaged
+
+
+def _without(fixed: Mapping[str, Any], state: State) -> State:
+    if not fixed:
+        return state
+    return state | {"weights": {name: x for name, x in state["weights"].items() if name not in fixed}}
 
 
 def _spans_ranks(like: dict[str, Any]) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.research import sections
-from treadle.research.config import Config
+from treadle.research.config import Config, stored_wrapper
 from treadle.research.records import CONFIG, read_record
 from treadle.research.runs.folder import RunFolder
 from treadle.research.source import SIDE_FOLDER, Source, for_inference
@@ -32,8 +32,8 @@ class Run(Source):
         self.config = for_inference(config)
         inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
         self.context = max(config.seq_len, inherited)
-        self.stored, self.lora = stored, sections.from_tree(Config, {"lora": stored.get("lora")}).lora
-        if self.lora:  # An adapter fits only the family that its base came in.
+        self.stored, self.wrapper = stored, stored_wrapper(stored)
+        if self.wrapper:  # What it adds fits only the family that its base came in.
             self.model_type = (RunFolder(folder).stored_facts() or {}).get("base_model_type")
 
     @cached_property
@@ -45,21 +45,20 @@ class Run(Source):
         return {file.name: file for file in folder.iterdir()} if folder.is_dir() else {}
 
     def read_base(self, like: Mapping[str, Any]) -> Weights:
-        """Of the weights that LoRA left frozen, those that are `like` these."""
+        """Of the weights that no step changes, those that are `like` these."""
         from treadle.research.runs.checkpoints import read_base
 
         return read_base(self._folder, dict(like))
 
-    def read_adapters(self, network: Network) -> Weights:
-        from treadle.research.runs.adapted import read_adapters
-
-        return read_adapters(self._folder, network, self._step, raw=self._raw)
-
-    def _read(self, network: Network) -> Weights:
+    def read_changing(self, network: Network) -> Weights:
+        """The weights of `network` that are not fixed."""
         from treadle.research.runs.checkpoints import read_weights
 
-        if self.lora:
-            from treadle.research.runs.adapted import read_merged
+        fixed = network.fixed
+        like = {name: each for name, each in network.abstract.items() if name not in fixed}
+        return read_weights(self._folder, like, self._step, raw=self._raw)[1]
 
-            return read_merged(self._folder, network, self.lora, self._step, raw=self._raw)
-        return read_weights(self._folder, network.abstract, self._step, raw=self._raw)[1]
+    def _read(self, network: Network) -> Weights:
+        if not self.wrapper:
+            return self.read_changing(network)
+        return self.wrapper.unwrap(network, lambda own: self.read_changing(own) | self.read_base(own.fixed))

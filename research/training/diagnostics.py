@@ -112,4 +112,4 @@ def _depth(described: Mapping[str, Weight]) -> int:
 
 def _layers(weight: Weight) -> range | None:
     """An encoder's layers are not the decoder's, so its weights go by their names."""
-    return None if weight.family.startswith("vision.") else weight.layers
+    return None if weight.stack else weight.layers

@@ -83,8 +83,6 @@ class OptimConfig:
 
         return optax.chain(optax.partition(directions, labels), optax.stateless(changes))
 
-    build.cheap_moments = True  # type: ignore[attr-defined]  # The step may work them out twice.
-
     def _mup_scale(self, weights: dict[str, Weight], name: str, label: str) -> float:
         """Keeps the spectral norm of a matrix's update the same at any width. Tables need nothing."""
         width = mup_width_of(weights, name)
@@ -150,3 +148,8 @@ def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:
         each for each in (weight, *(weights.values() if weight.declared else ())) if "embed" in each.axes
     )
     return next((each.shape[each.axes.index("embed")] for each in named), None)
+
+
+def has_cheap_moments(optim: Any) -> bool:
+    """Whether the step may work the optimizer's state out twice, which is known only of our own."""
+    return type(optim).build is OptimConfig.build

@@ -127,11 +127,8 @@ class Placement:
 
 
 def network_of(config: Config, mesh: Mesh, compute: Compute | None = None) -> Network:
-    if config.lora is None:
-        return Network(config.model, mesh, compute, config.freeze)
-    from treadle.research.model.adapted import AdaptedNetwork
-
-    return AdaptedNetwork(config.model, mesh, compute, config.freeze, lora=config.lora)
+    build = config.wrapper.wrap if config.wrapper else Network
+    return build(config.model, mesh, compute, config.freeze)
 
 
 def _lacks_bf16(device: Any) -> bool:

@@ -20,7 +20,7 @@ from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
 from treadle.research.training import average, diagnostics, step
 from treadle.research.training.moments import Moments
-from treadle.research.training.optimizer import floats_of
+from treadle.research.training.optimizer import floats_of, has_cheap_moments
 from treadle.research.training.placement import Placement
 
 State = dict[str, dict[str, Any]]  # Arrays by name, under "weights", "optimizer" and perhaps "average".
@@ -44,8 +44,8 @@ class Program(Placement):
     ):
         super().__init__(config, devices, **options)
         self._written_ids = written_ids
-        self.starting = () if self.network.adapted else starting_models(config.objective)
-        """The frozen models that `initialize` fills with a copy of the first weights. LoRA needs none."""
+        self.starting = () if self.network.fixed else starting_models(config.objective)
+        """The frozen models that `initialize` fills with a copy of the first weights, unless those stay fixed."""
         models = dict.fromkeys(self.starting, config.model) | dict(frozen)
         self._frozen = {name: Network(each, self.mesh, self.network.compute) for name, each in models.items()}
         self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
@@ -81,7 +81,7 @@ class Program(Placement):
     def objective(self) -> Objective:
         config = self.config
         function = next_token(config.loss.build()) if config.objective is None else config.objective.build()
-        bases = starting_models(config.objective) if self.network.adapted else ()
+        bases = starting_models(config.objective) if self.network.fixed else ()
         return Objective(function, self.network, config.data.pack, self._frozen, bases, self._written_ids)
 
     def initialize(self, given: Weights | None = None) -> State:
@@ -190,7 +190,7 @@ class Program(Placement):
             found,
             metrics=metrics,
             clip_norm=floats[0],
-            cheap_moments=hasattr(self.config.optim.build, "cheap_moments"),
+            cheap_moments=has_cheap_moments(self.config.optim),
             diagnosed=diagnosed,
         )
         after = {"weights": weights, "optimizer": self.moments.named(moments)}

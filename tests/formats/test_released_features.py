@@ -25,7 +25,7 @@ import treadle
 from treadle.cli import main
 from treadle.experiments.ablation.workers import WORKER
 from treadle.research.inference.tasks import results
-from treadle.research.loop.experiment import stored_config, resolve_stored
+from treadle.research.loop.experiment import resolve_stored, stored_config
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
 from treadle.storage import locate

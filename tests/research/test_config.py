@@ -29,7 +29,9 @@ class Lion:
 
 
 def stored(config, folder, **changes):
-    (folder / "config.json").write_text(json.dumps(stored_form(config, fit_layout(config, 1, "cpu")) | changes))
+    (folder / "config.json").write_text(
+        json.dumps(stored_form(config, fit_layout(config, 1, "cpu")) | changes)
+    )
     return folder / "config.json"
 
 

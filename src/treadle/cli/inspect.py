@@ -105,7 +105,7 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
 
 def _open_run(folder: Location, step: int) -> Any:
-    from treadle.research.loop.experiment import stored_config, resolve_stored
+    from treadle.research.loop.experiment import resolve_stored, stored_config
 
     config = stored_config(folder)
     if step > config.steps:

@@ -1,4 +1,3 @@
-import contextlib
 import functools
 from dataclasses import dataclass
 

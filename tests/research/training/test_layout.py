@@ -78,7 +78,9 @@ def test_a_stored_config_has_the_layout_that_was_used_and_a_fallback_that_was_no
 @pytest.mark.parametrize("axis", AXES)
 def test_the_tiny_recipes_take_two_of_any_axis(axis):
     for name in ["moe-tiny"] + ["tiny"] * (axis != "expert"):
-        assert fit_layout(treadle.recipe(name).override({f"mesh.{axis}": 2}), 2, "cpu").mesh.sizes()[axis] == 2
+        assert (
+            fit_layout(treadle.recipe(name).override({f"mesh.{axis}": 2}), 2, "cpu").mesh.sizes()[axis] == 2
+        )
 
 
 def test_microbatches_are_the_fewest_that_keep_to_the_limit():

@@ -1,0 +1,73 @@
+"""What the core may ask of a config's parts, and the answer where a part says nothing.
+
+A user's own part subclasses nothing: it is a dataclass with `build()`, and any of these members. So the core
+asks through an adapter, as in `DeclaredModel(config.model).learned_positions`.
+"""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from treadle.data.corpus import BatchSource
+    from treadle.research.model.weights import Weight
+
+
+class Declared:
+    """A subclass declares members and their defaults. The part's own member of the same kind comes first."""
+
+    def __init__(self, part: Any) -> None:
+        for name, default in vars(type(self)).items():
+            if name.startswith("_") or not hasattr(part, name):
+                continue
+            own = getattr(part, name)
+            if callable(own) or not callable(default):  # A field may share a method's name.
+                setattr(self, name, own)
+
+
+class DeclaredModel(Declared):
+    learned_positions: int | None = None
+    """The most positions that it can take."""
+    tie_embeddings = False
+    init_std: float | None = None
+    remat: str | None = None
+    """None for a model that has no such key."""
+    capacity_factor: float | None = None
+    multi_token: Any = None
+
+    def check_stack(self) -> None:
+        """Refuses layers that do not fit together."""
+
+    def attention_flops(self, seq_len: int) -> float:
+        """For each token, in the forward pass, beside the weights' matmuls."""
+        return 0
+
+    def other_flops(self, weights: Mapping[str, "Weight"]) -> float:
+        """What a row costs beside its tokens, forward and backward."""
+        return 0
+
+
+class DeclaredOptimizer(Declared):
+    name = ""
+    mup_width: int | None = None
+    ema: float | None = None
+
+
+class DeclaredObjective(Declared):
+    """None stands for the next token's."""
+
+    exact_policy = True
+    """For one whose model writes its batches: whether it scores them as they were written."""
+
+    def models(self) -> Mapping[str, str | None]:
+        """Its frozen models by name. Each is a path, or None for the one that the run starts from."""
+        return {}
+
+    def source(self) -> "BatchSource":
+        """What makes its batches."""
+        from treadle.data.corpus import BatchSource
+
+        return BatchSource()
+
+    def functions(self) -> tuple[Any, ...]:
+        """The user's functions that it names, which opening the config may then import."""
+        return ()
