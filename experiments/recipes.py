@@ -158,7 +158,11 @@ def llama3_8b() -> Config:
 
 
 def llama3_70b() -> Config:
-    """Llama 3 70B: FSDP over 16 nodes, and replicas of those. Elsewhere, a pipeline over four nodes."""
+    """Llama 3 70B: FSDP over 16 nodes, and replicas of those.
+
+    On 4 or 8 nodes, or more than 64, add the keys of a pipeline over four: mesh.stage=4 mesh.fsdp=1
+    mesh.tensor=8 mesh.shard_optimizer=true microbatch_tokens=1024 model.remat=full.
+    """
     return llama3_8b().override(
         {
             "model.layers": 80,
@@ -168,17 +172,15 @@ def llama3_70b() -> Config:
             "model.remat": "mlp",
             "optim.lr": 1.5e-4,
             "mesh.fsdp": 128,
-            "fallback": {
-                "mesh": {"stage": 4, "fsdp": 1, "tensor": 8, "shard_optimizer": True},
-                "microbatch_tokens": 1024,
-                "model.remat": "full",
-            },
         }
     )
 
 
 def mixtral_8x7b() -> Config:
-    """Mixtral 8x7B: an expert on each GPU of a node, and weights split over eight nodes, or else four."""
+    """Mixtral 8x7B: an expert on each GPU of a node, and weights split over eight nodes.
+
+    On four nodes, add mesh.fsdp=4 model.remat=mlp.
+    """
     return llama3_8b().override(
         {
             "batch_size": 1024,
@@ -190,7 +192,6 @@ def mixtral_8x7b() -> Config:
             "model.capacity_factor": 1.25,
             "model.remat": "light",
             "mesh": {"fsdp": 8, "expert": 8, "shard_optimizer": True},
-            "fallback": {"mesh.fsdp": 4, "model.remat": "mlp"},
         }
     )
 

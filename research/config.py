@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -37,7 +37,6 @@ from treadle.storage import Location, locate
 # Derived from the devices at hand, or by `--extend`, unless they are set. config.json lists those that were.
 DERIVED = ("microbatches", "mesh.data", "schedule.warmup_steps")
 RATE = "optim.lr"
-_LAYOUT = re.compile(r"mesh\.\w+|microbatches|microbatch_tokens|model\.remat")
 MOST_TOKENS = 2**31 - 1
 """In a batch. The step counts them in 32 bits."""
 
@@ -80,7 +79,7 @@ class RewindConfig:
     """For this many steps after a planned change, as of the mixture or the rate, a rise is no spike."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config:
     """Everything about a run. `model`, `optim` and `loss` may be dataclasses of your own with `build`."""
 
@@ -110,28 +109,28 @@ class Config:
     """The run or Hugging Face model whose weights the run starts from."""
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys chosen for that model, and not by the recipe. `override` lists those set with it or later."""
-    encoder_from: str | None = field(default=None, kw_only=True)
+    encoder_from: str | None = None
     """A SigLIP or SmolVLM, whose [encoder of images](vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
     """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
     """Steps between rows of metrics. The host waits for the devices only then."""
-    diagnostics_every: Annotated[NonNegativeInt, FREE] = field(default=0, kw_only=True)
+    diagnostics_every: Annotated[NonNegativeInt, FREE] = 0
     """Steps between rows that have each layer's sizes and largest attention logit; 0 for never."""
     wandb: Annotated[str | None, FREE] = None
     """A Weights & Biases project to send metrics to."""
     profile: Annotated[tuple[PositiveInt, PositiveInt] | None, FREE] = None
     """The first and last step of a profiler trace."""
-    skip_batches: dict[PositiveInt, Size] | None = field(default=None, kw_only=True)
+    skip_batches: dict[PositiveInt, Size] | None = None
     """Batches to pass over, by step. With `{"14": 2}`, step 14 gets the batch that step 16 would have."""
-    history: dict[PositiveInt, dict[str, Any]] | None = field(default=None, kw_only=True)
+    history: dict[PositiveInt, dict[str, Any]] | None = None
     """Keys' earlier values, by the last step that used them. [A branch](branches.md) writes it."""
-    rewinds: tuple[tuple[PositiveInt, Size], ...] = field(default=(), kw_only=True)
+    rewinds: tuple[tuple[PositiveInt, Size], ...] = ()
     """The step and the number of batches of each skip that the `rewind` policy has made."""
-    rewind: RewindConfig | None = field(default=None, kw_only=True)
+    rewind: RewindConfig | None = None
     """A policy that steps over spikes. It is off by default."""
     model: Annotated[ModelConfig, INFERENCE] = ModelConfig()
-    lora: LoraConfig | None = field(default=None, kw_only=True)
+    lora: LoraConfig | None = None
     """Set any of its keys to freeze the model and train [low-rank adapters](lora.md)."""
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
@@ -140,10 +139,8 @@ class Config:
     """In place of the next token: one that `objective.name` chooses, or [your own](objectives.md)."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
-    fallback: Annotated[dict[str, Any] | None, FREE] = field(default=None, kw_only=True)
-    """[Another layout](mesh.md#a-fallback), for a number of devices that this one does not fit."""
     eval: Annotated[EvalConfig, FREE] = EvalConfig()
-    samples: Annotated[SamplesConfig | None, FREE] = field(default=None, kw_only=True)
+    samples: Annotated[SamplesConfig | None, FREE] = None
     """Set any of its keys to log text that the model writes as it trains."""
     checkpoint: Annotated[CheckpointConfig, FREE] = CheckpointConfig()
     cluster: Annotated[ClusterConfig, FREE, INFERENCE] = ClusterConfig()
@@ -154,11 +151,6 @@ class Config:
         tree = sections.to_tree(self)
         sections.assign_all(tree, changes)
         given = sections.flatten(sections.to_tree(changes))
-        if isinstance(spare := tree["fallback"], dict):  # A key that is set holds in both layouts.
-            spare = sections.flatten(spare)
-            tree["fallback"] = {
-                key: x for key, x in spare.items() if key not in given or f"fallback.{key}" in given
-            }
         if tree["init_from"]:
             keys = [
                 re.sub(r"\.\d+(\..*)?$", "", key) for key in sections.flatten(changes)
@@ -169,8 +161,6 @@ class Config:
         config = sections.from_tree(Config, tree)
         if "objective.rewards" in given:
             user_code.allow(DeclaredObjective(config.objective).functions())
-        if any(key.startswith("fallback") for key in given):
-            fallen_back(config)  # Its mistakes are told now, and not on the day that it is needed.
         return config
 
     def to_dict(self) -> dict[str, Any]:
@@ -287,10 +277,6 @@ class Config:
                 f"batch_size={self.largest_batch} × seq_len={self.seq_len} exceeds the {MOST_TOKENS:,} "
                 "tokens that a batch can hold. Lower either."
             )
-        for key in (key for key in self.fallback or () if not _LAYOUT.fullmatch(key)):
-            raise InputError(
-                f"fallback cannot set {key}. Use mesh.*, microbatches, microbatch_tokens or model.remat."
-            )
         if self.profile and self.profile[0] > self.profile[1]:
             raise InputError("profile is the first step and then the last, such as profile=10,12.")
 
@@ -307,24 +293,16 @@ class Config:
         return table(changed) + fold
 
 
-def fallen_back(config: Config) -> Config:
-    """`config` with the layout of its `fallback`."""
-    try:
-        return replace(config, fallback=None).override(config.fallback or {})
-    except InputError as error:
-        raise InputError(f"In fallback: {error}") from None
-
-
 def with_rate_chosen(config: Config) -> Config:
     """`config`, with its learning rate marked as meant for the model that it starts from."""
     return replace(config, init_overrides=tuple(sorted({*config.init_overrides, RATE})))
 
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
-    """What config.json holds. `asked` is with the layout that was chosen."""
+    """What config.json holds."""
     given, found = (sections.flatten(config.to_dict()) for config in (asked, resolved))
     derived = [key for key in DERIVED if given.get(key) != found.get(key)]
-    return {"format": FORMAT, **replace(resolved, fallback=asked.fallback).to_dict(), "derived": derived}
+    return {"format": FORMAT, **resolved.to_dict(), "derived": derived}
 
 
 def load_config(path: str | Location) -> Config:

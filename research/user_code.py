@@ -11,8 +11,6 @@ from typing import Any
 from treadle.errors import InputError, suggest
 from treadle.imports import import_file, named_files
 
-__all__ = ["find_class", "import_file", "was_imported"]
-
 _named: set[str] = set()  # Functions that the user, and not a stored config, has named in this process.
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from treadle.experiments.plan import report
 from treadle.experiments.plan.advice import advise
 from treadle.experiments.plan.estimate import estimate
-from treadle.experiments.plan.figures import Figures, layout_of
+from treadle.experiments.plan.figures import Figures
 from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.clusters import Cluster
@@ -22,7 +22,6 @@ from treadle.research.inference.frozen import open_frozen
 from treadle.research.inference.writer import bytes_to_write
 from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation
-from treadle.research.training.layout import fallback_notes
 from treadle.research.training.program import Program
 
 
@@ -62,8 +61,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     }
     weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
     gathered = weights * ("average" in held and config.mesh.shard_optimizer)  # The average, to evaluate it.
-    fell_back = fallback_notes(config, len(devices))
-    evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, fell_back + _notes(program)
+    evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, _notes(program)
     if cache_tokens := source_of(config.objective).cache_tokens:
         writing = bytes_to_write(program, cache_tokens)
         kept = evaluate.memory_analysis().argument_size_in_bytes + optimizer + gathered  # type: ignore[union-attr]
@@ -86,11 +84,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         stand_in=found.work.attention_flops > 0,
         notes=notes,
     )
-    advice = advise(plan, program.network.weights) if advised else []
-    if fell_back:  # The keys will be added to the config's own layout, which is not the plan's.
-        differing = dict(plan.layout.items() - layout_of(config).items())
-        advice = [replace(each, overrides=differing | each.overrides) for each in advice]
-    return replace(plan, advice=advice)
+    return replace(plan, advice=advise(plan, program.network.weights)) if advised else plan
 
 
 def _notes(program: Program) -> list[str]:

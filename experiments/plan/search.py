@@ -24,7 +24,6 @@ MOST_COMPILED = 6
 
 def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Collection[str]) -> Plan:
     """The best plan, or the smallest if none fits, with all in `tried`. Keys in `keep` stay as they are."""
-    config = replace(config, fallback=None)
     compute = Compute(DTYPES.get(config.precision, DTYPES["bf16"]))
     weights = network_of(config, build_mesh(MeshConfig(), devices[:1]), compute).weights
     sizes, limit = Sizes.of(config, weights), memory_limit(config, cluster)

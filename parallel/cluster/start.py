@@ -19,12 +19,10 @@ from treadle.parallel.cluster import failure, gpus, limits, tls
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.devices import cpu_asked_for, start_devices
 from treadle.parallel.cluster.environment import Job, detect, split_address
-from treadle.parallel.cluster.group import agree, gather, name_ranks, rank, size
+from treadle.parallel.cluster.group import agree, name_ranks, rank, size
 from treadle.parallel.cluster.rollcall import is_loopback, roll_call
 from treadle.parallel.cluster.sharing import blind_ranks
 from treadle.storage import cache_folder
-
-__all__ = ["agree", "gather", "join", "simulate_devices", "start", "versions"]
 
 _PACKAGES = ("treadle", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy", "tokenizers")
 _GPU_PACKAGES = tuple(

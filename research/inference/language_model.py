@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, Self, overload
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
 import numpy as np
@@ -18,7 +18,8 @@ from treadle.data.corpus import open_evaluation
 from treadle.data.sampling.batches import Evaluation
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.parallel.cluster.start import gather, start
+from treadle.parallel.cluster.group import gather
+from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
 from treadle.research.declared import DeclaredModel
 from treadle.research.huggingface.export import write
@@ -157,17 +158,38 @@ class LanguageModel:
         with self._working():
             return self._scorer(self.weights, pairs, self._generator.check, on_progress)
 
-    @overload
     def generate(
-        self, prompts: Prompt | Sequence[Prompt | Ids], *, samples: int, **options: Any
-    ) -> list[Any]: ...
-    @overload
-    def generate(self, prompts: Prompt, **options: Any) -> str: ...
-    @overload
-    def generate(self, prompts: Sequence[Prompt | Ids], **options: Any) -> list[str]: ...
-    def generate(self, prompts: Any, **options: Any) -> Any:
+        self,
+        prompts: Prompt | Sequence[Prompt | Ids],
+        *,
+        max_tokens: int | Sequence[int] = 200,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+        stop: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
+        samples: int | None = None,
+        images: Any = None,
+        truncate: bool = False,
+        on_text: Callable[[int, str], None] | None = None,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Any:
         """The text that follows a prompt, or a list for a list. It is `sample`, giving only each `text`."""
-        return jax.tree.map(lambda each: each.text, self.sample(prompts, **options))
+        written = self.sample(
+            prompts,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
+            stop=stop,
+            samples=samples,
+            images=images,
+            truncate=truncate,
+            on_text=on_text,
+            on_progress=on_progress,
+        )
+        return jax.tree.map(lambda each: each.text, written)
 
     def sample(
         self,

@@ -3,7 +3,7 @@
 import zlib
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,18 +14,26 @@ from treadle.errors import InputError
 from treadle.research.model.binding import name_of, variables
 from treadle.research.model.context import Compute
 from treadle.research.model.layers import Linear
-from treadle.research.model.lora import LoraConfig
 from treadle.research.model.low_rank import LowRank, LowRankLinear, merged
 from treadle.research.model.network import Network
 from treadle.research.model.weights import ROUNDED, Weights, matching
 from treadle.terminal import count
+
+if TYPE_CHECKING:
+    from treadle.research.model.lora import LoraConfig
 
 
 class AdaptedNetwork(Network):
     """Its weights are the base's, under their own names, and each target's two `factors`."""
 
     def __init__(
-        self, model: Any, mesh: Mesh, compute: Compute | None, freeze: Iterable[str] = (), *, lora: LoraConfig
+        self,
+        model: Any,
+        mesh: Mesh,
+        compute: Compute | None,
+        freeze: Iterable[str] = (),
+        *,
+        lora: "LoraConfig",
     ):
         self.lora, self._base = lora, Network(model, mesh, compute, ["*"])
         held = {"fp32": jnp.float32, "bf16": jnp.bfloat16}.get(lora.base_precision, self._base.compute.dtype)

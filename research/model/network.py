@@ -40,7 +40,7 @@ class Network:
 
     @property
     def fixed(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """As `abstract`, for the weights that no step changes. If there are any, `base` stays as it starts."""
+        """As `abstract`, for the weights that no step changes. With any, `base` stays as it starts."""
         return {name: each for name, each in self.abstract.items() if self.weights[name].fixed}
 
     def remarks(self) -> list[str]:

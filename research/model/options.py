@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, is_dataclass, replace
+from dataclasses import dataclass, is_dataclass, replace
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
@@ -104,7 +104,7 @@ class ModelOptions:
     """Compile one block and loop over it, instead of unrolling the stack."""
     attention: Annotated[Literal["auto", "cudnn", "xla"], FREE, RUNNING] = "auto"
     """The attention kernel. `auto` is cuDNN's flash attention for bf16 on a GPU."""
-    expert_kernel: Annotated[Literal["auto", "xla"], FREE, RUNNING] = field(default="auto", kw_only=True)
+    expert_kernel: Annotated[Literal["auto", "xla"], FREE, RUNNING] = "auto"
     """For dropless experts. `auto` is Mosaic's grouped matmul [where it can serve](kernels.md#experts)."""
     block: Any = None
     """Your own block: a dataclass whose `build(model_config, rngs)` returns a module."""

@@ -42,7 +42,7 @@ class CrossEntropy:
 
     z_loss: float
 
-    def __call__(self, prediction: Prediction) -> jax.Array:
+    def __call__(self, prediction: Any) -> jax.Array:
         return prediction.cross_entropy + self.z_loss * prediction.log_z**2
 
 

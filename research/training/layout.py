@@ -7,39 +7,12 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.parallel.mesh import MeshConfig, divisors, nearest
 from treadle.parallel.schedule import Schedule, schedule
-from treadle.research import sections
-from treadle.research.config import Config, fallen_back
+from treadle.research.config import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
 def fit_layout(config: Config, devices: int, platform: str) -> Config:
     """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
-    return _fitted(replace(with_layout_for(config, devices), fallback=None), devices, platform)
-
-
-def with_layout_for(config: Config, devices: int) -> Config:
-    """`config` itself, or its fallback where only that fits."""
-    try:
-        _fitted(config, devices, "cpu")
-    except InputError as error:
-        if not config.fallback:
-            raise
-        try:
-            _fitted(config := fallen_back(config), devices, "cpu")
-        except InputError as second:
-            raise InputError(f"{error}\nNor does the fallback fit. {second}") from None
-    return config
-
-
-def fallback_notes(config: Config, devices: int) -> list[str]:
-    """What to tell the user if `fit_layout` takes the fallback."""
-    if not config.fallback or with_layout_for(config, devices) is config:
-        return []
-    keys = " ".join(f"{key}={sections.spell(value)}" for key, value in config.fallback.items())
-    return [f"The config's own layout does not fit {devices} devices, so its fallback holds: {keys}"]
-
-
-def _fitted(config: Config, devices: int, platform: str) -> Config:
     check_model(config.model, config.mesh, config.seq_len)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))

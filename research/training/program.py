@@ -45,7 +45,7 @@ class Program(Placement):
         super().__init__(config, devices, **options)
         self._written_ids = written_ids
         self.starting = () if self.network.fixed else starting_models(config.objective)
-        """The frozen models that `initialize` fills with a copy of the first weights, unless those stay fixed."""
+        """The frozen models that `initialize` fills with the first weights, unless those stay fixed."""
         models = dict.fromkeys(self.starting, config.model) | dict(frozen)
         self._frozen = {name: Network(each, self.mesh, self.network.compute) for name, each in models.items()}
         self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}

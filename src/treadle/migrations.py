@@ -36,6 +36,7 @@ def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
             if isinstance(entry, dict):  # It may hold a whole section, which the same release stored.
                 _fill(entry)
     _keep_a_lone_gate(config.get("model"))
+    config.pop("fallback", None)  # A second layout, which the run did not use.
     return config
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import treadle
+from treadle.research.inference import language_model
 
 TEXT = models.TEXT[:150]
 IDS = [*TEXT.encode(), 256]
@@ -50,13 +51,13 @@ def test_evaluation_counts_each_token_once_with_the_context_of_its_window(
 
 def test_a_window_far_longer_than_the_text_costs_only_the_text(lm, tmp_path, monkeypatch):
     (tmp_path / "short.txt").write_text("The cat")
-    ids, place = [*lm.tokenizer.encode("The cat"), lm.tokenizer.eos_id], lm._place
+    ids, place = [*lm.tokenizer.encode("The cat"), lm.tokenizer.eos_id], language_model._place
 
-    def place_if_short(config):
+    def place_if_short(config, *others):
         assert config.seq_len <= len(ids)
-        return place(config)
+        return place(config, *others)
 
-    monkeypatch.setattr(lm, "_place", place_if_short)
+    monkeypatch.setattr(language_model, "_place", place_if_short)
     found = lm.evaluate(tmp_path / "short.txt", seq_len=32)
     assert found["loss"] == pytest.approx(models.losses(lm, [ids]).mean(), abs=1e-5)
     assert (found["tokens"], found["seq_len"]) == (len(ids) - 1, 32)

@@ -21,7 +21,7 @@ from treadle.research.huggingface.families import family_of
 from treadle.research.huggingface.tensors import tensors_of
 from treadle.research.inference.origin import inherit
 from treadle.research.loop.corpus import open_data
-from treadle.research.loop.experiment import program_for
+from treadle.research.loop.experiment import Experiment
 
 PYTHON = os.environ.get("TREADLE_REFERENCE_PYTHON")
 pytestmark = [
@@ -128,7 +128,7 @@ def test_the_loss_and_its_gradients_are_trls(folder, case):
     origin, corpus = opened(folder, PAIRS, {"batch_size": 8, "seq_len": 20})
     config = origin.config.override({"objective": objective} | layout)
     with models.devices(math.prod(config.mesh.sizes().values())):
-        program = program_for(config, corpus)
+        program = Experiment(config, opened=corpus).detached()
     weights, batch = origin.source.read(program.network), corpus.train.host_batch(0)
     arguments = (
         weights,

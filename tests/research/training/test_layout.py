@@ -1,9 +1,13 @@
+import math
+import re
+
 import pytest
 
 import treadle
+from treadle.experiments.recipes import RECIPES
+from treadle.migrations import upgraded
 from treadle.parallel.mesh import AXES
-from treadle.research.config import fallen_back, stored_form, unstored
-from treadle.research.training.layout import fallback_notes, fit_layout, with_layout_for
+from treadle.research.training.layout import fit_layout
 
 
 @pytest.mark.parametrize(
@@ -29,50 +33,18 @@ def test_a_layout_that_does_not_fit_names_the_nearest_that_do(recipe, changes, d
         fit_layout(treadle.recipe(recipe).override(changes), devices, "cpu")
 
 
-RELEASED_70B = {"stage": 4, "fsdp": 1, "expert": 1, "context": 1, "tensor": 8}
+@pytest.mark.parametrize(("name", "nodes"), [("llama3-70b", 4), ("llama3-70b", 128), ("mixtral-8x7b", 4)])
+def test_a_large_recipe_names_the_keys_for_a_size_that_its_own_mesh_does_not_fit(name, nodes):
+    config = treadle.recipe(name)
+    with pytest.raises(treadle.InputError):
+        fit_layout(config, 8 * nodes, "gpu")
+    keys = dict(re.findall(r"([\w.]+)=(\w+)", RECIPES[name].__doc__))
+    assert math.prod(fit_layout(config.override(keys), 8 * nodes, "gpu").mesh.sizes().values()) == 8 * nodes
 
 
-@pytest.mark.parametrize("nodes", [4, 8, 128, 256])
-def test_llama_70b_keeps_its_released_pipeline_where_its_own_mesh_does_not_fit(nodes):
-    config = treadle.recipe("llama3-70b")
-    found = fit_layout(config, 8 * nodes, "gpu")
-    assert found.mesh.sizes() == RELEASED_70B | {"data": nodes // 4}
-    assert (found.model.remat, found.microbatch_tokens, found.fallback) == ("full", 1024, None)
-    assert "mesh.stage=4" in fallback_notes(config, 8 * nodes)[0]
-
-
-def test_a_fallback_waits_for_a_misfit_and_yields_to_keys_that_are_set():
-    config = treadle.recipe("llama3-70b")
-    assert fit_layout(config, 256, "gpu").mesh.fsdp == 128 and not fallback_notes(config, 256)
-    found = fit_layout(config.override({"mesh.stage": 8, "model": {"remat": "mlp"}}), 256, "gpu")
-    assert found.mesh.sizes() == RELEASED_70B | {"stage": 8, "data": 4} and found.model.remat == "mlp"
-    both = fallen_back(config.override({"model.remat": "light", "mesh.tensor": 2, "fallback.mesh.tensor": 4}))
-    assert (both.model.remat, both.mesh.tensor) == ("light", 4)
-    with pytest.raises(treadle.InputError, match=r"(?s)fsdp=128.*Nor does the fallback fit.*stage=4"):
-        fit_layout(config, 24, "gpu")
-
-
-def test_a_fallback_can_be_typed_and_cannot_change_the_experiment():
-    config = treadle.recipe("tiny").override({"mesh.fsdp": "8", "fallback.mesh.fsdp": "2"})
-    assert [fit_layout(config, devices, "cpu").mesh.fsdp for devices in (8, 4)] == [8, 2]
-    with pytest.raises(treadle.InputError, match="fallback cannot set batch_size"):
-        config.override({"fallback.batch_size": "4"})
-    for key, value in (("mesh.fdsp", "2"), ("model.remat", "bad"), ("microbatches", "-1")):
-        with pytest.raises(treadle.InputError, match=f"In fallback: .*{key}"):
-            config.override({f"fallback.{key}": value})
-
-
-@pytest.mark.parametrize(("devices", "fsdp", "microbatches", "kept"), [(4, 4, None, True), (2, 2, 2, False)])
-def test_a_stored_config_has_the_layout_that_was_used_and_a_fallback_that_was_not(
-    devices, fsdp, microbatches, kept
-):
-    config = treadle.recipe("tiny").override(
-        {"mesh.fsdp": 4, "fallback": {"mesh.fsdp": 2, "microbatches": 2}}
-    )
-    stored = stored_form(with_layout_for(config, devices), fit_layout(config, devices, "cpu"))
-    again = unstored({key: value for key, value in stored.items() if key != "format"})
-    assert (again.mesh.fsdp, again.microbatches, bool(again.fallback)) == (fsdp, microbatches, kept)
-    assert fit_layout(again, 2, "cpu") == fit_layout(config, 2, "cpu")
+def test_a_stored_fallback_is_dropped():
+    stored = treadle.recipe("tiny").to_dict()
+    assert upgraded(stored | {"fallback": {"mesh.fsdp": 2}}) == stored
 
 
 @pytest.mark.parametrize("axis", AXES)
