@@ -13,7 +13,7 @@ from treadle.keys import FREE, INFERENCE
 
 
 @dataclass(frozen=True)
-class Source:
+class MixtureEntry:
     """One part of a mixture."""
 
     path: Annotated[str, FREE]
@@ -44,7 +44,7 @@ class ImagesConfig:
 class DataConfig:
     """What to train and validate on. Paths are FREE because a resume compares the tokens that they give."""
 
-    train: Annotated[str, FREE] | dict[str, Source] | None = None
+    train: Annotated[str, FREE] | dict[str, MixtureEntry] | None = None
     """A path (`--data`) or a named mixture. None is the running Python's standard library."""
     validation: Annotated[str | dict[str, str] | None, FREE] = None
     """A path (`--val-data`), or sets by name: `data.validation.news=PATH`. None holds out training data."""

@@ -12,14 +12,14 @@ from treadle.data.chat.earlier import masks_of
 from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig, ImagesConfig
 from treadle.data.cutting import Cutter, cutter_for
-from treadle.data.leaks import Part, find_leaks, without
+from treadle.data.leaks import Selection, find_leaks, without
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
 from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
 from treadle.data.sampling.batches import Batches, Evaluation, Training
 from treadle.data.sampling.live import LiveEvaluation, LiveTraining
-from treadle.data.sampling.order import Pace, SampleOrder
+from treadle.data.sampling.order import BatchSchedule, SampleOrder
 from treadle.data.sampling.pairs import holds_pairs
 from treadle.data.sampling.rows import Shift, TokenSource
 from treadle.data.source import Array
@@ -138,14 +138,14 @@ def open_corpus(
         return cutter_for(dataset, seq_len, decode, config.max_lost)
 
     sources: dict[str, TokenSource] = {}
-    trained: dict[str, Part] = {}
+    trained: dict[str, Selection] = {}
     sets: Sets = {}
     for name, found in train.items():
         if isinstance(found, Sources):
             warn_of_splits(found, strict=config.strict)
         cutter = opened(found)
         ranges, held_ranges = cutter.split(holdout)
-        sources[name], trained[name] = cutter.training(ranges, config.pack), Part(cutter.dataset, ranges)
+        sources[name], trained[name] = cutter.training(ranges, config.pack), Selection(cutter.dataset, ranges)
         identity["train"][name] = cutter.dataset.identity
         if holdout:
             sets[name] = cutter, held_ranges
@@ -165,7 +165,7 @@ def open_corpus(
     sizes, seeds = (each if isinstance(each, dict) else {0: each} for each in (batch_size, seed))
     return Corpus(
         tokenizer,
-        Training(sources, SampleOrder(sources, config.phases(), Pace(sizes, skips or {}), seeds)),
+        Training(sources, SampleOrder(sources, config.phases(), BatchSchedule(sizes, skips or {}), seeds)),
         {name: Evaluation(rows, batch_size=sizes[0], mixed=True) for name, rows in held.items()},
         identity,
         {name: part.dataset for name, part in trained.items()},
@@ -247,12 +247,12 @@ def _decoding(layout: "ImageLayout | None", opener: Opener) -> "Decode | None":
     return Decode(layout, opener.images)
 
 
-def _without_leaks(sets: Sets, trained: list[Part], *, named: bool) -> tuple[Sets, dict[str, str]]:
+def _without_leaks(sets: Sets, trained: list[Selection], *, named: bool) -> tuple[Sets, dict[str, str]]:
     """`sets` less the documents that are trained on, and a hash of what each lost.
 
     Where nothing of a set is left, one that the user `named` is refused, and a held-out one is dropped.
     """
-    leaks = find_leaks(trained, [Part(cutter.dataset, ranges) for cutter, ranges in sets.values()])
+    leaks = find_leaks(trained, [Selection(cutter.dataset, ranges) for cutter, ranges in sets.values()])
     clean, hashes = dict(sets), {}
     for (name, (cutter, ranges)), (documents, spans) in zip(sets.items(), leaks, strict=True):
         if not len(spans):

@@ -21,7 +21,7 @@ QUICK = 2**24
 _SIEVE = 2**22  # Most hashes are ruled out by their low bits, which is faster than a binary search.
 
 
-class Part(NamedTuple):
+class Selection(NamedTuple):
     """Some of a dataset."""
 
     dataset: Dataset
@@ -38,7 +38,7 @@ class Leaks(NamedTuple):
     """int64[n, 2]: the starts and stops of those that are trained on."""
 
 
-def find_leaks(train: list[Part], validation: list[Part]) -> list[Leaks]:
+def find_leaks(train: list[Selection], validation: list[Selection]) -> list[Leaks]:
     """Searches all of `train`. Every rank must call it, and gets the same."""
     if not validation:
         return []
@@ -69,7 +69,7 @@ def _meet(ranges: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.ndarr
     return np.searchsorted(ranges[:, 0], stops) > np.searchsorted(ranges[:, 1], starts, "right")
 
 
-def _described(part: Part) -> list[object]:
+def _described(part: Selection) -> list[object]:
     """All that a search depends on. The identity of large token files covers only a sample of them."""
     dataset = part.dataset
     files = [] if dataset.manifest else dataset.tokens.extents
@@ -85,7 +85,7 @@ def _recalled(path: Path) -> list | None:
         return None
 
 
-def _search(train: list[Part], validation: list[Part], *, shared: bool) -> list[Leaks]:
+def _search(train: list[Selection], validation: list[Selection], *, shared: bool) -> list[Leaks]:
     sets = [_scored(part) for part in validation]
     everything = joined([found for found, _ in sets])
     longest = min(LONGEST, int((everything.stops - everything.starts).max(initial=1)))
@@ -111,12 +111,12 @@ def _search(train: list[Part], validation: list[Part], *, shared: bool) -> list[
     return leaks
 
 
-def _end_in(part: Part, found: Found) -> np.ndarray:
+def _end_in(part: Selection, found: Found) -> np.ndarray:
     """Which documents have their last token in `part`. So one whose end is held out is no copy of itself."""
     return _meet(part.ranges, found.stops - 1, found.stops)
 
 
-def _scored(part: Part) -> tuple[Found, np.ndarray]:
+def _scored(part: Selection) -> tuple[Found, np.ndarray]:
     """The documents that end in `part`, as `_Images.sized` gives them, and their exact hashes."""
     documents, images = Documents(part.dataset), _Images(part.dataset)
     spans = documents.parts()
@@ -136,9 +136,9 @@ class _Images:
     def __init__(self, dataset: Dataset) -> None:
         self._index = None
         if dataset.images:
-            from treadle.data.images.rows import Index
+            from treadle.data.images.rows import ImageIndex
 
-            self._index, self._stops = Index(dataset), np.concatenate([*dataset.document_ends()])
+            self._index, self._stops = ImageIndex(dataset), np.concatenate([*dataset.document_ends()])
             self._sizes = self._index.sizes()
 
     def sized(self, found: Found) -> Found:

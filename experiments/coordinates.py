@@ -9,7 +9,7 @@ from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.scaling import rung
 from treadle.research import sections
 from treadle.research.config import Config
-from treadle.research.display.table import Table, escape_html
+from treadle.research.display.table import DisplayTable, escape_html
 from treadle.research.model.options import groups_of
 from treadle.research.training.schedule import ScheduleConfig
 
@@ -83,12 +83,12 @@ class CoordinateCheck:
     def _repr_html_(self) -> str:
         return f"{self._table()._repr_html_()}<p>{escape_html(self._conclusion())}</p>"
 
-    def _table(self) -> Table:
+    def _table(self) -> DisplayTable:
         rows = [
             (part, *(f"{each:.3g}" for each in sizes), f"{self.slope(sizes):+.2f}", self.verdict(part))
             for part, sizes in self.change.items()
         ]
-        return Table(
+        return DisplayTable(
             (f"change in {self.steps} steps", *(f"width {each}" for each in self.widths), "slope", ""), rows
         )
 
@@ -143,7 +143,7 @@ def coordinate_check(
         configs.append(
             replace(wide, steps=steps, schedule=ScheduleConfig("constant", warmup=0), diagnostics_every=0)
         )
-    from treadle.research.loop.movement import movement
+    from treadle.research.analysis.movement import movement
 
     starts, changes = zip(*map(movement, configs), strict=True)
     start, change = (

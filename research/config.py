@@ -22,11 +22,11 @@ from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
 from treadle.research import sections, user_code
 from treadle.research.declared import DeclaredModel, DeclaredObjective, DeclaredOptimizer
-from treadle.research.display.table import Table
+from treadle.research.display.table import DisplayTable
 from treadle.research.history import eras, in_force
 from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
-from treadle.research.model.lora import LoraConfig
+from treadle.research.model.lora.config import LoraConfig
 from treadle.research.objectives.config import BuiltIn, LossConfig
 from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
@@ -286,7 +286,9 @@ class Config:
         changed = [key for key, value in keys.items() if defaults.get(key, ...) != value]
 
         def table(names: list[str]) -> str:
-            return Table(("key", "value"), [(key, sections.spell(keys[key])) for key in names])._repr_html_()
+            return DisplayTable(
+                ("key", "value"), [(key, sections.spell(keys[key])) for key in names]
+            )._repr_html_()
 
         rest = [key for key in keys if key not in changed]
         fold = f"<details><summary>{len(rest)} keys at their defaults</summary>{table(rest)}</details>"

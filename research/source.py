@@ -23,7 +23,7 @@ GENERATION = "source_generation_config"  # And the generation_config.json that c
 SIDE_FOLDER = "tokenizer/source"  # In a run: the side files of the model that it started from.
 
 
-class Source(ABC):
+class ModelSource(ABC):
     """What a MODEL argument names."""
 
     name: str

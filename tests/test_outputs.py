@@ -10,8 +10,8 @@ from PIL.PngImagePlugin import PngInfo
 import treadle
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import SweepFolder
+from treadle.research.evaluation import results
 from treadle.research.huggingface.export import new_folder
-from treadle.research.inference.tasks import results
 from treadle.research.runs.folder import RunFolder
 from treadle.storage import locate
 from treadle.storage.outputs import Output, picture

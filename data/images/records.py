@@ -44,7 +44,7 @@ class Images:
     """Those files' bytes."""
 
 
-class Found(NamedTuple):
+class NamedImage(NamedTuple):
     name: str
     """What messages call it."""
     value: Any
@@ -77,7 +77,7 @@ def survey(sources: Sources, text_field: str | None, field: str | None) -> Image
     return Images(field, digest.hexdigest(), size) if any_found else None
 
 
-def _stamp(image: Found) -> tuple[Any, ...]:
+def _stamp(image: NamedImage) -> tuple[Any, ...]:
     """The size of a file, and all else by which a source is known. If there is none, reading will say so."""
     if isinstance(image.value, bytes):
         return (0,)
@@ -109,7 +109,7 @@ class ImageReader:
             assert reader
             self.names_files |= not self.captions or reader.piece.path.stat().st_size <= _SEARCHED
 
-    def named(self) -> Iterator[Found]:
+    def named(self) -> Iterator[NamedImage]:
         """The images of a file that may name them."""
         if not self.names_files:
             return
@@ -119,7 +119,7 @@ class ImageReader:
             except (OSError, ValueError):
                 continue  # Reading will name it.
 
-    def read(self) -> Iterator[tuple[Item, list[Found]]]:
+    def read(self) -> Iterator[tuple[Item, list[NamedImage]]]:
         """Each record with a mark for each image, and the bytes of those."""
         reader = self._reader
         if not (self.captions or self._chats or (self._may_have_images and reader.rules.strict)):
@@ -142,7 +142,7 @@ class ImageReader:
             except ValueError as error:
                 yield Fault.of(reader.line, error), []
 
-    def _record(self, record: Any, fields: Fields) -> tuple[Item, list[Found]]:
+    def _record(self, record: Any, fields: Fields) -> tuple[Item, list[NamedImage]]:
         in_tar = isinstance(self._reader, WebDataset)
         if in_tar and any(dig(record, name) is MISSING for name in fields):
             raise ValueError(
@@ -170,9 +170,9 @@ class ImageReader:
             found = Completion("", found.strip())
         if isinstance(found, Chat) and not found.messages:
             return found, []
-        return with_marks(found, len(images)), [Found(one.name, _bytes(one)) for one in images]
+        return with_marks(found, len(images)), [NamedImage(one.name, _bytes(one)) for one in images]
 
-    def _split(self, record: Any, fields: Fields = ()) -> tuple[Any, list[Found]]:
+    def _split(self, record: Any, fields: Fields = ()) -> tuple[Any, list[NamedImage]]:
         """The record with no image parts in its messages, and its images in order."""
         if not isinstance(record, dict):
             return record, []
@@ -208,19 +208,19 @@ class ImageReader:
             names = [name for name in names if not _names_files(record[name])] or names
         return [name for name in names if dig(record, name) not in (MISSING, None, "", [])]
 
-    def _found(self, field: str, value: Any) -> Found:
+    def _found(self, field: str, value: Any) -> NamedImage:
         name = f"{self._reader.key}.{field}" if isinstance(self._reader, WebDataset) else f"in {field!r}"
         if isinstance(value, dict):  # The `datasets` library's.
             value = value.get("bytes") or value.get("path")
         if isinstance(value, bytes):
-            return Found(name, value)
+            return NamedImage(name, value)
         if not isinstance(value, str):
             raise ValueError(f"the image {name} is {type(value).__name__}, not bytes or a file's name")
         if inline := re.match(r"data:[^,]*;base64,", value):
-            return Found(name, base64.b64decode(value[inline.end() :]))
+            return NamedImage(name, base64.b64decode(value[inline.end() :]))
         if re.match(r"\w+://", value):
             raise ValueError(f"the image {value[:200]} is a URL, and none is fetched (download it first)")
-        return Found(value, _beside(self._reader.piece.path, value))
+        return NamedImage(value, _beside(self._reader.piece.path, value))
 
     def _choose_fields(self) -> Fields:
         path, wanted = str(self._reader.piece.path), self._text_field
@@ -274,7 +274,7 @@ def _beside(path: Location, name: str) -> Location:
     return next((each for each in (first, *others) if each.is_file()), first) if others else first
 
 
-def _bytes(image: Found) -> bytes:
+def _bytes(image: NamedImage) -> bytes:
     if isinstance(image.value, bytes):
         return image.value
     try:

@@ -12,7 +12,7 @@ from treadle.data.store.dataset import Dataset, chunks
 from treadle.data.store.stream import Stream
 
 
-class Index:
+class ImageIndex:
     """Finds the images of a dataset's records. It holds one number for each record."""
 
     def __init__(self, dataset: Dataset) -> None:
@@ -60,7 +60,7 @@ class ImageRows(RecordRows):
 
     def __init__(self, dataset: Dataset, spans: np.ndarray, seq_len: int, pack: bool, decode: Decode) -> None:
         """`spans` is int64[records, 2]: starts and stops, from `record_spans`. Only what fits is read."""
-        self._layout, self._index = decode.layout, Index(dataset)
+        self._layout, self._index = decode.layout, ImageIndex(dataset)
         self._run = np.array(decode.layout.ids(dataset.tokenizer))
         self._records = np.searchsorted(record_spans(dataset)[:, 0], spans[:, 0])
         self._counts = self._index.firsts[self._records + 1] - self._index.firsts[self._records]

@@ -34,7 +34,7 @@ from treadle.data.store.dataset import (
 )
 from treadle.data.tokenizer import ByteTokenizer, Tokenizer
 from treadle.errors import Conflict, InputError, Lost, TreadleError
-from treadle.parallel.cluster.environment import Job as Place
+from treadle.parallel.cluster.environment import Launch
 from treadle.storage import Location, is_url, overlapped, read_json, remove_tree, write_json
 from treadle.storage.outputs import check_outside_checkpoints
 
@@ -73,7 +73,7 @@ def prepare(
     skip_bad: bool = False,
     curation: Curation | None = None,
     workers: int | None = None,
-    place: Place | None = None,
+    place: Launch | None = None,
     images: "Images | None" = None,
     rules: Rules = STRICT,
 ) -> dict[str, Any]:
@@ -86,7 +86,7 @@ def prepare(
     wanted = fingerprint(sources.files, job)
     if not (out / MANIFEST).is_file():
         try:
-            _build(job, sources, wanted, workers, place or Place())
+            _build(job, sources, wanted, workers, place or Launch())
         except (OSError, InputError, Conflict, Lost) as error:
             if (out / MANIFEST).is_file():
                 pass  # Another process finished, and cleared away what this one was using.
@@ -121,7 +121,7 @@ def _refuse_doubts(manifest: dict[str, Any], out: Location) -> None:
             )
 
 
-def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: Place) -> None:
+def _build(job: Job, sources: Sources, wanted: str, workers: int | None, place: Launch) -> None:
     out = job.out
     if out.exists() and not is_dataset(out):
         others = not out.is_dir() or any(path.name != UNFINISHED for path in out.iterdir())

@@ -9,7 +9,7 @@ from treadle.data.chat.pairs import Pair
 from treadle.data.doubt import Doubt
 from treadle.data.images.decode import checked
 from treadle.data.images.marks import marking, places_of
-from treadle.data.images.records import Found, ImageReader
+from treadle.data.images.records import ImageReader, NamedImage
 from treadle.data.prepare.finetuning import encode_record
 from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Completion
@@ -21,7 +21,7 @@ from treadle.errors import InputError
 class ImageWriter:
     def __init__(self, field: str | None, tokenizer: Tokenizer, writer: ShardWriter, *, strict: bool) -> None:
         self._field, self._tokenizer, self._writer, self._strict = field, tokenizer, writer, strict
-        self._images: list[Found] = []
+        self._images: list[NamedImage] = []
 
     def read(self, reader: Reader, text_field: str | None) -> Iterator[Item]:
         """As the reader's own `read`. It keeps the images of the latest record for `encode`."""

@@ -10,7 +10,7 @@ from treadle.data.source import Array
 from treadle.errors import InputError
 
 
-class Request(NamedTuple):
+class RolloutRequest(NamedTuple):
     prompt: list[int]
     chat: bool
     """Whether the end of a turn ends it too."""
@@ -19,7 +19,7 @@ class Request(NamedTuple):
     """uint32[2], which fixes every draw."""
 
 
-class Written(NamedTuple):
+class Rollout(NamedTuple):
     text: str
     tokens: list[int]
     """With the one that ended it, if one did."""
@@ -30,7 +30,7 @@ class Written(NamedTuple):
     """Of each token's distribution, likewise."""
 
 
-Write = Callable[[Sequence[Request], float], list[Written]]
+Write = Callable[[Sequence[RolloutRequest], float], list[Rollout]]
 """Completes the requests at a temperature. Every rank asks the same, and gets all of it."""
 
 

@@ -65,7 +65,7 @@ def shuffle(draws: np.ndarray, size: int, name: str, seeds: dict[int, int]) -> t
     return permute(turns, size, keys), keys
 
 
-class Pace:
+class BatchSchedule:
     """Where each batch lies among all the rows drawn, when the batch size ramps and batches are skipped."""
 
     def __init__(self, sizes: dict[int, int], skips: dict[int, int]) -> None:
@@ -157,7 +157,7 @@ class SampleOrder:
         self,
         sources: Mapping[str, Drawable],
         phases: dict[int, list[float]],
-        pace: Pace,
+        pace: BatchSchedule,
         seeds: dict[int, int],
     ) -> None:
         """From each step on, `phases` gives the weights of `sources`, in order, and `seeds` the seed."""

@@ -11,7 +11,7 @@ _MOST_AHEAD = 2**22  # Bytes that are fetched beyond a read, while one thread go
 _OVERHEAD = 320  # Bytes that Python spends on a cached block.
 
 
-class Blocks:
+class BlockCache:
     """The blocks that were used last, in memory. Any number of threads may read at once."""
 
     def __init__(self) -> None:
@@ -67,4 +67,4 @@ class Blocks:
         return blocks
 
 
-blocks = Blocks()
+blocks = BlockCache()

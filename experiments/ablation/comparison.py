@@ -13,9 +13,9 @@ from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.findings import Findings, Variant, index_of
 from treadle.experiments.ablation.items import TaskMetric
 from treadle.experiments.ablation.paired import Effect
-from treadle.experiments.ablation.results import Group, Run, Source, is_seed, read_groups
-from treadle.experiments.ablation.scaling import Fit, fit_power_law
-from treadle.research.display.table import Table, escape_markdown
+from treadle.experiments.ablation.results import RunResult, Source, VariantResults, is_seed, read_groups
+from treadle.experiments.ablation.scaling import PowerLaw, fit_power_law
+from treadle.research.display.table import DisplayTable, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.storage import Location, locate
 from treadle.storage.outputs import Output
@@ -53,7 +53,7 @@ class Comparison(Findings):
 
         return draw_curves(self, against)
 
-    def fit(self, against: str = "flops") -> Fit:
+    def fit(self, against: str = "flops") -> PowerLaw:
         """A power law through the best variant of each size, in flops, parameters or tokens."""
         if against not in SIZES:
             raise InputError(f"Cannot fit against {against}. {suggest(against, SIZES)}")
@@ -65,7 +65,7 @@ class Comparison(Findings):
                 points[size] = variant.values
         return fit_power_law(points, self.metric, against)
 
-    def save(self, path: str | os.PathLike[str], *, fit: Fit | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, fit: PowerLaw | None = None) -> None:
         """Writes a self-contained report (.html), which can show a `fit`, or the table (.md or .csv)."""
         path = locate(path)
         kind = format_of(path)
@@ -91,7 +91,7 @@ class Comparison(Findings):
                 )
                 for v in self.variants
             ]
-            text = Table(columns, rows).csv()
+            text = DisplayTable(columns, rows).csv()
         FORMATS[kind].write(path, text)
 
 
@@ -172,11 +172,11 @@ def _is_news(key: str, changed: Mapping[str, Any]) -> bool:
     return not (repeated or is_seed(key) or key == "init_overrides")
 
 
-def _config(group: Group) -> dict[str, Any]:
+def _config(group: VariantResults) -> dict[str, Any]:
     return next((run.config for run in group.runs.values() if run.config), {})
 
 
-def _check_metric(groups: list[Group], metric: str) -> None:
+def _check_metric(groups: list[VariantResults], metric: str) -> None:
     runs = [run for group in groups for run in group.runs.values()]
     logged = {name for run in runs for row in run.rows for name in row}
     if metric in logged or not logged:
@@ -187,7 +187,7 @@ def _check_metric(groups: list[Group], metric: str) -> None:
         raise InputError("These runs have no validation data, so no eval_loss. Use --metric loss.")
 
 
-def _outcomes(group: Group, metric: str) -> tuple[dict[int, float], dict[int, str]]:
+def _outcomes(group: VariantResults, metric: str) -> tuple[dict[int, float], dict[int, str]]:
     """The finished runs' values and the failed runs' reasons, by seed."""
     values, failures = {}, {}
     for seed, run in sorted(group.runs.items()):
@@ -199,7 +199,7 @@ def _outcomes(group: Group, metric: str) -> tuple[dict[int, float], dict[int, st
     return values, failures
 
 
-def _other_scales(groups: list[Group]) -> Iterator[str]:
+def _other_scales(groups: list[VariantResults]) -> Iterator[str]:
     objectives = [_config(group).get("objective") for group in groups]
     for name, (keys, instead) in _SCALES.items():
         ours = [each for each in objectives if isinstance(each, dict) and each.get("name") == name]
@@ -207,10 +207,10 @@ def _other_scales(groups: list[Group]) -> Iterator[str]:
             yield f"The runs differ in {' and '.join(unlike)}, which rescales this metric. Compare {instead}."
 
 
-def _unlike(groups: list[Group], *, of_losses: bool) -> Iterator[str]:
+def _unlike(groups: list[VariantResults], *, of_losses: bool) -> Iterator[str]:
     """Warnings of what makes the runs' losses unfair to compare."""
 
-    def split(describe: Callable[[Run], Any]) -> dict[str, dict[str, None]]:
+    def split(describe: Callable[[RunResult], Any]) -> dict[str, dict[str, None]]:
         names: dict[str, dict[str, None]] = defaultdict(dict)
         for group in groups:
             for run in group.runs.values():
@@ -218,10 +218,10 @@ def _unlike(groups: list[Group], *, of_losses: bool) -> Iterator[str]:
                     names[json.dumps(describe(run), sort_keys=True)][group.name] = None
         return names if len(names) > 1 else {}
 
-    def content(run: Run, part: str) -> Any:
+    def content(run: RunResult, part: str) -> Any:
         return run.facts.get("data", {}).get(part, run.config.get("data", {}).get(part))
 
-    def validation(run: Run) -> Any:
+    def validation(run: RunResult) -> Any:
         if tokenizers:  # Hashes of tokens differ whatever the text, so only the paths can tell.
             data = run.config.get("data", {})
             return data.get("validation") or [data.get("train"), data.get("holdout")]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.errors import InputError, suggest
-from treadle.experiments.ablation.results import Group
-from treadle.research.display.table import Table
+from treadle.experiments.ablation.results import VariantResults
+from treadle.research.display.table import DisplayTable
 from treadle.terminal import printable
 
 
@@ -42,7 +42,7 @@ class Findings:
     baseline: str
     variants: list[Variant]
     warnings: list[str]
-    groups: list[Group] = field(compare=False)
+    groups: list[VariantResults] = field(compare=False)
     by_item: bool = False
     """Whether the intervals count the noise of a benchmark's items."""
 
@@ -61,7 +61,7 @@ class Findings:
             "and the intervals hold for all variants at once."
         )
 
-    def table(self) -> Table:
+    def table(self) -> DisplayTable:
         numbers = [abs(each.mean) for each in self.variants if each.mean] or [1]
         decimals = max(0, 4 - math.floor(math.log10(max(min(numbers), 1e-9))))
 
@@ -82,7 +82,7 @@ class Findings:
         ]
         columns = ("variant", "seeds", self.metric, "difference", "95% interval", "verdict", "note")
         kept = None if any(each.note for each in self.variants) else -1
-        return Table(columns[:kept], [row[:kept] for row in rows])
+        return DisplayTable(columns[:kept], [row[:kept] for row in rows])
 
     def to_dict(self) -> dict[str, Any]:
         head = {"metric": self.metric, "higher_is_better": self.higher_is_better, "baseline": self.baseline}

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import special
 
 from treadle.experiments.ablation.paired import ALPHA, MOST_SEEDS, POWER, ROUNDING, Effect, paired_effect
-from treadle.experiments.ablation.results import Run
-from treadle.research.inference.tasks import results
-from treadle.research.inference.tasks.results import Result
+from treadle.experiments.ablation.results import RunResult
+from treadle.research.evaluation import results
+from treadle.research.evaluation.results import Result
 from treadle.research.runs.metrics import TASKS
 from treadle.terminal import count, plural
 
@@ -17,10 +17,10 @@ from treadle.terminal import count, plural
 class TaskMetric:
     """A metric of `runs` that may be a task's, such as eval_acc/piqa. It is true if it is."""
 
-    def __init__(self, name: str, runs: Sequence[Run]):
+    def __init__(self, name: str, runs: Sequence[RunResult]):
         self._metric, _, task = name.removeprefix("eval_").partition("/")
         stored = {run: results.read(run.path / TASKS / str(run.steps), task) for run in runs if task}
-        self._results: dict[Run, Result] = {
+        self._results: dict[RunResult, Result] = {
             run: each for run, each in stored.items() if each and self._metric in each.higher_is_better
         }
         error = f"eval_{results.stderr_of(self._metric)}/{task}"
@@ -48,7 +48,7 @@ class TaskMetric:
         return found
 
     def effect(
-        self, runs: Sequence[Sequence[Run]], values: Sequence[Sequence[float]], comparisons: int
+        self, runs: Sequence[Sequence[RunResult]], values: Sequence[Sequence[float]], comparisons: int
     ) -> Effect:
         """`runs` and their `values` are the baseline's and then the variant's, with the same seeds."""
         plain = paired_effect(values[0], values[1], comparisons)

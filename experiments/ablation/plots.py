@@ -7,7 +7,7 @@ from matplotlib.ticker import FuncFormatter
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.findings import Findings
-from treadle.experiments.ablation.results import Run, number
+from treadle.experiments.ablation.results import RunResult, number
 from treadle.research.display.figures import Figure, plain_label
 from treadle.terminal import count
 
@@ -84,10 +84,10 @@ def _chosen(comparison: Findings, most: int = MOST_CURVES) -> list[int]:
     return sorted(sorted(range(len(comparison.variants)), key=rank)[:most])
 
 
-def _curves(runs: list[Run], metric: str, against: str) -> tuple[np.ndarray, np.ndarray]:
+def _curves(runs: list[RunResult], metric: str, against: str) -> tuple[np.ndarray, np.ndarray]:
     """x [N] and the metric [seed, N], at the steps that all the runs logged, averaged in bins if many."""
 
-    def by_step(run: Run, name: str) -> dict[int, float]:
+    def by_step(run: RunResult, name: str) -> dict[int, float]:
         return {row["step"]: x for row in run.rows if np.isfinite(x := number(row.get(name)))}
 
     runs = [run for run in runs if by_step(run, metric)]

@@ -4,9 +4,9 @@ import base64
 
 from treadle.experiments.ablation import plots
 from treadle.experiments.ablation.findings import Findings
-from treadle.experiments.ablation.scaling import Fit
+from treadle.experiments.ablation.scaling import PowerLaw
 from treadle.research.display.figures import Figure
-from treadle.research.display.table import Table, escape_html
+from treadle.research.display.table import DisplayTable, escape_html
 from treadle.research.sections import spell
 
 _HEAD = """<!doctype html>
@@ -31,7 +31,7 @@ def summary_html(comparison: Findings) -> str:
     return _verdicts(comparison) + _image(plots.draw_curves(comparison, "steps"), "Curves against steps")
 
 
-def report_html(comparison: Findings, fit: Fit | None = None) -> str:
+def report_html(comparison: Findings, fit: PowerLaw | None = None) -> str:
     tabs = "\n".join(
         f"#{axis}:checked ~ img:nth-of-type({n}) {{ display: block }}" for n, axis in enumerate(plots.AXES, 1)
     )
@@ -67,7 +67,7 @@ def report_html(comparison: Findings, fit: Fit | None = None) -> str:
         for each in comparison.variants
     ]
     columns = ("variant", "keys that differ from the baseline's", f"{comparison.metric} by seed")
-    parts.append(f"<h2>Runs</h2>{Table(columns, rows)._repr_html_()}</html>\n")
+    parts.append(f"<h2>Runs</h2>{DisplayTable(columns, rows)._repr_html_()}</html>\n")
     return "\n".join(parts)
 
 

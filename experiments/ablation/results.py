@@ -24,7 +24,7 @@ from treadle.storage import Location, is_url, locate
 Source = str | os.PathLike[str]
 
 
-class Run:
+class RunResult:
     def __init__(self, path: Location, trial: Trial | None = None):
         self.path, self._trial = path, trial
         self.config = RunFolder(path).stored_config() or {}
@@ -85,11 +85,11 @@ class Run:
 
 
 @dataclass
-class Group:
+class VariantResults:
     """The runs of one variant, by seed."""
 
     name: str
-    runs: dict[int, Run] = field(default_factory=dict)
+    runs: dict[int, RunResult] = field(default_factory=dict)
     home: Location | None = None
     """The sweep or the folder of runs that it came from."""
 
@@ -98,9 +98,9 @@ def number(value: Any) -> float:
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else math.nan
 
 
-def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
+def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[VariantResults]:
     """The variants in the order given. A source is a trial, a run, a sweep, a folder of runs, or a list."""
-    groups: dict[Any, Group] = {}
+    groups: dict[Any, VariantResults] = {}
     seen = set()
     repeats: Counter[Any] = Counter()
     for source, home in _runs_in(sources, functools.cache(_trials_by_path)):
@@ -109,13 +109,15 @@ def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[Group]:
             continue
         seen.add(path.resolve())
         if isinstance(source, Trial):
-            run = Run(path, source)
-            group = groups.setdefault(path.parent, Group(source.variant, home=path.parent.parent))
+            run = RunResult(path, source)
+            group = groups.setdefault(path.parent, VariantResults(source.variant, home=path.parent.parent))
         else:
-            run = Run(path)
+            run = RunResult(path)
             experiment = home, _experiment(run)
             repeats[experiment, run.seed] += 1  # A second run with the same seed starts another group.
-            group = groups.setdefault((experiment, repeats[experiment, run.seed]), Group("", home=home))
+            group = groups.setdefault(
+                (experiment, repeats[experiment, run.seed]), VariantResults("", home=home)
+            )
         group.runs[run.seed] = run
     if not groups:
         raise InputError("There is nothing to compare. Give a sweep's folder, or the folders of runs.")
@@ -158,14 +160,14 @@ def is_seed(key: str) -> bool:
     return bool(re.fullmatch(r"(history\.\d+\.)?seed", key))
 
 
-def _experiment(run: Run) -> str:
+def _experiment(run: RunResult) -> str:
     """The same text for runs that differ only in seed."""
     keys = {key: value for key, value in settings(run.config).items() if not is_seed(key)}
     described = json.dumps([keys, run.facts.get("data", run.config.get("data")), run.facts.get("frozen")])
     return json.dumps(json.loads(described, parse_int=float), sort_keys=True)  # So that 1 equals 1.0.
 
 
-def _with_distinct_names(groups: list[Group]) -> list[Group]:
+def _with_distinct_names(groups: list[VariantResults]) -> list[VariantResults]:
     places = {}
     parents = Counter(next(iter(group.runs.values())).path.parent for group in groups)
     for group in groups:

@@ -43,7 +43,7 @@ def rung(config: Config, width: int | str) -> Config:
 
 
 @dataclass(frozen=True)
-class Fit:
+class PowerLaw:
     """metric = floor + scale × size^-exponent. Call it with a size to predict."""
 
     metric: str
@@ -93,7 +93,7 @@ class Fit:
         return self.plot().image("png")
 
 
-def fit_power_law(points: dict[float, dict[int, float]], metric: str, against: str) -> Fit:
+def fit_power_law(points: dict[float, dict[int, float]], metric: str, against: str) -> PowerLaw:
     import numpy as np
     from scipy import stats
 
@@ -114,7 +114,7 @@ def fit_power_law(points: dict[float, dict[int, float]], metric: str, against: s
     if len(seeds) > 1:
         half = float(stats.t.ppf(0.975, len(seeds) - 1) * stats.sem(exponents))
         interval = (exponent - half, exponent + half)
-    return Fit(metric, against, floor, scale, exponent, interval, residual, points)
+    return PowerLaw(metric, against, floor, scale, exponent, interval, residual, points)
 
 
 def _solve(sizes: Sequence[float], values: Sequence[Any]) -> tuple[float, float, float, float]:

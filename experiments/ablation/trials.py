@@ -21,7 +21,7 @@ from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config import Config
-from treadle.research.inference.tasks.opening import open_tasks
+from treadle.research.evaluation.opening import open_tasks
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 
-class Block(nn.Module):
+class TwinBlock(nn.Module):
     def __init__(self, width: int, heads: int):
         super().__init__()
         self.heads = heads
@@ -44,7 +44,7 @@ class GPT(nn.Module):
     def __init__(self, vocab_size: int, layers: int, width: int, heads: int, seq_len: int):
         super().__init__()
         self.embed, self.positions = nn.Embedding(vocab_size, width), nn.Embedding(seq_len, width)
-        self.layers = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.layers = nn.Sequential(*(TwinBlock(width, heads) for _ in range(layers)))
         self.norm = nn.LayerNorm(width, bias=False)
         for name, weight in self.named_parameters():
             if weight.ndim == 2:

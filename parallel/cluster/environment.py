@@ -12,7 +12,7 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
-class Job:
+class Launch:
     rank: int = 0
     size: int = 1
     local_rank: int = 0
@@ -46,7 +46,7 @@ _LAUNCHERS = [
 ]
 
 
-def detect(env: Mapping[str, str] = os.environ) -> Job:
+def detect(env: Mapping[str, str] = os.environ) -> Launch:
     """The job that `treadle launch`, explicit variables, Open MPI or Slurm describes, else a job of one."""
     for launcher, rank_name, size_name, local_rank_name, local_size_name in _LAUNCHERS:
         if not (env.get(rank_name) and env.get(size_name)):
@@ -55,19 +55,19 @@ def detect(env: Mapping[str, str] = os.environ) -> Job:
         if rank >= size:
             raise InputError(f"{rank_name}={rank} must be below {size_name}={size}: ranks count from 0.")
         if size == 1:
-            return Job(launcher=launcher)
+            return Launch(launcher=launcher)
         if launcher == "slurm":
             local_size = _tasks_on_node(env.get(local_size_name, "1"), _number(env, "SLURM_NODEID"))
         else:
             local_size = _number(env, local_size_name, 1)
         coordinator = _named_coordinator(env) or _implied_coordinator(env, launcher, local_size == size)
-        return Job(rank, size, _number(env, local_rank_name), local_size, coordinator, launcher)
+        return Launch(rank, size, _number(env, local_rank_name), local_size, coordinator, launcher)
     for _, rank_name, size_name, *_ in _LAUNCHERS:
         if _number(env, size_name) > 1 and _named_coordinator(env):
             raise InputError(
                 f"{size_name}={env[size_name]} is set and {rank_name} is not. Set both or neither."
             )
-    return Job()
+    return Launch()
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -17,7 +17,7 @@ MORE_CORES = (
 )
 
 
-class Share(NamedTuple):
+class CoreShare(NamedTuple):
     """What one rank has of its host."""
 
     host: str
@@ -34,10 +34,10 @@ def raise_memlock() -> None:
         resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
 
 
-def own_share(devices: int) -> Share:
+def own_share(devices: int) -> CoreShare:
     count = os.cpu_count() or 1
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(count)
-    return Share(socket.gethostname(), sum(1 << core for core in cores), count, devices)
+    return CoreShare(socket.gethostname(), sum(1 << core for core in cores), count, devices)
 
 
 def enough_cores(cores: int, host_cores: int, devices: int) -> bool:
@@ -45,7 +45,7 @@ def enough_cores(cores: int, host_cores: int, devices: int) -> bool:
     return cores >= min(CORES_PER_DEVICE * devices, host_cores)
 
 
-def too_few_cores(shares: list[Share]) -> str | None:
+def too_few_cores(shares: list[CoreShare]) -> str | None:
     """What to say if ranks are bound to fewer cores than their devices need."""
     devices_on: Counter[tuple[str, int, int]] = Counter()  # Ranks that are bound alike compete for the cores.
     for host, cores, host_cores, devices in shares:

@@ -13,7 +13,7 @@ import time
 from collections.abc import Iterator
 
 from treadle.errors import InputError, TreadleError
-from treadle.parallel.cluster.environment import Job, split_address
+from treadle.parallel.cluster.environment import Launch, split_address
 from treadle.parallel.cluster.group import name_ranks
 from treadle.parallel.cluster.tls import KEY, Credentials
 
@@ -25,7 +25,7 @@ def is_loopback(host: str) -> bool:
     return host in ("localhost", "::1") or host.startswith("127.")
 
 
-def roll_call(job: Job, seconds: float, credentials: Credentials | None = None) -> str:
+def roll_call(job: Launch, seconds: float, credentials: Credentials | None = None) -> str:
     """Returns once every rank is present, with this host's address on the network that they share.
 
     With `credentials`, a process that lacks them is neither heard nor believed.
@@ -50,7 +50,7 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from None
 
 
-def _call(job: Job, host: str, port: int, seconds: float, tls: ssl.SSLContext | None) -> str:
+def _call(job: Launch, host: str, port: int, seconds: float, tls: ssl.SSLContext | None) -> str:
     present: set[int] = set()
     answered: list[socket.socket] = []
     verdict: tuple[int, str] = (0, "")
@@ -104,7 +104,7 @@ def _arrivals(
             yield heard.get()
 
 
-def _answer(job: Job, host: str, port: int, seconds: float, tls: ssl.SSLContext | None) -> str:
+def _answer(job: Launch, host: str, port: int, seconds: float, tls: ssl.SSLContext | None) -> str:
     deadline = time.monotonic() + seconds
     while True:
         try:

@@ -18,7 +18,7 @@ from treadle.parallel.allocator import keep_freed_memory
 from treadle.parallel.cluster import failure, gpus, limits, tls
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.devices import cpu_asked_for, start_devices
-from treadle.parallel.cluster.environment import Job, detect, split_address
+from treadle.parallel.cluster.environment import Launch, detect, split_address
 from treadle.parallel.cluster.group import agree, name_ranks, rank, size
 from treadle.parallel.cluster.rollcall import is_loopback, roll_call
 from treadle.parallel.cluster.sharing import blind_ranks
@@ -115,7 +115,7 @@ def _ask_for_determinism() -> None:
     os.environ.update(missing)
 
 
-def _initialize(job: Job, config: ClusterConfig) -> None:
+def _initialize(job: Launch, config: ClusterConfig) -> None:
     if not job.coordinator:
         raise InputError(
             "This job has several ranks and no coordinator. Set TREADLE_COORDINATOR=HOST:PORT on every rank, "

@@ -33,7 +33,7 @@ class UnreadableProgram(TreadleError):
     """The compiled code holds something that would make a count wrong if it were passed over."""
 
 
-class Array(NamedTuple):
+class HloArray(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
 
@@ -56,10 +56,10 @@ class Instruction:
     """Whether it is the loop that the scope `UNEVEN` names."""
 
     @property
-    def arrays(self) -> list[Array]:
+    def arrays(self) -> list[HloArray]:
         """The result, with tuples flattened."""
         found = _ARRAY.findall(self.result)
-        return [Array(dtype, numbers(sizes)) for dtype, sizes in found if dtype != "token"]
+        return [HloArray(dtype, numbers(sizes)) for dtype, sizes in found if dtype != "token"]
 
     @property
     def calls(self) -> list[str]:
@@ -163,7 +163,7 @@ class Module:
         def counters(where: str, state: str, parameters: list[Any]) -> dict[int, int]:
             found = {}
             for at, name in enumerate(self.computations[where][state].operands):
-                if self.computations[where][name].arrays == [Array("s32", ())]:
+                if self.computations[where][name].arrays == [HloArray("s32", ())]:
                     with contextlib.suppress(LookupError, ValueError):
                         found[at] = self._scalar(where, name, parameters)
             return found
@@ -209,5 +209,5 @@ class Site(NamedTuple):
         return self.caller.alternatives * (len(around.calls) if around.opcode == "conditional" else 1)
 
     @property
-    def inputs(self) -> list[Array]:
+    def inputs(self) -> list[HloArray]:
         return [array for name in self.instruction.operands for array in self.computation[name].arrays]

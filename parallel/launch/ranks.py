@@ -10,7 +10,7 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.parallel.cluster import tls
-from treadle.parallel.cluster.environment import LOOPBACK, Job
+from treadle.parallel.cluster.environment import LOOPBACK, Launch
 from treadle.parallel.cluster.rollcall import is_loopback
 
 # Settings that follow a command to other hosts. Each host has access tokens of its own.
@@ -57,7 +57,7 @@ def here(command: list[str], environment: dict[str, str], processes: int) -> lis
         coordinator = f"{LOOPBACK}:{probe.getsockname()[1]}"
     environment = environment | tls.new_key()
     return [
-        Rank(rank, command, environment | Job(rank, processes, rank, processes, coordinator).variables())
+        Rank(rank, command, environment | Launch(rank, processes, rank, processes, coordinator).variables())
         for rank in range(processes)
     ]
 
@@ -83,7 +83,7 @@ def over_ssh(
     ranks = []
     for rank in range(size):
         host = hosts[rank // processes]
-        place = Job(rank, size, rank % processes, processes, coordinator).variables()
+        place = Launch(rank, size, rank % processes, processes, coordinator).variables()
         ranks.append(Rank(rank, [*ssh, "-T", *options, host, f"exec {remote}"], environment | place, host))
     return ranks
 

@@ -14,7 +14,7 @@ from treadle.terminal import printable
 
 
 @dataclass(frozen=True)
-class Table:
+class DisplayTable:
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
     """A cell of None is empty. A cell with `_repr_html_` draws itself in HTML."""

@@ -16,8 +16,8 @@ from treadle.research.huggingface.table import FAMILIES, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.vision import smolvlm_settings, smolvlm_tensors
-from treadle.research.model.adapted import AdaptedNetwork, factors
 from treadle.research.model.config import vision_of
+from treadle.research.model.lora.adapted import AdaptedNetwork, factors
 from treadle.storage import Location, write_json
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"

@@ -18,12 +18,12 @@ from treadle.errors import InputError
 from treadle.research.config import Config
 from treadle.research.huggingface import side_files
 from treadle.research.huggingface.families import family_of, from_settings, kind_of, text_settings
-from treadle.research.huggingface.stored import Stored, bare, check_quantization
+from treadle.research.huggingface.stored import StoredTensors, bare, check_quantization
 from treadle.research.huggingface.table import SMOLVLM, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import ModelConfig
-from treadle.research.source import GENERATION, STOPS, Source, for_inference
+from treadle.research.source import GENERATION, STOPS, ModelSource, for_inference
 from treadle.storage import Location, locate, read_json
 from treadle.terminal import say
 
@@ -143,7 +143,7 @@ class Repository:
             )
         return InputError(f"{self.name} lacks {name}. Download or copy it again.")
 
-    def claim(self, tensors: list[Tensor], stored: Stored, unused: dict[str, str]) -> None:
+    def claim(self, tensors: list[Tensor], stored: StoredTensors, unused: dict[str, str]) -> None:
         """Takes `tensors` out of `unused`, and refuses any that is absent or has another shape."""
         for tensor in tensors:
             if not (key := unused.pop(bare(tensor.name), None)):
@@ -158,7 +158,7 @@ class Repository:
         return InputError(f"{self.name} has a tensor {key} that its model would not use. {_MISMATCH}")
 
 
-class Checkpoint(Repository, Source):
+class Checkpoint(Repository, ModelSource):
     """A language model."""
 
     def __init__(self, name: str, folder: Location | None):
@@ -208,7 +208,7 @@ class Checkpoint(Repository, Source):
     def _read(self, network: Network) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
-        stored, family = Stored(self.fetch(), self._settings), family_of(self._settings)
+        stored, family = StoredTensors(self.fetch(), self._settings), family_of(self._settings)
         unused = stored.keys
         tensors = tensors_of(
             family, network, stacked=any(name.endswith("experts.gate_up_proj") for name in unused)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.huggingface.checkpoint import Repository, reading
-from treadle.research.huggingface.stored import Stored
+from treadle.research.huggingface.stored import StoredTensors
 from treadle.research.huggingface.table import SMOLVLM
 from treadle.research.huggingface.vision import encoder_tensors, read_encoder
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.parts import Vision
-from treadle.research.source import Source
+from treadle.research.source import ModelSource
 from treadle.storage import Location, locate
 from treadle.terminal import say
 
@@ -22,10 +22,10 @@ if TYPE_CHECKING:
     from treadle.research.model.weights import Weights
 
 
-class WithEncoder(Source):
+class WithEncoder(ModelSource):
     """`text`, and the encoder of `name`. The projector, which neither has, is as `asked` describes it."""
 
-    def __init__(self, text: Source, name: str, asked: Vision | None):
+    def __init__(self, text: ModelSource, name: str, asked: Vision | None):
         model = text.config.model
         if type(model) is not ModelConfig or model.vision:
             raise InputError(
@@ -60,7 +60,7 @@ class WithEncoder(Source):
     def read_fitted(self, network: Network, key: Any = None) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
-        stored = Stored(self._encoder.fetch(), {})
+        stored = StoredTensors(self._encoder.fetch(), {})
         unused = stored.keys
         prefix = "vision_model." * any(name.startswith("vision_model.") for name in unused)
         tensors = encoder_tensors(network, prefix)

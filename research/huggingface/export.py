@@ -24,7 +24,7 @@ from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import vision_of
-from treadle.research.source import GENERATION, STOPS, Source
+from treadle.research.source import GENERATION, STOPS, ModelSource
 from treadle.storage import Location, storage_of, write_json
 from treadle.storage.outputs import check_outside_checkpoints
 
@@ -47,7 +47,7 @@ def write(
     weights: Weights,
     dtype: np.dtype,
     *,
-    source: Source,
+    source: ModelSource,
     tokenizer: Tokenizer | None,
     context: int,
 ) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 
-from treadle.research.source import SIDE_FOLDER, Source
+from treadle.research.source import SIDE_FOLDER, ModelSource
 from treadle.storage import Location, copy_file, remove_tree
 
 CONFIG = "config.json"
@@ -37,7 +37,7 @@ def in_folder(folder: Location) -> dict[str, Location]:
     }
 
 
-def keep(source: Source, run: Location) -> None:
+def keep(source: ModelSource, run: Location) -> None:
     """Gives a new run its source's, so that it can be exported when the source is gone."""
     remove_tree(run / SIDE_FOLDER)
     for name, file in source.side_files().items():

@@ -59,7 +59,7 @@ def check_quantization(settings: Settings) -> None:
         raise unimplemented("quantization_config", given)
 
 
-class Stored:
+class StoredTensors:
     """Names are looked up without the prefixes, which differ between a model and one that wraps it."""
 
     def __init__(self, files: list[Location], settings: Settings):

@@ -19,10 +19,10 @@ from treadle.research.huggingface.table import WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor
 from treadle.research.huggingface.traits import Settings
 from treadle.research.huggingface.transfer import take
-from treadle.research.model.adapted import AdaptedNetwork, factors
+from treadle.research.model.lora.adapted import AdaptedNetwork, factors
 from treadle.research.model.weights import Weights
 from treadle.research.runs.source import Run
-from treadle.research.source import Source
+from treadle.research.source import ModelSource
 from treadle.research.training.placement import DTYPES
 from treadle.storage import Location, is_url, locate, read_json
 from treadle.terminal import say
@@ -30,7 +30,7 @@ from treadle.terminal import say
 BASE = "base"
 
 
-def export_adapter(run: Source, out: Location, dtype: str, live: Weights | None = None) -> str:
+def export_adapter(run: ModelSource, out: Location, dtype: str, live: Weights | None = None) -> str:
     """Gives the architecture that it adapts. A trainer gives its `live` weights."""
     if not isinstance(run, Run) or run.wrapper is None:
         raise InputError(f"--adapter needs one run that has lora, and {run.name} is not. Leave it out.")

@@ -11,7 +11,7 @@ from treadle.research.declared import DeclaredModel, DeclaredObjective
 from treadle.research.inference.loading import open_source
 from treadle.research.model.config import image_layout, vision_of
 from treadle.research.objectives.config import BuiltIn, Distill, starting_models
-from treadle.research.source import Source
+from treadle.research.source import ModelSource
 from treadle.research.training.layout import check_model
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ STARTING = "starting model"
 """In place of the fingerprint of a frozen model that the run keeps itself."""
 
 
-def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, Source]:
+def open_frozen(config: Config, tokenizer: Tokenizer | None = None) -> dict[str, ModelSource]:
     """What the objective's `models()` names, other than the starting model. Reads no weights."""
     named = DeclaredObjective(config.objective).models()
     sources = {name: open_source(path) for name, path in named.items() if path is not None}

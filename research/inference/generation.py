@@ -24,7 +24,7 @@ STRETCH = 64  # The most tokens that the loop writes before the host looks, so t
 
 
 @dataclass
-class Draft:
+class Continuation:
     """A sample while it is written."""
 
     prompt: list[int]
@@ -102,7 +102,8 @@ class Generator:
     ) -> list[list[int]]:
         """What follows each prompt, up to the first of `stops`, which is left out."""
         drafts = [
-            Draft(*each, max_tokens, stops) for each in zip(prompts, keys_for(prompts, seed), strict=True)
+            Continuation(*each, max_tokens, stops)
+            for each in zip(prompts, keys_for(prompts, seed), strict=True)
         ]
         self.write(self.prepare(weights), drafts, sampling)
         return [each.written for each in drafts]
@@ -115,7 +116,7 @@ class Generator:
     def write(
         self,
         weights: dict[str, Any],
-        drafts: Sequence[Draft],
+        drafts: Sequence[Continuation],
         sampling: Sampling,
         *,
         batch_size: int | None = None,
@@ -128,14 +129,14 @@ class Generator:
         ordered = sorted(drafts, key=lambda each: (-len(each.prompt), each.prompt))
         for at in range(0, len(ordered), size := rows * passes.shards):
             batch = ordered[at : at + size]
-            idle = Draft(batch[-1].prompt, batch[-1].key, 0, (), finish="length")
+            idle = Continuation(batch[-1].prompt, batch[-1].key, 0, (), finish="length")
             batch += [idle] * (size - len(batch))
             while any(not each.finish for each in batch):
                 for _ in self._stretches(weights, batch, sampling, stretch):
                     on_stretch()
 
     def _stretches(
-        self, weights: Any, batch: list[Draft], sampling: Sampling, stretch: int
+        self, weights: Any, batch: list[Continuation], sampling: Sampling, stretch: int
     ) -> Iterator[None]:
         """Reads the texts so far and goes on, until one of them outgrows the context or the cache is full."""
         passes, loop = self._compiled(bool(self.cached))
@@ -230,7 +231,7 @@ def first_seen(length: int, context: int) -> int:
     return round_up(max(0, length - context), half)
 
 
-def _left(draft: Draft) -> int:
+def _left(draft: Continuation) -> int:
     return 0 if draft.finish else draft.limit - len(draft.tokens)
 
 

@@ -27,7 +27,7 @@ from treadle.research.inference.generation import STRETCH, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import Ids, Prompt, checked_ids, encode_prompt, is_one_prompt
 from treadle.research.inference.requests import encode_requests
-from treadle.research.inference.samples import Encoded, TextDraft, limits_for, stops_for
+from treadle.research.inference.samples import Encoded, TextContinuation, limits_for, stops_for
 from treadle.research.inference.sampling import Sampling, keys_for
 from treadle.research.inference.scoring import Scorer
 from treadle.research.inference.shapes import bucket, round_up
@@ -37,7 +37,7 @@ from treadle.research.model.options import rope_reach, stretched_context
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Objective
-from treadle.research.source import Source
+from treadle.research.source import ModelSource
 from treadle.research.training.evaluation import score
 from treadle.research.training.placement import DTYPES, Placement
 from treadle.storage import locate
@@ -63,7 +63,7 @@ class LanguageModel:
         placement: Placement,
         tokenizer: Tokenizer | None,
         weights: Weights | Callable[[], Weights],
-        source: Callable[[], Source],
+        source: Callable[[], ModelSource],
         *,
         hosts: list[str] | None = None,
         busy: Callable[[], AbstractContextManager[Any]] = nullcontext,
@@ -81,7 +81,7 @@ class LanguageModel:
         self._prepared: tuple[Weights, dict[str, Any]] | None = None
 
     @classmethod
-    def of(cls, source: Source, config: Config, given: Mapping[str, Any]) -> Self:
+    def of(cls, source: ModelSource, config: Config, given: Mapping[str, Any]) -> Self:
         """Reads a stored model. `config` is the source's, with the overrides `given`."""
         tokenizer = source.choose_tokenizer(config.data.tokenizer if "data.tokenizer" in given else None)
         if tokenizer:
@@ -234,7 +234,7 @@ class LanguageModel:
         rows = [row for row in asked for _ in range(samples or 1)]
         keys = keys_for((prompt.identity for prompt, *_ in rows), seed)
         drafts = [
-            TextDraft(
+            TextContinuation(
                 prompt.read,
                 keys[at],
                 limit,

@@ -13,7 +13,7 @@ from treadle.research.config import RATE, Config
 from treadle.research.inference.loading import open_source
 from treadle.research.model.config import own_classes, vision_of
 from treadle.research.runs.source import Run
-from treadle.research.source import Source
+from treadle.research.source import ModelSource
 from treadle.storage import Location
 from treadle.terminal import say
 
@@ -32,7 +32,7 @@ class Origin:
     config: Config
     """With the source's architecture, the recipe's way of running it, and the user's overrides of both."""
     tokenizer: Tokenizer
-    source: Source
+    source: ModelSource
 
     @cached_property
     def added(self) -> list[str]:
@@ -73,7 +73,7 @@ def inherit(config: Config, begun: Location | None = None) -> Origin:
     return Origin(replace(config, model=model, data=data), tokenizer, source)
 
 
-def _check_rate(config: Config, source: Source) -> None:
+def _check_rate(config: Config, source: ModelSource) -> None:
     """Refuses a recipe's rate for random weights, unless the source is a run that trained at that rate."""
     rate = config.optim.lr
     if rate < PRETRAINING_RATE or RATE in config.init_overrides or config.lora:
@@ -86,7 +86,7 @@ def _check_rate(config: Config, source: Source) -> None:
     )
 
 
-def open_origin(config: Config) -> Source:
+def open_origin(config: Config) -> ModelSource:
     assert config.init_from
     source = open_source(config.init_from)
     if not config.encoder_from:
@@ -96,7 +96,7 @@ def open_origin(config: Config) -> Source:
     return WithEncoder(source, config.encoder_from, vision_of(config.model))
 
 
-def inherited_model(config: Config, source: Source) -> Any:
+def inherited_model(config: Config, source: ModelSource) -> Any:
     """The source's architecture, run as the recipe says, with the user's overrides."""
     keys = [key for key in config.init_overrides if key.split(".")[0] == "model"]
     model: Any = source.config.model

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.inference.generation import Draft
+from treadle.research.inference.generation import Continuation
 from treadle.research.inference.prompts import require_utf8, text_after
 
 LEAD = 8  # Tokens decoded before new ones, which is enough to settle a leading space.
@@ -46,7 +46,7 @@ class Encoded(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class TextDraft(Draft):
+class TextContinuation(Continuation):
     ids: list[int] | None = None
     """The prompt as the caller knows it, if the model reads another."""
     tokenizer: Tokenizer

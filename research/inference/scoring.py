@@ -7,8 +7,9 @@ are found only for the tokens that are scored, a block at a time.
 
 import bisect
 import itertools
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,6 @@ import numpy as np
 
 from treadle.parallel.sharding import constrain
 from treadle.research.inference.passes import Passes, at_positions
-from treadle.research.inference.pieces import Pair, Piece, Question, Target, questions_of
 from treadle.research.inference.sampling import below, likeliest, log_probability
 from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.model.config import own_classes
@@ -26,6 +26,55 @@ from treadle.research.model.context import context_for
 from treadle.research.model.options import groups_of, rope_reach
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.weights import Weights
+
+Pair = tuple[Sequence[int], Sequence[int]]
+Target = tuple[int, int, int]  # A token's place, the token that should follow it, and whose request that is.
+
+
+@dataclass
+class ScoredText:
+    """Tokens to read, and what is scored. Choices that differ only in their last token share one."""
+
+    tokens: tuple[int, ...]
+    targets: list[Target] = field(default_factory=list)
+    branches: list[tuple[int, int]] = field(default_factory=list)
+    """The place of each branch, and how many tokens before it belong to other branches."""
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass
+class SharedContext:
+    shared: tuple[int, ...]
+    """Its context, less the last token, which starts each piece."""
+    pieces: list[ScoredText]
+
+    def __len__(self) -> int:
+        return len(self.shared) + sum(map(len, self.pieces))
+
+    def as_tree(self) -> ScoredText:
+        """The context, and then each piece as a branch of it."""
+        tree = ScoredText(self.shared)
+        for piece in self.pieces:
+            tree.branches.append((len(tree), len(tree) - len(self.shared)))
+            tree.targets += [(len(tree) + at, token, request) for at, token, request in piece.targets]
+            tree.tokens += piece.tokens
+        return tree
+
+    def apart(self) -> list[ScoredText]:
+        """Each piece after a copy of the context."""
+        return [SharedContext(self.shared, [piece]).as_tree() for piece in self.pieces]
+
+
+def questions_of(pairs: Iterable[Pair]) -> list[SharedContext]:
+    found: dict[tuple[int, ...], dict[tuple[int, ...], ScoredText]] = defaultdict(dict)
+    for request, (context, continuation) in enumerate(pairs):
+        tokens = (context[-1], *continuation[:-1])
+        piece = found[tuple(context[:-1])].setdefault(tokens, ScoredText(tokens))
+        piece.targets += [(at, token, request) for at, token in enumerate(continuation)]
+    return [SharedContext(shared, list(pieces.values())) for shared, pieces in found.items()]
+
 
 PACKED = 256  # Tokens in a packed row, unless a request is longer.
 TREE = 512  # Tokens in a row of trees, whose mask is an array.
@@ -84,7 +133,7 @@ class Scorer:
         return list(zip(totals.tolist(), greedy.tolist(), strict=True))
 
     def _packed(
-        self, weights: Weights, pieces: list[Piece], most: int, trees: bool = False
+        self, weights: Weights, pieces: list[ScoredText], most: int, trees: bool = False
     ) -> Iterator[tuple[np.ndarray, ...]]:
         """Longest first. Each row, of up to `most` tokens, is filled with the longest pieces that fit."""
         passes, pieces = self._passes, sorted(pieces, key=len)
@@ -107,7 +156,7 @@ class Scorer:
                     at += len(piece)
             yield self._run(function, weights, None, targets, tokens_BxT, first_BxT)[1:]
 
-    def _shared(self, weights: Weights, questions: list[Question]) -> Iterator[tuple[np.ndarray, ...]]:
+    def _shared(self, weights: Weights, questions: list[SharedContext]) -> Iterator[tuple[np.ndarray, ...]]:
         """Questions of like size go together. Each shard then takes its own contexts' choices, by length."""
         passes, questions = self._passes, sorted(questions, key=_size, reverse=True)
         most = self._rows or min(passes.tokens // PART, bucket(-(-len(questions) // passes.shards), 1))
@@ -120,14 +169,14 @@ class Scorer:
             cache, first, filled = passes.prefill(weights, contexts, slots, part)
             choices = [_longest_first(own) for own in shards]
             for start in range(0, max(map(len, choices)), rows):
-                taken = [each for own in choices for each in _filled(own[start:], rows, (0, Piece(())))]
+                taken = [each for own in choices for each in _filled(own[start:], rows, (0, ScoredText(())))]
                 sources = np.array([source for source, _ in taken], np.int32)
                 first_B = first[sources + np.arange(len(taken)) // rows * rows]
                 pieces = [piece for _, piece in taken]
                 yield from self._choices(weights, passes.fork(cache, sources), pieces, first_B, filled)
             del cache  # Before the next one is made.
 
-    def _shape(self, questions: list[Question], rows: int) -> tuple[int, int, int]:
+    def _shape(self, questions: list[SharedContext], rows: int) -> tuple[int, int, int]:
         """A shard's rows, their slots, and the part of a context that one pass takes."""
         context, choice = (max(_size(each)[side] for each in questions) for side in (0, 1))
         choice = round_up(choice, PART)
@@ -141,7 +190,7 @@ class Scorer:
             slots *= 2
 
     def _choices(
-        self, weights: Weights, cache: Any, pieces: list[Piece], first_B: np.ndarray, filled: int
+        self, weights: Weights, cache: Any, pieces: list[ScoredText], first_B: np.ndarray, filled: int
     ) -> Iterator[tuple[np.ndarray, ...]]:
         tokens_BxT = padded([each.tokens for each in pieces], round_up(max(map(len, pieces)), PART))
         for at in range(0, tokens_BxT.shape[1], PART):
@@ -219,18 +268,18 @@ class Scorer:
         return jax.lax.fori_loop(0, -(-count // block), one, start)
 
 
-def _size(question: Question) -> tuple[int, int]:
+def _size(question: SharedContext) -> tuple[int, int]:
     """Its context once padded, and its longest piece."""
     return round_up(len(question.shared), PART), max(map(len, question.pieces))
 
 
-def _gains_by_a_cache(question: Question) -> bool:
+def _gains_by_a_cache(question: SharedContext) -> bool:
     """Whether one saves more tokens than it pads: half a part, for the context and for each piece."""
     count = len(question.pieces)
     return (count - 1) * len(question.shared) > (count + 1) * PART // 2
 
 
-def _longest_first(questions: list[Question]) -> list[tuple[int, Piece]]:
+def _longest_first(questions: list[SharedContext]) -> list[tuple[int, ScoredText]]:
     """Every piece, with its question's number."""
     pieces = [(number, piece) for number, each in enumerate(questions) for piece in each.pieces]
     return sorted(pieces, key=lambda each: -len(each[1]))

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.data.sampling.live import Request, Written
+from treadle.data.sampling.live import Rollout, RolloutRequest
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.declared import DeclaredObjective
-from treadle.research.inference.generation import Draft, Generator
+from treadle.research.inference.generation import Continuation, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import ends_of, text_after
 from treadle.research.inference.sampling import Sampling, Settings, below, log_probability
@@ -22,7 +22,7 @@ from treadle.research.training.placement import Placement
 from treadle.research.training.program import Program
 
 
-class Writer:
+class RolloutWriter:
     """It runs on the training mesh, with at most `cache_tokens` of rows on a shard at once."""
 
     def __init__(self, program: Program, tokenizer: Tokenizer, cache_tokens: int) -> None:
@@ -45,13 +45,15 @@ class Writer:
             measure=partial(_log_probability_and_entropy, measured),
         )
 
-    def __call__(self, weights: Weights, requests: Sequence[Request], temperature: float) -> list[Written]:
+    def __call__(
+        self, weights: Weights, requests: Sequence[RolloutRequest], temperature: float
+    ) -> list[Rollout]:
         generator, tokenizer = self._generator, self._tokenizer
         ends = {chat: ends_of(tokenizer, chat=chat) for chat in {each.chat for each in requests}}
-        drafts = [Draft(each.prompt, each.key, each.limit, ends[each.chat]) for each in requests]
+        drafts = [Continuation(each.prompt, each.key, each.limit, ends[each.chat]) for each in requests]
         generator.write(generator.prepare(weights), drafts, Sampling(temperature), batch_size=self._rows)
         return [
-            Written(
+            Rollout(
                 text_after(each.prompt, each.written, tokenizer),
                 each.tokens,
                 each.finish == "end",
@@ -62,7 +64,7 @@ class Writer:
 
 
 def bytes_to_write(placement: Placement, cache_tokens: int) -> int:
-    """About the most that a `Writer` adds on a device: its copy of the weights, and a cache left unsplit."""
+    """About the most that writing adds on a device: a copy of the weights, and a cache left unsplit."""
     network, seq_len = placement.network, placement.config.seq_len
     held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in network.weights.values())
     cached = hasattr(network.module(network.abstract), "new_cache")  # type: ignore[arg-type]

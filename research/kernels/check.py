@@ -13,7 +13,7 @@ from treadle.errors import TreadleError
 
 
 @dataclass(frozen=True)
-class Check:
+class KernelCheck:
     fast: Callable[..., jax.Array]
     plain: Callable[..., jax.Array]
     """It is given the same numbers, in fp32."""
@@ -55,7 +55,7 @@ class Check:
         return None
 
 
-def require(checks: Mapping[str, Check], options: Mapping[str, Any] | None = None) -> None:
+def require(checks: Mapping[str, KernelCheck], options: Mapping[str, Any] | None = None) -> None:
     """Stops at the first kernel that fails its check."""
     for name, check in checks.items():
         if fault := check.fault(options):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from treadle.parallel.compiled.hlo import UNEVEN
 from treadle.parallel.regions.mask import Mask
 from treadle.research.kernels.cudnn_limits import WORKSPACE, Limits
-from treadle.research.kernels.flash import NOTHING, Result
+from treadle.research.kernels.flash import NOTHING, Attended
 
 MOST_SEQUENCES = 64  # For each row, in one call.
 
@@ -40,13 +40,13 @@ class CudnnTile:
     scale: float
     cap: float | None
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Result:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Attended:
         out, log_sums = self.call(q, k, v, scale=self.scale, cap=self.cap, visible=mask)
         sees_BxT = mask[:, 0].any(-1)  # cuDNN promises nothing for a query that sees no key.
-        return _where(sees_BxT, Result(out, log_sums.swapaxes(1, 2)), _empty(v.dtype))
+        return _where(sees_BxT, Attended(out, log_sums.swapaxes(1, 2)), _empty(v.dtype))
 
     def backward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, whole: Result, gradient: jax.Array
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, whole: Attended, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
         call = partial(self.call, q, k, v, scale=self.scale, cap=self.cap, visible=mask)
         log_sums = whole.log_sums.swapaxes(1, 2)
@@ -77,10 +77,10 @@ class Cudnn:
     scale: float
     limits: Limits
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Result:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Attended:
         near_k, near_v, starts, extra = _near(q, k, v, mask)
         result = self._square(_lead(q, extra), near_k, near_v, starts, mask, None)
-        result = Result(*(each[:, extra:] for each in result))
+        result = Attended(*(each[:, extra:] for each in result))
         if mask.offset is None:
             return result
         sequences, inside, _ = _earlier(q, k, mask)
@@ -88,7 +88,7 @@ class Cudnn:
         return result.join(_where(inside, earlier, _empty(v.dtype)))
 
     def backward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, whole: Result, gradient: jax.Array
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, whole: Attended, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
         near_k, near_v, starts, extra = _near(q, k, v, mask)
         saved = _lead((whole, gradient), extra)
@@ -105,7 +105,7 @@ class Cudnn:
         if starts is None:
             back = saved and (saved[0].out, saved[0].log_sums.swapaxes(1, 2), saved[1])
             found = self.call(q, k, v, back, scale=self.scale, causal=mask.causal, window=mask.window)
-            return tuple(found) if saved else Result(found[0], found[1].swapaxes(1, 2))
+            return tuple(found) if saved else Attended(found[0], found[1].swapaxes(1, 2))
         rows, length = starts.shape
         affordable = WORKSPACE // self.limits.bytes_per_sequence(q.shape, k.shape) // rows
         room = rows * max(2, min(MOST_SEQUENCES, length, affordable))
@@ -140,7 +140,7 @@ class Cudnn:
         tokens = jnp.arange(rows * length)
         owner = jnp.searchsorted(sequences.query, tokens, side="right", method="compare_all") - 1
         log_sums = log_sums.at[owner, :, tokens - sequences.query[owner]].get(mode="clip")
-        return Result(out[..., :value_size], log_sums.reshape(rows, length, heads))
+        return Attended(out[..., :value_size], log_sums.reshape(rows, length, heads))
 
 
 def _near(q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> tuple[Any, Any, Any, int]:
@@ -171,9 +171,9 @@ def _earlier(q: jax.Array, k: jax.Array, mask: Any) -> tuple[_Sequences, jax.Arr
     return _Sequences(query, lengths[0], key, lengths[1]), inside, seen
 
 
-def _empty(dtype: Any) -> Result:
+def _empty(dtype: Any) -> Attended:
     """Attention to no keys."""
-    return Result(jnp.zeros((), dtype), jnp.array(NOTHING))
+    return Attended(jnp.zeros((), dtype), jnp.array(NOTHING))
 
 
 def _lead(tree: Any, count: int) -> Any:

@@ -19,24 +19,24 @@ from treadle.parallel.regions.mask import Mask
 NOTHING = -1e30  # The log of an empty sum. Minus infinity would give NaN when two of them meet.
 
 
-class Result(NamedTuple):
+class Attended(NamedTuple):
     out: jax.Array
     """[B, T, H, V]"""
     log_sums: jax.Array
     """[B, T, H], in fp32."""
 
-    def join(self, other: "Result") -> "Result":
+    def join(self, other: "Attended") -> "Attended":
         """Attention to the keys of both."""
         total = jnp.logaddexp(self.log_sums, other.log_sums)
         ours, theirs = (each.out * jnp.exp(each.log_sums - total)[..., None] for each in (self, other))
-        return Result((ours + theirs).astype(self.out.dtype), total)
+        return Attended((ours + theirs).astype(self.out.dtype), total)
 
 
-class Passes(Protocol):
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> Result: ...
+class FlashPasses(Protocol):
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any) -> Attended: ...
 
     def backward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, whole: Result, gradient: jax.Array
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Any, whole: Attended, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
         """The gradients of q, k and v through these keys, where `whole` is the result over all keys."""
 
@@ -45,10 +45,10 @@ class Passes(Protocol):
 class Paired:
     """The forward pass of one kernel, and the backward pass of another."""
 
-    first: Passes
-    second: Passes
+    first: FlashPasses
+    second: FlashPasses
 
-    def forward(self, *arguments: Any) -> Result:
+    def forward(self, *arguments: Any) -> Attended:
         return self.first.forward(*arguments)
 
     def backward(self, *arguments: Any) -> tuple[jax.Array, ...]:
@@ -57,21 +57,21 @@ class Paired:
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
 def flash(
-    passes: Passes, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: jax.Array | None
+    passes: FlashPasses, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, sinks: jax.Array | None
 ) -> jax.Array:
     return _forward(passes, q, k, v, mask, sinks)[0]
 
 
-def _forward(passes: Passes, *arguments: Any) -> tuple[jax.Array, Any]:
+def _forward(passes: FlashPasses, *arguments: Any) -> tuple[jax.Array, Any]:
     *given, sinks = arguments
     result = one_at_a_time(passes.forward)(*given)
     if sinks is not None:
-        result = result.join(Result(jnp.zeros(()), sinks.astype(jnp.float32)))
-    result = Result(*(checkpoint_name(each, "attention") for each in result))  # For rematerialization.
+        result = result.join(Attended(jnp.zeros(()), sinks.astype(jnp.float32)))
+    result = Attended(*(checkpoint_name(each, "attention") for each in result))  # For rematerialization.
     return result.out, (given, sinks, result)
 
 
-def _backward(passes: Passes, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+def _backward(passes: FlashPasses, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
     given, sinks, whole = saved
     if sinks is not None:
         sinks = -(jnp.exp(sinks - whole.log_sums) * aligned(whole, gradient)).sum((0, 1)).astype(sinks.dtype)
@@ -81,7 +81,7 @@ def _backward(passes: Passes, saved: Any, gradient: jax.Array) -> tuple[Any, ...
 flash.defvjp(_forward, _backward)
 
 
-def aligned(whole: Result, gradient: jax.Array) -> jax.Array:
+def aligned(whole: Attended, gradient: jax.Array) -> jax.Array:
     """[B, T, H]: each output times its gradient, which the softmax takes from every score's gradient."""
     return (whole.out.astype(jnp.float32) * gradient).sum(-1)
 

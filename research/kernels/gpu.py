@@ -15,10 +15,10 @@ from treadle.parallel import compat_gpu
 from treadle.parallel.cluster.gpus import AMPERE, BLACKWELL, HOPPER
 from treadle.parallel.regions.mask import Mask
 from treadle.research.kernels import attention as portable
-from treadle.research.kernels.check import Check
+from treadle.research.kernels.check import KernelCheck
 from treadle.research.kernels.cudnn import Cudnn, CudnnTile, is_listable, is_plain, widen
 from treadle.research.kernels.cudnn_limits import WIDEST, WORKSPACE, Limits
-from treadle.research.kernels.flash import Paired, Passes, flash
+from treadle.research.kernels.flash import FlashPasses, Paired, flash
 from treadle.research.kernels.grouped import WIDTH_UNIT, GroupedKernels, check
 from treadle.research.kernels.plain import FUSING_NEEDS, Kernels
 from treadle.research.kernels.tiles import PlainTile, Tiled
@@ -65,7 +65,7 @@ class GpuKernels(Kernels):
     def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
         if fp8:  # An operand of the gradient keeps two bits of its mantissa.
             fast, shapes = partial(super().matmul, fp8=True), [(256, 512), (512, 128)]
-            self.checks["fp8 matmul"] = Check(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
+            self.checks["fp8 matmul"] = KernelCheck(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
         return super().matmul(x, weight, fp8=fp8)
 
     def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], Kernels] | None:
@@ -132,7 +132,7 @@ class GpuKernels(Kernels):
         self, route: Route, q: Any, k: Any, v: Any, mask: Mask, sinks: Any, scale: float, cap: Any
     ) -> jax.Array:
         """Attention by that route."""
-        ways: dict[Way, Passes] = {
+        ways: dict[Way, FlashPasses] = {
             "whole": Cudnn(self._library.attention, scale, self._limits),
             "in tiles": Tiled(CudnnTile(self._library.attention, scale, cap), route.tile),
             "portable": Tiled(PlainTile(scale, cap), portable.TILE),
@@ -193,17 +193,19 @@ class GpuKernels(Kernels):
         key_heads = min(2, heads // group)
         shapes: list[Any] = [(2, queries, key_heads * group, size)]
         shapes += [(2, keys, key_heads, x.shape[3]) for x in (k, v)]
-        self.checks[f"cuDNN attention with {', '.join(way for way, taken in ways.items() if taken)}"] = Check(
-            called(partial(self.fused, replace(route, tile=CHECKED_TILE))),
-            called(portable.portable_attention),
-            shapes + [(key_heads * group,)] * (sinks is not None),
-            q.dtype,
-            0.02,
-            "model.attention=xla",
+        self.checks[f"cuDNN attention with {', '.join(way for way, taken in ways.items() if taken)}"] = (
+            KernelCheck(
+                called(partial(self.fused, replace(route, tile=CHECKED_TILE))),
+                called(portable.portable_attention),
+                shapes + [(key_heads * group,)] * (sinks is not None),
+                q.dtype,
+                0.02,
+                "model.attention=xla",
+            )
         )
 
 
-def usual_checks(kernels: GpuKernels) -> dict[str, Check]:
+def usual_checks(kernels: GpuKernels) -> dict[str, KernelCheck]:
     """Of every fused kernel that this GPU has, called as the built-in recipes call it."""
 
     def trace() -> None:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.research.kernels.check import Check
+from treadle.research.kernels.check import KernelCheck
 from treadle.research.kernels.flash import one_at_a_time
 from treadle.research.kernels.plain import Kernels
 
@@ -37,7 +37,7 @@ class GroupedKernels(Kernels):
         return y + jax.nn.one_hot(owners_N, len(bias_GxO), dtype=y.dtype) @ bias_GxO.astype(y.dtype)
 
 
-def check(product: Product, experts: int, inputs: int, outputs: int) -> Check:
+def check(product: Product, experts: int, inputs: int, outputs: int) -> KernelCheck:
     """With uneven groups, and an empty one if there are enough."""
     owners = np.sort(np.random.default_rng(0).integers(experts > 2, experts, 512))
 
@@ -50,7 +50,7 @@ def check(product: Product, experts: int, inputs: int, outputs: int) -> Check:
     # The widths choose the kernel's tiles by what divides them, so small ones that divide alike will do.
     inputs, outputs = (256 + size % 128 for size in (inputs, outputs))
     shapes = [(len(owners), inputs), (experts, inputs, outputs)]
-    return Check(fast, plain, shapes, jnp.bfloat16, 0.01, "model.expert_kernel=xla")
+    return KernelCheck(fast, plain, shapes, jnp.bfloat16, 0.01, "model.expert_kernel=xla")
 
 
 def _einsum(product: Product, formula: str, *arrays: jax.Array) -> jax.Array:

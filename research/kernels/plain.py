@@ -13,8 +13,7 @@ from treadle.errors import InputError
 from treadle.parallel.regions.mask import Mask
 from treadle.parallel.sharding import ways
 from treadle.research.kernels.attention import portable_attention, tiled_largest
-from treadle.research.kernels.check import Check, require
-from treadle.research.kernels.mixed import mixed
+from treadle.research.kernels.check import KernelCheck, require
 from treadle.terminal import say, warn
 
 FUSING_NEEDS = "an Ampere or later GPU, bf16, and head widths that are multiples of 8, up to 256"
@@ -22,7 +21,7 @@ FUSING_NEEDS = "an Ampere or later GPU, bf16, and head widths that are multiples
 
 class Kernels:
     def __init__(self) -> None:
-        self.checks: dict[str, Check] = {}
+        self.checks: dict[str, KernelCheck] = {}
         """One for each fused kernel that was traced, to run before anything that uses it is compiled."""
         self.warnings: set[str] = set()
         """Of fused kernels that had to decline."""
@@ -126,3 +125,38 @@ def using(chosen: Kernels) -> Iterator[None]:
         yield
     finally:
         _in_use.reset(token)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def mixed(x: jax.Array, weight: jax.Array, fp8: bool, dtype: Any) -> jax.Array:
+    """[..., in] @ [in, out] in `x`'s precision, as `dtype`. The weight's gradient is summed in its own."""
+    return _product("...i,io->...o", x, weight.astype(x.dtype), dtype, jnp.float8_e4m3fn if fp8 else None)
+
+
+def _backward(fp8: bool, _: Any, saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    gradient, narrow = gradient.astype(x.dtype), jnp.float8_e5m2 if fp8 else None  # Gradients need range.
+    return (
+        _product("...o,io->...i", gradient, weight.astype(x.dtype), x.dtype, narrow),
+        _product("...o,...i->io", gradient, x, weight.dtype, narrow),
+    )
+
+
+mixed.defvjp(lambda x, weight, *rest: (mixed(x, weight, *rest), (x, weight)), _backward)
+
+
+def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any, fp8: Any) -> jax.Array:
+    """An einsum with a result of type `dtype`. Given an `fp8` type, `a` is cast to it and `b` to e4m3."""
+    if fp8 is not None:
+        a, b = _rounded(a, fp8), _rounded(b, jnp.float8_e4m3fn)
+    return jnp.einsum(formula, a, b, preferred_element_type=dtype)
+
+
+def _rounded(x: jax.Array, fp8: Any) -> jax.Array:
+    """`x`, scaled into fp8 and back. XLA turns a matmul of two such values into one fp8 call.
+
+    The scale is a power of two, so that splitting the batch another way barely changes the rounding.
+    """
+    largest = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-20)
+    scale = jnp.ldexp(1.0, jnp.frexp(largest / float(jnp.finfo(fp8).max))[1]).astype(x.dtype)
+    return (x / scale).astype(fp8).astype(x.dtype) * scale

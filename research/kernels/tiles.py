@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.parallel.regions.mask import Mask, visible
-from treadle.research.kernels.flash import NOTHING, Passes, Result, aligned
+from treadle.research.kernels.flash import NOTHING, Attended, FlashPasses, aligned
 
 _wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -22,26 +22,26 @@ _wide = partial(jnp.einsum, preferred_element_type=jnp.float32)
 class Tiled:
     """Passes that take a `Mask`, from those of a `tile`, which take an array of [B, 1, T, S]."""
 
-    tile: Passes
+    tile: FlashPasses
     size: int
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Result:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Attended:
         tiling = _Tiling(self.size, q.shape[1], k.shape[1], mask)
         (q,), (k, v) = tiling.padded([q], [k, v])
-        empty = Result(jnp.zeros((*q.shape[:3], v.shape[3])), jnp.full(q.shape[:3], NOTHING))
+        empty = Attended(jnp.zeros((*q.shape[:3], v.shape[3])), jnp.full(q.shape[:3], NOTHING))
 
-        def visit(total: Result, rows: _Span, columns: _Span) -> Result:
-            def part(seen: jax.Array) -> Result:
+        def visit(total: Attended, rows: _Span, columns: _Span) -> Attended:
+            def part(seen: jax.Array) -> Attended:
                 found = self.tile.forward(rows.of(q), columns.of(k), columns.of(v), seen)
-                return Result(found.out.astype(jnp.float32), found.log_sums)
+                return Attended(found.out.astype(jnp.float32), found.log_sums)
 
             return rows.put(total, rows.of(total).join(tiling.if_seen(rows, columns, part, rows.of(empty))))
 
         out, log_sums = (each[:, : tiling.queries] for each in tiling.sweep(visit, empty))
-        return Result(out.astype(v.dtype), log_sums)
+        return Attended(out.astype(v.dtype), log_sums)
 
     def backward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, whole: Result, gradient: jax.Array
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, whole: Attended, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
         tiling = _Tiling(self.size, q.shape[1], k.shape[1], mask)
         (q, whole, gradient), (k, v) = tiling.padded([q, whole, gradient], [k, v])
@@ -70,16 +70,16 @@ class PlainTile:
     scale: float
     cap: float | None
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Result:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array) -> Attended:
         scores = jnp.where(mask[:, None], self.scores(q, k), NOTHING)
         top = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - top)
         total = weights.sum(-1, keepdims=True)
         out = _wide("bgrts,bsgv->bgrtv", weights.astype(v.dtype), v) / total
-        return Result(_by_position(out), _by_position(top + jnp.log(total))[..., 0])
+        return Attended(_by_position(out), _by_position(top + jnp.log(total))[..., 0])
 
     def backward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, whole: Result, gradient: jax.Array
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array, whole: Attended, gradient: jax.Array
     ) -> tuple[jax.Array, ...]:
         scores, by_head = self.scores(q, k), partial(_by_head, groups=k.shape[2])
         weights = jnp.exp(jnp.where(mask[:, None], scores - by_head(whole.log_sums[..., None]), NOTHING))

@@ -7,7 +7,7 @@ from treadle.research.config import Config
 from treadle.research.loop.metrics import Metrics
 
 
-class Training(Protocol):
+class TrainerView(Protocol):
     """What the built-in callbacks use of a `Trainer`."""
 
     config: Config

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from treadle.data.config import DataConfig, Source
+from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.config import Config
@@ -54,7 +54,7 @@ def whole_data(config: Config) -> DataConfig:
     phases: dict[int, dict[str, float]] = {}
     for (start, era), stop in zip(eras.items(), [*list(eras)[1:], 2**31], strict=True):
         train = era.data.train
-        sources = train if isinstance(train, dict) else {"": Source(train)}  # type: ignore[arg-type]
+        sources = train if isinstance(train, dict) else {"": MixtureEntry(train)}  # type: ignore[arg-type]
         for name in sorted(sources.keys() - first_names.keys()):
             absent = sorted(paths.keys() - {first_names.get(each) for each in sources})
             same = (each for each in absent if _place(paths[each]) == _place(sources[name].path))
@@ -68,7 +68,7 @@ def whole_data(config: Config) -> DataConfig:
             if step in own or weights != in_force(phases, step):
                 phases[step] = weights
     train = {
-        name: Source(path, {step: weights.get(name, 0.0) for step, weights in phases.items()})
+        name: MixtureEntry(path, {step: weights.get(name, 0.0) for step, weights in phases.items()})
         for name, path in paths.items()
     }
     return replace(data, train=train)

@@ -24,7 +24,7 @@ from treadle.research.loop.corpus import data_options, open_data, whole_data
 from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import saved_steps
-from treadle.research.source import Source
+from treadle.research.source import ModelSource
 from treadle.storage import Location, read_json
 
 if TYPE_CHECKING:
@@ -58,7 +58,7 @@ class Experiment:
         return self.opened or open_data(self.config, self.tokenizer)
 
     @cached_property
-    def frozen(self) -> dict[str, Source]:
+    def frozen(self) -> dict[str, ModelSource]:
         """The trained models that the objective names."""
         return open_frozen(self.config, self.corpus.tokenizer)
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import Held, InputError, TreadleError
 from treadle.parallel.cluster import group
-from treadle.research.inference.tasks import results
-from treadle.research.inference.tasks.results import Result
-from treadle.research.inference.tasks.suite import Suite, keep
+from treadle.research.evaluation import results
+from treadle.research.evaluation.results import Result
+from treadle.research.evaluation.suite import Suite, keep
 from treadle.research.loop.sinks import start_wandb
 from treadle.research.loop.tasks import is_scored
 from treadle.research.runs import lock

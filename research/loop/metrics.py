@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
 from treadle.research.display.live import LiveDisplay, in_notebook
-from treadle.research.display.table import Table
+from treadle.research.display.table import DisplayTable
 from treadle.research.runs import lock
 from treadle.research.runs.folder import BRANCH, RunFolder
 from treadle.research.runs.index import saved_steps
@@ -100,7 +100,7 @@ class Metrics:
             for name, (value, step) in latest.items()
             if name != "step"
         ]
-        return Table(("metric", "latest", "at step"), rows)._repr_html_()
+        return DisplayTable(("metric", "latest", "at step"), rows)._repr_html_()
 
     def _steps(self) -> int | None:
         return (RunFolder(self.run).stored_config() or {}).get("steps")

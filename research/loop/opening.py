@@ -26,10 +26,9 @@ from treadle.research.loop.experiment import resolve
 from treadle.research.loop.supply import Supply, supply_for
 from treadle.research.model.weights import Weights
 from treadle.research.runs.checkpoints import Checkpoints
-from treadle.research.runs.folder import RunFolder, writing
+from treadle.research.runs.folder import RunFolder, check_can_save, writing
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.source import Run
-from treadle.research.runs.storage import check_can_save
 from treadle.research.training.layout import fit_layout
 from treadle.research.training.program import Program, State
 from treadle.storage import Location

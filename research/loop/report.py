@@ -12,7 +12,7 @@ from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
 from treadle.research.config import Config
 from treadle.research.declared import DeclaredOptimizer
-from treadle.research.loop.callback import Callback, Training
+from treadle.research.loop.callback import Callback, TrainerView
 from treadle.research.objectives.config import leading_metric
 from treadle.research.training.optimizer import members, mup_width_of
 from treadle.research.training.program import Program
@@ -87,7 +87,7 @@ def announce_extension(config: Config, step: int, earlier_steps: int) -> None:
 class Progress(Callback):
     """A bar on a terminal. Elsewhere, a line now and then."""
 
-    def on_start(self, trainer: Training) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         self._bar = progress.Progress(
             progress.TextColumn("{task.fields[trial]}", markup=False),
             progress.BarColumn(24),
@@ -108,7 +108,7 @@ class Progress(Callback):
         if not self._bar.disable:
             self._bar.start()
 
-    def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, row: dict[str, Any]) -> None:
         step = f"{f'{TRIAL.get()}, step' if TRIAL.get() else 'Step'} {row['step']:,}"
         if "loss" not in row:
             scores = [name for name in row if name.startswith("eval_") and "_stderr" not in name]
@@ -129,6 +129,6 @@ class Progress(Callback):
                 self._spoke = time.monotonic()
                 say(f"{step} of {trainer.config.steps:,}: {status}")
 
-    def on_end(self, trainer: Training) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         if not self._bar.disable:
             self._bar.stop()

@@ -27,7 +27,7 @@ class Rewound(Exception):
 
 
 @dataclass(frozen=True)
-class Spike:
+class Skip:
     step: int
     sign: str
     """What was seen, in words."""
@@ -45,7 +45,7 @@ class Watch:
     def memory(self) -> dict[str, float]:
         return {} if self._usual is None else {USUAL: self._usual}
 
-    def first_spike(self, losses: Iterable[tuple[int, float]]) -> Spike | None:
+    def first_spike(self, losses: Iterable[tuple[int, float]]) -> Skip | None:
         """Takes in the next steps' losses, with NaN for a step that was not finite."""
         config = self._config
         for step, loss in losses:
@@ -62,7 +62,7 @@ class Watch:
                 # It stops short of the last change of config, since a branch has no checkpoint before that.
                 first = max(step - policy.before, 1 + max(start for start in config.eras if start < step))
                 already = sum(count for done, count in config.skips.items() if first <= done < step)
-                return Spike(step, sign, first, step - first + 1 + policy.after + already)
+                return Skip(step, sign, first, step - first + 1 + policy.after + already)
             if not math.isnan(loss):
                 self._usual = loss if usual is None else _KEPT * usual + (1 - _KEPT) * loss
                 if sign:
@@ -70,7 +70,7 @@ class Watch:
         return None
 
 
-def rewind(spike: Spike, config: Config, path: Location, checkpoints: Checkpoints) -> Config:
+def rewind(spike: Skip, config: Config, path: Location, checkpoints: Checkpoints) -> Config:
     """Leaves the run's newest checkpoint before the skip, and records the skip in its config."""
     checkpoints.wait()
     steps = group.once(lambda: saved_steps(path))

@@ -14,7 +14,7 @@ from treadle.parallel.cluster import group
 from treadle.research.config import Config
 from treadle.research.display.live import LiveDisplay, in_notebook
 from treadle.research.loop import report
-from treadle.research.loop.callback import Callback, Training
+from treadle.research.loop.callback import Callback, TrainerView
 from treadle.research.runs import lock
 from treadle.research.runs.folder import writing
 from treadle.storage import Location, write_whole
@@ -35,14 +35,14 @@ def standard_callbacks(config: Config) -> list[Callback]:
 class LivePlot(Callback):
     """The loss so far, redrawn in the notebook's cell."""
 
-    def on_start(self, trainer: Training) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         self._display = LiveDisplay(trainer.metrics.plot)
         self._display.update()
 
-    def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, row: dict[str, Any]) -> None:
         self._display.update()
 
-    def on_end(self, trainer: Training) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         self._display.update(now=True)
 
 
@@ -57,19 +57,19 @@ class WeightsAndBiases(Callback):
         self._project = project
         self._run: Any = None
 
-    def on_start(self, trainer: Training) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         group.once(lambda: self._open(trainer))
 
-    def on_log(self, trainer: Training, row: dict[str, Any]) -> None:
+    def on_log(self, trainer: TrainerView, row: dict[str, Any]) -> None:
         if self._run:
             self._run.log(row)
 
-    def on_end(self, trainer: Training) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         if self._run:
             self._run.finish()
             self._run = None
 
-    def _open(self, trainer: Training) -> None:
+    def _open(self, trainer: TrainerView) -> None:
         self._run = start_wandb(self._project, trainer.path, trainer.config.to_dict())
 
 
@@ -117,12 +117,12 @@ class Profiler(Callback):
         self._first, self._last, self._tracing = first, last, False
         self._marker = ExitStack()
 
-    def on_start(self, trainer: Training) -> None:
+    def on_start(self, trainer: TrainerView) -> None:
         if self._first > trainer.config.steps:
             warn(f"Nothing will be traced: profile starts at step {self._first:,}, after the run's last.")
         self.on_step(trainer)
 
-    def on_step(self, trainer: Training) -> None:
+    def on_step(self, trainer: TrainerView) -> None:
         self._marker.close()
         wanted = self._first <= trainer.step + 1 <= min(self._last, trainer.config.steps)
         if wanted and not self._tracing:
@@ -137,7 +137,7 @@ class Profiler(Callback):
         else:
             self.on_end(trainer)
 
-    def on_end(self, trainer: Training) -> None:
+    def on_end(self, trainer: TrainerView) -> None:
         self._marker.close()
         if self._tracing:
             self._tracing = False

@@ -18,7 +18,7 @@ from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config import Config
-from treadle.research.inference.writer import Writer
+from treadle.research.inference.writer import RolloutWriter
 from treadle.research.loop.report import TRIAL
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.objective import Batch
@@ -73,7 +73,7 @@ class LiveSupply(Supply):
 
     def __init__(self, program: Program, corpus: Corpus, source: LiveTraining) -> None:
         super().__init__(program, corpus)
-        self._source, self._writer = source, Writer(program, corpus.tokenizer, source.cache_tokens)
+        self._source, self._writer = source, RolloutWriter(program, corpus.tokenizer, source.cache_tokens)
         self._like = program.abstract_batch(source.arrays)
         if source.span > 1:
             if change := _change_of_batches(program.config):

@@ -11,11 +11,11 @@ from treadle import errors
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
 from treadle.research.config import Config
-from treadle.research.inference.tasks import results
-from treadle.research.inference.tasks.opening import check_tasks, open_tasks
-from treadle.research.inference.tasks.results import Result
-from treadle.research.inference.tasks.suite import Suite
-from treadle.research.inference.tasks.task import Settings
+from treadle.research.evaluation import results
+from treadle.research.evaluation.opening import check_tasks, open_tasks
+from treadle.research.evaluation.results import Result
+from treadle.research.evaluation.suite import Suite
+from treadle.research.evaluation.task import TaskSettings
 from treadle.research.loop.actions import Action
 from treadle.research.runs.folder import writing
 from treadle.research.runs.metrics import TASKS
@@ -45,7 +45,7 @@ class Tasks(Action):
         config, self._attempt = trainer.config, trainer.attempt
         self._config, self._watchdog = config, trainer.attempt.watchdog
         self._folder, self._record = trainer.path / TASKS, trainer.path / TASKS / "state.json"
-        self._settings = Settings(
+        self._settings = TaskSettings(
             config.eval.shots, config.eval.limit, config.eval.chat, config.eval.delimiter
         )
         self._asked = {"tasks": list(config.eval.tasks)} | dataclasses.asdict(self._settings)

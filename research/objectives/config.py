@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from treadle.errors import InputError
 from treadle.keys import FREE
 from treadle.research.declared import DeclaredObjective
-from treadle.research.objectives.grpo_config import Grpo
+from treadle.research.objectives.grpo.config import Grpo
 
 if TYPE_CHECKING:
     import jax

@@ -13,7 +13,7 @@ from treadle.research.objectives.objective import Model
 
 if TYPE_CHECKING:
     from treadle.research.objectives.config import Dpo
-    from treadle.research.objectives.grpo_config import Grpo
+    from treadle.research.objectives.grpo.config import Grpo
 
 
 def predict(

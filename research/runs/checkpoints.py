@@ -21,7 +21,7 @@ from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
 from treadle.research.runs.index import BASE, SAVED, CheckpointIndex, Name, index_of
 from treadle.research.runs.items import Items, ItemWriter
-from treadle.research.runs.stored import PIECES, Damaged, Misfit, NoneIntact, State, Stored, Writer
+from treadle.research.runs.stored import PIECES, DamagedCheckpoint, Misfit, NoneIntact, State, Stored, Writer
 from treadle.research.training.moments import own_names
 from treadle.storage import Location, copy_file, each_at_once, read_json
 from treadle.terminal import say, warn
@@ -289,7 +289,7 @@ def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax
     folder = index_of(run_path).path(BASE)
     try:
         state = _load(folder, lambda stored: stored.read({"weights": like}), "", _spans_ranks(like))
-    except Damaged as fault:
+    except DamagedCheckpoint as fault:
         raise NoneIntact(
             f"{folder} is damaged ({fault}), and all the run's checkpoints need it. Restore it from a copy."
         ) from None
@@ -351,7 +351,7 @@ def _newest_sound(
     for step in reversed(steps):
         try:
             return step, _load(index.path(step), read, prefix, together), damaged
-        except Damaged as fault:
+        except DamagedCheckpoint as fault:
             damaged[step] = str(fault)
     reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())
     raise NoneIntact(
@@ -370,10 +370,10 @@ def _load(folder: Location, read: Callable[[Stored], T], prefix: checksums.Prefi
         try:
             with _opened_alone(folder, layout, prefix) as stored:
                 result = read(stored)
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             fault = str(error)
         for found in filter(None, group.gather(fault) if together else [fault]):
-            raise Damaged(found)
+            raise DamagedCheckpoint(found)
         return result
     except Misfit as error:
         raise InputError(
@@ -384,7 +384,7 @@ def _load(folder: Location, read: Callable[[Stored], T], prefix: checksums.Prefi
 
 def _checked(folder: Path, prefix: checksums.Prefix, together: bool) -> Items:
     if fault := checksums.damage(folder, prefix, together=together):
-        raise Damaged(fault)
+        raise DamagedCheckpoint(fault)
     return Items(folder, together=together)
 
 

@@ -10,7 +10,7 @@ from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.sharing import appears
 from treadle.research.records import FORMAT
-from treadle.research.runs.stored import Damaged
+from treadle.research.runs.stored import DamagedCheckpoint
 from treadle.storage import Location, write_json
 
 NAME = "checksums.json"
@@ -73,7 +73,7 @@ def _damage(folder: Location, prefix: Prefix, share: slice) -> str | None:
                     return f"{name} has {size} bytes of {entry['bytes']}"
                 if _measure(folder / name) != entry:
                     return f"{name} fails its checksum"
-    except Damaged as fault:
+    except DamagedCheckpoint as fault:
         return str(fault)
     return None
 
@@ -83,13 +83,13 @@ def _reading(folder: Location, name: str) -> Iterator[None]:
     try:
         yield
     except (FileNotFoundError, NotADirectoryError):
-        raise Damaged(f"{name} is missing") from None
+        raise DamagedCheckpoint(f"{name} is missing") from None
     except OSError as error:  # A refusal or a lost mount says nothing about the checkpoint.
         raise InputError(f"Cannot read {folder / name}: {error.strerror}. Fix that and try again.") from None
     except InputError:  # Nor does a store's.
         raise
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise Damaged(f"{NAME} is unreadable") from None
+        raise DamagedCheckpoint(f"{NAME} is unreadable") from None
 
 
 def _measure(path: Location) -> dict[str, int]:

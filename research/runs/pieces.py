@@ -18,7 +18,7 @@ import numpy as np
 from treadle.parallel.cluster import group
 from treadle.research.records import FORMAT
 from treadle.research.runs import checksums
-from treadle.research.runs.stored import PIECES, Damaged, Misfit, State
+from treadle.research.runs.stored import PIECES, DamagedCheckpoint, Misfit, State
 from treadle.storage import Location, each_at_once, read_range, write_json
 
 INDEX = "pieces.json"
@@ -29,7 +29,7 @@ Box = tuple[tuple[int, int], ...]
 """The start and the stop on each axis."""
 
 
-class Piece(NamedTuple):
+class WeightPiece(NamedTuple):
     file: str
     offset: int
     size: int
@@ -115,7 +115,7 @@ def _write(folder: Location, part: str, name: str, contents: list[tuple[str, Box
     pieces, chunks, offset = [], [], 0
     for array, box, values in contents:
         chunks.append(chunk := values.reshape(-1).view(np.uint8).data)
-        pieces.append((array, Piece(name, offset, len(chunk), zlib.crc32(chunk), box)))
+        pieces.append((array, WeightPiece(name, offset, len(chunk), zlib.crc32(chunk), box)))
         offset += len(chunk)
     return part, name, _put(folder / part / name, b"".join(chunks)), pieces
 
@@ -137,7 +137,7 @@ class Pieces:
         for name, entry in checksums.listing(folder).items():
             if name.startswith(prefix) and name.endswith(".json"):
                 if _measure(content := self._fetch(name, 0, entry["bytes"])) != entry:
-                    raise Damaged(f"{name} fails its checksum")
+                    raise DamagedCheckpoint(f"{name} fails its checksum")
                 self._parts[name.partition("/")[0]] = json.loads(content)
 
     def names(self, part: str) -> list[str]:
@@ -161,16 +161,16 @@ class Pieces:
             boxes = {_box(index, leaf.shape) for index in indices}
             shards[name] = {box: np.empty(_shape(box), leaf.dtype) for box in boxes}
             for *place, box in stored[name]["pieces"]:
-                piece = Piece._make([*place, tuple(map(tuple, box))])
+                piece = WeightPiece._make([*place, tuple(map(tuple, box))])
                 if any(_overlap(piece.box, each) is not None for each in boxes):
                     wanted.append((piece, name))
 
-        def fill(stretch: list[tuple[Piece, str]]) -> None:
+        def fill(stretch: list[tuple[WeightPiece, str]]) -> None:
             file, start = f"{part}/{stretch[0][0].file}", stretch[0][0].offset
             content = memoryview(self._fetch(file, start, sum(piece.size for piece, _ in stretch)))
             for piece, name in stretch:
                 if zlib.crc32(chunk := content[piece.offset - start :][: piece.size]) != piece.crc32:
-                    raise Damaged(f"{file} fails its checksum")
+                    raise DamagedCheckpoint(f"{file} fails its checksum")
                 values = np.frombuffer(chunk, jnp.dtype(stored[name]["dtype"])).reshape(_shape(piece.box))
                 for box, shard in shards[name].items():
                     if (common := _overlap(piece.box, box)) is not None:
@@ -187,15 +187,15 @@ class Pieces:
         try:
             content = read_range(self._folder / name, start, size)
         except FileNotFoundError:
-            raise Damaged(f"{name} is missing") from None
+            raise DamagedCheckpoint(f"{name} is missing") from None
         if len(content) < size:
-            raise Damaged(f"{name} is cut short")
+            raise DamagedCheckpoint(f"{name} is cut short")
         return content
 
 
-def _stretches(pieces: list[tuple[Piece, str]]) -> list[list[tuple[Piece, str]]]:
+def _stretches(pieces: list[tuple[WeightPiece, str]]) -> list[list[tuple[WeightPiece, str]]]:
     """Pieces that lie end to end in a file take one request."""
-    stretches: list[list[tuple[Piece, str]]] = []
+    stretches: list[list[tuple[WeightPiece, str]]] = []
     end = None
     for piece, name in sorted(pieces):
         if (piece.file, piece.offset) != end:

@@ -11,7 +11,7 @@ from treadle.research import sections
 from treadle.research.config import Config, stored_wrapper
 from treadle.research.records import CONFIG, read_record
 from treadle.research.runs.folder import RunFolder
-from treadle.research.source import SIDE_FOLDER, Source, for_inference
+from treadle.research.source import SIDE_FOLDER, ModelSource, for_inference
 from treadle.storage import Location
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from treadle.research.model.weights import Weights
 
 
-class Run(Source):
+class Run(ModelSource):
     """A run's newest checkpoint, or that of `step`. A moving average comes first, unless `raw`."""
 
     def __init__(self, name: str, folder: Location, step: int | None = None, *, raw: bool = False):

@@ -11,7 +11,7 @@ State = dict[str, dict[str, Any]]
 """Arrays by name, under "weights", "optimizer" and perhaps "average". A part may be empty."""
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """A file is missing, or is not what was saved. The message says which."""
 
 

@@ -20,7 +20,7 @@ from treadle.research.training.placement import Placement
 _WRAPPERS = re.compile(r"\d+|inner_states?")
 
 
-class Moments:
+class OptimizerState:
     def __init__(self, placement: Placement):
         self._optim, self._replicated = placement.config.optim, placement.replicated
         spread = (*STORAGE, "data") if placement.config.mesh.shard_optimizer else STORAGE

@@ -19,7 +19,7 @@ from treadle.research.objectives.config import source_of, starting_models
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
 from treadle.research.training import average, diagnostics, step
-from treadle.research.training.moments import Moments
+from treadle.research.training.moments import OptimizerState
 from treadle.research.training.optimizer import floats_of, has_cheap_moments
 from treadle.research.training.placement import Placement
 
@@ -49,7 +49,7 @@ class Program(Placement):
         models = dict.fromkeys(self.starting, config.model) | dict(frozen)
         self._frozen = {name: Network(each, self.mesh, self.network.compute) for name, each in models.items()}
         self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
-        self.moments = Moments(self)
+        self.moments = OptimizerState(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
         if average.decay_of(config.optim):
             self.abstract_state["average"] = {

@@ -14,22 +14,22 @@ if TYPE_CHECKING:
     from treadle.experiments.recipes import recipe as recipe
     from treadle.parallel.cluster.start import simulate_devices as simulate_devices
     from treadle.parallel.sharding import constrain as constrain
+    from treadle.research.analysis.engines import join_engines as join_engines
+    from treadle.research.analysis.replay import replay as replay
     from treadle.research.config import Config as Config
+    from treadle.research.evaluation.suite import evaluate_tasks as evaluate_tasks
+    from treadle.research.evaluation.suite import harness_model as harness_model
     from treadle.research.inference.language_model import LanguageModel as LanguageModel
     from treadle.research.inference.loading import load as load
     from treadle.research.inference.samples import Sample as Sample
-    from treadle.research.inference.tasks.suite import evaluate_tasks as evaluate_tasks
-    from treadle.research.inference.tasks.suite import harness_model as harness_model
     from treadle.research.loop.branching import branch as branch
     from treadle.research.loop.callback import Callback as Callback
     from treadle.research.loop.metrics import Metrics as Metrics
-    from treadle.research.loop.replay import replay as replay
     from treadle.research.loop.trainer import Trainer as Trainer
     from treadle.research.model.block import Block as Block
     from treadle.research.model.config import ModelConfig as ModelConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
-    from treadle.research.notebook.engines import join_engines as join_engines
     from treadle.research.objectives.means import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
     from treadle.research.training.schedule import ScheduleConfig as ScheduleConfig
@@ -51,15 +51,15 @@ _HOMES = {
     "branch": "research.loop.branching",
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
-    "evaluate_tasks": "research.inference.tasks.suite",
-    "harness_model": "research.inference.tasks.suite",
+    "evaluate_tasks": "research.evaluation.suite",
+    "harness_model": "research.evaluation.suite",
     "coordinate_check": "experiments.coordinates",
-    "join_engines": "research.notebook.engines",
+    "join_engines": "research.analysis.engines",
     "load": "research.inference.loading",
     "mean": "research.objectives.means",
     "plan": "experiments.plan.planner",
     "recipe": "experiments.recipes",
-    "replay": "research.loop.replay",
+    "replay": "research.analysis.replay",
     "simulate_devices": "parallel.cluster.start",
     "sweep": "experiments.ablation.trials",
 }

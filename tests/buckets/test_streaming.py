@@ -17,7 +17,7 @@ from proxy import PASSING
 from seaweed import endpoint, upload
 from texts import byte_tokens, prepared, prose, write_jsonl
 
-from treadle.data.config import DataConfig, Source
+from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus
 from treadle.data.describe import describe, describe_step
 from treadle.data.feed import open_feed
@@ -71,7 +71,7 @@ def assert_same(streamed, local, kind="numpy", start=0, count=3):
     st.lists(st.tuples(st.integers(0, 5000), st.integers(1, 1500), st.booleans()), max_size=20),
 )
 def test_the_cache_reads_as_a_file_does_and_keeps_its_bound(kilobytes, reads):
-    content, cache, end = np.random.default_rng(0).bytes(4321), remote.Blocks(), 0
+    content, cache, end = np.random.default_rng(0).bytes(4321), remote.BlockCache(), 0
     cache.bound = kilobytes * 3000
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Url, "read_range", lambda _, start, size, version: content[start : start + size])
@@ -111,7 +111,7 @@ def test_a_mixture_gives_the_local_batches_through_faults(datasets, bucket, prox
     url = upload(datasets, bucket)
     proxy.rule = lambda request: None if (n := len(proxy.requests)) % 11 else PASSING[n % len(PASSING)]
     local, streamed = (
-        opened({name: Source(str(root / name)) for name in ("text", "records")}, pack=True, max_lost=1)
+        opened({name: MixtureEntry(str(root / name)) for name in ("text", "records")}, pack=True, max_lost=1)
         for root in (datasets, url)
     )
     assert streamed.identity == local.identity

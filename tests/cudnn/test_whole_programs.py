@@ -11,7 +11,7 @@ import pytest
 
 import treadle
 from treadle.experiments.recipes import RECIPES
-from treadle.research.inference.generation import Draft, Generator
+from treadle.research.inference.generation import Continuation, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.sampling import Sampling
 from treadle.research.inference.scoring import Scorer
@@ -164,6 +164,6 @@ def test_scoring_and_generation_compile(name, card, inference_calls):
     with network.tracing():
         unstacked = jax.eval_shape(generator._unstack, network.abstract)
     weights = jax.tree.map(lambda x: Absent(x.shape, x.dtype, sharding=placement.replicated), unstacked)
-    draft = Draft([1, 2, 3], np.zeros(2, np.uint32), 8, [0])
+    draft = Continuation([1, 2, 3], np.zeros(2, np.uint32), 8, [0])
     generator.write(weights, [draft], Sampling(top_k=5))
     assert draft.finish == "end" and len(inference_calls) == 3  # A cache, the prompt, and the loop.

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from texts import byte_level_tokenizer, byte_tokens, prepared, prose, write_jsonl
 
-from treadle.data.config import DataConfig, Source
+from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus, open_evaluation, unprepared_bytes
 from treadle.data.sampling import holdout
 from treadle.data.tokenizer import load_tokenizer
@@ -104,7 +104,10 @@ def test_evaluation_has_each_token_after_the_first_once_with_its_context(
 def test_a_mixture_follows_its_weights_by_step_and_reports_epochs(tmp_path):
     for name, size in (("a", 160), ("b", 320)):
         np.save(tmp_path / f"{name}.npy", np.full(size, ord(name)))
-    train = {"b": Source(str(tmp_path / "b.npy"), {0: 0, 5: 3}), "a": Source(str(tmp_path / "a.npy"))}
+    train = {
+        "b": MixtureEntry(str(tmp_path / "b.npy"), {0: 0, 5: 3}),
+        "a": MixtureEntry(str(tmp_path / "a.npy")),
+    }
     corpus = opened(train, holdout=0)
     from_b = (joined(corpus.train, 15)["inputs"] == ord("b")).all(axis=1).reshape(15, 4).sum(axis=1)
     assert from_b.tolist() == [0] * 5 + [3] * 10
@@ -115,7 +118,7 @@ def test_a_mixture_follows_its_weights_by_step_and_reports_epochs(tmp_path):
 @pytest.mark.parametrize("weight", [-1, 0, float("nan"), {5: 1}, {0: 1, 9: 0}])
 def test_weights_that_make_no_mixture_are_refused(weight):
     with pytest.raises(InputError, match="weight"):
-        DataConfig({"a": Source("a", weight)}).check()
+        DataConfig({"a": MixtureEntry("a", weight)}).check()
 
 
 def test_named_validation_sets_take_nothing_from_training(source, tmp_path):

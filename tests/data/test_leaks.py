@@ -7,7 +7,7 @@ from captioned import corpus_of, drawn, encoded, write_lines
 from texts import byte_level_tokenizer, byte_tokens, prepared, prose, write_jsonl
 
 from treadle.data import leaks
-from treadle.data.config import DataConfig, Source
+from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus
 from treadle.data.store import documents
 from treadle.errors import InputError
@@ -81,7 +81,7 @@ def test_data_without_copies_is_scored_whole_and_keeps_its_identity(save, capsys
 
 def test_validation_data_is_searched_for_in_every_source(save, tmp_path, capsys):
     validation = write_jsonl(tmp_path / "v.jsonl", [TEXTS[0], TEXTS[4] + "!", TEXTS[199], TEXTS[5][1:]])
-    sources = {"a": Source(str(save(TEXTS[:100]))), "b": Source(str(save(TEXTS[100:], "b")))}
+    sources = {"a": MixtureEntry(str(save(TEXTS[:100]))), "b": MixtureEntry(str(save(TEXTS[100:], "b")))}
     assert scored(opened(sources, validation)) == [TEXTS[4] + "!", TEXTS[5][1:]]
     assert "2 of the 4 validation documents" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"100 of the 100 .*data\.score_leaked=true"):

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from texts import prepared, write_jsonl
 
-from treadle.data.config import DataConfig, Source
+from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus
 from treadle.data.describe import describe_step
 from treadle.data.pairs import PairSource
@@ -187,7 +187,9 @@ def test_curation_mixtures_and_holding_out_keep_a_pair_whole(tmp_path):
     other = write_jsonl(
         tmp_path / "b.jsonl", [{"chosen": f"{n} Yes.", "rejected": f"{n} No."} for n in range(5)]
     )
-    corpus = corpus_of({"a": Source(str(dataset.folder)), "b": Source(str(other))}, 8, holdout=0.2)
+    corpus = corpus_of(
+        {"a": MixtureEntry(str(dataset.folder)), "b": MixtureEntry(str(other))}, 8, holdout=0.2
+    )
     rows = describe_step(corpus, 1)["rows"]
     assert {row["source"] for row in rows} == {"a", "b"}
     assert all(row["text"].split("Yes.")[0] == row["rejected_text"].split("No.")[0] for row in rows)

@@ -24,7 +24,7 @@ from seaweed import upload
 import treadle
 from treadle.cli import main
 from treadle.experiments.ablation.workers import WORKER
-from treadle.research.inference.tasks import results
+from treadle.research.evaluation import results
 from treadle.research.loop.experiment import resolve_stored, stored_config
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics

@@ -11,7 +11,7 @@ from treadle.terminal import printable, say, warn
 
 if TYPE_CHECKING:
     from treadle.experiments.ablation.comparison import Comparison
-    from treadle.experiments.ablation.scaling import Fit
+    from treadle.experiments.ablation.scaling import PowerLaw
 
 
 def command(
@@ -41,7 +41,7 @@ def command(
     show(comparison, comparison.fit(fit) if fit else None, files, as_json)
 
 
-def show(comparison: "Comparison", fit: "Fit | None", files: list[Location], as_json: bool) -> None:
+def show(comparison: "Comparison", fit: "PowerLaw | None", files: list[Location], as_json: bool) -> None:
     if as_json:
         print_json(comparison.to_dict() | ({"fit": dataclasses.asdict(fit)} if fit else {}))
     else:

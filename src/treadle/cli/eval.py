@@ -16,9 +16,9 @@ from treadle.storage import Location, locate
 from treadle.terminal import console, plural, say, warn
 
 if TYPE_CHECKING:
+    from treadle.research.evaluation.results import Result
+    from treadle.research.evaluation.suite import Suite
     from treadle.research.inference.language_model import LanguageModel
-    from treadle.research.inference.tasks.results import Result
-    from treadle.research.inference.tasks.suite import Suite
 
 _REPORT = """loss {loss:.5f}   perplexity {perplexity:,.3f}   bits per byte {bits_per_byte:.5f}
 {tokens:,} tokens, {bytes:,} bytes, in windows of {seq_len:,} that start {stride:,} apart"""
@@ -82,11 +82,11 @@ def command(
 ) -> None:
     """Score a model on benchmarks, or measure its loss, perplexity and bits per byte on some data."""
     from treadle.data.paths import find
-    from treadle.research.inference.tasks.choices import looks_like_task
-    from treadle.research.inference.tasks.opening import open_tasks
-    from treadle.research.inference.tasks.results import check_outputs
-    from treadle.research.inference.tasks.suite import Suite, keep, make_folder
-    from treadle.research.inference.tasks.task import Settings
+    from treadle.research.evaluation.choices import looks_like_task
+    from treadle.research.evaluation.opening import open_tasks
+    from treadle.research.evaluation.results import check_outputs
+    from treadle.research.evaluation.suite import Suite, keep, make_folder
+    from treadle.research.evaluation.task import TaskSettings
 
     flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}
     flags |= {"chat": chat, "out": out, "follow": follow, "wait": wait, "download": download}
@@ -116,7 +116,7 @@ def command(
     found: dict[str, Any] = {}
     lines = []
     if opened:
-        suite = Suite(opened, Settings(shots, limit, chat, delimiter), lm.tokenizer, lm.context)
+        suite = Suite(opened, TaskSettings(shots, limit, chat, delimiter), lm.tokenizer, lm.context)
         suite.agree()
         if follow:
             return _follow(run, lm, suite, patience, json)
@@ -193,8 +193,8 @@ def _summaries(results: list["Result"]) -> dict[str, Any]:
 
 
 def _table(results: list["Result"]) -> str:
-    from treadle.research.display.table import Table
-    from treadle.research.inference.tasks.results import stderr_of
+    from treadle.research.display.table import DisplayTable
+    from treadle.research.evaluation.results import stderr_of
 
     def show(value: float | None, sign: str = "") -> str:
         return "" if value is None or value != value else f"{sign}{value:,.4f}"
@@ -209,7 +209,7 @@ def _table(results: list["Result"]) -> str:
         for each in results
         for number, metric in enumerate(each.higher_is_better)
     ]
-    table = Table(("task", "items", "shots", "metric", "score", "standard error"), rows)
+    table = DisplayTable(("task", "items", "shots", "metric", "score", "standard error"), rows)
     notes = [
         f"{each.name}: the model did not see the start of {plural(each.truncated, 'item')}."
         for each in results

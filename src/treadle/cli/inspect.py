@@ -121,7 +121,7 @@ def _replay(path: str, step: int | None, overrides: list[str], devices: int | No
     changes = parse_overrides(overrides)
     if devices:
         simulate_devices(devices)
-    from treadle.research.loop.replay import replay
+    from treadle.research.analysis.replay import replay
 
     spike = replay(path, step, changes)
     if group.rank() == 0:

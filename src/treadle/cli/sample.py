@@ -1,5 +1,6 @@
 """`treadle sample`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,9 +8,32 @@ import typer
 
 from treadle.cli._model import Model, Overrides, load_model
 from treadle.cli._shared import Code, Devices, Json, print_json
-from treadle.cli._stream import Stream
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
+from treadle.terminal import printable
+
+
+class TextPrinter:
+    """The first sample appears as it grows, and the others when all are done. Each follows its `start`."""
+
+    def __init__(self, starts: list[str]):
+        self._waiting = list(starts)
+
+    def on_text(self, number: int, text: str) -> None:
+        self._waiting[number] += text
+        if number == 0:
+            _show(self._waiting[0])
+            self._waiting[0] = ""
+
+    def on_progress(self, done: int, total: int) -> None:
+        if done == total:
+            _show("\n---\n".join(self._waiting) + "\n")
+
+
+def _show(text: str) -> None:
+    if group.rank() == 0:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
 
 
 def command(
@@ -52,7 +76,7 @@ def command(
             raise InputError(f"There is no image {file}. Check the path.")
     texts = [text for text in prompt or [""] for _ in range(samples)]
     prompts: list[Any] = [[{"role": "user", "content": text}] if chat else text for text in texts]
-    stream = Stream(["" if chat else text for text in texts])
+    stream = TextPrinter(["" if chat else text for text in texts])
     shown: dict[str, Any] = {} if json else {"on_text": stream.on_text, "on_progress": stream.on_progress}
     found = load_model(model, overrides, code, devices).sample(
         prompts,

@@ -207,7 +207,7 @@ class Url:
         def fetch(start: int, size: int) -> bytes:
             return (_small_range if size <= 2**16 else Url.read_range)(self, start, size, stat.version)
 
-        return io.BufferedReader(Reader(fetch, stat.st_size))
+        return io.BufferedReader(_ObjectReader(fetch, stat.st_size))
 
     def download(self, target: Path) -> None:
         stat, size = self.stat(), 2**24
@@ -328,7 +328,7 @@ class Listing:
 _LEAST, _MOST = 2**16, 2**24  # Bytes in a request.
 
 
-class Reader(io.RawIOBase):
+class _ObjectReader(io.RawIOBase):
     """It asks for more the longer it goes on without a jump: little for a header, much for a scan."""
 
     def __init__(self, fetch: Callable[[int, int], bytes], size: int) -> None:

@@ -14,7 +14,7 @@ from jobs import results, run_ranks
 from PIL import ImageOps
 
 from treadle.data import feed as feeds
-from treadle.data.config import ImagesConfig, Source
+from treadle.data.config import ImagesConfig, MixtureEntry
 from treadle.data.feed import open_feed
 from treadle.data.images.stage import Decode
 from treadle.errors import InputError, TreadleError
@@ -31,7 +31,7 @@ def tar(tmp_path_factory):
 @pytest.fixture(scope="module")
 def mixture(tar):
     (text := tar.with_name("a.txt")).write_text("Only words here. " * 40)
-    sources = {"pictures": Source(str(tar), 3), "words": Source(str(text))}
+    sources = {"pictures": MixtureEntry(str(tar), 3), "words": MixtureEntry(str(text))}
     return corpus_of(sources, replace(LAYOUT, per_row=2), batch_size=8, images=AUGMENTED, holdout=0.25)
 
 
@@ -138,7 +138,7 @@ def test_a_record_that_does_not_fit_is_told_of_and_no_image_is_cut(tmp_path, cap
 
 @pytest.mark.slow
 def test_a_placeholder_past_16_bits_arrives_whole(tar, mixture):
-    sources = {"pictures": Source(str(tar)), "words": Source(str(tar.with_name("a.txt")))}
+    sources = {"pictures": MixtureEntry(str(tar)), "words": MixtureEntry(str(tar.with_name("a.txt")))}
     corpus = corpus_of(sources, replace(LAYOUT, placeholder=2**16), holdout=0.1)
     for batches in (corpus.train, corpus.validation["pictures"]):
         with open_feed("dali", batches, on_mesh(1)) as feed:

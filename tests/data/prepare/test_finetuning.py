@@ -4,7 +4,7 @@ import pyarrow.parquet
 import pytest
 from texts import byte_level_tokenizer, prepared, sentencepiece_tokenizer, tokens, write_jsonl
 
-from treadle.data.config import DataConfig, Source
+from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus, open_evaluation
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
@@ -140,7 +140,7 @@ def test_text_and_records_go_together_in_a_mixture_but_not_in_a_dataset(tmp_path
     write_jsonl(raw / "b.jsonl", PAIRS)
     with pytest.raises(InputError, match="both plain text and fine-tuning"):
         prepared(raw)
-    config = DataConfig({name: Source(str(raw / name)) for name in ("a.txt", "b.jsonl")})
+    config = DataConfig({name: MixtureEntry(str(raw / name)) for name in ("a.txt", "b.jsonl")})
     rows = weighted(open_corpus(config, seq_len=16, batch_size=4, seed=0).train, 1)
     assert (
         sorted(targets[0] if targets[0] == "=" else targets for _, targets in rows)

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from treadle.data.sampling.order import Mixture, Pace, epoch_keys, permute, shuffle
+from treadle.data.sampling.order import BatchSchedule, Mixture, epoch_keys, permute, shuffle
 
 
 def order(size, seed=0, epoch=0, first=None):
@@ -82,7 +82,7 @@ STEPS = st.dictionaries(st.integers(0, 12), st.integers(1, 5), max_size=4)
 @given(STEPS, STEPS)
 def test_batches_take_consecutive_rows_through_ramps_and_skips(sizes, skips):
     sizes = {0: 3} | sizes
-    pace, position, size = Pace(sizes, skips), 0, 0
+    pace, position, size = BatchSchedule(sizes, skips), 0, 0
     for index in range(15):
         size = sizes.get(index, size)
         assert pace.passed(index) == position

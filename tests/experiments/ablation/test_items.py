@@ -8,8 +8,8 @@ from scipy import stats
 import treadle
 from treadle.cli.compare import show
 from treadle.experiments.ablation.items import crossed_effect
-from treadle.research.inference.tasks import results
-from treadle.research.inference.tasks.results import Estimate, Result
+from treadle.research.evaluation import results
+from treadle.research.evaluation.results import Result, TaskScore
 
 METRIC = "eval_acc/quiz"
 
@@ -18,7 +18,7 @@ def scored_run(path, right, seed=0, changes=None, *, ids=None, shots=0, followed
     """A finished run that got the items `right` of the task quiz."""
     written_run(path, 2.0, seed, changes)
     result = Result("quiz", shots, False, [{"id": str(n)} for n in ids or range(len(right))])
-    result.add("acc", Estimate.of(right), higher_is_better=True)
+    result.add("acc", TaskScore.of(right), higher_is_better=True)
     results.save([result], path / "tasks/10")
     with (path / ("tasks/metrics.jsonl" if followed else "metrics.jsonl")).open("a") as file:
         print(json.dumps({"step": 10} | results.row_of([result])), file=file)

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.errors import InputError
-from treadle.parallel.cluster.environment import Job, detect, split_address
+from treadle.parallel.cluster.environment import Launch, detect, split_address
 
 SRUN = {
     "SLURM_JOB_ID": "77",
@@ -39,7 +39,7 @@ def host(job):
     ],
 )
 def test_a_process_that_no_launcher_started_is_alone(env):
-    assert detect(env) == Job()
+    assert detect(env) == Launch()
 
 
 def test_srun_gives_the_rank_and_its_own_nodes_share():
@@ -78,7 +78,7 @@ def test_ranks_on_one_host_stay_on_loopback():
     ],
 )
 def test_the_usual_variables_describe_a_job(env, coordinator):
-    assert detect(env) == Job(1, 2, 0, 1, coordinator, "explicit")
+    assert detect(env) == Launch(1, 2, 0, 1, coordinator, "explicit")
 
 
 @pytest.mark.parametrize(
@@ -98,5 +98,5 @@ def test_a_half_described_job_is_refused_rather_than_run_alone(env, words):
 @given(st.integers(2, 5000), st.data())
 def test_a_job_survives_its_own_variables(size, data):
     rank = data.draw(st.integers(0, size - 1))
-    job = Job(rank, size, rank % 2, 2, f"node-1.example:{size}", "treadle")
+    job = Launch(rank, size, rank % 2, 2, f"node-1.example:{size}", "treadle")
     assert detect(SRUN | job.variables()) == job

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from treadle.parallel.cluster.limits import Share, too_few_cores
+from treadle.parallel.cluster.limits import CoreShare, too_few_cores
 
 
 def bound(first, count, devices, host="a", host_cores=224):
-    return Share(host, (2**count - 1) << first, host_cores, devices)
+    return CoreShare(host, (2**count - 1) << first, host_cores, devices)
 
 
 @pytest.mark.parametrize(

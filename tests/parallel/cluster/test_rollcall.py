@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from treadle.errors import InputError
-from treadle.parallel.cluster.environment import Job
+from treadle.parallel.cluster.environment import Launch
 from treadle.parallel.cluster.rollcall import roll_call
 from treadle.parallel.cluster.tls import Credentials
 
@@ -22,7 +22,7 @@ def port():
 def call(port, places, seconds=30, key=OURS):
     """What each (rank, size) gets from the roll call: an address, or an error."""
     with ThreadPoolExecutor(len(places)) as pool:
-        jobs = [Job(*place, coordinator=f"127.0.0.1:{port}") for place in places]
+        jobs = [Launch(*place, coordinator=f"127.0.0.1:{port}") for place in places]
         futures = [pool.submit(roll_call, job, seconds, key and Credentials(key)) for job in jobs]
     return [future.exception() or future.result() for future in futures]
 

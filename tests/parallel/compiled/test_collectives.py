@@ -12,9 +12,8 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from treadle.parallel.compiled.collectives import collectives, overlapped_share
+from treadle.parallel.compiled.collectives import collectives, device_groups, overlapped_share
 from treadle.parallel.compiled.devices import cluster_devices
-from treadle.parallel.compiled.groups import device_groups
 from treadle.parallel.compiled.hlo import Instruction, UnreadableProgram
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.compiled.work import matmul_flops

@@ -13,7 +13,7 @@ import pytest
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.errors import InputError, TreadleError
-from treadle.parallel.cluster.environment import Job
+from treadle.parallel.cluster.environment import Launch
 from treadle.parallel.compiled.clusters import CLUSTERS, load_cluster
 from treadle.parallel.compiled.collectives import collectives
 from treadle.parallel.compiled.devices import cluster_devices
@@ -86,7 +86,7 @@ def run_ranks(arguments, coordinator, prefixes, changes=None):
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, prefix in enumerate(prefixes):
-            env = os.environ | Job(rank, len(prefixes), coordinator=coordinator).variables()
+            env = os.environ | Launch(rank, len(prefixes), coordinator=coordinator).variables()
             command = [*prefix, sys.executable, "-m", "treadle", *map(str, arguments), "--json"]
             process = subprocess.Popen(
                 command, env=env | (changes or {}).get(rank, {}), stdout=subprocess.PIPE

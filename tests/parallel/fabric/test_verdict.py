@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.errors import InputError
-from treadle.parallel.fabric import log_lines
+from treadle.parallel.fabric import verdict as verdicts
 from treadle.parallel.fabric.doctor import describe
 from treadle.parallel.fabric.verdict import combine, judge
 
@@ -205,13 +205,13 @@ def test_order_noise_and_block_size_do_not_change_the_verdict(verdict, expected,
     lines = [*JOBS[expected].encode().splitlines(keepends=True), noise + b"\n"]
     random.shuffle(lines)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(log_lines, "BLOCK", block)
+        patch.setattr(verdicts, "BLOCK", block)
         assert verdict(b"start\n" + b"".join(lines)).transport == expected
 
 
 @pytest.mark.parametrize("filler", [rank_log(0, GDR).encode(), b"x" * 1000], ids=["lines", "one line"])
 def test_memory_does_not_grow_with_the_log(tmp_path, monkeypatch, filler):
-    monkeypatch.setattr(log_lines, "BLOCK", 1 << 14)
+    monkeypatch.setattr(verdicts, "BLOCK", 1 << 14)
     (tmp_path / "log").write_bytes(filler * 4000 + b" " + rank_log(1, "Socket/0").encode())
     tracemalloc.start()
     found = judge([tmp_path / "log"])

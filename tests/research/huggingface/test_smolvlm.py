@@ -19,7 +19,7 @@ from treadle.data.tokenizer import added_token, load_tokenizer
 from treadle.research.huggingface import vision
 from treadle.research.huggingface.checkpoint import architecture
 from treadle.research.inference.origin import inherit
-from treadle.research.inference.tiles import tiles_of
+from treadle.research.inference.sight import tiles_of
 from treadle.research.model.config import image_layout
 from treadle.research.model.context import context_for
 from treadle.research.training.placement import Placement

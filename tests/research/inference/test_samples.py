@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle.data.tokenizer import load_tokenizer
-from treadle.research.inference.samples import TextDraft, limits_for, stops_for
+from treadle.research.inference.samples import TextContinuation, limits_for, stops_for
 
 BYTES = load_tokenizer("byte")
 LETTERS = "ab é語"
@@ -15,7 +15,7 @@ LETTERS = "ab é語"
 
 def written(tokenizer, prompt, tokens, stops, stretch):
     pieces = []
-    draft = TextDraft(
+    draft = TextContinuation(
         prompt,
         np.zeros(2),
         len(tokens),

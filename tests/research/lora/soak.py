@@ -11,7 +11,7 @@ from gpu_library import EMULATED
 
 import treadle
 from treadle.parallel.compiled.clusters import CLUSTERS
-from treadle.research.inference.generation import Draft, Generator
+from treadle.research.inference.generation import Continuation, Generator
 from treadle.research.inference.sampling import Sampling
 from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.kernels.grouped import WIDTH_UNIT, GroupedKernels
@@ -42,7 +42,7 @@ def test_latent_attention_and_experts_generate_from_a_cache_with_their_adapters(
     weights = jax.device_put(adapters.stirred(network.weights))
     generator, draft = (
         Generator(network, context=16, vocab_size=small.VOCAB),
-        Draft([3, 1, 4], np.zeros(2, np.uint32), 4, []),
+        Continuation([3, 1, 4], np.zeros(2, np.uint32), 4, []),
     )
     generator.write(generator.prepare(weights), [draft], Sampling(0))
     tokens = np.array([draft.prompt + draft.tokens])

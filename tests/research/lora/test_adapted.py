@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 import treadle
 from treadle.research.huggingface.adapter import Adapter
-from treadle.research.model.adapted import factors
 from treadle.research.model.context import context_for
+from treadle.research.model.lora.adapted import factors
 
 LORA = {"lora": {"rank": 3, "alpha": 5}}
 

@@ -2,8 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from treadle.research.model.delta import FORGET
-from treadle.research.model.delta_rule import CHUNK, delta_rule
+from treadle.research.model.delta import CHUNK, FORGET, delta_rule
 
 
 def inputs(length, alike=False):

@@ -16,7 +16,7 @@ import small
 import treadle
 from treadle.experiments.plan.planner import plan
 from treadle.research.inference.prompts import text_after
-from treadle.research.objectives.grpo import advantages
+from treadle.research.objectives.grpo.loss import advantages
 from treadle.research.runs.index import saved_steps
 from treadle.research.training.program import Program
 

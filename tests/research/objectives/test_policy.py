@@ -11,8 +11,8 @@ import small
 from scipy.special import log_softmax
 
 import treadle
-from treadle.research.objectives.grpo import advantages
-from treadle.research.objectives.grpo_config import Grpo
+from treadle.research.objectives.grpo.config import Grpo
+from treadle.research.objectives.grpo.loss import advantages
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Objective
 

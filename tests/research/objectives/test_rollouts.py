@@ -14,12 +14,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle.data.sampling.live import Halted, Written
+from treadle.data.sampling.live import Halted, Rollout
 from treadle.data.tokenizer import load_tokenizer
 from treadle.imports import named_files
+from treadle.research.analysis.movement import movement
 from treadle.research.config import unstored
 from treadle.research.loop.corpus import open_data
-from treadle.research.loop.movement import movement
 
 RECORDS = [{"prompt": f"{n}+{n}=", "answer": str(2 * n)} for n in range(24)]
 
@@ -31,7 +31,7 @@ def size(completion, record):
 def write(requests, temperature):
     """Each completion's length follows from its key."""
     lengths = [1 + int(each.key[0]) % each.limit for each in requests]
-    return [Written("x" * n, [120] * n, True, np.full(n, -1.0), np.ones(n)) for n in lengths]
+    return [Rollout("x" * n, [120] * n, True, np.full(n, -1.0), np.ones(n)) for n in lengths]
 
 
 def configured(path, changes=None):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from treadle.research.runs import checksums, pieces
 from treadle.research.runs.pieces import Pieces, PieceWriter
-from treadle.research.runs.stored import Damaged, Misfit
+from treadle.research.runs.stored import DamagedCheckpoint, Misfit
 
 MESH = jax.make_mesh((2, 2, 2), ("a", "b", "c"))
 
@@ -82,7 +82,7 @@ def test_any_harm_to_any_file_is_noticed(saved, name, harm):
     (saved / name).unlink()
     if harm != "remove":
         (saved / name).write_bytes(bytes([first ^ 1, *rest] if harm == "flip" else [first, *rest[:-3]]))
-    with pytest.raises(Damaged, match=name):
+    with pytest.raises(DamagedCheckpoint, match=name):
         Pieces(saved, "").read({"weights": {"w": jax.ShapeDtypeStruct((2, 3), np.float32)}})
 
 

@@ -1,0 +1,1 @@
+"""What looks at a run and never trains one, and the notebook's engines."""

@@ -1,0 +1,267 @@
+"""One of lm-evaluation-harness's tasks. It writes the prompts and judges the answers.
+
+Its `evaluate` is not used, because it would write the prompts again at each step of a run, and its
+bootstrap forks the process.
+"""
+
+import contextlib
+import io
+import logging
+import math
+import random
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from lm_eval.api import metrics
+from lm_eval.defaults import DEFAULT_MAX_GEN_TOKS, DEFAULT_OTHER_SEED, DEFAULT_RANDOM_SEED
+from lm_eval.models.utils import normalize_gen_kwargs
+
+from treadle.data.chat.encode import turn_ends
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError, TreadleError
+from treadle.research.evaluation import results
+from treadle.research.evaluation.results import BITS_PER_BYTE, Result, TaskScore
+from treadle.research.evaluation.task import Request, Task, TaskSettings, chat_prompt, identify
+from treadle.terminal import plural, warn
+
+RESAMPLES = 100  # For the standard error of a score that is no mean, such as BLEU.
+_said: set[str] = set()
+
+
+class HarnessTask(Task):
+    def __init__(self, task: Any):
+        self.name, self._task, self._own_shots = task.task_name, task, task.get_config("num_fewshot")
+        if getattr(task, "UNSAFE_CODE", False):
+            raise InputError(
+                f"{self.name} runs the code that the model writes, which Treadle does not do. In a sandbox, "
+                "give treadle.harness_model(lm) to lm_eval.simple_evaluate."
+            )
+        if getattr(task, "MULTIMODAL", False):
+            raise InputError(f"{self.name} has images or sound, and only text is scored. Leave it out.")
+
+    def pose(self, settings: TaskSettings, tokenizer: Tokenizer) -> list[Request]:
+        task, self._chat, self._shots = self._task, settings.chat, settings.shots
+        if self._shots and self._own_shots == 0:
+            warn(f"{self.name} is defined with no shots, so it gets none.")
+        if self._shots is None or self._own_shots == 0:
+            self._shots = self._own_shots or 0
+
+        def template(messages: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+            return chat_prompt(messages, tokenizer, new_turn=add_generation_prompt)
+
+        with contained(self.name), contextlib.redirect_stderr(io.StringIO()):  # It would draw a bar.
+            task.set_config("num_fewshot", self._shots)
+            task.set_fewshot_seed(DEFAULT_OTHER_SEED)
+            task.build_all_requests(
+                limit=settings.limit,
+                apply_chat_template=settings.chat,
+                fewshot_as_multiturn=settings.chat,
+                chat_template=template if settings.chat else None,
+            )
+            by_item = defaultdict(list)
+            for instance in task.instances:
+                by_item[instance.doc_id].append(instance)
+            self._items = [sorted(each, key=lambda instance: instance.idx) for each in by_item.values()]
+            self._right = [self._right_answer(each) for each in self._items]
+            ends = turn_ends(tokenizer) if settings.chat else ()
+            stops = [tokenizer.decode([each]) for each in sorted(ends)]
+            asked = [request_of(each, stops) for each in task.instances for _ in range(each.repeats)]
+        self._warn_of_flaws()
+        return asked + [each for each in self._right if isinstance(each, Request)]
+
+    def judge(self, answers: Sequence[Any]) -> Result:
+        task, rest = self._task, iter(answers)
+        for instance in task.instances:
+            given = [next(rest) for _ in range(instance.repeats)]
+            rolling = instance.request_type == "loglikelihood_rolling"
+            instance.resps, instance.filtered_resps = [each[0] if rolling else each for each in given], {}
+        rows = [
+            {"id": identify(item[0].doc), "responses": [x for instance in item for x in instance.resps]}
+            for item in self._items
+        ]
+        result = Result(self.name, self._shots, self._chat, rows)
+        with contained(self.name):
+            task.apply_filters()
+            values: dict[tuple[str, str], list[Any]] = defaultdict(list)
+            for name in task.instances[0].filtered_resps:
+                for row, item in zip(result.items, self._items, strict=True):
+                    found = task.process_results(item[0].doc, [each.filtered_resps[name] for each in item])
+                    for metric, value in found.items():
+                        row[metric_name(metric, name)] = value
+                        values[metric, name].append(value)
+            for (metric, name), each in values.items():
+                estimate = _estimate(task.aggregation().get(metric, metrics.mean), each)
+                result.add(
+                    metric_name(metric, name),
+                    estimate if len(each) == len(rows) else estimate._replace(terms=None),
+                    higher_is_better=task.higher_is_better().get(metric) is not False,
+                )
+        known = [
+            (next(rest)[0], right.continuation)
+            if isinstance(right, Request)
+            else (right.resps[0][0], right.args[1])
+            for right in self._right
+            if right
+        ]
+        if known and BITS_PER_BYTE not in result.scores:
+            bits = results.bits_per_byte([x for x, _ in known], [len(text.encode()) for _, text in known])
+            whole = len(known) == len(rows)
+            result.add(BITS_PER_BYTE, bits if whole else bits._replace(terms=None), higher_is_better=False)
+        return result
+
+    def _right_answer(self, item: list[Any]) -> Any:
+        """The instance that scores an item's right answer, or a further request that does, or None."""
+        task, doc, kind = self._task, item[0].doc, self._task.OUTPUT_TYPE
+        if kind == "loglikelihood" and len(item) == 1:
+            return item[0]
+        if self._chooses:
+            gold = task.doc_to_text(doc) if task.multiple_input else task.doc_to_target(doc)
+            gold, choices = gold[0] if isinstance(gold, list) and gold else gold, task.doc_to_choice(doc)
+            index = choices.index(gold) if isinstance(gold, str) and gold in choices else gold
+            return item[index] if isinstance(index, int) and 0 <= index < len(choices) else None
+        if kind == "generate_until" and len(item) == 1 and task.config.doc_to_choice is None:
+            gold, context = task.doc_to_target(doc), item[0].args[0]
+            gold = gold[0] if isinstance(gold, list) and gold else gold
+            if isinstance(gold, str | int) and (text := str(gold)):
+                joined = (
+                    context[-1:].isspace() or text[0].isspace() or (self._chat and not task.config.gen_prefix)
+                )
+                return Request(
+                    "rolling", _place(item[0]), context, task.config.target_delimiter * (not joined) + text
+                )
+        return None
+
+    @property
+    def _chooses(self) -> bool:
+        """Whether it is multiple choice, with answers that mean what they usually do."""
+        task = self._task
+        usual = hasattr(task, "multiple_input") and task.config.process_results is None
+        return task.OUTPUT_TYPE == "multiple_choice" and usual
+
+    def _warn_of_flaws(self) -> None:
+        """Published tasks have a few of these, and the published scores include them."""
+        if not self._chooses:
+            return
+        items = zip(self._items, self._right, strict=True)
+        flaws = {
+            "an answer that is out of range, which counts as wrong": [
+                item for item, right in items if not right
+            ],
+            "an empty choice": [item for item in self._items if "" in self._task.doc_to_choice(item[0].doc)],
+        }
+        for flaw, found in flaws.items():
+            if found:
+                first = _place(found[0][0])
+                warn(f"{self.name} has {plural(len(found), 'item')} with {flaw}. The first is {first}.")
+
+
+def request_of(instance: Any, stops: Sequence[str] = ()) -> Request:
+    """Generation ends at `stops` as well as at the task's own."""
+    first, place = instance.args[0], _place(instance)
+    if instance.request_type == "loglikelihood_rolling":
+        return Request("rolling", place, "", first)
+    if instance.request_type == "loglikelihood":
+        if not isinstance(instance.args[1], str):
+            raise InputError(f"{place}: the target {instance.args[1]!r:.40} is not text. Fix doc_to_target.")
+        return Request("score", place, first, instance.args[1])
+    given: dict[str, Any] = dict(normalize_gen_kwargs(instance.args[1], DEFAULT_MAX_GEN_TOKS))
+    samples, temperature = given.pop("do_sample"), float(given.pop("temperature", 1))
+    options = {
+        "max_tokens": given.pop("max_gen_toks"),
+        "stop": [each for each in (*given.pop("until"), *stops) if each],
+        "temperature": temperature if samples else 0.0,
+        "top_k": given.pop("top_k", None) or None,
+        "top_p": given.pop("top_p", None),
+    }
+    neutral = {"num_beams": 1, "repetition_penalty": 1}
+    if ignored := [key for key, value in given.items() if value != neutral.get(key)]:
+        _say_once(f"{instance.task_name} sets {', '.join(ignored)}, which Treadle's generation does not use.")
+    return Request("generate", place, first, options=options)
+
+
+def metric_name(metric: str, filter_name: str) -> str:
+    return metric if filter_name == "none" else f"{metric},{filter_name}"
+
+
+@contextlib.contextmanager
+def contained(name: str) -> Iterator[None]:
+    """Runs a task's code with the harness's seeds. Its output, warnings and errors become ours."""
+    logger, heard = logging.getLogger("lm_eval"), _Heard(logging.WARNING)
+    states, propagates = (random.getstate(), np.random.get_state()), logger.propagate
+    random.seed(DEFAULT_RANDOM_SEED)
+    np.random.seed(DEFAULT_OTHER_SEED)
+    logger.addHandler(heard)
+    logger.propagate = False
+    try:
+        with contextlib.redirect_stdout(sys.stderr), np.errstate(divide="ignore"):  # By an empty choice.
+            yield
+    except TreadleError:
+        raise
+    except ImportError as error:
+        raise InputError(
+            f"The task {name} needs a further package ({cause_of(error)}). Install it."
+        ) from error
+    except Exception as error:
+        raise InputError(
+            f"The task {name} fails ({cause_of(error)}). Check its YAML and its data."
+        ) from error
+    finally:
+        logger.removeHandler(heard)
+        logger.propagate = propagates
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        heard.tell(name)
+
+
+def cause_of(error: BaseException) -> str:
+    """In a line, with the error behind it: datasets' own says only that there was one."""
+    chain = [error, *([error.__cause__] if error.__cause__ else [])]
+    return "; ".join(textwrap.shorten(f"{type(each).__name__}: {each}", 250) for each in chain)
+
+
+class _Heard(logging.Handler):
+    """The first of each of the harness's warnings, and their number: some come once an item."""
+
+    def __init__(self, level: int):
+        super().__init__(level)
+        self._first: dict[tuple[str, int], str] = {}
+        self._times: Counter[tuple[str, int]] = Counter()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._first.setdefault((record.pathname, record.lineno), record.getMessage())
+        self._times[record.pathname, record.lineno] += 1
+
+    def tell(self, name: str) -> None:
+        for place, text in self._first.items():
+            times = f" ({self._times[place]:,} times)" * (self._times[place] > 1)
+            _say_once(f"The harness, on {name}: {textwrap.shorten(text, 250)}{times}")
+
+
+def _say_once(text: str) -> None:
+    if text not in _said:
+        _said.add(text)
+        warn(text)
+
+
+def _place(instance: Any) -> str:
+    return f"{instance.task_name}, item {instance.doc_id}"
+
+
+def _estimate(aggregate: Callable[[list[Any]], float], values: list[Any]) -> TaskScore:
+    if aggregate is metrics.mean:
+        return TaskScore.of(values)
+    if aggregate is metrics.perplexity:
+        return results.perplexity(values, [1] * len(values))
+    if aggregate is metrics.weighted_perplexity:
+        return results.perplexity(*zip(*values, strict=True))
+    if aggregate is metrics.bits_per_byte:
+        return results.bits_per_byte(*zip(*values, strict=True))
+    stderr = math.nan
+    if len(values) > 1 and metrics.stderr_for_metric(aggregate, RESAMPLES):  # A task's own may be costly.
+        draws = [aggregate(random.choices(values, k=len(values))) for _ in range(RESAMPLES)]
+        stderr = float(np.std(draws, ddof=1))
+    return TaskScore(float(aggregate(values)), stderr)

@@ -1,0 +1,165 @@
+"""Several tasks, made ready once and scored any number of times."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from treadle.data.tokenizer import Tokenizer
+from treadle.errors import InputError
+from treadle.parallel.cluster import group
+from treadle.research.evaluation import questions, results
+from treadle.research.evaluation.opening import Names, Opened, open_tasks, require_harness
+from treadle.research.evaluation.questions import Question
+from treadle.research.evaluation.results import BITS_PER_BYTE, Result, TaskScore
+from treadle.research.evaluation.task import TaskGroup, TaskSettings
+from treadle.storage import Location, locate
+
+if TYPE_CHECKING:
+    from treadle.research.inference.language_model import LanguageModel
+
+
+class Suite:
+    """Making one finds every mistake in the tasks that can be found without the model's weights."""
+
+    def __init__(self, opened: Opened, settings: TaskSettings, tokenizer: Tokenizer, context: int):
+        self._opened = opened
+        self._questions = [
+            questions.encode(task.pose(settings, tokenizer), tokenizer, context, task.name)
+            for task in opened.tasks
+        ]
+        self.size = sum(map(len, self._questions))
+        """The number of questions."""
+        blank = ["" if each.request.kind == "generate" else (-1.0, False) for each in self._all()]
+        self.outlines = self.judge(blank)
+        """The results for made-up answers, which have the real ones' items and settings."""
+
+    def agree(self) -> None:
+        """Refuses ranks that would ask different questions, and so wait for each other for ever."""
+        digests = {}
+        for task, own in zip(self._opened.tasks, self._questions, strict=True):
+            digest = hashlib.sha256(repr([each.request.options for each in own]).encode())
+            for window in (window for each in own for window in each.windows):
+                digest.update(b"|".join(ids.tobytes() for ids in window))
+            digests[f"the items of {task.name}"] = digest.hexdigest()[:12]
+        group.agree(digests)
+
+    def rehearse(self, lm: LanguageModel) -> None:
+        """Asks the longest question of each kind."""
+        longest = {each.request.kind: each for each in sorted(self._all(), key=lambda each: each.tokens)}
+        for question in longest.values():
+            questions.ask(lm, [question])
+
+    def answers(self, lm: LanguageModel, on_batch: Callable[[], None] = lambda: None) -> Iterator[list[Any]]:
+        """A part at a time."""
+        import jax
+
+        for own in self._questions:  # Task by task, so that no score depends on what else is scored.
+            for part in questions.parts(own, jax.device_count()):
+                yield questions.ask(lm, part, on_batch)
+
+    def judge(self, answers: Sequence[Any]) -> list[Result]:
+        """From all of `answers`. Groups come last."""
+        found, rest = {}, iter(answers)
+        for task, own in zip(self._opened.tasks, self._questions, strict=True):
+            found[task.name] = task.judge([next(rest) for _ in own])
+            found[task.name].truncated = len({each.request.item for each in own if each.truncated})
+        groups = [_averaged(each, [found[name] for name in each.members]) for each in self._opened.groups]
+        return [*found.values(), *groups]
+
+    def score(self, lm: LanguageModel, on_part: Callable[[int], None] = lambda done: None) -> list[Result]:
+        answers: list[Any] = []
+        for part in self.answers(lm):
+            answers += part
+            on_part(len(answers))
+        return self.judge(answers)
+
+    def _all(self) -> Iterator[Question]:
+        return (each for own in self._questions for each in own)
+
+
+def evaluate_tasks(
+    lm: LanguageModel,
+    tasks: Names,
+    *,
+    shots: int | None = None,
+    limit: int | None = None,
+    chat: bool = False,
+    delimiter: str | None = None,
+    out: str | os.PathLike[str] | None = None,
+) -> dict[str, dict[str, Any]]:
+    """Scores a model on benchmarks: `{"piqa": {"acc": 0.63, "acc_stderr": 0.011, ...}}`.
+
+    `tasks` are lm-evaluation-harness's names or YAML files, or files of `context`, `choices` and `answer`.
+    `shots` overrules each task's number of solved examples, `limit` keeps its first items, and `chat` uses
+    the chat template. `delimiter` goes before each choice in such a file. The folder `out` gets each item's
+    result. Every rank of a job must call it.
+    """
+    settings = TaskSettings(shots, limit, chat, delimiter)
+    opened = open_tasks(tasks)
+    if out is not None:
+        results.check_outputs(opened.names, locate(out))
+        make_folder(locate(out))
+    suite = Suite(opened, settings, lm.tokenizer, lm.context)
+    suite.agree()
+    found = suite.score(lm)
+    if out is not None:
+        keep(found, locate(out))
+    return {each.name: each.summary() for each in found}
+
+
+def harness_model(lm: LanguageModel) -> Any:
+    """`lm` as a model of lm-evaluation-harness, for `lm_eval.simple_evaluate(model=...)`."""
+    require_harness("harness_model")
+    from treadle.research.evaluation.adapter import HarnessModel
+
+    return HarnessModel(lm)
+
+
+def make_folder(folder: Location) -> None:
+    """Rank 0 makes the results' folder, so that a bad path is told before the work."""
+
+    def make() -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder}: {error.strerror}. Make room, or fix the path."
+            ) from None
+
+    group.once(make)
+
+
+def keep(found: list[Result], folder: Location) -> None:
+    """Rank 0 saves the results."""
+    group.once(lambda: results.save(found, folder))
+
+
+def _averaged(tasks: TaskGroup, members: list[Result]) -> Result:
+    items = [{"id": item["id"], "task": each.name} for each in members for item in each.items]
+    shots = members[0].shots if len({each.shots for each in members}) == 1 else None
+    result = Result(tasks.name, shots, members[0].chat, items, sum(each.truncated for each in members))
+    for metric, by_size in ({BITS_PER_BYTE: any(tasks.by_size.values())} | tasks.by_size).items():
+        having = [each for each in members if metric in each.scores]
+        if not having or (having != members and metric not in tasks.by_size):
+            continue
+        sizes = np.array([len(each.items) if by_size else 1 for each in having])
+        shares = sizes / sizes.sum()
+        value = float(shares @ [each.scores[metric] for each in having])
+        stderr = math.hypot(*shares * [each.scores[results.stderr_of(metric)] for each in having])
+        terms = None
+        if all(metric in each.terms for each in members):
+            terms = [
+                float(value + share * len(items) / len(each.items) * (term - each.scores[metric]))
+                for share, each in zip(shares, members, strict=True)
+                for term in each.terms[metric]
+            ]
+        result.add(
+            metric, TaskScore(value, stderr, terms), higher_is_better=having[0].higher_is_better[metric]
+        )
+    return result

@@ -1,1 +1,0 @@
-"""Benchmarks: tasks, what they ask of a model, and their results."""

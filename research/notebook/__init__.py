@@ -1,1 +1,0 @@
-"""What only a notebook needs: engines that train together."""

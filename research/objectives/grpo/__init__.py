@@ -1,0 +1,1 @@
+"""GRPO: its section of the config, its loss, and the rollouts that are its batches."""

@@ -1,0 +1,67 @@
+"""Group relative policy optimization (Shao et al. 2024), with the losses of DAPO and Dr. GRPO.
+
+B batch, T position, P prompts, G completions of a prompt.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from treadle.errors import InputError
+from treadle.research.objectives import policy
+from treadle.research.objectives.means import Mean, mean
+from treadle.research.objectives.objective import Batch, Model
+
+if TYPE_CHECKING:
+    from treadle.research.objectives.grpo.config import Grpo
+
+
+def advantages(rewards_PxG: np.ndarray, config: Grpo) -> np.ndarray:
+    """How much better each completion is than the others of its prompt."""
+    centered_PxG = rewards_PxG - rewards_PxG.mean(1, keepdims=True)
+    centered_PxG[np.ptp(rewards_PxG, axis=1) == 0] = 0  # The mean of equal numbers may be rounded off them.
+    scaled = config.normalize != "dr_grpo" if config.scale_rewards is None else config.scale_rewards
+    return centered_PxG / (rewards_PxG.std(1, ddof=1, keepdims=True) + 1e-4) if scaled else centered_PxG
+
+
+def grpo(config: Grpo) -> Callable[..., Any]:
+    low, high = 1 - config.epsilon, 1 + (config.epsilon_high or config.epsilon)
+
+    def log_probabilities(model: Model, batch: Batch) -> jax.Array:
+        """At the temperature of the rollouts, and 0 outside the completions."""
+        prediction = policy.predict(config, model, batch["inputs"], batch["targets"], batch["weights"])
+        ids = (config.exact_policy and model.written_ids) or prediction.vocab_size
+        return policy.log_probabilities(prediction, config.temperature, ids) * batch["weights"]
+
+    def objective(model: Model, batch: Batch, reference: Model | None = None) -> tuple[Mean, dict[str, Mean]]:
+        weights_BxT, advantage_Bx1 = batch["weights"], batch["advantages"][:, None]
+        new_BxT = log_probabilities(model, batch)
+        old_BxT = batch["log_probabilities"] if config.span > 1 else jax.lax.stop_gradient(new_BxT)
+        ratio_BxT = jnp.exp(new_BxT - old_BxT)
+        plain_BxT, clipped_BxT = ratio_BxT * advantage_Bx1, jnp.clip(ratio_BxT, low, high) * advantage_Bx1
+        loss_BxT = -jnp.minimum(plain_BxT, clipped_BxT)
+        logged = {"clipped": mean(clipped_BxT < plain_BxT, weights_BxT)}
+
+        if config.beta:
+            if reference is None:
+                raise InputError("An earlier step has a KL term and the last has none. Keep beta above 0.")
+            gap_BxT = log_probabilities(reference, batch) - new_BxT
+            kl_BxT = (jnp.expm1(gap_BxT) - gap_BxT) * (ratio_BxT if config.unbiased_kl else 1)
+            loss_BxT += config.beta * kl_BxT
+            logged["kl"] = mean(kl_BxT, weights_BxT)
+
+        sums_B, lengths_B = (loss_BxT * weights_BxT).sum(1), weights_BxT.sum(1)
+        loss = {
+            "grpo": mean(sums_B / jnp.maximum(lengths_B, 1)),
+            "dapo": mean(loss_BxT, weights_BxT),
+            "dr_grpo": mean(sums_B / (config.max_tokens or weights_BxT.shape[1])),
+        }[config.normalize]
+        logged |= {name: mean(batch[name]) for name in config.row_metrics}
+        return loss, logged | {"entropy": mean(batch["entropy"], lengths_B)}
+
+    return objective
