@@ -5,8 +5,10 @@ Lustre and NFS are often mounted so that a flock holds on one host only. So the 
 file, and another host goes by when that last happened.
 """
 
+import contextlib
 import fcntl
 import os
+import shlex
 import shutil
 import socket
 import threading
@@ -18,7 +20,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from treadle.data.store.dataset import MANIFEST
+from treadle.data.store.dataset import MANIFEST, open_prepared
 from treadle.errors import InputError, TreadleError
 from treadle.storage import cache_folder, read_json
 
@@ -143,3 +145,25 @@ def remove(name: str) -> bool:
     for removed in trash.iterdir():  # With whatever an interrupted prune left.
         shutil.rmtree(removed, ignore_errors=True)
     return True
+
+
+def earlier_tokens(stored: dict[str, Any], now: dict[str, Any]) -> str:
+    """A line that names the entries with a run's `stored` data, if the cache holds all that has changed."""
+    wanted = {}
+    for part in ("train", "validation"):
+        sources = stored.get(part)
+        for name, identity in sources.items() if isinstance(sources, dict) else ():  # It may be damaged.
+            is_held_out = " of " in str(identity)  # As in "FRACTION of IDENTITY".
+            if now[part].get(name) != identity and not is_held_out:
+                key = f"data.{part}.{name}" if name else f"data.{part}"
+                wanted[f"{key}.path" if name and part == "train" else key] = str(identity)
+    if not wanted:
+        return ""
+    cached = {}
+    for manifest in cache_folder("datasets").glob(f"*/{MANIFEST}"):
+        with contextlib.suppress(InputError):  # A damaged entry is of no use.
+            cached[open_prepared(manifest.parent).identity] = manifest.parent
+    if not cached.keys() >= set(wanted.values()):
+        return ""
+    keys = shlex.join(f"{key}={cached[identity]}" for key, identity in wanted.items())
+    return f"The cache still holds the tokens that the run began with. To use them, give {keys}.\n"

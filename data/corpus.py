@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from treadle.data.chat.earlier import masks_of
 from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig, ImagesConfig
 from treadle.data.cutting import Cutter, cutter_for
@@ -134,7 +133,6 @@ def open_corpus(
         source.check(dataset := opener.open(found))
         if config.pack:
             _check_separators(dataset)
-        identity.update(masks_of(dataset))
         return cutter_for(dataset, seq_len, decode, config.max_lost)
 
     sources: dict[str, TokenSource] = {}

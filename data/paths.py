@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.data import cache
-from treadle.data.chat.earlier import warn_if_outdated
 from treadle.data.config import ImagesConfig
 from treadle.data.prepare.account import account, some, warn_of_losses
 from treadle.data.prepare.build import prepare, work_key
@@ -15,7 +14,14 @@ from treadle.data.read.rules import Rules
 from treadle.data.read.sources import Sources, find_sources, standard_library
 from treadle.data.remake import note_sources
 from treadle.data.store import foreign
-from treadle.data.store.dataset import MANIFEST, Dataset, ensure_checked, is_dataset, open_prepared
+from treadle.data.store.dataset import (
+    MANIFEST,
+    Dataset,
+    ensure_checked,
+    is_dataset,
+    open_prepared,
+    warn_if_outdated,
+)
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage import Location, is_url, listed, locate

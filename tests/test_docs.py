@@ -31,7 +31,7 @@ def commands():
 
 @pytest.mark.parametrize("words", list(commands()), ids=" ".join)
 def test_every_command_parses(words):
-    command, (*rest,) = typer.main.get_command(application("treadle.cli", "")), words
+    command, (*rest,) = typer.main.get_command(application()), words
     while hasattr(command, "commands"):
         command = command.commands[rest.pop(0)]
     parsed = command.make_context("treadle", rest).params
@@ -73,7 +73,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_interface_lists_every_command():
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
-    verbs = typer.main.get_command(application("treadle.cli", "")).commands
+    verbs = typer.main.get_command(application()).commands
     assert [verb for verb in verbs if f"`{verb}`" not in " ".join(rows)] == []
 
 

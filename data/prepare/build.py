@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from treadle.data.chat.earlier import MASKS
 from treadle.data.chat.options import decisive
 from treadle.data.doubt import OR_LENIENT
 from treadle.data.prepare import drafts, engine
@@ -27,6 +26,7 @@ from treadle.data.store.dataset import (
     CHECKSUMS,
     FORMAT,
     MANIFEST,
+    MASKS,
     UNFINISHED,
     WITH_IMAGES,
     is_dataset,

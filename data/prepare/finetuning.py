@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.chat.earlier import warn_if_outdated
 from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.prepare.pairs import encode_pair
 from treadle.data.read.fields import Chat, Completion, Pair
+from treadle.data.store.dataset import warn_if_outdated
 from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import plural, warn
 

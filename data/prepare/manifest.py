@@ -5,13 +5,12 @@ from collections import Counter
 from contextlib import ExitStack
 from typing import Any
 
-from treadle.data.chat.earlier import MASKS
 from treadle.data.prepare import finetuning
 from treadle.data.prepare.account import CURATED
 from treadle.data.prepare.shard import EXAMPLES, MIXED, Job, Task
 from treadle.data.read.raw import Fault
 from treadle.data.read.sources import Sources
-from treadle.data.store.dataset import CHECKSUMS, FORMAT, WITH_IMAGES
+from treadle.data.store.dataset import CHECKSUMS, FORMAT, MASKS, WITH_IMAGES
 from treadle.data.store.writer import PartialFile
 from treadle.errors import InputError
 from treadle.storage import Location, overlapped

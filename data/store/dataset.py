@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.data.chat.forms import ALPACA, NAMES
 from treadle.data.store.stream import Extent, Stream
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
@@ -16,6 +17,7 @@ from treadle.terminal import warn
 
 FORMAT = 1
 WITH_IMAGES = 2  # The format of a dataset that has them, which an older reader must not take for text.
+MASKS = 2  # Raise it when the same records would get other tokens or another mask.
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished"
 CHECKSUMS = "shards/checksums"
@@ -190,3 +192,15 @@ def _sha256(path: str) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Copy it again.") from None
+
+
+def warn_if_outdated(manifest: dict[str, Any], name: str) -> None:
+    """Warns of chats that were masked by other rules than today's."""
+    if manifest.get("masks") == MASKS:
+        return
+    fields = {source["fields"][0].lower() for source in manifest.get("sources", []) if source.get("fields")}
+    if manifest.get("chats") or fields & {*NAMES} or (manifest.get("masked") and ALPACA[0] in fields):
+        warn(
+            f"An earlier Treadle prepared {name}, and its loss masks for chats could be wrong. "
+            "Check them with `treadle inspect --loss`, or prepare the records again with another --out."
+        )

@@ -1,9 +1,7 @@
 """How long a save holds up training, beside a bare copy to host memory and a save that blocks."""
 
 import contextlib
-import functools
-import statistics
-import time
+import itertools
 import uuid
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +10,11 @@ import jax
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.experiments.benchmarks.harness import (
+    Contender,
+    take_turns,
+    timed,
+)
 from treadle.parallel.cluster.start import start
 from treadle.research.runs import lock
 from treadle.research.runs.checkpoints import Checkpoints
@@ -44,37 +47,41 @@ def bench(gigabytes: float, folder: Location, turns: int = 5) -> dict[str, Any]:
     state: State = {"weights": dict(named[:third]), "optimizer": dict(named[third:])}
     update = jax.jit(lambda state: jax.tree.map(lambda x: x + 1, state), donate_argnums=0)
 
-    def step_after(action: Callable[[], Any]) -> float:
-        nonlocal state
-        began = time.perf_counter()
-        held = action()  # Freeing a copy is no part of making it.
-        state = jax.block_until_ready(update(state))
-        seconds = time.perf_counter() - began
-        del held
-        return seconds
+    def before_a_step(action: Callable[[], object]) -> Contender:
+        def work() -> object:
+            nonlocal state
+            result = action()
+            state = jax.block_until_ready(update(state))
+            return result
+
+        return timed(work)
 
     with _scratch_run(folder) as run:
-        checkpoints = Checkpoints(run, CheckpointConfig(keep=1))
+        checkpoints, steps = Checkpoints(run, CheckpointConfig(keep=1)), itertools.count()
 
-        def save(step: int, block: bool) -> None:
-            checkpoints.save(step, state)
-            if block:
-                checkpoints.wait()
+        def save() -> None:
+            checkpoints.save(next(steps), state)
 
-        times = []
-        for turn in range(turns + 1):
-            actions: list[Callable[[], Any]] = [
-                lambda: None,
-                lambda: jax.tree.map(np.array, state),
-                functools.partial(save, 2 * turn, block=True),
-                functools.partial(save, 2 * turn + 1, block=False),
-            ]
-            times.append([step_after(action) for action in actions])
+        def save_and_wait() -> None:
+            save()
             checkpoints.wait()
+
+        def stalled() -> float:
+            seconds = before_a_step(save)()
+            checkpoints.wait()
+            return seconds
+
+        contenders = {
+            "step": before_a_step(lambda: None),
+            "copy": before_a_step(lambda: jax.tree.map(np.array, state)),
+            "blocking": before_a_step(save_and_wait),
+            "stall": stalled,
+        }
+        times = take_turns(contenders, turns)
         checkpoints.close()
-    # The first turn compiles and imports.
-    step, *others = map(statistics.median, zip(*times[1:], strict=True))
-    copy, blocking, stall = (seconds - step for seconds in others)
+    copy, blocking, stall = (
+        times[name].median - times["step"].median for name in ("copy", "blocking", "stall")
+    )
     return {
         "bytes": _ARRAYS * shape[0] * 4096,
         "copy_seconds": copy,

@@ -4,12 +4,12 @@ import hashlib
 import json
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,14 @@ from treadle.data.read.sources import find_sources
 from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, shard_file
 from treadle.data.store.hashes import BLOCK, block_checksums
 from treadle.data.tokenizer import load_tokenizer
-from treadle.errors import TreadleError
+from treadle.experiments.benchmarks.harness import (
+    on_first_device,
+    peak_host_bytes,
+    python,
+    run_process,
+    take_turns,
+    timed,
+)
 from treadle.storage import write_json
 
 BATCH_SIZE, SEQ_LEN = 64, 2048
@@ -71,22 +78,22 @@ def _host_cost(folder: Path, batches: int) -> dict[str, float]:
     prepare(find_sources([text]), dataset, load_tokenizer("byte"), workers=1)
     path = Path(shard_file(dataset, "00000", "tokens"))
     corpus = open_corpus(DataConfig(str(dataset), holdout=0), seq_len=SEQ_LEN, batch_size=BATCH_SIZE, seed=0)
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
+    sharding = on_first_device()
+
+    def drain(loader: Iterator[Any]) -> None:
+        for _ in range(batches):
+            jax.block_until_ready(next(loader))
+        time.sleep(0.1)  # A feed refills behind us, and that is its own cost.
+
     with ExitStack() as stack:
         feeds = [
             stack.enter_context(open_feed(kind, corpus.readable, sharding)) for kind in ("auto", "numpy")
         ]
         loaders = {"memmap": _memmap_loader(path, sharding)} | {f.name: f for f in feeds}
-        rounds: dict[str, list[float]] = {name: [] for name in loaders}
-        for _ in range(6):
-            for name, loader in loaders.items():
-                began = time.process_time()
-                for _ in range(batches):
-                    jax.block_until_ready(next(loader))
-                time.sleep(0.1)  # A feed refills behind us, and that is its own cost.
-                rounds[name].append((time.process_time() - began) * 1e9 / (batches * BATCH_SIZE * SEQ_LEN))
-    return {name: statistics.median(costs[1:]) for name, costs in rounds.items()}  # The first warms up.
+        times = take_turns(
+            {name: timed(partial(drain, loader), "cpu") for name, loader in loaders.items()}, 5
+        )
+    return {name: own.median * 1e9 / (batches * BATCH_SIZE * SEQ_LEN) for name, own in times.items()}
 
 
 def _training_wait(folder: Path, steps: int) -> float:
@@ -124,10 +131,8 @@ def sparse_dataset(folder: Path, *, shards: int, tokens: int, checked: bool = Fa
 
 def measure_opening(dataset: Path) -> dict[str, Any]:
     """Seconds from opening `dataset` to the batch of step 10⁶, and peak memory, with 1,024 open files."""
-    done = subprocess.run([sys.executable, "-P", "-m", __name__, dataset], capture_output=True, text=True)
-    if done.returncode:
-        raise TreadleError(f"A part of the benchmark failed: {done.stderr[-500:]}")
-    return json.loads(done.stdout)
+    _, output = run_process(python("-m", __name__, dataset))
+    return json.loads(output)
 
 
 def _open_and_read(dataset: str) -> dict[str, Any]:
@@ -140,8 +145,7 @@ def _open_and_read(dataset: str) -> dict[str, Any]:
     seconds = time.perf_counter() - began
     for index in range(100):  # Enough to meet far more shards than can be open.
         train.host_batch(10**6 + index)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {"seconds": seconds, "peak_mb": peak / 1e6}
+    return {"seconds": seconds, "peak_mb": peak_host_bytes() / 1e6}
 
 
 if __name__ == "__main__":

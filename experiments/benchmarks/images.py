@@ -2,15 +2,12 @@
 
 import io
 import json
-import os
-import resource
-import statistics
-import subprocess
 import sys
 import tarfile
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +17,14 @@ from PIL import Image
 from treadle.data.config import DataConfig, ImagesConfig
 from treadle.data.corpus import open_corpus
 from treadle.data.images.layout import ImageLayout
-from treadle.errors import TreadleError
+from treadle.experiments.benchmarks.harness import (
+    on_first_device,
+    peak_host_bytes,
+    python,
+    run_process,
+    take_turns,
+    timed,
+)
 
 BATCH_SIZE, SOURCE = 32, (500, 375)
 LAYOUT = ImageLayout(size=224, tokens=16, placeholder=257)
@@ -45,11 +49,11 @@ def _photographs() -> list[bytes]:
     """JPEGs of parts of the photograph that comes with matplotlib."""
     from matplotlib.cbook import get_sample_data
 
-    photo, found = Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))), []
+    photo, photos = Image.open(str(get_sample_data("grace_hopper.jpg", asfileobj=False))), []
     for top in range(0, 192, 6):
         photo.crop((0, top, SOURCE[0], top + SOURCE[1])).save(file := io.BytesIO(), "JPEG", quality=90)
-        found.append(file.getvalue())
-    return found
+        photos.append(file.getvalue())
+    return photos
 
 
 def _write_tar(path: Path, photos: list[bytes], count: int) -> Path:
@@ -63,24 +67,17 @@ def _write_tar(path: Path, photos: list[bytes], count: int) -> Path:
 
 
 def _in_a_process(tar: Path, part: str, batches: int) -> Any:
-    command = [sys.executable, "-P", "-m", __name__, str(tar), part, str(batches)]
-    environment = os.environ | {"TREADLE_CACHE": str(tar.parent)}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    if done.returncode:
-        raise TreadleError(f"A part of the benchmark failed: {done.stderr[-500:]}")
-    return json.loads(done.stdout)
+    _, output = run_process(python("-m", __name__, tar, part, batches), {"TREADLE_CACHE": str(tar.parent)})
+    return json.loads(output)
 
 
 def _open(tar: str, setting: ImagesConfig) -> tuple[Any, Any]:
     """The batches, and their feed to one device."""
-    import jax
-
     from treadle.data.feed import open_feed
 
     config = DataConfig(tar, holdout=0, images=setting)
     train = open_corpus(config, seq_len=32, batch_size=BATCH_SIZE, seed=0, images=LAYOUT).readable
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
-    return train, open_feed("dali", train, jax.NamedSharding(mesh, jax.P("data")))
+    return train, open_feed("dali", train, on_first_device())
 
 
 def _memory(tar: str, batches: int) -> float:
@@ -88,7 +85,7 @@ def _memory(tar: str, batches: int) -> float:
     with _open(tar, SETTINGS["whole"])[1] as feed:
         for _ in range(batches):
             next(feed)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+    return peak_host_bytes() / 1e6
 
 
 def _pillow_loader(train: Any) -> Iterator[Any]:
@@ -112,20 +109,19 @@ def _rates(tar: str, batches: int) -> dict[str, dict[str, float]]:
     """Images for each second of the host's CPU, in all threads. The loaders take turns."""
     import jax
 
-    found = {}
+    def drain(loader: Iterator[Any]) -> None:
+        for _ in range(batches):
+            jax.block_until_ready(next(loader))
+        _wait_until_idle()  # A feed refills behind us, and that is its own cost.
+
+    rates = {}
     for name, setting in SETTINGS.items():
         train, feed = _open(tar, setting)
         loaders = {"dali": feed, "pillow": _pillow_loader(train)}
-        rounds: dict[str, list[float]] = {kind: [] for kind in loaders}
         with feed:
-            for kind, loader in [*loaders.items()] * 4:
-                began = time.process_time()
-                for _ in range(batches):
-                    jax.block_until_ready(next(loader))
-                _wait_until_idle()  # A feed refills behind us, and that is its own cost.
-                rounds[kind].append(batches * BATCH_SIZE / (time.process_time() - began))
-        found[name] = {kind: statistics.median(rates[1:]) for kind, rates in rounds.items()}  # One warms up.
-    return found
+            times = take_turns({kind: timed(partial(drain, own), "cpu") for kind, own in loaders.items()}, 3)
+        rates[name] = {kind: batches * BATCH_SIZE / own.median for kind, own in times.items()}
+    return rates
 
 
 def _wait_until_idle() -> None:

@@ -2,7 +2,6 @@
 
 import json
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -11,9 +10,14 @@ import jax
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.experiments.benchmarks.reference import PAUSE, answering, twin_command
-from treadle.parallel.cluster.config import ClusterConfig
-from treadle.parallel.cluster.start import start
+from treadle.experiments.benchmarks.harness import (
+    PAUSE,
+    answering,
+    start_on_one_device,
+    take_turns,
+    timed,
+    twin_command,
+)
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.loading import load
 from treadle.research.inference.prompts import encode_prompt
@@ -43,19 +47,17 @@ def bench(
     """Each job's median seconds by `clock`, "wall" or "cpu", and how far the two sides' results agree."""
     if unknown := [job for job in jobs if job not in JOBS]:
         raise InputError(f"There is no job {unknown[0]}. Use {', '.join(JOBS)}.")
-    start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
-    if jax.device_count() > 1:
-        raise InputError("This benchmark is for one device. Choose a GPU with CUDA_VISIBLE_DEVICES.")
+    start_on_one_device()
     device = "cuda" if jax.default_backend() == "gpu" else "cpu"
-    needs = ["transformers", *["lm_eval", "accelerate"] * ("choices" in jobs)]
+    needs = ["transformers", "lm_eval", "accelerate"] if "choices" in jobs else ["transformers"]
     command = twin_command(model.removeprefix("hf:"), device, script="inference_twin.py", needs=needs)
-    lm, found = load(model), {}
+    lm, reports = load(model), {}
     with answering(command) as ask:
         for name in jobs:
             say(f"Timing {name}", "bold")
             job, ours, agreement = _generation(lm, JOBS[name], tokens) if JOBS[name] else _choices(lm, items)
-            found[name] = _turns(ours, partial(ask, json.dumps(job)), agreement, turns, clock)
-    return {"model": model, "device": jax.devices()[0].device_kind, "clock": clock, "jobs": found}
+            reports[name] = _turns(ours, partial(ask, json.dumps(job)), agreement, turns, clock)
+    return {"model": model, "device": jax.devices()[0].device_kind, "clock": clock, "jobs": reports}
 
 
 def _choices(lm: LanguageModel, items: int) -> tuple[Any, ...]:
@@ -84,22 +86,25 @@ def _generation(lm: LanguageModel, count: int, tokens: int) -> tuple[Any, ...]:
 def _turns(
     ours: Callable[[], Any], theirs: Callable[[], Any], agreement: Any, turns: int, clock: str
 ) -> dict[str, Any]:
-    """Each side's first turn compiles or warms up, and is left out."""
-    now, seconds = time.perf_counter if clock == "wall" else time.process_time, []
-    for _ in range(turns + 1):
-        time.sleep(PAUSE)
-        began, results = now(), ours()
-        spent = now() - began
-        time.sleep(PAUSE)
-        seconds.append((spent, (answer := theirs())[clock]))
-    ratios = sorted(b / a for a, b in seconds[1:])
+    results = {}
+
+    def our_turn() -> None:
+        results["ours"] = ours()
+
+    def their_turn() -> float:
+        answer = theirs()
+        results["theirs"] = answer["results"]
+        return answer[clock]
+
+    times = take_turns({"ours": timed(our_turn, clock), "theirs": their_turn}, turns, pause=PAUSE)
+    ratios = times["theirs"].over(times["ours"])
     return {
-        "seconds": statistics.median(a for a, _ in seconds[1:]),
-        "reference_seconds": statistics.median(b for _, b in seconds[1:]),
-        "first_seconds": seconds[0][0],
+        "seconds": times["ours"].median,
+        "reference_seconds": times["theirs"].median,
+        "first_seconds": times["ours"].first,
         "ratio": statistics.median(ratios),
         "ratio_range": [ratios[0], ratios[-1]],
-    } | agreement(results, answer["results"])
+    } | agreement(results["ours"], results["theirs"])
 
 
 def _words(random: np.random.Generator, count: Any) -> str:

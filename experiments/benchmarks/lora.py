@@ -2,27 +2,30 @@
 
 import json
 import statistics
-import time
 from typing import Any
 
 import jax
 import numpy as np
 
 from treadle.errors import InputError
-from treadle.experiments.benchmarks.reference import PAUSE, answering, twin_command
-from treadle.experiments.benchmarks.step import _peak_bytes, interval
+from treadle.experiments.benchmarks.harness import (
+    PAUSE,
+    answering,
+    interval,
+    peak_device_bytes,
+    start_on_one_device,
+    take_turns,
+    timed,
+    twin_command,
+)
 from treadle.experiments.lora_recipes import lora_cpu
-from treadle.parallel.cluster.config import ClusterConfig
-from treadle.parallel.cluster.start import start
 from treadle.research.loop.experiment import resolve
 from treadle.research.training.program import Program
 
 
 def bench(model: str, changes: dict[str, str], *, turns: int, clock: str) -> dict[str, Any]:
     """Median seconds by `clock`, "wall" or "cpu". Each side's first turn warms up, and is left out."""
-    start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
-    if jax.device_count() > 1:
-        raise InputError("This benchmark is for one device. Choose a GPU with CUDA_VISIBLE_DEVICES.")
+    start_on_one_device()
     origin = resolve(lora_cpu().override({"init_from": model} | changes)).origin
     assert origin
     config = origin.config
@@ -41,21 +44,21 @@ def bench(model: str, changes: dict[str, str], *, turns: int, clock: str) -> dic
     program = Program(config, jax.devices())
     state = program.initialize(origin.weights(program.network, program.key(0)))
     batch = jax.device_put(rows, program.batch_sharding)
-    now, ours, theirs = time.perf_counter if clock == "wall" else time.process_time, [], []
+    losses, answers = [], []
+
+    def our_turn() -> None:
+        nonlocal state
+        state, metrics = jax.block_until_ready(program.step(state, batch, 0))
+        losses.append(metrics["loss"])
+
     with answering(command) as ask:
-        for _ in range(turns + 1):
-            time.sleep(PAUSE)
-            began = now()
-            state, metrics = jax.block_until_ready(program.step(state, batch, 0))
-            ours.append({clock: now() - began, "loss": float(metrics["loss"])})
-            time.sleep(PAUSE)
-            theirs.append(ask(json.dumps(tokens.tolist())))
-    ratios = [b[clock] / a[clock] for a, b in zip(ours[1:], theirs[1:], strict=True)]
 
-    def side(steps: list[dict[str, float]], trained: int, peak_bytes: int) -> dict[str, float]:
-        seconds = statistics.median(each[clock] for each in steps[1:])
-        return {"seconds": seconds, "peak_bytes": peak_bytes, "trained": trained, "loss": steps[0]["loss"]}
+        def their_turn() -> float:
+            answers.append(ask(json.dumps(tokens.tolist())))
+            return answers[-1][clock]
 
+        times = take_turns({"treadle": timed(our_turn, clock), "peft": their_turn}, turns, pause=PAUSE)
+    ratios = times["peft"].over(times["treadle"])
     return {
         "model": model,
         "device": jax.devices()[0].device_kind,
@@ -63,6 +66,16 @@ def bench(model: str, changes: dict[str, str], *, turns: int, clock: str) -> dic
         "clock": clock,
         "ratio": statistics.median(ratios),
         "ratio_interval": interval(ratios),
-        "treadle": side(ours, sum(each.size for each in program.moments.trained.values()), _peak_bytes()),
-        "peft": side(theirs, theirs[-1]["trained"], theirs[-1]["peak_bytes"]),
+        "treadle": {
+            "seconds": times["treadle"].median,
+            "peak_bytes": peak_device_bytes(),
+            "trained": sum(weight.size for weight in program.moments.trained.values()),
+            "loss": float(losses[0]),
+        },
+        "peft": {
+            "seconds": times["peft"].median,
+            "peak_bytes": answers[-1]["peak_bytes"],
+            "trained": answers[-1]["trained"],
+            "loss": answers[0]["loss"],
+        },
     }

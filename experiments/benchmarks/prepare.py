@@ -5,7 +5,6 @@ import importlib.util
 import itertools
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,7 +17,11 @@ import orjson
 
 from treadle.data.prepare.share import cores
 from treadle.data.store.dataset import Dataset, open_prepared
-from treadle.errors import InputError, TreadleError
+from treadle.errors import InputError
+from treadle.experiments.benchmarks.harness import (
+    python,
+    run_process,
+)
 from treadle.terminal import say, warn
 
 TOKENIZER = "openai-community/gpt2"
@@ -138,18 +141,8 @@ def _collect(target: Path, size: int) -> int:
 
 
 def _run(*arguments: object) -> dict[str, float]:
-    """Runs Python. The CPU time is that of all its processes, and the memory that of the largest."""
-    began = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-P", *map(str, arguments)], stderr=subprocess.PIPE) as process:
-        said = process.stderr.read() if process.stderr else b""
-        _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise TreadleError(f"A part of the benchmark failed: {said.decode(errors='replace')[-500:]}")
-    return {
-        "seconds": time.perf_counter() - began,
-        "cpu_seconds": usage.ru_utime + usage.ru_stime,
-        "peak_mb": usage.ru_maxrss / 1e6 * (1 if sys.platform == "darwin" else 1024),
-    }
+    cost, _ = run_process(python(*arguments))
+    return cost
 
 
 def _bare(source: Path, definition: Path, workers: int) -> tuple[dict[str, float], str]:

@@ -1,26 +1,26 @@
 """The real training loop, taking turns with its own bare step and with a PyTorch twin."""
 
-import math
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import accumulate
 from typing import Any
 
 import jax
 
-from treadle.errors import InputError
-from treadle.experiments.benchmarks.reference import PAUSE, twin
+from treadle.experiments.benchmarks.harness import (
+    PAUSE,
+    Times,
+    interval,
+    peak_device_bytes,
+    start_on_one_device,
+    twin,
+)
 from treadle.experiments.plan.planner import plan
 from treadle.experiments.recipes import gpt2_124m, llama3_8b
-from treadle.parallel.cluster.config import ClusterConfig
-from treadle.parallel.cluster.start import start
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.clusters import cluster_with
 from treadle.research.config import Config
@@ -113,15 +113,11 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
         console.quiet = True  # The trainer's own rates would count the rivals' turns.
         trainer.train()
 
-    seconds = {name: each[1:] for name, each in clock.seconds.items()}
+    times = {name: Times(first, later) for name, (first, *later) in clock.seconds.items()}
     tokens = config.tokens(steps)
-    rate = tokens / statistics.median(seconds["treadle"])
-
-    def against(name: str) -> list[float]:
-        return sorted(theirs / ours for theirs, ours in zip(seconds[name], seconds["treadle"], strict=True))
-
-    ceiling = 2 * MATMUL_SIZE**3 / min(seconds["matmul"]) if platform == "cpu" else peak_flops(program)
-    overheads = [1 / each - 1 for each in against("bare")]
+    rate = tokens / times["treadle"].median
+    ceiling = 2 * MATMUL_SIZE**3 / min(times["matmul"].later) if platform == "cpu" else peak_flops(program)
+    overheads = [ratio - 1 for ratio in times["treadle"].over(times["bare"])]
     report = {
         "batch": [config.batch_size, config.seq_len],
         "tokens_per_second": rate,
@@ -129,32 +125,24 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
         "overhead_interval": interval(overheads),
         "share_of_peak": rate * program.flops_per_token / ceiling,
         "compile_seconds": compile_seconds,
-        "peak_bytes": _peak_bytes(),
+        "peak_bytes": peak_device_bytes(),
         "compiled_peak_bytes": audit(compiled, program.mesh).peak_bytes,
     }
-    if MODES[0] in seconds:
-        mode = min(MODES, key=lambda each: statistics.median(seconds[each]))
-        ratios = against(mode)
+    if MODES[0] in times:
+        mode = min(MODES, key=lambda mode: times[mode].median)
+        ratios = times[mode].over(times["treadle"])
         report |= {
             "ratio": statistics.median(ratios),
             "ratio_interval": interval(ratios),
             "ratio_range": [ratios[0], ratios[-1]],
             "twin": {
                 "mode": mode,
-                "tokens_per_second": tokens / statistics.median(seconds[mode]),
-                "compile_seconds": clock.seconds["compiled"][0],
+                "tokens_per_second": tokens / times[mode].median,
+                "compile_seconds": times["compiled"].first,
                 "peak_bytes": twin_peak,
             },
         }
     return report
-
-
-def interval(values: list[float]) -> list[float] | None:
-    """The sign test's 95% interval for the median, from six values on. scipy.stats would add to the peak."""
-    count, ordered = len(values), sorted(values)
-    tails = accumulate(math.comb(count, below) / 2**count for below in range(count))
-    rank = sum(tail <= 0.025 for tail in tails)
-    return [ordered[rank - 1], ordered[-rank]] if rank else None
 
 
 def planned_peak(config: Config, device_kind: str) -> int | None:
@@ -164,21 +152,13 @@ def planned_peak(config: Config, device_kind: str) -> int | None:
 
 
 def bench(turns: int, *, with_twin: bool = True) -> dict[str, Any]:
-    start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
-    if jax.device_count() > 1:
-        raise InputError("This benchmark is for one device. Choose a GPU with CUDA_VISIBLE_DEVICES.")
+    start_on_one_device()
     jax.config.update("jax_enable_compilation_cache", False)  # Compile times are cold ones.
-    found, kind = {}, jax.devices()[0].device_kind
+    reports, kind = {}, jax.devices()[0].device_kind
     for name, (config, steps) in shapes(jax.default_backend()).items():
         say(f"Timing {name}", "bold")
-        found[name] = measure(config, steps, turns, with_twin=with_twin)
+        reports[name] = measure(config, steps, turns, with_twin=with_twin)
         if planned := planned_peak(config, kind):
-            found[name]["planned_peak_bytes"] = planned
-    ratio = min((each["ratio"] for each in found.values() if "ratio" in each), default=None)
-    return {"device": kind, "ratio": ratio, "shapes": found}
-
-
-def _peak_bytes() -> int:
-    if stats := jax.local_devices()[0].memory_stats():
-        return stats["peak_bytes_in_use"]
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            reports[name]["planned_peak_bytes"] = planned
+    ratio = min((each["ratio"] for each in reports.values() if "ratio" in each), default=None)
+    return {"device": kind, "ratio": ratio, "shapes": reports}

@@ -4,13 +4,15 @@ import time
 from typing import Any
 
 import jax
-import numpy as np
 
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
 from treadle.data.feed import open_feed
 from treadle.data.store.remote import blocks
 from treadle.errors import InputError
+from treadle.experiments.benchmarks.harness import (
+    on_first_device,
+)
 from treadle.parallel.cluster.start import start
 
 
@@ -22,10 +24,8 @@ def bench(url: str, batches: int, batch_size: int, seq_len: int) -> dict[str, An
     opening, stream = time.perf_counter() - began, corpus.datasets[""].tokens
     if not stream.remote:
         raise InputError(f"{url} is not streamed. Give the URL of a prepared dataset or of token files.")
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), "data")
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("data"))
     blocks.clear()
-    with open_feed("auto", corpus.readable, sharding) as feed:
+    with open_feed("auto", corpus.readable, on_first_device()) as feed:
         began, cpu = time.perf_counter(), time.process_time()
         for _ in range(batches):
             jax.block_until_ready(next(feed))

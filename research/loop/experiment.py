@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from treadle.data.chat import earlier
+from treadle.data.cache import earlier_tokens
 from treadle.data.corpus import Corpus, tokenizer_of
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
@@ -121,7 +121,7 @@ def resolve_stored(run: Location, config: Config) -> Experiment:
         identity = experiment.corpus.identity
     stored = (RunFolder(run).stored_facts() or {}).get("data", identity)
     if stored["train"] != identity["train"]:
-        advice = earlier.advice(stored, identity)
+        advice = earlier_tokens(stored, identity)
         raise InputError(f"{advice}The training data of {run} has changed since the run began. Restore it.")
     return experiment
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from treadle.data.chat import earlier
+from treadle.data.cache import earlier_tokens
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import field_types
@@ -138,7 +138,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
         name = shlex.quote(str(folder.path))
         raise InputError(
             f"{folder.path} holds a different experiment:\n" + "\n".join(lines) + "\n"
-            f"{earlier.advice(stored_data, data)}{more}"
+            f"{earlier_tokens(stored_data, data)}{more}"
             "To start afresh, choose another --out. To train longer, raise steps and add --extend. "
             f"To change it from its last step on, use `treadle branch {name} KEY=VALUE --out NEW`. "
             f"To keep only its weights, use --init-from {name} with another --out."

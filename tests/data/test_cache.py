@@ -24,7 +24,7 @@ def own_cache(tmp_path, monkeypatch):
 
 
 def command(*arguments):
-    done = CliRunner().invoke(application("treadle.cli", ""), ["cache", *arguments], catch_exceptions=False)
+    done = CliRunner().invoke(application(), ["cache", *arguments], catch_exceptions=False)
     return json.loads(done.stdout) if "--json" in arguments else done.stdout
 
 

@@ -13,7 +13,7 @@ TEXTS = ["a", "bb", "[bold]c\x1b[2J", prose(30), "é" * 300]
 
 
 def inspect(*arguments, stream="stdout"):
-    app = application("treadle.cli", "")
+    app = application()
     return getattr(CliRunner().invoke(app, ["inspect", *map(str, arguments)], catch_exceptions=False), stream)
 
 

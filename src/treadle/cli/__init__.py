@@ -18,27 +18,35 @@ from treadle.parallel.cluster import failure, group, voice
 from treadle.storage import is_url
 
 
-def application(package: str, summary: str) -> typer.Typer:
-    """A command with a verb for each public module of `package`."""
+def application() -> typer.Typer:
+    """The command, with a verb for each public module of this package."""
     app = typer.Typer(
-        help=summary,
+        help="Train language models in JAX, from raw text to a checkpoint.",
         add_completion=False,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    # A callback also keeps a lone verb from becoming the whole command.
-    app.callback()(_options if package == __name__ else lambda: None)
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+    app.callback()(_options)
+    for module in pkgutil.iter_modules(__path__):
         if not module.name.startswith("_"):
-            verb = importlib.import_module(f"{package}.{module.name}")
+            verb = importlib.import_module(f"{__name__}.{module.name}")
             if isinstance(verb.command, typer.Typer):
+                for inner in verb.command.registered_commands:
+                    assert inner.callback
+                    inner.short_help, inner.callback = (
+                        _summary(inner.callback),
+                        _interruptible(inner.callback),
+                    )
                 app.add_typer(verb.command, name=module.name)
             else:
-                # The list of verbs would cut it short. Under `python -OO` there are no docstrings.
-                first_line = (verb.command.__doc__ or "").partition("\n")[0]
-                app.command(module.name, short_help=first_line)(_interruptible(verb.command))
+                app.command(module.name, short_help=_summary(verb.command))(_interruptible(verb.command))
     return app
+
+
+def _summary(command: Callable[..., None]) -> str:
+    """The list of verbs would cut this line short. Under `python -OO` there are no docstrings."""
+    return (command.__doc__ or "").partition("\n")[0]
 
 
 def _print_version(asked: bool) -> None:
@@ -102,8 +110,6 @@ def _refuse_urls(options: dict[str, Any]) -> None:
 def main() -> None:
     try:
         voice.speak_from_rank_0()
-        application(__name__, "Train language models in JAX, from raw text to a checkpoint.")(
-            prog_name="treadle"
-        )
+        application()(prog_name="treadle")
     except TreadleError as error:
         failure.leave(error)

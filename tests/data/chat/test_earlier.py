@@ -9,7 +9,7 @@ import pytest
 from chats import reply, user
 from texts import write_jsonl
 
-from treadle.data.chat.earlier import advice
+from treadle.data.cache import earlier_tokens
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
 
@@ -46,11 +46,11 @@ def test_a_new_run_gets_new_masks_and_an_old_one_is_told_how_to_go_on(tmp_path, 
     assert "An earlier Treadle prepared" in capsys.readouterr().err
     assert identity(chats) == new != old
     assert "earlier" not in capsys.readouterr().err
-    assert Path(re.search(r"give data.train=(\S+) in place", advice(old, new))[1]) == entry
+    assert Path(re.search(r"give data.train=(\S+)\.$", earlier_tokens(old, new))[1]) == entry
     (entry / "manifest.json").unlink()
-    assert "`treadle prepare` on the same files with the Treadle that began" in advice(old, new)
+    assert earlier_tokens(old, new) == ""
     changed = identity(write_jsonl(chats, [{"messages": [user("a"), reply("b")]}] * 2))
-    assert advice(new, changed).startswith("The cache still holds")
+    assert earlier_tokens(new, changed).startswith("The cache still holds")
 
 
 def test_plain_text_keeps_its_identity(tmp_path):

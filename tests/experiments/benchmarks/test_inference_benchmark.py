@@ -4,7 +4,7 @@ import models
 import pytest
 
 import treadle
-from treadle.cli.bench.inference import command
+from treadle.cli.bench import inference as command
 
 
 @pytest.mark.slow

@@ -10,8 +10,8 @@ import pytest
 import small
 
 import treadle
-from treadle.cli.bench.step import command
-from treadle.experiments.benchmarks import reference, speedrun, step
+from treadle.cli.bench import step as command
+from treadle.experiments.benchmarks import harness, speedrun, step
 
 needs_torch = pytest.mark.skipif(
     "TREADLE_REFERENCE_PYTHON" not in os.environ, reason="needs PyTorch, which `make test-all` provides"
@@ -45,7 +45,7 @@ def test_the_twin_trains_the_same_model(tmp_path):
         kernels |= {name: ours[f"layers.{name}.scale"][layer] for name in ("attention_norm", "mlp_norm")}
         given |= {f"layers.{layer}.{name}.weight": x for name, x in kernels.items()}
     np.savez(tmp_path / "given.npz", windows=np.hstack([batch["inputs"], batch["targets"][:, -1:]]), **given)
-    python, _, file = reference.twin_command()
+    python, _, file = harness.twin_command()
     expected = json.loads(subprocess.check_output([python, "-c", SAME_WEIGHTS, file, tmp_path / "given.npz"]))
     losses = []
     for done in range(3):
@@ -105,7 +105,7 @@ def test_bench_speedrun_scores_both_on_held_out_text(tmp_path, monkeypatch):
 def test_a_python_without_pytorch_is_named(monkeypatch):
     monkeypatch.setenv("TREADLE_REFERENCE_PYTHON", "/no/such/python")
     with pytest.raises(treadle.InputError, match="needs PyTorch, which /no/such/python lacks"):
-        reference.twin_command()
+        harness.twin_command()
 
 
 @pytest.mark.slow

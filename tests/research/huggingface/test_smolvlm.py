@@ -136,7 +136,7 @@ def test_the_command_gives_the_reply_too(folder, lm, theirs, monkeypatch):
     monkeypatch.setattr("treadle.cli.sample.load_model", lambda *_: lm)  # It has compiled already.
     words = ["sample", "MODEL", "--image", str(folder / "0.png"), "--prompt", "Describe it.", "--chat"]
     words += ["--temperature=0", "--max-tokens=12", "--samples=6", "--json", "--logprobs"]
-    said = CliRunner().invoke(application("treadle.cli", ""), words, catch_exceptions=False)
+    said = CliRunner().invoke(application(), words, catch_exceptions=False)
     assert [each["tokens"] for each in json.loads(said.stdout)["samples"]] == [theirs["reply0"].tolist()] * 6
 
 

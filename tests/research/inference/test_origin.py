@@ -19,9 +19,7 @@ SETTINGS = models.LLAMA | {"max_position_embeddings": 100, "rope_theta": 500}
 
 
 def treadle_(*arguments):
-    return CliRunner().invoke(
-        application("treadle.cli", ""), list(map(str, arguments)), catch_exceptions=False
-    )
+    return CliRunner().invoke(application(), list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture(scope="module")

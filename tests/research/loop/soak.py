@@ -173,7 +173,7 @@ def main():
     slow = "treadle.research.loop.branching orbax.checkpoint tensorboardX matplotlib.backends.backend_agg"
     for module in [*slow.split(), "treadle.research.display.figures"]:
         importlib.import_module(module)
-    importlib.import_module("treadle.cli").application("treadle.cli", "")
+    importlib.import_module("treadle.cli").application()
     importlib.import_module("treadle").recipe()
     gc.disable()  # A collection in a fork would copy every page.
     soak(options.faults, options.seed)

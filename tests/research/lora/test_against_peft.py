@@ -15,7 +15,7 @@ import small
 from safetensors.numpy import load_file
 
 import treadle
-from treadle.experiments.benchmarks.reference import answering
+from treadle.experiments.benchmarks.harness import answering
 from treadle.research.huggingface.adapter import TENSORS, Adapter
 from treadle.research.inference.loading import open_source
 from treadle.research.model.context import context_for

@@ -11,7 +11,7 @@ from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from treadle.experiments.benchmarks.diagnostics import measure
+from treadle.experiments.benchmarks.features import measure
 from treadle.parallel.regions.attention import attend
 from treadle.research.kernels.cpu import CpuKernels
 from treadle.research.kernels.plain import Kernels
