@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from treadle.data.chat.options import ChatConfig
-from treadle.data.read.rules import Rules
+from treadle.data.rules import Rules
 from treadle.errors import InputError
 from treadle.keys import FREE, INFERENCE
 

@@ -14,10 +14,9 @@ from treadle.data.cutting import Cutter, cutter_for
 from treadle.data.leaks import Selection, find_leaks, without
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import warn_of_splits
-from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
-from treadle.data.sampling.batches import Batches, Evaluation, Training
-from treadle.data.sampling.live import LiveEvaluation, LiveTraining
+from treadle.data.rules import STRICT, Rules
+from treadle.data.sampling.batches import Batches, Evaluation, LiveEvaluation, LiveTraining, Training
 from treadle.data.sampling.order import BatchSchedule, SampleOrder
 from treadle.data.sampling.pairs import holds_pairs
 from treadle.data.sampling.rows import Shift, TokenSource
@@ -30,7 +29,7 @@ from treadle.terminal import say, warn
 
 if TYPE_CHECKING:
     from treadle.data.images.layout import ImageLayout
-    from treadle.data.images.stage import Decode
+    from treadle.data.images.rows import Decode
 
 Found = dict[str, Dataset | Sources]
 Sets = dict[str, tuple[Cutter, np.ndarray]]
@@ -240,7 +239,7 @@ def _find_all(
 def _decoding(layout: "ImageLayout | None", opener: Opener) -> "Decode | None":
     if not (layout and opener.images):
         return None
-    from treadle.data.images.stage import Decode
+    from treadle.data.images.rows import Decode
 
     return Decode(layout, opener.images)
 

@@ -95,7 +95,7 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
         kind = "numpy"
     parts = list(batches.stretches(start))
     if batches.remote:
-        from treadle.data.sampling.ahead import read_ahead
+        from treadle.data.sampling.batches import read_ahead
 
         parts = [(read_ahead(part), first) for part, first in parts]
     if kind == "numpy":

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from treadle.data import cache
+from treadle.data.cache import note_sources
 from treadle.data.config import ImagesConfig
 from treadle.data.prepare.account import account, some, warn_of_losses
 from treadle.data.prepare.build import prepare, work_key
 from treadle.data.prepare.shard import Job
-from treadle.data.read.rules import Rules
 from treadle.data.read.sources import Sources, find_sources, standard_library
-from treadle.data.remake import note_sources
+from treadle.data.rules import Rules
 from treadle.data.store import foreign
 from treadle.data.store.dataset import (
     MANIFEST,

@@ -14,7 +14,6 @@ from treadle.data.chat.encode import encode_chat_prompt, turn_ends
 from treadle.data.chat.forms import CONTINUE, NAMES, Chat, strings
 from treadle.data.chat.options import VARIABLES
 from treadle.data.config import DataConfig
-from treadle.data.doubt import Doubt
 from treadle.data.prepare.account import some, warn_of_splits
 from treadle.data.prepare.finetuning import check_unformatted, warn_of_spelled
 from treadle.data.read.base import Records
@@ -22,6 +21,7 @@ from treadle.data.read.fields import Document
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import Sources, find_sources
+from treadle.data.rules import Doubt
 from treadle.data.sampling.order import epoch_keys, permute
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError

@@ -13,8 +13,8 @@ from treadle.data.prepare.account import some
 from treadle.data.read.fields import Completion, Pair
 from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import open_reader
-from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.sources import Sources
+from treadle.data.rules import STRICT, Rules
 from treadle.data.tokenizer import BYTE_CHARACTERS, END_OF_TEXT, Tokenizer, added_token
 from treadle.errors import InputError, TreadleError
 from treadle.storage import Location, storage_of

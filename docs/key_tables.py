@@ -15,8 +15,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from treadle import keys
-from treadle.research.config import Config
-from treadle.research.sections import name_of
+from treadle.research.config.run import Config
+from treadle.research.config.sections import name_of
 
 TABLE = re.compile(r"^(<!-- make docs:?([\w ]*) -->\n)(?:\n(?:\|.*\n)+)?", re.MULTILINE)
 HEAD = "| Key | Default | On a resume | Meaning |\n|---|---|---|---|\n"

@@ -7,11 +7,11 @@ from typing import Any
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.scaling import rung
-from treadle.research import sections
-from treadle.research.config import Config
+from treadle.research.config import sections
+from treadle.research.config.run import Config
 from treadle.research.display.table import DisplayTable, escape_html
 from treadle.research.model.options import groups_of
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import ScheduleConfig
 
 TOLERANCE = 0.25  # Of a slope: halfway to the 0.5 of a missing square root.
 Sizes = dict[str, list[float]]

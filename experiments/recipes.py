@@ -6,13 +6,81 @@ from pathlib import Path
 from typing import Any
 
 from treadle.errors import InputError, suggest
-from treadle.experiments.lora_recipes import lora, lora_cpu
-from treadle.experiments.vision_recipes import vision_join, vision_tiny
 from treadle.keys import RUNNING, marked
-from treadle.research.config import Config, load_config
-from treadle.research.sections import flatten
-from treadle.research.user_code import import_file
+from treadle.research.config.run import Config, load_config
+from treadle.research.config.sections import flatten
+from treadle.research.config.user_code import import_file
 from treadle.storage import is_url, locate, read_json
+
+
+def lora() -> Config:
+    """`finetune` with adapters on every linear layer, and the higher rate that they need."""
+    return Config().override(
+        {
+            "steps": 200,
+            "seq_len": 512,
+            "microbatch_tokens": 4096,
+            "model": {"scan": True, "remat": "light"},
+            "lora": {"rank": 16},
+            "optim": {"lr": 5e-4, "weight_decay": 0},
+            "eval.every": 100,
+        }
+    )
+
+
+def lora_cpu() -> Config:
+    """SmolLM2-135M-Instruct, for a few minutes on a laptop."""
+    return lora().override(
+        {
+            "init_from": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+            "steps": 30,
+            "batch_size": 4,
+            "seq_len": 128,
+            "log_every": 5,
+            "lora.base_precision": "bf16",
+            "optim.lr": 1e-3,
+            "data.holdout": 0.004,
+            "eval.every": 10,
+        }
+    )
+
+
+def vision_tiny() -> Config:
+    """Short captions of small pictures, on bytes, in about a minute on a laptop."""
+    return Config().override(
+        {
+            "steps": 400,
+            "batch_size": 32,
+            "seq_len": 64,
+            "model": {
+                "layers": 2,
+                "width": 96,
+                "qk_norm": True,
+                "vision": {"size": 32, "patch": 8, "merge": 2, "layers": 2, "width": 96},
+            },
+            "optim": {"name": "muon", "lr": 1e-2},
+            "schedule": {"kind": "wsd", "decay": 0.8},
+            "eval.every": 200,
+        }
+    )
+
+
+def vision_join() -> Config:
+    """SigLIP's encoder, frozen, and SmolLM2-135M-Instruct, joined by a new projector."""
+    return Config().override(
+        {
+            "steps": 2000,
+            "batch_size": 64,
+            "seq_len": 256,
+            "microbatch_tokens": 4096,
+            "init_from": "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+            "encoder_from": "hf:google/siglip-base-patch16-224",
+            "freeze": ["vision"],
+            "model": {"scan": True, "remat": "light", "vision.merge": 2},
+            "optim": {"lr": 5e-5, "weight_decay": 0, "groups.projector.lr_scale": 20},
+            "eval.every": 500,
+        }
+    )
 
 
 def tiny() -> Config:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import RUNNING, marked
-from treadle.research import sections
-from treadle.research.config import Config
+from treadle.research.config import sections
+from treadle.research.config.run import Config
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.options import groups_of
 from treadle.storage import Location
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
 STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
@@ -57,8 +57,8 @@ class ModelSource(ABC):
 
     def read_fitted(self, network: Network, key: Any = None) -> Weights:
         """`read`, for a caller that has been through `check_fits`."""
-        from treadle.research.model.network import Network
-        from treadle.research.model.regrouping import regroup
+        from treadle.research.model.runtime.network import Network
+        from treadle.research.model.runtime.regrouping import regroup
 
         network = network.base
         if not self._changes(network.model):
@@ -70,7 +70,7 @@ class ModelSource(ABC):
         """Refuses a config of the model that these weights cannot fill, or gives the weights that it adds."""
         if not (changed := self._changes(model)):
             return []
-        from treadle.research.model.regrouping import shapes
+        from treadle.research.model.runtime.regrouping import shapes
 
         have, need = shapes(self.config.model), shapes(model)
         layers = {(_stack(name), layer) for name, layer in have}

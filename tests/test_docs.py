@@ -16,7 +16,7 @@ import typer
 import treadle
 from treadle.cli import application
 from treadle.experiments.recipes import RECIPES
-from treadle.research.sections import flatten
+from treadle.research.config.sections import flatten
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

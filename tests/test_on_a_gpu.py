@@ -60,7 +60,7 @@ RARER_WAYS = """
 import jax, jax.numpy as jnp
 from treadle.parallel.cluster.gpus import generation_of
 from treadle.parallel.regions.mask import Mask
-from treadle.research.kernels.check import require
+from treadle.research.kernels.plain import require
 from treadle.research.kernels.gpu import GpuKernels
 
 kernels = GpuKernels(generation=generation_of(jax.devices()[0].compute_capability))

@@ -13,9 +13,7 @@ from typing import Any, NamedTuple
 
 from treadle.data.chat.forms import NAMES, Chat, is_chat
 from treadle.data.chat.pairs import Pair
-from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.images.marks import with_marks, without_parts
-from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.base import SAMPLE, Item, Reader, Records
 from treadle.data.read.documents import DocumentReader
 from treadle.data.read.fields import Completion, Fields, choose_fields
@@ -24,6 +22,7 @@ from treadle.data.read.raw import Fault, Piece
 from treadle.data.read.readers import RECORD_SUFFIXES, open_reader, suffix_of
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES, WebDataset
+from treadle.data.rules import OR_LENIENT, RECORD_LIMIT, Doubt
 from treadle.errors import InputError
 from treadle.storage import Location, is_url, overlapped, storage_of
 from treadle.terminal import plural, warn

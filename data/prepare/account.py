@@ -5,11 +5,11 @@ from collections import Counter
 from typing import Any
 
 from treadle.data.chat.pairs import is_pair
-from treadle.data.doubt import OR_LENIENT
 from treadle.data.prepare.finetuning import COUNTS, warn_of_chats
 from treadle.data.read.readers import RECORD_SUFFIXES, suffix_of
 from treadle.data.read.sources import Sources
 from treadle.data.read.webdataset import IMAGES
+from treadle.data.rules import OR_LENIENT
 from treadle.data.store import foreign
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError

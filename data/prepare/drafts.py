@@ -12,10 +12,10 @@ import numpy as np
 from xxhash import xxh3_128
 
 from treadle.data.prepare import engine
-from treadle.data.prepare.ngrams import Index
+from treadle.data.prepare.exclusion import Index
 from treadle.data.read.text import Part
+from treadle.data.store.dataset import PartialFile, ShardWriter
 from treadle.data.store.stream import Extent, Stream
-from treadle.data.store.writer import PartialFile, ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.storage import Location
 

@@ -6,14 +6,14 @@ import numpy as np
 
 from treadle.data.chat.forms import Chat
 from treadle.data.chat.pairs import Pair
-from treadle.data.doubt import Doubt
 from treadle.data.images.decode import checked
 from treadle.data.images.marks import marking, places_of
 from treadle.data.images.records import ImageReader, NamedImage
 from treadle.data.prepare.finetuning import encode_record
 from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Completion
-from treadle.data.store.writer import ShardWriter
+from treadle.data.rules import Doubt
+from treadle.data.store.dataset import ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 

@@ -7,22 +7,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from treadle.data.doubt import OR_LENIENT
-from treadle.data.limits import RECORD_LIMIT
 from treadle.data.prepare import drafts
 from treadle.data.prepare.account import some
 from treadle.data.prepare.curation import Curation, text_of
+from treadle.data.prepare.exclusion import Index
 from treadle.data.prepare.finetuning import AS_TOKENS, encode_record
-from treadle.data.prepare.ngrams import Index
 from treadle.data.read.base import Item, Reader
 from treadle.data.read.fields import Chat, Completion, Pair
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
-from treadle.data.read.rules import Rules
 from treadle.data.read.sources import File
 from treadle.data.read.text import Part, parts
-from treadle.data.store.dataset import UNFINISHED
-from treadle.data.store.writer import ShardWriter
+from treadle.data.rules import OR_LENIENT, RECORD_LIMIT, Rules
+from treadle.data.store.dataset import UNFINISHED, ShardWriter
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.storage import Location, is_url

@@ -10,8 +10,8 @@ from treadle.data.read.documents import DocumentReader
 from treadle.data.read.fields import Chat, Completion, Document, Fields, Pair, choose_fields, choose_prompt
 from treadle.data.read.nested import dig, split_at_list, wording
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece
-from treadle.data.read.rules import STRICT, Rules
 from treadle.data.read.text import Part, find_byte_cut, parts, read_text
+from treadle.data.rules import STRICT, Rules
 from treadle.terminal import say
 
 Item = Part | Completion | Chat | Pair | Fault

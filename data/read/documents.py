@@ -16,11 +16,10 @@ from treadle.data.chat.forms import (
     with_input,
 )
 from treadle.data.chat.pairs import PAIR, Pair, as_completion, is_pair
-from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.read.doubts import Judge, is_absent, names_images
 from treadle.data.read.fields import SYSTEMS, Document, Fields, document, joined_text
 from treadle.data.read.nested import MISSING, dig, lift, top_name
-from treadle.data.read.rules import Rules
+from treadle.data.rules import OR_LENIENT, Doubt, Rules
 
 UNREAD_IMAGES = (
     "Any images are left out. `treadle prepare --images` reads them, as does a model with an encoder"

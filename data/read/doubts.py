@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from treadle.data.chat.forms import ALPACA, NAMES, ROLES, Chat, is_chat, strings
 from treadle.data.chat.pairs import Pair, is_pair
-from treadle.data.doubt import OR_LENIENT, Doubt
 from treadle.data.read import nested
 from treadle.data.read.fields import (
     KEY,
@@ -20,10 +19,11 @@ from treadle.data.read.fields import (
     Completion,
     Document,
     Fields,
+    is_named_as_text,
     pair_advice,
     whole_prompt,
 )
-from treadle.data.read.unnamed import is_named_as_text
+from treadle.data.rules import OR_LENIENT, Doubt
 
 _PROMPT_PARTS = {*SYSTEMS, "context", "input", "history", "documents", "tools", "functions"}
 _TASK_PARTS = {"instruction", "passage", "choices", "options"}

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from treadle.data.doubt import Doubt
 from treadle.data.read import compression
+from treadle.data.rules import Doubt
 from treadle.errors import InputError
 from treadle.storage import Location
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import orjson
 
-from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read.raw import Damaged, Fault, undecodable
+from treadle.data.rules import RECORD_LIMIT
 
 Find = Callable[[bytes, int, bool], int | None]
 """From data, a record's start and whether the data is all there is: the next one's start, if in sight."""

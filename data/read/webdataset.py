@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self
 
-from treadle.data.limits import RECORD_LIMIT
 from treadle.data.read import compression, records
 from treadle.data.read.base import Records
 from treadle.data.read.fields import Fields, choose_fields
 from treadle.data.read.nested import MISSING, dig, top_name
 from treadle.data.read.raw import BLOCK, Blocks, Damaged, Fault, Piece, reading
+from treadle.data.rules import RECORD_LIMIT
 from treadle.errors import InputError
 from treadle.storage import Location
 

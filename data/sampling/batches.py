@@ -1,14 +1,19 @@
 """Global batches by index. Any process can read any rows of any batch, with no state to save."""
 
 import copy
+import math
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from treadle.data.sampling.order import SampleOrder, epoch_keys, permute
 from treadle.data.source import Array, Arrays, Read, Source, Stage
+from treadle.errors import InputError
 
 
 class Batches(ABC):
@@ -109,3 +114,114 @@ class Evaluation(Batches):
 def _fill(padding: Arrays, rows: np.ndarray | slice, read: Arrays) -> None:
     for name, x in ({"weights": 1} | read).items():
         padding[name][rows] = x
+
+
+ROWS = 64
+"""Rows in flight, and the fewest that each of a host's slices is ahead by."""
+
+
+def read_ahead(batches: Batches) -> Batches:
+    """The same batches, for one thread that reads them in order. They must have one `batch_size`."""
+    ahead = copy.copy(batches)
+    ahead.read = _Ahead(batches.read, batches.count)  # type: ignore[method-assign]
+    return ahead
+
+
+class _Ahead:
+    def __init__(self, read: Callable[[int, range], Read], count: int | None) -> None:
+        self._read, self._count = read, math.inf if count is None else count
+        self._pending: dict[range, dict[int, list[Future]]] = {}
+        self._failure: tuple[float, Exception | None] = math.inf, None
+        self._pool = ThreadPoolExecutor(ROWS, "treadle-ahead")
+        weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
+
+    def __call__(self, index: int, rows: range) -> Read:
+        failed, error = self._failure
+        if error and index >= failed:  # DALI reads on, and each step would wait for the store again.
+            raise error
+        window = range(index, int(min(index + 1 + -(-ROWS // len(rows)), self._count, failed)))
+        pending = self._pending.setdefault(rows, {})
+        _cancel(pending, lambda step: step not in window)
+        for step in window:
+            if step not in pending:
+                pending[step] = [self._pool.submit(self._read, step, range(row, row + 1)) for row in rows]
+        try:
+            found = [future.result() for future in pending[index]]
+        except Exception as error:
+            self._failure = index, error
+            for each in self._pending.values():
+                _cancel(each, lambda step: step >= index)
+            raise
+        arrays = {name: np.concatenate([row.arrays[name] for row in found]) for name in found[0].arrays}
+        return found[0]._replace(arrays=arrays)
+
+
+def _cancel(pending: dict[int, list[Future]], unwanted: Callable[[int], bool]) -> None:
+    for step in list(filter(unwanted, pending)):
+        for future in pending.pop(step):
+            future.cancel()
+
+
+class RolloutRequest(NamedTuple):
+    prompt: list[int]
+    chat: bool
+    """Whether the end of a turn ends it too."""
+    limit: int
+    key: np.ndarray
+    """uint32[2], which fixes every draw."""
+
+
+class Rollout(NamedTuple):
+    text: str
+    tokens: list[int]
+    """With the one that ended it, if one did."""
+    ended: bool
+    log_probabilities: np.ndarray
+    """Of each token, at the temperature that drew it. For greedy text, at 1."""
+    entropies: np.ndarray
+    """Of each token's distribution, likewise."""
+
+
+Write = Callable[[Sequence[RolloutRequest], float], list[Rollout]]
+"""Completes the requests at a temperature. Every rank asks the same, and gets all of it."""
+
+
+class Drawn(NamedTuple):
+    batches: list[dict[str, np.ndarray]]
+    samples: list[dict[str, Any]]
+    """What to log of them, each with a `prompt` and a `completion`."""
+
+
+class Halted(InputError):
+    """A live source cannot go on. Every rank raises it together, so the run can still be saved."""
+
+
+class LiveTraining(ABC):
+    """Training batches that the model writes. It writes several at once, which checkpoints then keep."""
+
+    sources: Mapping[str, Any]
+    """What the model is prompted from. Each has `tokens`."""
+    arrays: dict[str, Array]
+    held: int
+    """The batches of one draw."""
+    span: int
+    """The steps for which those take turns."""
+    cache_tokens: int
+    """The most that a shard of the batch should write at once."""
+
+    @abstractmethod
+    def epochs(self, steps: int) -> dict[str, float]: ...
+
+    @abstractmethod
+    def why_not(self, change: str) -> str:
+        """The refusal of `change`, such as "rewind", in a run whose `span` is over one step."""
+
+    @abstractmethod
+    def draw(self, done: int, write: Write, objective: Any) -> Drawn:
+        """For the steps after `done` others, a multiple of `span`. `objective` is the one in force."""
+
+
+class LiveEvaluation(ABC):
+    @abstractmethod
+    def score(self, write: Write, objective: Any, limit: int | None) -> dict[str, float]:
+        """A `loss` and other means, over all of it or its first `limit` batches."""

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from treadle.data.chat.pairs import is_pair
-from treadle.data.sampling.fit import Fit
-from treadle.data.sampling.rows import RecordRows, Shift, TokenSource
+from treadle.data.sampling.rows import Fit, RecordRows, Shift, TokenSource
 from treadle.data.source import Arrays
 from treadle.data.store.dataset import Dataset, chunks
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.variants import Changes, expand
-from treadle.research.config import Config
+from treadle.research.config.run import Config
+from treadle.research.config.sections import flatten
 from treadle.research.loop.changes import continued
 from treadle.research.loop.trunk import Trunk, fork, locate, open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import saved_steps
-from treadle.research.sections import flatten
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import ScheduleConfig
 from treadle.storage import Location
 
 

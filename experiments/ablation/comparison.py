@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from treadle.errors import InputError, suggest
-from treadle.experiments.ablation.findings import Findings, Variant, index_of
+from treadle.experiments.ablation.findings import Effect, Findings, Variant, index_of
 from treadle.experiments.ablation.items import TaskMetric
-from treadle.experiments.ablation.paired import Effect
 from treadle.experiments.ablation.results import RunResult, Source, VariantResults, is_seed, read_groups
 from treadle.experiments.ablation.scaling import PowerLaw, fit_power_law
 from treadle.research.display.table import DisplayTable, escape_markdown
@@ -49,7 +48,7 @@ class Comparison(Findings):
 
     def plot(self, against: str = "steps") -> Any:
         """Mean curves, in bands that span the seeds, against steps, tokens, flops or seconds."""
-        from treadle.experiments.ablation.plots import draw_curves
+        from treadle.experiments.ablation.report import draw_curves
 
         return draw_curves(self, against)
 

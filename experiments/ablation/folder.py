@@ -19,13 +19,13 @@ from typing import Any
 from treadle.errors import Held, InputError
 from treadle.experiments.ablation.variants import comparable
 from treadle.migrations import missing, released_values, upgraded
-from treadle.research.config import Config, with_rate_chosen
+from treadle.research.config.run import Config, with_rate_chosen
+from treadle.research.config.sections import flatten
 from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
 from treadle.research.runs import lock
 from treadle.research.runs.folder import write_record, writing
 from treadle.research.runs.secrets import redacted
-from treadle.research.sections import flatten
 from treadle.storage import Location, first_entry, locate, read_json, write_json
 from treadle.storage.outputs import check_outside_checkpoints
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import special
 
-from treadle.experiments.ablation.paired import ALPHA, MOST_SEEDS, POWER, ROUNDING, Effect, paired_effect
+from treadle.experiments.ablation.findings import ALPHA, MOST_SEEDS, POWER, ROUNDING, Effect, paired_effect
 from treadle.experiments.ablation.results import RunResult
 from treadle.research.evaluation import results
 from treadle.research.evaluation.results import Result

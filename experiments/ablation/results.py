@@ -14,11 +14,11 @@ from typing import Any, cast
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
-from treadle.research.config import Config
+from treadle.research.config.run import Config
+from treadle.research.config.sections import from_tree
 from treadle.research.loop.changes import settings, under
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_all_metrics
-from treadle.research.sections import from_tree
 from treadle.storage import Location, is_url, locate
 
 Source = str | os.PathLike[str]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.model.options import groups_of
 
 _EXPONENTS = (0.005, 3.0)

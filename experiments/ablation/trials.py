@@ -20,8 +20,8 @@ from treadle.experiments.ablation.variants import Changes, expand
 from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
-from treadle.research.config import Config
-from treadle.research.evaluation.opening import open_tasks
+from treadle.research.config.run import Config
+from treadle.research.evaluation.suite import open_tasks
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued

@@ -10,8 +10,8 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.ablation.scaling import rung
-from treadle.research.config import RATE, Config
-from treadle.research.sections import flatten, spell
+from treadle.research.config.run import RATE, Config
+from treadle.research.config.sections import flatten, spell
 
 BASELINE = "baseline"
 MOST_TRIALS = 10_000

@@ -15,7 +15,7 @@ from treadle.experiments.benchmarks.harness import (
 )
 from treadle.experiments.benchmarks.step import shapes
 from treadle.experiments.recipes import tiny
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.training.program import Program
 
 EXPERTS, TOP_K, EXPERT_WIDTH = 64, 4, 128

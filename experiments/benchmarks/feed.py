@@ -20,7 +20,7 @@ from treadle.data.corpus import open_corpus
 from treadle.data.prepare.build import prepare
 from treadle.data.read.sources import find_sources
 from treadle.data.store.dataset import CHECKSUMS, FORMAT, MANIFEST, shard_file
-from treadle.data.store.hashes import BLOCK, block_checksums
+from treadle.data.store.stream import BLOCK, block_checksums
 from treadle.data.tokenizer import load_tokenizer
 from treadle.experiments.benchmarks.harness import (
     on_first_device,

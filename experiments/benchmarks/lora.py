@@ -18,7 +18,7 @@ from treadle.experiments.benchmarks.harness import (
     timed,
     twin_command,
 )
-from treadle.experiments.lora_recipes import lora_cpu
+from treadle.experiments.recipes import lora_cpu
 from treadle.research.loop.experiment import resolve
 from treadle.research.training.program import Program
 

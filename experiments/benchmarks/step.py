@@ -23,7 +23,7 @@ from treadle.experiments.plan.planner import plan
 from treadle.experiments.recipes import gpt2_124m, llama3_8b
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.clusters import cluster_with
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.meter import matmul_seconds, peak_flops
 from treadle.research.loop.trainer import Trainer

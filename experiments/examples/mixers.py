@@ -5,7 +5,7 @@ import sys
 import jax
 
 import treadle
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 
 SMALL = {"steps": 200, "model.layers": 2, "model.width": 64, "data.holdout": 0.005, "eval.every": 50}
 MIXERS: dict[str, dict[str, object]] = {

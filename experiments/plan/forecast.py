@@ -9,16 +9,15 @@ from typing import Any
 import numpy as np
 
 from treadle.experiments.plan import report
-from treadle.experiments.plan.advice import advise
-from treadle.experiments.plan.estimate import estimate
-from treadle.experiments.plan.figures import Figures
+from treadle.experiments.plan.figures import Figures, estimate
+from treadle.experiments.plan.layouts import advise
 from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import network_axes
-from treadle.research.config import Config
-from treadle.research.declared import DeclaredModel
-from treadle.research.inference.frozen import open_frozen
+from treadle.research.config.declared import DeclaredModel
+from treadle.research.config.run import Config
+from treadle.research.inference.origin import open_frozen
 from treadle.research.inference.writer import bytes_to_write
 from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation

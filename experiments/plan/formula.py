@@ -4,15 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.experiments.plan.estimate import estimate
+from treadle.experiments.plan.figures import estimate
+from treadle.parallel.compiled.audit import Work
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
-from treadle.parallel.compiled.work import Work
 from treadle.parallel.mesh import AXES
 from treadle.parallel.schedule import Schedule
 from treadle.parallel.sharding import STORAGE
-from treadle.research.config import Config
-from treadle.research.declared import DeclaredModel, DeclaredOptimizer
+from treadle.research.config.declared import DeclaredModel, DeclaredOptimizer
+from treadle.research.config.run import Config
 from treadle.research.model.config import vision_of
 from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight

@@ -5,9 +5,8 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from treadle.experiments.recipes import recipe
-from treadle.parallel.compiled.clusters import Cluster, load_cluster
-from treadle.parallel.compiled.devices import check_nodes, cluster_devices
-from treadle.research.config import Config
+from treadle.parallel.compiled.clusters import Cluster, check_nodes, cluster_devices, load_cluster
+from treadle.research.config.run import Config
 from treadle.research.loop.experiment import resolve
 from treadle.research.training.layout import fit_layout
 

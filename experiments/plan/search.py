@@ -12,7 +12,7 @@ from treadle.experiments.plan.layouts import layouts
 from treadle.experiments.plan.report import brief
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.mesh import MeshConfig, build_mesh
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.model.context import Compute
 from treadle.research.training.layout import fit_layout
 from treadle.research.training.placement import DTYPES, network_of

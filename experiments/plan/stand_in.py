@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from treadle.parallel.cluster.gpus import generation_of
-from treadle.research.kernels.cudnn_limits import Limits
+from treadle.research.kernels.cudnn import Limits
 from treadle.research.kernels.gpu import GpuKernels, Library
 
 # The compiler insists that a call has a target. This one is never run.

@@ -1,15 +1,11 @@
-"""Ends a whole job when one rank fails: at once, with one message and one exit status on every rank.
-
-Left to itself, the failed rank would wait in jax.distributed's shutdown while the others wait in a
-collective. So it raises an alarm, which a thread on every rank listens for. A rank that does not answer is
-dead or frozen.
-"""
+"""Makes a job of many ranks speak once, and end at once when one fails, with one message and status."""
 
 import atexit
 import contextlib
 import faulthandler
 import logging
 import os
+import shutil
 import socket
 import sys
 import threading
@@ -20,6 +16,7 @@ from typing import Any, NoReturn
 from treadle import terminal
 from treadle.errors import Preempted, TreadleError
 from treadle.parallel.cluster import group
+from treadle.parallel.cluster.environment import detect
 
 _GRACE = 4  # Seconds for a main thread to meet the same error by itself, and close its files on the way.
 _failed = threading.Event()
@@ -147,3 +144,16 @@ def _exit(status: int) -> NoReturn:
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
     os._exit(status)
+
+
+def speak_from_rank_0() -> None:
+    """In a job of several ranks, leaves standard output to rank 0's results. Errors show from any rank."""
+    job = detect()
+    if job.size == 1 or sys.stdout.fileno() != 1:  # The latter: this has been done already.
+        return
+    terminal.console.quiet = job.rank > 0
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    sys.stdout.flush()
+    sys.stdout = os.fdopen(nowhere if job.rank else os.dup(1), "w", buffering=1, encoding=sys.stdout.encoding)
+    # Native code prints on descriptor 1, which would spoil --json: NCCL warnings, and Gloo only greetings.
+    os.dup2(2 if shutil.which("nvidia-smi") else nowhere, 1)

@@ -1,12 +1,15 @@
-"""Experts of a fixed capacity. Tokens travel to them and back by all-to-all over the `expert` axis."""
+"""Sends tokens to their experts and back, with a fixed capacity or dropless. N tokens, K choices, D width."""
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from treadle.parallel.sharding import place, region, spec
+from treadle.parallel.compiled.hlo import UNEVEN
+from treadle.parallel.sharding import place, region, spec, ways
 
 
 def through_experts(
@@ -56,3 +59,198 @@ def through_experts(
 def rows_at(x: jax.Array, index: jax.Array, absent: int = 0) -> jax.Array:
     """`x[index]`, with `absent` where the index is out of range."""
     return x.at[index].get(mode="fill", fill_value=absent, wrap_negative_indices=False)
+
+
+Apply = Callable[..., jax.Array]
+"""(weights with a leading axis of blocks, [block, 1, token, D]) -> the same shape.
+
+A grouped one takes (all the weights, [1, 1, token, D], how many tokens each expert has).
+"""
+Local = Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
+"""On one device: (weights, x [N, D], gates [N, K], choices [N, K]) -> [N, D]. A choice may be too large."""
+
+SLACK = 1.125  # The first trip's room, as a multiple of an even load.
+LATER_TRIP = 0.25  # Each later trip's.
+SMALLEST_TRIP = 32
+COPY_ROWS = 64  # Copying an expert's weights for a block costs about as much as this many of its rows.
+GROUPED_ROWS = 128  # A grouped matmul takes a multiple of this.
+MOST_COPIES = 9  # Of a device's experts, which bounds the memory.
+
+
+def dropless(
+    apply: Apply,
+    weights: Any,
+    x_BxTxD: jax.Array,
+    choices_BxTxK: jax.Array,
+    gates_BxTxK: jax.Array,
+    grouped: bool = False,
+) -> jax.Array:
+    """Each token's gated sum over its chosen experts. The leaves of `weights` are [expert, ...]."""
+    tokens, experts = spec(("batch", "sequence"), x_BxTxD.shape[:2]), spec(("experts",), [_count(weights)])
+
+    def local(weights: Any, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
+        flat = [each.reshape(-1, each.shape[-1]) for each in (x, gates, choices)]
+        run: Local = partial(_in_groups if grouped else _in_blocks, apply)
+        return (partial(_travel, run) if experts[0] else run)(weights, *flat).reshape(x.shape)
+
+    return region(local, (experts, tokens, tokens, tokens), tokens)(
+        weights, x_BxTxD, choices_BxTxK, gates_BxTxK
+    )
+
+
+def _in_groups(
+    apply: Apply, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
+) -> jax.Array:
+    count, choices = _count(weights), choices_NxK.ravel()
+    total = -(-len(choices) // GROUPED_ROWS) * GROUPED_ROWS
+    rank, loads = _queue(choices, count)
+    starts = jnp.cumsum(loads) - loads
+    seats = _Seats(jnp.where(choices < count, starts[choices] + rank, total), total, choices_NxK.shape)
+    # The last expert takes the empty seats too, since the kernel would leave their rows unwritten.
+    out = apply(weights, seats.take(x_NxD)[None, None], jnp.diff(starts, append=total))[0, 0]
+    return seats.give_back((out * seats.take_own(gates_NxK)).astype(out.dtype))
+
+
+def _in_blocks(
+    apply: Apply, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
+) -> jax.Array:
+    count, choices = _count(weights), choices_NxK.ravel()
+    size, blocks = block_shape(len(choices), count)
+    rank, loads = _queue(choices, count)
+    ends = jnp.cumsum(-(-loads // size))
+    starts = jnp.pad(ends, (1, 0)) * size
+    seats = _Seats(
+        jnp.where(choices < count, starts[choices] + rank, blocks * size), blocks * size, choices_NxK.shape
+    )
+    owners = jnp.minimum((jnp.arange(blocks)[:, None] >= ends).sum(1), count - 1)
+    copies = jax.tree.map(lambda each: _copies(each, owners, count), weights)
+    out = apply(copies, seats.take(x_NxD).reshape(blocks, 1, size, -1)).reshape(blocks * size, -1)
+    return seats.give_back((out * seats.take_own(gates_NxK)).astype(out.dtype))
+
+
+def block_shape(rows: int, experts: int) -> tuple[int, int]:
+    """The size and number of blocks that hold `rows` at any skew, for the least work."""
+    sizes = (rows, *(1 << power for power in range(rows.bit_length())))
+    shapes = [(size, min(rows, (rows + experts * (size - 1)) // size)) for size in sizes]
+    allowed = (each for each in shapes if each[1] <= MOST_COPIES * experts)
+    return min(allowed, key=lambda each: (each[0] + COPY_ROWS) * each[1])
+
+
+def _travel(
+    run: Local, weights: Any, x_NxD: jax.Array, gates_NxK: jax.Array, choices_NxK: jax.Array
+) -> jax.Array:
+    devices, rows = ways(["expert"]), choices_NxK.size
+    room, later = (
+        min(rows, max(SMALLEST_TRIP, math.ceil(share * rows / devices))) for share in (SLACK, LATER_TRIP)
+    )
+    rank, loads = _queue(choices_NxK.ravel() // _count(weights), devices)
+    out = _trip(run, room, (weights, x_NxD, gates_NxK), choices_NxK, rank)
+    if room == rows:
+        return out
+    trips = -(-jnp.maximum(jax.lax.pmax(loads.max(), "expert") - room, 0) // later)
+    return out + _later_trips(run, later, (weights, x_NxD, gates_NxK), choices_NxK, rank - room, trips)
+
+
+def _trip(run: Local, room: int, values: Any, choices_NxK: jax.Array, rank: jax.Array) -> jax.Array:
+    """Sends each device the choices whose `rank` in its queue is in range(room), and sums what returns."""
+    weights, x_NxD, gates_NxK = values
+    count, total = _count(weights), ways(["expert"]) * room
+    device, expert = jnp.divmod(choices_NxK.ravel(), count)
+    seats = _Seats(
+        jnp.where((rank >= 0) & (rank < room), device * room + rank, total), total, choices_NxK.shape
+    )
+    trade = partial(jax.lax.all_to_all, axis_name="expert", split_axis=0, concat_axis=0, tiled=True)
+    # Gates travel too, so that the backward pass needs nothing of what returns.
+    sent = seats.take(x_NxD), seats.take_own(gates_NxK), rows_at(expert, seats.choice, count)[:, None]
+    return seats.give_back(trade(run(weights, *map(trade, sent))))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _later_trips(
+    run: Local, room: int, values: Any, choices: jax.Array, rank: jax.Array, trips: jax.Array
+) -> jax.Array:
+    """JAX cannot differentiate a loop of unknown length, so the backward pass takes each trip again."""
+    return _summed(lambda at: _trip(run, room, values, choices, rank - at * room), trips, values[1])
+
+
+def _later_trips_backward(run: Local, room: int, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+    values, choices, rank, trips = saved
+
+    def back(at: jax.Array) -> Any:
+        return jax.vjp(lambda values: _trip(run, room, values, choices, rank - at * room), values)[1](
+            gradient
+        )[0]
+
+    return _summed(back, trips, values), None, None, None
+
+
+_later_trips.defvjp(lambda *given: (_later_trips(*given), given[2:]), _later_trips_backward)
+
+
+def _summed(term: Callable[[jax.Array], Any], trips: jax.Array, like: Any) -> Any:
+    with jax.named_scope(UNEVEN):
+        return jax.lax.fori_loop(
+            0,
+            trips,
+            lambda at, total: jax.tree.map(jnp.add, total, term(at)),
+            jax.tree.map(jnp.zeros_like, like),
+        )
+
+
+class _Seats:
+    """Each choice's `seat` among `total`, or `total` for none. Rows move by gathers alone, gradients too."""
+
+    def __init__(self, seat: jax.Array, total: int, shape_NxK: tuple[int, ...]):
+        self._seat_NxK = seat.reshape(shape_NxK)
+        self.choice = jnp.full(total, len(seat)).at[seat].set(jnp.arange(len(seat)), mode="drop")
+        self._token = self.choice[:, None] // shape_NxK[1]
+
+    def take(self, x_NxD: jax.Array) -> jax.Array:
+        """The token in each seat, or zeros."""
+        return _move(x_NxD, self._token, self._seat_NxK)
+
+    def take_own(self, x_NxK: jax.Array) -> jax.Array:
+        """The number of the choice in each seat, [seat, 1]."""
+        return _move(x_NxK.reshape(-1, 1), self.choice[:, None], self._seat_NxK.reshape(-1, 1))
+
+    def give_back(self, seated: jax.Array) -> jax.Array:
+        """The sum over each token's seats, [N, D]."""
+        return _move(seated, self._seat_NxK, self._token)
+
+
+@jax.custom_vjp
+def _move(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
+    """The sum of `x`'s rows at each row of `sources`. `targets` lists the same pairs from `x`'s side."""
+    return rows_at(x, sources).sum(1)
+
+
+_move.defvjp(
+    lambda x, *pairs: (_move(x, *pairs), pairs), lambda pairs, g: (_move(g, *pairs[::-1]), None, None)
+)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _copies(weight: jax.Array, owners: jax.Array, count: int) -> jax.Array:
+    """`weight[owners]`, whose gradient is summed in fp32."""
+    return weight.at[owners].get(mode="promise_in_bounds", indices_are_sorted=True)
+
+
+def _copies_backward(count: int, owners: jax.Array, gradient: jax.Array) -> tuple[jax.Array, None]:
+    sums = jax.ops.segment_sum(gradient.astype(jnp.float32), owners, count, indices_are_sorted=True)
+    return sums.astype(gradient.dtype), None
+
+
+_copies.defvjp(lambda *given: (_copies(*given), given[1]), _copies_backward)
+
+
+def _queue(keys: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
+    """How many equal keys come before each, and how many there are of each below `count`.
+
+    This is a counting sort. XLA's own compiles to other kernels for `plan` than beside a real GPU.
+    """
+    hits = jax.nn.one_hot(keys, count, dtype=jnp.int32)
+    return (hits.cumsum(0) * hits).sum(1) - 1, hits.sum(0)
+
+
+def _count(weights: Any) -> int:
+    return len(jax.tree.leaves(weights)[0])

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from treadle.data.feed import open_feed
 from treadle.parallel.cluster.start import start
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.loop import report
 from treadle.research.loop.experiment import Experiment
 from treadle.research.model.context import context_for

@@ -12,7 +12,7 @@ import numpy as np
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.research.evaluation.task import Request
-from treadle.research.inference.requests import encode_pair, framed, start_of
+from treadle.research.inference.prompts import encode_pair, framed, start_of
 from treadle.terminal import plural, warn
 
 if TYPE_CHECKING:

@@ -10,11 +10,10 @@ import numpy as np
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.huggingface.export import new_folder, save_tensors
+from treadle.research.huggingface.export import new_folder, save_tensors, write_tokenizer
 from treadle.research.huggingface.families import family_of, to_settings
 from treadle.research.huggingface.table import FAMILIES, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
-from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.vision import smolvlm_settings, smolvlm_tensors
 from treadle.research.model.config import vision_of
 from treadle.research.model.lora.adapted import AdaptedNetwork, factors

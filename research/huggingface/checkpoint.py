@@ -15,7 +15,7 @@ import numpy as np
 from treadle.data.download import download
 from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.huggingface import side_files
 from treadle.research.huggingface.families import family_of, from_settings, kind_of, text_settings
 from treadle.research.huggingface.stored import StoredTensors, bare, check_quantization
@@ -28,7 +28,7 @@ from treadle.storage import Location, locate, read_json
 from treadle.terminal import say
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"

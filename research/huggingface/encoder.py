@@ -18,7 +18,7 @@ from treadle.storage import Location, locate
 from treadle.terminal import say
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
 

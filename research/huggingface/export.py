@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import shutil
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from treadle.data.chat.encode import turn_ends
+from treadle.data.chat.options import VARIABLES
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
@@ -21,16 +23,16 @@ from treadle.research.huggingface import side_files
 from treadle.research.huggingface.checkpoint import INDEX, SINGLE
 from treadle.research.huggingface.families import family_of, to_settings
 from treadle.research.huggingface.tensors import Tensor, tensors_of
-from treadle.research.huggingface.tokenizer_files import write_tokenizer
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import vision_of
 from treadle.research.source import GENERATION, STOPS, ModelSource
-from treadle.storage import Location, storage_of, write_json
+from treadle.storage import Location, read_json, storage_of, write_json, write_whole
 from treadle.storage.outputs import check_outside_checkpoints
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
+
 
 FILE_BYTES = 4 * 10**9  # A file's tensors are in host memory together.
 
@@ -143,3 +145,92 @@ def _describe(folder: Path, settings: Settings, tokenizer: Tokenizer | None) -> 
         kept = {key: source[key] for key in source if key not in ("_from_model_config", "eos_token_id")}
         write_json(folder / "generation_config.json", ids | {"pad_token_id": ends[0]} | kept)
     write_json(folder / "config.json", settings | ids | {"pad_token_id": None})
+
+
+_QWEN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTER+|\p{N}| ?[^\sMARKS\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+# For these model types, transformers 5 splits text by Qwen's pattern, whatever the tokenizer's files say.
+_IMPOSED = {
+    "qwen2": _QWEN.replace("LETTER", r"\p{L}").replace("MARKS", r"\p{L}"),
+    "qwen3_5_moe_text": _QWEN.replace("LETTER", r"[\p{L}\p{M}]").replace("MARKS", r"\p{L}\p{M}"),
+}
+_PLAIN_CLASS = '''"""tokenizer.json as it is. It loads the same without `trust_remote_code`."""
+
+from transformers import PreTrainedTokenizerFast
+
+
+class PlainTokenizer(PreTrainedTokenizerFast):
+    pass
+'''
+
+
+def write_tokenizer(folder: Path, tokenizer: Tokenizer, model_type: str | None, context: int) -> None:
+    """`model_type` is that of the config.json beside it, if there is one."""
+    tokenizer.save(folder)
+    definition = read_json(folder / "tokenizer.json")
+    settings = {key: value for key, value in tokenizer.settings.items() if key != "auto_map"}
+    # A family's own class would take only the vocabulary from tokenizer.json, and bring its own rules.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings.setdefault("model_input_names", ["input_ids", "attention_mask"])
+    settings["model_max_length"] = max(context, settings.get("model_max_length", 0))
+    if model_type in _IMPOSED and not _follows_qwen(definition, _IMPOSED[model_type]):
+        # A tokenizer that names code is spared, and is then loaded by its class without that code.
+        settings["auto_map"] = {"AutoTokenizer": [None, "tokenization_plain.PlainTokenizer"]}
+        write_whole(folder / "tokenization_plain.py", _PLAIN_CLASS)
+    if tokenizer.bos_id is not None and _add_start(definition, tokenizer):
+        write_json(folder / "tokenizer.json", definition)
+
+    variables = settings.get(VARIABLES, {})
+    templates = {name: _with_defaults(text, variables) for name, text in tokenizer.chat_templates.items()}
+    if list(templates) == ["default"]:
+        settings["chat_template"] = templates["default"]
+        write_whole(folder / "chat_template.jinja", templates["default"])
+    elif templates:
+        settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    write_json(folder / "tokenizer_config.json", settings)
+    if (older := folder / "special_tokens_map.json").is_file():  # transformers may prefer it to the settings.
+        write_json(older, {key: settings.get(key, value) for key, value in read_json(older).items()})
+
+
+def _follows_qwen(definition: dict[str, Any], pattern: str) -> bool:
+    steps = (definition.get("pre_tokenizer") or {}).get("pretokenizers", [])
+    return (
+        definition.get("normalizer") == {"type": "NFC"}
+        and not definition["model"].get("ignore_merges")
+        and [each["type"] for each in steps] == ["Split", "ByteLevel"]
+        and steps[0]["pattern"] == {"Regex": pattern}
+        and not (steps[1].get("use_regex", True) or steps[1].get("add_prefix_space"))
+    )
+
+
+def _add_start(definition: dict[str, Any], tokenizer: Tokenizer) -> bool:
+    """Has tokenizer.json put the start token first, and says whether it did not before.
+
+    transformers 5 does not read `add_bos_token`.
+    """
+    token, earlier = tokenizer.settings.get("bos_token"), definition.get("post_processor")
+    if not tokenizer.settings.get("add_bos_token") or not token or json.dumps(token) in json.dumps(earlier):
+        return False
+    start = {"SpecialToken": {"id": token, "type_id": 0}}
+    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
+    template = {
+        "type": "TemplateProcessing",
+        "single": [start, first],
+        "pair": [start, first, start, second],
+        "special_tokens": {token: {"id": token, "ids": [tokenizer.bos_id], "tokens": [token]}},
+    }
+    definition["post_processor"] = (
+        {"type": "Sequence", "processors": [earlier, template]} if earlier else template
+    )
+    return True
+
+
+def _with_defaults(template: str, variables: dict[str, Any]) -> str:
+    """transformers stores no variables, so the template gives each its value unless the caller does."""
+    lines = [
+        f"{{% if {name} is not defined %}}{{% set {name} = {value!r} %}}{{% endif %}}\n"
+        for name, value in variables.items()
+    ]
+    return "".join(lines) + template.removeprefix("".join(lines))

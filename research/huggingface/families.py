@@ -5,10 +5,9 @@ from fnmatch import fnmatch
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.research.huggingface.layering import Facts, facts_of, model_of
 from treadle.research.huggingface.rope import CONTEXT
 from treadle.research.huggingface.table import FAMILIES, SMOLVLM, WITH_IMAGES, WRAPPERS, Family
-from treadle.research.huggingface.traits import Field, Settings, unimplemented
+from treadle.research.huggingface.traits import Facts, Field, Settings, facts_of, model_of, unimplemented
 from treadle.research.model.config import ModelConfig, own_classes
 from treadle.research.model.options import stretched_context
 from treadle.terminal import warn

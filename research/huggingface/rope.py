@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.research.huggingface.layering import Facts
-from treadle.research.huggingface.traits import FULL, LOCAL, Settings, Trait, unimplemented
+from treadle.research.huggingface.traits import FULL, LOCAL, Facts, Settings, Trait, unimplemented
 from treadle.research.model.parts import yarn_gain
 
 CONTEXT, ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"

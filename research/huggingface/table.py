@@ -8,7 +8,6 @@ from pydantic import NonNegativeInt, PositiveFloat
 
 from treadle.limits import Size
 from treadle.research.huggingface import names
-from treadle.research.huggingface.layering import Facts
 from treadle.research.huggingface.names import Names
 from treadle.research.huggingface.rope import Rope
 from treadle.research.huggingface.traits import (
@@ -17,6 +16,7 @@ from treadle.research.huggingface.traits import (
     Activation,
     Biases,
     ByLayer,
+    Facts,
     Field,
     Settings,
     Trait,

@@ -13,8 +13,8 @@ from treadle.research.huggingface.names import STACKED_EXPERTS
 from treadle.research.huggingface.table import Family
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
     from treadle.research.model.options import ModelOptions
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weight
 
 _SUFFIXES = {".kernel": ".weight", ".scale": ".weight", ".bias": ".bias"}

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from treadle.research.huggingface.tensors import Tensor
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
 
 

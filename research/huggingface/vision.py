@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research import sections
+from treadle.research.config import sections
 from treadle.research.huggingface.families import to_settings
 from treadle.research.huggingface.table import FAMILIES, TANH
 from treadle.research.huggingface.tensors import Tensor, tensors_of
@@ -18,7 +18,7 @@ from treadle.storage import Location, read_json
 from treadle.terminal import warn
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
 
 # What SmolVLM's processor writes around an image.
 EDGE, WHOLE, IMAGE = "<fake_token_around_image>", "<global-img>", "<image>"

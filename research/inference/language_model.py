@@ -20,17 +20,22 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster.group import gather
 from treadle.parallel.cluster.start import start
-from treadle.research.config import Config
-from treadle.research.declared import DeclaredModel
+from treadle.research.config.declared import DeclaredModel
+from treadle.research.config.run import Config
 from treadle.research.huggingface.export import write
 from treadle.research.inference.generation import STRETCH, Generator
-from treadle.research.inference.passes import Passes
-from treadle.research.inference.prompts import Ids, Prompt, checked_ids, encode_prompt, is_one_prompt
-from treadle.research.inference.requests import encode_requests
+from treadle.research.inference.passes import Passes, bucket, round_up
+from treadle.research.inference.prompts import (
+    Ids,
+    Prompt,
+    checked_ids,
+    encode_prompt,
+    encode_requests,
+    is_one_prompt,
+)
 from treadle.research.inference.samples import Encoded, TextContinuation, limits_for, stops_for
 from treadle.research.inference.sampling import Sampling, keys_for
 from treadle.research.inference.scoring import Scorer
-from treadle.research.inference.shapes import bucket, round_up
 from treadle.research.model.config import image_layout, vision_of
 from treadle.research.model.context import ARRAYS, context_for
 from treadle.research.model.options import rope_reach, stretched_context

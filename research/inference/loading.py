@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING, Any
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.keys import INFERENCE, patterns
-from treadle.research import sections
-from treadle.research.config import Config
+from treadle.research.config import sections
+from treadle.research.config.run import Config
+from treadle.research.config.user_code import import_file
 from treadle.research.huggingface.checkpoint import Checkpoint
 from treadle.research.runs.source import Run
 from treadle.research.source import ModelSource
-from treadle.research.user_code import import_file
 from treadle.storage import Location, is_url, locate, read_json
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
 

@@ -18,9 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.parallel.sharding import constrain
-from treadle.research.inference.passes import Passes, at_positions
+from treadle.research.inference.passes import Passes, at_positions, bucket, padded, round_up
 from treadle.research.inference.sampling import below, likeliest, log_probability
-from treadle.research.inference.shapes import bucket, padded, round_up
 from treadle.research.model.config import own_classes
 from treadle.research.model.context import context_for
 from treadle.research.model.options import groups_of, rope_reach

@@ -23,10 +23,9 @@ from treadle.data.images.layout import ImageLayout
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.huggingface.vision import EDGE
-from treadle.research.inference.passes import Passes
+from treadle.research.inference.passes import Passes, bucket
 from treadle.research.inference.prompts import encode_prompt, is_one_prompt, require_utf8
 from treadle.research.inference.samples import Encoded
-from treadle.research.inference.shapes import bucket
 from treadle.research.model.config import image_layout
 from treadle.research.model.context import Context
 from treadle.research.model.vision import first_feature

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.data.sampling.live import Rollout, RolloutRequest
+from treadle.data.sampling.batches import Rollout, RolloutRequest
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.declared import DeclaredObjective
+from treadle.research.config.declared import DeclaredObjective
 from treadle.research.inference.generation import Continuation, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.prompts import ends_of, text_after

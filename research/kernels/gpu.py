@@ -15,13 +15,20 @@ from treadle.parallel import compat_gpu
 from treadle.parallel.cluster.gpus import AMPERE, BLACKWELL, HOPPER
 from treadle.parallel.regions.mask import Mask
 from treadle.research.kernels import attention as portable
-from treadle.research.kernels.check import KernelCheck
-from treadle.research.kernels.cudnn import Cudnn, CudnnTile, is_listable, is_plain, widen
-from treadle.research.kernels.cudnn_limits import WIDEST, WORKSPACE, Limits
+from treadle.research.kernels.attention import PlainTile, Tiled
+from treadle.research.kernels.cudnn import (
+    WIDEST,
+    WORKSPACE,
+    Cudnn,
+    CudnnTile,
+    Limits,
+    is_listable,
+    is_plain,
+    widen,
+)
 from treadle.research.kernels.flash import FlashPasses, Paired, flash
 from treadle.research.kernels.grouped import WIDTH_UNIT, GroupedKernels, check
-from treadle.research.kernels.plain import FUSING_NEEDS, Kernels
-from treadle.research.kernels.tiles import PlainTile, Tiled
+from treadle.research.kernels.plain import FUSING_NEEDS, KernelCheck, Kernels
 
 CHECKED_LENGTH = 320
 CHECKED_TILE = 192  # So that a check joins tiles, each of which is more than one of cuDNN's own.

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.research.kernels.check import KernelCheck
 from treadle.research.kernels.flash import one_at_a_time
-from treadle.research.kernels.plain import Kernels
+from treadle.research.kernels.plain import KernelCheck, Kernels
 
 Product = Callable[..., jax.Array]
 """`mosaic.grouped_matmul` for one generation of GPUs, or a stand-in for it."""

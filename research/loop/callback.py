@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Protocol
 
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.loop.metrics import Metrics
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.keys import FREE
-from treadle.research.config import Config
-from treadle.research.history import can_change
+from treadle.research.config.run import Config, can_change
+from treadle.research.config.sections import TYPE, assign, flatten, from_tree, to_tree, without
 from treadle.research.loop.corpus import mixtures
-from treadle.research.sections import TYPE, assign, flatten, from_tree, to_tree, without
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import ScheduleConfig
 
 _RATE = ("steps", "schedule", "optim.lr")
 _SKIPS = ("skip_batches", "rewinds")

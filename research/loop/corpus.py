@@ -7,8 +7,7 @@ from typing import Any
 from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
-from treadle.research.config import Config
-from treadle.research.history import in_force
+from treadle.research.config.run import Config, in_force
 from treadle.research.model.config import image_layout_of
 from treadle.research.objectives.config import source_of
 

@@ -17,9 +17,8 @@ from treadle.data.corpus import Corpus, tokenizer_of
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.research.config import Config, load_config
-from treadle.research.inference.frozen import open_frozen
-from treadle.research.inference.origin import Origin, inherit
+from treadle.research.config.run import Config, load_config
+from treadle.research.inference.origin import Origin, inherit, open_frozen
 from treadle.research.loop.corpus import data_options, open_data, whole_data
 from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.runs.folder import RunFolder

@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError
-from treadle.research.display.live import LiveDisplay, in_notebook
-from treadle.research.display.table import DisplayTable
+from treadle.research.display.table import DisplayTable, LiveDisplay, in_notebook
 from treadle.research.runs import lock
 from treadle.research.runs.folder import BRANCH, RunFolder
 from treadle.research.runs.index import saved_steps

@@ -15,12 +15,11 @@ from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice, record_audit
-from treadle.parallel.fabric.capture import capture_log, report_transport
-from treadle.research.config import Config, stored_form
+from treadle.parallel.fabric.doctor import capture_log, report_transport
+from treadle.research.config.run import Config, stored_form
 from treadle.research.huggingface import side_files
-from treadle.research.inference.frozen import fingerprints, read_starting
 from treadle.research.inference.language_model import LanguageModel
-from treadle.research.inference.origin import Origin
+from treadle.research.inference.origin import Origin, fingerprints, read_starting
 from treadle.research.loop import preflight, probe, report, resume
 from treadle.research.loop.experiment import resolve
 from treadle.research.loop.supply import Supply, supply_for

@@ -8,8 +8,8 @@ from treadle.data.config import DataConfig
 from treadle.data.corpus import unprepared_bytes
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.config import Config
-from treadle.research.inference.frozen import open_frozen
+from treadle.research.config.run import Config
+from treadle.research.inference.origin import open_frozen
 from treadle.research.loop import resume
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import data_options, whole_data

@@ -17,8 +17,8 @@ from treadle.parallel.sharding import RULES
 from treadle.research.kernels.plain import ExactKernels
 from treadle.research.model.config import own_classes
 from treadle.research.model.context import Compute
-from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.config import BuiltIn, LossConfig, source_of
 from treadle.research.objectives.next_token import next_token

@@ -11,14 +11,14 @@ from treadle.errors import InputError
 from treadle.keys import field_types
 from treadle.migrations import released_values
 from treadle.parallel.cluster import group
-from treadle.research.config import RATE, Config, with_rate_chosen
-from treadle.research.inference.frozen import STARTING
+from treadle.research.config.run import RATE, Config, with_rate_chosen
+from treadle.research.config.sections import from_tree, spell
+from treadle.research.inference.origin import STARTING
 from treadle.research.loop.changes import changes_to_past, continued, differences, left_at_default, under
 from treadle.research.loop.corpus import mixtures
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import SAVED, saved_steps
 from treadle.research.runs.metrics import read_metrics
-from treadle.research.sections import from_tree, spell
 from treadle.terminal import say
 
 ADD_A_SOURCE = "To bring in other data, add a source beside the old one: data.train.NAME.path=PATH for each."

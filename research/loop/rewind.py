@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from treadle.errors import Diverged
 from treadle.parallel.cluster import group
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.loop.changes import planned_changes
 from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.folder import RunFolder

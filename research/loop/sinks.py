@@ -11,8 +11,8 @@ import jax
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
-from treadle.research.config import Config
-from treadle.research.display.live import LiveDisplay, in_notebook
+from treadle.research.config.run import Config
+from treadle.research.display.table import LiveDisplay, in_notebook
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback, TrainerView
 from treadle.research.runs import lock

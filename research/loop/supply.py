@@ -13,11 +13,11 @@ from jax.experimental.multihost_utils import process_allgather
 
 from treadle.data.corpus import Corpus
 from treadle.data.feed import open_feed
-from treadle.data.sampling.live import Drawn, LiveEvaluation, LiveTraining
+from treadle.data.sampling.batches import Drawn, LiveEvaluation, LiveTraining
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.watchdog import Watchdog
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.inference.writer import RolloutWriter
 from treadle.research.loop.report import TRIAL
 from treadle.research.model.weights import Weights

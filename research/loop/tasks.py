@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from treadle import errors
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.evaluation import results
-from treadle.research.evaluation.opening import check_tasks, open_tasks
 from treadle.research.evaluation.results import Result
-from treadle.research.evaluation.suite import Suite
+from treadle.research.evaluation.suite import Suite, check_tasks, open_tasks
 from treadle.research.evaluation.task import TaskSettings
 from treadle.research.loop.actions import Action
 from treadle.research.runs.folder import writing

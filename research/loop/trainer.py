@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from treadle import imports
 from treadle.data.feed import DALI
-from treadle.data.sampling.live import Halted
+from treadle.data.sampling.batches import Halted
 from treadle.errors import InputError, Interrupted, Preempted
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.compiled.audit import memory_advice
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.loop.actions import Action, Review, Samples, Save, Validation
 from treadle.research.loop.callback import Callback

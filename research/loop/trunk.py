@@ -8,15 +8,15 @@ from typing import Any
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
-from treadle.research.config import Config, stored_form, unstored
+from treadle.research.config.records import FORMAT
+from treadle.research.config.run import Config, stored_form, unstored
 from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, stored_experiment
-from treadle.research.records import FORMAT
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writing
 from treadle.research.runs.index import BASE, COMMITS, SAVED, index_of, saved_steps
 from treadle.research.runs.metrics import copy_metrics
 from treadle.research.runs.stored import NoneIntact
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import ScheduleConfig
 from treadle.storage import Location, copy_tree, remove_tree, storage_of
 from treadle.terminal import say, warn
 

@@ -13,11 +13,11 @@ from treadle.parallel.regions.mask import ancestors
 from treadle.parallel.sharding import constrain
 from treadle.research.kernels.attention import xla_attention
 from treadle.research.kernels.plain import kernels
-from treadle.research.model import watch
 from treadle.research.model.context import Context
 from treadle.research.model.layers import Norm, aside, projections
 from treadle.research.model.options import ModelOptions
 from treadle.research.model.rope import rotate
+from treadle.research.model.runtime import watch
 
 
 class Heads(nnx.Module):

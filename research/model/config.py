@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from treadle.research import sections
+from treadle.research.config import sections
 from treadle.research.model.options import ModelOptions
 from treadle.research.model.parts import Vision
 

@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from treadle.parallel.regions.dropless import dropless
-from treadle.parallel.regions.experts import through_experts
+from treadle.parallel.regions.experts import dropless, through_experts
 from treadle.research.kernels.plain import kernels, using
-from treadle.research.model.binding import variables
 from treadle.research.model.context import Context, Statistic
 from treadle.research.model.layers import MLP, Linear, normal, projections
 from treadle.research.model.low_rank import LowRank
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions
 from treadle.research.model.parts import Router
+from treadle.research.model.runtime.binding import variables
 
 
 class Experts(nnx.Module):

@@ -16,7 +16,7 @@ from treadle.research.model.context import Context, Statistic
 from treadle.research.model.layers import Linear, stream_norm
 from treadle.research.model.options import ModelOptions
 from treadle.research.model.prediction import Prediction
-from treadle.research.model.stack import run_stack, stack
+from treadle.research.model.runtime.stack import run_stack, stack
 
 
 class MultiTokenLoss(nnx.Module):

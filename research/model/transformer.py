@@ -14,7 +14,7 @@ from treadle.research.model.layers import normal, stream_norm
 from treadle.research.model.multi_token import MultiTokenLoss
 from treadle.research.model.options import ModelOptions
 from treadle.research.model.prediction import Prediction
-from treadle.research.model.stack import run_stack, stack, stack_cache
+from treadle.research.model.runtime.stack import run_stack, stack, stack_cache
 
 
 class Transformer(nnx.Module):

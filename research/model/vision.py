@@ -10,12 +10,12 @@ from flax import nnx
 
 from treadle.errors import InputError
 from treadle.parallel.sharding import constrain
-from treadle.research.model.binding import variables
 from treadle.research.model.block import Block
 from treadle.research.model.context import Context
 from treadle.research.model.layers import Linear, aside, normal, stream_norm
 from treadle.research.model.options import ModelOptions
-from treadle.research.model.stack import run_stack, stack
+from treadle.research.model.runtime.binding import variables
+from treadle.research.model.runtime.stack import run_stack, stack
 from treadle.research.model.transformer import Transformer
 
 

@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 
 from treadle.errors import InputError
 from treadle.keys import FREE
-from treadle.research.declared import DeclaredObjective
+from treadle.research.config.declared import DeclaredObjective
 from treadle.research.objectives.grpo.config import Grpo
 
 if TYPE_CHECKING:

@@ -9,8 +9,7 @@ import jax.numpy as jnp
 from jax.nn import log_sigmoid
 
 from treadle.research.objectives import policy
-from treadle.research.objectives.means import Mean, mean
-from treadle.research.objectives.objective import Batch, Model
+from treadle.research.objectives.objective import Batch, Mean, Model, mean
 
 if TYPE_CHECKING:
     from treadle.research.objectives.config import Dpo

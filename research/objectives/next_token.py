@@ -11,8 +11,7 @@ from treadle.errors import InputError
 from treadle.parallel.regions.vocabulary import weighted_sums
 from treadle.parallel.sharding import ways
 from treadle.research.objectives.config import CrossEntropy
-from treadle.research.objectives.means import Mean, mean
-from treadle.research.objectives.objective import Batch, Model
+from treadle.research.objectives.objective import Batch, Mean, Model, mean
 
 
 def next_token(loss: Callable[[Any], jax.Array] | None = None) -> Callable[..., Any]:

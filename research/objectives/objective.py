@@ -9,11 +9,33 @@ import jax.numpy as jnp
 
 from treadle.errors import InputError
 from treadle.research.model.context import Ledger, context_for, each_token, text_lengths
-from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of, rope_limits
 from treadle.research.model.prediction import Prediction
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.means import Mean
+
+
+class Mean(NamedTuple):
+    total: jax.Array
+    number: jax.Array
+
+    @property
+    def value(self) -> jax.Array:
+        """Zero where nothing was counted."""
+        return self.total / jnp.where(self.number > 0, self.number, 1)
+
+
+def mean(values: jax.Array, weights: jax.Array | None = None) -> Mean:
+    """The weighted mean of `values` over the global batch. They are [batch, ...], and `weights` alike."""
+    weights = jnp.ones(jnp.shape(values)) if weights is None else weights
+    if not jnp.ndim(values) or jnp.shape(values) != jnp.shape(weights):
+        raise InputError(
+            f"treadle.mean got values of shape {jnp.shape(values)} and weights of {jnp.shape(weights)}. "
+            "Give both for each row or for each token, and take no mean of your own over the batch."
+        )
+    weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
+    return Mean((values.astype(jnp.float32) * weights).sum(), weights.sum())
+
 
 Batch = dict[str, jax.Array]  # Named arrays, each [row, ...].
 

@@ -14,7 +14,7 @@ import jax
 
 from treadle.errors import InputError, Lost, TreadleError
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.sharing import appears
+from treadle.parallel.cluster.group import appears
 from treadle.parallel.cluster.signals import Appointment
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.config import CheckpointConfig
@@ -22,7 +22,7 @@ from treadle.research.runs.folder import writing
 from treadle.research.runs.index import BASE, SAVED, CheckpointIndex, Name, index_of
 from treadle.research.runs.items import Items, ItemWriter
 from treadle.research.runs.stored import PIECES, DamagedCheckpoint, Misfit, NoneIntact, State, Stored, Writer
-from treadle.research.training.moments import own_names
+from treadle.research.training.state import own_names
 from treadle.storage import Location, copy_file, each_at_once, read_json
 from treadle.terminal import say, warn
 

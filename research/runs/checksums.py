@@ -8,8 +8,8 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.sharing import appears
-from treadle.research.records import FORMAT
+from treadle.parallel.cluster.group import appears
+from treadle.research.config.records import FORMAT
 from treadle.research.runs.stored import DamagedCheckpoint
 from treadle.storage import Location, write_json
 

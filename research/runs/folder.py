@@ -20,8 +20,8 @@ from typing import Any
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.sharing import appears, blind_ranks
-from treadle.research.records import CONFIG, FACTS, FORMAT, read_record
+from treadle.parallel.cluster.group import appears, blind_ranks
+from treadle.research.config.records import CONFIG, FACTS, FORMAT, read_record
 from treadle.research.runs import lock, secrets
 from treadle.research.runs.index import COMMITS
 from treadle.storage import Location, first_entry, locate, read_json, storage_of, write_json

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.sharing import appears
+from treadle.parallel.cluster.group import appears
 from treadle.research.runs import checksums
 from treadle.research.runs.stored import Misfit, State
 from treadle.storage import read_json, write_json

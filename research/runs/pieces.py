@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.parallel.cluster import group
-from treadle.research.records import FORMAT
+from treadle.research.config.records import FORMAT
 from treadle.research.runs import checksums
 from treadle.research.runs.stored import PIECES, DamagedCheckpoint, Misfit, State
 from treadle.storage import Location, each_at_once, read_range, write_json

@@ -7,15 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
-from treadle.research import sections
-from treadle.research.config import Config, stored_wrapper
-from treadle.research.records import CONFIG, read_record
+from treadle.research.config import sections
+from treadle.research.config.records import CONFIG, read_record
+from treadle.research.config.run import Config, stored_wrapper
 from treadle.research.runs.folder import RunFolder
 from treadle.research.source import SIDE_FOLDER, ModelSource, for_inference
 from treadle.storage import Location
 
 if TYPE_CHECKING:
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
 

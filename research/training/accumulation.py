@@ -22,8 +22,8 @@ from treadle.parallel.sharding import (
     split_rows,
     ways,
 )
-from treadle.research.model.handover import Extra, handing_over
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.handover import Extra, handing_over
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import ROUNDED, Weight, Weights
 from treadle.research.objectives.objective import Batch
 

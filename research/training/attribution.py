@@ -10,8 +10,7 @@ import numpy as np
 import optax
 
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.means import Mean
-from treadle.research.objectives.objective import Batch, Model, Terms
+from treadle.research.objectives.objective import Batch, Mean, Model, Terms
 from treadle.research.training import step
 from treadle.research.training.program import Program
 

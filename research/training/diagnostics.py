@@ -11,14 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from treadle.research.model import watch
-from treadle.research.model.binding import Bound
 from treadle.research.model.context import Context
-from treadle.research.model.network import Network
 from treadle.research.model.prediction import Prediction
+from treadle.research.model.runtime import watch
+from treadle.research.model.runtime.binding import Bound
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weight, Weights
-from treadle.research.objectives.means import Mean
-from treadle.research.objectives.objective import Batch, Objective, Terms
+from treadle.research.objectives.objective import Batch, Mean, Objective, Terms
 
 ACTIVATIONS, LOGITS = "activation_rms/layers", "attention_logit_max/layers"
 KINDS = ("grad_norm", "update_norm", "activation_rms", "attention_logit_max")

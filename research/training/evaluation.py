@@ -14,8 +14,7 @@ from treadle.data.feed import open_feed
 from treadle.data.sampling.batches import Batches
 from treadle.data.tokenizer import Tokenizer
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.means import Mean
-from treadle.research.objectives.objective import Batch, Objective
+from treadle.research.objectives.objective import Batch, Mean, Objective
 from treadle.research.training import step
 from treadle.research.training.placement import Placement
 

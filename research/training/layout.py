@@ -7,7 +7,7 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.parallel.mesh import MeshConfig, divisors, nearest
 from treadle.parallel.schedule import Schedule, schedule
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 

@@ -1,12 +1,13 @@
-"""AdamW and Muon."""
+"""AdamW, Muon and the learning rate over time, which the host computes so that the step need not."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from treadle.errors import InputError
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import optax
 
     from treadle.research.model.weights import Weight
+
 
 Decay = Annotated[float, Field(ge=0, lt=1)]
 HIDDEN = ("matrix", "router")
@@ -153,3 +155,46 @@ def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:
 def has_cheap_moments(optim: Any) -> bool:
     """Whether the step may work the optimizer's state out twice, which is known only of our own."""
     return type(optim).build is OptimConfig.build
+
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    """A linear warm-up, and then a decay."""
+
+    kind: Literal["cosine", "wsd", "linear", "sqrt", "inverse_sqrt", "constant"] = "cosine"
+    """The [shape after the warm-up](branches.md#schedules)."""
+    warmup: Fraction = 0.02
+    """The share of `steps` that warms up."""
+    decay: Fraction = 0.2
+    """For `wsd`, the share of `steps` that decays."""
+    final: Fraction = 0.0
+    """Where the decay ends, as a share of `optim.lr`."""
+    warmup_steps: NonNegativeInt | None = None
+    """The steps that warm up, in place of the share `warmup`."""
+    decay_steps: NonNegativeInt | None = None
+    """For any kind, only this many steps decay, at the end of the run. It overrules the share `decay`."""
+
+    def warmup_length(self, steps: int) -> int:
+        return round(self.warmup * steps) if self.warmup_steps is None else self.warmup_steps
+
+    def decay_length(self, steps: int) -> int:
+        """Where this overlaps the warm-up, the decay is cut short."""
+        if self.decay_steps is not None:
+            return self.decay_steps
+        return {"wsd": round(self.decay * steps), "inverse_sqrt": 0, "constant": 0}.get(self.kind, steps)
+
+    def factor(self, done: int, steps: int) -> float:
+        """The share of `optim.lr` for the update that follows `done` finished ones."""
+        warmup = self.warmup_length(steps)
+        if done < warmup:
+            return (done + 1) / warmup
+        start = max(warmup, steps - self.decay_length(steps))
+        progress = max(done - start, 0) / max(steps - start, 1)
+        curves = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "sqrt": 1 - math.sqrt(progress)}
+        left = curves.get(self.kind, 1 - progress)
+        if self.kind == "inverse_sqrt":
+            left *= math.sqrt(max(warmup, 1) / (done + 1))
+        return self.final + (1 - self.final) * left

@@ -17,14 +17,13 @@ from treadle.parallel.compat import hoisted_constants
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.mesh import build_mesh, network_axes
 from treadle.parallel.sharding import BATCH
-from treadle.research.config import Config
-from treadle.research.kernels.check import naming_refusals
+from treadle.research.config.run import Config
 from treadle.research.kernels.cpu import CpuKernels
 from treadle.research.kernels.gpu import GpuKernels
-from treadle.research.kernels.plain import Kernels
+from treadle.research.kernels.plain import Kernels, naming_refusals
 from treadle.research.model.context import Compute
-from treadle.research.model.network import Network
 from treadle.research.model.options import groups_of
+from treadle.research.model.runtime.network import Network
 from treadle.research.training.layout import fit_layout, schedule_of
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}

@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.data.feed import sharding_of
-from treadle.research.config import Config
+from treadle.research.config.run import Config
 from treadle.research.model.config import arrays_of
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.config import source_of, starting_models
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
-from treadle.research.training import average, diagnostics, step
-from treadle.research.training.moments import OptimizerState
+from treadle.research.training import diagnostics, step
 from treadle.research.training.optimizer import floats_of, has_cheap_moments
 from treadle.research.training.placement import Placement
+from treadle.research.training.state import OptimizerState, average_decay, kept_share, moved_average
 
 State = dict[str, dict[str, Any]]  # Arrays by name, under "weights", "optimizer" and perhaps "average".
 
@@ -51,7 +51,7 @@ class Program(Placement):
         self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
         self.moments = OptimizerState(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
-        if average.decay_of(config.optim):
+        if average_decay(config.optim):
             self.abstract_state["average"] = {
                 name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding)
                 for name, each in self.moments.trained.items()
@@ -195,7 +195,7 @@ class Program(Placement):
         )
         after = {"weights": weights, "optimizer": self.moments.named(moments)}
         if "average" in state:
-            after["average"] = average.moved(state["average"], weights, floats[-1], metrics["skipped"])
+            after["average"] = moved_average(state["average"], weights, floats[-1], metrics["skipped"])
         return after, metrics
 
     def _gradients(
@@ -212,6 +212,6 @@ class Program(Placement):
     def _settings(self, done: int) -> tuple[np.ndarray, np.ndarray]:
         values = floats_of(self.config.optim) | {"lr": self.learning_rate(done)}
         floats = [self.config.clip_norm, *(values[name] for name in self.moments.floats)]
-        if decay := average.decay_of(self.config.optim):
-            floats.append(average.kept_share(decay, done))
+        if decay := average_decay(self.config.optim):
+            floats.append(kept_share(decay, done))
         return np.array([*self.key(1), done, self.separator], np.uint32), np.array(floats, np.float32)

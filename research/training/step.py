@@ -10,10 +10,9 @@ import optax
 
 from treadle.errors import InputError
 from treadle.parallel.sharding import ways
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weight, Weights
-from treadle.research.objectives.means import Mean
-from treadle.research.objectives.objective import Batch, Terms
+from treadle.research.objectives.objective import Batch, Mean, Terms
 from treadle.research.training import diagnostics
 from treadle.research.training.accumulation import over_batch, summed_gradients
 

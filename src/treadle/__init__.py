@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from treadle.parallel.sharding import constrain as constrain
     from treadle.research.analysis.engines import join_engines as join_engines
     from treadle.research.analysis.replay import replay as replay
-    from treadle.research.config import Config as Config
+    from treadle.research.config.run import Config as Config
     from treadle.research.evaluation.suite import evaluate_tasks as evaluate_tasks
     from treadle.research.evaluation.suite import harness_model as harness_model
     from treadle.research.inference.language_model import LanguageModel as LanguageModel
@@ -30,22 +30,22 @@ if TYPE_CHECKING:
     from treadle.research.model.config import ModelConfig as ModelConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
-    from treadle.research.objectives.means import mean as mean
+    from treadle.research.objectives.objective import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
-    from treadle.research.training.schedule import ScheduleConfig as ScheduleConfig
+    from treadle.research.training.optimizer import ScheduleConfig as ScheduleConfig
 
 # Each is imported at first use, so that `import treadle` and the command line start quickly.
 _HOMES = {
     "Block": "research.model.block",
     "Callback": "research.loop.callback",
-    "Config": "research.config",
+    "Config": "research.config.run",
     "LanguageModel": "research.inference.language_model",
     "Linear": "research.model.layers",
     "Metrics": "research.loop.metrics",
     "ModelConfig": "research.model.config",
     "OptimConfig": "research.training.optimizer",
     "Sample": "research.inference.samples",
-    "ScheduleConfig": "research.training.schedule",
+    "ScheduleConfig": "research.training.optimizer",
     "Statistic": "research.model.context",
     "Trainer": "research.loop.trainer",
     "branch": "research.loop.branching",
@@ -56,7 +56,7 @@ _HOMES = {
     "coordinate_check": "experiments.coordinates",
     "join_engines": "research.analysis.engines",
     "load": "research.inference.loading",
-    "mean": "research.objectives.means",
+    "mean": "research.objectives.objective",
     "plan": "experiments.plan.planner",
     "recipe": "experiments.recipes",
     "replay": "research.analysis.replay",

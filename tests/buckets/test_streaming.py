@@ -25,7 +25,7 @@ from treadle.data.images.records import survey
 from treadle.data.paths import find
 from treadle.data.prepare import build
 from treadle.data.read.sources import find_sources
-from treadle.data.sampling.ahead import ROWS, read_ahead
+from treadle.data.sampling.batches import ROWS, read_ahead
 from treadle.data.source import Read
 from treadle.data.store import remote
 from treadle.errors import Conflict, InputError

@@ -7,7 +7,7 @@ import pytest
 import treadle
 from treadle.cli._shared import config_from
 from treadle.cli.train import configure
-from treadle.research.config import stored_form
+from treadle.research.config.run import stored_form
 
 
 @pytest.fixture(autouse=True)

@@ -56,7 +56,8 @@ def test_bad_arguments_exit_2(cli, tmp_path, flags, words):
 @pytest.mark.slow
 def test_a_window_too_long_for_memory_is_a_short_error(cli, text, tmp_path):
     cli(*arguments(text, tmp_path / "run", "steps=1", "model.head_width=16384"))  # Terabytes of heads.
-    said = cli("eval", tmp_path / "run", "--data", text, "--seq-len", 4_000_000, status=1).stderr
+    (long := tmp_path / "long.txt").write_text("word " * 800_000)
+    said = cli("eval", tmp_path / "run", "--data", long, "--seq-len", 4_000_000, status=1).stderr
     assert "Out of memory" in said and "Traceback" not in said
 
 

@@ -14,8 +14,8 @@ from treadle.parallel.cluster.gpus import generation_of
 from treadle.parallel.compat_gpu import cudnn_attention
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.regions.mask import Mask
-from treadle.research.kernels.check import naming_refusals
 from treadle.research.kernels.gpu import GpuKernels, Library, usual_checks
+from treadle.research.kernels.plain import naming_refusals
 
 MIB = 2**20
 CARDS = ["a100", "h100", "b200", "rtx5090"]

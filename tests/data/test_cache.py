@@ -12,7 +12,7 @@ from texts import prose, write_jsonl
 from typer.testing import CliRunner
 
 from treadle.cli import application
-from treadle.data import cache, remake
+from treadle.data import cache
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
 from treadle.errors import InputError
@@ -76,7 +76,7 @@ def test_entries_are_chosen_by_name_or_by_their_last_use(tmp_path):
         (shutil.rmtree, "gone"),
         (lambda raw: write_jsonl(raw / "a.jsonl", [prose(99, 1)]), "changed"),
         (lambda raw: write_jsonl(raw / "b.jsonl", [prose(99, 1)]), "changed"),
-        (lambda _: next(cache.folder().glob(f"*/{remake.NOTE}")).unlink(), "does not record"),
+        (lambda _: next(cache.folder().glob(f"*/{cache.NOTE}")).unlink(), "does not record"),
     ],
 )
 def test_the_last_copy_of_some_tokens_goes_only_by_force(tmp_path, monkeypatch, change, reason):

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from texts import byte_level_tokenizer, byte_tokens, prepared, prose, write_jsonl
 
+from treadle.data import cutting
 from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus, open_evaluation, unprepared_bytes
-from treadle.data.sampling import holdout
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
 
@@ -73,7 +73,7 @@ def test_one_text_is_split_at_the_usual_nine_tenths(tmp_path):
 def test_of_many_documents_whole_ones_from_all_over_are_held_out(source):
     decode = load_tokenizer("byte").decode
     dataset = prepared(source)
-    parts = (dataset.tokens.select(ranges.tolist()) for ranges in holdout.split_text(dataset, 0.1))
+    parts = (dataset.tokens.select(ranges.tolist()) for ranges in cutting.split_text(dataset, 0.1))
     training, held = (decode(part.read(0, len(part))).split("<|endoftext|>")[:-1] for part in parts)
     assert sorted(training + held) == sorted(TEXTS)
     assert 22 <= len(held) <= 38
@@ -81,7 +81,7 @@ def test_of_many_documents_whole_ones_from_all_over_are_held_out(source):
 
 
 def test_the_holdout_is_capped(counting, monkeypatch):
-    monkeypatch.setattr(holdout, "MOST_TOKENS", 20)
+    monkeypatch.setattr(cutting, "MOST_TOKENS", 20)
     assert opened(**counting).train_tokens == 980
 
 

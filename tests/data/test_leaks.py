@@ -9,7 +9,6 @@ from texts import byte_level_tokenizer, byte_tokens, prepared, prose, write_json
 from treadle.data import leaks
 from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus
-from treadle.data.store import documents
 from treadle.errors import InputError
 
 END = "<|endoftext|>"
@@ -18,9 +17,9 @@ TEXTS = [prose(20, seed) for seed in range(200)]
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(documents, "CHUNK", 1000)
-    monkeypatch.setattr(documents, "_AT_ONCE", 16)
-    monkeypatch.setattr(documents, "_USUAL", 50)
+    monkeypatch.setattr(leaks, "CHUNK", 1000)
+    monkeypatch.setattr(leaks, "_AT_ONCE", 16)
+    monkeypatch.setattr(leaks, "_USUAL", 50)
     monkeypatch.setattr("treadle.data.prepare.build.SMALLEST_SHARD", 9000)
 
 
@@ -90,7 +89,7 @@ def test_validation_data_is_searched_for_in_every_source(save, tmp_path, capsys)
 
 @pytest.mark.parametrize("longest", [2**18, 700])
 def test_a_text_that_spans_shards_is_found_however_its_copy_is_stored(save, tmp_path, monkeypatch, longest):
-    monkeypatch.setattr(documents, "LONGEST", longest)
+    monkeypatch.setattr(leaks, "LONGEST", longest)
     (raw := tmp_path / "raw").mkdir()
     texts = [prose(9000, seed) for seed in range(2)]
     for number, text in enumerate(texts):

@@ -19,7 +19,7 @@ from texts import (
 )
 
 from treadle.data import describe
-from treadle.data.read.rules import Rules
+from treadle.data.rules import Rules
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 

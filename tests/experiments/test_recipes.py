@@ -2,7 +2,7 @@ import jax
 import pytest
 
 import treadle
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 from treadle.research.training.layout import fit_layout
 
 

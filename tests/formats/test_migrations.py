@@ -7,11 +7,11 @@ import pytest
 import treadle
 from treadle import migrations
 from treadle.experiments.ablation.folder import SweepFolder
-from treadle.research.config import stored_form
+from treadle.research.config.run import stored_form
+from treadle.research.config.sections import flatten
 from treadle.research.loop.resume import with_stored_choices
 from treadle.research.loop.trunk import open_trunk
 from treadle.research.runs.folder import RunFolder
-from treadle.research.sections import flatten
 
 OPTIONAL = {
     "rewind": {"rewind.times": 2},

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle.research.config import load_config, parse_overrides, stored_form
-from treadle.research.sections import flatten
+from treadle.research.config.run import load_config, parse_overrides, stored_form
+from treadle.research.config.sections import flatten
 from treadle.research.training.layout import fit_layout
 
 TINY = treadle.recipe("tiny")

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import jax
 
-from treadle.parallel.compiled.clusters import load_cluster
-from treadle.parallel.compiled.devices import CHIPS, Chip, absent_devices, describe
+from treadle.parallel.compiled.clusters import CHIPS, Chip, absent_devices, describe, load_cluster
 
 # From NVIDIA's datasheets.
 CARDS = CHIPS | {

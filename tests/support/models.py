@@ -13,7 +13,7 @@ from treadle.data.tokenizer import load_tokenizer
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.huggingface.families import family_of, from_settings
 from treadle.research.huggingface.tensors import tensors_of
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 
 LLAMA = {
     "model_type": "llama",

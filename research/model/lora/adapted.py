@@ -11,11 +11,11 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from treadle.errors import InputError
-from treadle.research.model.binding import name_of, variables
 from treadle.research.model.context import Compute
 from treadle.research.model.layers import Linear
 from treadle.research.model.low_rank import LowRank, LowRankLinear, merged
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.binding import name_of, variables
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import ROUNDED, Weights, matching
 from treadle.terminal import count
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jax.sharding import Mesh
 
     from treadle.research.model.context import Compute
-    from treadle.research.model.network import Network
+    from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
 

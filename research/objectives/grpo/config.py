@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 from treadle.errors import InputError, suggest
 from treadle.keys import FREE
 from treadle.limits import Size
-from treadle.research.user_code import function_name
+from treadle.research.config.user_code import function_name
 
 if TYPE_CHECKING:
     from treadle.data.corpus import BatchSource

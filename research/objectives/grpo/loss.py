@@ -14,8 +14,7 @@ import numpy as np
 
 from treadle.errors import InputError
 from treadle.research.objectives import policy
-from treadle.research.objectives.means import Mean, mean
-from treadle.research.objectives.objective import Batch, Model
+from treadle.research.objectives.objective import Batch, Mean, Model, mean
 
 if TYPE_CHECKING:
     from treadle.research.objectives.grpo.config import Grpo

@@ -15,7 +15,7 @@ from treadle.data.chat.options import configure
 from treadle.data.config import DataConfig
 from treadle.data.corpus import BatchSource, Corpus
 from treadle.data.prompts import Prompt, Prompts, open_prompts
-from treadle.data.sampling.live import (
+from treadle.data.sampling.batches import (
     Drawn,
     Halted,
     LiveEvaluation,
@@ -30,9 +30,9 @@ from treadle.data.source import Array, Read
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
-from treadle.research.history import in_force
+from treadle.research.config.run import in_force
+from treadle.research.config.user_code import explain, find_function
 from treadle.research.objectives.grpo.loss import advantages
-from treadle.research.user_code import explain, find_function
 
 if TYPE_CHECKING:
     from treadle.research.objectives.grpo.config import Grpo

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from treadle.errors import InputError, Interrupted, Preempted, TreadleError, out_of_memory
-from treadle.parallel.cluster import failure, group, voice
+from treadle.parallel.cluster import failure, group
 from treadle.storage import is_url
 
 
@@ -109,7 +109,7 @@ def _refuse_urls(options: dict[str, Any]) -> None:
 
 def main() -> None:
     try:
-        voice.speak_from_rank_0()
+        failure.speak_from_rank_0()
         application()(prog_name="treadle")
     except TreadleError as error:
         failure.leave(error)

@@ -1,17 +1,23 @@
 """Options and output that several verbs share."""
 
+import atexit
+import gc
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from treadle.errors import InputError
+from treadle.research.config import user_code
 
 if TYPE_CHECKING:
-    from treadle.research.config import Config
+    from treadle.research.config.run import Config
+    from treadle.research.inference.language_model import LanguageModel
+
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 Devices = Annotated[int | None, typer.Option(min=1, help="Simulate this many CPU devices in each process.")]
@@ -21,7 +27,7 @@ Code = Annotated[
 
 
 def import_code(files: list[Path] | None) -> None:
-    from treadle.research.user_code import import_file
+    from treadle.research.config.user_code import import_file
 
     for file in files or []:
         import_file(file)
@@ -68,7 +74,7 @@ def _began_as_tiny(stored: dict[str, Any], name: str, changes: dict[str, Any], s
 
 def changes_from(arguments: list[str], flags: dict[str, Any]) -> dict[str, Any]:
     """The overrides in `[key=value ...]` and in the `flags` that were given."""
-    from treadle.research.config import parse_overrides
+    from treadle.research.config.run import parse_overrides
 
     # As paths, the flags' values stay text even where they look like numbers.
     given = {key: _Text(value) for key, value in flags.items() if value is not None}
@@ -98,3 +104,49 @@ def print_json(value: dict[str, Any]) -> None:
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     print(json.dumps(strict(value)))
+
+
+Model = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A run's folder, its checkpoints/STEP, a Hugging Face folder, or hf:NAME."
+    ),
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[KEY=VALUE]...", help="Such as mesh.tensor=2 or precision=fp32."),
+]
+
+
+def load_model(
+    model: str | list[str], overrides: list[str] | None, code: list[Path] | None, devices: int | None
+) -> "LanguageModel":
+    from treadle.errors import InputError
+    from treadle.research.inference.loading import load
+
+    for argument in overrides or []:
+        if "=" not in argument:
+            raise InputError(
+                f"{argument!r} is not of the form key=value. Put quotes around text with spaces."
+            )
+    changes = dict(argument.split("=", 1) for argument in overrides or [])
+    return load(model, changes, code=code or (), devices=devices)
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """For imports: what exists when this ends is taken to live as long as the process."""
+    atexit.register(_before_the_last_collection)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _before_the_last_collection() -> None:
+    if user_code.was_imported():
+        gc.unfreeze()  # That collection is what flushes a file which the user's code left open.
+    else:
+        gc.freeze()

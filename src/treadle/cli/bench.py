@@ -257,7 +257,7 @@ def lora(
 ) -> None:
     """Time LoRA's training step turn about with peft's, on the CPU or on one GPU."""
     from treadle.experiments.benchmarks.lora import bench
-    from treadle.research.config import parse_overrides
+    from treadle.research.config.run import parse_overrides
 
     report = bench(model, parse_overrides(overrides or []), turns=turns, clock="cpu" if cpu_time else "wall")
     if json:

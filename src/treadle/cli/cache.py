@@ -49,7 +49,7 @@ def prune(
 ) -> None:
     """Remove entries that no process is using, and that training can prepare again when it needs them."""
     from treadle.data import cache
-    from treadle.data.remake import last_copies
+    from treadle.data.cache import last_copies
 
     entries = {entry["name"]: entry for entry in cache.entries()}
     for name in names or []:

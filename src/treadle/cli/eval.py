@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.cli._model import Overrides, load_model
-from treadle.cli._shared import Code, Devices, Json, print_json
+from treadle.cli._shared import Code, Devices, Json, Overrides, load_model, print_json
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.storage import Location, locate
@@ -83,9 +82,8 @@ def command(
     """Score a model on benchmarks, or measure its loss, perplexity and bits per byte on some data."""
     from treadle.data.paths import find
     from treadle.research.evaluation.choices import looks_like_task
-    from treadle.research.evaluation.opening import open_tasks
     from treadle.research.evaluation.results import check_outputs
-    from treadle.research.evaluation.suite import Suite, keep, make_folder
+    from treadle.research.evaluation.suite import Suite, keep, make_folder, open_tasks
     from treadle.research.evaluation.task import TaskSettings
 
     flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}

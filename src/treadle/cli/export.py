@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from treadle.cli._model import Model, load_model
-from treadle.cli._shared import Code, Devices, import_code
+from treadle.cli._shared import Code, Devices, Model, import_code, load_model
 from treadle.errors import InputError
 from treadle.storage import is_url, locate
 from treadle.terminal import say

@@ -116,7 +116,7 @@ def _open_run(folder: Location, step: int) -> Any:
 def _replay(path: str, step: int | None, overrides: list[str], devices: int | None, json: bool) -> None:
     from treadle.parallel.cluster import group
     from treadle.parallel.cluster.start import simulate_devices
-    from treadle.research.config import parse_overrides
+    from treadle.research.config.run import parse_overrides
 
     changes = parse_overrides(overrides)
     if devices:

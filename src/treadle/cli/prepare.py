@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from treadle.cli._collector import lasting
-from treadle.cli._shared import Json, print_json
+from treadle.cli._shared import Json, lasting, print_json
 from treadle.errors import InputError
 from treadle.storage import locate
 from treadle.terminal import say
@@ -87,11 +86,11 @@ def command(
         from treadle.data.prepare.account import account, totals, warn_of_losses, warn_of_splits
         from treadle.data.prepare.build import prepare
         from treadle.data.prepare.curation import Curation, Filter
-        from treadle.data.prepare.ngrams import describe_phrases
+        from treadle.data.prepare.exclusion import describe_phrases
         from treadle.data.read.readers import suffix_of
-        from treadle.data.read.rules import Rules
         from treadle.data.read.sources import find_sources
         from treadle.data.read.webdataset import has_images
+        from treadle.data.rules import Rules
         from treadle.data.tokenizer import load_tokenizer
         from treadle.parallel.cluster.environment import detect
 

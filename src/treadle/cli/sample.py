@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from treadle.cli._model import Model, Overrides, load_model
-from treadle.cli._shared import Code, Devices, Json, print_json
+from treadle.cli._shared import Code, Devices, Json, Model, Overrides, load_model, print_json
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.terminal import printable

@@ -59,7 +59,7 @@ def command(
     from treadle.experiments.ablation.folder import REPORT, SweepFolder
     from treadle.experiments.ablation.variants import expand, split_values
     from treadle.experiments.ablation.workers import WORKER, run_workers
-    from treadle.research.config import RATE, with_rate_chosen
+    from treadle.research.config.run import RATE, with_rate_chosen
 
     fixed, grid = _split(arguments or [])
     flags = {"data.train": data, "data.validation": val_data}
@@ -143,7 +143,7 @@ def _split(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
 
 
 def _variants(given: list[str]) -> dict[str, dict[str, str]]:
-    from treadle.research.config import parse_overrides
+    from treadle.research.config.run import parse_overrides
 
     variants = {}
     for text in given:

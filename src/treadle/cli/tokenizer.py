@@ -31,8 +31,8 @@ def command(
 
     It reads what `prepare` reads, and writes a folder that Treadle and transformers load.
     """
-    from treadle.data.read.rules import Rules
     from treadle.data.read.sources import find_sources
+    from treadle.data.rules import Rules
     from treadle.data.vocabulary import train_tokenizer
 
     folder = locate(out)

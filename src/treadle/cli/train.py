@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from treadle import imports
-from treadle.cli._collector import lasting
-from treadle.cli._shared import Code, Devices, config_from
+from treadle.cli._shared import Code, Devices, config_from, lasting
 from treadle.errors import InputError, Preempted
-from treadle.parallel.cluster import group, voice
+from treadle.parallel.cluster import failure, group
 from treadle.parallel.cluster.environment import detect, split_address
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.lock import on_disk
@@ -19,7 +18,7 @@ from treadle.storage import Location, locate
 from treadle.terminal import say
 
 if TYPE_CHECKING:
-    from treadle.research.config import Config
+    from treadle.research.config.run import Config
     from treadle.research.loop.trainer import Trainer
 
 StopAt = Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")]
@@ -123,6 +122,6 @@ def take_place(coordinator: str | None, rank: int | None, size: int | None) -> N
         os.environ["TREADLE_COORDINATOR"] = coordinator
     if rank is not None and size is not None and rank < size:
         os.environ.update(TREADLE_RANK=str(rank), TREADLE_WORLD_SIZE=str(size))
-        voice.speak_from_rank_0()
+        failure.speak_from_rank_0()
     elif (rank, size) != (None, None) or (coordinator and not detect().launcher):
         raise InputError("Give --coordinator, --rank and --world-size together, with ranks counted from 0.")

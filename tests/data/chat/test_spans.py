@@ -23,7 +23,7 @@ from treadle.data.chat.encode import encode_chat
 from treadle.data.chat.forms import Chat
 from treadle.data.chat.template import Template
 from treadle.data.prepare.account import warn_of_losses
-from treadle.data.read.rules import Rules
+from treadle.data.rules import Rules
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 

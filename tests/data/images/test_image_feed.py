@@ -16,7 +16,7 @@ from PIL import ImageOps
 from treadle.data import feed as feeds
 from treadle.data.config import ImagesConfig, MixtureEntry
 from treadle.data.feed import open_feed
-from treadle.data.images.stage import Decode
+from treadle.data.images.rows import Decode
 from treadle.errors import InputError, TreadleError
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="DALI has wheels for Linux only")

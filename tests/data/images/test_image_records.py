@@ -282,7 +282,7 @@ def test_the_cache_notices_swapped_files_of_one_size_and_time(folder, held):
 
     def last_image():
         rows = corpus_of(path).train.sources[""]
-        return rows.encoded(rows.count - 1)
+        return list(rows.read([rows.count - 1])["encoded"][0])
 
     assert last_image() == [encoded(drawn(0), compress_level=0)]
     (folder / "1.png").replace(folder / "0.png")

@@ -5,7 +5,7 @@ import pytest
 from chats import reply, user
 from texts import documents, prepared, write_jsonl
 
-from treadle.data.prepare import ngrams
+from treadle.data.prepare import exclusion
 from treadle.data.prepare.curation import Curation
 from treadle.data.read.sources import find_sources
 from treadle.data.read.text import Part
@@ -89,13 +89,13 @@ def test_a_system_message_that_is_one_records_own_still_matches(tmp_path):
 
 def test_each_document_is_counted_once_under_the_first_phrase_that_it_matches(tmp_path):
     path = write_jsonl(tmp_path / "e.jsonl", [chat(SYSTEM, words(30, n)) for n in range(3)])
-    counts = ngrams.write_index(tmp_path / "index", find_sources([path]), 13)
-    index = ngrams.Index(tmp_path / "index", 13)
+    counts = exclusion.write_index(tmp_path / "index", find_sources([path]), 13)
+    index = exclusion.Index(tmp_path / "index", 13)
     long = [Part(words(30, 0) + " ", True, False), Part(words(30, 2), False, True)]
     index.matches([*long, Part(words(30, 1)), Part(SYSTEM), Part(f"So: {words(30, 1)}")])
-    phrases = ngrams.most_matched([index.phrases()] * 2)
+    phrases = exclusion.most_matched([index.phrases()] * 2)
     assert list(phrases.items()) == [(words(13, 1), 4), (words(13, 0), 2)]
-    told = ngrams.describe_phrases(counts | {"phrases": phrases})
+    told = exclusion.describe_phrases(counts | {"phrases": phrases})
     assert f"4 documents: {words(13, 1)}\n" in told and "3 records: you are a careful assistant" in told
 
 

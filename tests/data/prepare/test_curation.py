@@ -12,9 +12,9 @@ from texts import documents, prepared, prose, write_jsonl
 
 from treadle.data.prepare import build, drafts, engine, share
 from treadle.data.prepare.curation import Curation, Filter
-from treadle.data.prepare.words import Words
-from treadle.data.read.rules import Rules
+from treadle.data.prepare.exclusion import Words
 from treadle.data.read.sources import find_sources
+from treadle.data.rules import Rules
 from treadle.data.store.dataset import verify
 from treadle.errors import InputError
 

@@ -14,8 +14,8 @@ from texts import byte_level_tokenizer, documents, prepared, write_jsonl
 
 from treadle.data.paths import Opener, find
 from treadle.data.prepare.account import account, warn_of_splits
-from treadle.data.read.rules import Rules
 from treadle.data.read.sources import find_sources
+from treadle.data.rules import Rules
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
 

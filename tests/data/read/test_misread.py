@@ -13,7 +13,7 @@ from texts import documents, prepared, prose, write_jsonl
 from treadle.data.prepare import share
 from treadle.data.prepare.account import warn_of_losses
 from treadle.data.read import compression
-from treadle.data.read.rules import Rules
+from treadle.data.rules import Rules
 from treadle.errors import InputError
 
 PACKERS = {

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from treadle.experiments.ablation.paired import paired_effect
+from treadle.experiments.ablation.findings import paired_effect
 
 
 def test_the_interval_is_scipys_paired_one_at_bonferronis_level():

@@ -9,11 +9,11 @@ import pytest
 
 import treadle
 from treadle.errors import InputError
-from treadle.experiments.plan.estimate import estimate
+from treadle.experiments.plan.figures import estimate
 from treadle.experiments.plan.planner import plan
+from treadle.parallel.compiled.audit import Work
 from treadle.parallel.compiled.clusters import CLUSTERS
 from treadle.parallel.compiled.collectives import Collective, overlapped_share
-from treadle.parallel.compiled.work import Work
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
 H100 = CLUSTERS["dgx-h100"]

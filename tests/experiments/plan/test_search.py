@@ -9,12 +9,12 @@ from flax import nnx
 import treadle
 from treadle.errors import InputError
 from treadle.experiments.plan import search
-from treadle.experiments.plan.advice import advise
 from treadle.experiments.plan.formula import Sizes, guess
+from treadle.experiments.plan.layouts import advise
 from treadle.experiments.plan.planner import plan
 from treadle.parallel.compiled.clusters import CLUSTERS
 from treadle.parallel.mesh import MeshConfig, build_mesh
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 from treadle.research.training.layout import fit_layout
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")

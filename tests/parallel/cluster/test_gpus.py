@@ -8,7 +8,8 @@ import pytest
 
 from treadle.errors import InputError
 from treadle.parallel import compat
-from treadle.parallel.cluster import devices, gpus
+from treadle.parallel.cluster import gpus
+from treadle.parallel.cluster import start as devices
 
 NODE = [f"GPU-{letter}{letter}-0" for letter in "abcd"]
 

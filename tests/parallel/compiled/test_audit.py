@@ -8,8 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.errors import TreadleError
 from treadle.parallel.compiled.audit import memory_advice, record_audit
-from treadle.parallel.compiled.clusters import CLUSTERS
-from treadle.parallel.compiled.devices import cluster_devices
+from treadle.parallel.compiled.clusters import CLUSTERS, cluster_devices
 from treadle.parallel.compiled.options import compiler_options
 
 

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.errors import InputError
-from treadle.parallel.compiled.clusters import CLUSTERS, cluster_with, load_cluster, to_toml
-from treadle.parallel.compiled.devices import cluster_devices
+from treadle.parallel.compiled.clusters import CLUSTERS, cluster_devices, cluster_with, load_cluster, to_toml
 
 TEXT = '# Our cluster, 4 × H200\ngpu = "H200"\ngpus_per_node = 4\nnetwork_gb_per_s = 12.5\n'
 

@@ -12,11 +12,11 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from treadle.parallel.compiled.audit import matmul_flops
+from treadle.parallel.compiled.clusters import cluster_devices
 from treadle.parallel.compiled.collectives import collectives, device_groups, overlapped_share
-from treadle.parallel.compiled.devices import cluster_devices
 from treadle.parallel.compiled.hlo import Instruction, UnreadableProgram
 from treadle.parallel.compiled.options import compiler_options
-from treadle.parallel.compiled.work import matmul_flops
 
 BLOCK = 64 * 64 * 4  # Bytes on each device.
 

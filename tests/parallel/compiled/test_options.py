@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import treadle
-from treadle.parallel.compiled.devices import cluster_devices
+from treadle.parallel.compiled.clusters import cluster_devices
 from treadle.research.training.program import Program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
@@ -20,7 +20,7 @@ def test_the_step_captures_no_cuda_graph_beside_dali(feed, graphs):
 ANY_FUNCTION = """
 import jax, jax.numpy as jnp
 from treadle.parallel.compat import turn_cuda_graphs_off
-from treadle.parallel.compiled.devices import cluster_devices
+from treadle.parallel.compiled.clusters import cluster_devices
 
 @jax.jit
 def callback(x):

@@ -14,10 +14,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster.environment import Launch
-from treadle.parallel.compiled.clusters import CLUSTERS, load_cluster
+from treadle.parallel.compiled.clusters import CLUSTERS, cluster_devices, load_cluster
 from treadle.parallel.compiled.collectives import collectives
-from treadle.parallel.compiled.devices import cluster_devices
-from treadle.parallel.fabric import measure
+from treadle.parallel.fabric import bench as measure
 from treadle.parallel.fabric.bench import _make_folder, bench, find_slow, show
 from treadle.parallel.mesh import MeshConfig
 

@@ -5,7 +5,7 @@ import socket
 import pytest
 
 from treadle.errors import TreadleError
-from treadle.parallel.fabric.capture import capture_log, report_transport
+from treadle.parallel.fabric.doctor import capture_log, report_transport
 
 LINE = "a:1:2 [0] NCCL INFO Channel 00/0 : 0[0] -> 1[0] [send] via NET/{}\n"
 

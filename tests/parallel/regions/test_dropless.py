@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from treadle.parallel.mesh import MeshConfig, build_mesh
-from treadle.parallel.regions.dropless import block_shape, dropless
+from treadle.parallel.regions.experts import block_shape, dropless
 
 slow = pytest.mark.slow
 

@@ -12,7 +12,7 @@ import models
 import pytest
 
 import treadle
-from treadle.research.evaluation.opening import open_tasks
+from treadle.research.evaluation.suite import open_tasks
 
 pytestmark = pytest.mark.slow
 
@@ -45,12 +45,12 @@ def test_a_failed_download_gives_steps_that_bring_the_task_to_a_machine_with_no_
 def test_tags_and_patterns_stand_for_their_tasks_and_a_mistyped_name_gets_the_nearest(monkeypatch):
     import lm_eval.tasks
 
-    from treadle.research.evaluation import catalogue
+    from treadle.research.evaluation import harness
 
     # The whole index would take ten seconds.
     arc = lm_eval.tasks.TaskManager(include_path=lm_eval.tasks.__path__[0] + "/arc", include_defaults=False)
-    monkeypatch.setattr(catalogue, "_everything", lambda: arc)
-    assert catalogue._find("ai2_arc")[1] == ["ai2_arc"]
-    assert catalogue._find("arc_e*")[1] == ["arc_easy"]
+    monkeypatch.setattr(harness, "_everything", lambda: arc)
+    assert harness._find("ai2_arc")[1] == ["ai2_arc"]
+    assert harness._find("arc_e*")[1] == ["arc_easy"]
     with pytest.raises(treadle.InputError, match="Did you mean arc_easy"):
         open_tasks("arc-easy")

@@ -15,8 +15,7 @@ from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError
 from treadle.research.evaluation import questions
 from treadle.research.evaluation.choices import Choices
-from treadle.research.evaluation.opening import open_tasks
-from treadle.research.evaluation.suite import Suite
+from treadle.research.evaluation.suite import Suite, open_tasks
 from treadle.research.evaluation.task import Request, TaskSettings
 
 BYTES = load_tokenizer("byte")

@@ -17,14 +17,14 @@ import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.research.huggingface import export
 from treadle.research.huggingface.families import family_of, from_settings, to_settings
-from treadle.research.huggingface.layering import facts_of
 from treadle.research.huggingface.table import FAMILIES
 from treadle.research.huggingface.tensors import tensors_of
+from treadle.research.huggingface.traits import facts_of
 from treadle.research.inference.generation import Generator
 from treadle.research.inference.prompts import encode_prompt
 from treadle.research.inference.sampling import Sampling
 from treadle.research.model.context import context_for
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 
 PYTHON = os.environ.get("TREADLE_REFERENCE_PYTHON")
 pytestmark = [

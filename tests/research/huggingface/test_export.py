@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.research.huggingface import export
-from treadle.research.huggingface.tokenizer_files import write_tokenizer
+from treadle.research.huggingface.export import write_tokenizer
 from treadle.research.inference.prompts import encode_prompt
 
 

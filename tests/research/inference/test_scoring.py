@@ -18,7 +18,7 @@ from treadle.experiments.examples.recurrent import Recurrent
 from treadle.parallel.regions.mask import ancestors
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.passes import Passes
-from treadle.research.inference.requests import encode_pair
+from treadle.research.inference.prompts import encode_pair
 
 BYTES = load_tokenizer("byte")
 CONTEXT = 96

@@ -15,7 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import treadle
 from treadle.cli.eval import command
-from treadle.research.config import load_config
+from treadle.research.config.run import load_config
 from treadle.research.evaluation import results
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.loop import following

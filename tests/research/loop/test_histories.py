@@ -14,7 +14,7 @@ from runs import config, losses, trained, write_text
 
 import treadle
 from treadle import Callback, InputError, Trainer
-from treadle.research.config import stored_form, unstored
+from treadle.research.config.run import stored_form, unstored
 from treadle.research.loop.changes import changes_to_past, continued
 from treadle.research.loop.corpus import open_data
 from treadle.research.runs.index import saved_steps

@@ -17,7 +17,7 @@ from treadle.research.runs.checkpoints import SAVED
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.lock import Lock
 from treadle.research.runs.source import Run
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import ScheduleConfig
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 from runs import config, contents
 
 import treadle
-from treadle.research.analysis.spikes import largest_spike
+from treadle.research.analysis.replay import largest_spike
 
 PLANTED = 471  # Its start comes at step 33, in a row with the end of another document.
 NOISE = "\x1b[2J<b>#sat low"

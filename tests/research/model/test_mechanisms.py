@@ -10,7 +10,7 @@ import small
 
 import treadle
 from treadle.research.model.context import Context, context_for
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 
 MIXED = {
     "layers": 4,

@@ -17,7 +17,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle.research.config import load_config, stored_form
+from treadle.research.config.run import load_config, stored_form
 from treadle.research.inference.origin import inherit
 from treadle.research.loop.changes import differences
 from treadle.research.model.context import context_for

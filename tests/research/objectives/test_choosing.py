@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 import treadle
-from treadle.research.config import unstored
+from treadle.research.config.run import unstored
 from treadle.research.loop.changes import continued, differences
 from treadle.research.objectives.config import Distill
 

@@ -11,7 +11,7 @@ import treadle
 from treadle.data.tokenizer import load_tokenizer
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.parallel.regions import vocabulary
-from treadle.research.inference.frozen import open_frozen
+from treadle.research.inference.origin import open_frozen
 from treadle.research.model.prediction import Prediction
 from treadle.research.objectives.config import Distill
 from treadle.research.objectives.distill import token_terms

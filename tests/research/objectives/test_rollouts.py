@@ -14,11 +14,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import treadle
-from treadle.data.sampling.live import Halted, Rollout
+from treadle.data.sampling.batches import Halted, Rollout
 from treadle.data.tokenizer import load_tokenizer
 from treadle.imports import named_files
 from treadle.research.analysis.movement import movement
-from treadle.research.config import unstored
+from treadle.research.config.run import unstored
 from treadle.research.loop.corpus import open_data
 
 RECORDS = [{"prompt": f"{n}+{n}=", "answer": str(2 * n)} for n in range(24)]

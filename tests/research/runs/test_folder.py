@@ -145,8 +145,8 @@ def test_a_cell_run_twice_takes_over_and_the_first_holder_cannot_unlock_it(tmp_p
 def test_a_folder_that_the_hosts_do_not_share_is_caught_at_the_start(tmp_path):
     code = """
         from treadle.research.runs import folder
-        from treadle.parallel.cluster import sharing
-        sharing.TIMEOUT = 0.5
+        from treadle.parallel.cluster import group
+        group.TIMEOUT = 0.5
         start()
         folder.RunFolder(f"disk-of-host-{rank}").claim()
     """

@@ -15,8 +15,9 @@ from treadle.experiments.benchmarks.features import measure
 from treadle.parallel.regions.attention import attend
 from treadle.research.kernels.cpu import CpuKernels
 from treadle.research.kernels.plain import Kernels
-from treadle.research.model import attention, watch
+from treadle.research.model import attention
 from treadle.research.model.context import context_for
+from treadle.research.model.runtime import watch
 from treadle.research.training import diagnostics
 
 EXPERIMENT = {

@@ -11,7 +11,7 @@ import pytest
 import treadle
 from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit
-from treadle.parallel.compiled.devices import cluster_devices
+from treadle.parallel.compiled.clusters import cluster_devices
 from treadle.parallel.compiled.hlo import Module
 from treadle.research.training.program import Program
 

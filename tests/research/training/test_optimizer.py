@@ -5,8 +5,7 @@ import pytest
 import small
 
 from treadle import InputError
-from treadle.research.training.optimizer import OptimConfig
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import OptimConfig, ScheduleConfig
 
 KERNEL = "layers.mlp.up.kernel"
 

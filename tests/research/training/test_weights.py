@@ -13,8 +13,8 @@ import small
 from flax import nnx
 
 import treadle
-from treadle.research.training.moments import own_names
 from treadle.research.training.optimizer import mup_width_of
+from treadle.research.training.state import own_names
 
 slow = pytest.mark.slow
 

@@ -1,26 +1,190 @@
 """Finds the documents that share a run of words with an evaluation set, other than its boilerplate."""
 
+import functools
 import itertools
 import math
+import sys
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from treadle.data.prepare import engine
-from treadle.data.prepare.boilerplate import LONE_RECORDS, TEXTS, Batch, Boilerplate
-from treadle.data.prepare.words import Words
 from treadle.data.read.base import Reader, Records
+from treadle.data.read.nested import wording
 from treadle.data.read.raw import BLOCK, Fault, Piece
 from treadle.data.read.readers import open_reader
 from treadle.data.read.sources import Sources
 from treadle.data.read.text import Part
-from treadle.data.store.writer import PartialFile
+from treadle.data.store.dataset import PartialFile
 from treadle.errors import InputError
 from treadle.storage import Location
 from treadle.terminal import plural
+
+_IGNORED, _LETTER, _SPACE, _IDEOGRAPH = range(4)
+_BASE = 0x9E3779B97F4A7C15  # Odd, so that it has an inverse modulo 2**64.
+
+
+@functools.cache
+def _classes() -> np.ndarray:
+    """uint8: the class of each code point."""
+    characters = np.arange(sys.maxunicode + 1, dtype=np.uint32).view("U1")
+    classes = np.strings.isalnum(characters) * np.uint8(_LETTER)
+    for first, stop in ((0x3040, 0x3100), (0x3400, 0xA000), (0x20000, 0x40000)):
+        classes[first:stop] *= _IDEOGRAPH
+    classes[np.strings.isspace(characters)] = _SPACE
+    return classes
+
+
+@functools.lru_cache(maxsize=4)
+def _powers(base: int, bits: int) -> np.ndarray:
+    return np.cumprod(np.full(2**bits, base, np.uint64))
+
+
+class Words:
+    """The words of some texts, numbered from 0 through all of them."""
+
+    def __init__(self, texts: list[str]) -> None:
+        plain = [unicodedata.normalize("NFKC", text).casefold() + " " for text in texts]
+        self._text, self._text_ends = "".join(plain), np.cumsum(list(map(len, plain)), dtype=np.int64)
+        self._codes = np.frombuffer(self._text.encode("utf-32-le", "surrogatepass"), "<u4")
+        classes = _classes().take(self._codes)
+        places = np.flatnonzero(classes)
+        classes = classes.take(places)
+        letters = classes != _SPACE
+        begins = letters.copy()
+        begins[1:] &= (classes[:-1] != _LETTER) | (classes[1:] == _IDEOGRAPH)
+        places, starts = places[letters], np.flatnonzero(begins[letters])
+        # A polynomial in the letters, of which any stretch is the difference of two running sums.
+        bits = max(16, len(places).bit_length())
+        terms = self._codes.take(places) * _powers(_BASE, bits)[: len(places)]
+        self._sums = np.concatenate([np.zeros(1, np.uint64), np.cumsum(np.add.reduceat(terms, starts))])
+        self._scales = _powers(pow(_BASE, -1, 2**64), bits).take(starts)
+        self._places = places.take(starts)
+        self.owners = np.searchsorted(self._text_ends, self._places, "right")
+        """For each word, the index of its text."""
+
+    def runs(self, length: int) -> tuple[np.ndarray, np.ndarray]:
+        """A uint64 for each run of `length` words within a text, and the number of its first word."""
+        count = max(0, len(self.owners) - length + 1)
+        hashes = (self._sums[length:] - self._sums[:count]) * self._scales[:count]
+        within = self.owners[:count] == self.owners[length - 1 :]
+        return hashes[within], np.flatnonzero(within)
+
+    def hash_of(self, first: int, length: int) -> int:
+        """What `runs` gives for one run."""
+        return (int(self._sums[first + length]) - int(self._sums[first])) * int(self._scales[first]) % 2**64
+
+    def lines(self) -> np.ndarray:
+        """For each word, a number that grows from line to line of its text."""
+        return np.searchsorted(np.flatnonzero(self._codes == ord("\n")), self._places)
+
+    def phrase(self, first: int, length: int) -> str:
+        """A run, for a person to read."""
+        stop = self._text_ends[self.owners[first]]
+        if first + length < len(self._places):
+            stop = min(stop, self._places[first + length])
+        return " ".join(self._text[self._places[first] : stop].split())
+
+
+RUN = 5
+"""Words in the shortest phrase that can be boilerplate."""
+TEXTS, LONE_RECORDS = 0, 1
+"""The groups of all plain texts, whose lines count as records, and of all files that hold one record."""
+_GROUPS = 2**20  # A run's group takes the place of its hash's low bits.
+_FEWEST, _ALWAYS = 3, 100  # Records that share a phrase.
+_SHARED = f"""
+    SELECT run FROM numbers
+    QUALIFY row_number() OVER (PARTITION BY run) BETWEEN {_FEWEST} AND {_ALWAYS}
+"""
+
+
+class Batch(NamedTuple):
+    """Some of the evaluation sets' records."""
+
+    parts: list[Part]
+    groups: list[int]
+    """For each, the records that it is compared with: those of its file, `TEXTS` or `LONE_RECORDS`."""
+
+
+class Boilerplate:
+    def __init__(self, batches: Iterable[Batch], values: Iterable[Any], scratch: Location) -> None:
+        """`batches` and `values` both go through the sets, as text and as parsed records."""
+        sizes: Counter[int] = Counter()
+        seen: set[int] = set()
+        runs = (_distinct_runs(batch, seen, sizes)[:, None] for batch in batches)
+        found = np.concatenate([np.zeros(0, np.uint64), *engine.query(_SHARED, ["run"], runs, scratch)])
+        shared, counts = np.unique(found, return_counts=True)
+        records = np.array([sizes[group] for group in (shared % _GROUPS).tolist()])
+        self._shared = shared[_is_common(counts + _FEWEST - 1, records)]
+        self._system = np.unique(Words(_system_prompts(values)).runs(RUN)[0])
+
+    def covers(self, words: Words, groups: list[int]) -> np.ndarray:
+        """bool[words]: which are part of it. `groups` has an entry for each of their texts."""
+        hashes, firsts = words.runs(RUN)
+        in_group = _in_groups(hashes, np.array(groups, np.uint64)[words.owners[firsts]])
+        firsts = firsts[np.isin(in_group, self._shared) | np.isin(hashes, self._system)]
+        covered = np.zeros(len(words.owners), bool)
+        covered[firsts[:, None] + np.arange(RUN)] = True
+        return covered
+
+
+def _is_common(count: np.ndarray, records: np.ndarray) -> np.ndarray:
+    """The bar is above a passage with a few questions about it, which does give the set away."""
+    return (count > records / 2) | ((count >= 10) & (count >= records / 20)) | (count >= _ALWAYS)
+
+
+def _in_groups(hashes: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    return hashes - hashes % _GROUPS + groups % _GROUPS
+
+
+def _distinct_runs(batch: Batch, seen: set[int], sizes: Counter[int]) -> np.ndarray:
+    """Each record's runs, once. It counts the records in `sizes`, but for those that it has `seen`."""
+    texts, groups = [], []
+    for part, group in zip(*batch, strict=True):
+        lines = [line for line in part.text.split("\n") if line.strip()]
+        if group != TEXTS:
+            # A question that is asked many times is no boilerplate, even if each copy has an id of its own.
+            content = [line for line in lines if " " in line or not line.isascii()]
+            key = xxh3_64_intdigest(repr(content).encode(), group)
+            lines = [] if key in seen else [part.text]
+            seen.add(key)
+        texts += lines
+        groups += [group] * len(lines)
+    sizes.update(group % _GROUPS for group in groups)
+    hashes, firsts = (words := Words(texts)).runs(RUN)
+    owners = words.owners[firsts]
+    once = np.unique(hashes + owners.astype(np.uint64), return_index=True)[1]
+    return _in_groups(hashes, np.array(groups, np.uint64)[owners])[once]
+
+
+def _system_prompts(records: Iterable[Any]) -> list[str]:
+    """Those that records share, or the only one. One that is a record's own may hold its question."""
+    counts: Counter[int] = Counter()
+    shared, last = [], []
+    for text in itertools.chain.from_iterable(map(_system_texts, records)):
+        counts[key := xxh3_64_intdigest(ascii(text).encode())] += 1
+        last = [text]
+        if counts[key] == 2:
+            shared.append(text)
+    return last if len(counts) == 1 else shared
+
+
+def _system_texts(record: Any) -> Iterator[str]:
+    for name, value in record.items() if isinstance(record, dict) else [("", record)]:
+        if str(name).lower() in ("system", "system_prompt", "system_message"):
+            yield "\n".join(wording(value))
+        for message in value if isinstance(value, list) else []:
+            if isinstance(message, dict) and message.get("role", message.get("from")) in (
+                "system",
+                "developer",
+            ):
+                yield "\n".join(wording(message))
+
 
 FEWEST_WORDS = 6
 """A question that is shorter than a run matches whole, if it has this many."""

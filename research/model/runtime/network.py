@@ -12,11 +12,11 @@ from jax.sharding import Mesh, NamedSharding
 
 from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
-from treadle.research.declared import DeclaredModel
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.kernels.plain import using
-from treadle.research.model.binding import Bound, attributes, name_of
 from treadle.research.model.context import Compute, Context, Statistic
 from treadle.research.model.prediction import Prediction
+from treadle.research.model.runtime.binding import Bound, attributes, name_of
 from treadle.research.model.weights import MATRICES, Weight, Weights, matching, role_of
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from treadle.research.model.network import Network
+from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weight, Weights
 
 Place = tuple[str, int | None]  # A weight's family, and its layer if it is in the stack.

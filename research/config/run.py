@@ -8,8 +8,9 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -20,18 +21,16 @@ from treadle.limits import Count, Size
 from treadle.migrations import upgraded
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import MeshConfig
-from treadle.research import sections, user_code
-from treadle.research.declared import DeclaredModel, DeclaredObjective, DeclaredOptimizer
+from treadle.research.config import sections, user_code
+from treadle.research.config.declared import DeclaredModel, DeclaredObjective, DeclaredOptimizer
+from treadle.research.config.records import CONFIG, FORMAT, read_record
 from treadle.research.display.table import DisplayTable
-from treadle.research.history import eras, in_force
 from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.lora.config import LoraConfig
 from treadle.research.objectives.config import BuiltIn, LossConfig
-from treadle.research.records import CONFIG, FORMAT, read_record
 from treadle.research.runs.config import CheckpointConfig
-from treadle.research.training.optimizer import OptimConfig
-from treadle.research.training.schedule import ScheduleConfig
+from treadle.research.training.optimizer import OptimConfig, ScheduleConfig
 from treadle.storage import Location, locate
 
 # Derived from the devices at hand, or by `--extend`, unless they are set. config.json lists those that were.
@@ -333,3 +332,55 @@ def parse_overrides(arguments: list[str]) -> dict[str, str]:
         if "=" not in argument:
             raise InputError(f"{argument!r} is not of the form key=value. Data is given with --data PATH.")
     return dict(argument.split("=", 1) for argument in arguments)
+
+
+T = TypeVar("T")
+
+# A key can change in mid-run if the weights and the optimizer's state keep their shapes and their meaning.
+_CHANGEABLE = (
+    *("steps", "seed", "batch_size", "skip_batches", "clip_norm", "schedule", "loss", "rewind", "rewinds"),
+    *("data.train", "optim.groups", "model.dropout", "model.balance_loss", "model.capacity_factor"),
+)
+_CHANGEABLE_IF_FLOAT = ("optim.*", "objective.*")
+
+
+def can_change(key: str, old: Any, new: Any) -> bool:
+    """Whether a dotted key can go from one value to the other between two steps."""
+    if any(key == each or key.startswith(f"{each}.") for each in _CHANGEABLE):
+        return True
+    return type(old) is type(new) is float and any(fnmatchcase(key, each) for each in _CHANGEABLE_IF_FLOAT)
+
+
+def in_force(by_step: Mapping[int, T], done: int) -> T:
+    """The entry that holds for the update after `done` others."""
+    return by_step[max(step for step in by_step if step <= done)]
+
+
+def eras(config: Any) -> dict[int, Any]:
+    """By the steps that are done when it takes over: each config that the run follows, without a history."""
+    found, now = {}, replace(config, history=None) if config.history else config
+    for step, entry in sorted((config.history or {}).items(), reverse=True):
+        if step >= now.steps:
+            raise InputError(
+                f"history has a change after step {step:,}, and steps={now.steps}. Raise steps, or set "
+                "history=none to train with the newest values from the start."
+            )
+        found[step], now = now, _before(now, step, entry)
+        if now.steps < step:
+            raise InputError(f"history.{step} ends the run at steps={now.steps}. Make that {step} or more.")
+    return dict(sorted((found | {0: now}).items()))
+
+
+def _before(config: Any, step: int, entry: Mapping[str, Any]) -> Any:
+    tree = sections.to_tree(config)
+    try:
+        for key, value in entry.items():
+            sections.assign(tree, key, value)
+        earlier = sections.from_tree(type(config), tree)
+    except InputError as error:
+        raise InputError(f"In history.{step}: {error}") from None
+    old, new = (sections.flatten(sections.to_tree(each)) for each in (earlier, config))
+    for key in (key for key in old | new if old.get(key) != new.get(key)):
+        if key.startswith(("skip_batches", "rewinds")) or not can_change(key, old.get(key), new.get(key)):
+            raise InputError(f"history.{step} cannot hold {key}, which has one value for the whole run.")
+    return earlier

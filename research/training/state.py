@@ -1,4 +1,4 @@
-"""Any optimizer's state, as named arrays on the mesh."""
+"""What training keeps beside the weights: any optimizer's state, and the moving average of `optim.ema`."""
 
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.model.weights import Weights
-from treadle.research.training.optimizer import floats_of, with_floats
+from treadle.research.training.optimizer import OptimConfig, floats_of, with_floats
 from treadle.research.training.placement import Placement
 
 _WRAPPERS = re.compile(r"\d+|inner_states?")
@@ -100,3 +100,22 @@ def own_names(paths: Iterable[str], weights: Collection[str]) -> dict[str, str]:
         seen[name] += 1
         names[path] = name if seen[name] == 1 else f"{name}~{seen[name]}"
     return names
+
+
+def average_decay(optim: Any) -> float | None:
+    return optim.ema if isinstance(optim, OptimConfig) else None
+
+
+def kept_share(decay: float, done: int) -> float:
+    """What the update after `done` others keeps of the average.
+
+    It is corrected as Adam's moments are, so that the initial weights count for nothing.
+    """
+    return 1 - (1 - decay) / (1 - decay ** (done + 1))
+
+
+def moved_average(average: Weights, weights: Weights, kept: jax.Array, skipped: jax.Array) -> Weights:
+    """In this form, the rounding of `kept` cannot shrink or swell the average."""
+    return {
+        name: jnp.where(skipped, x, weights[name] + kept * (x - weights[name])) for name, x in average.items()
+    }

@@ -16,7 +16,7 @@ import pydantic
 
 from treadle.errors import InputError, suggest
 from treadle.keys import OPTIONS, Mark, field_types, marked, members
-from treadle.research.user_code import find_class
+from treadle.research.config.user_code import find_class
 from treadle.terminal import warn
 
 TYPE = "type"  # The key that names a section's class, where that is the user's own.
