@@ -231,7 +231,7 @@ class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
 
     def decode(self, ids: Iterable[int]) -> str:
-        pieces = (bytes([i]) if i < 256 else END_OF_TEXT.encode() * (i == 256) for i in map(int, ids))
+        pieces = (bytes([i]) if i < 256 else END_OF_TEXT.encode() if i == 256 else b"" for i in map(int, ids))
         return b"".join(pieces).decode(errors="replace")
 
     def _encode(self, texts: list[str], *, special: bool = False) -> list[np.ndarray]:

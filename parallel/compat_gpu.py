@@ -41,7 +41,10 @@ def cudnn_attention(
         more = [jnp.where(visible, 0, -2 * cap - 120).astype(jnp.float32)]
     elif visible is not None:
         bias = jnp.where(visible, 0, cudnn.get_large_negative_number(jnp.bfloat16)).astype(q.dtype)
-    kind = "_".join(["PADDING"] * (sequences is not None) + ["CAUSAL"] * causal) or "NO_MASK"
+    if sequences is None:
+        kind = "CAUSAL" if causal else "NO_MASK"
+    else:
+        kind = "PADDING_CAUSAL" if causal else "PADDING"
     settings = {
         "scale": scale,
         "seed": 0,

@@ -58,7 +58,7 @@ class MeshConfig:
                 fixes += [f"mesh.{axis}={near}" for near in nearest(ways, fitting)]
         shape = " × ".join(f"{axis}={ways}" for axis, ways in asked.items())
         raise InputError(
-            f"The mesh ({shape}) does not fit {devices} device{'s' * (devices > 1)}. "
+            f"The mesh ({shape}) does not fit {devices} device{'s' if devices > 1 else ''}. "
             f"Use {' or '.join(fixes) or 'sizes whose product divides that'}, "
             f"or run on {size} (--devices {size} simulates them)."
         )

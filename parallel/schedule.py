@@ -42,10 +42,10 @@ class Schedule(NamedTuple):
         return 1 - self.laps * self.slots / self.ticks
 
     def describe(self) -> str:
-        held = f"{self.in_flight} microbatch{'es' * (self.in_flight > 1)} in flight"
-        runs = f" and {self.laps} runs of layers on each stage" * (self.laps > 1)
+        held = f"{self.in_flight} microbatch{'es' if self.in_flight > 1 else ''} in flight"
+        runs = f" and {self.laps} runs of layers on each stage" if self.laps > 1 else ""
         keys = "mesh.in_flight" if self.passes > 1 else "microbatches"
-        advice = f" Raise {keys} or mesh.interleave to shrink it." * (self.bubble > 0.2)
+        advice = f" Raise {keys} or mesh.interleave to shrink it." if self.bubble > 0.2 else ""
         return f"Pipeline bubble: {self.bubble:.0%} of each step, with {held}{runs}.{advice}"
 
 

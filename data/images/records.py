@@ -67,7 +67,8 @@ def survey(sources: Sources, text_field: str | None, field: str | None) -> Image
             size, found = size + stamp[0], True
         any_found |= found
         in_tars |= is_tar and found and not reader.names_files
-        bare += [file.path] * (not found)
+        if not found:
+            bare.append(file.path)
     if any_found and bare:
         warn(
             f"No image was found at the start of {plural(len(bare), 'file')}, such as {bare[0]}. "

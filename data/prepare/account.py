@@ -49,9 +49,9 @@ def account(manifest: dict[str, Any]) -> str:
     loss = f", {manifest['loss_tokens']:,} of them under the loss" if manifest["masked"] else ""
     if "images" in manifest:
         converted = manifest["images_converted"]
-        loss += f", and {plural(manifest['images'], 'image')}" + f" ({converted:,} converted to PNG)" * bool(
-            converted
-        )
+        loss += f", and {plural(manifest['images'], 'image')}"
+        if converted:
+            loss += f" ({converted:,} converted to PNG)"
     asked, rewritten, dropped = manifest.get("curation", {}), "", ""
     if asked.get("filter"):
         rewritten, dropped = (

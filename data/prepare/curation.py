@@ -104,7 +104,7 @@ class Curation:
 
     def key(self) -> list[Any]:
         """All that decides the output, for a fingerprint. It is empty where nothing is asked."""
-        key: list[Any] = ["dedup"] * self.dedup
+        key: list[Any] = ["dedup"] if self.dedup else []
         if self.filter:
             key.append(["filter", self.filter.checksum, self.filter.function])
         if self.exclude:

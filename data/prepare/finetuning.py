@@ -117,7 +117,8 @@ def encode_pair(
     start = max(1, shared)  # Nothing predicts a row's first token.
     if min(map(len, sides)) <= start:
         raise ValueError("one side of the pair has no token after the prompt")
-    ids = np.array(sides[0] + sides[1] + [tokenizer.eos_id] * (sides[1][-1] != tokenizer.eos_id))
+    end = [] if sides[1][-1] == tokenizer.eos_id else [tokenizer.eos_id]
+    ids = np.array(sides[0] + sides[1] + end)
     mask = np.zeros(len(ids), bool)
     mask[start : len(sides[0])] = mask[len(sides[0]) :][start : len(sides[1])] = True
     counts["chats"] += not isinstance(pair.prompt, str)

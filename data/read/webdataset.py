@@ -48,8 +48,11 @@ class WebDataset(Records):
                     f"{self.piece.path} is not a WebDataset of one text a sample: its members end in "
                     f"{', '.join(names[:10])}. Name the one to read with --text-field (data.text_field in a "
                     "config), or unpack it if it is an archive of files."
-                    + " Its images need a model with a vision encoder."
-                    * any(n in IMAGES for n in names)
+                    + (
+                        " Its images need a model with a vision encoder."
+                        if any(n in IMAGES for n in names)
+                        else ""
+                    )
                 )
         return choose_fields(sample, wanted, str(self.piece.path))
 

@@ -13,7 +13,7 @@ from scipy import special
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.results import VariantResults
 from treadle.research.display.table import DisplayTable
-from treadle.terminal import printable
+from treadle.terminal import plural, printable
 
 ALPHA = 0.05
 """The chance that a comparison claims any difference at all, where there is none."""
@@ -58,9 +58,7 @@ def paired_effect(baseline: Sequence[float], variant: Sequence[float], compariso
     if enough is None:
         return Effect(mean, interval, note=f"{MOST_SEEDS:,} seeds would not settle it")
     more = enough - pairs
-    return Effect(
-        mean, interval, more_seeds=more, note=f"about {more} more seed{'s' * (more > 1)} would settle it"
-    )
+    return Effect(mean, interval, more_seeds=more, note=f"about {plural(more, 'more seed')} would settle it")
 
 
 def _critical(seeds: int, comparisons: int) -> float:
@@ -119,7 +117,7 @@ class Findings:
     def caption(self) -> str:
         return (
             f"{'Higher' if self.higher_is_better else 'Lower'} is better. "
-            f"Differences are paired by seed{' and by item' * self.by_item}, "
+            f"Differences are paired by seed{' and by item' if self.by_item else ''}, "
             "and the intervals hold for all variants at once."
         )
 

@@ -145,7 +145,7 @@ def report_html(comparison: Findings, fit: PowerLaw | None = None) -> str:
         '<h2>Curves</h2><p>The mean, in a band from the lowest seed to the highest.</p><div class="tabs">'
     )
     for axis, label in AXES.items():
-        checked = " checked" * (axis == "steps")
+        checked = " checked" if axis == "steps" else ""
         parts.append(
             f'<input type="radio" name="axis" id="{axis}"{checked}> <label for="{axis}">{label}</label>'
         )

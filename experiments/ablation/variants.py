@@ -145,7 +145,7 @@ def _draw(key: str, values: Any, index: int) -> Any:
         return values[int(share * len(values))]
     log, low, high = match[1], float(match[2]), float(match[3])
     if not (low < high < math.inf and (low > 0 or not log)):
-        raise InputError(f"{key}={values} must run from low to high{', and above 0' * bool(log)}.")
+        raise InputError(f"{key}={values} must run from low to high{', and above 0' if log else ''}.")
     value = low * (high / low) ** share if log else low + (high - low) * share
     # Enough digits to tell a hundred draws apart, and few enough to read in a name.
     digits = 3 + max(0, math.ceil(math.log10(max(abs(low), abs(high)) / (high - low)) - 0.5))

@@ -59,7 +59,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         for name, part in program.abstract_state.items()
     }
     weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
-    gathered = weights * ("average" in held and config.mesh.shard_optimizer)  # The average, to evaluate it.
+    gathered = weights if "average" in held and config.mesh.shard_optimizer else 0  # To evaluate the average.
     evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, _notes(program)
     if cache_tokens := source_of(config.objective).cache_tokens:
         writing = bytes_to_write(program, cache_tokens)

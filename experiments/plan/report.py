@@ -44,7 +44,7 @@ class Report:
 
     def show(self, console: Console) -> None:
         for number, section in enumerate(self.sections):
-            title = "\n" * bool(number) + printable(section.title)
+            title = ("\n" if number else "") + printable(section.title)
             console.print(title, style=f"bold {section.colour}", soft_wrap=True)
             if section.rows:
                 table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
@@ -132,9 +132,10 @@ def _advice(plan: Figures) -> Section:
 
 def _notes(plan: Figures, details: bool) -> Section:
     lines = ["Compiled by XLA for these GPUs, without autotuning. Nothing was run."]
-    lines += ["A stand-in with the same buffers replaced each fused kernel."] * plan.stand_in
+    if plan.stand_in:
+        lines.append("A stand-in with the same buffers replaced each fused kernel.")
     more = "--details (in Python, .details) adds the tables of memory, collectives and time."
-    return Section("Notes", lines=[*lines, *plan.notes, *[more] * (not details)])
+    return Section("Notes", lines=[*lines, *plan.notes] if details else [*lines, *plan.notes, more])
 
 
 def _memory(plan: Figures) -> Section:
@@ -157,7 +158,7 @@ def _traffic(plan: Figures) -> Section:
     rows = [["kind", "axes", "size", "runs", "sent", "link", "overlaps"]]
     for (op, axes, link, overlapped, _), alike in groups.items():
         sizes = {each.bytes for each in alike}
-        size = "≤ " * (len(sizes) > 1) + _bytes(max(sizes))
+        size = ("≤ " if len(sizes) > 1 else "") + _bytes(max(sizes))
         runs, sent = sum(each.count for each in alike), sum(each.sent_bytes for each in alike)
         rows.append(
             [op, ", ".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]

@@ -141,7 +141,7 @@ def agree(facts: dict[str, Any]) -> None:
 def name_ranks(ranks: list[int]) -> str:
     """Such as "rank 3" or "ranks 1, 2, 5"."""
     more = f" and {len(ranks) - 8} more" if len(ranks) > 8 else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:8]))}{more}"
+    return f"rank{'s' if len(ranks) > 1 else ''} {', '.join(map(str, ranks[:8]))}{more}"
 
 
 def _flatten(facts: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:

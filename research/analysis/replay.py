@@ -89,7 +89,7 @@ class Spike:
         measures = ("loss", "logged_loss", "grad_norm", "update_norm")
         steps = [
             (
-                f"{each['step']:,}{' *' * (each['step'] == self.step)}",
+                f"{each['step']:,}{' *' if each['step'] == self.step else ''}",
                 *(_number(each[name]) for name in measures),
             )
             for each in self.steps
@@ -110,7 +110,7 @@ class Spike:
         ]
         first, losses = self.rows[0], [each["loss"] for each in self.rows]
         text = _worst(first)["text"]
-        text = text[:SHOWN_TEXT] + "…" * (len(text) > SHOWN_TEXT)
+        text = text[:SHOWN_TEXT] + ("…" if len(text) > SHOWN_TEXT else "")
         return [
             (f"Step {self.step:,}, replayed from {start}:", DisplayTable(("step", *measures), steps)),
             (

@@ -283,7 +283,7 @@ def _class_named(value: Any, key: str) -> type:
 
 
 def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
-    kinds, prefix = field_types(cls), f"{key}." * bool(key)
+    kinds, prefix = field_types(cls), f"{key}." if key else ""
     for name in tree.keys() - kinds.keys() - {TYPE}:
         wrong = next(iter(flatten({name: tree[name]}, prefix)))
         known = flatten({each: tree.get(each) for each in kinds}, prefix)

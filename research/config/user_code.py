@@ -70,13 +70,13 @@ def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
     if name not in _named:
         stem = Path(place).stem if is_file else place
         files = [module for path, module in named_files.items() if stem in (path.stem, "__main__")]
-        for module in (*files, *[sys.modules["__main__"]] * (stem == "__main__")):
+        for module in (*files, *([sys.modules["__main__"]] if stem == "__main__" else [])):
             found = vars(module).get(attribute)
             if callable(found) and (stem != "__main__" or getattr(found, "__module__", 0) == module.__name__):
                 return found
         raise InputError(
             f"{key} holds {name}, and Treadle imports no code that you did not name. "
-            f"Set {key} again{f', or pass --code {place}' * is_file}."
+            f"Set {key} again{f', or pass --code {place}' if is_file else ''}."
         )
     try:
         names = vars(import_file(place) if is_file else importlib.import_module(place))

@@ -35,4 +35,5 @@ def plain_label(name: str) -> str:
     """A name that matplotlib will neither typeset as mathematics nor hide for its leading underscore."""
     name = " ".join(printable(name).split())
     name = name if len(name) <= 60 else f"{name[:29]}…{name[-30:]}"
-    return " " * name.startswith("_") + name.replace("$", r"\$")
+    escaped = name.replace("$", r"\$")
+    return f" {escaped}" if name.startswith("_") else escaped

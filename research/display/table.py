@@ -48,7 +48,7 @@ class DisplayTable:
             if not isinstance(cell, str):
                 return cell
             # A spreadsheet runs text that begins with one of these as a formula.
-            return "'" * cell.lstrip().startswith(tuple("=+-@")) + _line(cell)
+            return f"'{_line(cell)}" if cell.lstrip().startswith(tuple("=+-@")) else _line(cell)
 
         text = io.StringIO()
         csv.writer(text).writerows(map(guard, row) for row in (self.columns, *self.rows))

@@ -159,7 +159,7 @@ def _read(path: Location) -> tuple[list[str], list[Item]]:
     if faults:
         more = "100 or more others" if len(faults) > 100 else plural(len(faults) - 1, "other")
         raise InputError(
-            f"{faults[0]}. Fix that item{f' and {more}' * bool(faults[1:])}. An item is {_FORM}."
+            f"{faults[0]}. Fix that item{f' and {more}' if faults[1:] else ''}. An item is {_FORM}."
         )
     if not items:
         raise InputError(f"{path} has no items. Give it lines such as {_FORM}.")

@@ -145,7 +145,10 @@ class HarnessTask(Task):
                     context[-1:].isspace() or text[0].isspace() or (self._chat and not task.config.gen_prefix)
                 )
                 return Request(
-                    "rolling", _place(item[0]), context, task.config.target_delimiter * (not joined) + text
+                    "rolling",
+                    _place(item[0]),
+                    context,
+                    text if joined else task.config.target_delimiter + text,
                 )
         return None
 
@@ -251,7 +254,7 @@ class _Heard(logging.Handler):
 
     def tell(self, name: str) -> None:
         for place, text in self._first.items():
-            times = f" ({self._times[place]:,} times)" * (self._times[place] > 1)
+            times = f" ({self._times[place]:,} times)" if self._times[place] > 1 else ""
             _say_once(f"The harness, on {name}: {textwrap.shorten(text, 250)}{times}")
 
 

@@ -239,7 +239,7 @@ class Checkpoint(Repository, ModelSource):
 
     def _pass_over(self, unused: dict[str, str]) -> None:
         """Refuses any tensor that is left over, but for parts that the logits of text do not depend on."""
-        further = rf"|layers\.{self.config.model.layers}\..*" * (self.model_type == "deepseek_v3")
+        further = rf"|layers\.{self.config.model.layers}\..*" if self.model_type == "deepseek_v3" else ""
         parts = {
             "multi-token prediction": r"mtp\..*" + further,
             "vision": r"(visual|vision_tower|multi_modal_projector)\..*",

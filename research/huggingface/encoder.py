@@ -62,7 +62,7 @@ class WithEncoder(ModelSource):
 
         stored = StoredTensors(self._encoder.fetch(), {})
         unused = stored.keys
-        prefix = "vision_model." * any(name.startswith("vision_model.") for name in unused)
+        prefix = "vision_model." if any(name.startswith("vision_model.") for name in unused) else ""
         tensors = encoder_tensors(network, prefix)
         self._encoder.claim(tensors, stored, unused)
         for name in sorted(name for name in unused if name.startswith(f"{prefix}encoder.")):

@@ -66,7 +66,7 @@ class Rope(Trait):
 
     @property
     def known(self) -> tuple[str, ...]:
-        optional = [self.share_field, SHARE] * bool(self.share) + [*(self.local or ())[:1]]
+        optional = ([self.share_field, SHARE] if self.share else []) + [*(self.local or ())[:1]]
         return (
             self.theta_field,
             "rope_theta",

@@ -339,7 +339,7 @@ DEEPSEEK_V3 = _BASE.like("DeepseekV3", without="Windows Rope").like(
     names=names.DEEPSEEK,
     context=4096,
     ships_code=True,
-    cannot=lambda layer: ["experts"] * (layer["experts"] == 1),
+    cannot=lambda layer: ["experts"] if layer["experts"] == 1 else [],
     vocab_size=129_280,
     layers=61,
     width=7168,

@@ -48,7 +48,9 @@ def facts_of(layer: ModelOptions) -> Facts:
     }
     if layer.mixer == "delta":
         facts["bias"] = "mlp" if layer.bias in ("mlp", "all") else "none"
-    unused = _OF_ROPE * (not layer.rope_size) + ("rope_share",) * bool(layer.learned_positions)
+    unused = [] if layer.rope_size else list(_OF_ROPE)
+    if layer.learned_positions:
+        unused.append("rope_share")
     return _in_use({key: value for key, value in sections.flatten(facts).items() if key not in unused})
 
 
@@ -212,7 +214,7 @@ class Windows(Trait):
             "sliding_window",
             "sliding_window_pattern",
             "sliding_window_size",
-            *["layer_types"] * bool(self.local),
+            *(["layer_types"] if self.local else []),
         )
 
     def read(self, settings: Settings, layers: list[Facts]) -> None:

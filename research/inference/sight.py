@@ -206,7 +206,7 @@ def tiles_of(
         views.append(image.crop((column * size, row * size, (column + 1) * size, (row + 1) * size)))
         marker = f"{text}{EDGE}<row_{row + 1}_col_{column + 1}>"
         ids += tokenizer.encode(marker, special=True) + [layout.placeholder] * layout.tokens
-        text = "\n" * (column + 1 == columns)
+        text = "\n" if column + 1 == columns else ""
     ids += tokenizer.encode("\n\n") if views else []
     views.append(image.resize((size, size), resample))
     mean, std = np.array([layout.mean, layout.std], np.float32)

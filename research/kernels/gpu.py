@@ -204,7 +204,7 @@ class GpuKernels(Kernels):
             KernelCheck(
                 called(partial(self.fused, replace(route, tile=CHECKED_TILE))),
                 called(portable.portable_attention),
-                shapes + [(key_heads * group,)] * (sinks is not None),
+                shapes + ([(key_heads * group,)] if sinks is not None else []),
                 q.dtype,
                 0.02,
                 "model.attention=xla",

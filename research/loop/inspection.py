@@ -108,7 +108,7 @@ def sharding_table(weights: dict[str, Weight]) -> DisplayTable:
             if over
         )
         held = f"{' × '.join(map(str, shard))}, {count(math.prod(shard) * weight.dtype.itemsize)}B"
-        role = weight.role + ", frozen" * (weight.parameter and not weight.trained)
+        role = weight.role + (", frozen" if weight.parameter and not weight.trained else "")
         rows.append(
             (name, " × ".join(dimensions), ", ".join(splits) or "replicated", held, _Tiles(weight), role)
         )

@@ -60,7 +60,7 @@ def overview(
     _mark_peaks(norms, rows, "grad_norm", "C0")
     for axes in panels:
         for step in changes:
-            label = "branch or change" * (axes is losses and step == changes[0])
+            label = "branch or change" if axes is losses and step == changes[0] else ""
             axes.axvline(step, color="0.4", linestyle=":", linewidth=1, label=label)
     losses.set_ylabel("nats a token" if lead == "loss" else lead)
     norms.set_ylabel("gradient norm")

@@ -27,21 +27,21 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     tokens = config.tokens(config.steps)
     epochs = corpus.epochs(config.steps)
     passes = ", ".join(
-        f"{each:.3g} epochs" + f" of {name or 'the first source'}" * (len(epochs) > 1)
+        f"{each:.3g} epochs" + (f" of {name or 'the first source'}" if len(epochs) > 1 else "")
         for name, each in epochs.items()
     )
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
-    parts = f", {program.microbatches} microbatches" * (program.microbatches > 1)
+    parts = f", {program.microbatches} microbatches" if program.microbatches > 1 else ""
     tell = logging.getLogger("treadle").info if TRIAL.get() else say
     frozen = network.parameters - sum(each.size for each in network.weights.values() if each.trained)
-    of_which = f" ({count(frozen)} frozen)" * bool(frozen)
+    of_which = f" ({count(frozen)} frozen)" if frozen else ""
     tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
     for line in network.remarks():
         tell(line)
     sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
     batch = f"{' → '.join(sizes)} × {config.seq_len}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
-    tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' * bool(axes)}{parts}")
+    tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' if axes else ''}{parts}")
     grouped = members(config.optim, program.moments.trained)
     for group in dict.fromkeys(grouped.values()):
         names = [name for name, each in grouped.items() if each == group]

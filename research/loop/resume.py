@@ -73,8 +73,9 @@ def with_stored_choices(config: Config, folder: RunFolder, *, extend: bool) -> C
         )
     step = group.once(lambda: _steps_taken(folder))
     config = _with_stored_history(config, stored, step)
-    from_now = ["steps"] * (extend and config.steps > stored["steps"])
-    from_now += ["rewind"] * (config.to_dict()["rewind"] != stored["rewind"])
+    from_now = ["steps"] if extend and config.steps > stored["steps"] else []
+    if config.to_dict()["rewind"] != stored["rewind"]:
+        from_now.append("rewind")
     if not from_now or (step >= config.steps):
         return config
     before = replace(config, **{key: _stored_value(stored, key) for key in from_now})
@@ -128,7 +129,7 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
         for part in altered
     ]
-    more = f"{ADD_A_SOURCE} " * ("train" in altered)
+    more = f"{ADD_A_SOURCE} " if "train" in altered else ""
     if lines and (begun := folder.stored_branch()) and begun["step"] == step:
         listed = "\n".join(lines)
         raise InputError(
@@ -143,8 +144,9 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
             f"To change it from its last step on, use `treadle branch {name} KEY=VALUE --out NEW`. "
             f"To keep only its weights, use --init-from {name} with another --out."
         )
+    unsaid = ["history", "steps", "schedule.warmup_steps"] if extend else ["history"]
     for key, (old, new) in differences(stored, config.to_dict()).items():
-        if not under(key, "history", *["steps", "schedule.warmup_steps"] * extend):
+        if not under(key, *unsaid):
             say(f"After step {step:,}, {key} changes: {old} → {new}.")
     return stored["steps"]
 
@@ -155,7 +157,7 @@ def altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, st
     unused = stored["train"].keys() - drawn
     held_out = unused if config.data.validation is None else set()
     kept = {"train": drawn, "validation": stored["validation"].keys() - held_out}
-    altered = ["tokenizer"] * (stored["tokenizer"] != now["tokenizer"])
+    altered = ["tokenizer"] if stored["tokenizer"] != now["tokenizer"] else []
     return altered + [
         part
         for part, names in kept.items()

@@ -84,6 +84,6 @@ def rewind(spike: Skip, config: Config, path: Location, checkpoints: Checkpoints
     group.once(lambda: RunFolder(path).amend({"rewinds": config.rewinds}))
     warn(
         f"{spike.sign}. Rewinding to step {checkpoints.newest or 0:,}, and skipping "
-        f"{spike.batches:,} batch{'es' * (spike.batches > 1)} at step {spike.first:,}."
+        f"{spike.batches:,} batch{'es' if spike.batches > 1 else ''} at step {spike.first:,}."
     )
     return config

@@ -321,7 +321,7 @@ class ModelOptions:
     def _check_rope(self) -> None:
         if self.rope_size % 2:
             key = "latent.rope_width" if self.mixer == "latent" else "head_width"
-            share = " or model.rope_share" * (self.rope_share < 1)
+            share = " or model.rope_share" if self.rope_share < 1 else ""
             raise InputError(f"RoPE needs an even head width, not {self.rope_size}. Set model.{key}{share}.")
         scalings = [key for key in ("rope_scaling", "rope_linear", "yarn", "longrope") if getattr(self, key)]
         if scalings[1:]:

@@ -150,7 +150,7 @@ class RunFolder:
             self._made = not self.path.exists()
             self.path.mkdir(parents=True, exist_ok=True)
             # A first attempt may have been killed before it began.
-            ours = [COMMITS, *["attempts"] * (self.path / "attempts" / "1").is_dir()]
+            ours = [COMMITS, "attempts"] if (self.path / "attempts" / "1").is_dir() else [COMMITS]
             if (other := first_entry(self.path, besides=ours)) and self.stored_config() is None:
                 raise InputError(
                     f"{self.path} holds {other} and no config.json, so it is not a run. "

@@ -1,4 +1,4 @@
-"""Sums gradients over a step's passes and replicas, and arranges what the stack can do of that itself."""
+"""Sums gradients over a step's passes and replicas, and lets the stack overlap that with its own work."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -42,65 +42,71 @@ def summed_gradients(
     """
     compute, described = network.compute, network.weights
     sent_as = {
-        name: compute.reduce_dtype if each.role in ROUNDED else jnp.float32 for name, each in varied.items()
+        name: compute.reduce_dtype if weight.role in ROUNDED else jnp.float32
+        for name, weight in varied.items()
     }
-    early = [
-        name for name, each in varied.items() if compute.reduce_early and each.layers and each.role in ROUNDED
+    # These leave for the other replicas layer by layer, during the last backward pass.
+    sent_early = [
+        name
+        for name, weight in varied.items()
+        if compute.reduce_early and weight.layers and weight.role in ROUNDED
     ]
 
-    # An interleaved pipeline needs the layers on other stages than those that store them. They move once a
-    # step, and their gradients are summed in that order.
-    laps = {
-        name: count for name, each in described.items() if (count := compute.laps(len(each.layers or ()))) > 1
-    }
+    # An interleaved pipeline needs the layers on other stages than those that store them. They are permuted
+    # once a step, and their gradients are summed in that order.
+    laps = {name: compute.laps(len(weight.layers or ())) for name, weight in described.items()}
+    interleaved = [name for name in laps if laps[name] > 1]
 
-    def dealt(name: str, x: jax.Array, back: bool = False) -> jax.Array:
+    def permuted(name: str, x: jax.Array, back: bool = False) -> jax.Array:
         return deal(x, described[name].sharding.spec, laps[name], back)
 
-    held = weights | {name: dealt(name, weights[name]) for name in laps}
-    read = {
-        name: dealt(name, weights[name].astype(compute.dtype))
+    masters = weights | {name: permuted(name, weights[name]) for name in interleaved}
+    for_stages = {
+        name: permuted(name, weights[name].astype(compute.dtype))
         if described[name].role in ROUNDED
-        else held[name]
-        for name in laps
+        else masters[name]
+        for name in interleaved
     }
 
     def one_pass(earlier: Weights | None, last: bool, *part: Any) -> tuple[Weights, Any]:
-        extras = {name: Extra(earlier=(earlier or {}).get(name)) for name in [*laps, *early * last]}
-        for name in early * last:
+        sent_now = sent_early if last else []
+        extras = {name: Extra(earlier=(earlier or {}).get(name)) for name in interleaved + sent_now}
+        for name in sent_now:
             layout = PartitionSpec(*_summed(varied[name], compute.shard_optimizer)[1:])
             extras[name].send = partial(send_gradient, layout=layout, dtype=sent_as[name])
 
         def value(varying: Weights) -> tuple[jax.Array, Any]:
-            given = held | varying
-            for (
-                name
-            ) in laps:  # The way back is dead code, unless something but the pipeline reads the weight.
-                extras[name].dealt = (read[name], given[name])
-                given[name] = dealt(name, given[name], back=True)
+            given = masters | varying
+            for name in interleaved:
+                extras[name].dealt = (for_stages[name], given[name])
+                # This is dead code, unless something but the pipeline reads the weight.
+                given[name] = permuted(name, given[name], back=True)
             with handing_over(given, extras) as handover:
-                found, scalars = function(given, *part)
-            return found + sum(handover.terms), scalars
+                total, scalars = function(given, *part)
+            return total + sum(handover.terms), scalars
 
-        found, scalars = jax.grad(value, has_aux=True)({name: held[name] for name in varied})
-        for name, each in varied.items():
+        gradients, scalars = jax.grad(value, has_aux=True)({name: masters[name] for name in varied})
+        for name, weight in varied.items():
             extra = extras.get(name, Extra())
             if sharded() and not (extra.send and extra.used):
-                found[name] = jax.lax.with_sharding_constraint(found[name], each.sharding.spec)
+                gradients[name] = jax.lax.with_sharding_constraint(gradients[name], weight.sharding.spec)
             if earlier and not extra.used:
-                found[name] = earlier[name] + found[name]
-        return found, scalars
+                gradients[name] = earlier[name] + gradients[name]
+        return gradients, scalars
 
     zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
     # The others are left free, so that XLA can sum them over the stages once, after the last pass.
-    awaited = [name for name, each in varied.items() if each.layers]
-    found, scalars = _accumulated(one_pass, batch, passes, zeros, sent_as, awaited, last_apart=bool(early))
-    for name in (name for name in varied if name in laps):
-        layout = _summed(varied[name], compute.shard_optimizer)
-        # What crossed `data` in a lower precision has no more digits than that.
-        x = found[name].astype(sent_as[name] if ways(["data"]) > 1 else jnp.float32)
-        found[name] = deal(x, layout, laps[name], True).astype(jnp.float32)
-    return found, scalars
+    awaited = [name for name, weight in varied.items() if weight.layers]
+    gradients, scalars = _accumulated(
+        one_pass, batch, passes, zeros, sent_as, awaited, last_apart=bool(sent_early)
+    )
+    for name in varied:
+        if name in interleaved:
+            layout = _summed(varied[name], compute.shard_optimizer)
+            # What crossed `data` in a lower precision has no more digits than that.
+            x = gradients[name].astype(sent_as[name] if ways(["data"]) > 1 else jnp.float32)
+            gradients[name] = deal(x, layout, laps[name], back=True).astype(jnp.float32)
+    return gradients, scalars
 
 
 def over_batch(function: Callable[..., Any], batch: Batch, passes: int) -> Any:
@@ -119,9 +125,9 @@ def _accumulated(
 ) -> Any:
     """Sums `function(arrays so far or None, is it the last, rows, their numbers) -> (arrays, scalars)`.
 
-    It adds to the arrays itself. `zeros` is like them, and `sent_as` gives the precision in which each
-    crosses `data`. A pass waits for the `awaited` ones.
-    Only with `last_apart`, which compiles `function` twice, is it told of the last pass.
+    `function` adds to the arrays itself. `zeros` has their shapes, and `sent_as` the precision in which each
+    crosses `data`. A pass starts once the `awaited` arrays of the pass before are ready. `last_apart` compiles
+    the last pass apart from the loop; without it, `function` is never told that a pass is the last.
     """
 
     def on_rows(last: bool, arrays: Any, part: Any) -> Any:
@@ -152,7 +158,7 @@ def _accumulated(
         # XLA unrolls a loop whose trips it can count. That compiles a pass two or three times, and before
         # JAX 0.12 it allocates the saved activations of two passes together.
         first = jax.lax.optimization_barrier(jnp.zeros((), int)) if zeros else 0
-        total = jax.lax.fori_loop(first, count - last_apart, partial(add, once), total)
+        total = jax.lax.fori_loop(first, count - 1 if last_apart else count, partial(add, once), total)
         return add(partial(on_rows, True), count - 1, total) if last_apart else total
 
     rows = jnp.arange(len(next(iter(batch.values()))))
@@ -161,4 +167,5 @@ def _accumulated(
 
 def _summed(weight: Weight, shard_optimizer: bool) -> PartitionSpec:
     """How a gradient lies once it is summed over the replicas: as the optimizer's state does."""
-    return spec(weight.axes, weight.shape, (*STORAGE, *["data"] * shard_optimizer) * weight.matrix)
+    spread = (*STORAGE, "data") if shard_optimizer else STORAGE
+    return spec(weight.axes, weight.shape, spread if weight.matrix else ())

@@ -28,7 +28,9 @@ class OptimizerState:
             self.trained = {
                 name: replace(
                     each,
-                    sharding=NamedSharding(placement.mesh, spec(each.axes, each.shape, spread * each.matrix)),
+                    sharding=NamedSharding(
+                        placement.mesh, spec(each.axes, each.shape, spread if each.matrix else ())
+                    ),
                 )
                 for name, each in placement.network.weights.items()
                 if each.trained

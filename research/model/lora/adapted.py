@@ -66,7 +66,9 @@ class AdaptedNetwork(Network):
 
         plain = {name: weights[name] for name in self._base.weights}
         for name in self.targets:
-            jitted = jax.jit(merge, donate_argnums=(0,) * use_up, out_shardings=self.weights[name].sharding)
+            jitted = jax.jit(
+                merge, donate_argnums=(0,) if use_up else (), out_shardings=self.weights[name].sharding
+            )
             plain[name] = jitted(plain[name], *(weights[each] for each in factors(name)))
         return plain
 

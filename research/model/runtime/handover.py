@@ -1,5 +1,6 @@
-"""What the step hands to the stack of layers past the objective, to save traffic and memory.
+"""Lets the stack of layers accumulate and send gradients during its backward pass.
 
+The step calls the objective, which calls the model, so the step's requests reach the stack through a context.
 The model's weights always have their true values and order, so code that ignores a handover is still right.
 """
 
@@ -16,10 +17,10 @@ from treadle.research.model.weights import Weights
 
 @dataclass
 class Extra:
-    """What goes with one stacked weight."""
+    """The step's requests for one stacked weight."""
 
     dealt: tuple[jax.Array, jax.Array] | None = None
-    """For an interleaved pipeline, in its order: the values that it reads, and what takes their gradient."""
+    """For an interleaved pipeline, permuted: the values that it reads, and the array to differentiate by."""
     earlier: jax.Array | None = None
     """The gradient of the earlier passes, until the stack takes it."""
     send: Callable[[jax.Array], jax.Array] | None = None
@@ -27,7 +28,11 @@ class Extra:
     used: bool = False
 
     def take_earlier(self) -> jax.Array | None:
-        """Whoever takes it owes the handover the term `(earlier * weight).sum()`, whose gradient it is."""
+        """Gives the earlier passes' gradient to a caller that adds it during the backward pass.
+
+        The caller does so by appending `(earlier * weight).sum()` to `Handover.terms`: the gradient of that
+        term by the weight is `earlier`.
+        """
         earlier, self.earlier, self.used = self.earlier, None, True
         return earlier
 

@@ -160,7 +160,7 @@ class Network:
             declared=declared is not None,
             parameter=parameter,
             trained=parameter,
-            sharding=NamedSharding(self.mesh, spec(axes, value.shape, STORAGE * (role in MATRICES))),
+            sharding=NamedSharding(self.mesh, spec(axes, value.shape, STORAGE if role in MATRICES else ())),
             compute_dtype=self.compute.dtype,
             family=stack + within,
             layers=layers,

@@ -308,7 +308,7 @@ def _dealt(variable: nnx.Variable, laps: int, compute: Compute, handed: Handover
     weight, about = jax.tree.leaves(variable)[0], variable.get_metadata()
     if dealt := handed.extra(weight).dealt:
         return dealt
-    layout = spec(about["axes"], weight.shape, STORAGE * (about["role"] in MATRICES))
+    layout = spec(about["axes"], weight.shape, STORAGE if about["role"] in MATRICES else ())
     rounded = weight.astype(compute.dtype) if about["role"] in ROUNDED else weight
     return deal(rounded, layout, laps), deal(weight, layout, laps)
 

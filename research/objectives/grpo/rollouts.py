@@ -247,7 +247,7 @@ def _call(name: str, function: Reward, text: str, prompt: Prompt) -> float:
         fault = f"returned {value!r:.60}, not a finite number,"
     except (Exception, SystemExit) as error:
         fault = f"raised {explain(error)}"
-    shown = repr(text[:200]) + "..." * (len(text) > 200)
+    shown = repr(text[:200]) + ("..." if len(text) > 200 else "")
     raise Halted(
         f"The reward {name} {fault} for the record at {prompt.place}, and the completion {shown}. "
         "Fix the function, and repeat the command."

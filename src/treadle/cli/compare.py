@@ -48,7 +48,7 @@ def show(comparison: "Comparison", fit: "PowerLaw | None", files: list[Location]
         lines = [repr(comparison.table()), comparison.caption, *([repr(fit)] if fit else [])]
         print(printable("\n".join(lines)), flush=True)
         if not comparison.by_item and (scores := _task_scores(comparison)):
-            some = ", ".join(scores[:6]) + ", …" * bool(scores[6:])
+            some = ", ".join(scores[:6]) + (", …" if scores[6:] else "")
             say(f"The runs have benchmark scores too. Give --metric {some}")
     for warning in comparison.warnings:
         warn(warning)

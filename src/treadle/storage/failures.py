@@ -60,7 +60,7 @@ def _passing(error: Exception, url: str, verb: str) -> str:
     """The name of a failure that may pass. Any other is raised."""
     status, code = status_of(error), _code(error)
     names = {kind.__name__ for each in _causes(error) for kind in type(each).__mro__} | {code}
-    reason = " ".join(filter(None, [f"HTTP {status}" * bool(status), code])) or type(error).__name__
+    reason = " ".join(filter(None, [f"HTTP {status}" if status else "", code])) or type(error).__name__
     cannot = f"Cannot {verb} {url}:"
     if names & _NO_BUCKET:
         raise InputError(f"{cannot} there is no such bucket. Check its name, and the endpoint.") from None
