@@ -111,11 +111,11 @@ def _holds(entry: Path) -> list[Path]:
 
 def entries() -> list[dict[str, Any]]:
     """What the cache holds, the most recently used first. `last_used` is in seconds since 1970."""
-    found = []
+    listing = []
     for entry in folder().glob("[!.]*/"):
         with suppress(FileNotFoundError):  # Another process has just pruned or finished it.
-            found.append(_describe(entry))
-    return sorted(found, key=lambda entry: -entry["last_used"])
+            listing.append(_describe(entry))
+    return sorted(listing, key=lambda entry: -entry["last_used"])
 
 
 def _describe(entry: Path) -> dict[str, Any]:

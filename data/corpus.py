@@ -128,8 +128,8 @@ def open_corpus(
     holdout = config.holdout if config.validation is None else 0
     identity: dict[str, Any] = {"tokenizer": tokenizer.identity, "train": {}, "validation": {}}
 
-    def opened(found: Dataset | Sources) -> Cutter:
-        source.check(dataset := opener.open(found))
+    def opened(origin: Dataset | Sources) -> Cutter:
+        source.check(dataset := opener.open(origin))
         if config.pack:
             _check_separators(dataset)
         return cutter_for(dataset, seq_len, decode, config.max_lost)
@@ -137,18 +137,18 @@ def open_corpus(
     sources: dict[str, TokenSource] = {}
     trained: dict[str, Selection] = {}
     sets: Sets = {}
-    for name, found in train.items():
-        if isinstance(found, Sources):
-            warn_of_splits(found, strict=config.strict)
-        cutter = opened(found)
+    for name, origin in train.items():
+        if isinstance(origin, Sources):
+            warn_of_splits(origin, strict=config.strict)
+        cutter = opened(origin)
         ranges, held_ranges = cutter.split(holdout)
         sources[name], trained[name] = cutter.training(ranges, config.pack), Selection(cutter.dataset, ranges)
         identity["train"][name] = cutter.dataset.identity
         if holdout:
             sets[name] = cutter, held_ranges
             identity["validation"][name] = f"{holdout} of {cutter.dataset.identity}"
-    for name, found in validation.items():
-        cutter = opened(found)
+    for name, origin in validation.items():
+        cutter = opened(origin)
         sets[name], identity["validation"][name] = (cutter, cutter.whole()), cutter.dataset.identity
     has_images = any(part.dataset.images for part in trained.values())
     if decode and not has_images:
@@ -159,7 +159,7 @@ def open_corpus(
         sets, leaked = _without_leaks(sets, [*trained.values()], named=config.validation is not None)
         identity |= {"leaked": leaked} if leaked else {}
     held = {name: cutter.evaluation(ranges, seq_len) for name, (cutter, ranges) in sets.items()}
-    sizes, seeds = (each if isinstance(each, dict) else {0: each} for each in (batch_size, seed))
+    sizes, seeds = (setting if isinstance(setting, dict) else {0: setting} for setting in (batch_size, seed))
     return Corpus(
         tokenizer,
         Training(sources, SampleOrder(sources, config.phases(), BatchSchedule(sizes, skips or {}), seeds)),
@@ -224,13 +224,15 @@ def _find_all(
     validation = {name: find(path) for name, path in paths.items()}
     if tokenizer is None:
         own = [
-            found.tokenizer for found in (*train.values(), *validation.values()) if isinstance(found, Dataset)
+            origin.tokenizer
+            for origin in (*train.values(), *validation.values())
+            if isinstance(origin, Dataset)
         ]
         # A dataset's own copy serves for the name that it was prepared with, with no need of the network.
         name = config.tokenizer
         named = own and (name == "byte" or (name == own[0].name and not Path(name).exists()))
         tokenizer = own[0] if named else load_tokenizer(config.tokenizer)
-    prepared = [found for found in train.values() if isinstance(found, Dataset)]
+    prepared = [origin for origin in train.values() if isinstance(origin, Dataset)]
     tokenizer = configure(tokenizer, config.chat, config.special_tokens, prepared, strict=config.strict)
     options = (config.images or ImagesConfig()) if images else None
     return Opener(tokenizer, config.text_field, config.skip_bad, options, config.rules), train, validation

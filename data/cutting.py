@@ -167,8 +167,8 @@ def split_text(dataset: Dataset, fraction: float) -> tuple[np.ndarray, np.ndarra
     """
     total = len(dataset.tokens)
     size = min(total - int((total - 1) * (1 - fraction)), MOST_TOKENS)
-    found = (_edges(dataset, size // places, places) for places in (64, 32, 16, 8, 4, 2, 1))
-    edges = next(filter(None, found), [total - size, total])
+    candidates = (_edges(dataset, size // places, places) for places in (64, 32, 16, 8, 4, 2, 1))
+    edges = next(filter(None, candidates), [total - size, total])
     return np.array([0, *edges[:-1]]).reshape(-1, 2), np.array(edges).reshape(-1, 2)
 
 

@@ -140,13 +140,13 @@ def sharding_of(array: Array, rows: jax.sharding.NamedSharding) -> jax.sharding.
 
 def _slices(batches: Batches, sharding: jax.sharding.NamedSharding) -> dict[Any, Slice]:
     """What each of this process's devices holds."""
-    found: dict[Any, Slice] = {}
+    slices: dict[Any, Slice] = {}
     for name, array in batches.arrays.items():
         shape = (batches.batch_size, *array.shape)
         for device, at in sharding_of(array, sharding).addressable_devices_indices_map(shape).items():
             assert at is not None
-            found.setdefault(device, (range(shape[0])[at[0]], {}))[1][name] = (slice(None), *at[1:])
-    return found
+            slices.setdefault(device, (range(shape[0])[at[0]], {}))[1][name] = (slice(None), *at[1:])
+    return slices
 
 
 def _indices(batches: Batches, start: int) -> Iterator[int]:
@@ -213,8 +213,8 @@ def _through_dali(
     for index in _indices(batches, start):
         if (index - start) % group == 0:
             steps: dict[Any, list[Batch]] = {device: [{} for _ in range(group)] for device in slices}
-            for each in pipelines:
-                for device, made in each.next_group().items():
+            for pipeline in pipelines:
+                for device, made in pipeline.next_group().items():
                     steps[device] = [step | more for step, more in zip(steps[device], made, strict=True)]
         if index in failures:
             raise failures[index]

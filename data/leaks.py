@@ -215,7 +215,7 @@ def _recalled(path: Path) -> list | None:
 
 def _search(train: list[Selection], validation: list[Selection], *, shared: bool) -> list[Leaks]:
     sets = [_scored(part) for part in validation]
-    everything = joined([found for found, _ in sets])
+    everything = joined([dataset for dataset, _ in sets])
     longest = min(LONGEST, int((everything.stops - everything.starts).max(initial=1)))
     sieve = np.zeros(_SIEVE, bool)
     sieve[everything.hashes % _SIEVE] = True
@@ -225,23 +225,23 @@ def _search(train: list[Selection], validation: list[Selection], *, shared: bool
     for part in train if len(wanted) else []:
         documents, images = Documents(part.dataset), _Images(part.dataset)
         own = documents.parts()[rank::ranks]
-        for found in part.dataset.tokens.map(lambda span, of=documents: of.ending_in(*span, longest), own):
-            found = images.sized(found)
-            found = found.where(sieve[found.hashes % _SIEVE])
-            known = wanted.take(np.searchsorted(wanted, found.hashes), mode="clip") == found.hashes
-            copies.update(images.exact(found.where(known & _end_in(part, found))).tolist())
+        for batch in part.dataset.tokens.map(lambda span, of=documents: of.ending_in(*span, longest), own):
+            batch = images.sized(batch)
+            batch = batch.where(sieve[batch.hashes % _SIEVE])
+            known = wanted.take(np.searchsorted(wanted, batch.hashes), mode="clip") == batch.hashes
+            copies.update(images.exact(batch.where(known & _end_in(part, batch))).tolist())
     if shared:
         copies = copies.union(*group.gather(sorted(copies)))
     leaks = []
-    for found, exact in sets:
-        leaked = found.where(np.isin(exact, np.array(list(copies), np.uint64)))
+    for batch, exact in sets:
+        leaked = batch.where(np.isin(exact, np.array(list(copies), np.uint64)))
         leaks.append(Leaks(len(exact), np.stack([leaked.starts, leaked.stops], axis=1)))
     return leaks
 
 
-def _end_in(part: Selection, found: Found) -> np.ndarray:
+def _end_in(part: Selection, documents: Found) -> np.ndarray:
     """Which documents have their last token in `part`. So one whose end is held out is no copy of itself."""
-    return _meet(part.ranges, found.stops - 1, found.stops)
+    return _meet(part.ranges, documents.stops - 1, documents.stops)
 
 
 def _scored(part: Selection) -> tuple[Found, np.ndarray]:
@@ -250,12 +250,12 @@ def _scored(part: Selection) -> tuple[Found, np.ndarray]:
     spans = documents.parts()
     if part.dataset.mask is None and (part.ranges[:, 1] - part.ranges[:, 0]).sum() < len(part.dataset.tokens):
         spans = part.ranges.tolist()  # The few places at which text is held out.
-    found = joined([*part.dataset.tokens.map(lambda span: documents.ending_in(*span), spans)])
+    candidates = joined([*part.dataset.tokens.map(lambda span: documents.ending_in(*span), spans)])
     tokenizer = part.dataset.tokenizer
     empty = 1 + (tokenizer.bos_id is not None)
-    has_text = (found.stops - found.starts > empty) | (part.dataset.mask is not None)
-    found = images.sized(found.where(has_text & _end_in(part, found)))
-    return found, images.exact(found)
+    has_text = (candidates.stops - candidates.starts > empty) | (part.dataset.mask is not None)
+    candidates = images.sized(candidates.where(has_text & _end_in(part, candidates)))
+    return candidates, images.exact(candidates)
 
 
 class _Images:
@@ -269,18 +269,18 @@ class _Images:
             self._index, self._stops = ImageIndex(dataset), np.concatenate([*dataset.document_ends()])
             self._sizes = self._index.sizes()
 
-    def sized(self, found: Found) -> Found:
+    def sized(self, some: Found) -> Found:
         """With the images' sizes in the hashes, which rules out nearly all records without reading any."""
         if self._index is None:
-            return found
-        return found._replace(hashes=found.hashes + self._sizes[np.searchsorted(self._stops, found.stops)])
+            return some
+        return some._replace(hashes=some.hashes + self._sizes[np.searchsorted(self._stops, some.stops)])
 
-    def exact(self, found: Found) -> np.ndarray:
+    def exact(self, some: Found) -> np.ndarray:
         """The hashes that `sized` gave, with the images' bytes in them."""
-        hashes = found.hashes.copy()
+        hashes = some.hashes.copy()
         if self._index is None:
             return hashes
-        for at, record in enumerate(np.searchsorted(self._stops, found.stops).tolist()):
+        for at, record in enumerate(np.searchsorted(self._stops, some.stops).tolist()):
             if numbers := range(*self._index.firsts[record : record + 2]):
                 images = b"".join(map(self._index.encoded, numbers))
                 hashes[at] = xxh3_64(images, seed=int(hashes[at])).intdigest()

@@ -59,7 +59,7 @@ def toy_pairs() -> str:
         prompt, *words = line.decode().split(" ")
         shuffle(shuffled := list(words))
         if len(words) >= 4 and len(line) <= LENGTH and shuffled != words:
-            chosen, rejected = (" " + " ".join(each) for each in (words, shuffled))
+            chosen, rejected = (" " + " ".join(reply) for reply in (words, shuffled))
             records.append(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}) + "\n")
     (draft := path.parent.with_name(uuid.uuid4().hex)).mkdir(parents=True)
     write_whole(draft / path.name, "".join(records))

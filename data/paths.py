@@ -42,29 +42,29 @@ class Opener:
     """None leaves raw files' images unread."""
     rules: Rules = Rules()
 
-    def open(self, found: Dataset | Sources) -> Dataset:
+    def open(self, origin: Dataset | Sources) -> Dataset:
         """The dataset for what `find` found. Raw text is prepared, unless the cache has it."""
-        if isinstance(found, Dataset):
-            if found.tokenizer.identity != self.tokenizer.identity:
+        if isinstance(origin, Dataset):
+            if origin.tokenizer.identity != self.tokenizer.identity:
                 raise InputError(
-                    f"{found.name} was prepared with the tokenizer {found.tokenizer.name}, not with "
+                    f"{origin.name} was prepared with the tokenizer {origin.tokenizer.name}, not with "
                     f"{self.tokenizer.name}. Use that tokenizer, or prepare the text again with this one."
                 )
-            warn_if_outdated(found.manifest, found.name)
-            ensure_checked(found)
-            return found
-        if tokens := token_files(found):
-            if others := [str(file.path) for file in found.files if not _is_tokens(file.path)]:
+            warn_if_outdated(origin.manifest, origin.name)
+            ensure_checked(origin)
+            return origin
+        if tokens := token_files(origin):
+            if others := [str(file.path) for file in origin.files if not _is_tokens(file.path)]:
                 warn(f"Left out, beside token files: {some(others)}.")
-            return foreign.open_foreign(found.name, tokens, self.tokenizer)
-        images = self._images(found)
+            return foreign.open_foreign(origin.name, tokens, self.tokenizer)
+        images = self._images(origin)
         if self.images and not images:
-            warn(f"{found.name} starts with no images, so it is read as text. See data.images.field.")
-        folder = self._cached(found, images)
+            warn(f"{origin.name} starts with no images, so it is read as text. See data.images.field.")
+        folder = self._cached(origin, images)
         hold = cache.Hold(folder)
         fresh = not (folder / MANIFEST).exists()
         manifest = prepare(
-            found,
+            origin,
             folder,
             self.tokenizer,
             text_field=self.text_field,
@@ -73,19 +73,19 @@ class Opener:
             rules=self.rules,
         )
         if fresh:
-            say(f"Prepared {found.name}: {account(manifest)}")
-        warn_of_losses(manifest | {"left_out": manifest["left_out"] | found.left_out}, self.tokenizer)
-        note_sources(folder, found, self.text_field, images)
-        return open_prepared(folder, found.name, hold)
+            say(f"Prepared {origin.name}: {account(manifest)}")
+        warn_of_losses(manifest | {"left_out": manifest["left_out"] | origin.left_out}, self.tokenizer)
+        note_sources(folder, origin, self.text_field, images)
+        return open_prepared(folder, origin.name, hold)
 
-    def unprepared_bytes(self, found: Dataset | Sources) -> int:
+    def unprepared_bytes(self, origin: Dataset | Sources) -> int:
         if (
-            isinstance(found, Dataset)
-            or token_files(found)
-            or (self._cached(found, images := self._images(found)) / MANIFEST).exists()
+            isinstance(origin, Dataset)
+            or token_files(origin)
+            or (self._cached(origin, images := self._images(origin)) / MANIFEST).exists()
         ):
             return 0
-        return sum(file.size for file in found.files) + (images.size if images else 0)
+        return sum(file.size for file in origin.files) + (images.size if images else 0)
 
     def _images(self, sources: Sources) -> "Images | None":
         if self.images is None:

@@ -58,7 +58,7 @@ class Prompts:
 
     @property
     def tokens(self) -> int:
-        return sum(len(each.ids) for each in self.items)
+        return sum(len(prompt.ids) for prompt in self.items)
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         return rows
@@ -67,8 +67,8 @@ class Prompts:
     def identity(self) -> str:
         """A hash of the tokens and of the records, whose other fields bear on the rewards."""
         digest = hashlib.sha256()
-        for each in self.items:
-            digest.update(each.key + ascii(sorted(each.record.items())).encode())
+        for prompt in self.items:
+            digest.update(prompt.key + ascii(sorted(prompt.record.items())).encode())
         return digest.hexdigest()
 
     def shuffled(self) -> "Prompts":
@@ -78,14 +78,14 @@ class Prompts:
 
     def split(self, fraction: float, name: str) -> tuple["Prompts", "Prompts"]:
         """Those to train on and those held out. The copies of a prompt stay on one side."""
-        distinct = list(dict.fromkeys(each.key for each in self.items))
+        distinct = list(dict.fromkeys(prompt.key for prompt in self.items))
         if len(distinct) < 2:
             raise InputError(
                 f"{name} has one prompt, and validation needs another. Add more, or set data.holdout=0."
             )
         count = min(max(1, round(len(distinct) * fraction)), MOST_HELD)
         held = {distinct[at] for at in _order(len(distinct), "holdout")[:count]}
-        train, rest = ([each for each in self.items if (each.key in held) == side] for side in (0, 1))
+        train, rest = ([prompt for prompt in self.items if (prompt.key in held) == side] for side in (0, 1))
         return Prompts(train), Prompts(rest)
 
 
@@ -103,14 +103,14 @@ def open_prompts(
 
     def read(given: Any) -> dict[str, Prompts]:
         named = sorted(given.items()) if isinstance(given, dict) else [("", given)]
-        paths: dict[str, Any] = {name: getattr(each, "path", each) for name, each in named}
+        paths: dict[str, Any] = {name: getattr(source, "path", source) for name, source in named}
         return {name: read_prompts(path, config, tokenizer, seq_len, room) for name, path in paths.items()}
 
     train, held = read(config.train), read(config.validation or {})
     if config.validation is None and config.holdout:
         for name, whole in train.items():
             train[name], held[name] = whole.split(config.holdout, f"data.train.{name}".rstrip("."))
-    trained = {each.key for source in train.values() for each in source.items}
+    trained = {prompt.key for source in train.values() for prompt in source.items}
     scored = {name: _without_leaks(source, trained, config) for name, source in held.items()}
     return train, {name: source for name, source in scored.items() if source}
 
@@ -139,23 +139,23 @@ def _without_leaks(held: Prompts, trained: set[bytes], config: DataConfig) -> Pr
 
 def read_prompts(path: str, config: DataConfig, tokenizer: Tokenizer, seq_len: int, room: int) -> Prompts:
     """It leaves out those that fill a row, and warns of those that leave less than `room` tokens of it."""
-    found = list(_read(find_sources([path]), config, tokenizer))
-    if not found:
+    prompts = list(_read(find_sources([path]), config, tokenizer))
+    if not prompts:
         raise InputError(f'{path} has no prompt. Give records such as {{"prompt": "2+2=", "answer": "4"}}.')
-    fitting = [each for each in found if len(each.ids) <= seq_len]
-    fix = f"seq_len={max(len(each.ids) for each in found) + room - 1} would fit them all."
+    fitting = [prompt for prompt in prompts if len(prompt.ids) <= seq_len]
+    fix = f"seq_len={max(len(prompt.ids) for prompt in prompts) + room - 1} would fit them all."
     if not fitting:
         raise InputError(f"In {path}, every prompt is longer than seq_len={seq_len}. {fix}")
-    if long := len(found) - len(fitting):
-        lost = f"{long:,} of {len(found):,} prompts in {path}"
-        if long / len(found) > config.max_lost:
+    if long := len(prompts) - len(fitting):
+        lost = f"{long:,} of {len(prompts):,} prompts in {path}"
+        if long / len(prompts) > config.max_lost:
             raise InputError(
                 f"{lost} would be left out, since each fills a row. {fix} "
-                f"To lose them, set data.max_lost={math.ceil(100 * long / len(found)) / 100:g}."
+                f"To lose them, set data.max_lost={math.ceil(100 * long / len(prompts)) / 100:g}."
             )
         warn(f"{lost} are left out, since each fills a row. {fix}")
-    if tight := sum(len(each.ids) + room > seq_len + 1 for each in fitting):
-        warn(f"{tight:,} of {len(found):,} prompts in {path} leave room for under {room:,} tokens. {fix}")
+    if tight := sum(len(prompt.ids) + room > seq_len + 1 for prompt in fitting):
+        warn(f"{tight:,} of {len(prompts):,} prompts in {path} leave room for under {room:,} tokens. {fix}")
     return Prompts(fitting)
 
 

@@ -59,9 +59,9 @@ class Stage(ABC):
     def on_device(self, groups: Iterator[list[Read]], share: Share) -> Iterator[dict[str, Any]]:
         """For each group of steps, JAX arrays that can be reshaped to [steps, rows, ...]."""
 
-    def agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
+    def agree(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         """Whether `on_device` could rightly give `found` where `on_host` gives `expected`."""
-        return np.array_equal(found, expected)
+        return np.array_equal(actual, expected)
 
 
 @dataclass

@@ -106,10 +106,10 @@ class Tokenizer:
     def count_formatted(self, texts: list[str]) -> int:
         """How often a special token starts or ends a line of `texts`, as in a template's output."""
         return sum(
-            text[max(0, found.start() - 1) : found.start()] in "\n"
-            or text[found.end() : found.end() + 1] in "\r\n"
+            text[max(0, match.start() - 1) : match.start()] in "\n"
+            or text[match.end() : match.end() + 1] in "\r\n"
             for text in map(str.strip, texts)
-            for found in self.special_text.finditer(text)
+            for match in self.special_text.finditer(text)
         )
 
     def unframed(self, text: str, *, start: bool = True, end: bool = True) -> str:

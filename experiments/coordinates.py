@@ -85,11 +85,11 @@ class CoordinateCheck:
 
     def _table(self) -> DisplayTable:
         rows = [
-            (part, *(f"{each:.3g}" for each in sizes), f"{self.slope(sizes):+.2f}", self.verdict(part))
+            (part, *(f"{size:.3g}" for size in sizes), f"{self.slope(sizes):+.2f}", self.verdict(part))
             for part, sizes in self.change.items()
         ]
         return DisplayTable(
-            (f"change in {self.steps} steps", *(f"width {each}" for each in self.widths), "slope", ""), rows
+            (f"change in {self.steps} steps", *(f"width {width}" for width in self.widths), "slope", ""), rows
         )
 
     def _conclusion(self) -> str:
@@ -120,7 +120,7 @@ def coordinate_check(
         raise InputError(f"steps={steps} moves nothing. Use 3 to 10.")
     flat, named = sections.flatten(config.to_dict()), list(keys) or ["model.width"]
     for key in (key for key in named if type(flat.get(key)) is not int):
-        sizes = [each for each, value in flat.items() if type(value) is int and each.startswith("model.")]
+        sizes = [key for key, value in flat.items() if type(value) is int and key.startswith("model.")]
         raise InputError(
             f"{key} is no size in this config. Name the width with --keys. {suggest(key, sizes)}"
         )
@@ -147,6 +147,6 @@ def coordinate_check(
 
     starts, changes = zip(*map(movement, configs), strict=True)
     start, change = (
-        {part: [each[part] for each in found] for part in found[0]} for found in (starts, changes)
+        {part: [seed[part] for seed in by_seed] for part in by_seed[0]} for by_seed in (starts, changes)
     )
     return CoordinateCheck(widths, steps, start, change)

@@ -65,14 +65,16 @@ class MeshConfig:
 
 
 def divisors(number: int) -> list[int]:
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted({*small, *(number // each for each in small)})
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
 
 
 def nearest(size: int, choices: Iterable[int]) -> list[int]:
     """The closest choice below `size` and the closest above it, where they exist."""
     choices = sorted(choices)
-    return [each for each in choices if each < size][-1:] + [each for each in choices if each > size][:1]
+    return [choice for choice in choices if choice < size][-1:] + [
+        choice for choice in choices if choice > size
+    ][:1]
 
 
 def build_mesh(config: MeshConfig, devices: Sequence[Any], hosts: Sequence[Hashable] | None = None) -> Mesh:

@@ -57,7 +57,9 @@ def schedule(mesh: MeshConfig, microbatches: int, repeats: int) -> Schedule:
     if mesh.in_flight or laps == 1:
         in_flight = _largest_divisor(microbatches, mesh.in_flight or microbatches)
     else:
-        in_flight = next((each for each in divisors(microbatches) if each >= mesh.stage), microbatches)
+        in_flight = next(
+            (divisor for divisor in divisors(microbatches) if divisor >= mesh.stage), microbatches
+        )
     return Schedule(mesh.stage, laps, in_flight, microbatches // in_flight)
 
 
@@ -68,4 +70,4 @@ def laps_of(repeats: int, stages: int, interleave: int) -> int:
 
 
 def _largest_divisor(number: int, limit: int) -> int:
-    return max(each for each in divisors(number) if each <= limit)
+    return max(divisor for divisor in divisors(number) if divisor <= limit)

@@ -49,7 +49,7 @@ def place(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> list[
 
     def offer(mesh_axis: str, dimension: int) -> None:
         wanted = (*placed[dimension], mesh_axis)
-        free = ways([mesh_axis]) > 1 and not any(mesh_axis in each for each in placed)
+        free = ways([mesh_axis]) > 1 and not any(mesh_axis in mesh_axes for mesh_axes in placed)
         if free and shape[dimension] % ways(wanted) == 0:
             placed[dimension] = wanted
 
@@ -60,13 +60,13 @@ def place(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> list[
             offer(mesh_axis, dimension)
     within = [dimension for dimension, axis in enumerate(axes) if axis not in ("layers", "experts")]
     for mesh_axis in spread:
-        for dimension in sorted(within, key=lambda each: (axes[each] != "embed", -shape[each])):
+        for dimension in sorted(within, key=lambda at: (axes[at] != "embed", -shape[at])):
             offer(mesh_axis, dimension)
     return placed
 
 
 def spec(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> PartitionSpec:
-    return PartitionSpec(*(each or None for each in place(axes, shape, spread)))
+    return PartitionSpec(*(mesh_axes or None for mesh_axes in place(axes, shape, spread)))
 
 
 def constrain(x: jax.Array, *axes: str | None, spread: Sequence[str] = ()) -> jax.Array:

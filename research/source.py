@@ -81,7 +81,7 @@ class ModelSource(ABC):
             if may_add and (name, layer) not in have
             if (_stack(name), layer) in layers or _stack(name) not in stacks
         ]
-        for name, layer in (each for each in have | need if each not in added):
+        for name, layer in (name for name in have | need if name not in added):
             if (was := have.get((name, layer), "absent")) != (now := need.get((name, layer), "absent")):
                 raise InputError(
                     f"The weights of {self.name} do not fit the change to {', '.join(changed)}: {name}"
@@ -93,7 +93,7 @@ class ModelSource(ABC):
     def _changes(self, model: Any) -> list[str]:
         """The keys in which `model` has another architecture."""
         before, now = (
-            sections.flatten(sections.to_tree(each, ModelConfig)) for each in (self.config.model, model)
+            sections.flatten(sections.to_tree(side, ModelConfig)) for side in (self.config.model, model)
         )
         return [
             f"model.{key}"

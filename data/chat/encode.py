@@ -48,7 +48,7 @@ def encode_chat(
     if strict:
         job.check_roles(chat.first_reply)
         job.check_written(text, rendering)
-    if any(found.end() == len(text.rstrip()) for found in list(special.finditer(text))[-1:]):
+    if any(match.end() == len(text.rstrip()) for match in list(special.finditer(text))[-1:]):
         text = text.rstrip()  # The newline after the last turn's end would come before a second separator.
     ids = job.encode(text)
     edges = [min(edge, len(text)) for span in spans for edge in span]
@@ -136,7 +136,7 @@ def turn_ends(tokenizer: Tokenizer) -> frozenset[int]:
         return frozenset()
     for start, stop in reversed(spans):  # With no end of its own, the last is no guide.
         reply = rendering.text[start:stop].rstrip()
-        if ends := [found[0] for found in special.finditer(reply) if found.end() == len(reply)]:
+        if ends := [match[0] for match in special.finditer(reply) if match.end() == len(reply)]:
             return frozenset({tokenizer.special[ends[0]]})
     return frozenset()
 
@@ -215,7 +215,7 @@ class _Job:
         return self._tokenizer.encode(first, special=True) + later
 
     def _cut_special(self, text: str) -> str:
-        return self._tokenizer.special_text.sub(lambda found: found[0][0] + self._cut + found[0][1:], text)
+        return self._tokenizer.special_text.sub(lambda match: match[0][0] + self._cut + match[0][1:], text)
 
 
 def _is_told(tool: dict[str, Any], messages: list[Message]) -> bool:

@@ -120,7 +120,9 @@ def _format(tokenizer: "Tokenizer") -> dict[str, Any]:
 def _chosen(tokenizer: "Tokenizer", name: str) -> Any:
     templates = tokenizer.chat_templates
     if name in templates:  # It keeps its name too, so that the same option fits the run's own copy.
-        return [{"name": each, "template": templates[name]} for each in dict.fromkeys(["default", name])]
+        return [
+            {"name": candidate, "template": templates[name]} for candidate in dict.fromkeys(["default", name])
+        ]
     try:
         source = locate(name).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:

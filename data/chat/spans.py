@@ -61,8 +61,8 @@ class Painting:
 
     def last(self, painted: str) -> int:
         """The position after the last painted character."""
-        found = re.search(f"[{chr(COLOURS.start)}-{chr(COLOURS[len(self.colours) - 1])}]", painted[::-1])
-        return len(painted) - found.start() if found else 0
+        mark = re.search(f"[{chr(COLOURS.start)}-{chr(COLOURS[len(self.colours) - 1])}]", painted[::-1])
+        return len(painted) - mark.start() if mark else 0
 
     def _message(self, message: Message, number: int) -> Message:
         painted = message | {"content": self._brush(number)(message["content"])}
@@ -163,7 +163,7 @@ class Rendering:
     def spans(self, replies: set[int]) -> list[Span]:
         """Where the messages `replies` stand, each with what ends its turn, in the order of the text."""
         spans: list[Span] = []
-        found: set[int] = set()
+        painted_replies: set[int] = set()
         own: set[int] = set()
         tagged, unclaimed = self._template.tagged, False
         for stretch in self._trace.tags if tagged else self._trace.turns:
@@ -173,12 +173,12 @@ class Rendering:
             own = self._replies_in(stretch) or (own if tagged else set())
             unclaimed |= not (own or stretch.by_number)
             if own & replies:
-                found |= own
+                painted_replies |= own
                 spans += [(stretch.start, stretch.stop)] if tagged else self._turn(stretch, min(own))
-        if unclaimed and replies - found:
-            raise _unknown(f"it hides which turn is message {min(replies - found) + 1}")
+        if unclaimed and replies - painted_replies:
+            raise _unknown(f"it hides which turn is message {min(replies - painted_replies) + 1}")
         spans = sorted(span for span in spans if span[0] < span[1])
-        self._check(spans, replies, found)
+        self._check(spans, replies, painted_replies)
         return spans
 
     def _replies_in(self, stretch: Stretch) -> set[int]:
@@ -203,15 +203,15 @@ class Rendering:
                     yield start, self._next_token(inner.start)
                 start = inner.stop
         body = self.text[start : turn.stop].rstrip()
-        if any(found.end() == len(body) for found in self._special.finditer(body)):
+        if any(match.end() == len(body) for match in self._special.finditer(body)):
             yield start, start + len(body)
         elif start < turn.stop or not turn.inner:  # What stops such a reply is the next turn's first token.
             yield start, self._next_token(turn.stop)
 
     def _next_token(self, position: int) -> int:
         """The end of the template's special token that follows `position`, or `position` if none does."""
-        found = self._special.match(self._painted, _SPACE.match(self._painted, position).end())  # type: ignore[union-attr]
-        return found.end() if found else position
+        match = self._special.match(self._painted, _SPACE.match(self._painted, position).end())  # type: ignore[union-attr]
+        return match.end() if match else position
 
     def _prompt(self, reply: int, start: int) -> str:
         """The part of the generation prompt that falls in the turn of `reply`, which begins at `start`.
@@ -240,7 +240,7 @@ class Rendering:
             prompt, before = prompt[self._painting.last(prompt) :], before[self._painting.last(before) :]
         return prompt[len(before) :] if prompt.startswith(before) or before.startswith(prompt) else None
 
-    def _check(self, spans: list[Span], replies: set[int], found: set[int]) -> None:
+    def _check(self, spans: list[Span], replies: set[int], seen: set[int]) -> None:
         inside = np.zeros(len(self.text), bool)
         for start, stop in spans:
             inside[start:stop] = True
@@ -252,7 +252,7 @@ class Rendering:
                 raise _unknown(f"it writes text of message {message + 1} inside a reply")
             # Tags may leave a part of a reply out on purpose.
             partly = under < written and not (repeats or self._template.tagged)
-            if message in replies and (partly or (written and message not in found)):
+            if message in replies and (partly or (written and message not in seen)):
                 raise _unknown(f"it writes message {message + 1} outside that message's turn")
 
     def _count(self, colours: np.ndarray) -> np.ndarray:

@@ -190,7 +190,7 @@ class Template:
         asked = [_in_parts({"role": "user", "content": IMAGE * n + "Probe"}, images=True) for n in (1, 2)]
         try:
             one, two = (
-                self._render({"messages": [each], "bos_token": "", "eos_token": ""}) for each in asked
+                self._render({"messages": [message], "bos_token": "", "eos_token": ""}) for message in asked
             )
         except Refused:
             return ""

@@ -190,12 +190,12 @@ def _decodes(encoded: bytes) -> bool:
 
 def on_host(views: Sequence[View], layout: ImageLayout) -> np.ndarray:
     """float32[len(views), size, size, 3]."""
-    found = np.zeros((len(views), layout.size, layout.size, 3), np.float32)
+    pixels = np.zeros((len(views), layout.size, layout.size, 3), np.float32)
     used = [at for at, view in enumerate(views) if view.encoded is not None]
     for first in range(0, len(used), _AT_ONCE):
         some = used[first : first + _AT_ONCE]
-        found[some] = _host(layout).run(*_inputs([views[at] for at in some], layout))
-    return found
+        pixels[some] = _host(layout).run(*_inputs([views[at] for at in some], layout))
+    return pixels
 
 
 def on_device(
@@ -254,7 +254,7 @@ class _Host:
         self._pipeline: Any = None
 
     def run(self, *inputs: Any) -> np.ndarray:
-        named = {f"input{number}": each for number, each in enumerate(inputs)}
+        named = {f"input{number}": array for number, array in enumerate(inputs)}
         with self._lock:
             pipeline, self._pipeline = self._pipeline, None  # One that has failed cannot run again.
             if pipeline is None:

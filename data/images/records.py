@@ -61,13 +61,13 @@ def survey(sources: Sources, text_field: str | None, field: str | None) -> Image
         if is_tar and in_tars:
             continue  # There may be thousands, and the others are taken to do so too.
         reader = ImageReader(open_reader(Piece(file.path, file.size)), text_field, field)
-        found = reader.captions
+        has_images = reader.captions
         for stamp in overlapped(_stamp, reader.named(), is_url(file.path)):
             digest.update(repr(stamp).encode())
-            size, found = size + stamp[0], True
-        any_found |= found
-        in_tars |= is_tar and found and not reader.names_files
-        if not found:
+            size, has_images = size + stamp[0], True
+        any_found |= has_images
+        in_tars |= is_tar and has_images and not reader.names_files
+        if not has_images:
             bare.append(file.path)
     if any_found and bare:
         warn(
@@ -96,8 +96,10 @@ class ImageReader:
         self._sample: list[Any] = []
         if isinstance(reader, Records):
             whole = _values(open_reader(Piece(reader.piece.path, reader.piece.size), reader.rules))
-            found = (item[1] for item in itertools.islice(whole, 10 * SAMPLE) if not isinstance(item, Fault))
-            self._sample = [_lightened(record) for record in itertools.islice(found, SAMPLE)]
+            samples = (
+                item[1] for item in itertools.islice(whole, 10 * SAMPLE) if not isinstance(item, Fault)
+            )
+            self._sample = [_lightened(record) for record in itertools.islice(samples, SAMPLE)]
         objects = [record for record in self._sample if isinstance(record, dict)]
         self.captions = any(self._fields_of(record) for record in objects)
         """Whether a text with no prompt is the caption of an image."""
@@ -157,20 +159,20 @@ class ImageReader:
                 "it would not be noticed",
                 f"Keep the records that name files in a file of their own. {OR_LENIENT}",
             )
-        found = self._reader.documents.read(record)
-        if isinstance(found, Pair):
+        document = self._reader.documents.read(record)
+        if isinstance(document, Pair):
             if images:
                 raise InputError(
                     f"{self._reader.piece.path} has preference pairs, which take no images. Leave them out."
                 )
-            return found, []
-        if isinstance(found, str):
-            if found.strip() and not images:
+            return document, []
+        if isinstance(document, str):
+            if document.strip() and not images:
                 raise ValueError(f"the {f'sample {self._reader.key}' if in_tar else 'record'} has no image")
-            found = Completion("", found.strip())
-        if isinstance(found, Chat) and not found.messages:
-            return found, []
-        return with_marks(found, len(images)), [NamedImage(one.name, _bytes(one)) for one in images]
+            document = Completion("", document.strip())
+        if isinstance(document, Chat) and not document.messages:
+            return document, []
+        return with_marks(document, len(images)), [NamedImage(one.name, _bytes(one)) for one in images]
 
     def _split(self, record: Any, fields: Fields = ()) -> tuple[Any, list[NamedImage]]:
         """The record with no image parts in its messages, and its images in order."""
@@ -194,7 +196,9 @@ class ImageReader:
         given = [(name, one) for name, cell in cells for one in (cell if isinstance(cell, list) else [cell])]
         if given and inline and inline != [one for _, one in given]:
             raise ValueError(f"both {names[0]!r} and the messages give images (keep them in one place)")
-        return record, [self._found(*each) for each in given or [("a message", one) for one in inline]]
+        return record, [
+            self._found(*named_image) for named_image in given or [("a message", one) for one in inline]
+        ]
 
     def _fields_of(self, record: dict[str, Any]) -> list[str]:
         """Those that hold images. A tar's `KEY.0.jpg` and `KEY.1.jpg` come in the order of their numbers."""
@@ -270,8 +274,10 @@ def _names_files(value: Any) -> bool:
 def _beside(path: Location, name: str) -> Location:
     """The file that `path` names. Windows writes backslashes, and macOS splits letters from accents."""
     spelled = (unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))
-    first, *others = (path.parent / each for each in dict.fromkeys([name, *spelled]))
-    return next((each for each in (first, *others) if each.is_file()), first) if others else first
+    first, *others = (path.parent / candidate for candidate in dict.fromkeys([name, *spelled]))
+    return (
+        next((candidate for candidate in (first, *others) if candidate.is_file()), first) if others else first
+    )
 
 
 def _bytes(image: NamedImage) -> bytes:

@@ -51,9 +51,9 @@ class Decode(Stage):
             _tell_of_the_decoder()
         return ({"images": x} for x in decode.on_device(views, self.layout, count, share.gpu, threads))
 
-    def agree(self, found: np.ndarray, expected: np.ndarray) -> bool:
+    def agree(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         """Whether two decoders could have made these from the same images."""
-        levels = np.abs(found - expected) * 255 * np.array(self.layout.std, np.float32)
+        levels = np.abs(actual - expected) * 255 * np.array(self.layout.std, np.float32)
         return bool((levels.mean(axis=(-3, -2, -1)) <= LEVELS).all())
 
     def _boxes(self, seed: int, positions: np.ndarray) -> np.ndarray:

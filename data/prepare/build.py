@@ -264,19 +264,21 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
     for task, receipt in zip(tasks, receipts, strict=True):
         counts.update(receipt["counts"])
         pieces: dict[str, list[int]] = {"source": [], "documents": [], "lines_before": []}
-        for piece, found, documents in zip(task.pieces, receipt["files"], receipt["documents"], strict=True):
-            if "left_out" in found:
-                left_out.setdefault(found["left_out"], []).append(str(piece.path))
+        for piece, summary, documents in zip(
+            task.pieces, receipt["files"], receipt["documents"], strict=True
+        ):
+            if "left_out" in summary:
+                left_out.setdefault(summary["left_out"], []).append(str(piece.path))
                 continue
             if piece.path not in files:  # A file's pieces follow one another.
-                entry = {key: value for key, value in found.items() if key != "lines"}
+                entry = {key: value for key, value in summary.items() if key != "lines"}
                 files[piece.path], lines = {"path": str(piece.path), "bytes": 0, **entry}, 0
             files[piece.path]["bytes"] += piece.size
-            if "doubt" in found:
-                files[piece.path].setdefault("doubt", found["doubt"])
+            if "doubt" in summary:
+                files[piece.path].setdefault("doubt", summary["doubt"])
             for column, value in zip(pieces.values(), (len(files) - 1, documents, lines), strict=True):
                 column.append(value)
-            lines += found["lines"]
+            lines += summary["lines"]
         if receipt["sha256"]:
             sizes = {key: receipt["counts"][key] for key in ("tokens", "documents")}
             sizes |= {key: receipt["counts"][key] for key in _IMAGES[:2] if key in receipt["counts"]}
@@ -285,11 +287,11 @@ def gather(job: Job, sources: Sources, tasks: list[Task], receipts: list[dict[st
         for number, line, reason in receipt["faults"][: EXAMPLES - len(faults)]:
             faults.append(Fault(line, reason).describe(task.pieces[number], receipt["files"][number]["unit"]))
     if not counts["documents"]:
-        found = [f"{counts['empty']} empty", f"{counts['skipped']} skipped"]
-        found += [f"{counts[key]} {key}" for key in ("filtered", "excluded", "tied_pairs") if counts[key]]
-        found += [f"{len(paths)} left out as {reason}" for reason, paths in left_out.items()]
+        summary = [f"{counts['empty']} empty", f"{counts['skipped']} skipped"]
+        summary += [f"{counts[key]} {key}" for key in ("filtered", "excluded", "tied_pairs") if counts[key]]
+        summary += [f"{len(paths)} left out as {reason}" for reason, paths in left_out.items()]
         cause = "--exclude" if counts["excluded"] else "--filter" if counts["filtered"] else "the path"
-        raise InputError(f"{sources.name} holds no text ({', '.join(found + faults[:1])}). Check {cause}.")
+        raise InputError(f"{sources.name} holds no text ({', '.join(summary + faults[:1])}). Check {cause}.")
     masked = {"mask" in shard["sha256"] for shard in shards}
     if len(masked) > 1:
         raise InputError(f"{sources.name} {MIXED}")

@@ -36,9 +36,9 @@ class Filter:
         file = Path(path).expanduser().absolute()
         if not (path and function.isidentifier() and file.is_file()):
             raise InputError(f"--filter {name} is not FILE.py:FUNCTION with a file that exists. Check it.")
-        found = cls(file, function, hashlib.sha256(file.read_bytes()).hexdigest())
-        found.load()
-        return found
+        named = cls(file, function, hashlib.sha256(file.read_bytes()).hexdigest())
+        named.load()
+        return named
 
     def load(self) -> Callable[[Any], Any]:
         try:
@@ -54,12 +54,14 @@ class Filter:
             )
         return names[self.function]
 
-    def apply(self, function: Callable[[Any], Any], found: Document) -> Document | None:
+    def apply(self, function: Callable[[Any], Any], original: Document) -> Document | None:
         """What `function`, from `load`, makes of a document. Raises ValueError with a reason for a person."""
-        given: Any = found
-        if not isinstance(found, str):
+        given: Any = original
+        if not isinstance(original, str):
             given = (
-                copy.deepcopy(found.messages) if isinstance(found, Chat) else copy.deepcopy(found._asdict())
+                copy.deepcopy(original.messages)
+                if isinstance(original, Chat)
+                else copy.deepcopy(original._asdict())
             )
         try:
             result = function(given)
@@ -72,12 +74,12 @@ class Filter:
         if not isinstance(result, type(given)):
             kinds = f"{type(result).__name__}, not True, False, None or a {type(given).__name__}"
             raise ValueError(f"the filter returned {kinds}")
-        if isinstance(found, Chat):
+        if isinstance(original, Chat):
             rewritten: Any = document({"messages": result}, ("messages",))
-            return found._replace(messages=rewritten.messages)
-        if isinstance(found, Pair):
+            return original._replace(messages=rewritten.messages)
+        if isinstance(original, Pair):
             return document(result, PAIR)
-        return document(result, Completion._fields if isinstance(found, Completion) else ())
+        return document(result, Completion._fields if isinstance(original, Completion) else ())
 
     def _explain(self, error: BaseException) -> str:
         frames = [at for at in traceback.extract_tb(error.__traceback__) if at.filename == str(self.file)]

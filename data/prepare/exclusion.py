@@ -117,8 +117,8 @@ class Boilerplate:
         sizes: Counter[int] = Counter()
         seen: set[int] = set()
         runs = (_distinct_runs(batch, seen, sizes)[:, None] for batch in batches)
-        found = np.concatenate([np.zeros(0, np.uint64), *engine.query(_SHARED, ["run"], runs, scratch)])
-        shared, counts = np.unique(found, return_counts=True)
+        repeated = np.concatenate([np.zeros(0, np.uint64), *engine.query(_SHARED, ["run"], runs, scratch)])
+        shared, counts = np.unique(repeated, return_counts=True)
         records = np.array([sizes[group] for group in (shared % _GROUPS).tolist()])
         self._shared = shared[_is_common(counts + _FEWEST - 1, records)]
         self._system = np.unique(Words(_system_prompts(values)).runs(RUN)[0])
@@ -233,8 +233,8 @@ class Index:
             likely = self._sieve[hashes >> _BELOW_SIEVE]
             hashes, firsts = hashes[likely], firsts[likely]
             ordered = np.sort(hashes)  # In order, the searches stay in the processor's cache.
-            found = ordered[self._known.take(np.searchsorted(self._known, ordered), mode="clip") == ordered]
-            firsts = firsts[np.isin(hashes, found)]
+            hits = ordered[self._known.take(np.searchsorted(self._known, ordered), mode="clip") == ordered]
+            firsts = firsts[np.isin(hashes, hits)]
             for owner, at in zip(*np.unique(words.owners[firsts], return_index=True), strict=True):
                 first_match.setdefault(int(owner), (int(firsts[at]), length))
         for number, part in enumerate(parts):

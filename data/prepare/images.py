@@ -42,8 +42,10 @@ class ImageWriter:
                 raise ValueError(f"the image {name} {error}") from None
         ids, mask = encode_record(record, marking(self._tokenizer), counts, strict=self._strict)
         places = places_of(ids, len(stored), self._tokenizer)
-        for number, (place, image, found) in enumerate(zip(places, stored, self._images, strict=True)):
-            counts.update(images=1, image_bytes=len(image), images_converted=image is not found.value)
+        for number, (place, image, checked_image) in enumerate(
+            zip(places, stored, self._images, strict=True)
+        ):
+            counts.update(images=1, image_bytes=len(image), images_converted=image is not checked_image.value)
             entry = [document, place - number, counts["image_bytes"]]
             self._writer.write_checked("images", np.frombuffer(image, np.uint8))
             self._writer.write_checked("places", np.array(entry, "<u8"))

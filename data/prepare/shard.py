@@ -127,9 +127,9 @@ def _filtered(job: Job, reader: Reader, items: Iterator[Item], encoder: "_Encode
                 )
             if not item.last:
                 continue
-        found, texts = "".join(texts) if isinstance(item, Part) else item, []
+        document, texts = "".join(texts) if isinstance(item, Part) else item, []
         try:
-            kept = job.curation.filter.apply(function, found)
+            kept = job.curation.filter.apply(function, document)
         except ValueError as error:
             place = Fault(reader.line, str(error)).describe(reader.piece, reader.unit)
             raise InputError(f"{place}. Fix the filter.") from None
@@ -137,7 +137,7 @@ def _filtered(job: Job, reader: Reader, items: Iterator[Item], encoder: "_Encode
         if not results or _is_empty(results[0]):
             encoder.counts["filtered"] += 1
         else:
-            encoder.counts["rewritten"] += kept != found
+            encoder.counts["rewritten"] += kept != document
             yield from results
 
 

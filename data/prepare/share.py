@@ -86,11 +86,11 @@ def share(
             failures.append(interrupt)
     if failures:
         raise failures[0]
-    if len(found := list(filter(None, receipts(tasks)))) < len(tasks):
+    if len(ready := list(filter(None, receipts(tasks)))) < len(tasks):
         raise InputError(
             f"Another `prepare`, with other input, is writing to {job.out}. Choose another --out."
         )
-    return found
+    return ready
 
 
 def conclude(job: Job, write_manifest: Callable[[Callable[[], None]], None]) -> None:

@@ -47,9 +47,9 @@ class Reader:
 
     def summary(self) -> dict[str, Any]:
         """What a receipt keeps of the piece, once it is read."""
-        found = {"format": self.format, "fields": list(self.fields), "unit": self.unit, "lines": self.lines}
+        summary = {"format": self.format, "fields": list(self.fields), "unit": self.unit, "lines": self.lines}
         doubt = (self.documents and (self.documents.doubt or self.documents.note)) or self.note
-        return found | ({"doubt": doubt} if doubt else {})
+        return summary | ({"doubt": doubt} if doubt else {})
 
     def sizes(self) -> Iterator[int]:
         """The bytes that each stretch of the piece takes once it is decompressed."""
@@ -97,11 +97,11 @@ class Records(Reader):
                 continue
             self.line, record = item
             try:
-                found = documents.read(record)
+                document = documents.read(record)
             except ValueError as error:
                 yield Fault.of(self.line, error)
             else:
-                yield from parts(found) if isinstance(found, str) else [found]
+                yield from parts(document) if isinstance(document, str) else [document]
 
     def read_prompts(self, text_field: str | None) -> Iterator[tuple[Document, dict[str, Any]] | Fault]:
         """Each record's prompt, which is text or a chat, and the whole record."""

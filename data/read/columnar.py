@@ -65,10 +65,10 @@ class _Columnar(Records):
         sample: list[dict[str, Any]] = [dict.fromkeys(names) for _ in range(SAMPLE)]
         rows = 0
         for name in [wanted or "text"] if (wanted or "text") in names else names:
-            found = (
+            items = (
                 item for item in self._rows(Piece(self.piece.path, 0), [name]) if isinstance(item, tuple)
             )
-            for row, (record, (_, cell)) in enumerate(zip(sample, found, strict=False), 1):
+            for row, (record, (_, cell)) in enumerate(zip(sample, items, strict=False), 1):
                 record |= cell
                 rows = max(rows, row)
         return sample[:rows]

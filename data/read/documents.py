@@ -106,15 +106,15 @@ class DocumentReader:
         if self._rules.strict and len(self.fields) == 2:
             record = as_completion(record, self.fields)
         if self._prompts:
-            found = self._prompt(record)
+            read = self._prompt(record)
         else:
-            found = document(record, self.fields, columnar=self._columnar)
-        if self._rules.strict and isinstance(found, Chat | Pair):
-            found = _with_other_names(found, record)
-        self._settle(self._judge.doubts(record, found))
-        if self._rules.strict and isinstance(found, Chat) and not self._prompts:
-            return _without_empty_replies(found)
-        return found
+            read = document(record, self.fields, columnar=self._columnar)
+        if self._rules.strict and isinstance(read, Chat | Pair):
+            read = _with_other_names(read, record)
+        self._settle(self._judge.doubts(record, read))
+        if self._rules.strict and isinstance(read, Chat) and not self._prompts:
+            return _without_empty_replies(read)
+        return read
 
     def _settle(self, doubts: list[Doubt]) -> None:
         for doubt in doubts:
@@ -191,21 +191,21 @@ def _is_a_field(name: str, sample: list[Any]) -> bool:
     return any(dig(record, name) is not MISSING for record in sample if isinstance(record, dict))
 
 
-def _with_other_names(found: Chat | Pair, record: dict[str, Any]) -> Chat | Pair:
+def _with_other_names(record_read: Chat | Pair, record: dict[str, Any]) -> Chat | Pair:
     """With the likes of `system_prompt` as its system message, and OpenAssistant's `prompter` as the user."""
-    prompt = found.messages if isinstance(found, Chat) else found.prompt
+    prompt = record_read.messages if isinstance(record_read, Chat) else record_read.prompt
     if not prompt or isinstance(prompt, str):
-        return found
+        return record_read
     system: list[Message] = []
     if prompt[0]["role"] not in ("system", "developer"):
         texts = (value for name, value in record.items() if name.lower() in SYSTEMS[1:])
         unread = [text for text in texts if isinstance(text, str) and is_absent(text, prompt)]
         system = [{"role": "system", "content": text} for text in unread[:1]]
-    if isinstance(found, Pair):
-        chosen, rejected = _with_users(found.chosen), _with_users(found.rejected)
-        return found._replace(prompt=system + _with_users(prompt), chosen=chosen, rejected=rejected)
-    first_reply = found.first_reply and found.first_reply + len(system)
-    return found._replace(messages=system + _with_users(prompt), first_reply=first_reply)
+    if isinstance(record_read, Pair):
+        chosen, rejected = _with_users(record_read.chosen), _with_users(record_read.rejected)
+        return record_read._replace(prompt=system + _with_users(prompt), chosen=chosen, rejected=rejected)
+    first_reply = record_read.first_reply and record_read.first_reply + len(system)
+    return record_read._replace(messages=system + _with_users(prompt), first_reply=first_reply)
 
 
 def _with_users(messages: list[Message]) -> list[Message]:

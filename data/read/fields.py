@@ -67,9 +67,9 @@ def choose_fields(records: list[Any], wanted: str | None, where: str, *, typed: 
         if is_inner or is_joined:
             by_lower_case[path] = path
     for choice in choices:
-        found = [by_lower_case.get(name) or by_lower_case.get(name.strip().lower()) for name in choice]
-        if all(found):
-            return tuple(filter(None, found))
+        matched = [by_lower_case.get(name) or by_lower_case.get(name.strip().lower()) for name in choice]
+        if all(matched):
+            return tuple(filter(None, matched))
     if not wanted and (lone := lone_text_field(objects, where, typed=typed)) is not None:
         return (lone,)
     deeper = ", ".join(path[:80] for path in (deeper_fields(objects) + lists_of_records(objects))[:30])
@@ -231,10 +231,10 @@ def lone_text_field(objects: list[dict[str, Any]], where: str, *, typed: bool) -
     """
     names = list(dict.fromkeys(name for record in objects for name in record))
     columns: dict[str, list] = {name: [record.get(name) for record in objects] for name in names}
-    found = [name for name in names if any(_is_text(value, typed) for value in columns[name])]
-    if len(found) != 1 or found[0].lower() in _NEVER:
+    candidates = [name for name in names if any(_is_text(value, typed) for value in columns[name])]
+    if len(candidates) != 1 or candidates[0].lower() in _NEVER:
         return None
-    name, values = found[0], columns.pop(found[0])
+    name, values = candidates[0], columns.pop(candidates[0])
     if not typed and not _is_header(name, values, columns):
         raise InputError(
             f"{where} starts with {name[:60]!r}, which is not a header, or not plainly one. Add a first row "

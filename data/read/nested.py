@@ -24,14 +24,14 @@ def dig(value: Any, path: str) -> Any:
     if path in value:
         return value[path]
     dots = (at for at, character in enumerate(path) if character == "." and path[:at] in value)
-    found = (dig(value[path[:at]], path[at + 1 :]) for at in dots)
-    return next((item for item in found if item is not MISSING), MISSING)
+    inner = (dig(value[path[:at]], path[at + 1 :]) for at in dots)
+    return next((item for item in inner if item is not MISSING), MISSING)
 
 
 def lift(record: Any, paths: tuple[str, ...]) -> Any:
     """`record` as an object that has the values at `paths` as fields of its own."""
-    found = {path: value for path in paths if (value := dig(record, path)) is not MISSING}
-    return record | found if isinstance(record, dict) else found or record
+    lifted = {path: value for path in paths if (value := dig(record, path)) is not MISSING}
+    return record | lifted if isinstance(record, dict) else lifted or record
 
 
 def split_at_list(wanted: str | None) -> tuple[str, str | None]:

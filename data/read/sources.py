@@ -96,12 +96,14 @@ def find_sources(paths: Sequence[str | Location], *, ignore: Location | None = N
                 raise InputError(f"There is no file or folder at {str(given)!r}. {fix}")
             for match in matches:
                 # A glob that reaches into a run leaves it out, as a folder does.
-                reached = (each for each in match.parents if each not in path.parents and is_run(each))
+                reached = (
+                    parent for parent in match.parents if parent not in path.parents and is_run(parent)
+                )
                 sources.files += _visit(next(reached, match), sources, seen, named=match == path)
         except OSError as error:
             raise InputError(f"Cannot read {error.filename}: {error.strerror}. Check the path.") from None
     if not sources.files:
-        reasons = "".join(f" Left out as {why}: {len(found)}." for why, found in sources.left_out.items())
+        reasons = "".join(f" Left out as {why}: {len(files)}." for why, files in sources.left_out.items())
         raise InputError(f"{sources.name} holds no files to read.{reasons} Check the path.")
     aside = not_data([file.path for file in sources.files])
     sources.files = [f if f.named else f._replace(left_out=aside.get(f.path)) for f in sources.files]
@@ -112,7 +114,7 @@ def _split_glob(path: Location) -> tuple[Location, str]:
     """For a URL, the listed place above its first wildcard, and the rest."""
     if isinstance(path, Path):
         return path, ""
-    folder = next((each for each in (path, *path.parents) if not re.search(r"[*?[]", each.path)), path)
+    folder = next((folder for folder in (path, *path.parents) if not re.search(r"[*?[]", folder.path)), path)
     return folder.listed(), str(path).removeprefix(str(folder)).lstrip("/")
 
 

@@ -37,13 +37,13 @@ def find_byte_cut(window: bytes) -> int | None:
 
 def parts(text: str) -> list[Part]:
     """A document in parts that are small enough for the tokenizer's memory."""
-    start, found = 0, []
+    start, pieces = 0, []
     while len(text) - start > BLOCK + _SEARCH:
         stop = find_cut(text, start + BLOCK)
-        found.append(Part(text[start:stop], not start, last=False))
+        pieces.append(Part(text[start:stop], not start, last=False))
         start = stop
-    found.append(Part(text[start:], not start))
-    return found
+    pieces.append(Part(text[start:], not start))
+    return pieces
 
 
 def read_text(blocks: Blocks, piece: Piece) -> Generator[Part | Fault, None, int]:

@@ -146,14 +146,14 @@ class _Ahead:
             if step not in pending:
                 pending[step] = [self._pool.submit(self._read, step, range(row, row + 1)) for row in rows]
         try:
-            found = [future.result() for future in pending[index]]
+            reads = [future.result() for future in pending[index]]
         except Exception as error:
             self._failure = index, error
-            for each in self._pending.values():
-                _cancel(each, lambda step: step >= index)
+            for futures in self._pending.values():
+                _cancel(futures, lambda step: step >= index)
             raise
-        arrays = {name: np.concatenate([row.arrays[name] for row in found]) for name in found[0].arrays}
-        return found[0]._replace(arrays=arrays)
+        arrays = {name: np.concatenate([row.arrays[name] for row in reads]) for name in reads[0].arrays}
+        return reads[0]._replace(arrays=arrays)
 
 
 def _cancel(pending: dict[int, list[Future]], unwanted: Callable[[int], bool]) -> None:

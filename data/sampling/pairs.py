@@ -55,8 +55,8 @@ class PairRows(TokenSource):
 def _edges(dataset: Dataset) -> np.ndarray:
     """int64[pairs, 4]: where the chosen reply starts and stops, and then the rejected one."""
     assert dataset.mask is not None
-    found, last = [], np.zeros(1, np.uint8)
+    edges, last = [], np.zeros(1, np.uint8)
     for start, mask in chunks(dataset.mask):
-        found.append(start + np.flatnonzero(np.diff(mask, prepend=last)))
+        edges.append(start + np.flatnonzero(np.diff(mask, prepend=last)))
         last = mask[-1:]
-    return np.concatenate([*found, np.full(last[0], len(dataset.mask))]).reshape(-1, 4)
+    return np.concatenate([*edges, np.full(last[0], len(dataset.mask))]).reshape(-1, 4)

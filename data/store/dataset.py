@@ -182,8 +182,8 @@ def verify(dataset: Dataset) -> None:
     }
     if "checksums" in dataset.manifest:
         expected[str(dataset.folder / CHECKSUMS)] = dataset.manifest["checksums"]["sha256"]
-    found = overlapped(_sha256, expected, dataset.tokens.remote)
-    if damaged := [path for path, digest in zip(expected, found, strict=True) if digest != expected[path]]:
+    digests = overlapped(_sha256, expected, dataset.tokens.remote)
+    if damaged := [path for path, digest in zip(expected, digests, strict=True) if digest != expected[path]]:
         more = f" and {len(damaged) - 5} more" if len(damaged) > 5 else ""
         raise InputError(f"Wrong checksum: {', '.join(damaged[:5])}{more}. Copy again, or prepare anew.")
 

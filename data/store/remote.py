@@ -32,14 +32,14 @@ class BlockCache:
         """As `os.pread`, with one request at most. A `version` that is a number only keeps readers apart."""
         name, numbers = (path, version, block), range(at // block, -(-(at + size) // block))
         with self._lock:
-            found = [self._blocks.get((name, number)) for number in numbers]
-            for number, known in zip(numbers, found, strict=True):
+            cached = [self._blocks.get((name, number)) for number in numbers]
+            for number, known in zip(numbers, cached, strict=True):
                 if known is not None:
                     self._blocks.move_to_end((name, number))
-        if missing := [place for place, known in enumerate(found) if known is None]:
+        if missing := [place for place, known in enumerate(cached) if known is None]:
             first, stop = missing[0], missing[-1] + 1
-            found[first:stop] = self._fetch(name, numbers[first], stop - first)[: stop - first]
-        return b"".join(filter(None, found))[at % block :][:size]
+            cached[first:stop] = self._fetch(name, numbers[first], stop - first)[: stop - first]
+        return b"".join(filter(None, cached))[at % block :][:size]
 
     def _fetch(self, name: tuple[str, str | int, int], first: int, count: int) -> list[bytes]:
         path, version, block = name

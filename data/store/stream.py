@@ -175,8 +175,8 @@ class Stream:
                     view, blocks = spans[lead > spare]
                     page, first = divmod(checksums[1] + at // BLOCK * CHECKSUM, BLOCK)
                     done = os.preadv(file.descriptor, view, at - lead)
-                    found = b"".join(map(checksum, blocks))
-                    if done >= lead + size and _page(checksums[0], serial, page).startswith(found, first):
+                    actual = b"".join(map(checksum, blocks))
+                    if done >= lead + size and _page(checksums[0], serial, page).startswith(actual, first):
                         flat[place : place + size] = buffer[lead : lead + size]
                         continue
                 elif os.preadv(file.descriptor, [flat[place : place + size]], at) == size:
@@ -220,8 +220,8 @@ class Stream:
             data += more
         if extent.checksums:
             path, listed = extent.checksums
-            found, read = block_checksums(data), self._reader(path, None, BLOCK // 2)
-            if found != read(len(found), listed + first // BLOCK * CHECKSUM):
+            actual, read = block_checksums(data), self._reader(path, None, BLOCK // 2)
+            if actual != read(len(actual), listed + first // BLOCK * CHECKSUM):
                 raise InputError(
                     f"{extent.path} is damaged: bytes {first:,} to {first + len(data):,} do not match "
                     f"{path}. Copy the dataset again, or delete it and prepare it anew."

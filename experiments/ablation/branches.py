@@ -43,7 +43,7 @@ class Branches:
         """As `variants.expand`, with the config of a branch for each variant."""
         if design.get("ladder") is not None:
             raise InputError("A branch keeps its trunk's model, so it has no --ladder. Try --cooldowns.")
-        if any(isinstance(each, Config) for each in (design.get("variants") or {}).values()):
+        if any(isinstance(variant, Config) for variant in (design.get("variants") or {}).values()):
             raise InputError("A variant of a branch is a dictionary of changes, and not a whole config.")
         if self._lengths is not None:
             if "steps" in {*(grid or {}), *self._changes} or design.get("samples"):
@@ -58,10 +58,10 @@ class Branches:
         if name not in self._trunks:
             kept = self._kept / name
             begun = saved_steps(kept) or limit is None
-            found = (
+            trunk = (
                 open_trunk(self._checkpoint, kept) if begun else self._last_stable(limit or 0, config.steps)
             )
-            self._trunks[name] = replace(found, copy=kept)
+            self._trunks[name] = replace(trunk, copy=kept)
         return self._trunks[name]
 
     def keep(self, configs: Iterable[Config]) -> None:

@@ -73,7 +73,7 @@ class Comparison(Findings):
 
             text = report_html(self, fit)
         elif kind == ".md":
-            notes = [self.caption, *(f"Warning: {each}" for each in self.warnings)]
+            notes = [self.caption, *(f"Warning: {warning}" for warning in self.warnings)]
             text = self.table().markdown() + "".join(f"\n{escape_markdown(note)}\n" for note in notes)
         else:
             columns = ("name", "seeds", "mean", "difference", "low", "high", "verdict", "more_seeds", "note")
@@ -133,7 +133,7 @@ def compare(
         else:
             seeds = sorted(reference.keys() & values.keys())
             pairs = [reference[seed] for seed in seeds], [values[seed] for seed in seeds]
-            sides = [[each.runs[seed] for seed in seeds] for each in (groups[first], group)]
+            sides = [[variant.runs[seed] for seed in seeds] for variant in (groups[first], group)]
             effect = task.effect(sides, pairs, comparisons=len(groups) - 1)
             verdict = {0: "inconclusive", 1: "better", -1: "worse"}[effect.sign * (1 if higher else -1)]
         config = _config(group)
@@ -167,7 +167,7 @@ def compare(
 def _is_news(key: str, changed: Mapping[str, Any]) -> bool:
     """The history of a key that itself differs says nothing more."""
     past = re.fullmatch(r"history\.\d+\.(.*)", key)
-    repeated = past and any(under(past[1], each) or under(each, past[1]) for each in changed)
+    repeated = past and any(under(past[1], moved) or under(moved, past[1]) for moved in changed)
     return not (repeated or is_seed(key) or key == "init_overrides")
 
 
@@ -201,8 +201,12 @@ def _outcomes(group: VariantResults, metric: str) -> tuple[dict[int, float], dic
 def _other_scales(groups: list[VariantResults]) -> Iterator[str]:
     objectives = [_config(group).get("objective") for group in groups]
     for name, (keys, instead) in _SCALES.items():
-        ours = [each for each in objectives if isinstance(each, dict) and each.get("name") == name]
-        if unlike := [f"objective.{key}" for key in keys if len({repr(each.get(key)) for each in ours}) > 1]:
+        ours = [
+            objective
+            for objective in objectives
+            if isinstance(objective, dict) and objective.get("name") == name
+        ]
+        if unlike := [f"objective.{key}" for key in keys if len({repr(tree.get(key)) for tree in ours}) > 1]:
             yield f"The runs differ in {' and '.join(unlike)}, which rescales this metric. Compare {instead}."
 
 
@@ -228,7 +232,7 @@ def _unlike(groups: list[VariantResults], *, of_losses: bool) -> Iterator[str]:
         return sorted(sets.values()) if isinstance(sets, dict) else sets
 
     def sides(names: dict[str, dict[str, None]]) -> str:
-        return " against ".join([next(iter(each)) for each in names.values()][:3])
+        return " against ".join([next(iter(name)) for name in names.values()][:3])
 
     if (tokenizers := split(lambda run: content(run, "tokenizer"))) and of_losses:
         yield (

@@ -110,7 +110,7 @@ class Findings:
         return self.variants[index_of(name, [variant.name for variant in self.variants])]
 
     def __repr__(self) -> str:
-        warnings = (f"Warning: {printable(each)}" for each in self.warnings)
+        warnings = (f"Warning: {printable(warning)}" for warning in self.warnings)
         return "\n".join([repr(self.table()), printable(self.caption), *warnings])
 
     @property
@@ -122,7 +122,7 @@ class Findings:
         )
 
     def table(self) -> DisplayTable:
-        numbers = [abs(each.mean) for each in self.variants if each.mean] or [1]
+        numbers = [abs(variant.mean) for variant in self.variants if variant.mean] or [1]
         decimals = max(0, 4 - math.floor(math.log10(max(min(numbers), 1e-9))))
 
         def show(value: float | None, sign: str = "+") -> str:
@@ -130,18 +130,18 @@ class Findings:
 
         rows = [
             (
-                each.name,
-                len(each.values),
-                show(each.mean, ""),
-                "" if each.name == self.baseline else show(each.difference),
-                "" if each.name == self.baseline else " to ".join(map(show, each.interval or ())),
-                each.verdict,
-                each.note,
+                variant.name,
+                len(variant.values),
+                show(variant.mean, ""),
+                "" if variant.name == self.baseline else show(variant.difference),
+                "" if variant.name == self.baseline else " to ".join(map(show, variant.interval or ())),
+                variant.verdict,
+                variant.note,
             )
-            for each in self.variants
+            for variant in self.variants
         ]
         columns = ("variant", "seeds", self.metric, "difference", "95% interval", "verdict", "note")
-        kept = None if any(each.note for each in self.variants) else -1
+        kept = None if any(variant.note for variant in self.variants) else -1
         return DisplayTable(columns[:kept], [row[:kept] for row in rows])
 
     def to_dict(self) -> dict[str, Any]:

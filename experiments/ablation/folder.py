@@ -156,7 +156,7 @@ class SweepFolder:
             asked = {}
             for name, config in variants.items():
                 new = {"name": name, "config": config.to_dict() | {"seed": 0}, "facts": facts[name]}
-                twins = (each for each in unnamed if _whole(each) == _whole(new))
+                twins = (candidate for candidate in unnamed if _whole(candidate) == _whole(new))
                 if (old := stored.get(name)) is not None:
                     self._check_same(old, new)
                 elif (old := next(twins, None)) is not None:

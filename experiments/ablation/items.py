@@ -21,7 +21,9 @@ class TaskMetric:
         self._metric, _, task = name.removeprefix("eval_").partition("/")
         stored = {run: results.read(run.path / TASKS / str(run.steps), task) for run in runs if task}
         self._results: dict[RunResult, Result] = {
-            run: each for run, each in stored.items() if each and self._metric in each.higher_is_better
+            run: result
+            for run, result in stored.items()
+            if result and self._metric in result.higher_is_better
         }
         error = f"eval_{results.stderr_of(self._metric)}/{task}"
         self._logged = any(error in row for run in runs for row in run.rows)
@@ -31,21 +33,21 @@ class TaskMetric:
 
     @property
     def higher_is_better(self) -> bool:
-        return any(each.higher_is_better[self._metric] for each in self._results.values())
+        return any(result.higher_is_better[self._metric] for result in self._results.values())
 
     @property
     def by_item(self) -> bool:
-        return any(self._metric in each.terms for each in self._results.values())
+        return any(self._metric in result.terms for result in self._results.values())
 
     def warnings(self) -> list[str]:
-        found = []
-        if len({(each.shots, each.chat) for each in self._results.values()}) > 1:
-            found.append("The runs were scored with different shots, or not all with a chat template.")
+        notes = []
+        if len({(result.shots, result.chat) for result in self._results.values()}) > 1:
+            notes.append("The runs were scored with different shots, or not all with a chat template.")
         if self._results and not self.by_item:
-            found.append(
+            notes.append(
                 f"{self._metric} is no mean over items, so the intervals leave out the items' noise."
             )
-        return found
+        return notes
 
     def effect(
         self, runs: Sequence[Sequence[RunResult]], values: Sequence[Sequence[float]], comparisons: int
@@ -57,18 +59,18 @@ class TaskMetric:
         both = [self._results.get(run) for side in runs for run in side]
         if None in both:
             return Effect(plain.difference, note="a run has lost its items' results")
-        scored = [each for each in both if each]
-        ids = [np.array([item["id"] for item in each.items]) for each in scored]
-        orders = [np.argsort(each, kind="stable") for each in ids]
+        scored = [result for result in both if result]
+        ids = [np.array([item["id"] for item in result.items]) for result in scored]
+        orders = [np.argsort(own_ids, kind="stable") for own_ids in ids]
         if not all(
             np.array_equal(ids[0][orders[0]], own[order]) for own, order in zip(ids, orders, strict=True)
         ):
             return Effect(plain.difference, note="scored on other items than the baseline")
-        if not all(self._metric in each.terms for each in scored):
+        if not all(self._metric in result.terms for result in scored):
             return plain
         terms = [
-            np.array(each.terms[self._metric], float)[order]
-            for each, order in zip(scored, orders, strict=True)
+            np.array(result.terms[self._metric], float)[order]
+            for result, order in zip(scored, orders, strict=True)
         ]
         baseline, variant = np.split(np.array(terms), 2)
         return crossed_effect(baseline, variant, comparisons)

@@ -59,7 +59,7 @@ def draw_differences(comparison: Findings) -> Figure | None:
     """Each variant's interval around the baseline's zero, with a dot for each pair of runs."""
     baseline = comparison[comparison.baseline]
     variants = [comparison.variants[index] for index in _chosen(comparison, 30)]
-    variants = [each for each in variants if each is not baseline and each.difference is not None]
+    variants = [variant for variant in variants if variant is not baseline and variant.difference is not None]
     if not variants:
         return None
     figure = Figure(10, 0.9 + 0.35 * len(variants))
@@ -82,8 +82,8 @@ def _chosen(comparison: Findings, most: int = MOST_CURVES) -> list[int]:
     """The indices of the baseline and the best of the rest, in their order."""
 
     def rank(index: int) -> tuple[bool, bool, float]:
-        each, sign = comparison.variants[index], -1 if comparison.higher_is_better else 1
-        return each.name != comparison.baseline, each.mean is None, sign * (each.mean or 0)
+        variant, sign = comparison.variants[index], -1 if comparison.higher_is_better else 1
+        return variant.name != comparison.baseline, variant.mean is None, sign * (variant.mean or 0)
 
     return sorted(sorted(range(len(comparison.variants)), key=rank)[:most])
 
@@ -104,9 +104,9 @@ def _curves(runs: list[RunResult], metric: str, against: str) -> tuple[np.ndarra
         x = np.mean([np.interp(steps, list(clock), list(clock.values())) for clock in clocks], 0)
     else:
         x = np.array([runs[0].size(against, step) for step in steps])
-    table = np.array([x, *([each[step] for step in steps] for each in logged)])
+    table = np.array([x, *([curve[step] for step in steps] for curve in logged)])
     bins = np.array_split(table, min(len(steps), MOST_POINTS), axis=1)
-    table = np.stack([each.mean(1) for each in bins], 1)
+    table = np.stack([binned.mean(1) for binned in bins], 1)
     return table[0], table[1:]
 
 
@@ -160,11 +160,11 @@ def report_html(comparison: Findings, fit: PowerLaw | None = None) -> str:
         )
     rows = [
         (
-            each.name,
-            " ".join(f"{key}={spell(value)}" for key, value in each.changes.items()),
-            ", ".join(f"{seed}: {value:.5g}" for seed, value in each.values.items()),
+            variant.name,
+            " ".join(f"{key}={spell(value)}" for key, value in variant.changes.items()),
+            ", ".join(f"{seed}: {value:.5g}" for seed, value in variant.values.items()),
         )
-        for each in comparison.variants
+        for variant in comparison.variants
     ]
     columns = ("variant", "keys that differ from the baseline's", f"{comparison.metric} by seed")
     parts.append(f"<h2>Runs</h2>{DisplayTable(columns, rows)._repr_html_()}</html>\n")
@@ -172,7 +172,7 @@ def report_html(comparison: Findings, fit: PowerLaw | None = None) -> str:
 
 
 def _verdicts(comparison: Findings) -> str:
-    warnings = "".join(f"<p><b>Warning:</b> {escape_html(each)}</p>" for each in comparison.warnings)
+    warnings = "".join(f"<p><b>Warning:</b> {escape_html(warning)}</p>" for warning in comparison.warnings)
     table = f'<div class="verdicts">{comparison.table()._repr_html_()}</div>'
     return f"{table}<p>{escape_html(comparison.caption)}</p>{warnings}"
 

@@ -29,9 +29,9 @@ def rung(config: Config, width: int | str) -> Config:
     changes: dict[str, Any] = {"steps": max(1, round(config.steps * ratio**2))}
     sections = {"model": vars(model)}
     sections |= {
-        f"model.{name}.{at}": each
+        f"model.{name}.{at}": entry
         for name in ("prefix", "pattern")
-        for at, each in enumerate(getattr(model, name))
+        for at, entry in enumerate(getattr(model, name))
     }
     for section, sizes in sections.items():
         for key in ("width", "heads", "kv_heads", "mlp_width"):
@@ -127,7 +127,7 @@ def _solve(sizes: Sequence[float], values: Sequence[Any]) -> tuple[float, float,
     def linear(exponent: float) -> tuple[np.ndarray, float]:
         return optimize.nnls(np.stack([np.ones_like(relative), relative**-exponent], 1), np.array(values))
 
-    exponent = optimize.minimize_scalar(lambda each: linear(each)[1], bounds=_EXPONENTS).x
+    exponent = optimize.minimize_scalar(lambda exponent: linear(exponent)[1], bounds=_EXPONENTS).x
     (floor, scale), missed = linear(exponent)
     return (
         float(floor),

@@ -74,24 +74,26 @@ def sweep(
     else:
         config = folder.as_begun(config) if isinstance(config, Config) else config
         design["variants"] = {
-            name: folder.as_begun(each) if isinstance(each, Config) else each
-            for name, each in (variants or {}).items()
+            name: folder.as_begun(variant) if isinstance(variant, Config) else variant
+            for name, variant in (variants or {}).items()
         }
         configs, seeds = expand(config.override(changes) if changes else config, grid, **design)
-    trunks = {name: branches.trunk(each) for name, each in configs.items()} if branches else {}
+    trunks = {name: branches.trunk(variant) for name, variant in configs.items()} if branches else {}
     folder.check_usable()
     configs = folder.as_accepted(configs)
     for name in sorted(trunks.keys() - folder.configs().keys()):
         check_changes(trunks[name], configs[name])
     first = branches.base if branches else next(iter(configs.values()))
-    start(first.cluster, deterministic=any(each.deterministic for each in configs.values()))
+    start(first.cluster, deterministic=any(variant.deterministic for variant in configs.values()))
     with _stopping_on_sigterm():
         facts = _examine(configs, trunks)
         keep = partial(branches.keep, configs.values()) if branches else lambda: None
         group.once(lambda: folder.register(configs, facts, seeds, keep))
         if retry:
             group.once(folder.forget_failures)
-        places = group.once(lambda: [(each.variant, each.seed, str(each.path)) for each in folder.trials()])
+        places = group.once(
+            lambda: [(trial.variant, trial.seed, str(trial.path)) for trial in folder.trials()]
+        )
         paths = {(name, seed): locate(path) for name, seed, path in places}
         trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
         order = group.once(lambda: _missing(trials))
@@ -128,7 +130,7 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
             frozen = experiment.frozen
             # A resume lets these move, but trials still to come must not get other ones.
             moving = frozen.keys() & marked(type(config.objective), FREE) if frozen else ()
-            facts[name] |= {f"objective.{each}": frozen[each].name for each in moving}
+            facts[name] |= {f"objective.{role}": frozen[role].name for role in moving}
             _build(experiment)
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None

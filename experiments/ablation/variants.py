@@ -50,7 +50,7 @@ def expand(
     if not seeds:
         raise InputError("A sweep needs a seed. Ask for 1 or more; 3 are enough to see the noise.")
 
-    found: dict[str, Config] = {}
+    expanded: dict[str, Config] = {}
     for (label, (base, changes)), width, point in itertools.product(
         named.items(), widths, _points(axes, samples)
     ):
@@ -63,10 +63,10 @@ def expand(
         words = [label, "" if width is None else f"width={width}"]
         words += [f"{key}={_spell(stored.get(key, value))}" for key, value in point.items()]
         name = " ".join(filter(None, words)) or BASELINE
-        if name in found and samples is None:
+        if name in expanded and samples is None:
             raise InputError(f"The sweep has {name} twice. List each value once.")
-        found[name] = variant if width is None else rung(variant, width)
-    return found, list(dict.fromkeys(config.override({"seed": seed}).seed for seed in seeds))
+        expanded[name] = variant if width is None else rung(variant, width)
+    return expanded, list(dict.fromkeys(config.override({"seed": seed}).seed for seed in seeds))
 
 
 def comparable(config: dict[str, Any]) -> dict[str, Any]:
@@ -106,7 +106,7 @@ def _named(config: Config, variants: Mapping[str, Changes | Config]) -> dict[str
     if BASELINE in named:
         return {BASELINE: named[BASELINE]} | named
     unchanged = comparable(config.to_dict())
-    if any(comparable(_override(*each, name).to_dict()) == unchanged for name, each in named.items()):
+    if any(comparable(_override(*recipe, name).to_dict()) == unchanged for name, recipe in named.items()):
         return named
     return {BASELINE: (config, {})} | named
 

@@ -17,7 +17,7 @@ WORKER = "TREADLE_SWEEP_WORKER"
 
 def environments(count: int, given: list[str]) -> list[dict[str, str]]:
     """What each of `count` workers adds to its environment, to take its share of the `given` GPUs."""
-    each, left_over = divmod(len(given), count)
+    per_worker, left_over = divmod(len(given), count)
     if left_over:
         raise InputError(
             f"{count} workers cannot share {len(given)} GPU(s) evenly. "
@@ -27,7 +27,7 @@ def environments(count: int, given: list[str]) -> list[dict[str, str]]:
     for number, own in enumerate(settings if count > 1 else []):
         own |= {"TTY_COMPATIBLE": "0", "TERM": "dumb"}  # Their progress bars would overwrite each other.
         if given:
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(given[number * each : (number + 1) * each])
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(given[number * per_worker : (number + 1) * per_worker])
     return settings
 
 
@@ -55,7 +55,7 @@ def run_workers(command: list[str], count: int, folder: SweepFolder, *, cpu_only
             start(settings)
         while running:
             time.sleep(0.1)
-            for worker in [each for each in running if each.poll() is not None]:
+            for worker in [worker for worker in running if worker.poll() is not None]:
                 settings, status = running.pop(worker), worker.returncode
                 if not status or statuses:
                     continue

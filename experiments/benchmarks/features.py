@@ -34,14 +34,14 @@ def bench_experts(turns: int) -> dict[str, Any]:
     }
     base = Config().override(SHAPE)
     programs = {
-        name: Program(base.override({"model": each}), jax.devices()[:1]) for name, each in models.items()
+        name: Program(base.override({"model": model}), jax.devices()[:1]) for name, model in models.items()
     }
     times = take_turns({name: timed(_stepper(program)) for name, program in programs.items()}, turns)
     medians = {name: own.median for name, own in times.items()}
     return {
         "seconds": medians,
         "ratio": medians["experts"] / medians["dense"],
-        "active_parameters": {name: each.network.active_parameters for name, each in programs.items()},
+        "active_parameters": {name: program.network.active_parameters for name, program in programs.items()},
     }
 
 

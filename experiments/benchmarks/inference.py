@@ -77,7 +77,7 @@ def _generation(lm: LanguageModel, count: int, tokens: int) -> tuple[Any, ...]:
 
     def agreement(ours: list[Any], theirs: list[list[int]]) -> dict[str, float]:
         same = sum(a.tokens == b[: len(a.tokens)] for a, b in zip(ours, theirs, strict=True))
-        return {"same_texts": same, "texts": count, "tokens": sum(len(each.tokens) for each in ours)}
+        return {"same_texts": same, "texts": count, "tokens": sum(len(sample.tokens) for sample in ours)}
 
     job = {"prompts": prompts, "tokens": tokens, "ends": sorted(encoded[0][1])}
     return job, partial(lm.sample, prompts, max_tokens=tokens, temperature=0), agreement

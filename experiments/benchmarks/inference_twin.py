@@ -30,7 +30,7 @@ def serve(name: str, device: str) -> None:
         from lm_eval.api.instance import Instance
 
         requests = [Instance("loglikelihood", {}, tuple(pair), at) for at, pair in enumerate(pairs)]
-        return [each for each, _ in harness(batch_size).loglikelihood(requests, disable_tqdm=True)]
+        return [log_prob for log_prob, _ in harness(batch_size).loglikelihood(requests, disable_tqdm=True)]
 
     def generate(prompts: list[list[int]], tokens: int, ends: list[int]) -> list[list[int]]:
         ids = torch.tensor(prompts, device=device)

@@ -22,7 +22,7 @@ def serve(job: dict[str, Any]) -> None:
     )
     adapters = LoraConfig(r=job["rank"], lora_alpha=job["alpha"], target_modules="all-linear")
     model = get_peft_model(base.to(device), adapters).train()
-    trained = [each for each in model.parameters() if each.requires_grad]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, job["lr"], (0.9, 0.95), weight_decay=0, fused=True)
     for line in sys.stdin:
         tokens = torch.tensor(json.loads(line), device=device)
@@ -35,7 +35,7 @@ def serve(job: dict[str, Any]) -> None:
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        answer = {"loss": loss.item(), "trained": sum(each.numel() for each in trained)}
+        answer = {"loss": loss.item(), "trained": sum(parameter.numel() for parameter in trained)}
         answer |= {"wall": time.perf_counter() - wall, "cpu": time.process_time() - cpu}
         print(json.dumps(answer | {"peak_bytes": peak_bytes(device)}), file=answers, flush=True)
 

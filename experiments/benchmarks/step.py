@@ -160,5 +160,5 @@ def bench(turns: int, *, with_twin: bool = True) -> dict[str, Any]:
         reports[name] = measure(config, steps, turns, with_twin=with_twin)
         if planned := planned_peak(config, kind):
             reports[name]["planned_peak_bytes"] = planned
-    ratio = min((each["ratio"] for each in reports.values() if "ratio" in each), default=None)
+    ratio = min((report["ratio"] for report in reports.values() if "ratio" in report), default=None)
     return {"device": kind, "ratio": ratio, "shapes": reports}

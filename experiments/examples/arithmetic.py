@@ -31,7 +31,7 @@ def write_problems() -> None:
         with (FOLDER / f"{name}.jsonl").open("w") as file:
             for digits in draw.sample(own, count):
                 _, *totals, answer = (str(total % 10) for total in itertools.accumulate(digits))
-                work = "".join(f",{total}" for total in totals) * (draw.random() < 0.4)
+                work = "".join(f",{total}" for total in totals) if draw.random() < 0.4 else ""
                 record = {"prompt": "+".join(map(str, digits)), "completion": f"{work}={answer}"}
                 print(json.dumps(record | {"answer": answer}), file=file)
 

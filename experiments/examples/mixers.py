@@ -28,10 +28,10 @@ def at_equal_flops(config: treadle.Config, changes: dict[str, object]) -> dict[s
 
 def main(changes: dict[str, str]) -> None:
     config = treadle.recipe("tiny").override(SMALL).override(changes)
-    variants = {name: at_equal_flops(config, each) for name, each in MIXERS.items()}
+    variants = {name: at_equal_flops(config, mixer) for name, mixer in MIXERS.items()}
     result = treadle.compare(treadle.sweep(config, variants=variants, out="runs/mixers"))
-    for name, each in variants.items():
-        print(f"{name} has {flops(config.override(each)) / flops(config):.3f} times the baseline's FLOPs.")
+    for name, variant in variants.items():
+        print(f"{name} has {flops(config.override(variant)) / flops(config):.3f} times the baseline's FLOPs.")
     print(result)
     result.save("runs/mixers/report.html")
 

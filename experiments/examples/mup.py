@@ -34,7 +34,7 @@ def main(changes: dict[str, str]) -> None:
             wide = config.override(sizes | {"optim.mup_width": None if plain else tuned_at})
             out = f"runs/mup/{'standard' if plain else name}-{width}"
             trials = treadle.sweep(wide, {"optim.lr": RATES}, seeds=SEEDS, out=out)
-            finals = [each.metrics["eval_loss"].get(config.steps) or math.inf for each in trials]
+            finals = [trial.metrics["eval_loss"].get(config.steps) or math.inf for trial in trials]
             losses = [statistics.fmean(finals[at : at + SEEDS]) for at in range(0, len(finals), SEEDS)]
             best = losses.index(min(losses))
             cells = "  ".join(f"{loss:.3f}" for loss in losses)

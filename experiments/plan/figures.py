@@ -52,13 +52,15 @@ class Estimate:
 
 def estimate(work: Work, collectives: list[Collective], state_bytes: float, cluster: Cluster) -> Estimate:
     rate = cluster.matmul_tflops * 1e12
-    flops = sum(each / _speed(dtype, cluster) for dtype, each in work.matmul_flops.items())
+    flops = sum(amount / _speed(dtype, cluster) for dtype, amount in work.matmul_flops.items())
     moved = PASSES_OVER_RESULTS * work.matmul_bytes + PASSES_OVER_STATE * state_bytes
     moved += 2 * work.reordered_bytes  # Read, and written.
     overlapped, exposed = ({"nvlink": 0.0, "network": 0.0} for _ in range(2))
-    for each in collectives:
-        latency = each.count * (COLLECTIVE_SECONDS + HOP_SECONDS * each.devices)
-        (overlapped if each.overlapped else exposed)[each.link] += each.wire_seconds(cluster) + latency
+    for collective in collectives:
+        latency = collective.count * (COLLECTIVE_SECONDS + HOP_SECONDS * collective.devices)
+        (overlapped if collective.overlapped else exposed)[collective.link] += (
+            collective.wire_seconds(cluster) + latency
+        )
     return Estimate(
         matmuls=flops / (MATMUL_SHARE * rate) + work.matmul_runs * MATMUL_SECONDS,
         attention=work.attention_flops / (ATTENTION_SHARE * rate),
@@ -171,7 +173,7 @@ class Figures:
         values = self.audit.as_json() | {name: getattr(self, name) for name in names.split()}
         values |= {
             "tokens_per_second": self.tokens_per_second_per_gpu * self.gpus,
-            "advice": [dataclasses.asdict(each) for each in self.advice],
+            "advice": [dataclasses.asdict(advice) for advice in self.advice],
             "bound": self.estimate.bound,
             "estimate": dataclasses.asdict(self.estimate),
             "cluster": dataclasses.asdict(self.cluster),
@@ -179,7 +181,7 @@ class Figures:
         if self.tried:
             brief = ("layout", "fits", "peak_bytes", "step_seconds", "tokens_per_second_per_gpu")
             values["best"] = self.best
-            values["tried"] = [{name: getattr(each, name) for name in brief} for each in self.tried]
+            values["tried"] = [{name: getattr(plan, name) for name in brief} for plan in self.tried]
         return values
 
 

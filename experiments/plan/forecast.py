@@ -52,8 +52,8 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         evaluation.lower(program, program.objective, *arguments),
     ]
     with ThreadPoolExecutor() as pool:
-        step, evaluate = pool.map(lambda each: each.compile(program.options), lowered)
-    found = audit(step, program.mesh)
+        step, evaluate = pool.map(lambda stage: stage.compile(program.options), lowered)
+    audited = audit(step, program.mesh)
     held = {
         name: sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in part.values())
         for name, part in program.abstract_state.items()
@@ -78,9 +78,9 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         weight_bytes=weights,
         optimizer_bytes=optimizer,
         evaluation_bytes=evaluation_bytes,
-        audit=found,
-        estimate=estimate(found.work, found.collectives, weights + optimizer, cluster),
-        stand_in=found.work.attention_flops > 0,
+        audit=audited,
+        estimate=estimate(audited.work, audited.collectives, weights + optimizer, cluster),
+        stand_in=audited.work.attention_flops > 0,
         notes=notes,
     )
     return replace(plan, advice=advise(plan, program.network.weights)) if advised else plan

@@ -59,12 +59,14 @@ class Sizes:
         """A model without Treadle's stack counts as one layer."""
         sizes, model, vision = cls(), config.model, vision_of(config.model)
         if config.lora:
-            base = {name: each for name, each in weights.items() if not each.trained}
-            total = sum(each.size for each in base.values())
-            sizes.learned = sum(each.size for each in weights.values() if each.trained) / total
-            sizes.weight_bytes = sum(each.size * each.dtype.itemsize for each in weights.values()) / total
+            base = {name: weight for name, weight in weights.items() if not weight.trained}
+            total = sum(weight.size for weight in base.values())
+            sizes.learned = sum(weight.size for weight in weights.values() if weight.trained) / total
+            sizes.weight_bytes = (
+                sum(weight.size * weight.dtype.itemsize for weight in weights.values()) / total
+            )
             weights = base
-        for weight in (each for each in weights.values() if each.parameter and each.matrix):
+        for weight in (weight for weight in weights.values() if weight.parameter and weight.matrix):
             named, numbers = dict(zip(weight.axes, weight.shape, strict=True)), math.prod(weight.shape)
             inputs = vision and vision.inputs_of(weight.family)
             if not inputs:
@@ -86,9 +88,9 @@ class Sizes:
             sizes.outputs += used / weight.shape[-2]
             sizes.mlp_outputs += used / weight.shape[-2] * widens
         sizes.attention = sum(
-            len(layers) * each.heads * (each.key_size + each.value_size) / 2
-            for each, layers in groups_of(model)
-            if each.mixer != "delta"
+            len(layers) * options.heads * (options.key_size + options.value_size) / 2
+            for options, layers in groups_of(model)
+            if options.mixer != "delta"
         )
         return sizes
 
@@ -126,8 +128,8 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     logits = 8 * min(2**28, tokens * sizes.head / sizes.width) + 8 * sizes.head / mesh.tensor
     # An interleaved pipeline sums gradients in place, but holds a second copy of the weights.
     gradients = stored * (4 * sizes.learned * (1 if schedule.laps > 1 or ticks == 1 else 2))
-    gradients += stored * number * (schedule.laps > 1)
-    temporaries = held + max(one_layer, logits) + gradients + number * gathered * (remat == "none")
+    gradients += stored * number if schedule.laps > 1 else 0
+    temporaries = held + max(one_layer, logits) + gradients + (number * gathered if remat == "none" else 0)
 
     again = {"mlp": sizes.used_by_mlp, "full": sizes.used}.get(remat, 0)
     forward_attention = 2 * passed * sizes.attention * config.seq_len
@@ -158,8 +160,8 @@ def _traffic(
     # Compiled steps with experts hide as little, even where no token leaves its device.
     plain = mesh.tensor == mesh.context == schedule.laps == 1 and not sizes.experts
     hidden = 1.0 if plain else 0.4
-    paired = 0.5 * (schedule.lanes > 1)
-    found = []
+    paired = 0.5 if schedule.lanes > 1 else 0
+    traffic = []
 
     def send(op: str, axes: tuple[str, ...], size: float, count: float, hidden: float = 0) -> None:
         devices, nodes = 1, 1
@@ -170,7 +172,7 @@ def _traffic(
         if devices > 1 and size:
             link = "network" if nodes > 1 else "nvlink"
             for overlapped, runs in ((True, round(count * hidden)), (False, round(count * (1 - hidden)))):
-                found.append(Collective(op, axes, int(size), runs, link, overlapped, "", devices, nodes))
+                traffic.append(Collective(op, axes, int(size), runs, link, overlapped, "", devices, nodes))
 
     for axes, numbers, runs in (
         (STORAGE, sizes.dense / sizes.layers, layer_runs),
@@ -191,8 +193,8 @@ def _traffic(
     send("all-to-all", ("expert",), stream * sizes.slots, layer_runs * (6 if remat != "none" else 4), paired)
     send("all-gather", ("context",), stream * (mesh.context + 1), layer_runs * 3)
     send("collective-permute", ("stage",), stream, 2 * ticks * schedule.laps, 1.5 * paired)
-    send("all-to-all", ("stage",), number * stored * (schedule.laps > 1), 2)
-    return found
+    send("all-to-all", ("stage",), number * stored if schedule.laps > 1 else 0, 2)
+    return traffic
 
 
 def _turns(schedule: Schedule) -> float:

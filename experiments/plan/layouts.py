@@ -47,13 +47,13 @@ def layouts(
     def pipelines(base: Config) -> Iterator[Config]:
         """GPipe, and the two shortest runs of layers, each with one lane and with two."""
         stages, seen = base.mesh.stage, set()
-        runs = divisors(max((len(each.layers) for each in groups), default=stages) // stages)
+        runs = divisors(max((len(group.layers) for group in groups), default=stages) // stages)
         for laps in choices("mesh.interleave", sorted({1, *runs[-2:]}) if stages > 1 else [1]):
             for in_flight in choices("mesh.in_flight", [None, 2 * stages] if laps > 1 else [None]):
-                each = replace(base, mesh=replace(base.mesh, interleave=laps, in_flight=in_flight))
-                if (schedule := schedule_of(each)) not in seen:
+                candidate = replace(base, mesh=replace(base.mesh, interleave=laps, in_flight=in_flight))
+                if (schedule := schedule_of(candidate)) not in seen:
                     seen.add(schedule)
-                    yield each
+                    yield candidate
 
     small = [ways for ways in divisors(devices) if ways <= 16]
     axes = {axis: choices(f"mesh.{axis}", small if use else [1]) for axis, use in useful.items()}
@@ -61,7 +61,7 @@ def layouts(
     axes["data"] = choices("mesh.data", [None])
     axes["shard_optimizer"] = choices("mesh.shard_optimizer", [False, True])
     models = (
-        [replace(config.model, remat=each) for each in choices("model.remat", _POLICIES)]
+        [replace(config.model, remat=choice) for choice in choices("model.remat", _POLICIES)]
         if groups
         else [config.model]
     )
@@ -78,11 +78,11 @@ def layouts(
             base = fit_layout(replace(config, mesh=mesh, microbatches=None), devices, "gpu")
             rows = config.largest_batch // ((base.mesh.data or 1) * mesh.fsdp * mesh.expert)
             most = max(1, rows * config.seq_len // (mesh.context * mesh.tensor * FEWEST_TOKENS))
-            for parts in choices("microbatches", [each for each in divisors(rows) if each <= most]):
-                for each in pipelines(replace(base, microbatches=parts)) if rows % parts == 0 else ():
+            for parts in choices("microbatches", [divisor for divisor in divisors(rows) if divisor <= most]):
+                for candidate in pipelines(replace(base, microbatches=parts)) if rows % parts == 0 else ():
                     # An interleaved pipeline takes `none` as `light`.
-                    alike = each.mesh.interleave > 1 and len(models) > 1
-                    yield from (replace(each, model=model) for model in models[alike:])
+                    alike = candidate.mesh.interleave > 1 and len(models) > 1
+                    yield from (replace(candidate, model=model) for model in models[alike:])
 
 
 LEAST_GAIN = 1.05  # The formula cannot be trusted with less.
@@ -109,9 +109,9 @@ def advise(plan: Figures, weights: dict[str, Weight]) -> list[Change]:
             changes.append(Change(keys, now.seconds / then.seconds, round(peak)))
 
     chosen, to_beat = [], LEAST_GAIN if plan.fits else 0.0
-    for among in ([each for each in changes if _size(each.overrides) <= FEW_KEYS], changes):
+    for among in ([change for change in changes if _size(change.overrides) <= FEW_KEYS], changes):
         # Each further key must earn its place.
-        best = max(among, key=lambda each: each.speedup * 0.99 ** _size(each.overrides), default=None)
+        best = max(among, key=lambda advice: advice.speedup * 0.99 ** _size(advice.overrides), default=None)
         if best and best.speedup >= to_beat:
             chosen.append(best)
             to_beat = LEAST_GAIN * best.speedup

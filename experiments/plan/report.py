@@ -106,7 +106,7 @@ def _answer(plan: Figures) -> Section:
         f"{count(plan.gpu_hours)} GPU-hours in all, bound by {_BOUNDS[plan.estimate.bound]}",
     ]
     for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):
-        if total := sum(getattr(each, key) for each in plan.collectives):
+        if total := sum(getattr(collective, key) for collective in plan.collectives):
             share = overlapped_share(plan.collectives, key)
             lines.append(
                 f"{name}: {_bytes(total)} a step from each GPU, of which {share:.0%} overlaps compute"
@@ -146,20 +146,25 @@ def _memory(plan: Figures) -> Section:
 
 
 def _traffic(plan: Figures) -> Section:
-    found = plan.collectives
-    if not found:
+    collectives = plan.collectives
+    if not collectives:
         return Section("Collectives: none")
     # Small ones are many. Those alike in all but size share a row.
-    small = 0.002 * sum(each.sent_bytes for each in found)
+    small = 0.002 * sum(collective.sent_bytes for collective in collectives)
     groups: dict[tuple[Any, ...], list[Any]] = {}
-    for each in found:
-        apart = each.bytes if each.sent_bytes > small else None
-        groups.setdefault((each.op, each.axes, each.link, each.overlapped, apart), []).append(each)
+    for collective in collectives:
+        apart = collective.bytes if collective.sent_bytes > small else None
+        groups.setdefault(
+            (collective.op, collective.axes, collective.link, collective.overlapped, apart), []
+        ).append(collective)
     rows = [["kind", "axes", "size", "runs", "sent", "link", "overlaps"]]
     for (op, axes, link, overlapped, _), alike in groups.items():
-        sizes = {each.bytes for each in alike}
+        sizes = {collective.bytes for collective in alike}
         size = ("≤ " if len(sizes) > 1 else "") + _bytes(max(sizes))
-        runs, sent = sum(each.count for each in alike), sum(each.sent_bytes for each in alike)
+        runs, sent = (
+            sum(collective.count for collective in alike),
+            sum(collective.sent_bytes for collective in alike),
+        )
         rows.append(
             [op, ", ".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]
         )
@@ -189,10 +194,15 @@ def _time(plan: Figures) -> Section:
 
 def _search(plan: Figures) -> Section:
     rows = [["peak", "fits", "tokens/s/GPU", "layout"]]
-    for each in plan.tried:
-        fits, rate = "yes" if each.fits else "no", f"{each.tokens_per_second_per_gpu:,.0f}"
+    for tried in plan.tried:
+        fits, rate = "yes" if tried.fits else "no", f"{tried.tokens_per_second_per_gpu:,.0f}"
         rows.append(
-            [_gib(each.peak_bytes), fits, rate, brief(each.layout).replace("mesh.", "").replace("model.", "")]
+            [
+                _gib(tried.peak_bytes),
+                fits,
+                rate,
+                brief(tried.layout).replace("mesh.", "").replace("model.", ""),
+            ]
         )
     if plan.best is None:
         lines = ["The smallest is shown above. Use more nodes, or a shorter seq_len."]

@@ -27,20 +27,22 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
     compute = Compute(DTYPES.get(config.precision, DTYPES["bf16"]))
     weights = network_of(config, build_mesh(MeshConfig(), devices[:1]), compute).weights
     sizes, limit = Sizes.of(config, weights), memory_limit(config, cluster)
-    left = [(each, guess(sizes, each, cluster)) for each in layouts(config, weights, len(devices), keep)]
+    left = [
+        (layout, guess(sizes, layout, cluster)) for layout in layouts(config, weights, len(devices), keep)
+    ]
     if not left:
         fit_layout(config, len(devices), "gpu")  # It names the sizes that would do.
         raise InputError(f"No layout of {len(devices)} GPUs keeps {', '.join(keep)} as given. Leave one out.")
     say(f"Ranked {len(left):,} layouts by formula.")
     tried: list[Plan] = []
     caution = 0.95  # The formula's temporaries are scaled by this, which a layout that does not fit raises.
-    while left and len(tried) < MOST_COMPILED and sum(each.fits for each in tried) < ENOUGH_FITTING:
-        peaks = [each.state_bytes + caution * each.temporary_bytes for _, each in left]
+    while left and len(tried) < MOST_COMPILED and sum(plan.fits for plan in tried) < ENOUGH_FITTING:
+        peaks = [guessed.state_bytes + caution * guessed.temporary_bytes for _, guessed in left]
         hopeful = [pair for pair, peak in zip(left, peaks, strict=True) if peak <= limit]
-        if not hopeful and any(each.fits for each in tried):
+        if not hopeful and any(plan.fits for plan in tried):
             break
         # The last try is the surest one, unless something has fitted already.
-        desperate = not hopeful or (len(tried) == MOST_COMPILED - 1 and not any(each.fits for each in tried))
+        desperate = not hopeful or (len(tried) == MOST_COMPILED - 1 and not any(plan.fits for plan in tried))
         choice, guessed = (
             left[peaks.index(min(peaks))] if desperate else min(hopeful, key=lambda pair: pair[1].seconds)
         )
@@ -52,7 +54,7 @@ def search(config: Config, cluster: Cluster, devices: Sequence[Any], keep: Colle
             break
         else:
             caution = max(caution, (plan.peak_bytes - guessed.state_bytes) / guessed.temporary_bytes)
-    tried.sort(key=lambda each: (not each.fits, each.step_seconds if each.fits else each.peak_bytes))
+    tried.sort(key=lambda plan: (not plan.fits, plan.step_seconds if plan.fits else plan.peak_bytes))
     return replace(tried[0], tried=list(tried))
 
 

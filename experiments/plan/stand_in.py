@@ -53,13 +53,13 @@ def _attention(
     given = [q, k, v, *(sequences or ())]
     if visible is not None:
         given.append(visible.astype(jnp.float32 if cap else q.dtype))
-    each = 2 * rows * heads * pairs
+    per_width = 2 * rows * heads * pairs
     if saved is None:
         results = [((rows, length, heads, value_size), q.dtype), ((count, heads, length), jnp.float32)]
-        return _call("attention_forward", each * (size + value_size), results, given)
+        return _call("attention_forward", per_width * (size + value_size), results, given)
     workspace = limits.workspace(q.shape, k.shape, v.shape, None if sequences is None else count)
     results = [*((x.shape, x.dtype) for x in (q, k, v)), ((workspace,), jnp.uint8)]
-    return _call("attention_backward", each * (3 * size + 2 * value_size), results, [*given, *saved])[:3]
+    return _call("attention_backward", per_width * (3 * size + 2 * value_size), results, [*given, *saved])[:3]
 
 
 def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str, **_: Any) -> jax.Array:
@@ -73,7 +73,7 @@ def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str, 
 def _call(name: str, flops: float, results: list[Any], given: list[jax.Array]) -> Sequence[jax.Array]:
     return jax.ffi.ffi_call(
         f"treadle_{name}",
-        [jax.ShapeDtypeStruct(*each) for each in results],
+        [jax.ShapeDtypeStruct(*result) for result in results],
         custom_call_api_version=2,
         legacy_backend_config=f"flops={round(flops)}",
     )(*given)

@@ -105,11 +105,11 @@ def share(allocations: list[list[str]], rank: int) -> list[int]:
         )
     if not mine:
         return []
-    each, left_over = divmod(len(mine), len(sharers))
+    per_rank, left_over = divmod(len(mine), len(sharers))
     if left_over:
         raise InputError(
             f"{len(sharers)} ranks cannot share {len(mine)} GPUs evenly. Start a process per node or per "
             "GPU, or simulate CPU devices with --devices."
         )
-    first = sharers.index(rank) * each
-    return list(range(first, first + each))
+    first = sharers.index(rank) * per_rank
+    return list(range(first, first + per_rank))

@@ -95,11 +95,11 @@ def join(config: ClusterConfig | None = None) -> None:
 @functools.cache
 def versions() -> dict[str, str]:
     """The versions of Python and of the installed packages that can change a result."""
-    found = {"python": platform.python_version()}
+    versions = {"python": platform.python_version()}
     for name in _PACKAGES + _GPU_PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
-            found[name] = metadata.version(name)
-    return found
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def _ask_for_determinism() -> None:

@@ -46,7 +46,7 @@ def work(module: Module) -> Work:
             matmuls += runs
             results += runs * site.instruction.arrays[0].bytes
     reordered = sum(
-        site.runs / site.alternatives * sum(each.bytes for each in site.instruction.arrays)
+        site.runs / site.alternatives * sum(array.bytes for array in site.instruction.arrays)
         for site in module.walk(
             lambda instruction: (
                 instruction.opcode in ("gather", "scatter", "sort") or "sort" in instruction.target.lower()
@@ -111,11 +111,11 @@ class Audit:
             "peak_bytes": self.peak_bytes,
             "matmul_flops": self.matmul_flops,
             "attention_flops": round(self.work.attention_flops),
-            "nvlink_bytes": round(sum(each.nvlink_bytes for each in self.collectives)),
-            "network_bytes": round(sum(each.network_bytes for each in self.collectives)),
+            "nvlink_bytes": round(sum(collective.nvlink_bytes for collective in self.collectives)),
+            "network_bytes": round(sum(collective.network_bytes for collective in self.collectives)),
             "overlapped_share": overlapped_share(self.collectives),
             "network_overlapped_share": overlapped_share(self.collectives, "network_bytes"),
-            "collectives": [each.as_json() for each in self.collectives],
+            "collectives": [collective.as_json() for collective in self.collectives],
         }
 
 
@@ -137,11 +137,11 @@ def record_audit(
 ) -> None:
     """Writes `folder`/audit.json. A step that cannot be read is reported, and still trains."""
     try:
-        found = audit(compiled, mesh, hosts).as_json()
+        audited = audit(compiled, mesh, hosts).as_json()
     except UnreadableProgram as error:
         warn(f"The step has no audit. {error}")
-        found = {"error": str(error)}
-    write_json(folder / "audit.json", {"format": 1, **found})
+        audited = {"error": str(error)}
+    write_json(folder / "audit.json", {"format": 1, **audited})
 
 
 @contextlib.contextmanager

@@ -103,14 +103,18 @@ def collectives(hlo: str | Module, mesh: "Mesh", hosts: Sequence[Hashable] | Non
     counts: Counter[Collective] = Counter()
     for site in module.walk(_communicates):
         counts[_read(module, site, mesh, node_of)] += site.runs
-    found = [dataclasses.replace(collective, count=count) for collective, count in counts.items() if count]
-    return sorted(found, key=lambda collective: -collective.sent_bytes)
+    counted = [dataclasses.replace(collective, count=count) for collective, count in counts.items() if count]
+    return sorted(counted, key=lambda collective: -collective.sent_bytes)
 
 
-def overlapped_share(found: Sequence[Collective], which: str = "sent_bytes") -> float:
+def overlapped_share(collectives: Sequence[Collective], which: str = "sent_bytes") -> float:
     """The share of the bytes that travel behind compute: all that are sent, or one link's."""
-    total = sum(getattr(each, which) for each in found)
-    return sum(getattr(each, which) for each in found if each.overlapped) / total if total else 1.0
+    total = sum(getattr(collective, which) for collective in collectives)
+    return (
+        sum(getattr(collective, which) for collective in collectives if collective.overlapped) / total
+        if total
+        else 1.0
+    )
 
 
 def _communicates(instruction: Instruction) -> bool:

@@ -58,8 +58,8 @@ class Instruction:
     @property
     def arrays(self) -> list[HloArray]:
         """The result, with tuples flattened."""
-        found = _ARRAY.findall(self.result)
-        return [HloArray(dtype, numbers(sizes)) for dtype, sizes in found if dtype != "token"]
+        matches = _ARRAY.findall(self.result)
+        return [HloArray(dtype, numbers(sizes)) for dtype, sizes in matches if dtype != "token"]
 
     @property
     def calls(self) -> list[str]:
@@ -161,12 +161,12 @@ class Module:
         body, condition = loop.calls[0], loop.find(r"condition=%([\w.\-]+)") or ""
 
         def counters(where: str, state: str, parameters: list[Any]) -> dict[int, int]:
-            found = {}
+            counters = {}
             for at, name in enumerate(self.computations[where][state].operands):
                 if self.computations[where][name].arrays == [HloArray("s32", ())]:
                     with contextlib.suppress(LookupError, ValueError):
-                        found[at] = self._scalar(where, name, parameters)
-            return found
+                        counters[at] = self._scalar(where, name, parameters)
+            return counters
 
         with contextlib.suppress(LookupError, ValueError):
             state = counters(computation, loop.operands[0], [])

@@ -99,7 +99,7 @@ def time_pairs(
         best = gather(_time_swap(nodes, partner, max(1, size // 4), repeats))
         for a, b in pairs:
             seconds = max(
-                each for each, host in zip(best, hosts, strict=True) if host in (names[a], names[b])
+                speed for speed, host in zip(best, hosts, strict=True) if host in (names[a], names[b])
             )
             speeds[names[a], names[b]] = size / seconds / 1e9
     return speeds
@@ -267,7 +267,7 @@ def show(report: dict[str, Any]) -> None:
         name = row["op"] + ("*" if row["op"] != row["compiled_as"] == "all-reduce" else "")
         time = f"{row['seconds'] * 1e6:,.0f}"
         table.add_row(
-            row["axis"], row["link"], name, _size(row["bytes"]), time, *(f"{each:.3f}" for each in speeds)
+            row["axis"], row["link"], name, _size(row["bytes"]), time, *(f"{speed:.3f}" for speed in speeds)
         )
     results.print(table)
     lines = ["Bandwidths are in GB/s, and every result was correct. * XLA runs this as an all-reduce."]

@@ -61,10 +61,10 @@ def examine(system: System, **more: Callable[[System], Check]) -> dict[str, Any]
     checks = []
     for name, check in (CHECKS | more).items():
         try:
-            found = check(system) if has_gpu or name in _WITHOUT_GPU else absent
+            result = check(system) if has_gpu or name in _WITHOUT_GPU else absent
         except (Unanswered, OSError) as error:
-            found = Check("unknown", str(error), "Fix that, and run this again.")
-        checks.append({"name": name, **found._asdict()})
+            result = Check("unknown", str(error), "Fix that, and run this again.")
+        checks.append({"name": name, **result._asdict()})
     can_plan = bool(software.plugins(system))
     return {"host": socket.gethostname(), "has_gpu": has_gpu, "can_plan": can_plan, "checks": checks}
 
@@ -127,11 +127,13 @@ def describe(verdict: Verdict, most_hosts: int = 8) -> str:
     """The verdict in a few lines, with the channels that fall short first."""
     transport = verdict.transport
     lines = [f"NCCL transport: {transport}. {verdict.meaning}"]
-    channels = sorted(verdict.channels, key=lambda each: each.path == "gdr")
-    for each in channels[:most_hosts]:
-        ranks = f", rank {spans(each.ranks)}" if each.ranks else ""
-        lines.append(f"  {each.host}{ranks}: {each.path} on {plural(each.count, 'channel line')}, such as")
-        lines.append(f"    {each.file}:{each.line_number}: {each.line}")
+    channels = sorted(verdict.channels, key=lambda channel: channel.path == "gdr")
+    for channel in channels[:most_hosts]:
+        ranks = f", rank {spans(channel.ranks)}" if channel.ranks else ""
+        lines.append(
+            f"  {channel.host}{ranks}: {channel.path} on {plural(channel.count, 'channel line')}, such as"
+        )
+        lines.append(f"    {channel.file}:{channel.line_number}: {channel.line}")
     if len(channels) > most_hosts:
         lines.append(
             f"  and {len(channels) - most_hosts} more, which `treadle doctor --nccl-log FILE --json` lists"

@@ -85,15 +85,15 @@ def cuda(system: System) -> Check:
 
 
 def cublas(system: System) -> Check:
-    found = _library(system, "nvidia-cublas", f"libcublas.so.{max(plugins(system), default=12)}")
-    if found.status != "pass":
-        return found
-    version = tuple(int(number) for number in found.evidence.split(".")[:2])
+    library = _library(system, "nvidia-cublas", f"libcublas.so.{max(plugins(system), default=12)}")
+    if library.status != "pass":
+        return library
+    version = tuple(int(number) for number in library.evidence.split(".")[:2])
     for capability in sorted(set(re.findall(r"\d+\.\d+", _query(system, "compute_cap")))):
         if cublas_corrupts(version, generation_of(capability)):
             harm = f"before 13.2 it can corrupt results in silence on compute capability {capability}"
-            return Check("fail", f"{found.evidence}; {harm}", CUBLAS_FIX)
-    return found
+            return Check("fail", f"{library.evidence}; {harm}", CUBLAS_FIX)
+    return library
 
 
 def cudnn(system: System) -> Check:
@@ -112,7 +112,9 @@ def _library(system: System, wheel: str, file: str) -> Check:
         return Check("fail", "JAX's CUDA plugin is not installed", INSTALL)
     names = (f"{wheel}-cu{major}", wheel)
     requirements = (Requirement(text) for text in plugin.requires or [])
-    wanted = next((each.specifier for each in requirements if each.name in names), SpecifierSet())
+    wanted = next(
+        (requirement.specifier for requirement in requirements if requirement.name in names), SpecifierSet()
+    )
     if package := system.package(names[0]) or system.package(names[1]):
         version, source = package.version, "wheel"
     elif path := system.library(file):
@@ -190,7 +192,7 @@ def settings(system: System) -> Check:
         if re.fullmatch(value, system.nccl_settings.get(name, ""))
     ]
     harms += [
-        f"{found[0]} {harm}" for flag, harm in _HARMFUL_XLA if (found := re.search(rf"--{flag}(?!\S)", flags))
+        f"{match[0]} {harm}" for flag, harm in _HARMFUL_XLA if (match := re.search(rf"--{flag}(?!\S)", flags))
     ]
     if flags:
         # XLA aborts on a flag that it does not know, and only XLA knows which those are.

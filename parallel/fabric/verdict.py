@@ -120,7 +120,9 @@ class Verdict:
             "meaning": self.meaning,
             "mend": FIXES.get(self.transport),
             **dataclasses.asdict(self),
-            "channels": [dataclasses.asdict(each) | {"ranks": sorted(each.ranks)} for each in self.channels],
+            "channels": [
+                dataclasses.asdict(channel) | {"ranks": sorted(channel.ranks)} for channel in self.channels
+            ],
             "hosts": sorted(self.hosts),
             "shm_hosts": sorted(self.shm_hosts),
             "ranks": sorted(self.ranks),
@@ -140,7 +142,9 @@ def combine(parts: list[dict[str, Any]]) -> Verdict:
     """One verdict from the `as_json` of each process's verdict on its own log."""
     return Verdict(
         channels=[
-            Channels(**each | {"ranks": set(each["ranks"])}) for part in parts for each in part["channels"]
+            Channels(**stored | {"ranks": set(stored["ranks"])})
+            for part in parts
+            for stored in part["channels"]
         ],
         hosts={host for part in parts for host in part["hosts"]},
         ranks={rank for part in parts for rank in part["ranks"]},
@@ -220,19 +224,19 @@ class _Reader:
         return None
 
     def verdict(self) -> Verdict:
-        found, channels = self.found, list(self.channels.values())
-        bare = sum(each.count for each in channels if each.path == "host-rdma")
-        if 0 < bare <= self.loose_suffixes - found.cut_lines:  # A launcher broke them just before /GDRDMA.
-            channels = [each for each in channels if each.path != "host-rdma"]
-            found.cut_lines += bare
+        seen, channels = self.found, list(self.channels.values())
+        bare = sum(channel.count for channel in channels if channel.path == "host-rdma")
+        if 0 < bare <= self.loose_suffixes - seen.cut_lines:  # A launcher broke them just before /GDRDMA.
+            channels = [channel for channel in channels if channel.path != "host-rdma"]
+            seen.cut_lines += bare
         largest = max(self.members, default=0)
         # Each communicator numbers its ranks afresh, and a channel line does not say which it belongs to.
-        owners = [each.ranks for each in channels] if len(self.members) <= 1 else []
+        owners = [channel.ranks for channel in channels] if len(self.members) <= 1 else []
         return dataclasses.replace(
-            found,
-            channels=sorted(channels, key=lambda each: (each.path == "gdr", each.host)),
-            hosts=_whole_names(found.hosts),
-            shm_hosts=_whole_names(found.shm_hosts),
+            seen,
+            channels=sorted(channels, key=lambda channel: (channel.path == "gdr", channel.host)),
+            hosts=_whole_names(seen.hosts),
+            shm_hosts=_whole_names(seen.shm_hosts),
             ranks=self.members[largest].union(*owners),
             world_size=max(largest, self.highest_peer + 1),
             causes=list(self.causes.values()),

@@ -81,7 +81,7 @@ def _balanced(kernel: Kernel, mask: Mask, q: jax.Array, k: jax.Array, v: jax.Arr
     """
     size, half, device = ways(["context"]), q.shape[1] // 2, jax.lax.axis_index("context")
     trade = partial(jax.lax.ppermute, axis_name="context", perm=[(i, size - 1 - i) for i in range(size)])
-    k, v = (jax.lax.all_gather(each, "context", axis=1, tiled=True) for each in (k, v))
+    k, v = (jax.lax.all_gather(x, "context", axis=1, tiled=True) for x in (k, v))
 
     def chunk(x: jax.Array, index: jax.Array) -> jax.Array:
         starts = None if mask.starts is None else _cut(mask.starts, index * half, half)

@@ -89,7 +89,7 @@ def dropless(
     tokens, experts = spec(("batch", "sequence"), x_BxTxD.shape[:2]), spec(("experts",), [_count(weights)])
 
     def local(weights: Any, x: jax.Array, choices: jax.Array, gates: jax.Array) -> jax.Array:
-        flat = [each.reshape(-1, each.shape[-1]) for each in (x, gates, choices)]
+        flat = [array.reshape(-1, array.shape[-1]) for array in (x, gates, choices)]
         run: Local = partial(_in_groups if grouped else _in_blocks, apply)
         return (partial(_travel, run) if experts[0] else run)(weights, *flat).reshape(x.shape)
 
@@ -123,7 +123,7 @@ def _in_blocks(
         jnp.where(choices < count, starts[choices] + rank, blocks * size), blocks * size, choices_NxK.shape
     )
     owners = jnp.minimum((jnp.arange(blocks)[:, None] >= ends).sum(1), count - 1)
-    copies = jax.tree.map(lambda each: _copies(each, owners, count), weights)
+    copies = jax.tree.map(lambda weight: _copies(weight, owners, count), weights)
     out = apply(copies, seats.take(x_NxD).reshape(blocks, 1, size, -1)).reshape(blocks * size, -1)
     return seats.give_back((out * seats.take_own(gates_NxK)).astype(out.dtype))
 
@@ -132,8 +132,8 @@ def block_shape(rows: int, experts: int) -> tuple[int, int]:
     """The size and number of blocks that hold `rows` at any skew, for the least work."""
     sizes = (rows, *(1 << power for power in range(rows.bit_length())))
     shapes = [(size, min(rows, (rows + experts * (size - 1)) // size)) for size in sizes]
-    allowed = (each for each in shapes if each[1] <= MOST_COPIES * experts)
-    return min(allowed, key=lambda each: (each[0] + COPY_ROWS) * each[1])
+    allowed = (shape for shape in shapes if shape[1] <= MOST_COPIES * experts)
+    return min(allowed, key=lambda option: (option[0] + COPY_ROWS) * option[1])
 
 
 def _travel(

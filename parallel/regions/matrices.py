@@ -18,8 +18,10 @@ def on_whole_matrices(
     Devices trade their slices of every matrix for a few whole ones. Those that hold copies of the same
     slices share the matrices out, where the number divides.
     """
-    splits = [(each,) if isinstance(each, str) else each or () for each in layout]
-    copies = [axis for axis in mesh_sizes() if ways([axis]) > 1 and not any(axis in each for each in splits)]
+    splits = [(axes,) if isinstance(axes, str) else axes or () for axes in layout]
+    copies = [
+        axis for axis in mesh_sizes() if ways([axis]) > 1 and not any(axis in split for split in splits)
+    ]
     trades = [(axes, dimension) for axes, dimension in zip(splits[-2:], (1, 2), strict=True) if axes]
 
     def local(shard: jax.Array) -> jax.Array:

@@ -68,7 +68,7 @@ def pipeline(
         return (threaded, lanes), None
 
     def leave(*queues: jax.Array) -> jax.Array:
-        done = jnp.concatenate([each[:slots] for each in queues])
+        done = jnp.concatenate([queue[:slots] for queue in queues])
         done = jax.vmap(lambda x: on_first(jnp.arange(stages) == 0, x, 0).sum(0, x.dtype))(done)
         return laid_out(join_rows(laid_out(done, None)))
 

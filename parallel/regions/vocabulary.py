@@ -30,7 +30,7 @@ def lookup(
     }
     given = spec(("scored", "length"), tokens_BxT.shape)
     scatter = tokens_BxT.shape[1] % ways(["context", "tensor"]) == 0
-    found = spec(("scored", "sequence" if scatter else "length"), tokens_BxT.shape)
+    layout = spec(("scored", "sequence" if scatter else "length"), tokens_BxT.shape)
 
     def local(table: jax.Array, tokens: jax.Array) -> jax.Array:
         table = table.astype(jnp.float32)  # A frequent token's gradient is a long sum, too long for bf16.
@@ -51,7 +51,7 @@ def lookup(
         return jax.lax.psum(x, "tensor")
 
     table = PartitionSpec(spec(("vocab", None), table_VxD.shape)[0], columns or None)
-    return region(local, (table, given), found)(table_VxD, tokens_BxT)
+    return region(local, (table, given), layout)(table_VxD, tokens_BxT)
 
 
 def score(
@@ -81,7 +81,7 @@ def by_slices(
     sees a chunk of tokens, and gives a few numbers for each. Logits past a table's end are padding.
     """
     xs, tables, projections = zip(*heads, strict=True)
-    tables = tuple(_pad(each, max(map(len, tables))) for each in tables)
+    tables = tuple(_pad(table, max(map(len, tables))) for table in tables)
     rows = spec(("scored", "length"), targets_BxT.shape)
 
     def local(xs: Any, tables: Any, targets: jax.Array) -> Any:
@@ -91,10 +91,10 @@ def by_slices(
 
         parts = _chunks(sum(map(len, tables)), *xs, targets)
         if len(parts[0]) == 1:
-            found = chunk([each[0] for each in parts])
+            results = chunk([part[0] for part in parts])
         else:
-            found = jax.lax.map(jax.checkpoint(chunk), parts)
-        return jax.tree.map(lambda each: each.reshape(*targets.shape, 1), found)
+            results = jax.lax.map(jax.checkpoint(chunk), parts)
+        return jax.tree.map(lambda result: result.reshape(*targets.shape, 1), results)
 
     slices = PartitionSpec(*rows, "tensor" if ways(["tensor"]) > 1 else None)
     inputs = (rows, spec(("vocab", None), tables[0].shape), rows)
@@ -118,7 +118,7 @@ def weighted_sums(
     rows = spec(("scored", "length"), targets_BxT.shape)
 
     def chunk(x: jax.Array, table: jax.Array, targets: jax.Array, shares: jax.Array) -> tuple[jax.Array, Any]:
-        sums = [(each * shares).sum() for each in terms(*_pick(project(x, table), targets, 0, vocab_size))]
+        sums = [(term * shares).sum() for term in terms(*_pick(project(x, table), targets, 0, vocab_size))]
         return sums[0], jnp.stack(sums)
 
     def forward(x: jax.Array, table: jax.Array, *rest: jax.Array) -> tuple[jax.Array, Any]:
@@ -129,8 +129,8 @@ def weighted_sums(
         for_table, (for_x, sums) = jax.lax.scan(add, jnp.zeros_like(table), _chunks(len(table), x, *rest))
         return sums.sum(0)[None, None], (for_x.reshape(x.shape), for_table)
 
-    def backward(found: Any, gradient: jax.Array) -> tuple[Any, ...]:
-        return *((each * gradient[0, 0, 0]).astype(each.dtype) for each in found), None, None
+    def backward(saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
+        return *((x * gradient[0, 0, 0]).astype(x.dtype) for x in saved), None, None
 
     local = jax.custom_vjp(lambda x, table, targets, shares: forward(x, table, targets, shares)[0])
     local.defvjp(forward, backward)
@@ -152,7 +152,7 @@ def _chunks(columns: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:
     """Each [batch, position, ...] as [chunk, token, ...], in the fewest chunks whose logits may be held."""
     tokens = math.prod(arrays[0].shape[:2])
     count = next(n for n in divisors(tokens) if tokens // n * columns <= CHUNK_LOGITS or n == tokens)
-    return tuple(each.reshape(count, -1, *each.shape[2:]) for each in arrays)
+    return tuple(array.reshape(count, -1, *array.shape[2:]) for array in arrays)
 
 
 def _pad(table: jax.Array, least: int = 0) -> jax.Array:

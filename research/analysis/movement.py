@@ -51,11 +51,11 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
         return [jnp.sqrt(jnp.stack([jnp.mean(old**2), jnp.mean((new - old) ** 2)])) for old, new in pairs]
 
     arguments = (first, state["weights"], unseen)
-    found = program.compiled("movement", {}, lambda: program.lowered(sizes, arguments, program.replicated))(
-        *arguments
-    )
-    parts = [*(f"layers.{layer}" for layer in range(len(found) - 1)), "logits"]
+    measured = program.compiled(
+        "movement", {}, lambda: program.lowered(sizes, arguments, program.replicated)
+    )(*arguments)
+    parts = [*(f"layers.{layer}" for layer in range(len(measured) - 1)), "logits"]
     before, change = (
-        dict(zip(parts, each, strict=True)) for each in zip(*(x.tolist() for x in found), strict=True)
+        dict(zip(parts, values, strict=True)) for values in zip(*(x.tolist() for x in measured), strict=True)
     )
     return before, change

@@ -47,7 +47,7 @@ def largest_spike(rows: Sequence[dict[str, Any]], changes: Sequence[int] = ()) -
     for at, row in enumerate(rows[1:], 1):
         step = row.get("loss_max_step", row["step"])
         since = max((change for change in changes if change < step), default=0)
-        recent = [each["loss"] for each in rows[max(0, at - RECENT_ROWS) : at] if each["step"] > since]
+        recent = [row["loss"] for row in rows[max(0, at - RECENT_ROWS) : at] if row["step"] > since]
         if recent:
             # While the loss falls fast, the median lags. The last row then bounds what counts as a rise.
             rises[step] = row.get("loss_max", row["loss"]) - min(statistics.median(recent), recent[-1])
@@ -89,26 +89,26 @@ class Spike:
         measures = ("loss", "logged_loss", "grad_norm", "update_norm")
         steps = [
             (
-                f"{each['step']:,}{' *' if each['step'] == self.step else ''}",
-                *(_number(each[name]) for name in measures),
+                f"{step['step']:,}{' *' if step['step'] == self.step else ''}",
+                *(_number(step[name]) for name in measures),
             )
-            for each in self.steps
+            for step in self.steps
         ]
         rows = [
             (
-                each["row"],
-                _number(each["loss"]),
-                _number(each["grad_norm"]),
-                f"{share:z.0%}" if math.isfinite(share := each["gradient_share"]) else None,
-                origin_of(_worst(each)),
+                row["row"],
+                _number(row["loss"]),
+                _number(row["grad_norm"]),
+                f"{share:z.0%}" if math.isfinite(share := row["gradient_share"]) else None,
+                origin_of(_worst(row)),
             )
-            for each in self.rows[:SHOWN_ROWS]
+            for row in self.rows[:SHOWN_ROWS]
         ]
-        kinds = list(dict.fromkeys(kind for each in self.sizes.values() for kind in each))
+        kinds = list(dict.fromkeys(kind for size in self.sizes.values() for kind in size))
         sizes = [
-            (part, *(_beside_usual(each.get(kind)) for kind in kinds)) for part, each in self.sizes.items()
+            (part, *(_beside_usual(size.get(kind)) for kind in kinds)) for part, size in self.sizes.items()
         ]
-        first, losses = self.rows[0], [each["loss"] for each in self.rows]
+        first, losses = self.rows[0], [row["loss"] for row in self.rows]
         text = _worst(first)["text"]
         text = text[:SHOWN_TEXT] + ("…" if len(text) > SHOWN_TEXT else "")
         return [
@@ -135,7 +135,7 @@ def badness(value: float) -> float:
 
 
 def _worst(row: dict[str, Any]) -> dict[str, Any]:
-    return max(row["documents"], key=lambda each: badness(each["excess_nats"]))
+    return max(row["documents"], key=lambda part: badness(part["excess_nats"]))
 
 
 def _number(value: float | None) -> str | None:
@@ -174,7 +174,7 @@ def replay(
     corpus, batches = experiment.corpus, experiment.corpus.readable
     with in_first_directory(folder):
         program = experiment.detached()
-        began, state = _state_before(folder, program, [each for each in saved if each < step])
+        began, state = _state_before(folder, program, [earlier for earlier in saved if earlier < step])
     if began:
         read_starting(program, folder)
     say(f"Replaying {plural(step - began, 'step')} to reach step {step:,}.")
@@ -185,9 +185,9 @@ def replay(
             if done + 1 == step:
                 rows = _rows(program.at(done), state, corpus, batch, step)
             state, metrics = program.step(state, batch, done, diagnosed=near)
-            found = diagnostics.numbers(metrics)
+            numbers = diagnostics.numbers(metrics)
             if near:
-                results[done + 1] = found
+                results[done + 1] = numbers
     return Spike(step, began, _steps(results, logged), rows, _sizes(results, step))
 
 
@@ -210,25 +210,25 @@ def _rows(program: Program, state: State, corpus: Corpus, batch: Any, step: int)
     described, rows = describe_step(corpus, step)["rows"], []
     measure = by_row(program, state["weights"], batch, step - 1)
     measured = [jax.device_get(measure(number)) for number in _with_bar(range(len(described)), "rows")]
-    nats_BxT = np.stack([each.pop("nats") for each in measured])
+    nats_BxT = np.stack([measure.pop("nats") for measure in measured])
     counted_BxT = np.array([row.get("weights", np.ones_like(row["targets"])) for row in described]) > 0
     usual = np.ma.masked_invalid(nats_BxT[counted_BxT]).mean() or 0.0
     # A row's first token is no target.
     excess_BxT = np.pad(np.where(counted_BxT, nats_BxT - usual, 0), ((0, 0), (1, 0)))
-    for number, (row, found) in enumerate(zip(described, measured, strict=True)):
+    for number, (row, measures) in enumerate(zip(described, measured, strict=True)):
         tokens = [row["inputs"][0], *row["targets"]]
-        ends = np.cumsum([each["tokens"] for each in row["documents"]])
+        ends = np.cumsum([document["tokens"] for document in row["documents"]])
         documents = [
-            each
+            document
             | {
                 "excess_nats": float(excess_BxT[number, span].sum()),
                 "text": spelled(corpus, tokens[span]),
             }
-            for each, end in zip(row["documents"], ends, strict=True)
-            for span in [slice(end - each["tokens"], end)]
+            for document, end in zip(row["documents"], ends, strict=True)
+            for span in [slice(end - document["tokens"], end)]
         ]
         about = {"row": number, "source": row["source"], "text": row["text"], "documents": documents}
-        rows.append(about | {name: value.item() for name, value in found.items()})
+        rows.append(about | {name: value.item() for name, value in measures.items()})
     whole = sum(row["gradient_share"] for row in rows)
     for row in rows:
         row["gradient_share"] = row["gradient_share"] / whole if whole else math.nan
@@ -258,7 +258,9 @@ def _sizes(results: dict[int, dict[str, Any]], step: int) -> dict[str, dict[str,
     for kind in diagnostics.KINDS:
         for name, value in results[step].items():
             if name.startswith(f"{kind}/"):
-                others = [row.get(name, math.nan) for each, row in results.items() if each != step]
-                usual = statistics.median([each for each in others if math.isfinite(each)] or [math.nan])
+                others = [row.get(name, math.nan) for other, row in results.items() if other != step]
+                usual = statistics.median(
+                    [number for number in others if math.isfinite(number)] or [math.nan]
+                )
                 sizes.setdefault(name.partition("/")[2], {})[kind] = {"value": value, "usual": usual}
     return dict(sorted(sizes.items(), key=lambda item: not item[0].startswith("layers.")))

@@ -184,14 +184,14 @@ class Config:
     @cached_property
     def phases(self) -> dict[int, Config]:
         """`eras`, cut wherever the batch size ramps, so that each has one."""
-        found = {}
+        phases = {}
         for (start, era), stop in zip(self.eras.items(), [*list(self.eras)[1:], 2**31], strict=True):
             if not isinstance(ramp := era.batch_size, dict):
-                found[start] = era
+                phases[start] = era
                 continue
             for step in [start, *sorted(step for step in ramp if start < step < stop)]:
-                found[step] = replace(era, batch_size=in_force(ramp, step))
-        return found
+                phases[step] = replace(era, batch_size=in_force(ramp, step))
+        return phases
 
     def at(self, done: int) -> Config:
         """The config of the update that follows `done` others, with no history and no ramp."""
@@ -214,10 +214,10 @@ class Config:
     @property
     def skips(self) -> dict[int, int]:
         """The batches that `skip_batches` and `rewinds` pass over, by the steps that are done by then."""
-        found: Counter[int] = Counter()
+        skips: Counter[int] = Counter()
         for step, batches in [*(self.skip_batches or {}).items(), *self.rewinds]:
-            found[step - 1] += batches
-        return dict(found)
+            skips[step - 1] += batches
+        return dict(skips)
 
     def learning_rate(self, done: int) -> float:
         """Of the update that follows `done` others."""
@@ -301,8 +301,8 @@ def with_rate_chosen(config: Config) -> Config:
 
 def stored_form(asked: Config, resolved: Config) -> dict[str, Any]:
     """What config.json holds."""
-    given, found = (sections.flatten(config.to_dict()) for config in (asked, resolved))
-    derived = [key for key in DERIVED if given.get(key) != found.get(key)]
+    given, resolved_keys = (sections.flatten(config.to_dict()) for config in (asked, resolved))
+    derived = [key for key in DERIVED if given.get(key) != resolved_keys.get(key)]
     return {"format": FORMAT, **resolved.to_dict(), "derived": derived}
 
 
@@ -346,9 +346,11 @@ _CHANGEABLE_IF_FLOAT = ("optim.*", "objective.*")
 
 def can_change(key: str, old: Any, new: Any) -> bool:
     """Whether a dotted key can go from one value to the other between two steps."""
-    if any(key == each or key.startswith(f"{each}.") for each in _CHANGEABLE):
+    if any(key == section or key.startswith(f"{section}.") for section in _CHANGEABLE):
         return True
-    return type(old) is type(new) is float and any(fnmatchcase(key, each) for each in _CHANGEABLE_IF_FLOAT)
+    return type(old) is type(new) is float and any(
+        fnmatchcase(key, pattern) for pattern in _CHANGEABLE_IF_FLOAT
+    )
 
 
 def in_force(by_step: Mapping[int, T], done: int) -> T:
@@ -358,17 +360,17 @@ def in_force(by_step: Mapping[int, T], done: int) -> T:
 
 def eras(config: Any) -> dict[int, Any]:
     """By the steps that are done when it takes over: each config that the run follows, without a history."""
-    found, now = {}, replace(config, history=None) if config.history else config
+    by_step, now = {}, replace(config, history=None) if config.history else config
     for step, entry in sorted((config.history or {}).items(), reverse=True):
         if step >= now.steps:
             raise InputError(
                 f"history has a change after step {step:,}, and steps={now.steps}. Raise steps, or set "
                 "history=none to train with the newest values from the start."
             )
-        found[step], now = now, _before(now, step, entry)
+        by_step[step], now = now, _before(now, step, entry)
         if now.steps < step:
             raise InputError(f"history.{step} ends the run at steps={now.steps}. Make that {step} or more.")
-    return dict(sorted((found | {0: now}).items()))
+    return dict(sorted((by_step | {0: now}).items()))
 
 
 def _before(config: Any, step: int, entry: Mapping[str, Any]) -> Any:
@@ -379,7 +381,7 @@ def _before(config: Any, step: int, entry: Mapping[str, Any]) -> Any:
         earlier = sections.from_tree(type(config), tree)
     except InputError as error:
         raise InputError(f"In history.{step}: {error}") from None
-    old, new = (sections.flatten(sections.to_tree(each)) for each in (earlier, config))
+    old, new = (sections.flatten(sections.to_tree(era)) for era in (earlier, config))
     for key in (key for key in old | new if old.get(key) != new.get(key)):
         if key.startswith(("skip_batches", "rewinds")) or not can_change(key, old.get(key), new.get(key)):
             raise InputError(f"history.{step} cannot hold {key}, which has one value for the whole run.")

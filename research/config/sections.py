@@ -76,14 +76,14 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
         first = dataclasses.fields(_members(kind)[0])[0].name
         raise InputError(f"{key} is a section. Set one of its keys, such as {key}.{first}.")
     if isinstance(value, _Typed) and value.lower() in _NONE:
-        if any(value in typing.get_args(each) for each in _members(kind)):
+        if any(value in typing.get_args(member) for member in _members(kind)):
             value = str(value)  # It is one of the key's own choices.
         elif {str, NoneType} <= {*_members(kind)} and Path(value).exists():
             raise InputError(
                 f"{key}={value} may mean no value, or the path of that name. For the path, write ./{value}. "
                 f"For no value, write {'null' if value.lower() == 'none' else 'none'}."
             )
-    reason, many = "not true or false", any(typing.get_origin(each) is tuple for each in _members(kind))
+    reason, many = "not true or false", any(typing.get_origin(member) is tuple for member in _members(kind))
     for reading in _readings(value, many):
         if isinstance(reading, bool) and not {bool, Any} & {*_members(kind)}:
             continue
@@ -232,10 +232,10 @@ def own_classes(tree: Any, key: str) -> dict[str, type]:
     """The user's own classes in a tree from `to_tree`, by dotted key."""
     if not isinstance(tree, dict | list):
         return {}
-    found = {key: tree[TYPE]} if isinstance(tree, dict) and TYPE in tree else {}
+    classes = {key: tree[TYPE]} if isinstance(tree, dict) and TYPE in tree else {}
     for name, item in tree.items() if isinstance(tree, dict) else enumerate(tree):
-        found |= own_classes(item, f"{key}.{name}")
-    return found
+        classes |= own_classes(item, f"{key}.{name}")
+    return classes
 
 
 def _options(cls: type, entry: dict[str, Any], key: str) -> dict[str, Any]:
@@ -264,7 +264,7 @@ def name_of(cls: Any) -> str | None:
 
 
 def _choices(kind: Any) -> dict[str, type]:
-    return {name: each for each in _members(kind) if (name := name_of(each))}
+    return {name: member for member in _members(kind) if (name := name_of(member))}
 
 
 def _our_class(kind: Any, tree: dict[str, Any]) -> Any:
@@ -286,14 +286,14 @@ def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
     kinds, prefix = field_types(cls), f"{key}." if key else ""
     for name in tree.keys() - kinds.keys() - {TYPE}:
         wrong = next(iter(flatten({name: tree[name]}, prefix)))
-        known = flatten({each: tree.get(each) for each in kinds}, prefix)
-        elsewhere = [each for each in known if each.endswith(f".{name}")]
+        known = flatten({kind: tree.get(kind) for kind in kinds}, prefix)
+        elsewhere = [candidate for candidate in known if candidate.endswith(f".{name}")]
         meant = elsewhere[0] if len(elsewhere) == 1 else wrong
         raise InputError(f"Unknown key {wrong}. {suggest(meant, elsewhere or known)}")
     values = {name: from_tree(kinds[name], tree[name], prefix + name) for name in kinds if name in tree}
     for name in values.keys() & marked(cls, OPTIONS):
         values[name] = tuple(
-            _options(cls, each, f"{prefix}{name}.{at}") for at, each in enumerate(values[name])
+            _options(cls, entry, f"{prefix}{name}.{at}") for at, entry in enumerate(values[name])
         )
     try:
         section = cls(**values)
@@ -314,7 +314,7 @@ def _readings(value: Any, many: bool) -> Iterator[Any]:
                 yield json.loads(spelling)
         yield str(value)
         if many and not value.startswith(("[", "{")):
-            yield [each.strip() for each in value.split(",")]
+            yield [part.strip() for part in value.split(",")]
     else:
         yield value
 
@@ -329,9 +329,11 @@ def _members(kind: Any) -> list[Any]:
 
 
 def _item_type(kind: Any) -> Any:
-    lists = (each for each in _members(kind) if typing.get_origin(each) in (tuple, list))
-    return next((item for each in lists for item in typing.get_args(each)), Any)
+    lists = (member for member in _members(kind) if typing.get_origin(member) in (tuple, list))
+    return next((item for listed in lists for item in typing.get_args(listed)), Any)
 
 
 def _entry_type(kind: Any) -> Any:
-    return next((typing.get_args(each)[1] for each in _members(kind) if typing.get_origin(each) is dict), Any)
+    return next(
+        (typing.get_args(member)[1] for member in _members(kind) if typing.get_origin(member) is dict), Any
+    )

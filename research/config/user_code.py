@@ -29,13 +29,13 @@ def find_class(name: str, key: str) -> type:
     """The config class that a stored config calls "module:Class", among the modules already imported."""
     module, _, attribute = name.rpartition(":")
     for place in (sys.modules.get(module), *named_files.values(), sys.modules.get("__main__")):
-        found = vars(place).get(attribute) if place else None
+        cls = vars(place).get(attribute) if place else None
         if (
-            isinstance(found, type)
-            and dataclasses.is_dataclass(found)
-            and any(hasattr(found, each) for each in ("build", "factor"))
+            isinstance(cls, type)
+            and dataclasses.is_dataclass(cls)
+            and any(hasattr(cls, method) for method in ("build", "factor"))
         ):
-            return found
+            return cls
     raise InputError(
         f"{key} is the class {name}, and Treadle imports no code that you did not name. "
         "Import it first, or pass --code FILE.py."
@@ -58,7 +58,7 @@ def function_name(given: Any, key: str) -> FunctionName:
 
 def allow(names: Iterable[Any]) -> None:
     """Lets `find_function` import these, which the user has just named."""
-    _named.update(each for each in names if isinstance(each, FunctionName))
+    _named.update(name for name in names if isinstance(name, FunctionName))
 
 
 def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
@@ -71,9 +71,11 @@ def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
         stem = Path(place).stem if is_file else place
         files = [module for path, module in named_files.items() if stem in (path.stem, "__main__")]
         for module in (*files, *([sys.modules["__main__"]] if stem == "__main__" else [])):
-            found = vars(module).get(attribute)
-            if callable(found) and (stem != "__main__" or getattr(found, "__module__", 0) == module.__name__):
-                return found
+            function = vars(module).get(attribute)
+            if callable(function) and (
+                stem != "__main__" or getattr(function, "__module__", 0) == module.__name__
+            ):
+                return function
         raise InputError(
             f"{key} holds {name}, and Treadle imports no code that you did not name. "
             f"Set {key} again{f', or pass --code {place}' if is_file else ''}."
@@ -84,7 +86,7 @@ def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
         raise
     except Exception as error:
         raise InputError(f"In {key}, {place} does not import: {explain(error)}. Fix it.") from None
-    functions = [each for each, value in names.items() if callable(value)]
+    functions = [candidate for candidate, value in names.items() if callable(value)]
     if attribute not in functions:
         raise InputError(f"{place} has no function {attribute}. {suggest(attribute, functions or ['none'])}")
     return names[attribute]

@@ -57,14 +57,18 @@ class Choices(Task):
         for place, item in zip(self._places, self._posed, strict=False):
             examples = self._examples(item, settings.shots or 0)
             if settings.chat:
-                texts = [text for each in examples for text in (each.context, each.right)] + [item.context]
+                texts = [text for example in examples for text in (example.context, example.right)] + [
+                    item.context
+                ]
                 turns = [
                     {"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)
                 ]
                 context = chat_prompt(turns, tokenizer)
             else:
-                context = "".join(f"{each.context}{each.right}\n\n" for each in examples) + item.context
-            requests += [Request("score", place, context, each) for each in item.choices]
+                context = (
+                    "".join(f"{example.context}{example.right}\n\n" for example in examples) + item.context
+                )
+            requests += [Request("score", place, context, choice) for choice in item.choices]
         return requests
 
     def judge(self, answers: Sequence[Any]) -> Result:
@@ -111,7 +115,7 @@ class Choices(Task):
         draw, wanted = random.Random(identify(item)), shots + 1
         while True:  # A copy of the item would give its answer away.
             drawn = draw.sample(self._items, min(wanted, len(self._items)))
-            others = [each for each in drawn if each[:2] != item[:2]]
+            others = [example for example in drawn if example[:2] != item[:2]]
             if len(others) >= shots:
                 return others[:shots]
             if len(drawn) == len(self._items):
@@ -137,13 +141,13 @@ def _read(path: Location) -> tuple[list[str], list[Item]]:
         raise InputError(f"{path} is not a task. Give a .jsonl file with lines such as {_FORM}.")
     places, faults = [], []
     items: list[Item] = []
-    for found in reader.values():
-        line = found.line if isinstance(found, Fault) else found[0]
+    for entry in reader.values():
+        line = entry.line if isinstance(entry, Fault) else entry[0]
         place = f"{path}, {reader.unit} {line}"
         try:
-            if isinstance(found, Fault):
-                raise ValueError(found.reason)
-            item = _item(found[1])
+            if isinstance(entry, Fault):
+                raise ValueError(entry.reason)
+            item = _item(entry[1])
             if items and (len(item.choices) == 1) != (len(items[0].choices) == 1):
                 raise ValueError(
                     f"it has {plural(len(item.choices), 'choice')} and the first item has "
@@ -176,7 +180,7 @@ def _item(record: Any) -> Item:
     context, choices, answer = (record[key] for key in Item._fields)
     if not isinstance(context, str):
         raise ValueError(f"the context is {context!r:.40}, which is not text")
-    if not (isinstance(choices, list) and choices and all(isinstance(each, str) for each in choices)):
+    if not (isinstance(choices, list) and choices and all(isinstance(choice, str) for choice in choices)):
         raise ValueError(f"the choices are {choices!r:.60}, which is not a list of texts")
     if "" in choices:
         raise ValueError(f"choice {choices.index('')} is empty")

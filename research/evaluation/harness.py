@@ -79,20 +79,27 @@ class HarnessTask(Task):
             by_item = defaultdict(list)
             for instance in task.instances:
                 by_item[instance.doc_id].append(instance)
-            self._items = [sorted(each, key=lambda instance: instance.idx) for each in by_item.values()]
-            self._right = [self._right_answer(each) for each in self._items]
+            self._items = [
+                sorted(instances, key=lambda instance: instance.idx) for instances in by_item.values()
+            ]
+            self._right = [self._right_answer(item) for item in self._items]
             ends = turn_ends(tokenizer) if settings.chat else ()
-            stops = [tokenizer.decode([each]) for each in sorted(ends)]
-            asked = [request_of(each, stops) for each in task.instances for _ in range(each.repeats)]
+            stops = [tokenizer.decode([end]) for end in sorted(ends)]
+            asked = [
+                request_of(instance, stops) for instance in task.instances for _ in range(instance.repeats)
+            ]
         self._warn_of_flaws()
-        return asked + [each for each in self._right if isinstance(each, Request)]
+        return asked + [answer for answer in self._right if isinstance(answer, Request)]
 
     def judge(self, answers: Sequence[Any]) -> Result:
         task, rest = self._task, iter(answers)
         for instance in task.instances:
             given = [next(rest) for _ in range(instance.repeats)]
             rolling = instance.request_type == "loglikelihood_rolling"
-            instance.resps, instance.filtered_resps = [each[0] if rolling else each for each in given], {}
+            instance.resps, instance.filtered_resps = (
+                [answer[0] if rolling else answer for answer in given],
+                {},
+            )
         rows = [
             {"id": identify(item[0].doc), "responses": [x for instance in item for x in instance.resps]}
             for item in self._items
@@ -103,15 +110,17 @@ class HarnessTask(Task):
             values: dict[tuple[str, str], list[Any]] = defaultdict(list)
             for name in task.instances[0].filtered_resps:
                 for row, item in zip(result.items, self._items, strict=True):
-                    found = task.process_results(item[0].doc, [each.filtered_resps[name] for each in item])
-                    for metric, value in found.items():
+                    scores = task.process_results(
+                        item[0].doc, [instance.filtered_resps[name] for instance in item]
+                    )
+                    for metric, value in scores.items():
                         row[metric_name(metric, name)] = value
                         values[metric, name].append(value)
-            for (metric, name), each in values.items():
-                estimate = _estimate(task.aggregation().get(metric, metrics.mean), each)
+            for (metric, name), per_item in values.items():
+                estimate = _estimate(task.aggregation().get(metric, metrics.mean), per_item)
                 result.add(
                     metric_name(metric, name),
-                    estimate if len(each) == len(rows) else estimate._replace(terms=None),
+                    estimate if len(per_item) == len(rows) else estimate._replace(terms=None),
                     higher_is_better=task.higher_is_better().get(metric) is not False,
                 )
         known = [
@@ -170,10 +179,10 @@ class HarnessTask(Task):
             ],
             "an empty choice": [item for item in self._items if "" in self._task.doc_to_choice(item[0].doc)],
         }
-        for flaw, found in flaws.items():
-            if found:
-                first = _place(found[0][0])
-                warn(f"{self.name} has {plural(len(found), 'item')} with {flaw}. The first is {first}.")
+        for flaw, places in flaws.items():
+            if places:
+                first = _place(places[0][0])
+                warn(f"{self.name} has {plural(len(places), 'item')} with {flaw}. The first is {first}.")
 
 
 def request_of(instance: Any, stops: Sequence[str] = ()) -> Request:
@@ -189,7 +198,7 @@ def request_of(instance: Any, stops: Sequence[str] = ()) -> Request:
     samples, temperature = given.pop("do_sample"), float(given.pop("temperature", 1))
     options = {
         "max_tokens": given.pop("max_gen_toks"),
-        "stop": [each for each in (*given.pop("until"), *stops) if each],
+        "stop": [stop for stop in (*given.pop("until"), *stops) if stop],
         "temperature": temperature if samples else 0.0,
         "top_k": given.pop("top_k", None) or None,
         "top_p": given.pop("top_p", None),
@@ -237,7 +246,7 @@ def contained(name: str) -> Iterator[None]:
 def cause_of(error: BaseException) -> str:
     """In a line, with the error behind it: datasets' own says only that there was one."""
     chain = [error, *([error.__cause__] if error.__cause__ else [])]
-    return "; ".join(textwrap.shorten(f"{type(each).__name__}: {each}", 250) for each in chain)
+    return "; ".join(textwrap.shorten(f"{type(cause).__name__}: {cause}", 250) for cause in chain)
 
 
 class _Heard(logging.Handler):
@@ -334,7 +343,7 @@ def _group_in(file: Path) -> tuple[Any, list[str]]:
     beside = TaskManager(include_path=file.parent, include_defaults=False)
     for entry in beside.task_index.values():
         if entry.yaml_path == file and entry.cfg:
-            own = all(isinstance(each, str) and each in beside.task_index for each in entry.cfg["task"])
+            own = all(isinstance(member, str) and member in beside.task_index for member in entry.cfg["task"])
             return beside if own else TaskManager(include_path=file.parent), [entry.name]
     raise InputError(f"The harness finds no group in {file}. Check its syntax, and end its name with .yaml.")
 
@@ -368,10 +377,12 @@ def _remote_source(error: Exception) -> str | None:
 
 def _group(group: Any) -> TaskGroup:
     members = group.get_all_tasks()
-    filters = [each["name"] for task in members for each in task.config.filter_list or [{"name": "none"}]]
+    filters = [
+        pipeline["name"] for task in members for pipeline in task.config.filter_list or [{"name": "none"}]
+    ]
     by_size = {
-        metric_name(each.metric, name): each.weight_by_size
-        for each in group.aggregate_metric_list
-        for name in each.filter_list or filters
+        metric_name(aggregate.metric, name): aggregate.weight_by_size
+        for aggregate in group.aggregate_metric_list
+        for name in aggregate.filter_list or filters
     }
     return TaskGroup(group.name, [task.task_name for task in members], by_size)

@@ -37,7 +37,7 @@ class Question(NamedTuple):
 def encode(requests: Sequence[Request], tokenizer: Tokenizer, context: int, task: str) -> list[Question]:
     """Refuses what cannot be scored in `context` tokens, and warns once of all that was cut to fit."""
     questions = [_question(request, tokenizer, context) for request in requests]
-    if cut := list(dict.fromkeys(each.request.item for each in questions if each.truncated)):
+    if cut := list(dict.fromkeys(question.request.item for question in questions if question.truncated)):
         warn(
             f"{task} has {plural(len(cut), 'item')} too long for the model's context of {context:,} tokens, "
             f"so their starts are cut off. The first is {cut[0]}."
@@ -47,7 +47,7 @@ def encode(requests: Sequence[Request], tokenizer: Tokenizer, context: int, task
 
 def parts(questions: Sequence[Question], devices: int) -> Iterator[list[Question]]:
     """In order, and with items whole. A part is all scoring, or all generation with one set of options."""
-    for options, alike in itertools.groupby(questions, lambda each: each.request.options):
+    for options, alike in itertools.groupby(questions, lambda question: question.request.options):
         part: list[Question] = []
         size, most = 0, PROMPTS if options else TOKENS * devices
         for question in alike:
@@ -63,7 +63,7 @@ def ask(
     lm: LanguageModel, part: Sequence[Question], on_batch: Callable[[], None] = lambda: None
 ) -> list[Any]:
     """An answer to each question of one of `parts`."""
-    pairs = [(context.tolist(), rest.tolist()) for each in part for context, rest in each.windows]
+    pairs = [(context.tolist(), rest.tolist()) for question in part for context, rest in question.windows]
     if part[0].request.kind == "generate":
         prompts, options = [context for context, _ in pairs], part[0].request.options
         texts = lm.generate(prompts, on_progress=lambda *_: on_batch(), **options)

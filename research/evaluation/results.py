@@ -40,14 +40,14 @@ def ratio(totals: Sequence[float], sizes: Sequence[float]) -> TaskScore:
 
 
 def perplexity(log_probs: Sequence[float], sizes: Sequence[float]) -> TaskScore:
-    nats = ratio([-each for each in log_probs], sizes)
+    nats = ratio([-log_prob for log_prob in log_probs], sizes)
     if nats.value > 300:  # Its variance would overflow.
         return TaskScore(math.exp(nats.value) if nats.value < 700 else math.inf, math.nan)
     return TaskScore.of(math.exp(nats.value) * (1 + np.asarray(nats.terms) - nats.value))
 
 
 def bits_per_byte(log_probs: Sequence[float], sizes: Sequence[float]) -> TaskScore:
-    return ratio([-each / math.log(2) for each in log_probs], sizes)
+    return ratio([-log_prob / math.log(2) for log_prob in log_probs], sizes)
 
 
 @dataclass
@@ -79,7 +79,9 @@ class Result:
 
     def is_like(self, other: "Result") -> bool:
         """Whether both asked the same questions in the same way."""
-        asked = [(each.shots, each.chat, [item["id"] for item in each.items]) for each in (self, other)]
+        asked = [
+            (result.shots, result.chat, [item["id"] for item in result.items]) for result in (self, other)
+        ]
         return asked[0] == asked[1]
 
 
@@ -91,7 +93,9 @@ def stderr_of(metric: str) -> str:
 
 def row_of(results: Iterable[Result]) -> dict[str, float]:
     """The scores under their names in a run's metrics."""
-    return {f"eval_{metric}/{each.name}": value for each in results for metric, value in each.scores.items()}
+    return {
+        f"eval_{metric}/{result.name}": value for result in results for metric, value in result.scores.items()
+    }
 
 
 def file_of(folder: Location, task: str) -> Location:
@@ -106,13 +110,13 @@ def check_outputs(tasks: Iterable[str], folder: Location) -> None:
 
 def save(results: Iterable[Result], folder: Location) -> None:
     """A file for each task. A number that is not finite is stored as null."""
-    for each in results:
+    for result in results:
         content = orjson.dumps(
-            {"format": FORMAT} | vars(each),
+            {"format": FORMAT} | vars(result),
             default=str,
             option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS,
         )
-        OUTPUT.write(file_of(folder, each.name), content + b"\n")
+        OUTPUT.write(file_of(folder, result.name), content + b"\n")
 
 
 def read(folder: Location, task: str) -> Result | None:
@@ -120,7 +124,7 @@ def read(folder: Location, task: str) -> Result | None:
         return None
     stored = read_json(file, newest_format=FORMAT)
     try:
-        result = Result(**{each.name: stored[each.name] for each in fields(Result)})
+        result = Result(**{member.name: stored[member.name] for member in fields(Result)})
         ids = [item["id"] for item in result.items]
         if all(len(terms) == len(ids) for terms in result.terms.values()):
             return result

@@ -38,7 +38,7 @@ class Opened:
 
     @property
     def names(self) -> list[str]:
-        return [each.name for each in self.tasks] + [each.name for each in self.groups]
+        return [task.name for task in self.tasks] + [averaged.name for averaged in self.groups]
 
 
 def open_tasks(names: Names) -> Opened:
@@ -87,8 +87,8 @@ def require_harness(user: str) -> None:
 
 def _listed(names: Names) -> list[str]:
     """Commas part names, except in the path of a file that exists."""
-    given = [os.fspath(each) for each in ([names] if isinstance(names, str | os.PathLike) else names)]
-    parts = (part for each in given for part in ([each] if os.path.isfile(each) else each.split(",")))  # noqa: PTH113 (It takes any length.)
+    given = [os.fspath(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
+    parts = (part for name in given for part in ([name] if os.path.isfile(name) else name.split(",")))  # noqa: PTH113 (It takes any length.)
     if not (listed := list(dict.fromkeys(filter(None, map(str.strip, parts))))):
         raise InputError("No task is named. Give names such as hellaswag, or .jsonl or .yaml files.")
     return listed
@@ -113,7 +113,7 @@ class Suite:
         ]
         self.size = sum(map(len, self._questions))
         """The number of questions."""
-        blank = ["" if each.request.kind == "generate" else (-1.0, False) for each in self._all()]
+        blank = ["" if question.request.kind == "generate" else (-1.0, False) for question in self._all()]
         self.outlines = self.judge(blank)
         """The results for made-up answers, which have the real ones' items and settings."""
 
@@ -121,15 +121,18 @@ class Suite:
         """Refuses ranks that would ask different questions, and so wait for each other for ever."""
         digests = {}
         for task, own in zip(self._opened.tasks, self._questions, strict=True):
-            digest = hashlib.sha256(repr([each.request.options for each in own]).encode())
-            for window in (window for each in own for window in each.windows):
+            digest = hashlib.sha256(repr([question.request.options for question in own]).encode())
+            for window in (window for question in own for window in question.windows):
                 digest.update(b"|".join(ids.tobytes() for ids in window))
             digests[f"the items of {task.name}"] = digest.hexdigest()[:12]
         group.agree(digests)
 
     def rehearse(self, lm: LanguageModel) -> None:
         """Asks the longest question of each kind."""
-        longest = {each.request.kind: each for each in sorted(self._all(), key=lambda each: each.tokens)}
+        longest = {
+            question.request.kind: question
+            for question in sorted(self._all(), key=lambda asked: asked.tokens)
+        }
         for question in longest.values():
             questions.ask(lm, [question])
 
@@ -143,12 +146,17 @@ class Suite:
 
     def judge(self, answers: Sequence[Any]) -> list[Result]:
         """From all of `answers`. Groups come last."""
-        found, rest = {}, iter(answers)
+        judged, rest = {}, iter(answers)
         for task, own in zip(self._opened.tasks, self._questions, strict=True):
-            found[task.name] = task.judge([next(rest) for _ in own])
-            found[task.name].truncated = len({each.request.item for each in own if each.truncated})
-        groups = [_averaged(each, [found[name] for name in each.members]) for each in self._opened.groups]
-        return [*found.values(), *groups]
+            judged[task.name] = task.judge([next(rest) for _ in own])
+            judged[task.name].truncated = len(
+                {question.request.item for question in own if question.truncated}
+            )
+        groups = [
+            _averaged(averaged, [judged[name] for name in averaged.members])
+            for averaged in self._opened.groups
+        ]
+        return [*judged.values(), *groups]
 
     def score(self, lm: LanguageModel, on_part: Callable[[int], None] = lambda done: None) -> list[Result]:
         answers: list[Any] = []
@@ -158,7 +166,7 @@ class Suite:
         return self.judge(answers)
 
     def _all(self) -> Iterator[Question]:
-        return (each for own in self._questions for each in own)
+        return (question for own in self._questions for question in own)
 
 
 def evaluate_tasks(
@@ -185,10 +193,10 @@ def evaluate_tasks(
         make_folder(locate(out))
     suite = Suite(opened, settings, lm.tokenizer, lm.context)
     suite.agree()
-    found = suite.score(lm)
+    scored = suite.score(lm)
     if out is not None:
-        keep(found, locate(out))
-    return {each.name: each.summary() for each in found}
+        keep(scored, locate(out))
+    return {result.name: result.summary() for result in scored}
 
 
 def harness_model(lm: LanguageModel) -> Any:
@@ -213,29 +221,29 @@ def make_folder(folder: Location) -> None:
     group.once(make)
 
 
-def keep(found: list[Result], folder: Location) -> None:
+def keep(scored: list[Result], folder: Location) -> None:
     """Rank 0 saves the results."""
-    group.once(lambda: results.save(found, folder))
+    group.once(lambda: results.save(scored, folder))
 
 
 def _averaged(tasks: TaskGroup, members: list[Result]) -> Result:
-    items = [{"id": item["id"], "task": each.name} for each in members for item in each.items]
-    shots = members[0].shots if len({each.shots for each in members}) == 1 else None
-    result = Result(tasks.name, shots, members[0].chat, items, sum(each.truncated for each in members))
+    items = [{"id": item["id"], "task": member.name} for member in members for item in member.items]
+    shots = members[0].shots if len({member.shots for member in members}) == 1 else None
+    result = Result(tasks.name, shots, members[0].chat, items, sum(member.truncated for member in members))
     for metric, by_size in ({BITS_PER_BYTE: any(tasks.by_size.values())} | tasks.by_size).items():
-        having = [each for each in members if metric in each.scores]
+        having = [member for member in members if metric in member.scores]
         if not having or (having != members and metric not in tasks.by_size):
             continue
-        sizes = np.array([len(each.items) if by_size else 1 for each in having])
+        sizes = np.array([len(member.items) if by_size else 1 for member in having])
         shares = sizes / sizes.sum()
-        value = float(shares @ [each.scores[metric] for each in having])
-        stderr = math.hypot(*shares * [each.scores[results.stderr_of(metric)] for each in having])
+        value = float(shares @ [member.scores[metric] for member in having])
+        stderr = math.hypot(*shares * [member.scores[results.stderr_of(metric)] for member in having])
         terms = None
-        if all(metric in each.terms for each in members):
+        if all(metric in member.terms for member in members):
             terms = [
-                float(value + share * len(items) / len(each.items) * (term - each.scores[metric]))
-                for share, each in zip(shares, members, strict=True)
-                for term in each.terms[metric]
+                float(value + share * len(items) / len(member.items) * (term - member.scores[metric]))
+                for share, member in zip(shares, members, strict=True)
+                for term in member.terms[metric]
             ]
         result.add(
             metric, TaskScore(value, stderr, terms), higher_is_better=having[0].higher_is_better[metric]

@@ -51,8 +51,8 @@ class Adapter:
         if model_type == "gemma3":  # It is loaded with its vision tower. Qwen3.5 is loaded without.
             self.architecture = "Gemma3ForConditionalGeneration"
             self._tensors = [
-                replace(each, name=re.sub(r"^model\.", "model.language_model.", each.name))
-                for each in self._tensors
+                replace(tensor, name=re.sub(r"^model\.", "model.language_model.", tensor.name))
+                for tensor in self._tensors
             ]
         self._untransposed = "" in family.names.untransposed
         if "embed" in network.targets and "head" not in network.weights:
@@ -109,12 +109,13 @@ class Adapter:
             # peft wraps a module once for each parameter, so an earlier one lies inside the later ones.
             module, _, own = module.rpartition(".")
             inside = own == "gate_up_proj" and any(x.name == f"{module}.down_proj" for x in self._targets)
-            module += ".base_layer" * inside
+            if inside:
+                module += ".base_layer"
         # For experts, these are [E × R, I] and [O, R × E].
         pair: list[np.ndarray] = [a_IxR.mT.reshape(-1, a_IxR.shape[-2]), b_RxO.T.reshape(b_RxO.shape[-1], -1)]
         if len(target.tensor.shape) == 4:  # An image's patches are a convolution there.
             pair = [pair[0].reshape(-1, *target.tensor.shape[1:]), pair[1][..., None, None]]
-        return {f"{module}.lora_{side}.weight": each for side, each in zip("AB", pair, strict=True)}
+        return {f"{module}.lora_{side}.weight": factor for side, factor in zip("AB", pair, strict=True)}
 
     def _joined(self, tensor: Tensor, values: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         """One pair for matrices that lie side by side: the As side by side, and the Bs on a diagonal."""
@@ -135,7 +136,7 @@ class Adapter:
 
     def _settings(self, base: str) -> dict[str, Any]:
         lora, names = self._network.lora, self._short_names()
-        fused = {re.escape(names[each.name]): each.parts for each in self._targets if each.parts > 1}
+        fused = {re.escape(names[target.name]): target.parts for target in self._targets if target.parts > 1}
         name, _, revision = (
             base.removeprefix("hf:").partition("@") if base.startswith("hf:") else (base, "", "")
         )
@@ -148,7 +149,7 @@ class Adapter:
             "lora_alpha": lora.alpha,
             "rank_pattern": {key: parts * lora.rank for key, parts in fused.items()},
             "alpha_pattern": {key: parts * lora.alpha for key, parts in fused.items()},
-            "target_modules": sorted({names[each.name] for each in self._targets if not each.bare}),
+            "target_modules": sorted({names[target.name] for target in self._targets if not target.bare}),
             "fan_in_fan_out": self._untransposed,
             "inference_mode": True,
         } | ({"target_parameters": bare} if (bare := [x.name for x in self._targets if x.bare]) else {})
@@ -156,17 +157,19 @@ class Adapter:
     def _short_names(self) -> dict[str, str]:
         """`q_proj`, where that means just the same. With experts, peft reads more into some short names."""
         if self._wrapped:  # A vision tower has such layers too. And on the wrong class, peft then refuses.
-            return {each.name: each.name for each in self._targets}
+            return {target.name: target.name for target in self._targets}
 
         def last(name: str) -> str:
             return name.removesuffix(".weight").rpartition(".")[2]
 
-        parts = {each.tensor.name: each.parts for each in self._targets}
-        kinds = {(last(each.name), parts.get(each.name)) for each in self._tensors if len(each.shape) > 1}
-        dense = not any("experts" in each.axes for each in self._network.weights.values())
+        parts = {target.tensor.name: target.parts for target in self._targets}
+        kinds = {
+            (last(tensor.name), parts.get(tensor.name)) for tensor in self._tensors if len(tensor.shape) > 1
+        }
+        dense = not any("experts" in weight.axes for weight in self._network.weights.values())
         return {
-            each.name: last(each.name)
-            if dense and sum(name == last(each.name) for name, _ in kinds) == 1
-            else each.name
-            for each in self._targets
+            target.name: last(target.name)
+            if dense and sum(name == last(target.name) for name, _ in kinds) == 1
+            else target.name
+            for target in self._targets
         }

@@ -198,7 +198,7 @@ class Checkpoint(Repository, ModelSource):
         if listed is None:
             tokens = list(read_json(file)) if file.is_file() else []
         else:
-            tokens = [each["content"] for each in listed.values()]
+            tokens = [token["content"] for token in listed.values()]
         for token in (token for token in tokens if token not in tokenizer._ids):
             raise InputError(
                 f"{file} adds the token {token!r}, which tokenizer.json lacks. Load the tokenizer with "
@@ -246,8 +246,8 @@ class Checkpoint(Repository, ModelSource):
         }
         left_out = set()
         for name, key in sorted(unused.items()):
-            left_out |= (found := {part for part, names in parts.items() if re.fullmatch(names, name)})
-            if not found and not _BUFFERS.fullmatch(key):
+            left_out |= (passed := {part for part, names in parts.items() if re.fullmatch(names, name)})
+            if not passed and not _BUFFERS.fullmatch(key):
                 raise self.surplus(key)
         if left_out:
             say(f"Leaving out the weights for {' and '.join(sorted(left_out))} in {self.name}.")

@@ -71,7 +71,9 @@ def write(
         for name, content in beside.items():
             on_disk(write_json, partial / name, content)
         for name, own in files.items():
-            on_disk(save_tensors, {each.name: take(weights, each, dtype) for each in own}, partial / name)
+            on_disk(
+                save_tensors, {tensor.name: take(weights, tensor, dtype) for tensor in own}, partial / name
+            )
         if len(files) > 1:
             size = sum(math.prod(tensor.shape) * tensor.dtype(dtype).itemsize for tensor in tensors)
             places = {tensor.name: name for name, own in files.items() for tensor in own}
@@ -199,7 +201,7 @@ def _follows_qwen(definition: dict[str, Any], pattern: str) -> bool:
     return (
         definition.get("normalizer") == {"type": "NFC"}
         and not definition["model"].get("ignore_merges")
-        and [each["type"] for each in steps] == ["Split", "ByteLevel"]
+        and [step["type"] for step in steps] == ["Split", "ByteLevel"]
         and steps[0]["pattern"] == {"Regex": pattern}
         and not (steps[1].get("use_regex", True) or steps[1].get("add_prefix_space"))
     )

@@ -139,17 +139,17 @@ def to_settings(model: Any, context: int, preferred: str | None = None) -> Setti
     for key, own in own_classes(model).items():
         raise InputError(f"{key} is your own {own.__name__}, which transformers does not have.")
     preferred = WITH_IMAGES.get(str(preferred), preferred)
-    wanted, misfits = [facts_of(each) for each in model.each_layer], {}
+    wanted, misfits = [facts_of(layer) for layer in model.each_layer], {}
     for kind in sorted(FAMILIES, key=lambda kind: kind != preferred):
         family = FAMILIES[kind]
         settings: Settings = {"model_type": kind, "architectures": [family.architecture], CONTEXT: context}
         for trait in family.traits.values():
             trait.write(wanted, settings)
         try:
-            found = [facts_of(each) for each in from_settings(settings)[0].each_layer]
+            read_back = [facts_of(layer) for layer in from_settings(settings)[0].each_layer]
         except InputError:  # Such as an odd head width, for a family with RoPE.
             continue
-        misfits[family.name] = _misfits(family, wanted, found)
+        misfits[family.name] = _misfits(family, wanted, read_back)
         if not misfits[family.name]:
             return settings
     if not misfits:
@@ -168,7 +168,7 @@ def family_of(settings: Settings) -> Family:
     if family is None or any(str(name).lower() not in usual for name in classes):
         raise InputError(
             f"The architecture {', '.join(map(str, classes)) or kind} (model_type {kind}) is not supported. "
-            f"Use one of {', '.join(each.name for each in FAMILIES.values())}."
+            f"Use one of {', '.join(family.name for family in FAMILIES.values())}."
         )
     for key, place in (settings.get("auto_map") or {}).items():
         taken_in = family.ships_code and str(place).rpartition(".")[2].startswith(family.name)
@@ -179,16 +179,18 @@ def family_of(settings: Settings) -> Family:
     return family
 
 
-def _misfits(family: Family, wanted: list[Facts], found: list[Facts]) -> list[str]:
+def _misfits(family: Family, wanted: list[Facts], read_back: list[Facts]) -> list[str]:
     """Each option that the family did not keep, as it was wanted."""
     lost: dict[str, str] = {}
-    for number, (ours, theirs) in enumerate(zip(wanted, found, strict=True)):
+    for number, (ours, theirs) in enumerate(zip(wanted, read_back, strict=True)):
         for key in [key for key in ours if not _equal(ours[key], theirs.get(key, ours[key]))] + family.cannot(
             ours
         ):
             value = str(ours[key]).lower() if isinstance(ours[key], bool | None) else ours[key]
             where = (
-                f" in layer {number}" if any(each.get(key, ours[key]) != ours[key] for each in wanted) else ""
+                f" in layer {number}"
+                if any(facts.get(key, ours[key]) != ours[key] for facts in wanted)
+                else ""
             )
             lost.setdefault(key, f"model.{key.replace('expert_width', 'mlp_width')}={value}{where}")
     return list(lost.values())

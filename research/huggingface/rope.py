@@ -95,8 +95,8 @@ class Rope(Trait):
                 layer["score_scale"] = _plain_scale(layer) * gain**2
 
     def write(self, layers: list[Facts], settings: Settings) -> None:
-        turned = [each for each in layers if "rope_theta" in each] or [{"rope_theta": self.theta}]
-        ordered = sorted(turned, key=lambda each: bool(each.get("window")))  # A global layer first.
+        turned = [layer for layer in layers if "rope_theta" in layer] or [{"rope_theta": self.theta}]
+        ordered = sorted(turned, key=lambda layer: bool(layer.get("window")))  # A global layer first.
         scaling = self._scaling(ordered[0], settings[CONTEXT])
         settings[self.theta_field] = ordered[0]["rope_theta"]
         if scaling or self.assumed:
@@ -108,9 +108,9 @@ class Rope(Trait):
         if self.local:
             settings.setdefault(self.local[0], ordered[-1]["rope_theta"])
             settings["rope_parameters"] = {
-                kind: {"rope_type": "default", "rope_theta": each["rope_theta"]}
-                | self._scaling(each, settings[CONTEXT])
-                for kind, each in ((FULL, ordered[0]), (LOCAL, ordered[-1]))
+                kind: {"rope_type": "default", "rope_theta": layer["rope_theta"]}
+                | self._scaling(layer, settings[CONTEXT])
+                for kind, layer in ((FULL, ordered[0]), (LOCAL, ordered[-1]))
             }
 
     def _facts(self, key: str, given: Settings, theta: float, settings: Settings) -> Facts:

@@ -29,11 +29,11 @@ PATTERNS = [*_TERMS, *_OF_TOKENIZER, *_OF_PROCESSOR]
 def in_folder(folder: Location) -> dict[str, Location]:
     """Those of a Hugging Face folder. Without a tokenizer.json, nothing says that they fit the tokenizer."""
     own_tokenizer = (folder / "tokenizer.json").is_file()
-    patterns = [CONFIG, *(each for each in PATTERNS if own_tokenizer or each not in _OF_TOKENIZER)]
+    patterns = [CONFIG, *(pattern for pattern in PATTERNS if own_tokenizer or pattern not in _OF_TOKENIZER)]
     return {
         file.name: file
         for file in folder.iterdir()
-        if any(fnmatch(file.name, each) for each in patterns) and file.is_file()
+        if any(fnmatch(file.name, pattern) for pattern in patterns) and file.is_file()
     }
 
 

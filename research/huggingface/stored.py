@@ -64,13 +64,13 @@ class StoredTensors:
 
     def __init__(self, files: list[Location], settings: Settings):
         self._block = _fp8_block(settings)
-        self._entries = {bare(each.key): each for file in files for each in _entries(file)}
+        self._entries = {bare(entry.key): entry for file in files for entry in _entries(file)}
         self._scales: dict[str, _Entry] = {}
-        for name, each in list(self._entries.items()):
-            if each.dtype == "F8_E4M3" and self._block and f"{name}_scale_inv" in self._entries:
+        for name, tensor in list(self._entries.items()):
+            if tensor.dtype == "F8_E4M3" and self._block and f"{name}_scale_inv" in self._entries:
                 self._scales[name] = self._entries.pop(f"{name}_scale_inv")
             whole = name.removesuffix("_blocks")
-            if each.dtype == "U8" and len(each.shape) == 4 and f"{whole}_scales" in self._entries:
+            if tensor.dtype == "U8" and len(tensor.shape) == 4 and f"{whole}_scales" in self._entries:
                 self._entries[whole], self._scales[whole] = (
                     self._entries.pop(name),
                     self._entries.pop(f"{whole}_scales"),
@@ -79,7 +79,7 @@ class StoredTensors:
     @property
     def keys(self) -> dict[str, str]:
         """Each tensor's name in its file, by its bare name."""
-        return {name: each.key for name, each in self._entries.items()}
+        return {name: entry.key for name, entry in self._entries.items()}
 
     @property
     def quantized(self) -> bool:
@@ -137,7 +137,7 @@ def _fp8_block(settings: Settings) -> tuple[int, ...]:
     block = given.get("weight_block_size", [128, 128]) if given.get("quant_method") == "fp8" else None
     return (
         tuple(block)
-        if block and len(block) == 2 and all(type(each) is int and each > 0 for each in block)
+        if block and len(block) == 2 and all(type(size) is int and size > 0 for size in block)
         else ()
     )
 

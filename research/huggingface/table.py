@@ -50,7 +50,9 @@ class Family:
         self, name: str, *traits: Trait, options: Facts | None = None, without: str = "", **defaults: Any
     ) -> "Family":
         """A family with other traits and options. Keywords set its attributes, or its fields' defaults."""
-        own = {key: each for key, each in self.traits.items() if key not in without.split()} | _keyed(*traits)
+        own = {key: trait for key, trait in self.traits.items() if key not in without.split()} | _keyed(
+            *traits
+        )
         attributes = {
             key: defaults.pop(key) for key in ("names", "context", "cannot", "ships_code") if key in defaults
         }
@@ -61,8 +63,10 @@ class Family:
 def _keyed(*traits: Trait) -> dict[str, Trait]:
     """A trait replaces an earlier one with its key."""
     return {
-        each.ours if isinstance(each, Field) else f"{type(each).__name__}{getattr(each, 'ours', '')}": each
-        for each in traits
+        trait.ours
+        if isinstance(trait, Field)
+        else f"{type(trait).__name__}{getattr(trait, 'ours', '')}": trait
+        for trait in traits
     }
 
 
@@ -84,12 +88,12 @@ def _own_head_width(layer: Facts) -> list[str]:
 
 def _without_rope(settings: Settings, count: int) -> list[bool]:
     usual = [not every(settings, "no_rope_layer_interval", 4, at) for at in range(count)]
-    return [not each for each in each_layer(settings, "no_rope_layers", usual, (0, 1))]
+    return [not has_rope for has_rope in each_layer(settings, "no_rope_layers", usual, (0, 1))]
 
 
 def _linear(settings: Settings, count: int) -> list[bool]:
     usual = [FULL if every(settings, "full_attention_interval", 4, at) else LINEAR for at in range(count)]
-    return [each == LINEAR for each in each_layer(settings, "layer_types", usual, (FULL, LINEAR))]
+    return [kind == LINEAR for kind in each_layer(settings, "layer_types", usual, (FULL, LINEAR))]
 
 
 def _dense(settings: Settings, count: int) -> list[bool]:
@@ -114,7 +118,7 @@ _SOME_DENSE = ByLayer(
     0,
     ("mlp_only_layers", "decoder_sparse_step"),
     _dense,
-    lambda dense: {"mlp_only_layers": [at for at, each in enumerate(dense) if each]},
+    lambda dense: {"mlp_only_layers": [at for at, is_dense in enumerate(dense) if is_dense]},
 )
 _GATED_SHARED = Field("shared.width", "shared_expert_intermediate_size", 512, kind=NonNegativeInt)
 
@@ -281,7 +285,7 @@ SMOLLM3 = _BASE.like(
         0,
         ("no_rope_layers", "no_rope_layer_interval"),
         _without_rope,
-        lambda without: {"no_rope_layers": [int(not each) for each in without]},
+        lambda without: {"no_rope_layers": [int(not lacks_rope) for lacks_rope in without]},
         otherwise=1,
     ),
     vocab_size=128_256,
@@ -388,7 +392,7 @@ QWEN3_5 = QWEN3.like(
         "delta",
         ("full_attention_interval", "layer_types"),
         _linear,
-        lambda linear: {"layer_types": [LINEAR if each else FULL for each in linear]},
+        lambda linear: {"layer_types": [LINEAR if is_linear else FULL for is_linear in linear]},
         otherwise="attention",
     ),
     options={"attention_gate": True},

@@ -73,22 +73,24 @@ def tensors_of(family: Family, network: Network, *, stacked: bool = False) -> li
     """The tensors of this model in that family, embeddings first. `stacked` experts share tensors."""
     family = family.like(family.name, names=family.names.but(STACKED_EXPERTS)) if stacked else family
     weights = {
-        name: each
-        for name, each in network.weights.items()
-        if (each.parameter or name.endswith(".balance_bias")) and not name.startswith(_APART)
+        name: weight
+        for name, weight in network.weights.items()
+        if (weight.parameter or name.endswith(".balance_bias")) and not name.startswith(_APART)
     }
-    found = list(_tensors(family, family.names.outside, {name: name for name in weights}, weights))
+    tensors = list(_tensors(family, family.names.outside, {name: name for name in weights}, weights))
     for options, layers in network.model.groups:
         own = {
-            each.family.removeprefix("layers.").replace("attention.", f"{options.mixer}."): name
-            for name, each in weights.items()
-            if each.layers == layers
+            weight.family.removeprefix("layers.").replace("attention.", f"{options.mixer}."): name
+            for name, weight in weights.items()
+            if weight.layers == layers
         }
-        found += _tensors(family, family.names.inside, own, weights, options, layers)
+        tensors += _tensors(family, family.names.inside, own, weights, options, layers)
         if options.experts and not options.shared and "shared.width" in family.traits:
-            found += _no_shared_expert(family, options.width, layers)
-    assert {name for each in found for name in each.weights} == weights.keys(), "a weight has no name there"
-    return found
+            tensors += _no_shared_expert(family, options.width, layers)
+    assert {name for tensor in tensors for name in tensor.weights} == weights.keys(), (
+        "a weight has no name there"
+    )
+    return tensors
 
 
 def _tensors(
@@ -106,7 +108,7 @@ def _tensors(
             held.setdefault((theirs, suffix), []).append(ours)
     for (theirs, suffix), parts in held.items():
         described = [weights[own[part]] for part in parts]
-        leading, widths = bool(layers) + theirs.count("{}"), tuple(each.shape[-1] for each in described)
+        leading, widths = bool(layers) + theirs.count("{}"), tuple(weight.shape[-1] for weight in described)
         shape = (*described[0].shape[leading:-1], sum(widths))
         transposed = bool(layers) and len(shape) > 1 and not parts[0].startswith(names.untransposed)
         shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape

@@ -29,7 +29,7 @@ _OF_EXPERTS = {"expert_width", "top_k", "normalize_gates", "router", "shared"}
 
 def facts_of(layer: ModelOptions) -> Facts:
     """What decides a layer's share of the logits, spelled so that equal layers have equal facts."""
-    facts = {each.name: getattr(layer, each.name) for each in fields(layer) if each.name not in _IDLE}
+    facts = {field.name: getattr(layer, field.name) for field in fields(layer) if field.name not in _IDLE}
     router, shared, clamp = layer.router or Router(), layer.shared, layer.clamp
     facts |= {
         "kv_heads": layer.key_heads,
@@ -56,11 +56,11 @@ def facts_of(layer: ModelOptions) -> Facts:
 
 def model_of(layers: list[Facts]) -> ModelConfig:
     """The model of these layers, with the prefix and pattern that store them in the fewest groups."""
-    options = [_options(each) for each in layers]
-    start, period = _repetition([options.index(each) for each in options])
+    options = [_options(layer) for layer in layers]
+    start, period = _repetition([options.index(option) for option in options])
     listed = options[: start + period]
-    base = {key: value for each in listed for key, value in each.items()}
-    entries = [{key: value for key, value in each.items() if value != base[key]} for each in listed]
+    base = {key: value for changes in listed for key, value in changes.items()}
+    entries = [{key: value for key, value in changes.items() if value != base[key]} for changes in listed]
     lists = {"prefix": entries[:start], "pattern": entries[start:] if period > 1 else []}
     model = sections.from_tree(ModelConfig, base | lists, "model")
     model.check_stack()
@@ -91,13 +91,13 @@ def _options(facts: Facts) -> dict[str, Any]:
 
 def _repetition(kinds: list[int]) -> tuple[int, int]:
     """The lengths of the prefix and of the pattern."""
-    count, found = len(kinds), []
+    count, options = len(kinds), []
     for period in range(1, count + 1):
         start = next((at + 1 for at in reversed(range(count - period)) if kinds[at] != kinds[at + period]), 0)
-        found.append((start + period + (count - start) % period, start, period))
-        if period > min(found)[0]:
+        options.append((start + period + (count - start) % period, start, period))
+        if period > min(options)[0]:
             break
-    return min(found)[1:]
+    return min(options)[1:]
 
 
 Settings = dict[str, Any]  # The content of a config.json.
@@ -148,9 +148,11 @@ class Field(Trait):
 
     def write(self, layers: list[Facts], settings: Settings) -> None:
         having = (
-            each for each in layers if self.ours in each and (self.ours != "experts" or each["experts"])
+            layer for layer in layers if self.ours in layer and (self.ours != "experts" or layer["experts"])
         )
-        settings[self.theirs] = next((self.outward(each[self.ours], each) for each in having), self.default)
+        settings[self.theirs] = next(
+            (self.outward(layer[self.ours], layer) for layer in having), self.default
+        )
 
 
 @dataclass(frozen=True)
@@ -193,7 +195,7 @@ class Biases(Trait):
             layer["bias"] = kinds[bool(mlp)]
 
     def write(self, layers: list[Facts], settings: Settings) -> None:
-        settings[self.attention] = any(each["bias"] in (self.alone, "all") for each in layers)
+        settings[self.attention] = any(layer["bias"] in (self.alone, "all") for layer in layers)
         if isinstance(self.mlp, str):
             settings[self.mlp] = layers[0]["bias"] in ("mlp", "all")
 
@@ -226,12 +228,12 @@ class Windows(Trait):
             layer |= {"window": size if kind == LOCAL else None, "local": kind == LOCAL}
 
     def write(self, layers: list[Facts], settings: Settings) -> None:
-        size = next(filter(None, (each.get("window") for each in layers)), None)
+        size = next(filter(None, (layer.get("window") for layer in layers)), None)
         # Some families build a local mask whether or not a layer uses it.
         settings["sliding_window"] = size or (self.size if self.local else None)
         settings["use_sliding_window"] = bool(size)
         if self.local:
-            settings["layer_types"] = [LOCAL if each.get("window") else FULL for each in layers]
+            settings["layer_types"] = [LOCAL if layer.get("window") else FULL for layer in layers]
         if self.local and self.switched:  # For readers that know no layer_types.
             settings["max_window_layers"] = [*settings["layer_types"], LOCAL].index(LOCAL)
 
@@ -258,17 +260,17 @@ class ByLayer(Trait):
             layer[self.ours] = self.value if chosen else layer.get(self.ours, self.otherwise)
 
     def write(self, layers: list[Facts], settings: Settings) -> None:
-        settings |= self.spelled([each.get(self.ours) == self.value for each in layers])
+        settings |= self.spelled([layer.get(self.ours) == self.value for layer in layers])
 
 
 def each_layer(settings: Settings, key: str, usual: list[Any], allowed: tuple[Any, ...]) -> list[Any]:
     """A field that lists something for each layer."""
-    found = settings.get(key) or usual
-    if len(found) < len(usual):
-        raise InputError(f"{key} lists {len(found)} layers of {len(usual)}. Restore it.")
-    if wrong := [each for each in found if each not in allowed]:
+    values = settings.get(key) or usual
+    if len(values) < len(usual):
+        raise InputError(f"{key} lists {len(values)} layers of {len(usual)}. Restore it.")
+    if wrong := [value for value in values if value not in allowed]:
         raise unimplemented(key, wrong[0])
-    return found[: len(usual)]
+    return values[: len(usual)]
 
 
 def every(settings: Settings, key: str, default: int, layer: int) -> bool:

@@ -17,7 +17,7 @@ class Assembly:
     """Weights that start as `given` or at zero, in their places on the mesh, and are filled in."""
 
     def __init__(self, network: Network, given: Weights | None = None):
-        self._places = {name: each.sharding for name, each in network.weights.items()}
+        self._places = {name: weight.sharding for name, weight in network.weights.items()}
         abstract = network.abstract
         self.weights: Weights = (
             given or jax.jit(lambda: jax.tree.map(jnp.zeros_like, abstract), out_shardings=self._places)()

@@ -68,25 +68,25 @@ def read_encoder(settings: Settings, folder: Location) -> dict[str, Any]:
             raise unimplemented(key, given[key])
     if not math.isclose(factor := processor.get("rescale_factor", 1 / 255), 1 / 255, rel_tol=1e-6):
         raise unimplemented("rescale_factor", factor)
-    found: dict[str, Any] = {"norm_eps": 1e-6} | (_SIGLIP if siglip else _SMOLVLM)
-    found |= {ours: own[theirs] for ours, theirs in _FIELDS.items() if theirs in own}
+    options: dict[str, Any] = {"norm_eps": 1e-6} | (_SIGLIP if siglip else _SMOLVLM)
+    options |= {ours: own[theirs] for ours, theirs in _FIELDS.items() if theirs in own}
     colours = {key: processor.get(f"image_{key}", [0.5] * 3) for key in ("mean", "std")}
-    found |= colours | {"resample": _FILTERS[processor["resample"]]}
-    checked = sections.from_tree(Vision, found, "model.vision")
-    return {key: getattr(checked, key) for key in found}
+    options |= colours | {"resample": _FILTERS[processor["resample"]]}
+    checked = sections.from_tree(Vision, options, "model.vision")
+    return {key: getattr(checked, key) for key in options}
 
 
 def read_smolvlm(settings: Settings, folder: Location) -> Vision:
-    found, processor = read_encoder(settings, folder) | _FRAME, _processor(folder)
-    found |= {"merge": settings.get("scale_factor", 2), "token": settings.get("image_token_id", 128_257)}
+    encoder, processor = read_encoder(settings, folder) | _FRAME, _processor(folder)
+    encoder |= {"merge": settings.get("scale_factor", 2), "token": settings.get("image_token_id", 128_257)}
     if processor:
-        if processor.get("max_image_size", {"longest_edge": 364}) != {"longest_edge": found["size"]}:
+        if processor.get("max_image_size", {"longest_edge": 364}) != {"longest_edge": encoder["size"]}:
             raise unimplemented("max_image_size", processor.get("max_image_size"))
         if processor.get("do_image_splitting", True):
             if not processor.get("do_resize", True):
                 raise unimplemented("do_resize", False)
-            found["tile_edge"] = processor.get("size", {"longest_edge": 4 * 364}).get("longest_edge")
-    return sections.from_tree(Vision, found, "model.vision")
+            encoder["tile_edge"] = processor.get("size", {"longest_edge": 4 * 364}).get("longest_edge")
+    return sections.from_tree(Vision, encoder, "model.vision")
 
 
 def as_smolvlm(
@@ -157,14 +157,14 @@ def smolvlm_tensors(text: list[Tensor], network: Network) -> list[Tensor]:
     inputs, outputs = network.weights[ours := "projector.out.kernel"].shape
     theirs = "model.connector.modality_projection.proj.weight"
     return [
-        *(replace(each, name=each.name.replace("model.", "model.text_model.", 1)) for each in text),
+        *(replace(tensor, name=tensor.name.replace("model.", "model.text_model.", 1)) for tensor in text),
         *encoder_tensors(network, "model.vision_model."),
         Tensor(theirs, (outputs, inputs), (ours,), (outputs,), transposed=True),
     ]
 
 
 def encoder_tensors(network: Network, prefix: str) -> list[Tensor]:
-    found, side = [], network.model.vision.patch
+    tensors, side = [], network.model.vision.patch
     for name, weight in network.weights.items():
         if not name.startswith("vision."):
             continue
@@ -175,11 +175,11 @@ def encoder_tensors(network: Network, prefix: str) -> list[Tensor]:
             shape = (shape[0], 3, side, side)
         same: Any = {"weights": (name,), "widths": weight.shape[-1:], "transposed": kind == "kernel"}
         if weight.layers is None:
-            found.append(Tensor(prefix + _OUTSIDE[module or kind] + suffix, shape, **same))
+            tensors.append(Tensor(prefix + _OUTSIDE[module or kind] + suffix, shape, **same))
         for layer in weight.layers or ():
             theirs = f"{prefix}encoder.layers.{layer}.{_INSIDE[module]}{suffix}"
-            found.append(Tensor(theirs, shape, index=(layer,), **same))
-    return found
+            tensors.append(Tensor(theirs, shape, index=(layer,), **same))
+    return tensors
 
 
 def _processor(folder: Location) -> Settings:

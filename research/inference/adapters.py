@@ -137,7 +137,7 @@ def _read_base(run: Run, live: Weights | None) -> tuple[AdaptedNetwork, Weights]
     mesh = build_mesh(MeshConfig(fsdp=jax.device_count()), jax.devices())
     network = AdaptedNetwork(run.config.model, mesh, None, lora=lora)
     weights = live or run.read_changing(network)  # The statistics are stored with the adapters.
-    if frozen := {name: each for name, each in network.abstract.items() if name not in weights}:
+    if frozen := {name: array for name, array in network.abstract.items() if name not in weights}:
         weights = weights | run.read_base(frozen)
     return network, weights
 

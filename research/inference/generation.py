@@ -111,11 +111,11 @@ class Generator:
     ) -> list[list[int]]:
         """What follows each prompt, up to the first of `stops`, which is left out."""
         drafts = [
-            Continuation(*each, max_tokens, stops)
-            for each in zip(prompts, keys_for(prompts, seed), strict=True)
+            Continuation(*keyed, max_tokens, stops)
+            for keyed in zip(prompts, keys_for(prompts, seed), strict=True)
         ]
         self.write(self.prepare(weights), drafts, sampling)
-        return [each.written for each in drafts]
+        return [draft.written for draft in drafts]
 
     def prepare(self, weights: Weights) -> dict[str, Any]:
         """The weights as `write` takes them."""
@@ -135,12 +135,12 @@ class Generator:
         """Finishes each draft. It is given its new tokens every `stretch`, and may then end itself."""
         passes, _ = self._compiled(bool(self.cached))
         rows = _rows_for(len(drafts), passes.shards, batch_size // passes.shards if batch_size else ROWS)
-        ordered = sorted(drafts, key=lambda each: (-len(each.prompt), each.prompt))
+        ordered = sorted(drafts, key=lambda draft: (-len(draft.prompt), draft.prompt))
         for at in range(0, len(ordered), size := rows * passes.shards):
             batch = ordered[at : at + size]
             idle = Continuation(batch[-1].prompt, batch[-1].key, 0, (), finish="length")
             batch += [idle] * (size - len(batch))
-            while any(not each.finish for each in batch):
+            while any(not draft.finish for draft in batch):
                 for _ in self._stretches(weights, batch, sampling, stretch):
                     on_stretch()
 
@@ -149,25 +149,25 @@ class Generator:
     ) -> Iterator[None]:
         """Reads the texts so far and goes on, until one of them outgrows the context or the cache is full."""
         passes, loop = self._compiled(bool(self.cached))
-        longest = max(len(each.prompt) for each in batch) + max(each.limit for each in batch)
-        texts = [[0] if each.finish and each.limit else each.prompt + each.tokens for each in batch]
+        longest = max(len(draft.prompt) for draft in batch) + max(draft.limit for draft in batch)
+        texts = [[0] if draft.finish and draft.limit else draft.prompt + draft.tokens for draft in batch]
         seen = [text[first_seen(len(text), self._context) :] for text in texts]
         state, first_B, filled, slots = self._read(
             passes, weights, [row[:-1] for row in seen], min(longest, self._context)
         )
-        keys_Bx2 = np.stack([each.key for each in batch])
+        keys_Bx2 = np.stack([draft.key for draft in batch])
         ends_BxE = padded(
-            [[*each.ends] for each in batch], bucket(max(len(each.ends) for each in batch), 4), fill=-1
+            [[*draft.ends] for draft in batch], bucket(max(len(draft.ends) for draft in batch), 4), fill=-1
         )
         most_B = np.array([min(self._context, rope_reach(self._network.model, len(row))) for row in seen])
-        while live := [row for row, each in enumerate(batch) if not each.finish]:
+        while live := [row for row, draft in enumerate(batch) if not draft.finish]:
             count = min(stretch, slots - filled, (most_B + first_B)[live].min() - filled)
             if count == 0:
                 return
-            last_B = np.array([(each.tokens or each.prompt)[-1] for each in batch], np.int32)
+            last_B = np.array([(draft.tokens or draft.prompt)[-1] for draft in batch], np.int32)
             rows = _Rows(
                 last_B,
-                np.array([min(_left(each), STRETCH) for each in batch], np.int32),
+                np.array([min(_left(draft), STRETCH) for draft in batch], np.int32),
                 first_B,
                 keys_Bx2,
                 ends_BxE,
@@ -246,8 +246,8 @@ def _left(draft: Continuation) -> int:
 
 def _rows_for(drafts: int, shards: int, most: int) -> int:
     """A shard's rows in each of the fewest batches, so that the last one is not mostly padding."""
-    each = max(1, -(-drafts // shards))
-    even = -(-each // -(-each // most))
+    per_shard = max(1, -(-drafts // shards))
+    even = -(-per_shard // -(-per_shard // most))
     return min(most, bucket(even, 1), round_up(even, 8))
 
 
@@ -303,7 +303,7 @@ class CacheCheck:
         def agrees(weights: Weights, _: None) -> tuple[None, jax.Array]:
             cache = passes.empty(weights, len(tokens), length)
             rows = (jnp.asarray(tokens), jnp.asarray(first))
-            found, expected = passes.on_replicas(lambda *own: compare(weights, *own), cache, *rows)[1]
-            return None, jnp.abs(found - expected).max() <= 1e-4 * jnp.abs(expected).max()
+            actual, expected = passes.on_replicas(lambda *own: compare(weights, *own), cache, *rows)[1]
+            return None, jnp.abs(actual - expected).max() <= 1e-4 * jnp.abs(expected).max()
 
         return passes.updating(agrees)

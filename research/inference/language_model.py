@@ -194,7 +194,7 @@ class LanguageModel:
             on_text=on_text,
             on_progress=on_progress,
         )
-        return jax.tree.map(lambda each: each.text, written)
+        return jax.tree.map(lambda sample: sample.text, written)
 
     def sample(
         self,
@@ -230,7 +230,10 @@ class LanguageModel:
             raise InputError(f"samples={samples!r} must be a whole number, 1 or more.")
         listed: Any = [prompts] if one else prompts
         encoded, arrays = self._encode(listed, [images] if one and images is not None else images)
-        if not truncate and (longest := max((len(each.read) for each in encoded), default=0)) > self.context:
+        if (
+            not truncate
+            and (longest := max((len(prompt.read) for prompt in encoded), default=0)) > self.context
+        ):
             raise InputError(
                 f"A prompt has {longest:,} tokens, and the model's context is {self.context:,}. Shorten it, "
                 f"or set seq_len={longest}. In Python, truncate=True leaves its start out."
@@ -258,13 +261,13 @@ class LanguageModel:
                 sampling,
                 batch_size=self._batch_size,
                 stretch=1 if on_text else STOP_STRETCH if stop else STRETCH,
-                on_stretch=lambda: on_progress(sum(bool(each.finish) for each in drafts), len(drafts)),
+                on_stretch=lambda: on_progress(sum(bool(draft.finish) for draft in drafts), len(drafts)),
             )
-        self._tell_of_overflow([each.prompt for each in drafts], [each.written for each in drafts])
-        found: list[Any] = [each.sample() for each in drafts]
+        self._tell_of_overflow([draft.prompt for draft in drafts], [draft.written for draft in drafts])
+        written: list[Any] = [draft.sample() for draft in drafts]
         if samples:
-            found = [found[at : at + samples] for at in range(0, len(found), samples)]
-        return found[0] if one else found
+            written = [written[at : at + samples] for at in range(0, len(written), samples)]
+        return written[0] if one else written
 
     def evaluate(
         self,
@@ -307,7 +310,7 @@ class LanguageModel:
             config = replace(config, microbatches=None, history=None)
         placement = _place(replace(config, batch_size=size), self._tokenizer, self._hosts)
         objective = Objective(next_token(), placement.network, config.data.pack)
-        found = score(
+        scored = score(
             placement,
             objective,
             self.weights,
@@ -315,13 +318,13 @@ class LanguageModel:
             self.tokenizer,
             on_batch=lambda: on_batch(batches.count or 0),
         )
-        loss = found.metrics["loss"]
+        loss = scored.metrics["loss"]
         return {
             "loss": loss,
             "perplexity": math.inf if loss > 700 else math.exp(loss),
-            "bits_per_byte": found.bits_per_byte,
-            "tokens": found.tokens,
-            "bytes": found.bytes,
+            "bits_per_byte": scored.bits_per_byte,
+            "tokens": scored.tokens,
+            "bytes": scored.bytes,
             "seq_len": asked,
             "stride": stride or asked,
         }

@@ -31,15 +31,15 @@ class MeanOf(ModelSource):
         if not sources:
             raise InputError("The list of models to average is empty. Name one or more.")
         self._sources, last = sources, sources[-1]
-        self.name = f"the mean of {', '.join(each.name for each in sources)}"
+        self.name = f"the mean of {', '.join(source.name for source in sources)}"
         self.config, self.context, self.model_type = last.config, last.context, last.model_type
-        for each in sources:
-            changed = each._changes(last.config.model)
-            if each.tokenizer and last.tokenizer and each.tokenizer.identity != last.tokenizer.identity:
+        for source in sources:
+            changed = source._changes(last.config.model)
+            if source.tokenizer and last.tokenizer and source.tokenizer.identity != last.tokenizer.identity:
                 changed.append("their tokenizers")
             if changed:
                 raise InputError(
-                    f"{each.name} and {last.name} differ in {', '.join(changed)}, so they have no mean. "
+                    f"{source.name} and {last.name} differ in {', '.join(changed)}, so they have no mean. "
                     "Average checkpoints of one run, or of its branches."
                 )
 
@@ -51,7 +51,7 @@ class MeanOf(ModelSource):
         return self._sources[-1].side_files()
 
     def fetch(self) -> list[Location]:
-        return [file for each in self._sources for file in each.fetch()]
+        return [file for source in self._sources for file in source.fetch()]
 
     def _read(self, network: Network) -> Weights:
         """It holds two copies at a time. A weight that is the same in all of them keeps its bits."""
@@ -104,7 +104,7 @@ def load(
 def open_source(model: Models) -> ModelSource:
     """Reads the config of a model, as `load` names it. Only `hf:` reaches the network."""
     if not isinstance(model, str | os.PathLike):
-        return MeanOf([open_source(each) for each in model])
+        return MeanOf([open_source(name) for name in model])
     name = str(locate(model)) if is_url(model) else os.fspath(model)
     if name.startswith("hf:"):
         return Checkpoint(name, None)

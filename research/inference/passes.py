@@ -122,12 +122,12 @@ class Passes:
         changes = (
             [pair for pair in zip(a.shape, b.shape, strict=True) if pair[0] != pair[1]] for a, b in leaves
         )
-        return all(each in ([], [(2, 3)]) for each in changes)
+        return all(change in ([], [(2, 3)]) for change in changes)
 
     @cached_property
     def bytes_per_slot(self) -> float:
         """What a row's cache takes, on average."""
-        return sum(each.size * each.dtype.itemsize for each in self._shapes(1, 256)) / 256
+        return sum(shape.size * shape.dtype.itemsize for shape in self._shapes(1, 256)) / 256
 
     # The rest is for use inside a compiled function.
 
@@ -185,8 +185,8 @@ class Passes:
             leaves, results = own(jax.tree.leaves(cache), rows)
             return jax.tree.unflatten(structure, leaves), results
         leaves = [_split(x, at, self._replicas) for x, at in zip(jax.tree.leaves(cache), axes, strict=False)]
-        each = jax.vmap(own, (axes[: len(leaves)], 0), (axes, 0), spmd_axis_name="data")
-        leaves, results = each(leaves, jax.tree.map(lambda x: _split(x, 0, self._replicas), rows))
+        outputs = jax.vmap(own, (axes[: len(leaves)], 0), (axes, 0), spmd_axis_name="data")
+        leaves, results = outputs(leaves, jax.tree.map(lambda x: _split(x, 0, self._replicas), rows))
         merged = jax.tree.map(lambda x: _merged(x, 0), results)
         return jax.tree.unflatten(structure, list(map(_merged, leaves, axes))), merged
 
@@ -270,7 +270,7 @@ def _by_rows(x: jax.Array, axis: int | None) -> jax.Array:
 
 
 def _layout(cache: Any) -> tuple[Any, ...]:
-    return tuple(each.sharding for each in jax.tree.leaves(cache))
+    return tuple(leaf.sharding for leaf in jax.tree.leaves(cache))
 
 
 def _laid_out(cache: Any, layout: tuple[Any, ...]) -> Any:
@@ -292,10 +292,10 @@ class Layers:
 def joined(weights: dict[str, Any]) -> Weights:
     """Stacked again, as the model expects. The model takes them apart at once, and XLA then drops both."""
     return {
-        name: jnp.stack([x.T if each.transposed else x for x in each.arrays])
-        if isinstance(each, Layers)
-        else each
-        for name, each in weights.items()
+        name: jnp.stack([x.T if weight.transposed else x for x in weight.arrays])
+        if isinstance(weight, Layers)
+        else weight
+        for name, weight in weights.items()
     }
 
 
@@ -304,7 +304,7 @@ class Unstacker:
 
     def __init__(self, network: Network):
         model, compute, described = network.model, network.compute, network.weights
-        held = 4 * sum(math.prod(each.sharding.shard_shape(each.shape)) for each in described.values())
+        held = 4 * sum(math.prod(weight.sharding.shard_shape(weight.shape)) for weight in described.values())
         fits = compute.dtype != jnp.float32 or held <= MOST_COPIED
         self._apart = isinstance(model, ModelOptions) and network.mesh.shape["stage"] == 1 and fits
         self._transposes = self._apart and isinstance(compute.kernels, CpuKernels) and network.mesh.size == 1
@@ -314,9 +314,9 @@ class Unstacker:
             network.like(model=replace(model, scan=False), compute=compute) if self._apart else network
         )
         self._changed = {
-            name: each
-            for name, each in described.items()
-            if (self._apart and each.layers) or _dtype(each) != each.dtype
+            name: weight
+            for name, weight in described.items()
+            if (self._apart and weight.layers) or _dtype(weight) != weight.dtype
         }
         self._copy = jax.jit(
             lambda given: {name: self._one(self._changed[name], x) for name, x in given.items()}
@@ -330,7 +330,7 @@ class Unstacker:
         if not (self._apart and weight.layers):
             return jax.lax.with_sharding_constraint(x, weight.sharding)
         if self._transposes and weight.role == "matrix" and weight.declared and x.ndim == 3:
-            return Layers([each.T for each in jnp.unstack(x)], True)
+            return Layers([layer.T for layer in jnp.unstack(x)], True)
         sharding = NamedSharding(weight.sharding.mesh, PartitionSpec(*weight.sharding.spec[1:]))
         return Layers(jax.lax.with_sharding_constraint(list(jnp.unstack(x)), sharding), False)
 

@@ -64,16 +64,16 @@ def require_utf8(text: str, what: str) -> str:
 
 
 def checked_ids(ids: Any, vocab_size: int) -> list[int]:
-    found = ids.tolist() if hasattr(ids, "tolist") else ids
-    if not isinstance(found, list | tuple | range) or not all(
-        isinstance(each, int | np.integer) for each in found
+    given = ids.tolist() if hasattr(ids, "tolist") else ids
+    if not isinstance(given, list | tuple | range) or not all(
+        isinstance(token, int | np.integer) for token in given
     ):
         raise InputError(
             f"{repr(ids)[:40]} is neither text nor token ids. Give a string or a list of integers."
         )
-    if wrong := [each for each in found if not 0 <= each < vocab_size]:
+    if wrong := [token for token in given if not 0 <= token < vocab_size]:
         raise InputError(f"The id {wrong[0]} is outside the vocabulary. Use ids from 0 to {vocab_size - 1}.")
-    return [*map(int, found)]
+    return [*map(int, given)]
 
 
 def _is_message(one: Any) -> bool:
@@ -126,8 +126,8 @@ def _ids(request: Any, tokenizer: Callable[[], Tokenizer], vocab_size: int) -> t
     if not isinstance(request, list | tuple) or len(request) != 2:
         raise InputError('Give a list of pairs, such as [("The sky is", " blue")].')
     context, continuation = (
-        require_utf8(each, "text") if isinstance(each, str) else checked_ids(each, vocab_size)
-        for each in request
+        require_utf8(side, "text") if isinstance(side, str) else checked_ids(side, vocab_size)
+        for side in request
     )
     if isinstance(context, str) and isinstance(continuation, str):
         context, continuation = encode_pair(context, continuation, tokenizer()) if continuation else ([], [])

@@ -79,7 +79,7 @@ class TextContinuation(Continuation):
     @cached_property
     def _before(self) -> list[int]:
         """The prompt's text, without its images."""
-        return [each for each in self.prompt if each < self.tokenizer.vocab_size]
+        return [token for token in self.prompt if token < self.tokenizer.vocab_size]
 
     def _text(self, count: int) -> str:
         return text_after(self._before, self.tokens[:count], self.tokenizer)
@@ -112,11 +112,11 @@ def limits_for(max_tokens: Any, prompts: int) -> list[int]:
 
 def stops_for(stop: Any, prompts: int) -> list[Sequence[str]]:
     given = [] if stop is None else list(stop) if isinstance(stop, list | tuple) else [stop]
-    apart = bool(given) and all(isinstance(each, list | tuple) for each in given)
+    apart = bool(given) and all(isinstance(entry, list | tuple) for entry in given)
     lists = _each("stop", given, prompts) if apart else [given]
-    for each in (each for own in lists for each in own):
-        if not isinstance(each, str) or not require_utf8(each, "stop string"):
-            raise InputError(f"{each!r} cannot be a stop string. Give text of one character or more.")
+    for text in (text for own in lists for text in own):
+        if not isinstance(text, str) or not require_utf8(text, "stop string"):
+            raise InputError(f"{text!r} cannot be a stop string. Give text of one character or more.")
     return lists if apart else lists * prompts
 
 

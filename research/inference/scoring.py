@@ -67,12 +67,12 @@ class SharedContext:
 
 
 def questions_of(pairs: Iterable[Pair]) -> list[SharedContext]:
-    found: dict[tuple[int, ...], dict[tuple[int, ...], ScoredText]] = defaultdict(dict)
+    by_context: dict[tuple[int, ...], dict[tuple[int, ...], ScoredText]] = defaultdict(dict)
     for request, (context, continuation) in enumerate(pairs):
         tokens = (context[-1], *continuation[:-1])
-        piece = found[tuple(context[:-1])].setdefault(tokens, ScoredText(tokens))
+        piece = by_context[tuple(context[:-1])].setdefault(tokens, ScoredText(tokens))
         piece.targets += [(at, token, request) for at, token in enumerate(continuation)]
-    return [SharedContext(shared, list(pieces.values())) for shared, pieces in found.items()]
+    return [SharedContext(shared, list(pieces.values())) for shared, pieces in by_context.items()]
 
 
 PACKED = 256  # Tokens in a packed row, unless a request is longer.
@@ -116,9 +116,9 @@ class Scorer:
         shares = (
             short and any(map(_gains_by_a_cache, questions)) and can_cache(weights) and self._passes.forks
         )
-        shared = [each for each in questions if shares and _gains_by_a_cache(each)]
-        alone = [each for each in questions if not (shares and _gains_by_a_cache(each))]
-        pieces = sorted((piece for each in alone for piece in each.apart()), key=len)
+        shared = [question for question in questions if shares and _gains_by_a_cache(question)]
+        alone = [question for question in questions if not (shares and _gains_by_a_cache(question))]
+        pieces = sorted((piece for question in alone for piece in question.apart()), key=len)
         totals, greedy = np.zeros(len(pairs)), np.ones(len(pairs), bool)
         done, total = 0, sum(len(continuation) for _, continuation in pairs)
         alike = itertools.groupby(pieces, lambda piece: reach(len(piece)))
@@ -164,11 +164,15 @@ class Scorer:
             rows, slots, part = self._shape(questions[at : at + most * passes.shards], most)
             batch = questions[at : (at := at + rows * passes.shards)]
             shards = [batch[shard :: passes.shards] for shard in range(passes.shards)]
-            contexts = [row for own in shards for row in _filled([each.shared for each in own], rows, ())]
+            contexts = [
+                row for own in shards for row in _filled([question.shared for question in own], rows, ())
+            ]
             cache, first, filled = passes.prefill(weights, contexts, slots, part)
             choices = [_longest_first(own) for own in shards]
             for start in range(0, max(map(len, choices)), rows):
-                taken = [each for own in choices for each in _filled(own[start:], rows, (0, ScoredText(())))]
+                taken = [
+                    choice for own in choices for choice in _filled(own[start:], rows, (0, ScoredText(())))
+                ]
                 sources = np.array([source for source, _ in taken], np.int32)
                 first_B = first[sources + np.arange(len(taken)) // rows * rows]
                 pieces = [piece for _, piece in taken]
@@ -177,7 +181,7 @@ class Scorer:
 
     def _shape(self, questions: list[SharedContext], rows: int) -> tuple[int, int, int]:
         """A shard's rows, their slots, and the part of a context that one pass takes."""
-        context, choice = (max(_size(each)[side] for each in questions) for side in (0, 1))
+        context, choice = (max(_size(question)[side] for question in questions) for side in (0, 1))
         choice = round_up(choice, PART)
         slots = bucket(context + choice, 128)
         while True:
@@ -191,19 +195,19 @@ class Scorer:
     def _choices(
         self, weights: Weights, cache: Any, pieces: list[ScoredText], first_B: np.ndarray, filled: int
     ) -> Iterator[tuple[np.ndarray, ...]]:
-        tokens_BxT = padded([each.tokens for each in pieces], round_up(max(map(len, pieces)), PART))
+        tokens_BxT = padded([piece.tokens for piece in pieces], round_up(max(map(len, pieces)), PART))
         for at in range(0, tokens_BxT.shape[1], PART):
             targets = [
                 [
                     (place - at, token, request)
-                    for place, token, request in each.targets
+                    for place, token, request in piece.targets
                     if 0 <= place - at < PART
                 ]
-                for each in pieces
+                for piece in pieces
             ]
             rows = (tokens_BxT[:, at : at + PART], first_B, np.int32(filled + at))
-            cache, *found = self._run(self._part, weights, cache, targets, *rows)
-            yield tuple(found)
+            cache, *results = self._run(self._part, weights, cache, targets, *rows)
+            yield tuple(results)
 
     def _run(
         self, function: Any, weights: Weights, cache: Any, targets: list[list[Target]], *arguments: Any
@@ -217,9 +221,9 @@ class Scorer:
         table = np.full((len(shards), bucket(max(count, rows * length)), 3), -1, np.int32)
         for into, own in zip(table, shards, strict=True):
             into[: len(own)] = np.reshape(own, (-1, 3))
-        cache, found = function(weights, cache, table[..., :2], np.int32(count), *arguments)
+        cache, results = function(weights, cache, table[..., :2], np.int32(count), *arguments)
         real = table[..., 2] >= 0
-        return cache, table[real, 2], *(each[real] for each in found)
+        return cache, table[real, 2], *(result[real] for result in results)
 
     def _score_whole(
         self, trees: bool, weights: Weights, _: None, targets_SxNx2: Any, count: Any, *rows: Any
@@ -252,14 +256,14 @@ class Scorer:
         hidden = prediction.hidden.reshape(shards, -1, prediction.hidden.shape[-1])
         prediction = replace(prediction, hidden=constrain(hidden, "batch", None, None))
 
-        def one(index: jax.Array, found: Any) -> Any:
+        def one(index: jax.Array, arrays: Any) -> Any:
             own = jax.lax.dynamic_slice_in_dim(targets_SxNx2, index * block, block, axis=1)
             logits = constrain(at_positions(prediction, own[..., 0]).logits, "batch", None, "vocab")
             scores = log_probability(logits, own[..., 1])
             best = likeliest(below(logits, self._vocab_size)) == own[..., 1]
             return jax.tree.map(
                 lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, index * block, axis=1),
-                found,
+                arrays,
                 (scores, best),
             )
 
@@ -280,8 +284,8 @@ def _gains_by_a_cache(question: SharedContext) -> bool:
 
 def _longest_first(questions: list[SharedContext]) -> list[tuple[int, ScoredText]]:
     """Every piece, with its question's number."""
-    pieces = [(number, piece) for number, each in enumerate(questions) for piece in each.pieces]
-    return sorted(pieces, key=lambda each: -len(each[1]))
+    pieces = [(number, piece) for number, question in enumerate(questions) for piece in question.pieces]
+    return sorted(pieces, key=lambda entry: -len(entry[1]))
 
 
 def _filled(items: list[Any], size: int, filler: Any) -> list[Any]:

@@ -60,14 +60,14 @@ class Sight:
 
     def arrays(self, tokens_BxT: np.ndarray, images: Any) -> dict[str, np.ndarray]:
         """Pixels that are already normalized, as a batch has them."""
-        pixels, each = np.asarray(images), self._vision.tokens
+        pixels, per_image = np.asarray(images), self._vision.tokens
         if pixels.dtype.kind in "iu" or pixels.ndim != 5:
             raise InputError("logits takes normalized pixels, as floats: [batch, image, height, width, 3].")
         for row, count in enumerate((tokens_BxT == self._placeholder).sum(1)):
-            if count % each or count > each * pixels.shape[1]:
+            if count % per_image or count > per_image * pixels.shape[1]:
                 raise InputError(
                     f"Row {row} has {count} placeholders for {plural(pixels.shape[1], 'image')}. "
-                    f"Give the id {self._placeholder} {each} times for each."
+                    f"Give the id {self._placeholder} {per_image} times for each."
                 )
         return {"images": pixels.astype(np.float32)}
 
@@ -133,7 +133,7 @@ class Sight:
                 f"context is {self._passes.context:,}. Shorten it, or raise seq_len."
             )
         rows = (first_feature(self._model) + row for image in shown for row in image.rows)
-        read = [next(rows) if each == placeholder else each for each in ids]
+        read = [next(rows) if token == placeholder else token for token in ids]
         return Encoded(ids, plain.ends, read, ids + [image.checksum for image in shown])
 
 
@@ -146,7 +146,9 @@ def _plain(prompt: Any, count: int, layout: ImageLayout, tokenizer: Tokenizer) -
     if not is_one_prompt(prompt) or not isinstance(prompt, str | list | tuple):
         raise InputError("A prompt with images is text or a chat's messages. Give one of those.")
     chat = not isinstance(prompt, str)
-    given = require_utf8(prompt, "prompt") if isinstance(prompt, str) else [dict(each) for each in prompt]
+    given = (
+        require_utf8(prompt, "prompt") if isinstance(prompt, str) else [dict(message) for message in prompt]
+    )
     ids = marks.encode_prompt(given, count, layout, tokenizer)
     if ids.count(layout.placeholder) != count * layout.tokens:
         raise InputError(
@@ -165,7 +167,7 @@ def _files(prompt: Any, given: Any) -> list[decode.File]:
     listed = [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
     if named and listed:
         raise InputError("The messages name their images, and `images` gives others. Leave one out.")
-    return [_file(each) for each in named or listed]
+    return [_file(image) for image in named or listed]
 
 
 def _file(image: Any) -> decode.File:

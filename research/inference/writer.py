@@ -49,24 +49,27 @@ class RolloutWriter:
         self, weights: Weights, requests: Sequence[RolloutRequest], temperature: float
     ) -> list[Rollout]:
         generator, tokenizer = self._generator, self._tokenizer
-        ends = {chat: ends_of(tokenizer, chat=chat) for chat in {each.chat for each in requests}}
-        drafts = [Continuation(each.prompt, each.key, each.limit, ends[each.chat]) for each in requests]
+        ends = {chat: ends_of(tokenizer, chat=chat) for chat in {request.chat for request in requests}}
+        drafts = [
+            Continuation(request.prompt, request.key, request.limit, ends[request.chat])
+            for request in requests
+        ]
         generator.write(generator.prepare(weights), drafts, Sampling(temperature), batch_size=self._rows)
         return [
             Rollout(
-                text_after(each.prompt, each.written, tokenizer),
-                each.tokens,
-                each.finish == "end",
-                *np.array(each.log_probabilities).T,
+                text_after(draft.prompt, draft.written, tokenizer),
+                draft.tokens,
+                draft.finish == "end",
+                *np.array(draft.log_probabilities).T,
             )
-            for each in drafts
+            for draft in drafts
         ]
 
 
 def bytes_to_write(placement: Placement, cache_tokens: int) -> int:
     """About the most that writing adds on a device: a copy of the weights, and a cache left unsplit."""
     network, seq_len = placement.network, placement.config.seq_len
-    held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in network.weights.values())
+    held = sum(math.prod(weight.sharding.shard_shape(weight.shape)) for weight in network.weights.values())
     cached = hasattr(network.module(network.abstract), "new_cache")  # type: ignore[arg-type]
     cache = Passes(network, seq_len).bytes_per_slot * max(cache_tokens, seq_len) if cached else 0
     return round(held * jnp.dtype(network.compute.dtype).itemsize + cache)

@@ -62,7 +62,7 @@ def xla_attention(
     mask = jnp.tri(length, dtype=bool) if mask is None else mask
     # Unlike a select, a sum costs the gradient nothing.
     bias = jnp.where(mask, 0, jnp.finfo(jnp.float32).min)
-    q, k, v = (each.swapaxes(1, 2) for each in (q * (scale or q.shape[-1] ** -0.5), k, v))
+    q, k, v = (x.swapaxes(1, 2) for x in (q * (scale or q.shape[-1] ** -0.5), k, v))
     if causal and length >= 256:  # The first half of the queries needs only the first half of the keys.
         half = length // 2
         early = attend(q[:, :, :half], k[:, :, :half], v[:, :, :half], bias[..., :half, :half])
@@ -127,12 +127,12 @@ class Tiled:
 
         def visit(total: Attended, rows: _Span, columns: _Span) -> Attended:
             def part(seen: jax.Array) -> Attended:
-                found = self.tile.forward(rows.of(q), columns.of(k), columns.of(v), seen)
-                return Attended(found.out.astype(jnp.float32), found.log_sums)
+                attended = self.tile.forward(rows.of(q), columns.of(k), columns.of(v), seen)
+                return Attended(attended.out.astype(jnp.float32), attended.log_sums)
 
             return rows.put(total, rows.of(total).join(tiling.if_seen(rows, columns, part, rows.of(empty))))
 
-        out, log_sums = (each[:, : tiling.queries] for each in tiling.sweep(visit, empty))
+        out, log_sums = (x[:, : tiling.queries] for x in tiling.sweep(visit, empty))
         return Attended(out.astype(v.dtype), log_sums)
 
     def backward(

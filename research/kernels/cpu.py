@@ -32,7 +32,7 @@ class CpuKernels(Kernels):
             return outputs
         joined = self.matmul(x, jnp.concatenate(weights, -1))
         # XLA writes the parts' gradients straight into the joined one, unless they meet on the last axis.
-        rows, widths = x.shape[:-1], [each.shape[-1] for each in weights]
+        rows, widths = x.shape[:-1], [weight.shape[-1] for weight in weights]
         unit = math.gcd(*widths)
         parts = iter(jnp.split(joined.reshape(*rows, -1, unit), np.cumsum(widths[:-1]) // unit, -2))
         with using(_Diverted(x, lambda _: next(parts).reshape(*rows, -1))):

@@ -154,7 +154,7 @@ class Cudnn:
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask) -> Attended:
         near_k, near_v, starts, extra = _near(q, k, v, mask)
         result = self._square(_lead(q, extra), near_k, near_v, starts, mask, None)
-        result = Attended(*(each[:, extra:] for each in result))
+        result = Attended(*(x[:, extra:] for x in result))
         if mask.offset is None:
             return result
         sequences, inside, _ = _earlier(q, k, mask)
@@ -178,8 +178,8 @@ class Cudnn:
         """Either pass, where each key is a query too. A call takes only so many documents."""
         if starts is None:
             back = saved and (saved[0].out, saved[0].log_sums.swapaxes(1, 2), saved[1])
-            found = self.call(q, k, v, back, scale=self.scale, causal=mask.causal, window=mask.window)
-            return tuple(found) if saved else Attended(found[0], found[1].swapaxes(1, 2))
+            result = self.call(q, k, v, back, scale=self.scale, causal=mask.causal, window=mask.window)
+            return tuple(result) if saved else Attended(result[0], result[1].swapaxes(1, 2))
         rows, length = starts.shape
         affordable = WORKSPACE // self.limits.bytes_per_sequence(q.shape, k.shape) // rows
         room = rows * max(2, min(MOST_SEQUENCES, length, affordable))
@@ -190,8 +190,8 @@ class Cudnn:
             sequences = _Sequences(*(bounds[:-1], jnp.diff(bounds)) * 2)
             return self._listed(q, k, v, saved, sequences, causal=True, window=mask.window)
 
-        def more(turn: jax.Array, found: Any) -> Any:
-            return _where((document_N // room == turn).reshape(rows, length), some(turn), found)
+        def more(turn: jax.Array, array: Any) -> Any:
+            return _where((document_N // room == turn).reshape(rows, length), some(turn), array)
 
         first = some(0)
         with jax.named_scope(UNEVEN):
@@ -237,7 +237,7 @@ def _earlier(q: jax.Array, k: jax.Array, mask: Any) -> tuple[_Sequences, jax.Arr
     inside, first, row = starts < mask.offset, starts[:, 0], jnp.arange(rows)
     seen = (first[:, None] <= jnp.arange(keys)) & (jnp.arange(keys) < mask.offset)
     # A row with no such keys is given one, whose result is not used. JAX wants room for two in each row.
-    lengths = [jnp.pad(jnp.maximum(each.sum(1), 1), (0, rows)) for each in (inside, seen)]
+    lengths = [jnp.pad(jnp.maximum(mask_part.sum(1), 1), (0, rows)) for mask_part in (inside, seen)]
     query, key = (
         jnp.pad(row * size + at, (0, rows), constant_values=rows * size)
         for size, at in ((length, 0), (keys, first))

@@ -28,7 +28,7 @@ class Attended(NamedTuple):
     def join(self, other: "Attended") -> "Attended":
         """Attention to the keys of both."""
         total = jnp.logaddexp(self.log_sums, other.log_sums)
-        ours, theirs = (each.out * jnp.exp(each.log_sums - total)[..., None] for each in (self, other))
+        ours, theirs = (part.out * jnp.exp(part.log_sums - total)[..., None] for part in (self, other))
         return Attended((ours + theirs).astype(self.out.dtype), total)
 
 
@@ -67,7 +67,7 @@ def _forward(passes: FlashPasses, *arguments: Any) -> tuple[jax.Array, Any]:
     result = one_at_a_time(passes.forward)(*given)
     if sinks is not None:
         result = result.join(Attended(jnp.zeros(()), sinks.astype(jnp.float32)))
-    result = Attended(*(checkpoint_name(each, "attention") for each in result))  # For rematerialization.
+    result = Attended(*(checkpoint_name(x, "attention") for x in result))  # For rematerialization.
     return result.out, (given, sinks, result)
 
 

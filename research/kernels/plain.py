@@ -50,12 +50,12 @@ class KernelCheck:
             ]
 
         try:
-            found = results(self.fast, self.dtype)
+            actual = results(self.fast, self.dtype)
         except Exception as error:  # cuDNN, its bindings and XLA each fail in their own way.
             return f"does not run ({_reason(error)})"
         with jax.default_matmul_precision("highest"):
             expected = results(self.plain, np.float32)
-        for number, (x, plain) in enumerate(zip(found, expected, strict=True)):
+        for number, (x, plain) in enumerate(zip(actual, expected, strict=True)):
             if not (off_by := np.linalg.norm(x - plain) / np.linalg.norm(plain)) <= self.tolerance:
                 way = "backward" if number else "forward"
                 return f"is {off_by:.1%} off the plain {way} pass, and the limit is {self.tolerance:.0%}"

@@ -167,7 +167,7 @@ class Samples(Action):
         asked = lm.config.samples
         assert asked
         prompts: list[Any] = [
-            [{"role": "user", "content": each}] if asked.chat else each for each in asked.prompts
+            [{"role": "user", "content": prompt}] if asked.chat else prompt for prompt in asked.prompts
         ]
         try:
             texts = lm.generate(

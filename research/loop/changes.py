@@ -31,17 +31,17 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The keys in which two configs' dictionaries describe different experiments, with both values."""
     old, new = _defaults() | settings(before), _defaults() | settings(now)
-    found = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+    changed = {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
     for whole in ("batch_size", "skip_batches"):  # A schedule reads best in one piece.
-        if any(under(key, whole) for key in found):
-            found = {key: pair for key, pair in found.items() if not under(key, whole)}
-            found[whole] = (_value(before, whole), _value(now, whole))
-    return found
+        if any(under(key, whole) for key in changed):
+            changed = {key: pair for key, pair in changed.items() if not under(key, whole)}
+            changed[whole] = (_value(before, whole), _value(now, whole))
+    return changed
 
 
 def under(key: str, *sections: str) -> bool:
     """Whether a dotted key is one of `sections`, or inside one."""
-    return any(key == each or key.startswith(f"{each}.") for each in sections)
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
 
 
 def left_at_default(config: Config, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,12 +132,12 @@ def _replaced(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """The overrides that turn the experiment of `now` into that of `before`."""
     changed = differences(before, now)
     retyped = [key.removesuffix(f".{TYPE}") for key in changed if key.endswith(f".{TYPE}")]
-    found = {}
+    replaced = {}
     for key in changed:
-        whole = next((each for each in (*_WHOLE, *retyped) if under(key, each)), key)
+        whole = next((section for section in (*_WHOLE, *retyped) if under(key, section)), key)
         value = _value(before, whole)
-        found[whole] = {TYPE: None} | value if whole in retyped and value else value
-    return found
+        replaced[whole] = {TYPE: None} | value if whole in retyped and value else value
+    return replaced
 
 
 def _refuse_fixed(changed: dict[str, tuple[Any, Any]], step: int) -> None:

@@ -32,11 +32,11 @@ def data_options(config: Config) -> dict[str, Any]:
 
 def seeds(config: Config) -> dict[int, int]:
     """The seed, from each step at which it changes."""
-    found: dict[int, int] = {}
+    by_step: dict[int, int] = {}
     for step, era in config.eras.items():
-        if not step or era.seed != in_force(found, step):
-            found[step] = era.seed
-    return found
+        if not step or era.seed != in_force(by_step, step):
+            by_step[step] = era.seed
+    return by_step
 
 
 def whole_data(config: Config) -> DataConfig:
@@ -55,8 +55,8 @@ def whole_data(config: Config) -> DataConfig:
         train = era.data.train
         sources = train if isinstance(train, dict) else {"": MixtureEntry(train)}  # type: ignore[arg-type]
         for name in sorted(sources.keys() - first_names.keys()):
-            absent = sorted(paths.keys() - {first_names.get(each) for each in sources})
-            same = (each for each in absent if _place(paths[each]) == _place(sources[name].path))
+            absent = sorted(paths.keys() - {first_names.get(source) for source in sources})
+            same = (old for old in absent if _place(paths[old]) == _place(sources[name].path))
             first_names[name] = next(same, name)
         paths |= {first_names[name]: source.path for name, source in sources.items()}
         own = era.data.phases()

@@ -77,7 +77,7 @@ class Experiment:
 
     def read_frozen(self, program: "Program") -> None:
         program.frozen = {
-            name: each.read(program.objective.frozen[name]) for name, each in self.frozen.items()
+            name: source.read(program.objective.frozen[name]) for name, source in self.frozen.items()
         }
 
     def detached(self) -> "Program":

@@ -64,13 +64,13 @@ def follow(
             before, config = config, group.once(partial(_config, run))
             done = step = group.once(partial(_next_step, run, _standing(done, before, config), suite))
             if group.once(partial(is_scored, folder, step, suite)):
-                stored = (results.read(folder / str(step), each.name) for each in suite.outlines)
-                yield step, [each for each in stored if each]
+                stored = (results.read(folder / str(step), outline.name) for outline in suite.outlines)
+                yield step, [result for result in stored if result]
                 continue
             try:
                 lm.weights = {}  # Frees the devices' memory first.
                 lm.weights = Run(str(run), run, step).read(lm._network)
-                found = score()
+                scored = score()
             except TreadleError as error:
                 if step == config["steps"]:
                     raise
@@ -78,14 +78,14 @@ def follow(
                 continue
             before, config = config, group.once(partial(_config, run))
             if (done := _standing(step, before, config)) == step:
-                row = {"step": step} | results.row_of(found)
+                row = {"step": step} | results.row_of(scored)
                 metrics.write(row)
                 lock.check(folder)
                 lock.flush(folder)
-                for each in boards:
-                    each.log(row)
-                keep(found, folder / str(step))
-                yield step, found
+                for board in boards:
+                    board.log(row)
+                keep(scored, folder / str(step))
+                yield step, scored
 
 
 def _standing(step: int, before: dict[str, Any], now: dict[str, Any]) -> int:
@@ -120,7 +120,7 @@ def _claim(folder: Location, held: contextlib.ExitStack) -> None:
 def _refuse_other_settings(folder: Location, suite: Suite) -> None:
     """Its scores would join one curve with those, and replace their items."""
     steps = sorted(
-        (each for each in folder.iterdir() if each.name.isdecimal()), key=lambda each: -int(each.name)
+        (entry for entry in folder.iterdir() if entry.name.isdecimal()), key=lambda entry: -int(entry.name)
     )
     for new in suite.outlines:
         old = next(filter(None, (results.read(step, new.name) for step in steps)), None)
@@ -134,10 +134,10 @@ def _refuse_other_settings(folder: Location, suite: Suite) -> None:
 
 def _next_step(run: Location, done: int, suite: Suite) -> int:
     """It warns of periodic checkpoints that were removed before their turn."""
-    step = min((each for each in saved_steps(run) if each > done), default=done + 1)
+    step = min((saved for saved in saved_steps(run) if saved > done), default=done + 1)
     every = _config(run).get("checkpoint", {}).get("every")
     periodic = range((done // every + 1) * every, step, every) if every and done else ()
-    if missed := [each for each in periodic if not is_scored(run / TASKS, each, suite)]:
+    if missed := [earlier for earlier in periodic if not is_scored(run / TASKS, earlier, suite)]:
         which = f"step {missed[0]:,}" if len(missed) == 1 else f"steps {missed[0]:,} to {missed[-1]:,}"
         warn(f"The run no longer has the checkpoint of {which}. To score every one, raise checkpoint.keep.")
     return step

@@ -61,8 +61,8 @@ class Inspectable:
 
     def gradients(self, batch: dict[str, np.ndarray] | None = None) -> Weights:
         """Each trained weight's unclipped gradient by name, on `batch` or else the next one."""
-        _, found = self.program.gradients(self.state["weights"], self._place(batch), self.step)
-        return {name: x for name, x in found.items() if self.program.network.weights[name].trained}
+        _, gradients = self.program.gradients(self.state["weights"], self._place(batch), self.step)
+        return {name: x for name, x in gradients.items() if self.program.network.weights[name].trained}
 
     def activations(self, batch: dict[str, np.ndarray] | None = None) -> list[jax.Array]:
         """The residual stream after each block, [B, T, D] and without dropout, on `batch` or the next one."""
@@ -115,11 +115,13 @@ def sharding_table(weights: dict[str, Weight]) -> DisplayTable:
     return DisplayTable(("weight", "shape", "split", "on each device", "", "role"), rows)
 
 
-def collective_table(found: list[Collective]) -> DisplayTable:
+def collective_table(sent_all: list[Collective]) -> DisplayTable:
     totals: dict[tuple[str, str], tuple[int, float]] = {}
-    for each in (each for each in found if each.axes):  # XLA leaves some in whose groups are one device.
-        runs, sent = totals.get(key := (each.op, " × ".join(each.axes)), (0, 0))
-        totals[key] = runs + each.count, sent + each.sent_bytes
+    for collective in (
+        sent for sent in sent_all if sent.axes
+    ):  # XLA leaves some in whose groups are one device.
+        runs, sent = totals.get(key := (collective.op, " × ".join(collective.axes)), (0, 0))
+        totals[key] = runs + collective.count, sent + collective.sent_bytes
     ordered = sorted(totals.items(), key=lambda item: -item[1][1])
     rows = [(*key, runs, f"{count(sent)}B") for key, (runs, sent) in ordered]
     return DisplayTable(("collective", "over", "times a step", "sent by each device"), rows)

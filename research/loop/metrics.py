@@ -56,7 +56,7 @@ class Metrics:
         """
         from treadle.research.loop import plots
 
-        paths = [locate(each) for each in branches]
+        paths = [locate(branch) for branch in branches]
         if paths and names:
             raise InputError("Branches are drawn in the default plot only. Name no metric, or no branches.")
         for path in (path for path in paths if (_fork_of(path) or [None])[0] != self.run.resolve()):
@@ -128,10 +128,12 @@ class Metrics:
             trunk, step = fork
             changes.add(step)
             relatives.append((f"trunk: {trunk.name}", _after_fork(Metrics(trunk).rows, rows, step)))
-        for path in dict.fromkeys(each.resolve() for each in (*_branches_beside(self.run), *branches)):
+        for path in dict.fromkeys(folder.resolve() for folder in (*_branches_beside(self.run), *branches)):
             if (fork := _fork_of(path)) and fork[0] == self.run.resolve():
                 relatives.append((f"branch: {path.name}", _after_fork(Metrics(path).rows, rows, fork[1])))
-        return plots.overview(rows, title, [each for each in relatives if each[1]], sorted(changes))
+        return plots.overview(
+            rows, title, [relative for relative in relatives if relative[1]], sorted(changes)
+        )
 
 
 def _branches_beside(run: Location) -> list[Location]:

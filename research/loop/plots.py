@@ -78,15 +78,15 @@ def layer_maps(rows: Rows, title: str) -> Figure:
     maps: dict[str, dict[tuple[int, int], Any]] = {}
     for row in rows:
         for name, value in row.items():
-            if (found := re.fullmatch(r"(\w+)/layers\.(\d+)", name)) and found[1] in SIZES:
-                maps.setdefault(found[1], {})[int(found[2]), row["step"]] = value
+            if (match := re.fullmatch(r"(\w+)/layers\.(\d+)", name)) and match[1] in SIZES:
+                maps.setdefault(match[1], {})[int(match[2]), row["step"]] = value
     if not maps:
         raise InputError(
             "This run has logged no layer's sizes. Train or resume it with diagnostics_every=10."
         )
     figure = Figure(7, 0.6 + 1.7 * len(maps))
     panels = figure.subplots(len(maps), sharex=True, squeeze=False)[:, 0]
-    for axes, kind in zip(panels, (each for each in SIZES if each in maps), strict=True):
+    for axes, kind in zip(panels, (size for size in SIZES if size in maps), strict=True):
         layers, steps = zip(*maps[kind], strict=True)
         columns, at = np.unique(steps, return_inverse=True)
         grid = np.full((max(layers) + 1, len(columns)), np.nan)

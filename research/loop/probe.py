@@ -35,9 +35,9 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
     config = program.config
     own = [
         *own_classes(config.model).values(),
-        *(type(each) for each in (config.objective, config.loss) if each and not isinstance(each, BuiltIn)),
+        *(type(part) for part in (config.objective, config.loss) if part and not isinstance(part, BuiltIn)),
     ]
-    name = " or ".join(dict.fromkeys(each.__name__ for each in own if each is not LossConfig))
+    name = " or ".join(dict.fromkeys(kind.__name__ for kind in own if kind is not LossConfig))
     if not name or config.seq_len < 2:
         return
     network = program.network.like(compute=Compute(kernels=ExactKernels()))
@@ -47,7 +47,7 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
     ):  # It cannot read these rows, so only the model is tried.
         objective = replace(objective, function=next_token(), frozen={}, bases=())
     # In training, full experts rightly let one document crowd out the next.
-    crowds = config.data.pack and any(each.options.capacity_factor for each in groups_of(config.model))
+    crowds = config.data.pack and any(group.options.capacity_factor for group in groups_of(config.model))
 
     @network.tracing()
     def results(weights: Weights, frozen: Any, tokens_BxT: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -58,7 +58,7 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
         )
         batch = {"inputs": tokens_BxT, "targets": jnp.roll(tokens_BxT, -1, 1)}
         terms = objective(weights, frozen, batch, rows_B, model.separator, key)
-        sums = jnp.array([(each.total, each.number) for each in terms.losses + terms.auxiliary])
+        sums = jnp.array([(mean.total, mean.number) for mean in terms.losses + terms.auxiliary])
         return model(tokens_BxT, jnp.zeros_like(tokens_BxT)).cross_entropy, sums
 
     rows = CUTS * math.prod(program.mesh.shape[axis] for axis in RULES["batch"])
@@ -91,8 +91,8 @@ def _leaks(
         np.arange(length) < cuts,
         np.broadcast_to(np.arange(rows)[:, None] < rows // 2, tokens.shape),
     )
-    for each in (tokens, others) if separator is not None else ():
-        each[np.arange(length) == cuts - 1] = separator
+    for array in (tokens, others) if separator is not None else ():
+        array[np.arange(length) == cuts - 1] = separator
     first, sums = run(tokens)
 
     def moves(changed: np.ndarray, losses: np.ndarray) -> bool:
@@ -100,7 +100,7 @@ def _leaks(
 
     # If rows do not mix, sums over them add up, however unlike the rows are.
     (half, one), (_, other), (_, both) = (
-        run(np.where(each, tokens[0, -1], tokens)) for each in (upper, ~upper, True)
+        run(np.where(changed, tokens[0, -1], tokens)) for changed in (upper, ~upper, True)
     )
     scale = np.abs([sums, one, other, both]).max(0)
     if (
@@ -125,12 +125,12 @@ def _leaks(
 def _stirred(weights: Weights, network: Network) -> Weights:
     """Output layers and gates often start at zero, which would hide a leak until they have trained."""
     stirred = dict(weights)
-    for number, (name, each) in enumerate(network.weights.items(), 1):
+    for number, (name, weight) in enumerate(network.weights.items(), 1):
         # Quicker to compile than a generator of random numbers, and as good for this.
         index = sum(
-            along * (axis + 1.37) for axis, along in enumerate(jnp.indices(each.shape, float, sparse=True))
+            along * (axis + 1.37) for axis, along in enumerate(jnp.indices(weight.shape, float, sparse=True))
         )
-        size = 0.5 * min(each.shape[-2:]) ** -0.5 if each.matrix else 0.1
-        if each.parameter:
+        size = 0.5 * min(weight.shape[-2:]) ** -0.5 if weight.matrix else 0.1
+        if weight.parameter:
             stirred[name] += size * jnp.sin((index % 97 + number) ** 2)
     return stirred

@@ -27,13 +27,13 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     tokens = config.tokens(config.steps)
     epochs = corpus.epochs(config.steps)
     passes = ", ".join(
-        f"{each:.3g} epochs" + (f" of {name or 'the first source'}" if len(epochs) > 1 else "")
-        for name, each in epochs.items()
+        f"{epoch:.3g} epochs" + (f" of {name or 'the first source'}" if len(epochs) > 1 else "")
+        for name, epoch in epochs.items()
     )
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     parts = f", {program.microbatches} microbatches" if program.microbatches > 1 else ""
     tell = logging.getLogger("treadle").info if TRIAL.get() else say
-    frozen = network.parameters - sum(each.size for each in network.weights.values() if each.trained)
+    frozen = network.parameters - sum(weight.size for weight in network.weights.values() if weight.trained)
     of_which = f" ({count(frozen)} frozen)" if frozen else ""
     tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
     for line in network.remarks():
@@ -44,7 +44,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' if axes else ''}{parts}")
     grouped = members(config.optim, program.moments.trained)
     for group in dict.fromkeys(grouped.values()):
-        names = [name for name, each in grouped.items() if each == group]
+        names = [name for name, member_of in grouped.items() if member_of == group]
         families = ", ".join(dict.fromkeys(network.weights[name].family for name in names))
         size = sum(network.weights[name].size for name in names)
         tell(f"Group    {group}, {count(size)} parameters: {families}")
@@ -56,7 +56,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     asked = (
         config.mesh.fsdp * config.mesh.expert * config.mesh.context * config.mesh.tensor * config.mesh.stage
     )
-    held = sum(math.prod(each.sharding.shard_shape(each.shape)) for each in network.weights.values())
+    held = sum(math.prod(weight.sharding.shard_shape(weight.shape)) for weight in network.weights.values())
     if held > 1.5 * network.parameters / asked:
         warn(
             f"Each device stores {held / network.parameters:.0%} of the weights, not {1 / asked:.0%}, "
@@ -66,7 +66,7 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
 
 def warn_of_mup(program: Program) -> None:
     weights = program.moments.trained
-    scaled = (name for name, each in weights.items() if each.matrix and each.role != "table")
+    scaled = (name for name, weight in weights.items() if weight.matrix and weight.role != "table")
     skipped = [name for name in scaled if not mup_width_of(weights, name)]
     if skipped and DeclaredOptimizer(program.config.optim).mup_width:
         warn(

@@ -29,7 +29,7 @@ def standard_callbacks(config: Config) -> list[Callback]:
         WeightsAndBiases(config.wandb) if config.wandb else None,
         Profiler(*config.profile) if config.profile else None,
     )
-    return [each for each in callbacks if each]
+    return [callback for callback in callbacks if callback]
 
 
 class LivePlot(Callback):

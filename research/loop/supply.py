@@ -85,7 +85,7 @@ class LiveSupply(Supply):
         self.state = {KEPT: state.pop(KEPT)} if KEPT in state else {}
 
     def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
-        return nullcontext(self._next(each, weights()) for each in itertools.count(done))
+        return nullcontext(self._next(step, weights()) for step in itertools.count(done))
 
     def host_batch(self, index: int, done: int, weights: Weights) -> dict[str, np.ndarray]:
         if index != done:
@@ -133,8 +133,8 @@ class LiveSupply(Supply):
         with writing(folder):
             folder.mkdir(exist_ok=True)
             write_json(folder / f"{step}.json", {"step": step, "samples": samples})
-        for number, each in enumerate(samples):
-            self._metrics.write_text(step, f"completions/{number}", each["prompt"] + each["completion"])
+        for number, sample in enumerate(samples):
+            self._metrics.write_text(step, f"completions/{number}", sample["prompt"] + sample["completion"])
         if not TRIAL.get():
             prompt, completion = (textwrap.shorten(samples[0][key], 200) for key in ("prompt", "completion"))
             say(f"A completion for step {step:,}: {prompt!r} → {completion!r}")
@@ -158,7 +158,7 @@ def _change_of_batches(config: Config) -> str | None:
 
 
 def _kept(batches: list[Any]) -> State:
-    return {KEPT: {_key(turn, name): x for turn, each in enumerate(batches) for name, x in each.items()}}
+    return {KEPT: {_key(turn, name): x for turn, batch in enumerate(batches) for name, x in batch.items()}}
 
 
 def _key(turn: int, name: str) -> str:

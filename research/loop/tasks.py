@@ -98,24 +98,24 @@ class Tasks(Action):
         step, stop = trainer.step, trainer.stop
         self._attempt.checkpoints.wait()  # If memory is short, the kernel may kill this process outright.
         self._watchdog.beat()
-        final, found = step == self._config.steps, None
+        final, scored = step == self._config.steps, None
         try:
             group.once(lambda: self._note(self._deaths + 1))
             # After a signal, the time that is left is for the checkpoint. The last step's is safe already.
-            found = self._results(lambda: not final and any(group.gather(bool(stop.signal))))
-            if found is None:
+            scored = self._results(lambda: not final and any(group.gather(bool(stop.signal))))
+            if scored is None:
                 say(f"A signal stopped the scoring of step {step:,}.")
         except TreadleError as error:
             then = "Repeat the command to try again." if final else "The run goes on."
             warn(f"eval.tasks has no scores for step {step:,}. {error}\n{then}")
         self._deaths = 0
-        if found:
-            trainer.log({"step": step} | results.row_of(found))
+        if scored:
+            trainer.log({"step": step} | results.row_of(scored))
         try:
             group.once(lambda: self._note(0))
-            if found:
+            if scored:
                 _together(
-                    lambda: results.save(found, self._folder / str(step)) if group.rank() == 0 else None
+                    lambda: results.save(scored, self._folder / str(step)) if group.rank() == 0 else None
                 )
         except TreadleError as error:
             warn(f"The items' results for step {step:,} are not kept. {error}")
@@ -168,7 +168,7 @@ class Tasks(Action):
 def is_scored(folder: Location, step: int, suite: Suite) -> bool:
     """Whether a run's folder of tasks has this step's results, for the same items and settings."""
     try:
-        stored = [(results.read(folder / str(step), each.name), each) for each in suite.outlines]
+        stored = [(results.read(folder / str(step), outline.name), outline) for outline in suite.outlines]
     except InputError:  # Scoring again replaces a damaged file.
         return False
     return all(old and old.is_like(new) for old, new in stored)

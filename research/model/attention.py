@@ -72,7 +72,7 @@ class Heads(nnx.Module):
         slots = jnp.arange(held[0].shape[2])
         distance = filled + jnp.arange(new[0].shape[1])[:, None] - slots
         near = (distance >= 0) & (distance < (self.config.window or len(slots)))
-        return [each.swapaxes(1, 2) for each in held], near & (slots >= context.segments[:, None, :, None])
+        return [array.swapaxes(1, 2) for array in held], near & (slots >= context.segments[:, None, :, None])
 
     def _recall(self, q: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
         return xla_attention(q, keys, values, mask, False, **self._scoring)
@@ -107,7 +107,7 @@ class Attention(Heads):
             q, k = q.reshape(by_head), k.reshape(by_head)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = (rotate(each.reshape(by_head), context, self.config) for each in (q, k))
+        q, k = (rotate(projected.reshape(by_head), context, self.config) for projected in (q, k))
         return q, k, v.reshape(by_head)
 
     def attend(

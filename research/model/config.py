@@ -38,11 +38,11 @@ class ModelConfig(ModelOptions):
         if not (vision := self.vision):
             return 0
         # No gradient need go back through an encoder that is frozen whole.
-        backward = any(each.trained for each in weights.values() if each.stack == "vision")
+        backward = any(weight.trained for weight in weights.values() if weight.stack == "vision")
         matmuls = sum(
-            each.size * vision.inputs_of(name) * (2 + 2 * backward + 2 * each.trained)
-            for name, each in weights.items()
-            if each.role == "matrix"
+            weight.size * vision.inputs_of(name) * (2 + 2 * backward + 2 * weight.trained)
+            for name, weight in weights.items()
+            if weight.role == "matrix"
         )
         attention = 4 * vision.layers * vision.width * vision.patches**2 * (3 if backward else 1)
         return matmuls + vision.per_row * attention

@@ -66,7 +66,7 @@ class DeltaNet(nnx.Module):
             (jax.P(of_rows, None, of_heads), jax.P(of_rows, of_heads)),
         )
         inputs = (tokens, jax.P(None, of_heads), tokens, tokens, jax.P(of_rows), states)
-        taps = [each[...] for each in (self.q_taps, self.k_taps, self.v_taps)]
+        taps = [taps[...] for taps in (self.q_taps, self.k_taps, self.v_taps)]
         y, state = region(self._mix, inputs, (tokens, states))(
             qkv,
             taps,
@@ -82,7 +82,7 @@ class DeltaNet(nnx.Module):
 
     def new_cache(self, rows: int, slots: int, dtype: Any) -> tuple[list[jax.Array], jax.Array]:
         """The convolutions' last inputs, and each head's matrix. Neither grows with `slots`."""
-        sizes, widths = self.sizes, (each.shape[-1] for each in (self.q_taps, self.k_taps, self.v_taps))
+        sizes, widths = self.sizes, (taps.shape[-1] for taps in (self.q_taps, self.k_taps, self.v_taps))
         recent = [
             constrain(jnp.zeros((rows, sizes.taps - 1, size), dtype), "batch", None, "heads")
             for size in widths
@@ -96,13 +96,15 @@ class DeltaNet(nnx.Module):
         """On one device's rows and heads."""
         sizes, (recent, matrices) = self.sizes, state
         (q, k, v), recent = zip(
-            *(_convolve(*each, positions) for each in zip(qkv, taps, recent, strict=True)), strict=True
+            *(_convolve(*inputs, positions) for inputs in zip(qkv, taps, recent, strict=True)), strict=True
         )
         q, k = (
             jnp.repeat(
-                _unit(each.reshape(*positions.shape, -1, sizes.key_width)), sizes.heads // sizes.key_heads, 2
+                _unit(projected.reshape(*positions.shape, -1, sizes.key_width)),
+                sizes.heads // sizes.key_heads,
+                2,
             )
-            for each in (q, k)
+            for projected in (q, k)
         )
         v = v.reshape(*positions.shape, -1, sizes.value_width)
         y, matrices = delta_rule(q * sizes.key_width**-0.5, k, v, strength, log_decay, matrices)

@@ -43,7 +43,7 @@ class Experts(nnx.Module):
     ) -> jax.Array:
         structure, weights = nnx.split(self.experts)
         # A grouped matmul reads every expert however few the tokens, and only our own layers know of it.
-        ours = all(type(each) in (MLP, Linear, LowRank) for _, each in nnx.iter_modules(self.experts))
+        ours = all(type(module) in (MLP, Linear, LowRank) for _, module in nnx.iter_modules(self.experts))
         wanted = ours and self.config.expert_kernel == "auto" and not generating
         grouped = wanted and kernels().grouped(x_BxTxD.dtype, self.experts.up.kernel[...], self.config.fp8)
 

@@ -45,20 +45,20 @@ class LatentAttention(Heads):
         q, q_turned = jnp.split(q.reshape(by_head), [config.head_size], -1)
         latent_BxTxR, k_turned = jnp.split(self.down(x_BxTxD), [sizes.rank], -1)
         latent_BxTxR = self.norm(latent_BxTxR)
-        q_turned, k_turned = (self._turn(each, context) for each in (q_turned, k_turned[:, :, None]))
+        q_turned, k_turned = (self._turn(turned, context) for turned in (q_turned, k_turned[:, :, None]))
         if context.cache and self in context.cache:
             # Queries go into the latent's space, and answers come out of it, so no key or value is ever made.
             to_k, to_v = (
-                each.kernel[...].reshape(sizes.rank, config.heads, -1).astype(q.dtype)
-                for each in (self.k, self.v)
+                linear.kernel[...].reshape(sizes.rank, config.heads, -1).astype(q.dtype)
+                for linear in (self.k, self.v)
             )
             q = jnp.concatenate([jnp.einsum("bthk,rhk->bthr", q, to_k), q_turned], -1)
             [held], mask = self._remember(
                 [jnp.concatenate([latent_BxTxR[:, :, None], k_turned], -1)], context
             )
-            found = self._recall(q, held, held[..., : sizes.rank], mask)
-            return self._leave(jnp.einsum("bthr,rhk->bthk", found, to_v), x_BxTxD)
-        k, v = (each(latent_BxTxR).reshape(by_head) for each in (self.k, self.v))
+            recalled = self._recall(q, held, held[..., : sizes.rank], mask)
+            return self._leave(jnp.einsum("bthr,rhk->bthk", recalled, to_v), x_BxTxD)
+        k, v = (linear(latent_BxTxR).reshape(by_head) for linear in (self.k, self.v))
         k = jnp.concatenate([k, jnp.broadcast_to(k_turned, q_turned.shape)], -1)
         return self._leave(self._attend(jnp.concatenate([q, q_turned], -1), k, v, context), x_BxTxD)
 

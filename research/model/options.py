@@ -227,8 +227,8 @@ class ModelOptions:
 
     @property
     def each_layer(self) -> list[ModelOptions]:
-        found = {layer: options for options, layers in self.groups for layer in layers}
-        return [found[layer] for layer in range(self.layers)]
+        by_layer = {layer: options for options, layers in self.groups for layer in layers}
+        return [by_layer[layer] for layer in range(self.layers)]
 
     @property
     def encoder(self) -> ModelOptions:
@@ -244,7 +244,7 @@ class ModelOptions:
         """A token's share of the forward pass that is no matmul with a weight. Hidden keys count nothing."""
         layers = self.each_layer
         layers += layers[-1:] * (self.multi_token.depth if self.multi_token else 0)
-        return sum(each._mixer_flops(seq_len) for each in layers)
+        return sum(layer._mixer_flops(seq_len) for layer in layers)
 
     def _mixer_flops(self, seq_len: int) -> float:
         if self.mixer == "delta":  # As a recurrence: it reads its state twice and writes it once.
@@ -282,7 +282,7 @@ class ModelOptions:
                     "pair of features that RoPE turns."
                 )
         for mixer in ("latent", "delta"):
-            if getattr(self, mixer) and all(each.options.mixer != mixer for each in self.groups):
+            if getattr(self, mixer) and all(group.options.mixer != mixer for group in self.groups):
                 raise InputError(
                     f"model.{mixer} is set, but no layer uses it. Set model.mixer={mixer}, "
                     f"or model.{mixer}=none."
@@ -357,10 +357,10 @@ def rope_limits(model: Any) -> list[int]:
 
 def rope_reach(model: Any, length: int) -> int:
     """How long a text of `length` tokens can grow before it passes one of the `rope_limits`."""
-    return min((each for each in rope_limits(model) if each >= length), default=2**30)
+    return min((limit for limit in rope_limits(model) if limit >= length), default=2**30)
 
 
 def stretched_context(model: Any, context: int) -> int:
     """`context`, or the length to which YaRN stretches the model if that is more."""
     yarns = [options.yarn for options, _ in groups_of(model) if options.yarn and options.rope_size]
-    return max(context, min((int(each.factor * each.original_length) for each in yarns), default=0))
+    return max(context, min((int(yarn.factor * yarn.original_length) for yarn in yarns), default=0))

@@ -64,13 +64,16 @@ class Prediction:
             return function(*given[:-1], given[-1] + jnp.arange(given[0].shape[-1]))
 
         assert self.targets is not None
-        if all(each.table is not None for each in every):
-            heads: Any = [(each.hidden, each.table, each.project) for each in every]
+        if all(prediction.table is not None for prediction in every):
+            heads: Any = [(prediction.hidden, prediction.table, prediction.project) for prediction in every]
             return by_slices(on_slice, heads, self.targets)
-        size = max(each.vocab_size for each in every)  # A model of the user's gave whole logits.
-        logits = (jnp.pad(each.logits, ((0, 0), (0, 0), (0, size - each.vocab_size))) for each in every)
-        found = jax.vmap(lambda *row: on_slice(*row, 0))(*logits, self.targets)
-        return jax.tree.map(lambda each: each[..., None], found)
+        size = max(prediction.vocab_size for prediction in every)  # A model of the user's gave whole logits.
+        logits = (
+            jnp.pad(prediction.logits, ((0, 0), (0, 0), (0, size - prediction.vocab_size)))
+            for prediction in every
+        )
+        results = jax.vmap(lambda *row: on_slice(*row, 0))(*logits, self.targets)
+        return jax.tree.map(lambda result: result[..., None], results)
 
     @cached_property
     def _scores(self) -> tuple[jax.Array, jax.Array]:

@@ -84,18 +84,20 @@ def matching(patterns: Iterable[str], families: Mapping[str, str], key: str) -> 
     picked: set[str] = set()
     for pattern in patterns:
         bare = pattern.removeprefix("!")
-        found = {
+        matched = {
             name
             for name, family in families.items()
-            if any(fnmatchcase(each, form) for each in (name, family) for form in (bare, f"{bare}.*"))
+            if any(
+                fnmatchcase(candidate, form) for candidate in (name, family) for form in (bare, f"{bare}.*")
+            )
         }
-        if not found:
+        if not matched:
             raise InputError(
                 f"In {key}, {pattern} matches no weight. {suggest(bare, sorted({*families.values()}))}"
             )
-        if bare != pattern and not found & picked:
+        if bare != pattern and not matched & picked:
             raise InputError(
                 f'In {key}, {pattern} takes nothing out. Put it after a wider pattern, such as "*".'
             )
-        picked = picked | found if bare == pattern else picked - found
+        picked = picked | matched if bare == pattern else picked - matched
     return picked

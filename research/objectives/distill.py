@@ -51,7 +51,7 @@ def token_terms(options: Distill, student: Prediction, teacher: Prediction) -> t
         }
 
     sums_BxTxS, log_z_BxTxS = student.reduce(on_slice, teacher)
-    log_z = {name: logsumexp(each, -1) for name, each in log_z_BxTxS.items()}
+    log_z = {name: logsumexp(slices, -1) for name, slices in log_z_BxTxS.items()}
     kl_BxT = (softmax(log_z_BxTxS["p"]) * sums_BxTxS["gap"]).sum(-1) - log_z["p"] + log_z["q"]
     if student.vocab_size > teacher.vocab_size:
         kl_BxT += log_z["own"] - log_z["p" if options.kl == "reverse" else "q"]

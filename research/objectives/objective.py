@@ -90,7 +90,7 @@ class Model:
         ends = (tokens_BxT == self.separator) & (targets is None or targets == self.separator)
         padding = ends & (weights == 0)
         layers = groups_of(self._network.model)
-        if not exact and any(each.longrope and each.longrope.by_text for each, _ in layers):
+        if not exact and any(options.longrope and options.longrope.by_text for options, _ in layers):
             context.lengths = text_lengths(context, padding)
         if self.training:
             context.targets, context.padding = targets, padding
@@ -107,7 +107,7 @@ class Model:
 
     def rope_switch(self, length: int) -> int:
         """The longest text that LongRoPE turns otherwise than one of `length` tokens, or 0."""
-        return max((each for each in rope_limits(self._network.model) if each < length), default=0)
+        return max((limit for limit in rope_limits(self._network.model) if limit < length), default=0)
 
     def base(self) -> "Model":
         """The same weights with LoRA's adapters off, and no dropout."""
@@ -157,8 +157,8 @@ class Objective:
         """`rows_B` numbers the rows in the global batch. Without a `key`, it evaluates."""
         model = Model(self.network, weights, rows_B, separator, self.packed, key, batch, self.written_ids)
         others = {
-            name: Model(each, frozen[name], rows_B, separator, self.packed, None, batch, self.written_ids)
-            for name, each in self.frozen.items()
+            name: Model(network, frozen[name], rows_B, separator, self.packed, None, batch, self.written_ids)
+            for name, network in self.frozen.items()
         } | {name: model.base() for name in self.bases}
         if "targets" in batch:
             batch = batch | {
@@ -167,7 +167,7 @@ class Objective:
         result = self.function(model, batch, **others)
         losses, metrics = result if type(result) is tuple and isinstance(result[-1], dict) else (result, {})
         losses = losses if isinstance(losses, list) else [losses]
-        if not losses or not all(isinstance(each, Mean) for each in (*losses, *metrics.values())):
+        if not losses or not all(isinstance(term, Mean) for term in (*losses, *metrics.values())):
             raise InputError(
                 "An objective returns treadle.mean(values, weights) or a list of them, and perhaps a "
                 "dictionary of more to log. A mean of its own would depend on how the batch is split."

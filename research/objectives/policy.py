@@ -25,7 +25,7 @@ def predict(
     # LongRoPE turns a short text otherwise than a long one, and a long one was short as it began.
     length = inputs.shape[1]
     while exact and (length := model.rope_switch(length)):
-        start = (each[:, :length] for each in (inputs, targets, weights))
+        start = (array[:, :length] for array in (inputs, targets, weights))
         early = model(*start, exact=True, auxiliary=False)
         hidden = jnp.concatenate([early.hidden, prediction.hidden[:, length:]], axis=1)
         prediction = replace(prediction, hidden=hidden)

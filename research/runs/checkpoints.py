@@ -127,7 +127,9 @@ class Checkpoints:
     def remove_from(self, step: int) -> None:
         """Removes the checkpoint of `step` and all later ones. Those marked KEEP are set aside."""
         index = self._index
-        self._change(lambda: index.delete([each for each in index.steps()[::-1] if each >= step], self._tag))
+        self._change(
+            lambda: index.delete([later for later in index.steps()[::-1] if later >= step], self._tag)
+        )
 
     def wait(self) -> None:
         """Returns when the last save and all that the run has written are safe, or raises their failure."""
@@ -269,19 +271,23 @@ def read_weights(
                 ("weights/",) if raw else ("weights/", "average/"),
                 steps if step is None else [step],
             )
-            found, (weights, averaged), damaged = _newest_sound(index, among, read, parts, together=together)
+            restored, (weights, averaged), damaged = _newest_sound(
+                index, among, read, parts, together=together
+            )
             for bad, reason in damaged.items():
                 raise InputError(
                     f"{index.folder}/{bad} is damaged ({reason}). Restore it, or name the newest intact "
-                    f"checkpoint: {index.folder}/{found}."
+                    f"checkpoint: {index.folder}/{restored}."
                 )
         except InputError:
             if set(steps) <= set(listing()):
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
         if averaged:
-            say(f"Using the average that optim.ema kept. The raw weights are {index.folder}/{found}/weights.")
-        return found, {name: weights[name] for name in like}
+            say(
+                f"Using the average that optim.ema kept. The raw weights are {index.folder}/{restored}/weights."
+            )
+        return restored, {name: weights[name] for name in like}
 
 
 def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax.Array]:
@@ -372,8 +378,8 @@ def _load(folder: Location, read: Callable[[Stored], T], prefix: checksums.Prefi
                 result = read(stored)
         except DamagedCheckpoint as error:
             fault = str(error)
-        for found in filter(None, group.gather(fault) if together else [fault]):
-            raise DamagedCheckpoint(found)
+        for reason in filter(None, group.gather(fault) if together else [fault]):
+            raise DamagedCheckpoint(reason)
         return result
     except Misfit as error:
         raise InputError(

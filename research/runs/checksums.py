@@ -40,8 +40,8 @@ def damage(folder: Location, prefix: Prefix = "", *, together: bool = True) -> s
         return _damage(folder, prefix, slice(None))
     if group.rank():
         appears(folder)
-    found = group.gather(_damage(folder, prefix, slice(group.rank(), None, group.size())))
-    return next(filter(None, found), None)
+    faults = group.gather(_damage(folder, prefix, slice(group.rank(), None, group.size())))
+    return next(filter(None, faults), None)
 
 
 def layout(folder: Location) -> str | None:
@@ -67,7 +67,7 @@ def listing(folder: Location) -> dict[str, dict[str, int]]:
 
 def _damage(folder: Location, prefix: Prefix, share: slice) -> str | None:
     try:
-        for name, entry in [each for each in listing(folder).items() if each[0].startswith(prefix)][share]:
+        for name, entry in [entry for entry in listing(folder).items() if entry[0].startswith(prefix)][share]:
             with _reading(folder, name):
                 if (size := (folder / name).stat().st_size) != entry["bytes"]:
                     return f"{name} has {size} bytes of {entry['bytes']}"

@@ -96,7 +96,7 @@ class RunFolder:
             with writing(self.path):
                 attempts = self.path / "attempts"
                 attempts.mkdir(exist_ok=True)
-                numbers = [int(each.name) for each in attempts.iterdir() if each.name.isdecimal()]
+                numbers = [int(entry.name) for entry in attempts.iterdir() if entry.name.isdecimal()]
                 begun = (n for n in sorted(numbers, reverse=True) if any((attempts / str(n)).glob("*")))
                 (attempt := attempts / str(next(begun, 0) + 1)).mkdir(exist_ok=True)
                 return attempt.name

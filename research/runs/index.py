@@ -202,7 +202,7 @@ def _link(source: str, target: str) -> None:
 class BucketIndex(CheckpointIndex):
     def names(self) -> list[str]:
         """A checkpoint that was copied from a disk has no tag. Its checksums.json stands for its commit."""
-        listed = [each.name for each in self.folder.iterdir() if re.fullmatch(NAME, each.name)]
+        listed = [entry.name for entry in self.folder.iterdir() if re.fullmatch(NAME, entry.name)]
         commits = read_commits(self.folder.parent)
         others = [name for name in listed if name not in (*commits["steps"], *_aside(commits))]
         copied = [name for name in others if (self.folder / name / checksums.NAME).is_file()]

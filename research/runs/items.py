@@ -55,7 +55,7 @@ class Items:
     def names(self, part: str) -> list[str]:
         if not (file := self._folder / part / "_METADATA").exists():
             return []
-        return [each["key_metadata"][0]["key"] for each in read_json(file)["tree_metadata"].values()]
+        return [entry["key_metadata"][0]["key"] for entry in read_json(file)["tree_metadata"].values()]
 
     def read(self, like: State) -> State:
         import orbax.checkpoint as ocp

@@ -162,7 +162,7 @@ class Pieces:
             shards[name] = {box: np.empty(_shape(box), leaf.dtype) for box in boxes}
             for *place, box in stored[name]["pieces"]:
                 piece = WeightPiece._make([*place, tuple(map(tuple, box))])
-                if any(_overlap(piece.box, each) is not None for each in boxes):
+                if any(_overlap(piece.box, box) is not None for box in boxes):
                     wanted.append((piece, name))
 
         def fill(stretch: list[tuple[WeightPiece, str]]) -> None:
@@ -206,7 +206,7 @@ def _stretches(pieces: list[tuple[WeightPiece, str]]) -> list[list[tuple[WeightP
 
 
 def _box(index: Any, shape: tuple[int, ...]) -> Box:
-    return tuple(each.indices(size)[:2] for each, size in zip(index, shape, strict=True))
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
 
 
 def _shape(box: Box) -> tuple[int, ...]:

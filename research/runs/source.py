@@ -55,7 +55,7 @@ class Run(ModelSource):
         from treadle.research.runs.checkpoints import read_weights
 
         fixed = network.fixed
-        like = {name: each for name, each in network.abstract.items() if name not in fixed}
+        like = {name: array for name, array in network.abstract.items() if name not in fixed}
         return read_weights(self._folder, like, self._step, raw=self._raw)[1]
 
     def _read(self, network: Network) -> Weights:

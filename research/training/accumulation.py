@@ -126,8 +126,8 @@ def _accumulated(
     """Sums `function(arrays so far or None, is it the last, rows, their numbers) -> (arrays, scalars)`.
 
     `function` adds to the arrays itself. `zeros` has their shapes, and `sent_as` the precision in which each
-    crosses `data`. A pass starts once the `awaited` arrays of the pass before are ready. `last_apart` compiles
-    the last pass apart from the loop; without it, `function` is never told that a pass is the last.
+    crosses `data`. A pass starts once the `awaited` arrays of the pass before are ready. `last_apart`
+    compiles the last pass apart from the loop. Without it, `function` is never told that a pass is the last.
     """
 
     def on_rows(last: bool, arrays: Any, part: Any) -> Any:

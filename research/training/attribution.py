@@ -49,8 +49,8 @@ def by_row(
             return terms._replace(metrics=terms.metrics | more)
 
         alone = {name: jnp.repeat(x[row][None], copies, 0) for name, x in batch.items()}
-        metrics, found = step.gradients(network, run, weights, alone, 1)
-        own, total = ({name: each[name] for name in program.moments.trained} for each in (found, whole))
+        metrics, gradients = step.gradients(network, run, weights, alone, 1)
+        own, total = ({name: tree[name] for name in program.moments.trained} for tree in (gradients, whole))
         return {
             "loss": metrics["loss"],
             "grad_norm": optax.tree.norm(own),

@@ -68,7 +68,7 @@ def watching(
     terms = replace(objective, network=network)(weights, frozen, part, rows_B, *rest)
     more = {}
     if network.squares:
-        more[ACTIVATIONS] = jax.tree.map(lambda *each: sum(each), *network.squares)
+        more[ACTIVATIONS] = jax.tree.map(lambda *parts: sum(parts), *network.squares)
     if network.logits:
         # Parts of the batch are only ever summed. With a place for each row, a maximum survives that.
         logits_BxL = jnp.stack(network.logits).max(0)
@@ -99,14 +99,14 @@ def numbers(results: Mapping[str, jax.Array]) -> dict[str, Any]:
     row: dict[str, Any] = {}
     for name, x in jax.device_get(results).items():
         if x.ndim and name.endswith("/layers"):
-            row |= {f"{name}.{layer}": each for layer, each in enumerate(x.tolist()) if each != -np.inf}
+            row |= {f"{name}.{layer}": value for layer, value in enumerate(x.tolist()) if value != -np.inf}
         else:
             row[name] = x.item()
     return row
 
 
 def _depth(described: Mapping[str, Weight]) -> int:
-    return max((layers[-1] + 1 for each in described.values() if (layers := _layers(each))), default=0)
+    return max((layers[-1] + 1 for weight in described.values() if (layers := _layers(weight))), default=0)
 
 
 def _layers(weight: Weight) -> range | None:

@@ -74,8 +74,8 @@ def score(
     if totals is None:
         return Score({"loss": math.nan}, 0, 0)
     losses, metrics, tokens, size = totals
-    found = {"loss": sum(map(_value, losses))} | {name: _value(each) for name, each in metrics.items()}
-    return Score(found, int(tokens), int(size))
+    means = {"loss": sum(map(_value, losses))} | {name: _value(metric) for name, metric in metrics.items()}
+    return Score(means, int(tokens), int(size))
 
 
 def _value(mean: Mean) -> float:

@@ -38,7 +38,7 @@ def fit_layout(config: Config, devices: int, platform: str) -> Config:
 
 def schedule_of(config: Config) -> Schedule:
     """How the microbatches of a resolved config pass through its stages."""
-    repeats = max((len(each.layers) for each in groups_of(config.model)), default=1)
+    repeats = max((len(group.layers) for group in groups_of(config.model)), default=1)
     return schedule(config.mesh, config.microbatches or 1, repeats)
 
 
@@ -49,15 +49,15 @@ def check_model(model: Any, mesh: MeshConfig, length: int, *, whole: bool = True
     if not (groups := groups_of(model)):
         return
     model.check_stack()
-    if whole and mesh.expert > 1 and not any(each.options.experts for each in groups):
+    if whole and mesh.expert > 1 and not any(group.options.experts for group in groups):
         raise InputError(
             f"mesh.expert={mesh.expert} needs a model with experts. Use mesh.expert=1, and mesh.fsdp."
         )
-    repeats = max(len(each.layers) for each in groups)
+    repeats = max(len(group.layers) for group in groups)
     name = f"model.layers={repeats}" if len(groups) == 1 else f"the {repeats} whole repeats of model.pattern"
     _require("stage", mesh.stage, {name: repeats} if whole else {})
-    for each in groups:
-        _check_layer(each.options, mesh, length)
+    for group in groups:
+        _check_layer(group.options, mesh, length)
 
 
 def _check_layer(model: ModelOptions, mesh: MeshConfig, length: int) -> None:

@@ -71,8 +71,10 @@ class OptimConfig:
         }
         scales = {name: self._mup_scale(weights, name, label) for name, label in labels.items()}
         groups = {name: (self.groups or {})[group] for name, group in members(self, weights).items()}
-        decays = {name: self.weight_decay for name, each in weights.items() if each.matrix}
-        decays |= {name: each.weight_decay for name, each in groups.items() if each.weight_decay is not None}
+        decays = {name: self.weight_decay for name, weight in weights.items() if weight.matrix}
+        decays |= {
+            name: group.weight_decay for name, group in groups.items() if group.weight_decay is not None
+        }
 
         def change(name: str, direction: Any, weight: Any) -> Any:
             direction = direction * scales[name]
@@ -80,8 +82,8 @@ class OptimConfig:
                 direction += decays[name] * weight
             return -(self.lr * groups[name].lr_scale if name in groups else self.lr) * direction
 
-        def changes(found: Any, before: Any) -> Any:
-            return {name: change(name, x, before[name]) for name, x in found.items()}
+        def changes(optim: Any, before: Any) -> Any:
+            return {name: change(name, x, before[name]) for name, x in optim.items()}
 
         return optax.chain(optax.partition(directions, labels), optax.stateless(changes))
 
@@ -96,25 +98,25 @@ def members(optim: Any, weights: Mapping[str, Weight]) -> dict[str, str]:
     """The name of each grouped weight's group. No weight is in two, so their order means nothing."""
     from treadle.research.model.weights import matching
 
-    families = {name: each.family for name, each in weights.items()}
-    found: dict[str, str] = {}
+    families = {name: weight.family for name, weight in weights.items()}
+    members: dict[str, str] = {}
     for group, options in _groups(optim).items():
         key = f"optim.groups.{group}"
         picked = matching(options.match or [group], families, f"{key} (frozen weights aside)")
         if not picked:
             raise InputError(f"{key}.match takes out all that it picks. Leave it some weight, or drop it.")
         for name in sorted(picked):
-            if found.setdefault(name, group) != group:
+            if members.setdefault(name, group) != group:
                 raise InputError(
-                    f"{name} is in both optim.groups.{found[name]} and {key}. Take it out of one: "
+                    f"{name} is in both optim.groups.{members[name]} and {key}. Take it out of one: "
                     f'add "!{families[name]}" to that group\'s match.'
                 )
-    return found
+    return members
 
 
 def floats_of(optim: Any) -> dict[str, Any]:
     """Any optimizer's `lr` and float fields, and those of its groups, by dotted key."""
-    sections = {"": optim} | {f"groups.{name}.": each for name, each in _groups(optim).items()}
+    sections = {"": optim} | {f"groups.{name}.": group for name, group in _groups(optim).items()}
     return {
         prefix + key: value
         for prefix, section in sections.items()
@@ -131,14 +133,14 @@ def with_floats(optim: Any, values: Mapping[str, Any]) -> Any:
             section, **{key: values[prefix + key] for key in vars(section) if prefix + key in values}
         )
 
-    groups = {name: changed(each, f"groups.{name}.") for name, each in _groups(optim).items()}
+    groups = {name: changed(group, f"groups.{name}.") for name, group in _groups(optim).items()}
     return changed(replace(optim, groups=groups) if groups else optim, "")
 
 
 def _groups(optim: Any) -> dict[str, WeightGroup]:
     """A field of that name in the user's own class is the user's own business."""
     groups = optim.groups if isinstance(optim, OptimConfig) and isinstance(optim.groups, dict) else {}
-    return {name: each for name, each in groups.items() if isinstance(each, WeightGroup)}
+    return {name: group for name, group in groups.items() if isinstance(group, WeightGroup)}
 
 
 def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:
@@ -147,9 +149,11 @@ def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:
     if not weight.matrix or weight.role == "table":
         return None
     named = (
-        each for each in (weight, *(weights.values() if weight.declared else ())) if "embed" in each.axes
+        candidate
+        for candidate in (weight, *(weights.values() if weight.declared else ()))
+        if "embed" in candidate.axes
     )
-    return next((each.shape[each.axes.index("embed")] for each in named), None)
+    return next((candidate.shape[candidate.axes.index("embed")] for candidate in named), None)
 
 
 def has_cheap_moments(optim: Any) -> bool:

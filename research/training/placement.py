@@ -79,7 +79,7 @@ class Placement:
             shard_optimizer=config.mesh.shard_optimizer,
         )
         self.network = network_of(config, self.mesh, compute)
-        if config.mesh.stage > 1 and not any(each.layers for each in self.network.weights.values()):
+        if config.mesh.stage > 1 and not any(weight.layers for weight in self.network.weights.values()):
             raise InputError("mesh.stage needs Treadle's stack of layers. Use model.block, or mesh.stage=1.")
         self._ready: dict[Hashable, jax.stages.Compiled] = {}
 

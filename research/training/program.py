@@ -47,14 +47,16 @@ class Program(Placement):
         self.starting = () if self.network.fixed else starting_models(config.objective)
         """The frozen models that `initialize` fills with the first weights, unless those stay fixed."""
         models = dict.fromkeys(self.starting, config.model) | dict(frozen)
-        self._frozen = {name: Network(each, self.mesh, self.network.compute) for name, each in models.items()}
-        self.frozen: dict[str, Any] = {name: each.abstract for name, each in self._frozen.items()}
+        self._frozen = {
+            name: Network(model, self.mesh, self.network.compute) for name, model in models.items()
+        }
+        self.frozen: dict[str, Any] = {name: network.abstract for name, network in self._frozen.items()}
         self.moments = OptimizerState(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
         if average_decay(config.optim):
             self.abstract_state["average"] = {
-                name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=each.sharding)
-                for name, each in self.moments.trained.items()
+                name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding)
+                for name, weight in self.moments.trained.items()
             }
         self.flops_per_token = self.network.flops_per_token(config.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
@@ -114,11 +116,11 @@ class Program(Placement):
             arrays = arrays | arrays_of(self.config.model)
         return {
             name: jax.ShapeDtypeStruct(
-                (self.config.largest_batch, *each.shape),
-                each.dtype,
-                sharding=sharding_of(each, self.batch_sharding),
+                (self.config.largest_batch, *array.shape),
+                array.dtype,
+                sharding=sharding_of(array, self.batch_sharding),
             )  # type: ignore[misc]
-            for name, each in arrays.items()
+            for name, array in arrays.items()
         }
 
     def lower(self, batch: Batch | None = None, *, diagnosed: bool = False) -> jax.stages.Lowered:
@@ -153,10 +155,10 @@ class Program(Placement):
         if (program := self.at(done)) is not self:
             return program.gradients(weights, batch, done)
         arguments = (weights, self.frozen, batch, self._settings(done)[0])
-        metrics, found = self.compiled("gradients", batch, lambda: self.lowered(self._gradients, arguments))(
-            *arguments
-        )
-        return metrics["loss"], found
+        metrics, gradients = self.compiled(
+            "gradients", batch, lambda: self.lowered(self._gradients, arguments)
+        )(*arguments)
+        return metrics["loss"], gradients
 
     def key(self, stream: int) -> np.ndarray:
         """A raw threefry key: stream 0 for the weights, and 1 for dropout."""
@@ -179,15 +181,15 @@ class Program(Placement):
         floats: jax.Array,
         diagnosed: bool = False,
     ) -> Any:
-        metrics, found = self._gradients(state["weights"], frozen, batch, numbers, diagnosed)
+        metrics, gradients = self._gradients(state["weights"], frozen, batch, numbers, diagnosed)
         for name, weight in self.moments.trained.items():
-            found[name] = jax.lax.with_sharding_constraint(found[name], weight.sharding.spec)
+            gradients[name] = jax.lax.with_sharding_constraint(gradients[name], weight.sharding.spec)
         weights, moments, metrics = step.update(
             self.network,
             self.moments.optimizer(floats[1 : 1 + len(self.moments.floats)]),
             state["weights"],
             self.moments.nested(state["optimizer"]),
-            found,
+            gradients,
             metrics=metrics,
             clip_norm=floats[0],
             cheap_moments=has_cheap_moments(self.config.optim),

@@ -27,13 +27,13 @@ class OptimizerState:
         with placement.network.tracing():
             self.trained = {
                 name: replace(
-                    each,
+                    weight,
                     sharding=NamedSharding(
-                        placement.mesh, spec(each.axes, each.shape, spread if each.matrix else ())
+                        placement.mesh, spec(weight.axes, weight.shape, spread if weight.matrix else ())
                     ),
                 )
-                for name, each in placement.network.weights.items()
-                if each.trained
+                for name, weight in placement.network.weights.items()
+                if weight.trained
             }
             """The weights as the optimizer sees them."""
             if not self.trained:
@@ -62,7 +62,9 @@ class OptimizerState:
         return jax.tree.unflatten(self._tree, [named[name] for name in self.abstract])
 
     def _trace(self) -> tuple[list[str], Any]:
-        trained = {name: jax.ShapeDtypeStruct(each.shape, each.dtype) for name, each in self.trained.items()}
+        trained = {
+            name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in self.trained.items()
+        }
         floats = sorted(floats_of(self._optim))
 
         def state(names: list[str]) -> Any:
@@ -78,7 +80,7 @@ class OptimizerState:
         """State that mirrors a weight is sharded as the optimizer sees it. The rest is replicated."""
         twins = (self.trained.get(getattr(part, "key", "")) for part in path)
         sharding = next(
-            (each.sharding for each in twins if each and each.shape == leaf.shape), self._replicated
+            (twin.sharding for twin in twins if twin and twin.shape == leaf.shape), self._replicated
         )
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
@@ -89,7 +91,7 @@ def own_names(paths: Iterable[str], weights: Collection[str]) -> dict[str, str]:
     Namesakes are numbered in their order: `count`, `count~2`. A name of ours stays as it is.
     """
     names, seen = {}, Counter[str]()
-    for path in sorted(paths, key=lambda each: [part.zfill(9) for part in each.split(".")]):
+    for path in sorted(paths, key=lambda dotted: [part.zfill(9) for part in dotted.split(".")]):
         parts = path.split(".")
         spans = ((at, end) for at in range(len(parts)) for end in range(len(parts), at, -1))
         start = next(

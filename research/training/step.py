@@ -36,10 +36,12 @@ def gradients(
     network: Network, run: Run, weights: Weights, batch: Batch, passes: int
 ) -> tuple[Metrics, Weights]:
     """The objective's metrics, and the gradient of its mean. A statistic's "gradient" is its own mean."""
-    described = {name: each for name, each in network.weights.items() if each.trained or each.role == "state"}
+    described = {
+        name: weight for name, weight in network.weights.items() if weight.trained or weight.role == "state"
+    }
 
     def counts(terms: Terms) -> list[jax.Array]:
-        return [each.number for each in terms.losses + terms.auxiliary]
+        return [mean.number for mean in terms.losses + terms.auxiliary]
 
     # A part's gradient needs the whole batch's counts. Unless they depend on the model, it is dead code here.
     split = ways(["data"]) > 1 or passes > 1
@@ -48,23 +50,23 @@ def gradients(
     def minimized(weights: Weights, *part: Any) -> tuple[jax.Array, Terms]:
         terms = run(weights, *part)
         means = zip(terms.losses + terms.auxiliary, whole or counts(terms), strict=True)
-        total = sum((Mean(each.total, number).value for each, number in means), jnp.zeros(()))
+        total = sum((Mean(mean.total, number).value for mean, number in means), jnp.zeros(()))
         kept = Terms([] if "loss" in terms.metrics else terms.losses, [], None, terms.metrics)
         if terms.statistics is None:
             return total, kept
         counted = terms.statistics._replace(total=jnp.zeros(()))
         return total + terms.statistics.total, kept._replace(statistics=counted)
 
-    found, terms = summed_gradients(network, minimized, weights, described, batch, passes)
-    for name in (name for name, each in described.items() if not each.trained):
+    summed, terms = summed_gradients(network, minimized, weights, described, batch, passes)
+    for name in (name for name, weight in described.items() if not weight.trained):
         if terms.statistics is None:
-            del found[name]
+            del summed[name]
         else:  # Whole numbers sum alike on any mesh.
-            found[name] = Mean(found[name], terms.statistics.number).value
+            summed[name] = Mean(summed[name], terms.statistics.number).value
     if taken := sorted(_TAKEN & terms.metrics.keys()):
         raise InputError(f"The objective logs {taken[0]}, which is a name of Treadle's own. Choose another.")
-    metrics = {name: each.value for name, each in terms.metrics.items()}
-    return {"loss": sum((each.value for each in terms.losses), jnp.zeros(()))} | metrics, found
+    metrics = {name: metric.value for name, metric in terms.metrics.items()}
+    return {"loss": sum((loss.value for loss in terms.losses), jnp.zeros(()))} | metrics, summed
 
 
 def update(
@@ -72,7 +74,7 @@ def update(
     optimizer: optax.GradientTransformation,
     weights: Weights,
     moments: Any,
-    found: Weights,
+    gradients: Weights,
     *,
     metrics: Metrics,
     clip_norm: jax.Array,
@@ -83,10 +85,10 @@ def update(
 
     `cheap_moments` are worked out again once that is known, in place, which beats keeping a second copy.
     """
-    trained = {name: x for name, x in found.items() if network.weights[name].trained}
+    trained = {name: x for name, x in gradients.items() if network.weights[name].trained}
     state = {
         name: _ruled(network.weights[name], weights[name], x)
-        for name, x in found.items()
+        for name, x in gradients.items()
         if name not in trained
     }
     norm = optax.tree.norm(trained)

@@ -34,19 +34,21 @@ def marked(cls: type, mark: Mark) -> tuple[str, ...]:
     def has(kind: Any) -> bool:
         return all(mark in marks for member, marks in members(kind) if member is not types.NoneType)
 
-    return tuple(name for name in field_types(cls) if any(has(each.get(name, Any)) for each in sections))
+    return tuple(
+        name for name in field_types(cls) if any(has(section.get(name, Any)) for section in sections)
+    )
 
 
 def patterns(cls: type, mark: Mark) -> list[str]:
     """The dotted keys under a dataclass that have `mark`. `mesh.*` stands for a whole section."""
-    found = []
+    matched = []
     for name, kind in field_types(cls).items():
-        section: Any = next((each for each, _ in members(kind) if dataclasses.is_dataclass(each)), None)
+        section: Any = next((member for member, _ in members(kind) if dataclasses.is_dataclass(member)), None)
         if name in marked(cls, mark):
-            found.append(f"{name}.*" if section else name)
+            matched.append(f"{name}.*" if section else name)
         elif section and section is not cls:
-            found += [f"{name}.{inner}" for inner in patterns(section, mark)]
-    return found
+            matched += [f"{name}.{inner}" for inner in patterns(section, mark)]
+    return matched
 
 
 @functools.cache
@@ -62,7 +64,9 @@ def members(kind: Any, marks: frozenset[Mark] = frozenset()) -> list[tuple[Any, 
     """Each type that `kind` allows, without annotations, and its marks."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin is Annotated:
-        return members(arguments[0], marks | {each for each in arguments if isinstance(each, Mark)})
+        return members(
+            arguments[0], marks | {argument for argument in arguments if isinstance(argument, Mark)}
+        )
     if origin in (typing.Union, types.UnionType):
-        return [member for each in arguments for member in members(each, marks)]
+        return [member for argument in arguments for member in members(argument, marks)]
     return [(kind, marks)]

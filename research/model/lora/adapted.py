@@ -37,9 +37,9 @@ class AdaptedNetwork(Network):
     ):
         self.lora, self._base = lora, Network(model, mesh, compute, ["*"])
         held = {"fp32": jnp.float32, "bf16": jnp.bfloat16}.get(lora.base_precision, self._base.compute.dtype)
-        for name, each in self._base.weights.items():
-            dtype = jnp.dtype(held) if each.parameter and each.role in ROUNDED else each.dtype
-            self._base.weights[name] = replace(each, dtype=dtype, fixed=each.role != "state")
+        for name, weight in self._base.weights.items():
+            dtype = jnp.dtype(held) if weight.parameter and weight.role in ROUNDED else weight.dtype
+            self._base.weights[name] = replace(weight, dtype=dtype, fixed=weight.role != "state")
         self.targets = _targets(self._base, lora.targets)
         super().__init__(model, mesh, compute, freeze)
         self.weights |= self._base.weights
@@ -49,7 +49,7 @@ class AdaptedNetwork(Network):
         return self._base
 
     def remarks(self) -> list[str]:
-        trained = count(sum(each.size for each in self.weights.values() if each.trained))
+        trained = count(sum(weight.size for weight in self.weights.values() if weight.trained))
         return [
             f"LoRA     {trained} parameters train, at rank {self.lora.rank} and alpha {self.lora.alpha:g}"
         ]
@@ -69,7 +69,7 @@ class AdaptedNetwork(Network):
             jitted = jax.jit(
                 merge, donate_argnums=(0,) if use_up else (), out_shardings=self.weights[name].sharding
             )
-            plain[name] = jitted(plain[name], *(weights[each] for each in factors(name)))
+            plain[name] = jitted(plain[name], *(weights[factor] for factor in factors(name)))
         return plain
 
     def initialize(self, key: jax.Array, given: Weights | None = None) -> Weights:
@@ -82,7 +82,7 @@ class AdaptedNetwork(Network):
             bound = self.weights[target].shape[-2 if drawn == factors(target)[0] else -1] ** -0.5
             fresh = {drawn: self._uniform(key, drawn, bound), zero: jnp.zeros(self.weights[zero].shape)}
             weights = fresh | weights
-        return {name: weights[name].astype(each.dtype) for name, each in self.weights.items()}
+        return {name: weights[name].astype(weight.dtype) for name, weight in self.weights.items()}
 
     def _uniform(self, key: jax.Array, name: str, bound: float) -> jax.Array:
         """By family and layer, so that no other target or pattern of layers changes what it starts as."""
@@ -97,8 +97,8 @@ class AdaptedNetwork(Network):
 
     def _build(self) -> nnx.Module:
         module = super()._build()
-        found = variables(module)
-        adapted = {id(found[name]): self._low_rank(name, found[name]) for name in self.targets}
+        by_name = variables(module)
+        adapted = {id(by_name[name]): self._low_rank(name, by_name[name]) for name in self.targets}
         for _, owner in list(nnx.iter_modules(module)):
             for attribute, value in list(vars(owner).items()):
                 if id(value) in adapted:
@@ -137,11 +137,13 @@ def _targets(base: Network, patterns: tuple[str, ...]) -> list[str]:
     """A wide pattern picks linear layers alone, and so leaves out tables and routers."""
     with base.tracing():
         modules = nnx.iter_modules(base.module(base.abstract))  # type: ignore[arg-type]
-    kernels = {name_of((*path, "kernel")) for path, each in modules if isinstance(each, Linear | nnx.Linear)}
+    kernels = {
+        name_of((*path, "kernel")) for path, inner in modules if isinstance(inner, Linear | nnx.Linear)
+    }
     families = {
-        name: each.family
-        for name, each in base.weights.items()
-        if each.parameter and each.matrix and (name in kernels or {name, each.family} & {*patterns})
+        name: weight.family
+        for name, weight in base.weights.items()
+        if weight.parameter and weight.matrix and (name in kernels or {name, weight.family} & {*patterns})
     }
     if not (picked := matching(patterns, families, "lora.targets (linear layers only)")):
         raise InputError('lora.targets picks no layer. Name some, such as "layers.attention", or "*".')

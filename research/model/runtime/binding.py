@@ -21,7 +21,7 @@ class Bound:
     """Matrices are gathered in the compute precision. Those still stacked wait for their own layer."""
 
     def __init__(self, structure: Any, state: Any, compute: Compute):
-        self.module: Any = nnx.merge(structure, nnx.map_state(lambda _, each: each.replace(), state))
+        self.module: Any = nnx.merge(structure, nnx.map_state(lambda _, variable: variable.replace(), state))
         self._statistics = {}
         for variable in variables(self.module).values():
             value, about = variable.get_value(), variable.get_metadata()
@@ -71,7 +71,7 @@ class Bound:
                 f"give the layers different options in model.pattern. JAX says: {str(error).splitlines()[0]}"
             ) from error
         if written := [key for key in _changed(given, vars(context)) if key != "carry"]:
-            local = written[0] in (each.name for each in fields(context))
+            local = written[0] in (field.name for field in fields(context))
             raise InputError(
                 f"{name} sets context.{written[0]}, which no later layer would see. "
                 + (
@@ -81,35 +81,35 @@ class Bound:
                 )
             )
         for key in sorted(declared.keys() | context.carry.keys()):
-            was, now = (getattr(each.get(key), "shape", "absent") for each in (declared, context.carry))
+            was, now = (getattr(carry.get(key), "shape", "absent") for carry in (declared, context.carry))
             if was != now:
                 raise InputError(
                     f"{name} leaves context.carry[{key!r}] as {now}, but it was {was}. "
                     "Declare each name, with its shape, in the block's new_carry."
                 )
-        context.carry = {key: context.carry[key].astype(each.dtype) for key, each in declared.items()}
+        context.carry = {key: context.carry[key].astype(value.dtype) for key, value in declared.items()}
         return out
 
     def _read(self) -> dict[str, Any]:
-        return {name: each.get_value() for name, each in variables(self.module).items()}
+        return {name: variable.get_value() for name, variable in variables(self.module).items()}
 
 
 def variables(module: nnx.Module) -> dict[str, nnx.Variable]:
     """A module's own variable objects, by dotted name."""
-    return {name_of(path): each for path, each in nnx.iter_graph(module) if isinstance(each, nnx.Variable)}
+    return {name_of(path): node for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Variable)}
 
 
 def attributes(module: nnx.Module) -> dict[str, Any]:
     """Those of a module and of the modules inside it, by dotted name."""
-    modules = ((path, each) for path, each in nnx.iter_graph(module) if isinstance(each, nnx.Module))
-    found = ((path, name, value) for path, each in modules for name, value in vars(each).items())
-    return {name_of((*path, name)): value for path, name, value in found if not name.startswith("_pytree")}
+    modules = ((path, node) for path, node in nnx.iter_graph(module) if isinstance(node, nnx.Module))
+    members = ((path, name, value) for path, owner in modules for name, value in vars(owner).items())
+    return {name_of((*path, name)): value for path, name, value in members if not name.startswith("_pytree")}
 
 
 def having(method: str, module: nnx.Module) -> list[Any]:
     """The module and those inside it, where they have this method."""
     return [
-        each for _, each in nnx.iter_graph(module) if isinstance(each, nnx.Module) and hasattr(each, method)
+        node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.Module) and hasattr(node, method)
     ]
 
 

@@ -47,7 +47,7 @@ class Handover:
 
     def extra(self, weight: jax.Array) -> Extra:
         """Empty for any other array, such as another model's weight."""
-        return next((each for name, each in self.extras.items() if self.weights[name] is weight), Extra())
+        return next((extra for name, extra in self.extras.items() if self.weights[name] is weight), Extra())
 
 
 _current: ContextVar[Handover | None] = ContextVar("handover", default=None)

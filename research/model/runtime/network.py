@@ -27,9 +27,13 @@ class Network:
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
             self._structure, state = nnx.split(jax.eval_shape(self._build))
-            self._variables = {name_of(path): (path, each) for path, each in nnx.to_flat_state(state)}
-            self.weights = {name: self._describe(name, each) for name, (_, each) in self._variables.items()}
-        families = {name: each.family for name, each in self.weights.items() if each.parameter or each.rule}
+            self._variables = {name_of(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
+            self.weights = {
+                name: self._describe(name, variable) for name, (_, variable) in self._variables.items()
+            }
+        families = {
+            name: weight.family for name, weight in self.weights.items() if weight.parameter or weight.rule
+        }
         for name in matching(freeze, families, "freeze"):
             self.weights[name] = replace(self.weights[name], trained=False, rule=lambda state, _: state)
 
@@ -41,7 +45,7 @@ class Network:
     @property
     def fixed(self) -> dict[str, jax.ShapeDtypeStruct]:
         """As `abstract`, for the weights that no step changes. With any, `base` stays as it starts."""
-        return {name: each for name, each in self.abstract.items() if self.weights[name].fixed}
+        return {name: array for name, array in self.abstract.items() if self.weights[name].fixed}
 
     def remarks(self) -> list[str]:
         """Lines to add where a run announces its model."""
@@ -62,11 +66,13 @@ class Network:
     @property
     def active_parameters(self) -> int:
         """Entries of the matrices that each token is multiplied by."""
-        return round(sum(each.size * each.share for each in self.weights.values()))
+        return round(sum(weight.size * weight.share for weight in self.weights.values()))
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with nothing for recomputation or for a frozen weight's gradient."""
-        matmuls = sum(each.size * each.share * (6 if each.trained else 4) for each in self.weights.values())
+        matmuls = sum(
+            weight.size * weight.share * (6 if weight.trained else 4) for weight in self.weights.values()
+        )
         matmuls += DeclaredModel(self.model).other_flops(self.weights) / seq_len
         return round(matmuls + 3 * DeclaredModel(self.model).attention_flops(seq_len))
 
@@ -91,7 +97,7 @@ class Network:
         if given:
             return given
         state = nnx.state(self.model.build(nnx.Rngs(key)))
-        return {name_of(path): each.get_value() for path, each in nnx.to_flat_state(state)}
+        return {name_of(path): variable.get_value() for path, variable in nnx.to_flat_state(state)}
 
     def module(self, weights: Weights) -> Any:
         """The NNX module around these weights, as they are stored."""
@@ -121,7 +127,7 @@ class Network:
 
     def _state(self, weights: Weights) -> Any:
         return nnx.from_flat_state(
-            {path: each.replace(weights[name]) for name, (path, each) in self._variables.items()}
+            {path: variable.replace(weights[name]) for name, (path, variable) in self._variables.items()}
         )
 
     def _describe(self, name: str, variable: Any) -> Weight:

@@ -15,7 +15,9 @@ Place = tuple[str, int | None]  # A weight's family, and its layer if it is in t
 def shapes(model: Any) -> dict[Place, tuple[int, ...]]:
     """The shape of each layer's own part of each weight."""
     weights = Network(model, jax.sharding.AbstractMesh((), ())).weights  # type: ignore[arg-type]
-    return {place: each.shape[bool(each.layers) :] for each in weights.values() for place in _places(each)}
+    return {
+        place: weight.shape[bool(weight.layers) :] for weight in weights.values() for place in _places(weight)
+    }
 
 
 def regroup(weights: Weights, source: Network, target: Network, key: Any) -> Weights:
@@ -24,21 +26,21 @@ def regroup(weights: Weights, source: Network, target: Network, key: Any) -> Wei
         return weights
 
     def parts(arrays: Weights, network: Network) -> Iterator[tuple[Place, jax.Array]]:
-        for name, each in network.weights.items():
-            yield from zip(_places(each), arrays[name] if each.layers else [arrays[name]], strict=True)
+        for name, weight in network.weights.items():
+            yield from zip(_places(weight), arrays[name] if weight.layers else [arrays[name]], strict=True)
 
     def move(weights: Weights) -> Weights:
         known = {} if key is None else dict(parts(target.initialize(jnp.asarray(key)), target))
         known |= parts(weights, source)
         return {
-            name: jnp.stack([known[place] for place in _places(each)]).reshape(each.shape)
-            for name, each in target.weights.items()
+            name: jnp.stack([known[place] for place in _places(weight)]).reshape(weight.shape)
+            for name, weight in target.weights.items()
         }
 
     with target.tracing():
-        return jax.jit(move, out_shardings={name: each.sharding for name, each in target.weights.items()})(
-            weights
-        )
+        return jax.jit(
+            move, out_shardings={name: weight.sharding for name, weight in target.weights.items()}
+        )(weights)
 
 
 def _places(weight: Weight) -> list[Place]:

@@ -69,7 +69,7 @@ def stack_cache(blocks: nnx.Module, config: ModelOptions, *sizes: Any) -> list[l
     """For each group, its modules' `new_cache(*sizes)` in each of its layers."""
 
     def of_layer(structure: Any, state: Any) -> list[Any]:
-        return [each.new_cache(*sizes) for each in having("new_cache", nnx.merge(structure, state))]
+        return [module.new_cache(*sizes) for module in having("new_cache", nnx.merge(structure, state))]
 
     return [
         for_layers(partial(of_layer, structure), state, len(group.layers), config.scan)
@@ -88,11 +88,13 @@ def run_stack(
     handed = handover() if ledger else Handover()
     caches, left = [], iter(cache or [None] * len(groups))
     # The pattern's groups take turns in one loop. A layer of the prefix or the tail is a loop of one trip.
-    for _, together in itertools.groupby(groups, lambda each: each[0].layers.stop):
+    for _, together in itertools.groupby(groups, lambda entry: entry[0].layers.stop):
         turns = list(together)
         plain = [_block(structure, context) for _, structure, _ in turns]
         remats = [group.options.remat for group, *_ in turns]
-        steps = [_rematerialized(remat, config.scan, each) for remat, each in zip(remats, plain, strict=True)]
+        steps = [
+            _rematerialized(remat, config.scan, block) for remat, block in zip(remats, plain, strict=True)
+        ]
         layers = [(state, jnp.array(group.layers), next(left)) for group, _, state in turns]
         if cache is not None:
             flow, new_caches = through_cache(steps, config.scan, layers, flow, given)
@@ -102,7 +104,9 @@ def run_stack(
         loop = partial(_loop, steps, config.scan, context.activations is not None)
         if pipelined and context.compute.laps(repeats) > 1:
             # With no rematerialization at all, each tick would keep a copy of its layers' weights.
-            wraps = [partial(_rematerialized, "light" if each == "none" else each, True) for each in remats]
+            wraps = [
+                partial(_rematerialized, "light" if remat == "none" else remat, True) for remat in remats
+            ]
             scan = jax.lax.scan if config.scan else _unrolled
             flow = interleaved(plain, wraps, scan, layers, flow, given, context.compute, handed)
         elif pipelined and repeats % ways(["stage"]) == 0:
@@ -110,7 +114,7 @@ def run_stack(
         else:
             flow, outputs = loop(handed, layers, flow, given)
             if context.activations is not None:
-                context.activations.extend(each[repeat] for repeat in range(repeats) for each in outputs)
+                context.activations.extend(output[repeat] for repeat in range(repeats) for output in outputs)
     context.carry.update(flow.carry)
     if ledger and flow.sums:
         ledger.sums = flow.sums
@@ -119,7 +123,7 @@ def run_stack(
 
 def _split(blocks: Any, config: ModelOptions) -> list[tuple[Group, Any, Any]]:
     groups = config.groups
-    modules = [blocks[str(each.layers[0])] for each in groups] if len(groups) > 1 else [blocks]
+    modules = [blocks[str(group.layers[0])] for group in groups] if len(groups) > 1 else [blocks]
     return [(group, *nnx.split(module)) for group, module in zip(groups, modules, strict=True)]  # type: ignore[misc]
 
 
@@ -127,7 +131,9 @@ def _new_carry(groups: list[tuple[Group, Any, Any]], x: jax.Array) -> dict[str, 
     """What the blocks declare. Of two that declare one name, the earlier gives its first value."""
     carry: dict[str, jax.Array] = {}
     for _, structure, state in groups:
-        for module in having("new_carry", nnx.merge(structure, jax.tree.map(lambda each: each[0], state))):
+        for module in having(
+            "new_carry", nnx.merge(structure, jax.tree.map(lambda stacked: stacked[0], state))
+        ):
             carry = module.new_carry(x) | carry
     for name, value in carry.items():
         if jnp.shape(value)[:2] != x.shape[:2]:
@@ -157,7 +163,7 @@ def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
         )
         x = _residual(bound.as_layer(_residual(flow.x), context).astype(flow.x.dtype))
         watch.output(context, x)
-        cache = None if context.cache is None else [context.cache[each] for each in stateful]
+        cache = None if context.cache is None else [context.cache[module] for module in stateful]
         return _Flow(x, context.carry, context.ledger.sums if context.ledger else None), cache
 
     return block
@@ -174,7 +180,7 @@ def _loop(
 ) -> Any:
     """Where the step asks for it, the backward pass completes each layer's gradient and sends it at once."""
     leaves, tree = jax.tree.flatten(layers)
-    extras = [handed.extra(each) for each in leaves]
+    extras = [handed.extra(leaf) for leaf in leaves]
 
     def repeat(flow: _Flow, sliced: Any) -> tuple[_Flow, Any]:
         own = [extra.send(x) if extra.send else x for extra, x in zip(extras, sliced[0], strict=True)]
@@ -185,9 +191,9 @@ def _loop(
             outputs.append(flow.x if capture else None)
         return flow, (outputs, terms)
 
-    earlier = [each.take_earlier() if each.send else None for each in extras]
+    earlier = [extra.take_earlier() if extra.send else None for extra in extras]
     flow, (outputs, terms) = (jax.lax.scan if scan else _unrolled)(repeat, flow, (leaves, earlier))
-    handed.terms += [each.sum() for each in terms]
+    handed.terms += [term.sum() for term in terms]
     return flow, outputs
 
 
@@ -202,7 +208,7 @@ def _unrolled(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, layers: A
     for layer in zip(*map(jnp.unstack, leaves), strict=True):
         carry, output = body(carry, jax.tree.unflatten(tree, layer))
         outputs.append(output)
-    return carry, jax.tree.map(lambda *each: jnp.stack(each), *outputs)
+    return carry, jax.tree.map(lambda *layers_out: jnp.stack(layers_out), *outputs)
 
 
 def for_layers(new: Callable[[Any], Any], weights: Any, count: int, scan: bool) -> Any:
@@ -273,8 +279,8 @@ def interleaved(
     run = repeats // stages // laps
     indices = [index[dealt_order(repeats, stages, laps)] for _, index, _ in layers]
     trees = [jax.tree.structure(state) for state in states]
-    variables = [jax.tree.leaves(each, is_leaf=lambda x: isinstance(x, nnx.Variable)) for each in states]
-    pairs = [[_dealt(each, laps, compute, handed) for each in group] for group in variables]
+    variables = [jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, nnx.Variable)) for state in states]
+    pairs = [[_dealt(variable, laps, compute, handed) for variable in group] for group in variables]
     values, handles = ([[pair[side] for pair in group] for group in pairs] for side in (0, 1))
 
     # A layer's weights are picked inside what is rematerialized, so that no tick keeps a copy of them.

@@ -68,7 +68,9 @@ class Grpo:
 
     def __post_init__(self) -> None:
         given = self.rewards if isinstance(self.rewards, list | tuple) else [self.rewards]
-        object.__setattr__(self, "rewards", tuple(function_name(each, "objective.rewards") for each in given))
+        object.__setattr__(
+            self, "rewards", tuple(function_name(reward, "objective.rewards") for reward in given)
+        )
 
     @property
     def span(self) -> int:
@@ -77,7 +79,7 @@ class Grpo:
 
     @property
     def reward_names(self) -> list[str]:
-        return [each.rpartition(":")[2] for each in self.rewards]
+        return [reward.rpartition(":")[2] for reward in self.rewards]
 
     @property
     def row_metrics(self) -> list[str]:

@@ -74,12 +74,14 @@ class RolloutSource(BatchSource):
         tokenizer = configure(tokenizer, config.chat, config.special_tokens)
         train, held = open_prompts(config, tokenizer, seq_len, own.max_tokens or 1)
         identity = {"tokenizer": tokenizer.identity} | {
-            part: {name: each.identity for name, each in sets.items()}
+            part: {name: prompts.identity for name, prompts in sets.items()}
             for part, sets in (("train", train), ("validation", held))
         }
         pace = BatchSchedule({step: size // own.group_size for step, size in sizes.items()}, options["skips"])
         rollouts = Rollouts(play, train, config.phases(), tokenizer, pace=pace, seeds=options["seed"])
-        validation: dict[str, Any] = {name: HeldOut(play, each, sizes[0]) for name, each in held.items()}
+        validation: dict[str, Any] = {
+            name: HeldOut(play, prompts, sizes[0]) for name, prompts in held.items()
+        }
         return Corpus(tokenizer, rollouts, validation, identity, {})
 
 
@@ -89,8 +91,8 @@ class Player:
     def __init__(self, own: Grpo, seq_len: int) -> None:
         self.own, self.seq_len = own, seq_len
         self._functions = {
-            name: find_function(each, "objective.rewards")
-            for name, each in zip(own.reward_names, own.rewards, strict=True)
+            name: find_function(reward, "objective.rewards")
+            for name, reward in zip(own.reward_names, own.rewards, strict=True)
         }
 
     def __call__(
@@ -99,18 +101,20 @@ class Player:
         """The completions, which `seed` and their order fix, and some numbers for each."""
         keys, row = np.random.SeedSequence(seed).generate_state(2 * len(prompts)), self.seq_len + 1
         requests = [
-            RolloutRequest(each.ids.tolist(), each.chat, min(own.max_tokens or row, row - len(each.ids)), key)
-            for each, key in zip(prompts, keys.reshape(-1, 2), strict=True)
+            RolloutRequest(
+                prompt.ids.tolist(), prompt.chat, min(own.max_tokens or row, row - len(prompt.ids)), key
+            )
+            for prompt, key in zip(prompts, keys.reshape(-1, 2), strict=True)
         ]
         written = write(requests, temperature)
-        parts = rewards_of(self._functions, prompts, [each.text for each in written])
+        parts = rewards_of(self._functions, prompts, [completion.text for completion in written])
         numbers = {"reward": parts @ [(own.reward_weights or {}).get(name, 1) for name in self._functions]}
         if len(self._functions) > 1:
             numbers |= {f"reward/{name}": part for name, part in zip(self._functions, parts.T, strict=True)}
         return written, numbers | {
-            "length": np.array([len(each.tokens) for each in written]),
-            "truncated": np.array([not each.ended for each in written]),
-            "entropy": np.array([each.entropies.mean() for each in written]),
+            "length": np.array([len(completion.tokens) for completion in written]),
+            "truncated": np.array([not completion.ended for completion in written]),
+            "entropy": np.array([completion.entropies.mean() for completion in written]),
         }
 
 
@@ -133,7 +137,7 @@ class Rollouts(LiveTraining):
         seeds = {self._drawn(step): seed for step, seed in sorted(seeds.items())}
         self.sources, self._order = sources, SampleOrder(sources, phases, pace, seeds)
         self.tokenizer, self.seq_len, self.arrays = tokenizer, play.seq_len, own.source().arrays(play.seq_len)
-        self._items = [each.items for each in sources.values()]
+        self._items = [source.items for source in sources.values()]
         self._tied: set[int] = set()
         """The draws since the last that had an advantage, by the steps that were done before each."""
 
@@ -161,7 +165,7 @@ class Rollouts(LiveTraining):
         arrays["tied_groups"] = (np.ptp(rewards_PxG, axis=1) == 0).repeat(size)
         self._stop_if_stuck(done, rewards_PxG, own.max_ties)
         parts: dict[str, list[np.ndarray]] = {
-            name: np.split(arrays[name].astype(each.dtype), self.held) for name, each in self.arrays.items()
+            name: np.split(arrays[name].astype(array.dtype), self.held) for name, array in self.arrays.items()
         }
 
         every = own.completions_every
@@ -172,7 +176,7 @@ class Rollouts(LiveTraining):
             | {"record": prompts[at].place}
             for at in range(shown)
         ]
-        return Drawn([{name: each[at] for name, each in parts.items()} for at in range(self.held)], samples)
+        return Drawn([{name: part[at] for name, part in parts.items()} for at in range(self.held)], samples)
 
     def _stop_if_stuck(self, done: int, rewards_PxG: np.ndarray, most: int) -> None:
         if np.ptp(rewards_PxG, axis=1).any():
@@ -195,11 +199,11 @@ class Rollouts(LiveTraining):
         rows = blank(len(prompts), self.seq_len, self.tokenizer)
         tokens, weights = rows["tokens"], rows["weights"]
         log_probabilities = np.zeros(weights.shape, np.float32)
-        for row, (prompt, each) in enumerate(zip(prompts, written, strict=True)):
-            start, stop = len(prompt.ids), len(prompt.ids) + len(each.tokens)
-            tokens[row, :stop] = [*prompt.ids, *each.tokens]
+        for row, (prompt, completion) in enumerate(zip(prompts, written, strict=True)):
+            start, stop = len(prompt.ids), len(prompt.ids) + len(completion.tokens)
+            tokens[row, :stop] = [*prompt.ids, *completion.tokens]
             weights[row, start - 1 : stop - 1] = 1
-            log_probabilities[row, start - 1 : stop - 1] = each.log_probabilities
+            log_probabilities[row, start - 1 : stop - 1] = completion.log_probabilities
         return Shift(self.seq_len, masked=True).on_host(Read(rows)) | {"log_probabilities": log_probabilities}
 
 
@@ -212,7 +216,7 @@ class HeldOut(LiveEvaluation):
     def score(self, write: Write, objective: Grpo, limit: int | None) -> dict[str, float]:
         prompts = self._prompts[: limit and limit * self.batch_size]
         _, numbers = self._play(prompts, write, objective, objective.eval_temperature, [0, 0])
-        means = {name: float(each.mean()) for name, each in numbers.items()}
+        means = {name: float(number.mean()) for name, number in numbers.items()}
         means["entropy"] = float(np.average(numbers["entropy"], weights=numbers["length"]))
         return {"loss": -means["reward"]} | means
 
@@ -225,14 +229,14 @@ def rewards_of(
     functions: Mapping[str, Reward], prompts: Sequence[Prompt], texts: Sequence[str]
 ) -> np.ndarray:
     """float64[completion, function]. The ranks share the work, and all get the same numbers or error."""
-    size, found, fault = group.size(), [], None
+    size, scores, fault = group.size(), [], None
     for at in range(group.rank(), len(texts), size):
         try:
-            found.append([_call(*named, texts[at], prompts[at]) for named in functions.items()])
+            scores.append([_call(*named, texts[at], prompts[at]) for named in functions.items()])
         except Halted as error:
             fault = (at, str(error))
             break
-    shares, faults = zip(*group.gather((found, fault)), strict=True)
+    shares, faults = zip(*group.gather((scores, fault)), strict=True)
     if any(faults):
         raise Halted(min(filter(None, faults))[1])
     return np.array([shares[at % size][at // size] for at in range(len(texts))])

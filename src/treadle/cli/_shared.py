@@ -55,7 +55,7 @@ def config_from(
     changes = changes_from(arguments, flags or {})
     if name is None:
         name = default_recipe(changes | swept)
-        if name != "tiny" and any(_began_as_tiny(each, name, changes, swept) for each in stored()):
+        if name != "tiny" and any(_began_as_tiny(tree, name, changes, swept) for tree in stored()):
             name = "tiny"
     return name, recipe(name).override(changes)
 
@@ -65,7 +65,7 @@ def _began_as_tiny(stored: dict[str, Any], name: str, changes: dict[str, Any], s
     from treadle.experiments.recipes import recipe
     from treadle.research.loop.changes import differences, under
 
-    tiny, other = (recipe(each).override(changes).to_dict() for each in ("tiny", name))
+    tiny, other = (recipe(candidate).override(changes).to_dict() for candidate in ("tiny", name))
     # The trained model brings its own architecture.
     telling = {key for key in differences(tiny, other) if not under(key, "model", *swept)}
     unlike = differences(stored, tiny).keys() - swept.keys()

@@ -100,9 +100,9 @@ def diagnostics(
         print_json(report)
         return
     print("| Model | Batch | Cost of a diagnosed step | 95% interval |\n|---|---|---|---|")
-    for name, each in report["shapes"].items():
-        (rows, length), (low, high) = each["batch"], each["interval"]
-        print(f"| {name} | {rows} × {length:,} | {each['cost']:+.1%} | {low:+.1%} to {high:+.1%} |")
+    for name, shape in report["shapes"].items():
+        (rows, length), (low, high) = shape["batch"], shape["interval"]
+        print(f"| {name} | {rows} × {length:,} | {shape['cost']:+.1%} | {low:+.1%} to {high:+.1%} |")
 
 
 @command.command()

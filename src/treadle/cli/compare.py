@@ -34,7 +34,7 @@ def command(
     """Say which variants differ from the baseline by more than the noise between seeds."""
     from treadle.experiments.ablation.comparison import FORMATS, compare, format_of
 
-    files = [locate(each) for each in out or []]
+    files = [locate(path) for path in out or []]
     for path in files:
         FORMATS[format_of(path)].check(path)
     comparison = compare(folders, metric=metric, baseline=baseline, higher_is_better=higher_is_better or None)

@@ -35,7 +35,7 @@ def command(
 ) -> None:
     """Check whether muP holds for a model, as it widens."""
     _, config = config_from(arguments, {"data.train": data}, code)
-    if widths is not None and not all(each.strip().isdecimal() for each in widths.split(",")):
+    if widths is not None and not all(width.strip().isdecimal() for width in widths.split(",")):
         raise InputError(f"--widths cannot be {widths!r}. List whole numbers, such as 64,128,256.")
     if out and (out.suffix != ".png" or not out.parent.is_dir()):
         raise InputError(f"--out cannot be {out}. Name a .png file in a folder that exists.")
@@ -48,7 +48,7 @@ def command(
     if devices:
         simulate_devices(devices)
     sizes = None if widths is None else map(int, widths.split(","))
-    named = [each.strip() for each in keys.split(",")] if keys else []
+    named = [key.strip() for key in keys.split(",")] if keys else []
     result = coordinate_check(config, sizes, keys=named, steps=steps, mup=mup)
     if group.rank() == 0:
         print_json(result.to_dict()) if json else print(result)

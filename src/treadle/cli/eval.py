@@ -111,7 +111,7 @@ def command(
         _await_run(model, run, patience)
     context = [f"seq_len={seq_len}"] if tasks and seq_len else []
     lm = load_model(model, [*(overrides or []), *context], code, devices)
-    found: dict[str, Any] = {}
+    scores: dict[str, Any] = {}
     lines = []
     if opened:
         suite = Suite(opened, TaskSettings(shots, limit, chat, delimiter), lm.tokenizer, lm.context)
@@ -123,16 +123,16 @@ def command(
         results = _score(lm, suite)
         if out:
             keep(results, locate(out))
-        found["tasks"] = _summaries(results)
+        scores["tasks"] = _summaries(results)
         lines.append(_table(results))
     if data is not None:
         with _progress("Evaluating") as update:
-            found |= lm.evaluate(
+            scores |= lm.evaluate(
                 data, seq_len=seq_len, stride=stride, on_batch=lambda total: update(total=total, advance=1)
             )
-        lines.append(_REPORT.format(**found))
+        lines.append(_REPORT.format(**scores))
     if group.rank() == 0:
-        print_json(found) if json else print("\n\n".join(lines))
+        print_json(scores) if json else print("\n\n".join(lines))
     return None
 
 
@@ -187,7 +187,7 @@ def _score(lm: "LanguageModel", suite: "Suite") -> list["Result"]:
 
 
 def _summaries(results: list["Result"]) -> dict[str, Any]:
-    return {each.name: each.summary() for each in results}
+    return {result.name: result.summary() for result in results}
 
 
 def _table(results: list["Result"]) -> str:
@@ -199,19 +199,19 @@ def _table(results: list["Result"]) -> str:
 
     rows = [
         (
-            *((each.name, f"{len(each.items):,}", each.shots) if not number else ("", "", "")),
+            *((result.name, f"{len(result.items):,}", result.shots) if not number else ("", "", "")),
             metric,
-            show(each.scores[metric]),
-            show(each.scores[stderr_of(metric)], "± "),
+            show(result.scores[metric]),
+            show(result.scores[stderr_of(metric)], "± "),
         )
-        for each in results
-        for number, metric in enumerate(each.higher_is_better)
+        for result in results
+        for number, metric in enumerate(result.higher_is_better)
     ]
     table = DisplayTable(("task", "items", "shots", "metric", "score", "standard error"), rows)
     notes = [
-        f"{each.name}: the model did not see the start of {plural(each.truncated, 'item')}."
-        for each in results
-        if each.truncated
+        f"{result.name}: the model did not see the start of {plural(result.truncated, 'item')}."
+        for result in results
+        if result.truncated
     ]
     return "\n".join([repr(table), *notes])
 

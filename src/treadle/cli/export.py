@@ -42,10 +42,10 @@ def command(
     from treadle.research.huggingface.families import to_settings
     from treadle.research.inference.loading import open_source
 
-    overrides = [each for each in more or [] if "=" in each and not (is_url(each) or Path(each).is_dir())]
-    models = [model, *(each for each in more or [] if each not in overrides)]
+    overrides = [word for word in more or [] if "=" in word and not (is_url(word) or Path(word).is_dir())]
+    models = [model, *(word for word in more or [] if word not in overrides)]
     if last:
-        models = [each for run in models for each in _newest(run, last)]
+        models = [step for run in models for step in _newest(run, last)]
     chosen = models if len(models) > 1 else models[0]
     # What would refuse the export is told before any weights are read.
     check_destination(locate(out))

@@ -96,12 +96,12 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
     if (locate(path) / "config.json").is_file() and (locate(path) / "attempts").is_dir():
         raise InputError(f"{path} is a run. Choose a batch to show with --step, or use --spike.")
-    found = find(path)
-    if isinstance(found, Dataset) and tokenizer is None:
-        return found
-    if not isinstance(found, Dataset) and not token_files(found):
+    origin = find(path)
+    if isinstance(origin, Dataset) and tokenizer is None:
+        return origin
+    if not isinstance(origin, Dataset) and not token_files(origin):
         raise InputError(f"{path} is not a dataset or token files. Make one with `treadle prepare`.")
-    return Opener(load_tokenizer(tokenizer or "byte")).open(found)
+    return Opener(load_tokenizer(tokenizer or "byte")).open(origin)
 
 
 def _open_run(folder: Location, step: int) -> Any:

@@ -39,8 +39,8 @@ def command(
     from treadle.experiments.plan.report import Report
 
     with console.status("Compiling"):
-        found = plan(config, cluster, nodes, search=search, keep=given)
+        planned = plan(config, cluster, nodes, search=search, keep=given)
     if json:
-        print_json(found.to_dict())
+        print_json(planned.to_dict())
     else:
-        Report(found, details).show(results)
+        Report(planned, details).show(results)

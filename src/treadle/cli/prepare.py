@@ -95,27 +95,27 @@ def command(
         from treadle.parallel.cluster.environment import detect
 
     job, folder = detect(), locate(out)
-    found, loaded = find_sources(sources, ignore=folder), load_tokenizer(tokenizer)
+    files, loaded = find_sources(sources, ignore=folder), load_tokenizer(tokenizer)
     loaded = configure(loaded, from_flags(chat_template, chat_variable), special_tokens)
-    warn_of_splits(found, strict=strict)
+    warn_of_splits(files, strict=strict)
     with contextlib.redirect_stdout(sys.stderr):  # What a filter prints must not spoil --json.
         excluded = find_sources(exclude, ignore=folder) if exclude else None
         curation = Curation(Filter.named(filter) if filter else None, excluded, exclude_words, dedup)
         options: dict = {"text_field": text_field, "skip_bad": skip_bad, "curation": curation}
         options["rules"] = Rules(strict, tuple(ignore_field or ()))
         tar = next(
-            (f.path for f in found.files if suffix_of(f.path) in (".tar", ".tgz") and not f.left_out), None
+            (f.path for f in files.files if suffix_of(f.path) in (".tar", ".tgz") and not f.left_out), None
         )
         if images or image_field or (tar and not text_field and has_images(tar)):
             from treadle.data.images.records import survey
 
-            options["images"] = survey(found, text_field, image_field)
+            options["images"] = survey(files, text_field, image_field)
             if not options["images"] and (images or image_field):
                 raise InputError(
-                    f"{found.name} starts with no images. Name the field that holds them with --image-field, "
+                    f"{files.name} starts with no images. Name the field that holds them with --image-field, "
                     "or leave out the flags for images to read the text alone."
                 )
-        manifest = prepare(found, folder, loaded, workers=workers, place=job, **options)
+        manifest = prepare(files, folder, loaded, workers=workers, place=job, **options)
     if job.rank == 0:
         warn_of_losses(manifest, loaded)
         phrases = describe_phrases(manifest.get("curation", {}).get("exclude") or {})

@@ -77,7 +77,7 @@ def command(
     prompts: list[Any] = [[{"role": "user", "content": text}] if chat else text for text in texts]
     stream = TextPrinter(["" if chat else text for text in texts])
     shown: dict[str, Any] = {} if json else {"on_text": stream.on_text, "on_progress": stream.on_progress}
-    found = load_model(model, overrides, code, devices).sample(
+    written = load_model(model, overrides, code, devices).sample(
         prompts,
         max_tokens=max_tokens,
         temperature=temperature,
@@ -91,7 +91,7 @@ def command(
     if json and group.rank() == 0:
         fields = ("tokens", "log_probabilities", "finish") if logprobs else ()
         rows = [
-            {"prompt": text, "completion": each.text} | {name: getattr(each, name) for name in fields}
-            for text, each in zip(texts, found, strict=True)
+            {"prompt": text, "completion": sample.text} | {name: getattr(sample, name) for name in fields}
+            for text, sample in zip(texts, written, strict=True)
         ]
         print_json({"samples": rows})

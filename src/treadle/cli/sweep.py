@@ -72,7 +72,7 @@ def command(
         from treadle.experiments.ablation.branches import Branches
 
         import_code(code)
-        if recipe := next((each for each in fixed if "=" not in each), None):
+        if recipe := next((word for word in fixed if "=" not in word), None):
             raise InputError(f"--from brings the trunk's config, so {recipe} has no use. Leave it out.")
         changes, lengths = changes_from(fixed, flags), None if cooldowns is None else split_values(cooldowns)
         branches = Branches(trunk, changes, lengths, folder.path)
@@ -84,7 +84,7 @@ def command(
         swept = {key: values[0] for key, values in grid.items()}
         _, config = config_from(fixed, flags, code, stored=lambda: folder.configs().values(), swept=swept)
         varied = {key for changes in (grid, *design["variants"].values()) for key in changes}
-        if "init_from" in varied and any(each.startswith(f"{RATE}=") for each in fixed):
+        if "init_from" in varied and any(word.startswith(f"{RATE}=") for word in fixed):
             config = with_rate_chosen(config)
         expand(config, grid, **design)
     folder.check_usable()

@@ -36,10 +36,10 @@ def command(
     from treadle.data.vocabulary import train_tokenizer
 
     folder = locate(out)
-    found = find_sources(sources, ignore=folder)
+    files = find_sources(sources, ignore=folder)
     rules = Rules(strict, tuple(ignore_field or ()))
     made = train_tokenizer(
-        found,
+        files,
         folder,
         vocab_size,
         special=special or (),

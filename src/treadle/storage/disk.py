@@ -25,7 +25,7 @@ class Disk(Storage):
         return path
 
     def files(self, folder: Path) -> list[Path]:
-        return sorted(each for each in folder.rglob("*") if each.is_file())
+        return sorted(path for path in folder.rglob("*") if path.is_file())
 
     def is_taken(self, path: Path) -> bool:
         return os.path.lexists(path)

@@ -59,7 +59,7 @@ def retrying(url: str, verb: str, attempt: Callable[[], T]) -> T:
 def _passing(error: Exception, url: str, verb: str) -> str:
     """The name of a failure that may pass. Any other is raised."""
     status, code = status_of(error), _code(error)
-    names = {kind.__name__ for each in _causes(error) for kind in type(each).__mro__} | {code}
+    names = {kind.__name__ for cause in _causes(error) for kind in type(cause).__mro__} | {code}
     reason = " ".join(filter(None, [f"HTTP {status}" if status else "", code])) or type(error).__name__
     cannot = f"Cannot {verb} {url}:"
     if names & _NO_BUCKET:
@@ -99,21 +99,23 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def status_of(error: Exception) -> int:
     """The HTTP status, wherever the client keeps it, or 0."""
-    for each in _causes(error):
-        reply = getattr(each, "response", None)
+    for cause in _causes(error):
+        reply = getattr(cause, "response", None)
         if isinstance(reply, dict):
             return reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
-        if isinstance(status := getattr(reply, "status_code", None) or getattr(each, "code", None), int):
+        if isinstance(status := getattr(reply, "status_code", None) or getattr(cause, "code", None), int):
             return status
     return 0
 
 
 def _code(error: Exception) -> str:
     """The store's name for the failure, such as SlowDown."""
-    for each in _causes(error):
-        reply = getattr(each, "response", None)
+    for cause in _causes(error):
+        reply = getattr(cause, "response", None)
         code = (
-            reply.get("Error", {}).get("Code") if isinstance(reply, dict) else getattr(each, "error_code", "")
+            reply.get("Error", {}).get("Code")
+            if isinstance(reply, dict)
+            else getattr(cause, "error_code", "")
         )
         if isinstance(code := getattr(code, "value", code), str) and code.isalpha():
             return code

@@ -69,8 +69,8 @@ class Store:
 
     def files(self, folder: str) -> Iterator[tuple[str, Stat]]:
         """Every object below `folder`."""
-        found = self.fs.find(folder, detail=True)  # For an object, adlfs gives a list.
-        for path, info in found.items() if isinstance(found, dict) else ():
+        listing = self.fs.find(folder, detail=True)  # For an object, adlfs gives a list.
+        for path, info in listing.items() if isinstance(listing, dict) else ():
             if info["type"] == "file" and path.startswith(f"{folder}/") and not path.endswith("/"):
                 yield path, self._stat(info)
 
@@ -288,7 +288,7 @@ class Hub(Store):
         headers = utils.build_hf_headers() | _range(start, stop) | {"Accept-Encoding": "identity"}
         reply = utils.get_session().get(self.fs.url(path), headers=headers, timeout=patience() / 4)
         utils.hf_raise_for_status(reply)
-        linked = (each.headers.get("X-Linked-Etag") for each in (*reply.history, reply))
+        linked = (answer.headers.get("X-Linked-Etag") for answer in (*reply.history, reply))
         version = (next(filter(None, linked), None) or reply.headers.get("ETag", "")).strip('W/"')
         data = reply.content if reply.status_code == 206 else reply.content[start:stop]
         return data, version if version in self._hashes else self.stat(path).version  # A mirror has its own.

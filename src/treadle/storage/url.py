@@ -155,8 +155,8 @@ class Url:
     def files(self) -> dict["Url", Stat]:
         """Every object below this folder, by name, for one request in each thousand."""
         with contextlib.suppress(FileNotFoundError):
-            found = self._look("list", lambda store: dict(store.files(self.path)))
-            return {self._at(name): found[name] for name in sorted(found, key=lambda n: n.split("/"))}
+            listing = self._look("list", lambda store: dict(store.files(self.path)))
+            return {self._at(name): listing[name] for name in sorted(listing, key=lambda n: n.split("/"))}
         return {}
 
     def glob(self, pattern: str) -> Iterator["Url"]:
@@ -177,14 +177,14 @@ class Url:
         if size <= 0:
             return b""
         try:
-            data, found = self._ask("read", lambda store: store.read(self.path, start, start + size))
+            data, stat = self._ask("read", lambda store: store.read(self.path, start, start + size))
         except FileNotFoundError:
             if not version:
                 raise
             raise Conflict(f"{self} has been deleted since it was opened. Restore it.") from None
         except EOFError:
-            data, found = b"", Url(self.scheme, self.path).stat().version
-        if version and found != version:
+            data, stat = b"", Url(self.scheme, self.path).stat().version
+        if version and stat != version:
             raise Conflict(
                 f"{self} has changed since it was opened. Restore it, or start anew with this one."
             )
@@ -251,8 +251,8 @@ class Url:
             if written := self._change("write", lambda store: store.write(self.path, data, version or "")):
                 return written
         with contextlib.suppress(FileNotFoundError):
-            found, written = self.read_versioned()
-            if found == data:
+            stored, written = self.read_versioned()
+            if stored == data:
                 return written
         raise Conflict(f"Cannot write {self}: another process has written it.")
 
