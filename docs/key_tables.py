@@ -24,13 +24,13 @@ HEAD = "| Key | Default | On a resume | Meaning |\n|---|---|---|---|\n"
 
 def docstrings(cls: type) -> dict[str, str]:
     """The string under each field of a dataclass and of its bases, as one line."""
-    found = {}
+    meanings = {}
     for base in filter(dataclasses.is_dataclass, reversed(cls.__mro__)):
         for field, text in itertools.pairwise(ast.parse(inspect.getsource(base)).body[0].body):
             match field, text:
                 case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(words))):
-                    found[name] = " ".join(words.split())
-    return found
+                    meanings[name] = " ".join(words.split())
+    return meanings
 
 
 def rows(cls: type, prefix: str = "", all_free: bool = False) -> Iterator[tuple[str, str]]:
@@ -46,15 +46,17 @@ def rows(cls: type, prefix: str = "", all_free: bool = False) -> Iterator[tuple[
                 typing.get_args(kind) for kind, _ in members if typing.get_origin(kind) is typing.Literal
             )
             choices = ", ".join(f"`{choice}`" for choice in itertools.chain(*literals))
-            meaning = f"{choices}. " * bool(choices) + meanings[field.name].replace("|", r"\|")
+            meaning = meanings[field.name].replace("|", r"\|")
+            if choices:
+                meaning = f"{choices}. {meaning}"
             changes = "free" if free or any(keys.FREE in marks for _, marks in members) else ""
             yield key, f"| `{key}` | {default(field)} | {changes} | {meaning} |\n"
         for kind, _ in members:
             named = typing.get_origin(kind) is dict
             section = typing.get_args(kind)[1] if named else kind
             if dataclasses.is_dataclass(section):
-                inner = rows(section, f"{key}.{'NAME.' * named}", free)
-                yield from ((name_of(section) or each, line) for each, line in inner)
+                inner = rows(section, f"{key}.NAME." if named else f"{key}.", free)
+                yield from ((name_of(section) or inner_key, line) for inner_key, line in inner)
 
 
 def default(field: dataclasses.Field[object]) -> str:
@@ -65,7 +67,7 @@ def default(field: dataclasses.Field[object]) -> str:
 
 def current_pages() -> dict[Path, str]:
     """Each page, with its tables as they should be."""
-    pages = {page: page.read_text("utf-8") for page in sorted(Path(__file__).parent.glob("*.md"))}
+    pages = {page: page.read_text("utf-8") for page in sorted(Path(__file__).parent.glob("*/*.md"))}
     placed = {name for text in pages.values() for _, names in TABLE.findall(text) for name in names.split()}
     lines = [(key.split(".")[0], line) for key, line in rows(Config)]
 

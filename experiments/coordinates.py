@@ -97,7 +97,7 @@ class CoordinateCheck:
             return f"muP holds: every slope is within ±{TOLERANCE}."
         return (
             "muP does not hold. Start at the first part that is not steady, and check its weights' roles and "
-            "initial sizes (docs/diagnostics.md)."
+            "initial sizes (docs/guides/diagnostics.md)."
         )
 
 

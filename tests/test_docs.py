@@ -19,7 +19,7 @@ from treadle.experiments.recipes import RECIPES
 from treadle.research.config.sections import flatten
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*/*.md"))]
 
 
 def commands():
@@ -51,7 +51,7 @@ def test_the_tables_of_keys_are_current_and_have_each_key_once():
 
 
 def test_every_recipe_is_documented():
-    text = (ROOT / "docs/config.md").read_text("utf-8")
+    text = (ROOT / "docs/reference/config.md").read_text("utf-8")
     assert [name for name in RECIPES if f"| `{name}` |" not in text] == []
 
 
@@ -67,12 +67,12 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    table = re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text("utf-8"), re.MULTILINE)
-    assert sorted(table) == [page.name for page in PAGES[1:]]
+    table = re.findall(r"^\| \[.*?\]\((docs/.*?)\)", PAGES[0].read_text("utf-8"), re.MULTILINE)
+    assert sorted(ROOT / page for page in table) == PAGES[1:]
 
 
 def test_the_interface_lists_every_command():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/api.md").read_text("utf-8"), re.MULTILINE)
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/reference/api.md").read_text("utf-8"), re.MULTILINE)
     verbs = typer.main.get_command(application()).commands
     assert [verb for verb in verbs if f"`{verb}`" not in " ".join(rows)] == []
 
@@ -85,7 +85,9 @@ def test_every_source_file_that_a_page_names_exists(page):
 
 
 def test_each_name_in_the_architecture_is_defined_where_it_says():
-    places = re.findall(r"`([\w.]+)`\s+in\s+`(\S+\.py)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    places = re.findall(
+        r"`([\w.]+)`\s+in\s+`(\S+\.py)`", (ROOT / "docs/internals/architecture.md").read_text("utf-8")
+    )
     assert places
     for name, file in places:
         scope = ast.parse((ROOT / file).read_text("utf-8"))
@@ -104,7 +106,7 @@ def test_the_architecture_gives_the_floors_that_import_linter_holds():
     layers = {each["containers"][0]: each["layers"] for each in contracts if each["type"] == "layers"}
     outer = layers["treadle"][: layers["treadle"].index("parallel") + 1]
     held = [floor for each in outer for floor in layers.get(f"treadle.{each}", [each])]
-    table = (ROOT / "docs/architecture.md").read_text("utf-8").partition("## The floors")[2]
+    table = (ROOT / "docs/internals/architecture.md").read_text("utf-8").partition("## The floors")[2]
     rows = [re.findall(r"`(.*?)`", cell) for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE)]
     assert [" | ".join(Path(name).stem for name in row) for row in rows] == held
 
@@ -120,7 +122,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     env = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
     env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), env["PATH"]])
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "timeout": 500}
-    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/tutorial.md").read_text("utf-8")
     for kind, block in re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL):
         if kind == "sh":
             done = subprocess.run(["sh", "-ec", block], cwd=tmp_path, env=env, **options)

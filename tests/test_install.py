@@ -166,7 +166,7 @@ def test_gpu_tests_start_processes_without_the_simulated_devices_under_xdist_too
 
 
 def test_every_public_name_exists_and_is_documented():
-    reference = (ROOT / "docs" / "api.md").read_text()
+    reference = (ROOT / "docs/reference/api.md").read_text()
     for name in treadle.__all__:
         assert getattr(treadle, name).__doc__, name
         assert f"`{name}" in reference, name

@@ -1,4 +1,4 @@
-"""A dataset on disk, as docs/shard-format.md specifies it: opening one, and writing its shards."""
+"""A dataset on disk, as docs/internals/shard-format.md specifies it: opening one, and writing its shards."""
 
 import hashlib
 from collections import Counter

@@ -1,4 +1,4 @@
-"""What is known of one layout on a cluster, and its step time. docs/plan.md explains the constants."""
+"""What is known of one layout on a cluster, and its step time. docs/guides/plan.md explains the constants."""
 
 import dataclasses
 from dataclasses import dataclass, field

@@ -278,7 +278,7 @@ class CacheCheck:
         self._failed = True
         say(
             f"With a cache, this model {problem}, so each token or choice takes a full pass. A part that "
-            "mixes tokens can keep its state with new_cache (docs/layers.md)."
+            "mixes tokens can keep its state with new_cache (docs/guides/layers.md)."
         )
         return False
 

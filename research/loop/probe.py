@@ -109,7 +109,7 @@ def _leaks(
     ):
         yield (
             "mixes the rows of a batch, so results will depend on the mesh and on microbatches. For a mean "
-            "over the batch, use treadle.Statistic or treadle.mean (docs/layers.md)."
+            "over the batch, use treadle.Statistic or treadle.mean (docs/guides/layers.md)."
         )
     if moves(upper, half):  # That would show in the other checks too.
         return

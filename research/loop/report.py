@@ -71,7 +71,8 @@ def warn_of_mup(program: Program) -> None:
     if skipped and DeclaredOptimizer(program.config.optim).mup_width:
         warn(
             f'muP does not scale {", ".join(skipped)}, whose width it cannot know. Name an "embed" axis or '
-            'declare a role (docs/extending.md), as in nnx.Linear(..., kernel_metadata={"role": "matrix"}).'
+            'declare a role, as in nnx.Linear(..., kernel_metadata={"role": "matrix"}) '
+            "(docs/guides/extending.md)."
         )
 
 

@@ -61,7 +61,7 @@ class Weight:
 
 
 def role_of(name: str, axes: Axes, declared: Any) -> Role:
-    """The role that a weight declares, or else the default for its axes that docs/extending.md gives."""
+    """The role that a weight declares, or else the default for its axes (docs/guides/extending.md)."""
     flat = sum(axis not in ("layers", "experts") for axis in axes) < 2
     if declared is not None:
         if declared not in (roles := get_args(Role)[:-1]):

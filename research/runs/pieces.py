@@ -1,7 +1,7 @@
 """A checkpoint as a bucket holds it. Each rank writes its own shards, and reads only what it needs.
 
 A piece is a box of an array, as bytes in C order. PART/pieces.json gives each one's place and CRC-32,
-so a piece is checked as it is read, and nothing is fetched twice. See docs/bucket-runs.md.
+so a piece is checked as it is read, and nothing is fetched twice. See docs/guides/bucket-runs.md.
 """
 
 import json

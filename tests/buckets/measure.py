@@ -1,4 +1,4 @@
-"""The figures of docs/buckets.md: `treadle bench feed` against SeaweedFS, with 50 ms added to every request.
+"""Times `treadle bench feed` against SeaweedFS, with 50 ms added to every request.
 
 TREADLE_WEED=.venv-seaweedfs/bin/weed python tests/buckets/measure.py [feed] [opening]
 """

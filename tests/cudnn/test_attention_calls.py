@@ -98,7 +98,7 @@ RARER_CALLS = {
 
 
 def has_cudnn(card, call):
-    """What docs/kernels.md promises: whether the forward pass is cuDNN's, and whether the backward is."""
+    """What the docs promise: whether the forward pass is cuDNN's, and whether the backward is."""
     if call.cap and card == "a100":
         return False, False
     if call.width > 128 and card != "h100":

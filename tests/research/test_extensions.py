@@ -1,4 +1,4 @@
-"""The examples in docs/extending.md, run as they stand."""
+"""The examples in docs/guides/extending.md, run as they stand."""
 
 import json
 

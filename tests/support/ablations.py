@@ -52,6 +52,6 @@ def written_run(path, value, seed=0, changes=None, *, data=None, parameters=1000
 
 
 def example(page, heading):
-    """The first block of Python under a heading of a page in docs/."""
-    text = (ROOT / "docs" / page).read_text().partition(f"# {heading}\n")[2]
+    """The first block of Python under a heading of a page in docs/guides/."""
+    text = (ROOT / "docs/guides" / page).read_text().partition(f"# {heading}\n")[2]
     return re.search(r"```python\n(.*?)```", text, re.DOTALL)[1]

@@ -43,12 +43,12 @@ class Bound:
             raise InputError(
                 f"{type(self.module).__name__} writes to its variable {written[0]} in the forward pass, "
                 "which would be thrown away. Make it a treadle.Statistic, and call context.record "
-                "(docs/layers.md)."
+                "(docs/guides/layers.md)."
             )
         for name in _changed(self._attributes, attributes(self.module)):
             _warn_once(
                 f"{type(self.module).__name__} sets its attribute {name} in the forward pass. No later "
-                "layer or step will see that: use context.carry or treadle.Statistic (docs/layers.md)."
+                "layer or step will see that: use context.carry or treadle.Statistic (docs/guides/layers.md)."
             )
         if ledger:
             # The term is zero, but its gradient is the sum of the values. So a statistic crosses layers,
@@ -77,7 +77,7 @@ class Bound:
                 + (
                     f"To change it for one call, pass dataclasses.replace(context, {written[0]}=...)."
                     if local
-                    else "Declare it in new_carry, and write to context.carry (docs/layers.md)."
+                    else "Declare it in new_carry, and write to context.carry (docs/guides/layers.md)."
                 )
             )
         for key in sorted(declared.keys() | context.carry.keys()):

@@ -73,7 +73,9 @@ def _passing(error: Exception, url: str, verb: str) -> str:
     if names & _EXPIRED:
         raise InputError(f"{cannot} the credentials have expired. Renew them, and repeat this.") from None
     if names & _NO_KEY:
-        raise InputError(f"{cannot} no credentials were found. See docs/buckets.md for where.") from None
+        raise InputError(
+            f"{cannot} no credentials were found. See docs/guides/buckets.md for where."
+        ) from None
     if names & _RENEWAL or code in _PASSING or status in (408, 429) or (status >= 500 and status != 501):
         return reason
     if status in (409, 412) or names & {"FileExistsError", "GenerationMismatchError"}:

@@ -43,7 +43,7 @@ def test_a_rank_that_mpirun_binds_to_one_core_says_so(binding, warns):
 
 
 def test_every_documented_srun_and_mpirun_gives_its_ranks_cores():
-    text = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("*.md"))
+    text = "".join(page.read_text() for page in (Path(__file__).parents[3] / "docs").glob("*/*.md"))
     found = re.findall(r"\b(srun|mpirun) ([^`\n]*)\btreadle ", text.replace("\\\n", " "))
     assert {launcher for launcher, _ in found} == {"srun", "mpirun"}
     for launcher, options in found:

@@ -97,7 +97,7 @@ trainer = treadle.Trainer(config, "run", callbacks=[Dawdle()])""")
 
 
 def test_the_docs_cells_train_one_run_on_two_engines(kernel, tmp_path):
-    text = (ROOT / "docs/notebooks.md").read_text("utf-8").partition("# Driving several processes")[2]
+    text = (ROOT / "docs/guides/notebooks.md").read_text("utf-8").partition("# Driving several processes")[2]
     connect, train = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     try:
         kernel.run(connect)

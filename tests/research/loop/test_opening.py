@@ -13,9 +13,9 @@ import treadle
 from treadle import InputError, Trainer
 from treadle.data.tokenizer import load_tokenizer
 from treadle.research.loop import opening, preflight, resume
+from treadle.research.runs import lock
 from treadle.research.runs.checkpoints import SAVED
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.lock import Lock
 from treadle.research.runs.source import Run
 from treadle.research.training.optimizer import ScheduleConfig
 
@@ -83,7 +83,7 @@ def test_bad_input_is_refused_before_compiling_with_nothing_changed(begun, lower
 
 
 def test_a_second_job_is_kept_out_of_a_run(begun):
-    first = Lock(begun / "run")
+    first = lock.take(begun / "run")
     with pytest.raises(InputError, match="Another job"):
         Trainer(config("text.txt"), "run")
     first.release()

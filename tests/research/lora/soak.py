@@ -1,4 +1,4 @@
-"""LoRA with other features. These compile too much for CI; docs/lora.md has the command."""
+"""LoRA with other features. These compile too much for CI; docs/guides/lora.md has the command."""
 
 from dataclasses import replace
 

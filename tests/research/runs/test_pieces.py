@@ -68,7 +68,7 @@ def saved(tmp_path):
 
 
 def test_the_docs_reader_reads_what_is_saved(tmp_path):
-    page = (Path(__file__).parents[3] / "docs/bucket-runs.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs/guides/bucket-runs.md").read_text("utf-8")
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names := {})
     values = np.arange(64).reshape(8, 8).astype(jnp.bfloat16)
     save(tmp_path, {"weights": {"w": jax.device_put(values, jax.NamedSharding(MESH, jax.P("a", "b")))}})
