@@ -109,7 +109,7 @@ class Config:
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys chosen for that model, and not by the recipe. `override` lists those set with it or later."""
     encoder_from: str | None = None
-    """A SigLIP or SmolVLM, whose [encoder of images](vision.md) is added to the model of `init_from`."""
+    """A SigLIP or SmolVLM, whose [encoder of images](../guides/vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
     """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
@@ -123,19 +123,19 @@ class Config:
     skip_batches: dict[PositiveInt, Size] | None = None
     """Batches to pass over, by step. With `{"14": 2}`, step 14 gets the batch that step 16 would have."""
     history: dict[PositiveInt, dict[str, Any]] | None = None
-    """Keys' earlier values, by the last step that used them. [A branch](branches.md) writes it."""
+    """Keys' earlier values, by the last step that used them. [A branch](../guides/branches.md) writes it."""
     rewinds: tuple[tuple[PositiveInt, Size], ...] = ()
     """The step and the number of batches of each skip that the `rewind` policy has made."""
     rewind: RewindConfig | None = None
     """A policy that steps over spikes. It is off by default."""
     model: Annotated[ModelConfig, INFERENCE] = ModelConfig()
     lora: LoraConfig | None = None
-    """Set any of its keys to freeze the model and train [low-rank adapters](lora.md)."""
+    """Set any of its keys to freeze the model and train [low-rank adapters](../guides/lora.md)."""
     optim: OptimConfig = OptimConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
     objective: Any | BuiltIn = None
-    """In place of the next token: one that `objective.name` chooses, or [your own](objectives.md)."""
+    """In place of the next token: one that `objective.name` chooses, or [your own](../guides/objectives.md)."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
     eval: Annotated[EvalConfig, FREE] = EvalConfig()

@@ -169,7 +169,7 @@ class ScheduleConfig:
     """A linear warm-up, and then a decay."""
 
     kind: Literal["cosine", "wsd", "linear", "sqrt", "inverse_sqrt", "constant"] = "cosine"
-    """The [shape after the warm-up](branches.md#schedules)."""
+    """The [shape after the warm-up](../guides/branches.md#schedules)."""
     warmup: Fraction = 0.02
     """The share of `steps` that warms up."""
     decay: Fraction = 0.2
