@@ -109,7 +109,7 @@ class Config:
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys chosen for that model, and not by the recipe. `override` lists those set with it or later."""
     encoder_from: str | None = None
-    """A SigLIP or SmolVLM, whose [encoder of images](../guides/vision.md) is added to the model of `init_from`."""
+    """A SigLIP or SmolVLM, whose [encoder](../guides/vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
     """Patterns of the names of weights that are not trained, such as `["embed", "layers.attention.*"]`."""
     log_every: Annotated[PositiveInt, FREE] = 10
@@ -135,7 +135,7 @@ class Config:
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
     objective: Any | BuiltIn = None
-    """In place of the next token: one that `objective.name` chooses, or [your own](../guides/objectives.md)."""
+    """What is minimized: one that `objective.name` chooses, or [your own](../guides/objectives.md)."""
     data: DataConfig = DataConfig()
     mesh: Annotated[MeshConfig, FREE, INFERENCE] = MeshConfig()
     eval: Annotated[EvalConfig, FREE] = EvalConfig()

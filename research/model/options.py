@@ -105,7 +105,7 @@ class ModelOptions:
     attention: Annotated[Literal["auto", "cudnn", "xla"], FREE, RUNNING] = "auto"
     """The attention kernel. `auto` is cuDNN's flash attention for bf16 on a GPU."""
     expert_kernel: Annotated[Literal["auto", "xla"], FREE, RUNNING] = "auto"
-    """For dropless experts. `auto` is Mosaic's grouped matmul [where it can serve](../reference/kernels.md#experts)."""
+    """For dropless experts. `auto` is Mosaic's, [where it can serve](../reference/kernels.md#experts)."""
     block: Any = None
     """Your own block: a dataclass whose `build(model_config, rngs)` returns a module."""
     pattern: Annotated[tuple[dict[str, Any], ...], OPTIONS] = ()
