@@ -27,7 +27,7 @@ ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A copy of a stored config of any release, in today's keys."""
     config = copy.deepcopy(stored)
-    if "data.max_lost" in missing(config):  # It came with the mark of a chosen rate.
+    if "data.max_lost" in missing(config):  # The same release began to note who chose the rate.
         _mark_the_rate(config)
     if missing(config):
         _fill(config)

@@ -103,7 +103,10 @@ class Lease:
         self._fence = storage_of(self.path).fence(self.path, self._token)
         # Listed before the renewal below, so that a holder that stalls here cuts off no later one.
         earlier = [] if replaced is None else self._fence.earlier()
-        self._check_conditions()
+        try:
+            self._check_conditions()
+        except Lost:  # Without flock, two processes can both write the first record.
+            raise Held(f"Another job has just taken {self.path.parent}. Choose another --out.") from None
         self._fence.cut_off(earlier)
 
     def _await_turn(self, wait: bool) -> str | None:
@@ -175,9 +178,8 @@ class Lease:
 
     def _pulse(self) -> None:
         while not self._ended.wait(self._term / 10):
-            with contextlib.suppress(
-                TreadleError, OSError
-            ):  # It is for `check`, or the next save, to report.
+            # A failure is for `check`, or the next save, to report.
+            with contextlib.suppress(TreadleError, OSError):
                 self._renew()
 
     def _check_conditions(self) -> None:
@@ -210,7 +212,9 @@ def this_system() -> str | None:
 
 def _turns(path: Location) -> Iterator[int]:
     """For a conditional write that is repeated after each conflict."""
-    yield from range(20)
+    for turn in range(20):
+        yield turn
+        time.sleep(0.02 * turn)  # On a disk, a holder keeps its flock until its release has been synced.
     raise TreadleError(f"Every conditional write of {path} is refused. Choose another --out.")
 
 
