@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,7 +20,7 @@ from treadle.data.sampling.batches import Batches, Evaluation, LiveEvaluation, L
 from treadle.data.sampling.order import BatchSchedule, SampleOrder
 from treadle.data.sampling.pairs import holds_pairs
 from treadle.data.sampling.rows import Shift, TokenSource
-from treadle.data.source import Array
+from treadle.data.source import Array, Source
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
@@ -49,8 +49,8 @@ class Corpus:
 
     `leaked`, if there is one, has a hash of what is left out of each validation set for being trained on.
     """
-    datasets: dict[str, Dataset]
-    """What each training source is read from."""
+    datasets: dict[str, Dataset] = field(default_factory=dict)
+    """What each training source is read from, if it is a prepared dataset."""
     images: "ImageLayout | None" = None
     """If a training source has any."""
 
@@ -63,11 +63,6 @@ class Corpus:
                 "See its completions/ folder, or call trainer.batch() for the next one."
             )
         return self.train
-
-    @property
-    def train_tokens(self) -> int:
-        sources: Mapping[str, Any] = self.train.sources
-        return sum(source.tokens for source in sources.values())
 
     def epochs(self, steps: int) -> dict[str, float]:
         """How many times `steps` batches go through each source."""
@@ -159,15 +154,29 @@ def open_corpus(
         sets, leaked = _without_leaks(sets, [*trained.values()], named=config.validation is not None)
         identity |= {"leaked": leaked} if leaked else {}
     held = {name: cutter.evaluation(ranges, seq_len) for name, (cutter, ranges) in sets.items()}
-    sizes, seeds = (setting if isinstance(setting, dict) else {0: setting} for setting in (batch_size, seed))
     return Corpus(
         tokenizer,
-        Training(sources, SampleOrder(sources, config.phases(), BatchSchedule(sizes, skips or {}), seeds)),
-        {name: Evaluation(rows, batch_size=sizes[0], mixed=True) for name, rows in held.items()},
+        *batches_of(config, sources, held, batch_size=batch_size, seed=seed, skips=skips),
         identity,
         {name: part.dataset for name, part in trained.items()},
         decode.layout if decode and has_images else None,
     )
+
+
+def batches_of(
+    config: DataConfig,
+    train: Mapping[str, Source],
+    validation: Mapping[str, Source],
+    *,
+    batch_size: int | dict[int, int],
+    seed: int | dict[int, int],
+    skips: dict[int, int] | None = None,
+) -> tuple[Training, dict[str, Evaluation]]:
+    """A corpus's `train` and `validation`, from sources by name: shuffled and mixed, or in order."""
+    sizes, seeds = (setting if isinstance(setting, dict) else {0: setting} for setting in (batch_size, seed))
+    order = SampleOrder(train, config.phases(), BatchSchedule(sizes, skips or {}), seeds)
+    held = {name: Evaluation(rows, batch_size=sizes[0], mixed=True) for name, rows in validation.items()}
+    return Training(train, order), held
 
 
 def open_evaluation(

@@ -14,6 +14,7 @@ from treadle.data.prepare.account import totals
 from treadle.data.sampling.rows import Shift, TokenSource
 from treadle.data.store.dataset import CHUNK, Dataset, chunks, shard_file
 from treadle.data.store.stream import Extent, Stream
+from treadle.errors import InputError
 
 _MOST_COUNTED = 2**24  # Tokens of a plain text in which lines are counted, for one answer.
 
@@ -192,6 +193,8 @@ def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, *, lead:
 def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
     """Each row of the batch of update `step`, which counts from 1 as metrics do."""
     train, plan = corpus.readable, corpus.readable.order.plan(step - 1)
+    if not corpus.datasets:
+        raise InputError("This run's rows come from no dataset. To see a batch, call trainer.batch(STEP).")
     shift = next(stage for stage in train.stages if isinstance(stage, Shift))
     batch, names = shift.on_host(train.read(step - 1, range(plan.shape[1]))), list(train.sources)
     rows, origins = [], {name: Origins(dataset) for name, dataset in corpus.datasets.items()}

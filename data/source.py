@@ -60,7 +60,7 @@ class Stage(ABC):
         """For each group of steps, JAX arrays that can be reshaped to [steps, rows, ...]."""
 
     def agree(self, actual: np.ndarray, expected: np.ndarray) -> bool:
-        """Whether `on_device` could rightly give `found` where `on_host` gives `expected`."""
+        """Whether `on_device` could rightly give `actual` where `on_host` gives `expected`."""
         return np.array_equal(actual, expected)
 
 
@@ -114,7 +114,7 @@ class Source(ABC):
     """Whether reading waits for a bucket, so that many rows should be asked for at once."""
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        """What `read` needs to find each row, in the epoch that has the key beside it."""
+        """The `places` to give `read` for these row numbers. `keys` has a random key for each one's epoch."""
         return rows
 
     @abstractmethod

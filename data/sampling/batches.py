@@ -117,7 +117,7 @@ def _fill(padding: Arrays, rows: np.ndarray | slice, read: Arrays) -> None:
 
 
 ROWS = 64
-"""Rows in flight, and the fewest that each of a host's slices is ahead by."""
+"""How many rows are asked of a bucket at once. A host reads at least this far ahead of the step."""
 
 
 def read_ahead(batches: Batches) -> Batches:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Declared:
-    """A subclass declares members and their defaults. The part's own member of the same kind comes first."""
+    """A subclass declares members with defaults. A member of the part replaces its namesake here."""
 
     def __init__(self, part: Any) -> None:
         for name, default in vars(type(self)).items():
@@ -53,7 +53,7 @@ class DeclaredOptimizer(Declared):
 
 
 class DeclaredObjective(Declared):
-    """None stands for the next token's."""
+    """An objective. The part is None for next-token prediction, which has all the defaults."""
 
     exact_policy = True
     """For one whose model writes its batches: whether it scores them as they were written."""

@@ -30,7 +30,7 @@ class Action(ABC):
         """Whether to run after `step`. With `last`, the trainer stops there, perhaps before the run's end."""
 
     def done(self, step: int) -> bool:
-        """False if it was due after `step`, and a job ended between that step's checkpoint and its work."""
+        """Asked when a run goes on from `step`. False runs the action now, as a killed job still owed it."""
         return True
 
     @abstractmethod
@@ -130,7 +130,7 @@ class Validation(Action):
 
 
 class Save(Action):
-    """Weights that give no finite step, or no finite last evaluation, must not displace a good checkpoint."""
+    """Saves a checkpoint. Weights that may have diverged never displace a good one."""
 
     def __init__(self, trainer: "Trainer", review: Review, validation: Validation) -> None:
         self._attempt, self._review, self._validation = trainer.attempt, review, validation

@@ -106,7 +106,7 @@ class Model:
         return prediction
 
     def rope_switch(self, length: int) -> int:
-        """The longest text that LongRoPE turns otherwise than one of `length` tokens, or 0."""
+        """The last length below `length` at which LongRoPE changes its factors, or 0 if there is none."""
         return max((limit for limit in rope_limits(self._network.model) if limit < length), default=0)
 
     def base(self) -> "Model":
@@ -128,7 +128,10 @@ class Terms(NamedTuple):
     """The objective's own."""
     auxiliary: list[Mean]
     statistics: Mean | None
-    """Its total is zero, and has each statistic's sum as its gradient. With None, they stay as they are."""
+    """A term worth zero, whose gradient for each statistic is the sum of what was recorded for it.
+
+    That carries the sums across the mesh as gradients go. With None, the statistics stay as they are.
+    """
     metrics: dict[str, Mean]
 
 

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from proxy import PASSING
 from seaweed import endpoint, upload
-from texts import byte_tokens, prepared, prose, write_jsonl
+from texts import byte_tokens, prepared, prose, train_tokens, write_jsonl
 
 from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import open_corpus
@@ -187,7 +187,7 @@ def test_many_shards_open_for_a_few_requests(bucket, proxy, tmp_path):
     with endpoint(proxy.upstream.geturl()):
         upload(tmp_path, bucket)
     proxy.requests.clear()
-    assert opened(bucket, holdout=0).train_tokens == 52_000
+    assert train_tokens(opened(bucket, holdout=0)) == 52_000
     assert sum("list-type" in request.query for request in proxy.requests) == 2
     assert len(proxy.requests) < 10
 

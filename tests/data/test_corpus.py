@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from texts import byte_level_tokenizer, byte_tokens, prepared, prose, write_jsonl
+from texts import byte_level_tokenizer, byte_tokens, prepared, prose, train_tokens, write_jsonl
 
 from treadle.data import cutting
 from treadle.data.config import DataConfig, MixtureEntry
@@ -46,7 +46,7 @@ def counted(batches):
 
 def test_each_epoch_has_every_training_token_in_a_new_order_and_none_that_is_held_out(counting):
     corpus = opened(**counting, seq_len=29, batch_size=31)
-    assert (corpus.train_tokens, corpus.epochs(3)) == (899, {"": 3})
+    assert (train_tokens(corpus), corpus.epochs(3)) == (899, {"": 3})
     epochs = [corpus.train.host_batch(index) for index in range(3)]
     for batch in epochs:
         assert sorted(batch["targets"].ravel()) == list(range(899))
@@ -66,8 +66,8 @@ def test_one_text_is_split_at_the_usual_nine_tenths(tmp_path):
     ids = text.encode()
     for shape in ({}, {"seed": 5, "seq_len": 7, "batch_size": 3}):
         corpus = opened(tmp_path / "a.txt", **shape)
-        assert corpus.train_tokens == int(len(ids) * 0.9)
-        assert sorted(counted(corpus.validation[""])) == sorted([*ids[corpus.train_tokens + 1 :], 256])
+        assert train_tokens(corpus) == int(len(ids) * 0.9)
+        assert sorted(counted(corpus.validation[""])) == sorted([*ids[train_tokens(corpus) + 1 :], 256])
 
 
 def test_of_many_documents_whole_ones_from_all_over_are_held_out(source):
@@ -82,7 +82,7 @@ def test_of_many_documents_whole_ones_from_all_over_are_held_out(source):
 
 def test_the_holdout_is_capped(counting, monkeypatch):
     monkeypatch.setattr(cutting, "MOST_TOKENS", 20)
-    assert opened(**counting).train_tokens == 980
+    assert train_tokens(opened(**counting)) == 980
 
 
 @given(seq_len=st.integers(1, 1100), fraction=st.floats(0, 1), batch_size=st.integers(20, 50))
@@ -124,7 +124,7 @@ def test_weights_that_make_no_mixture_are_refused(weight):
 def test_named_validation_sets_take_nothing_from_training(source, tmp_path):
     sets = {name: str(write_jsonl(tmp_path / f"{name}.jsonl", [name])) for name in ("news", "code")}
     corpus = opened(source, validation=sets)
-    assert corpus.train_tokens == len(byte_tokens(TEXTS))
+    assert train_tokens(corpus) == len(byte_tokens(TEXTS))
     assert {name: counted(batches).tolist() for name, batches in corpus.validation.items()} == {
         name: byte_tokens([name])[1:].tolist() for name in sets
     }
@@ -171,5 +171,5 @@ def test_too_short_data_is_refused(tmp_path):
 
 def test_the_default_corpus_is_two_megabytes_of_the_standard_library():
     corpus = opened(seq_len=512, batch_size=64)
-    assert 1_500_000 < corpus.train_tokens < 2_000_000
+    assert 1_500_000 < train_tokens(corpus) < 2_000_000
     assert "import " in corpus.tokenizer.decode(corpus.train.host_batch(0)["inputs"].ravel())

@@ -127,3 +127,7 @@ def sentencepiece_tokenizer(folder, **settings):
         },
     }
     return _save(folder, definition, {"<unk>": 0, "<s>": 1, "</s>": 2}, {"bos_token": "<s>"} | settings)
+
+
+def train_tokens(corpus):
+    return sum(source.tokens for source in corpus.train.sources.values())

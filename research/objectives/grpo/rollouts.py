@@ -82,7 +82,7 @@ class RolloutSource(BatchSource):
         validation: dict[str, Any] = {
             name: HeldOut(play, prompts, sizes[0]) for name, prompts in held.items()
         }
-        return Corpus(tokenizer, rollouts, validation, identity, {})
+        return Corpus(tokenizer, rollouts, validation, identity)
 
 
 class Player:

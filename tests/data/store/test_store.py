@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from texts import byte_level_tokenizer, byte_tokens, documents, prepared, prose, write_jsonl
+from texts import byte_level_tokenizer, byte_tokens, documents, prepared, prose, train_tokens, write_jsonl
 
 from treadle.data.config import DataConfig
 from treadle.data.corpus import open_corpus
@@ -124,7 +124,7 @@ def test_a_folder_of_training_and_validation_tokens_is_not_trained_on_unnoticed(
     (tmp_path / "input.txt").write_text("the raw text")
     with pytest.raises(InputError, match=r"training data includes .*val\.bin"):
         opened(tmp_path, holdout=0)
-    assert opened(tmp_path, holdout=0, strict=False).train_tokens == 2 * len(IDS)
+    assert train_tokens(opened(tmp_path, holdout=0, strict=False)) == 2 * len(IDS)
     assert f"training data includes {tmp_path / 'val.bin'}" in capsys.readouterr().err
 
 
