@@ -284,8 +284,8 @@ def read_weights(
                 raise
             continue  # The job that writes this run removed the checkpoint meanwhile.
         if averaged:
-            raw = f"{index.folder}/{restored}/weights"
-            say(f"Using the average that optim.ema kept. The raw weights are {raw}.")
+            trained = f"{index.folder}/{restored}/weights"
+            say(f"Using the average that optim.ema kept. The raw weights are {trained}.")
         return restored, {name: weights[name] for name in like}
 
 
