@@ -26,7 +26,6 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
     experiment = Experiment(config)
     batches, program = experiment.corpus.readable, experiment.detached()
     network, state = program.network, program.initialize()
-    report.warn_of_mup(program)
     first = jax.tree.map(jnp.copy, state["weights"])
     with open_feed("numpy", batches, program.batch_sharding) as feed:
         for done in range(config.steps):

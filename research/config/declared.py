@@ -46,10 +46,21 @@ class DeclaredModel(Declared):
         return 0
 
 
+class DeclaredPart(Declared):
+    """Any section of the user's own class."""
+
+    bidirectional = False
+    """Whether a token is meant to see later ones."""
+    scaled: Any = None
+    """For a ladder: from the ratios of the width and of the steps to the section at that size."""
+
+
 class DeclaredOptimizer(Declared):
     name = ""
     mup_width: int | None = None
     ema: float | None = None
+    evaluation_point: Any = None
+    """From optax's state and the weights to those that are evaluated, loaded and exported."""
 
 
 class DeclaredObjective(Declared):

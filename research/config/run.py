@@ -132,6 +132,10 @@ class Config:
     lora: LoraConfig | None = None
     """Set any of its keys to freeze the model and train [low-rank adapters](../guides/lora.md)."""
     optim: OptimConfig = OptimConfig()
+    optimizer_view: Literal["layers", "stored"] = "layers"
+    """With `stored`, an optimizer of your own gets stacks of layers whole, and Flax's layers tell no roles."""
+    own_mup_width: PositiveInt | None = None
+    """`optim.mup_width`, for an optimizer of your own that is like Adam and has no such field."""
     schedule: ScheduleConfig = ScheduleConfig()
     loss: LossConfig = LossConfig()
     objective: Any | BuiltIn = None
@@ -256,7 +260,9 @@ class Config:
             raise InputError(
                 "encoder_from joins an encoder to a trained language model. Name one in init_from."
             )
-        model, mup = DeclaredModel(self.model), DeclaredOptimizer(self.optim).mup_width
+        if self.own_mup_width and hasattr(self.optim, "mup_width"):
+            raise InputError("This optimizer has a key of its own for muP. Set optim.mup_width instead.")
+        model, mup = DeclaredModel(self.model), self.own_mup_width or DeclaredOptimizer(self.optim).mup_width
         if not self.init_from:
             model.check_stack()
         if self.seq_len > (rows := model.learned_positions or self.seq_len):

@@ -52,7 +52,6 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         say(program.schedule.describe())
     if "tensor" in network_axes(mesh, hosts):
         warn("mesh.tensor crosses nodes, so every layer waits for the network. Keep it within a node's GPUs.")
-    warn_of_mup(program)
     asked = (
         config.mesh.fsdp * config.mesh.expert * config.mesh.context * config.mesh.tensor * config.mesh.stage
     )
@@ -61,18 +60,6 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
         warn(
             f"Each device stores {held / network.parameters:.0%} of the weights, not {1 / asked:.0%}, "
             "because the mesh does not divide all of them."
-        )
-
-
-def warn_of_mup(program: Program) -> None:
-    weights = program.moments.trained
-    scaled = (name for name, weight in weights.items() if weight.matrix and weight.role != "table")
-    skipped = [name for name in scaled if not mup_width_of(weights, name)]
-    if skipped and DeclaredOptimizer(program.config.optim).mup_width:
-        warn(
-            f'muP does not scale {", ".join(skipped)}, whose width it cannot know. Name an "embed" axis or '
-            'declare a role, as in nnx.Linear(..., kernel_metadata={"role": "matrix"}) '
-            "(docs/guides/extending.md)."
         )
 
 

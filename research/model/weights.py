@@ -49,6 +49,16 @@ class Weight:
     rule: Callable[..., jax.Array] | None
     fixed: bool = False
     """Whether it is the same at every step of any run of this model, so that a run stores it once."""
+    of_flax: bool = False
+    """Whether the role comes from the layer of Flax's that holds it."""
+    matrix_axes: tuple[int, int] = (1, 1)
+    """Of a matrix's last axes, how many are its inputs and how many its outputs."""
+
+    @property
+    def guessed(self) -> bool:
+        """Whether only its number of axes makes it a hidden matrix."""
+        named = {*self.axes} - {None, "layers", "experts"}
+        return self.role == "matrix" and not (self.declared or self.of_flax or named)
 
     @property
     def matrix(self) -> bool:

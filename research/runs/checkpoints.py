@@ -285,7 +285,7 @@ def read_weights(
             continue  # The job that writes this run removed the checkpoint meanwhile.
         if averaged:
             trained = f"{index.folder}/{restored}/weights"
-            say(f"Using the average that optim.ema kept. The raw weights are {trained}.")
+            say(f"Using the average that the run kept. The raw weights are {trained}.")
         return restored, {name: weights[name] for name in like}
 
 

@@ -3,6 +3,7 @@
 optax has one too, but every device would repeat its iteration or share each of its matmuls.
 """
 
+import math
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from treadle.parallel.regions.matrices import on_whole_matrices
+from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.model.weights import Weight
 
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
@@ -35,8 +37,13 @@ def orthogonalize(x_NxRxC: jax.Array) -> jax.Array:
 def scale_by_muon(momentum: float, weights: dict[str, Weight]) -> optax.GradientTransformation:
     def direction(path: Any, x: jax.Array) -> jax.Array:
         weight = weights[path[-1].key]
-        whole = on_whole_matrices(orthogonalize, x.astype(weight.compute_dtype), weight.sharding.spec)
-        return whole.astype(x.dtype) * ADAM_RMS * max(x.shape[-2:]) ** 0.5
+        shape, layout = x.shape, weight.sharding.spec
+        if weight.matrix_axes != (1, 1):  # Such as [width, heads, head width], which is one matrix.
+            stacked, outputs = x.ndim - sum(weight.matrix_axes), weight.matrix_axes[1]
+            x = x.reshape(*shape[:stacked], -1, math.prod(shape[-outputs:]))
+            layout = spec((*weight.axes[:stacked], None, None), x.shape, STORAGE)
+        whole = on_whole_matrices(orthogonalize, x.astype(weight.compute_dtype), layout)
+        return whole.astype(x.dtype).reshape(shape) * ADAM_RMS * max(x.shape[-2:]) ** 0.5
 
     return optax.chain(
         optax.trace(momentum, nesterov=True),

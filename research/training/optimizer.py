@@ -144,20 +144,18 @@ def _groups(optim: Any) -> dict[str, WeightGroup]:
 
 
 def mup_width_of(weights: dict[str, Weight], name: str) -> int | None:
-    """The width that muP scales a weight by: its "embed" axis or, if it declares a role, the model's."""
+    """The width that muP scales a weight by: its "embed" axis or, if its role is known, the model's."""
     weight = weights[name]
     if not weight.matrix or weight.role == "table":
         return None
-    named = (
-        candidate
-        for candidate in (weight, *(weights.values() if weight.declared else ()))
-        if "embed" in candidate.axes
-    )
-    return next((candidate.shape[candidate.axes.index("embed")] for candidate in named), None)
+    for candidate in (weight, *(weights.values() if weight.declared or weight.of_flax else ())):
+        if "embed" in candidate.axes:
+            return candidate.shape[candidate.axes.index("embed")]
+    tables = (other for other in weights.values() if other.of_flax and other.role == "table")
+    return next((table.shape[-1] for table in tables if weight.declared or weight.of_flax), None)
 
 
-def has_cheap_moments(optim: Any) -> bool:
-    """Whether the step may work the optimizer's state out twice, which is known only of our own."""
+def is_ours(optim: Any) -> bool:
     return type(optim).build is OptimConfig.build
 
 

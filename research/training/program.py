@@ -19,7 +19,8 @@ from treadle.research.objectives.config import source_of, starting_models
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
 from treadle.research.training import diagnostics, step
-from treadle.research.training.optimizer import floats_of, has_cheap_moments
+from treadle.research.training.flops import flops_per_token
+from treadle.research.training.optimizer import floats_of, is_ours
 from treadle.research.training.placement import Placement
 from treadle.research.training.state import OptimizerState, average_decay, kept_share, moved_average
 
@@ -53,12 +54,11 @@ class Program(Placement):
         self.frozen: dict[str, Any] = {name: network.abstract for name, network in self._frozen.items()}
         self.moments = OptimizerState(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
-        if average_decay(config.optim):
+        if average_decay(config.optim) or self.moments.has_point:
             self.abstract_state["average"] = {
                 name: jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=weight.sharding)
                 for name, weight in self.moments.trained.items()
             }
-        self.flops_per_token = self.network.flops_per_token(config.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self._asked, self._phases = config, dict[int, Program]()
         options |= {"frozen": frozen, "kernels": self.kernels, "written_ids": written_ids}
@@ -78,6 +78,10 @@ class Program(Placement):
         program = self._phases[id(phase)]
         program.frozen = self.frozen
         return program
+
+    @cached_property
+    def flops_per_token(self) -> int:
+        return flops_per_token(self.network, self.config.seq_len)
 
     @cached_property
     def objective(self) -> Objective:
@@ -103,7 +107,7 @@ class Program(Placement):
         return state
 
     def averaged(self, state: State) -> Weights:
-        """The weights to evaluate: with `optim.ema`, the average in place of each one that is trained."""
+        """The weights to evaluate: the average of `optim.ema`, or the optimizer's own point, where there is one."""
         places = self._shardings["weights"]
         return state["weights"] | {
             name: jax.device_put(x, places[name]) for name, x in state.get("average", {}).items()
@@ -184,20 +188,23 @@ class Program(Placement):
         metrics, gradients = self._gradients(state["weights"], frozen, batch, numbers, diagnosed)
         for name, weight in self.moments.trained.items():
             gradients[name] = jax.lax.with_sharding_constraint(gradients[name], weight.sharding.spec)
+        own_floats = floats[1 : 1 + len(self.moments.floats)]
         weights, moments, metrics = step.update(
             self.network,
-            self.moments.optimizer(floats[1 : 1 + len(self.moments.floats)]),
+            self.moments.optimizer(own_floats),
             state["weights"],
             self.moments.nested(state["optimizer"]),
             gradients,
             metrics=metrics,
             clip_norm=floats[0],
-            cheap_moments=has_cheap_moments(self.config.optim),
+            cheap_moments=is_ours(self.config.optim),
             diagnosed=diagnosed,
         )
         after = {"weights": weights, "optimizer": self.moments.named(moments)}
         if "average" in state:
-            after["average"] = moved_average(state["average"], weights, floats[-1], metrics["skipped"])
+            kept = floats[-1] if average_decay(self.config.optim) else jnp.zeros(())
+            point = self.moments.point(own_floats, moments, weights)
+            after["average"] = moved_average(state["average"], point, kept, metrics["skipped"])
         return after, metrics
 
     def _gradients(

@@ -71,7 +71,7 @@ def gradients(
 
 def update(
     network: Network,
-    optimizer: optax.GradientTransformation,
+    optimizer: optax.GradientTransformationExtraArgs,
     weights: Weights,
     moments: Any,
     gradients: Weights,
@@ -94,7 +94,9 @@ def update(
     norm = optax.tree.norm(trained)
     scale = jnp.where((clip_norm > 0) & (norm > clip_norm), clip_norm / norm, 1)
     before = {name: weights[name] for name in trained}
-    changes, new_moments = optimizer.update(optax.tree.scale(scale, trained), moments, before)
+    changes, new_moments = optimizer.update(
+        optax.tree.scale(scale, trained), moments, before, value=metrics["loss"]
+    )
     update_norm = optax.tree.norm(changes)
     finite = jnp.isfinite(
         jnp.stack([metrics["loss"], norm, update_norm, *map(jnp.sum, state.values())])

@@ -23,6 +23,9 @@ ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {
 }
 """The same for the keys of each built-in objective, by its name."""
 
+ADDED_WITH_OWN_PARTS: dict[str, Any] = {"optimizer_view": "stored"}
+"""The same for keys that matter only where the model or the optimizer has a class of the user's."""
+
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A copy of a stored config of any release, in today's keys."""
@@ -87,7 +90,16 @@ def _keep_a_lone_gate(model: Any) -> None:
 def _rows(config: dict[str, Any]) -> dict[str, Any]:
     objective = config.get("objective")
     name = str(objective.get("name")) if isinstance(objective, dict) else ""
-    return ADDED | {f"objective.{key}": value for key, value in ADDED_TO_OBJECTIVES.get(name, {}).items()}
+    rows = ADDED | {f"objective.{key}": value for key, value in ADDED_TO_OBJECTIVES.get(name, {}).items()}
+    is_whole = "steps" in config and "seed" in config and "data" in config  # An entry of `history` is not.
+    has_own = is_whole and _names_a_class([config.get("model"), config.get("optim")])
+    return rows | ADDED_WITH_OWN_PARTS if has_own else rows
+
+
+def _names_a_class(tree: Any) -> bool:
+    if isinstance(tree, dict):
+        return "type" in tree or _names_a_class(list(tree.values()))
+    return isinstance(tree, list) and any(map(_names_a_class, tree))
 
 
 def _place(config: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:

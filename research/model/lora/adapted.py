@@ -54,8 +54,9 @@ class AdaptedNetwork(Network):
             f"LoRA     {trained} parameters train, at rank {self.lora.rank} and alpha {self.lora.alpha:g}"
         ]
 
-    def like(self, *, model: Any = None, compute: Compute | None = None) -> Network:
-        return AdaptedNetwork(model or self.model, self.mesh, compute or self.compute, lora=self.lora)
+    def like(self, *, model: Any = None, compute: Compute | None = None, mesh: Any = None) -> Network:
+        mesh = self.mesh if mesh is None else mesh
+        return AdaptedNetwork(model or self.model, mesh, compute or self.compute, lora=self.lora)
 
     def merged(self, weights: Weights, *, use_up: bool = False) -> Weights:
         """The sums are in fp32. With `use_up`, each takes its matrix's type and memory instead."""

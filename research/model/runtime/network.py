@@ -17,6 +17,7 @@ from treadle.research.kernels.plain import using
 from treadle.research.model.context import Compute, Context, Statistic
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.runtime.binding import Bound, attributes, name_of
+from treadle.research.model.runtime.flax_layers import roles_in
 from treadle.research.model.weights import MATRICES, Weight, Weights, matching, role_of
 
 
@@ -26,7 +27,9 @@ class Network:
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
-            self._structure, state = nnx.split(jax.eval_shape(self._build))
+            module = jax.eval_shape(self._build)
+            self._flax_roles = roles_in(module, model.vocab_size or 0)
+            self._structure, state = nnx.split(module)
             self._variables = {name_of(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
             self.weights = {
                 name: self._describe(name, variable) for name, (_, variable) in self._variables.items()
@@ -51,9 +54,9 @@ class Network:
         """Lines to add where a run announces its model."""
         return []
 
-    def like(self, *, model: Any = None, compute: Compute | None = None) -> "Network":
+    def like(self, *, model: Any = None, compute: Compute | None = None, mesh: Any = None) -> "Network":
         """Another way to run the same weights."""
-        return Network(model or self.model, self.mesh, compute or self.compute)
+        return Network(model or self.model, self.mesh if mesh is None else mesh, compute or self.compute)
 
     def merged(self, weights: Weights) -> Weights:
         """Weights with which `base` computes what this model does."""
@@ -152,7 +155,9 @@ class Network:
         if parameter and value.dtype != jnp.float32:
             raise InputError(f"The model's {name} is {value.dtype}. Keep it float32, and set `precision`.")
         declared = about.get("role")
-        role = "state" if isinstance(variable, Statistic) else role_of(name, axes, declared)
+        of_flax = self._flax_roles.get(name)
+        by_layer = of_flax.role if of_flax and declared is None and not {*axes} - {None, "layers"} else None
+        role = "state" if isinstance(variable, Statistic) else by_layer or role_of(name, axes, declared)
         variable.set_metadata("axes", axes)
         variable.set_metadata("role", role)
         layers, within = about.get("in_stack", (None, name))
@@ -173,6 +178,8 @@ class Network:
             stack=about.get("stack", ""),
             share=about.get("share", 1.0) * multiplied,
             rule=about.get("rule"),
+            of_flax=by_layer is not None,
+            matrix_axes=of_flax.matrix_axes if of_flax else (1, 1),
         )
 
 
