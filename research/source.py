@@ -48,6 +48,22 @@ class ModelSource(ABC):
         return {}
 
     @abstractmethod
+    def stamp(self) -> str:
+        """It changes whenever the weights may have, and reads none of them."""
+
+    def fingerprint(self) -> str:
+        """It changes with the weights, and not with their place. After `read`, it reads no more of them."""
+        return self.stamp()
+
+    def progress(self) -> dict[str, Any]:
+        """For a run: the checkpoint's `step`, and the `mark` that `has_passed` takes."""
+        return {}
+
+    def has_passed(self, step: int, mark: list[float] | None) -> bool:
+        """Whether it is a later checkpoint of the run that gave this `progress`."""
+        return False
+
+    @abstractmethod
     def _read(self, network: Network) -> Weights: ...
 
     def read(self, network: Network, key: Any = None) -> Weights:

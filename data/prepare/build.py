@@ -107,7 +107,7 @@ def prepare(
     if manifest.get("fingerprint") != wanted:
         raise InputError(
             f"{out} already holds a dataset, made from other files, another tokenizer or other options. "
-            "Choose another --out, or delete it."
+            "An edited filter counts too. Choose another --out, or delete it."
         )
     if rules.strict and not manifest.get("strict"):
         _refuse_doubts(manifest, out)

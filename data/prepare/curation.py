@@ -1,7 +1,6 @@
 """What `prepare` is asked to drop or rewrite. A document meets the filter, then exclusion, then dedup."""
 
 import copy
-import hashlib
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from treadle.code.digests import digest, digests
 from treadle.data.chat.forms import beyond_content
 from treadle.data.chat.pairs import PAIR, Pair
 from treadle.data.read.fields import Chat, Completion, document
@@ -28,7 +28,7 @@ class Filter:
     file: Path
     function: str
     checksum: str
-    """Of the file, so that shards made before an edit are not kept."""
+    """Of the function and all that it uses, so that shards made before an edit are not kept."""
 
     @classmethod
     def named(cls, name: str) -> "Filter":
@@ -36,9 +36,7 @@ class Filter:
         file = Path(path).expanduser().absolute()
         if not (path and function.isidentifier() and file.is_file()):
             raise InputError(f"--filter {name} is not FILE.py:FUNCTION with a file that exists. Check it.")
-        named = cls(file, function, hashlib.sha256(file.read_bytes()).hexdigest())
-        named.load()
-        return named
+        return cls(file, function, digest(digests(cls(file, function, "").load())))
 
     def load(self) -> Callable[[Any], Any]:
         try:

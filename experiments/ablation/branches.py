@@ -14,7 +14,7 @@ from treadle.experiments.ablation.variants import Changes, expand
 from treadle.research.config.run import Config
 from treadle.research.config.sections import flatten
 from treadle.research.loop.changes import continued
-from treadle.research.loop.trunk import Trunk, fork, locate, open_trunk
+from treadle.research.loop.trunk import Trunk, fork, is_replaced, locate, open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import saved_steps
 from treadle.research.training.optimizer import ScheduleConfig
@@ -63,6 +63,15 @@ class Branches:
             )
             self._trunks[name] = replace(trunk, copy=kept)
         return self._trunks[name]
+
+    def check(self, configs: Iterable[Config]) -> None:
+        """Refuses a trunk that another run has replaced."""
+        for trunk in {trunk.copy: trunk for trunk in map(self.trunk, configs)}.values():
+            if trunk.copy and is_replaced(trunk, trunk.copy):
+                raise InputError(
+                    f"{trunk.path} is not the run that the trials in {self._kept.parent} branched from. "
+                    "Choose another --out, or restore that run."
+                )
 
     def keep(self, configs: Iterable[Config]) -> None:
         """Takes hold of these variants' checkpoints. It is for rank 0, under the sweep's lock."""

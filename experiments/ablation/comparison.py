@@ -26,13 +26,14 @@ _SCALES = {
     "dpo": (("loss", "beta", "gamma"), "eval_accuracy"),
     "grpo": (("rewards", "reward_weights"), "one reward, as eval_reward/NAME"),
 }
+_NO_VERDICT = "no verdict, as it also differs in "
 SIZES = ("flops", "parameters", "tokens")
 # How each format begins. A table is matched to its end, since people add their own text to one.
 FORMATS = {
     ".html": Output("treadle compare", rb"<!doctype html>\n(<.*\n)*?<title>Treadle comparison</title>"),
     ".md": Output(
         "treadle compare",
-        rb"\| variant \| seeds \|.*\n(\|.*\n)+\n\w+ is better\. .*\n(\nWarning: .*\n)*\Z",
+        rb"\| variant \| seeds \|.*\n(\|.*\n)+\n\w+ is better\. .*\n(\n.* differs from .*\n)*(\nWarning: .*\n)*\Z",
     ),
     ".csv": Output("treadle compare", rb"name,seeds,mean,difference,low,high,verdict,more_seeds,note\r\n"),
 }
@@ -56,6 +57,8 @@ class Comparison(Findings):
         """A power law through the best variant of each size, in flops, parameters or tokens."""
         if against not in SIZES:
             raise InputError(f"Cannot fit against {against}. {suggest(against, SIZES)}")
+        for variant in (variant for variant in self.variants if variant.note.startswith(_NO_VERDICT)):
+            raise InputError(f"{variant.name} has {variant.note}. Train all sizes in one way, and fit again.")
         points = {}
         usable = [pair for pair in zip(self.variants, self.groups, strict=True) if pair[0].values]
         for variant, group in sorted(usable, key=lambda pair: -(pair[0].mean or 0)):
@@ -73,7 +76,7 @@ class Comparison(Findings):
 
             text = report_html(self, fit)
         elif kind == ".md":
-            notes = [self.caption, *(f"Warning: {warning}" for warning in self.warnings)]
+            notes = [self.caption, *self.differences, *(f"Warning: {warning}" for warning in self.warnings)]
             text = self.table().markdown() + "".join(f"\n{escape_markdown(note)}\n" for note in notes)
         else:
             columns = ("name", "seeds", "mean", "difference", "low", "high", "verdict", "more_seeds", "note")
@@ -124,20 +127,26 @@ def compare(
 
     variants = []
     for index, (group, (values, failures)) in enumerate(zip(groups, outcomes, strict=True)):
+        config = _config(group)
+        changed = differences(reference_config, config) if config and reference_config else {}
+        changes = {key: now for key, (_, now) in changed.items() if _is_news(key, changed)}
+        unlike = {} if index == first else groups[first].unlike(group)
+        hidden = [what for what, is_hidden in unlike.items() if is_hidden]
+        in_one_sweep = group.swept and groups[first].swept and group.home == groups[first].home
         if failures:  # Leaving its failed seeds out would flatter it.
             seed, how = next(iter(failures.items()))
             effect = Effect(note=f"{len(failures)} of {len(group.runs)} failed; seed {seed} {how}")
             verdict = "failed"
         elif index == first:
             effect, verdict = Effect(0.0, (0.0, 0.0)) if values else Effect(), "baseline"
+        elif in_one_sweep and hidden and changes:  # Its name would get the credit for something else.
+            effect, verdict = Effect(note=f"{_NO_VERDICT}{', '.join(hidden)}"), "inconclusive"
         else:
             seeds = sorted(reference.keys() & values.keys())
             pairs = [reference[seed] for seed in seeds], [values[seed] for seed in seeds]
             sides = [[variant.runs[seed] for seed in seeds] for variant in (groups[first], group)]
             effect = task.effect(sides, pairs, comparisons=len(groups) - 1)
             verdict = {0: "inconclusive", 1: "better", -1: "worse"}[effect.sign * (1 if higher else -1)]
-        config = _config(group)
-        changed = differences(reference_config, config) if config and reference_config else {}
         variants.append(
             Variant(
                 group.name,
@@ -148,7 +157,8 @@ def compare(
                 effect.more_seeds,
                 effect.note,
                 values,
-                {key: now for key, (_, now) in changed.items() if _is_news(key, changed)},
+                changes,
+                list(unlike),
             )
         )
 
@@ -157,6 +167,11 @@ def compare(
         warnings += _other_scales(groups)
     if missing := sum(len(group.runs) for group in groups) - sum(len(a) + len(b) for a, b in outcomes):
         warnings.append(f"{missing} run(s) have no final {metric} yet, and are left out.")
+    if unknown := [x.name for x in groups if any(run.is_unidentified for run in x.runs.values())]:
+        warnings.append(
+            f"Runs of {', '.join(unknown[:5])} did not record their code or their starting weights, so a "
+            "difference in those is unknown."
+        )
     if reference_failures and groups[1:]:
         warnings.append(
             "The baseline failed, so only its finished seeds count. Choose another with --baseline."

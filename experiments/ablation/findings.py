@@ -12,7 +12,9 @@ from scipy import special
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.results import VariantResults
+from treadle.research.config.sections import spell
 from treadle.research.display.table import DisplayTable
+from treadle.research.loop.changes import under
 from treadle.terminal import plural, printable
 
 ALPHA = 0.05
@@ -91,6 +93,8 @@ class Variant:
     """The metric by seed."""
     changes: dict[str, Any]
     """The keys of the experiment that differ from the baseline's."""
+    other_changes: list[str]
+    """What else differs: the user's code, the starting weights, a frozen model or the training data."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +115,7 @@ class Findings:
 
     def __repr__(self) -> str:
         warnings = (f"Warning: {printable(warning)}" for warning in self.warnings)
-        return "\n".join([repr(self.table()), printable(self.caption), *warnings])
+        return "\n".join([repr(self.table()), *map(printable, [self.caption, *self.differences]), *warnings])
 
     @property
     def caption(self) -> str:
@@ -120,6 +124,17 @@ class Findings:
             f"Differences are paired by seed{' and by item' if self.by_item else ''}, "
             "and the intervals hold for all variants at once."
         )
+
+    @property
+    def differences(self) -> list[str]:
+        """A sentence for each variant that differs from the baseline in more than its name says."""
+        sentences = []
+        for variant in self.variants:
+            named = [word.partition("=")[0] for word in variant.name.split() if "=" in word]
+            keys = [f"{key}={spell(x)}" for key, x in variant.changes.items() if not under(key, *named)]
+            if listed := ", ".join([*keys, *variant.other_changes]):
+                sentences.append(f"{variant.name} differs from {self.baseline} in {listed}.")
+        return sentences
 
     def table(self) -> DisplayTable:
         numbers = [abs(variant.mean) for variant in self.variants if variant.mean] or [1]

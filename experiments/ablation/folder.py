@@ -1,17 +1,19 @@
 """A sweep's folder, which several workers share.
 
-sweep.json              the variants in order: each one's name, folder, seeds, config and data; and
+sweep.json              the variants in order: each one's name, folder, seeds, config, data and identity; and
                         what the sweep keeps in place of defaults that are newer than it is
 VARIANT/seed-N/         an ordinary run
 VARIANT/seed-N.json     that trial's status, once a worker has taken it
 .trunk/                 for a sweep of branches, the checkpoints that they start from
+.base/                  the same for the runs that `init_from` names
 """
 
+import itertools
 import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -21,10 +23,12 @@ from treadle.experiments.ablation.variants import comparable
 from treadle.migrations import missing, released_values, upgraded
 from treadle.research.config.run import Config, with_rate_chosen
 from treadle.research.config.sections import flatten
+from treadle.research.loop import identity
 from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
 from treadle.research.runs import lock
-from treadle.research.runs.folder import write_record, writing
+from treadle.research.runs.folder import RunFolder, write_record, writing
+from treadle.research.runs.metrics import read_metrics
 from treadle.research.runs.secrets import redacted
 from treadle.storage import Location, first_entry, locate, read_json, write_json
 from treadle.storage.outputs import check_outside_checkpoints
@@ -106,6 +110,10 @@ class SweepFolder:
         """Each stored variant's config, by its name."""
         return {entry["name"]: entry["config"] for entry in self._entries()}
 
+    def models(self) -> list[dict[str, Any]]:
+        """What is stored of the trained models that the variants read."""
+        return [model for entry in self._entries() for model in _models(entry).values()]
+
     def as_begun(self, config: Config) -> Config:
         """`config` less the defaults that are newer than the sweep, so that trials old and new compare."""
         kept = left_at_default(config, self._kept())
@@ -143,6 +151,7 @@ class SweepFolder:
         facts: dict[str, Any],
         seeds: list[int],
         prepare: Callable[[], None] = lambda: None,
+        identities: Mapping[str, Any] = {},
     ) -> None:
         """Adds what is new. `facts` holds what each variant's config does not say of its experiment.
 
@@ -156,7 +165,9 @@ class SweepFolder:
             asked = {}
             for name, config in variants.items():
                 new = {"name": name, "config": config.to_dict() | {"seed": 0}, "facts": facts[name]}
-                twins = (candidate for candidate in unnamed if _whole(candidate) == _whole(new))
+                new["identity"] = identities.get(name, {})
+                self._check_same_models(stored.values(), new)
+                twins = (x for x in unnamed if _whole(x) == _whole(new) and not self._edits(x, new))
                 if (old := stored.get(name)) is not None:
                     self._check_same(old, new)
                 elif (old := next(twins, None)) is not None:
@@ -173,6 +184,32 @@ class SweepFolder:
             index = {"format": FORMAT, "variants": [*(earlier | asked).values()], "kept": self._kept()}
             write_record(self.path / INDEX, index)
 
+    def _has_trials(self, entry: dict[str, Any]) -> bool:
+        """One that stopped before its first step leaves nothing that could go stale."""
+        trials = (self._trial(entry, seed) for seed in entry["seeds"])
+        return any(trial.status in ("started", "diverged") or read_metrics(trial.path) for trial in trials)
+
+    def _edits(self, old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+        """A function that halted a trial may be mended."""
+        before, now = old.get("identity", {}), new["identity"]
+        if not (edits := identity.edits(before, now)):
+            return []
+        trials = [RunFolder(trial.path).stored_facts() or {} for trial in self.trials()]
+        if any(facts.get(identity.HALTED) for facts in trials):
+            rewards = (new["config"].get("objective") or {}).get("rewards", ())
+            return identity.edits(before, now, besides=[name.rpartition(":")[2] for name in rewards])
+        return edits
+
+    def _check_same_models(self, entries: Iterable[dict[str, Any]], new: dict[str, Any]) -> None:
+        for (key, now), old in itertools.product(_models(new).items(), entries):
+            before = _models(old).get(key, now)
+            is_other = before["name"] == now["name"] and before["fingerprint"] != now["fingerprint"]
+            if is_other and self._has_trials(old):
+                raise InputError(
+                    f"{key}={now['name']} has other weights than the trials in {self.path} had. Choose "
+                    "another --out, or restore them. To pin a run that is still training, name a copy of it."
+                )
+
     def _check_same(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         if not any((self.path / old["folder"]).glob("seed-*")):
             return
@@ -182,6 +219,8 @@ class SweepFolder:
             lines = [
                 f"  {key}: not as before" for key, now in new["facts"].items() if old["facts"].get(key) != now
             ]
+        if not lines and self._has_trials(old):
+            lines = [f"  {what}: edited since" for what in self._edits(old, new)]
         if lines:
             raise InputError(
                 f"{self.path} holds a different experiment as {old['name']}:\n" + "\n".join(lines) + "\n"
@@ -240,6 +279,10 @@ class SweepFolder:
                 yield
         finally:
             held.release()
+
+
+def _models(entry: dict[str, Any]) -> dict[str, Any]:
+    return entry.get("identity", {}).get("models", {})
 
 
 def _whole(entry: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -174,7 +174,8 @@ def report_html(comparison: Findings, fit: PowerLaw | None = None) -> str:
 def _verdicts(comparison: Findings) -> str:
     warnings = "".join(f"<p><b>Warning:</b> {escape_html(warning)}</p>" for warning in comparison.warnings)
     table = f'<div class="verdicts">{comparison.table()._repr_html_()}</div>'
-    return f"{table}<p>{escape_html(comparison.caption)}</p>{warnings}"
+    notes = "".join(f"<p>{escape_html(note)}</p>" for note in (comparison.caption, *comparison.differences))
+    return f"{table}{notes}{warnings}"
 
 
 def _image(figure: Figure, description: str) -> str:

@@ -1,22 +1,26 @@
 """Reads sweeps and loose runs, and groups them into variants that differ only in seed."""
 
 import functools
+import itertools
 import json
 import math
 import os
 import re
 import textwrap
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
+from treadle.code.digests import edited
 from treadle.errors import InputError
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
-from treadle.research.config.run import Config
-from treadle.research.config.sections import from_tree
-from treadle.research.loop.changes import settings, under
+from treadle.migrations import names_a_class
+from treadle.research.config.run import Config, batch_shape
+from treadle.research.config.sections import flatten
+from treadle.research.loop import identity
+from treadle.research.loop.changes import settings
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.metrics import read_all_metrics
 from treadle.storage import Location, is_url, locate
@@ -71,17 +75,43 @@ class RunResult:
 
     @functools.cached_property
     def _shape(self) -> Config | None:
-        """The keys that count tokens, and no others, so that no class of the user's need be imported."""
+        return batch_shape(self.config) if self.config.keys() >= {"batch_size", "seq_len"} else None
 
-        def shape(keys: Any) -> Any:
-            if not isinstance(keys, dict):
-                return keys
-            return {key: value for key, value in keys.items() if under(key, "steps", "batch_size", "seq_len")}
+    @functools.cached_property
+    def is_unidentified(self) -> bool:
+        """Whether it may have had code of the user's or starting weights, and did not record them."""
+        if "code" in self.facts:
+            return identity.UNKNOWN in self.facts
+        keys = flatten(self.config)
+        return bool(keys.get("init_from") or keys.get("objective.rewards")) or names_a_class(self.config)
 
-        if not self.config.keys() >= {"batch_size", "seq_len"}:
-            return None
-        history = {step: shape(entry) for step, entry in (self.config.get("history") or {}).items()}
-        return from_tree(Config, shape(self.config) | {"history": history})
+    def unlike(self, other: "RunResult") -> dict[str, bool]:
+        """How `other` differs beside its config, and for each, whether the configs give no sign of it."""
+        if not (self.facts and other.facts):
+            return {}
+        facts = self.facts, other.facts
+
+        def same(*keys: str) -> bool:
+            return all(self.config.get(key) == other.config.get(key) for key in keys)
+
+        differences = {}
+        if not (self.is_unidentified or other.is_unidentified):
+            differences = dict.fromkeys(identity.edits(*({"code": x.get("code", {})} for x in facts)), True)
+        ours, theirs = (x.get("start") for x in facts)
+        if ours and theirs and ours.get("fingerprint") != theirs.get("fingerprint"):
+            steps = ours.get("step"), theirs.get("step")
+            which = f" (step {steps[1]:,}, not {steps[0]:,})" if all(steps) and steps[0] != steps[1] else ""
+            differences[f"the starting weights{which}"] = same("init_from", "encoder_from")
+        for role in edited(self.facts.get("frozen", {}), other.facts.get("frozen", {})):
+            paths = {(run.config.get("objective") or {}).get(role) for run in (self, other)}
+            differences[f"the weights of the {role}"] = len(paths) == 1
+        ours, theirs = (x.get("data", {}).get("train") for x in facts)
+        if ours != theirs:
+            differences["the training data"] = same("data", "history", "objective", "model")
+        ours, theirs = (x.get("changes", []) for x in facts)
+        for change in (change for change in (*ours, *theirs) if (change in ours) != (change in theirs)):
+            differences[f"a change after step {change['step']:,} to {', '.join(change['what'])}"] = True
+        return differences
 
 
 @dataclass
@@ -92,6 +122,16 @@ class VariantResults:
     runs: dict[int, RunResult] = field(default_factory=dict)
     home: Location | None = None
     """The sweep or the folder of runs that it came from."""
+    swept: bool = False
+
+    def admits(self, run: RunResult) -> bool:
+        """Whether `run`, which has the same config, is one more seed."""
+        return run.seed not in self.runs and not any(own.unlike(run) for own in self.runs.values())
+
+    def unlike(self, other: "VariantResults") -> dict[str, bool]:
+        """As `RunResult.unlike`, for any of their runs."""
+        pairs = itertools.product(self.runs.values(), other.runs.values())
+        return {what: hidden for ours, theirs in pairs for what, hidden in ours.unlike(theirs).items()}
 
 
 def number(value: Any) -> float:
@@ -100,28 +140,30 @@ def number(value: Any) -> float:
 
 def read_groups(sources: Iterable[Source | Iterable[Source]]) -> list[VariantResults]:
     """The variants in the order given. A source is a trial, a run, a sweep, a folder of runs, or a list."""
-    groups: dict[Any, VariantResults] = {}
+    groups: list[VariantResults] = []
+    alike: dict[Any, list[VariantResults]] = defaultdict(list)  # By their sweep's variant, or their config.
     seen = set()
-    repeats: Counter[Any] = Counter()
     for source, home in _runs_in(sources, functools.cache(_trials_by_path)):
         path = locate(source).absolute()
         if path.resolve() in seen:
             continue
         seen.add(path.resolve())
-        if isinstance(source, Trial):
-            run = RunResult(path, source)
-            group = groups.setdefault(path.parent, VariantResults(source.variant, home=path.parent.parent))
-        else:
-            run = RunResult(path)
-            experiment = home, _experiment(run)
-            repeats[experiment, run.seed] += 1  # A second run with the same seed starts another group.
-            group = groups.setdefault(
-                (experiment, repeats[experiment, run.seed]), VariantResults("", home=home)
-            )
+        trial = source if isinstance(source, Trial) else None
+        run = RunResult(path, trial)
+        candidates = alike[path.parent if trial else (home, _experiment(run))]
+        # A second run with the same seed starts another group, as does one with another identity.
+        group = next((group for group in candidates if group.admits(run)), None)
+        if group is None:
+            group = VariantResults("", home=home)
+            if trial:
+                number = f" #{len(candidates) + 1}" if candidates else ""
+                group = VariantResults(trial.variant + number, home=path.parent.parent, swept=True)
+            candidates.append(group)
+            groups.append(group)
         group.runs[run.seed] = run
     if not groups:
         raise InputError("There is nothing to compare. Give a sweep's folder, or the folders of runs.")
-    return _with_distinct_names(list(groups.values()))
+    return _with_distinct_names(groups)
 
 
 def _runs_in(

@@ -1,45 +1,12 @@
-"""A ladder of model sizes, and the power law that its losses follow."""
+"""The power law that losses follow as models grow."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.research.config.run import Config
-from treadle.research.model.options import groups_of
 
 _EXPONENTS = (0.005, 3.0)
-
-
-def rung(config: Config, width: int | str) -> Config:
-    """`config` at another width, with the same depth, head size, and tokens for each parameter of a block.
-
-    muP carries the learning rate over from the config's own width.
-    """
-    model = config.model
-    if not groups_of(model):
-        raise InputError("A ladder resizes Treadle's own model. For yours, name a variant for each size.")
-    unit = model.width // math.gcd(model.width, model.heads, model.key_heads)
-    if not str(width).isdecimal() or not int(width) or int(width) % unit:
-        raise InputError(
-            f"The ladder's width {width} holds no whole number of heads. Use multiples of {unit}."
-        )
-    ratio = int(width) / model.width
-    changes: dict[str, Any] = {"steps": max(1, round(config.steps * ratio**2))}
-    sections = {"model": vars(model)}
-    sections |= {
-        f"model.{name}.{at}": entry
-        for name in ("prefix", "pattern")
-        for at, entry in enumerate(getattr(model, name))
-    }
-    for section, sizes in sections.items():
-        for key in ("width", "heads", "kv_heads", "mlp_width"):
-            if size := sizes.get(key):
-                changes[f"{section}.{key}"] = max(1, round(size * ratio))
-    if hasattr(config.optim, "mup_width"):
-        changes["optim.mup_width"] = config.optim.mup_width or model.width
-    return config.override(changes)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import jax
 
 from treadle.data.corpus import Corpus
 from treadle.errors import Diverged, InputError, Lost, Preempted, TreadleError
+from treadle.experiments.ablation.bases import Bases
 from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
@@ -22,7 +23,7 @@ from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config.run import Config
 from treadle.research.evaluation.suite import open_tasks
-from treadle.research.loop import report
+from treadle.research.loop import identity, report
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import whole_data
@@ -32,6 +33,7 @@ from treadle.research.loop.trainer import Trainer
 from treadle.research.loop.trunk import Trunk, check_changes, check_same_data, forked
 from treadle.research.model.config import vision_of
 from treadle.research.objectives.config import source_of
+from treadle.research.runs.folder import RunFolder
 from treadle.research.training.layout import fit_layout
 from treadle.storage import locate
 from treadle.terminal import say, warn
@@ -86,9 +88,15 @@ def sweep(
     first = branches.base if branches else next(iter(configs.values()))
     start(first.cluster, deterministic=any(variant.deterministic for variant in configs.values()))
     with _stopping_on_sigterm():
-        facts = _examine(configs, trunks)
-        keep = partial(branches.keep, configs.values()) if branches else lambda: None
-        group.once(lambda: folder.register(configs, facts, seeds, keep))
+        bases = Bases(folder.path)
+        facts, identities = _examine(configs, trunks, bases, folder.models())
+        if branches:
+            group.once(lambda: branches.check(configs.values()))
+            keep = partial(branches.keep, configs.values())
+        else:
+            group.once(lambda: bases.check(configs.values()))
+            keep = partial(bases.keep, configs, identities)
+        group.once(lambda: folder.register(configs, facts, seeds, keep, identities))
         if retry:
             group.once(folder.forget_failures)
         places = group.once(
@@ -102,19 +110,24 @@ def sweep(
             with _claimed(trials[index]) as ours:
                 if ours:
                     name = trials[index].variant
-                    _run(trials[index], configs[name], trunks.get(name), callbacks)
+                    _run(trials[index], configs[name], trunks.get(name), bases.kept(configs[name]), callbacks)
     return trials
 
 
-def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, dict[str, Any]]:
-    """Refuses now whatever a trial would refuse later. Returns the hashes of each variant's data."""
+def _examine(
+    configs: dict[str, Config], trunks: dict[str, Trunk], bases: Bases, known: list[dict[str, Any]]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Refuses now whatever a trial would refuse later. Returns each variant's data hashes and identity.
+
+    `known` has the trained models whose fingerprints the sweep has stored.
+    """
     corpora: dict[str, Corpus] = {}
-    facts = {}
+    facts, identities = {}, {}
     for name, config in configs.items():
         try:
             standard_callbacks(config)
             trunk = trunks.get(name)
-            experiment = resolve(config, trunk.source if trunk else None)
+            experiment = resolve(config, trunk.source if trunk else None, bases.kept(config))
             config = experiment.config
             fit_layout(config, jax.device_count(), jax.default_backend())
             key = repr(
@@ -131,12 +144,27 @@ def _examine(configs: dict[str, Config], trunks: dict[str, Trunk]) -> dict[str, 
             # A resume lets these move, but trials still to come must not get other ones.
             moving = frozen.keys() & marked(type(config.objective), FREE) if frozen else ()
             facts[name] |= {f"objective.{role}": frozen[role].name for role in moving}
+            identities[name] = group.once(partial(_identify, experiment, trunk, known))
+            known = [*known, *identities[name]["models"].values()]
             _build(experiment)
         except InputError as error:
             raise InputError(f"In variant {name}: {error}") from None
     for tasks in filter(None, dict.fromkeys(config.eval.tasks for config in configs.values())):
         open_tasks(tasks)
-    return facts
+    return facts, identities
+
+
+def _identify(experiment: Experiment, trunk: Trunk | None, known: list[dict[str, Any]]) -> dict[str, Any]:
+    parts = identity.own_parts(experiment.config)
+    if trunk and (edits := identity.edits(RunFolder(trunk.source).stored_facts() or {}, parts)):
+        raise InputError(
+            f"Since {trunk.path} reached step {trunk.step:,}, this has changed: {', '.join(edits)}. Undo "
+            "that, or sweep from a run that `treadle branch --accept-changes` has made of it."
+        )
+    models = {f"objective.{role}": source for role, source in experiment.frozen.items()}
+    if experiment.origin and not trunk:
+        models["init_from"] = experiment.origin.source
+    return parts | {"models": {key: identity.start_of(source, known) for key, source in models.items()}}
 
 
 def _build(experiment: Experiment) -> None:
@@ -175,7 +203,9 @@ def _claimed(trial: Trial) -> Iterator[bool]:
         yield group.once(take)
 
 
-def _run(trial: Trial, config: Config, trunk: Trunk | None, callbacks: list[Callback]) -> None:
+def _run(
+    trial: Trial, config: Config, trunk: Trunk | None, base: str | None, callbacks: list[Callback]
+) -> None:
     def record(status: str, error: str | None = None) -> None:
         if group.rank() == 0:
             trial.record(status, error)
@@ -186,7 +216,7 @@ def _run(trial: Trial, config: Config, trunk: Trunk | None, callbacks: list[Call
         seed = {"seed": trial.seed}
         config = continued(config, trunk.step, seed) if trunk else config.override(seed)
         with forked(trunk, config, trial.path) if trunk else contextlib.nullcontext():
-            trainer = Trainer(config, trial.path, callbacks=callbacks)
+            trainer = Trainer(config, trial.path, callbacks=callbacks, _base=base)
         with trainer:
             trainer.train()
     except Diverged as error:

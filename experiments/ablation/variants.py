@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from treadle.errors import InputError
-from treadle.experiments.ablation.scaling import rung
+from treadle.experiments.ablation.ladder import rung
 from treadle.research.config.run import RATE, Config
 from treadle.research.config.sections import flatten, spell
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from treadle.data.feed import open_feed
 from treadle.parallel.cluster.start import start
 from treadle.research.config.run import Config
-from treadle.research.loop import report
 from treadle.research.loop.experiment import Experiment
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
@@ -39,7 +38,7 @@ def movement(config: Config) -> tuple[dict[str, float], dict[str, float]]:
     def outputs(weights: Weights, rows: Batch) -> list[jax.Array]:
         separator = jnp.int32(program.separator) if config.data.pack else None
         context = context_for(rows["inputs"], network.compute, separator)
-        context.activations, context.arrays = [], rows
+        context.activations, context.arrays, context.outputs_only = [], rows, True
         logits = network(weights, rows["inputs"], context).logits
         return [x.astype(jnp.float32) for x in (*context.activations, logits)]
 

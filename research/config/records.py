@@ -29,6 +29,8 @@ CONFIG: Shape = {
 FACTS: Shape = {
     "model": dict,
     "data": {"train": dict, "validation": dict},
+    **dict.fromkeys(("code", "tasks", "start"), dict),
+    "changes": list,
     "parameters": (int, float),
     "flops_per_token": (int, float),
 }

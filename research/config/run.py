@@ -108,6 +108,8 @@ class Config:
     """The run or Hugging Face model whose weights the run starts from."""
     init_overrides: Annotated[tuple[str, ...], FREE] = ()
     """The keys chosen for that model, and not by the recipe. `override` lists those set with it or later."""
+    init_replays: bool = False
+    """On the data and seed of the run in `init_from`, take its batches again, and not those after them."""
     encoder_from: str | None = None
     """A SigLIP or SmolVLM, whose [encoder](../guides/vision.md) is added to the model of `init_from`."""
     freeze: tuple[str, ...] = ()
@@ -133,7 +135,7 @@ class Config:
     """Set any of its keys to freeze the model and train [low-rank adapters](../guides/lora.md)."""
     optim: OptimConfig = OptimConfig()
     optimizer_view: Literal["layers", "stored"] = "layers"
-    """With `stored`, an optimizer of your own gets stacks of layers whole, and Flax's layers tell no roles."""
+    """With `stored`, an optimizer of your own gets whole stacks of layers, and Flax's layers no roles."""
     own_mup_width: PositiveInt | None = None
     """`optim.mup_width`, for an optimizer of your own that is like Adam and has no such field."""
     schedule: ScheduleConfig = ScheduleConfig()
@@ -174,6 +176,19 @@ class Config:
     def wrapper(self) -> LoraConfig | None:
         """The section that wraps the model in another, if one does."""
         return self.lora
+
+    def own_parts(self) -> dict[str, Any]:
+        """The sections that have a class of the user's, by dotted key."""
+        parts = {}
+        for key in sections.own_classes(sections.to_tree(self, Config), ""):
+            part: Any = self
+            for name in key.split(".")[1:]:
+                if isinstance(part, list | tuple):
+                    part = part[int(name)]
+                else:
+                    part = part[name] if isinstance(part, Mapping) else getattr(part, name)
+            parts[key[1:]] = part
+        return parts
 
     def check_can_begin(self) -> None:
         """Refuses what only a run that has begun may go on with."""
@@ -222,6 +237,10 @@ class Config:
         for step, batches in [*(self.skip_batches or {}).items(), *self.rewinds]:
             skips[step - 1] += batches
         return dict(skips)
+
+    def skips_after(self, rows: int) -> dict[int, int]:
+        """`skips`, for a run that passes over so many rows before its first step."""
+        return dict(Counter(self.skips) + Counter({0: -(-rows // self.batch_sizes[0])}))
 
     def learning_rate(self, done: int) -> float:
         """Of the update that follows `done` others."""
@@ -330,6 +349,19 @@ def unstored(stored: dict[str, Any]) -> Config:
 def stored_wrapper(stored: dict[str, Any]) -> LoraConfig | None:
     """As `Config.wrapper`, without reading the rest of a stored config."""
     return sections.from_tree(Config, {"lora": stored.get("lora")}).wrapper
+
+
+def batch_shape(stored: dict[str, Any]) -> Config:
+    """Of a stored config, only the keys that count rows and tokens. No class of the user's is imported."""
+
+    def counting(keys: Any) -> Any:
+        if not isinstance(keys, dict):
+            return keys
+        sizes = ("steps", "batch_size", "seq_len", "skip_batches", "rewinds")
+        return {key: value for key, value in keys.items() if key.partition(".")[0] in sizes}
+
+    history = {step: counting(entry) for step, entry in (stored.get("history") or {}).items()}
+    return sections.from_tree(Config, counting(stored) | {"history": history})
 
 
 def parse_overrides(arguments: list[str]) -> dict[str, str]:

@@ -45,6 +45,10 @@ class Choices(Task):
         self._path = path
         self._places, self._given = _read(path)
 
+    @property
+    def digest(self) -> str:
+        return identify(self._given)
+
     def pose(self, settings: TaskSettings, tokenizer: Tokenizer) -> list[Request]:
         if settings.delimiter is None and not settings.chat:
             self._refuse_joined_words()

@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from treadle.code.digests import digest
 from treadle.data.download import download
 from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
@@ -77,6 +78,13 @@ def _download(name: str) -> Path:
         return download(name, _SMALL_FILES)
 
 
+def _version(file: Location) -> list[Any]:
+    if isinstance(file, Path):
+        stat = file.stat()
+        return [file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+    return [file.name, file.stat().st_size, file.stat().version]
+
+
 @contextmanager
 def reading(name: str) -> Iterator[None]:
     try:
@@ -99,6 +107,14 @@ class Repository:
         if not (self.folder / "config.json").is_file():
             raise InputError(f"{name} has no config.json, or none is cached. Check the name and the network.")
         self.given = read_json(self.folder / "config.json")
+        self.checksums: dict[str, int] = {}
+        """Of the tensors that have been read."""
+
+    def stamp(self) -> str:
+        return digest([_version(file) for file in self.fetch()])
+
+    def fingerprint(self) -> str:
+        return digest(StoredTensors(self.fetch(), {}, self.checksums).all_checksums())
 
     def fetch(self) -> list[Location]:
         """The files of weights, downloaded if need be."""
@@ -208,7 +224,10 @@ class Checkpoint(Repository, ModelSource):
     def _read(self, network: Network) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
-        stored, family = StoredTensors(self.fetch(), self._settings), family_of(self._settings)
+        stored, family = (
+            StoredTensors(self.fetch(), self._settings, self.checksums),
+            family_of(self._settings),
+        )
         unused = stored.keys
         tensors = tensors_of(
             family, network, stacked=any(name.endswith("experts.gate_up_proj") for name in unused)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from treadle.code.digests import digest
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.huggingface.checkpoint import Repository, reading
@@ -50,6 +51,18 @@ class WithEncoder(ModelSource):
     def fetch(self) -> list[Location]:
         return self._text.fetch() + self._encoder.fetch()
 
+    def stamp(self) -> str:
+        return digest([self._text.stamp(), self._encoder.stamp()])
+
+    def fingerprint(self) -> str:
+        return digest([self._text.fingerprint(), self._encoder.fingerprint()])
+
+    def progress(self) -> dict[str, Any]:
+        return self._text.progress()
+
+    def has_passed(self, step: int, mark: list[float] | None) -> bool:
+        return self._text.has_passed(step, mark)
+
     def check_fits(self, model: Any, *, may_add: bool = False) -> list[str]:
         model.check_stack()
         super().check_fits(model, may_add=may_add)
@@ -60,7 +73,7 @@ class WithEncoder(ModelSource):
     def read_fitted(self, network: Network, key: Any = None) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
-        stored = StoredTensors(self._encoder.fetch(), {})
+        stored = StoredTensors(self._encoder.fetch(), {}, self._encoder.checksums)
         unused = stored.keys
         prefix = "vision_model." if any(name.startswith("vision_model.") for name in unused) else ""
         tensors = encoder_tensors(network, prefix)

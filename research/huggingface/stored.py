@@ -4,6 +4,7 @@ import json
 import math
 import re
 import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -62,8 +63,9 @@ def check_quantization(settings: Settings) -> None:
 class StoredTensors:
     """Names are looked up without the prefixes, which differ between a model and one that wraps it."""
 
-    def __init__(self, files: list[Location], settings: Settings):
-        self._block = _fp8_block(settings)
+    def __init__(self, files: list[Location], settings: Settings, checksums: dict[str, int] | None = None):
+        """`checksums` gains the CRC-32 of each tensor that is read, by its name in its file."""
+        self._block, self._checksums = _fp8_block(settings), {} if checksums is None else checksums
         self._entries = {bare(entry.key): entry for file in files for entry in _entries(file)}
         self._scales: dict[str, _Entry] = {}
         for name, tensor in list(self._entries.items()):
@@ -109,10 +111,10 @@ class StoredTensors:
         return shape
 
     def read(self, name: str) -> np.ndarray:
-        value = self._entries[bare(name)].read()
+        value = self._read(self._entries[bare(name)])
         if bare(name) not in self._scales:
             return value
-        scales = self._scales[bare(name)].read()
+        scales = self._read(self._scales[bare(name)])
         if (
             value.dtype == np.uint8
         ):  # [expert, outputs, blocks of inputs, 16 bytes], and an exponent for each block.
@@ -123,6 +125,18 @@ class StoredTensors:
             np.arange(size) // block for size, block in zip(value.shape[-2:], self._block, strict=True)
         )
         return value.astype(np.float32) * scales.astype(np.float32)[..., rows[:, None], columns]
+
+    def all_checksums(self) -> list[tuple[str, int]]:
+        """It reads the tensors that were not read before."""
+        for entry in (*self._entries.values(), *self._scales.values()):
+            if entry.key not in self._checksums and entry.dtype in _TYPES:
+                self._read(entry)
+        return sorted(self._checksums.items())
+
+    def _read(self, entry: _Entry) -> np.ndarray:
+        value = entry.read()
+        self._checksums[entry.key] = zlib.crc32(value.reshape(-1).view(np.uint8).data)
+        return value
 
 
 def bare(name: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
 from typing import TYPE_CHECKING, Any
 
+from treadle.code.digests import digest
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.keys import INFERENCE, patterns
@@ -52,6 +53,12 @@ class MeanOf(ModelSource):
 
     def fetch(self) -> list[Location]:
         return [file for source in self._sources for file in source.fetch()]
+
+    def stamp(self) -> str:
+        return digest([source.stamp() for source in self._sources])
+
+    def fingerprint(self) -> str:
+        return digest([source.fingerprint() for source in self._sources])
 
     def _read(self, network: Network) -> Weights:
         """It holds two copies at a time. A weight that is the same in all of them keeps its bits."""

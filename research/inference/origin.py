@@ -56,16 +56,19 @@ class Origin:
 
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
-        say(f"Starting from {self.source.name}, which brings its architecture and tokenizer.")
+        step = self.source.progress().get("step")
+        say(
+            f"Starting from {self.source.name}{f' at step {step:,}' if step else ''}, which brings its architecture and tokenizer."
+        )
         if added := self.added:
             say(f"These weights are not in {self.source.name}, and start anew: {', '.join(added)}.")
         return self.source.read_fitted(network, key)
 
 
-def inherit(config: Config, begun: Location | None = None) -> Origin:
+def inherit(config: Config, begun: Location | None = None, copy: str | None = None) -> Origin:
     """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
     assert config.init_from
-    source = Run(config.init_from, begun) if begun else open_origin(config)
+    source = Run(config.init_from, begun) if begun else open_origin(config, copy)
     model = inherited_model(config, source)
     named = "data.tokenizer" in config.init_overrides
     tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
@@ -92,9 +95,12 @@ def _check_rate(config: Config, source: ModelSource) -> None:
     )
 
 
-def open_origin(config: Config) -> ModelSource:
+def open_origin(config: Config, copy: str | None = None) -> ModelSource:
+    """A `copy` is read in place of `init_from`."""
     assert config.init_from
-    source = open_source(config.init_from)
+    source = open_source(copy or config.init_from)
+    if copy:
+        source.name = config.init_from
     if not config.encoder_from:
         return source
     from treadle.research.huggingface.encoder import WithEncoder

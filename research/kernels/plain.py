@@ -157,6 +157,10 @@ class Kernels:
         """[B, T, H, 1]: the largest score of each query of `attention`, which no fused kernel gives."""
         return tiled_largest(q, k, v, mask, **scoring)
 
+    def form_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What carries out one of the model's larger functions, such as the routing to experts."""
+        return function
+
     def fuses(self, dtype: Any, head_size: int) -> bool:
         return False
 

@@ -8,7 +8,7 @@ from treadle.parallel.cluster.start import start
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued
 from treadle.research.loop.trainer import Trainer
-from treadle.research.loop.trunk import forked, open_trunk
+from treadle.research.loop.trunk import check_same_trunk, forked, open_trunk
 
 
 def branch(
@@ -18,6 +18,7 @@ def branch(
     out: str | os.PathLike[str],
     callbacks: Iterable[Callback] = (),
     extend: bool = False,
+    accept_changes: bool = False,
 ) -> Trainer:
     """A Trainer in the folder `out` that goes on from RUN/checkpoints/STEP. Call its `train`.
 
@@ -26,7 +27,8 @@ def branch(
     even if RUN is gone. The other arguments are those of `Trainer`.
     """
     trunk = open_trunk(checkpoint, out)
+    check_same_trunk(trunk, out)
     config = continued(trunk.config, trunk.step, changes or {})
     start(config.cluster, deterministic=config.deterministic)
     with forked(trunk, config, out):
-        return Trainer(config, out, callbacks=callbacks, extend=extend)
+        return Trainer(config, out, callbacks=callbacks, extend=extend, accept_changes=accept_changes)

@@ -8,6 +8,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.keys import FREE
+from treadle.migrations import idle_keys
 from treadle.research.config.run import Config, can_change
 from treadle.research.config.sections import TYPE, assign, flatten, from_tree, to_tree, without
 from treadle.research.loop.corpus import mixtures
@@ -24,8 +25,9 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 
     A key that a run does not store was added after it began, with a default that changes nothing.
     """
-    defaults = _defaults()
-    return {key: value for key, value in _fixed(config).items() if value != defaults.get(key)}
+    defaults, idle = _defaults(), idle_keys(config)
+    chosen = {key: value for key, value in _fixed(config).items() if value != defaults.get(key)}
+    return {key: value for key, value in chosen.items() if key not in idle}
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[Any, Any]]:

@@ -12,13 +12,14 @@ from treadle.research.model.config import image_layout_of
 from treadle.research.objectives.config import source_of
 
 
-def open_data(config: Config, tokenizer: Tokenizer | None = None) -> Corpus:
+def open_data(config: Config, tokenizer: Tokenizer | None = None, rows_used: int = 0) -> Corpus:
+    """Training passes over the first `rows_used` rows."""
     return source_of(config.objective).open(
         whole_data(config),
         seq_len=config.seq_len,
         batch_size=config.batch_sizes,
         seed=seeds(config),
-        skips=config.skips,
+        skips=config.skips_after(rows_used),
         tokenizer=tokenizer,
         **data_options(config),
     )

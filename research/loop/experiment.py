@@ -19,6 +19,7 @@ from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.research.config.run import Config, load_config
 from treadle.research.inference.origin import Origin, inherit, open_frozen
+from treadle.research.loop import identity
 from treadle.research.loop.corpus import data_options, open_data, whole_data
 from treadle.research.loop.resume import stored_tokenizer
 from treadle.research.runs.folder import RunFolder
@@ -30,13 +31,17 @@ if TYPE_CHECKING:
     from treadle.research.training.program import Program
 
 
-def resolve(config: Config, run: Location | None = None) -> "Experiment":
-    """What `config` stands for. A `run` that has begun brings its own copies of its source and tokenizer."""
+def resolve(config: Config, run: Location | None = None, base: str | None = None) -> "Experiment":
+    """What `config` stands for. A `run` that has begun brings its own copies of its source and tokenizer.
+
+    `base` is a copy of `init_from`, to read in its place.
+    """
     if not config.init_from:
         return Experiment(config, tokenizer=stored_tokenizer(config, RunFolder(run)) if run else None)
     has_begun = run is not None and group.once(lambda: saved_steps(run))
-    origin = inherit(config, run if has_begun else None)
-    return Experiment(origin.config, origin, origin.tokenizer)
+    origin = inherit(config, run if has_begun else None, base)
+    rows = _stored_rows(run) if run and has_begun else None
+    return Experiment(origin.config, origin, origin.tokenizer, known_rows=rows)
 
 
 @dataclass(frozen=True)
@@ -47,14 +52,29 @@ class Experiment:
     tokenizer: Tokenizer | None = None
     """One that overrules the config's."""
     opened: Corpus | None = None
-    """The corpus, if another experiment on the same data has opened it."""
+    """The corpus, if another experiment on the same data has opened it. It is not for training."""
+    known_rows: int | None = None
+    """`rows_used`, for a run that has begun."""
 
     @cached_property
     def corpus(self) -> Corpus:
         """Asking prepares any raw text that is not in the cache."""
+        if self.opened or self.rows_used == (self.known_rows or 0):
+            return self._first_opened
+        return open_data(self.config, self.tokenizer, self.rows_used)
+
+    @cached_property
+    def rows_used(self) -> int:
+        """The rows that training passes over, since the run that it starts from has had them."""
+        if self.known_rows is not None or not self.origin:
+            return self.known_rows or 0
+        return identity.rows_used(self.config, self.origin.source, self._first_opened.identity)
+
+    @cached_property
+    def _first_opened(self) -> Corpus:
         if self.origin:
             self.origin.check_fits()  # A misfit is refused before data is read.
-        return self.opened or open_data(self.config, self.tokenizer)
+        return self.opened or open_data(self.config, self.tokenizer, self.known_rows or 0)
 
     @cached_property
     def frozen(self) -> dict[str, ModelSource]:
@@ -115,12 +135,12 @@ def stored_config(run: Location) -> Config:
 def resolve_stored(run: Location, config: Config) -> Experiment:
     """For a tool that only reads a run. It refuses training data that has changed since."""
     tokenizer = load_tokenizer(run / "tokenizer") if (run / "tokenizer").is_dir() else None
-    experiment = Experiment(config, tokenizer=tokenizer)
+    experiment = Experiment(config, tokenizer=tokenizer, known_rows=_stored_rows(run))
     with in_first_directory(run):
-        identity = experiment.corpus.identity
-    stored = (RunFolder(run).stored_facts() or {}).get("data", identity)
-    if stored["train"] != identity["train"]:
-        advice = earlier_tokens(stored, identity)
+        data = experiment.corpus.identity
+    stored = (RunFolder(run).stored_facts() or {}).get("data", data)
+    if stored["train"] != data["train"]:
+        advice = earlier_tokens(stored, data)
         raise InputError(f"{advice}The training data of {run} has changed since the run began. Restore it.")
     return experiment
 
@@ -129,6 +149,10 @@ def in_first_directory(run: Location) -> contextlib.AbstractContextManager[None]
     """The run's paths may be relative to where it was started."""
     starts = [read_json(path).get("directory", ".") for path in run.glob("attempts/1/attempt.json")]
     return contextlib.chdir(next((start for start in starts if Path(start).is_dir()), "."))
+
+
+def _stored_rows(run: Location) -> int:
+    return (RunFolder(run).stored_facts() or {}).get("start", {}).get("rows", 0)
 
 
 def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:

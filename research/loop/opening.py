@@ -20,7 +20,7 @@ from treadle.research.config.run import Config, stored_form
 from treadle.research.huggingface import side_files
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.origin import Origin, fingerprints, read_starting
-from treadle.research.loop import preflight, probe, report, resume
+from treadle.research.loop import identity, preflight, probe, report, resume
 from treadle.research.loop.experiment import resolve
 from treadle.research.loop.supply import Supply, supply_for
 from treadle.research.model.weights import Weights
@@ -49,6 +49,7 @@ class Attempt:
     metrics: MetricsWriter
     supply: Supply
     watchdog: Watchdog
+    identity: dict[str, Any]
 
     def language_model(self, weights: Callable[[], Weights], **options: Any) -> LanguageModel:
         """It reads `weights()` at each call, where they lie."""
@@ -74,12 +75,12 @@ class Attempt:
 
 
 def open_run(
-    asked: Config, folder: RunFolder, resources: ExitStack, *, extend: bool
+    asked: Config, folder: RunFolder, resources: ExitStack, *, extend: bool, accept: bool, base: str | None
 ) -> tuple[Attempt, int, State]:
     """A new attempt, with the step and the state to go on from. Closing `resources` ends it."""
     start(asked.cluster, deterministic=asked.deterministic)
     group.agree({"config": asked.to_dict(), "extend": extend})
-    experiment = resolve(asked, folder.path)
+    experiment = resolve(asked, folder.path, base)
     asked, origin = experiment.config, experiment.origin
     fit_layout(asked, jax.device_count(), "cpu")  # A bad mesh is refused before data is read.
     hosts = group.gather(socket.gethostname())
@@ -94,10 +95,14 @@ def open_run(
             corpus = experiment.corpus
         program = experiment.program(jax.devices(), hosts)
         config = program.config
-        group.agree({"data": corpus.identity, "config": config.to_dict()})
+        checkpoint = origin.source.progress().get("step") if origin else None
+        group.agree({"data": corpus.identity, "config": config.to_dict(), "init_from's step": checkpoint})
         earlier_steps = group.once(
             lambda: resume.check_same_experiment(folder, config, corpus.identity, extend=extend)
         )
+        with watchdog.patient("loading"):
+            facts = group.once(lambda: resume.identity_from_now(folder, config, accept=accept, base=base))
+        is_edited = group.once(lambda: _tell_of_identity(folder, facts))
         supply = supply_for(program, corpus)
         report.announce(program, corpus, hosts)
 
@@ -109,15 +114,22 @@ def open_run(
             restored = checkpoints.restore(program.abstract_state | supply.state)
             weights = origin.weights(program.network, program.key(0)) if origin and not restored else None
             experiment.read_frozen(program)
-            attempt_folder = _begin(folder, asked, program, corpus, origin)
+            if restored:
+                read_starting(program, folder.path)
+                if is_edited:
+                    probe.refuse_leaks(program, restored[1]["weights"])
+            elif origin:
+                start_facts = group.once(lambda: identity.start_of(origin.source))
+                facts["start"] = start_facts | {"rows": experiment.rows_used}
+                if experiment.rows_used:
+                    say(f"The data goes on after the {experiment.rows_used:,} rows that it has trained on.")
+            attempt_folder = _begin(folder, asked, program, corpus, origin, facts)
             if origin and not restored and group.rank() == 0:
                 with writing(folder.path):
                     side_files.keep(origin.source, folder.path)
             step, state = restored or (0, program.initialize(weights))
-            if restored:
-                read_starting(program, folder.path)
-            else:
-                probe.warn_of_leaks(program, state["weights"])
+            if not restored:
+                probe.refuse_leaks(program, state["weights"])
             if program.starting:
                 checkpoints.base = program.frozen[program.starting[0]]
         metrics = MetricsWriter(folder.path, step)
@@ -128,12 +140,30 @@ def open_run(
             report.announce_extension(experiment.config, step, earlier_steps)
     watchdog = Watchdog(config.cluster)
     supply.open(state, folder.path, metrics, watchdog)
-    parts = (hosts, corpus, program, checkpoints, metrics, supply, watchdog)
+    parts = (hosts, corpus, program, checkpoints, metrics, supply, watchdog, facts)
     return Attempt(folder.path, attempt_folder, *parts), step, state
 
 
-def _begin(folder: RunFolder, asked: Config, program: Program, corpus: Corpus, origin: Origin | None) -> Path:
-    facts = {
+def _tell_of_identity(folder: RunFolder, facts: dict[str, Any]) -> bool:
+    """Says what the run goes on with, or cannot know. Returns whether there is a change to record."""
+    stored = folder.stored_facts() or {}
+    if identity.UNKNOWN in facts.keys() - stored.keys():
+        say(f"{folder.path} did not record its code or its starting weights, so a change so far is unknown.")
+    new = facts.get("changes", [])[len(stored.get("changes", ())) :]
+    for change in new:
+        say(f"After step {change['step']:,}, the run goes on with a change to {', '.join(change['what'])}.")
+    return bool(new)
+
+
+def _begin(
+    folder: RunFolder,
+    asked: Config,
+    program: Program,
+    corpus: Corpus,
+    origin: Origin | None,
+    facts: dict[str, Any],
+) -> Path:
+    facts = facts | {
         "data": corpus.identity,
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,

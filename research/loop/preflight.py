@@ -14,7 +14,7 @@ from treadle.research.loop import resume
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import data_options, whole_data
 from treadle.research.loop.experiment import Experiment, resolve
-from treadle.research.loop.trunk import forked, open_trunk
+from treadle.research.loop.trunk import check_same_trunk, forked, open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.storage import Location, locate
 from treadle.storage.outputs import check_outside_checkpoints
@@ -42,6 +42,7 @@ def get_ready(config: Config, out: Location, *, several_hosts: bool) -> None:
 def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *, several_hosts: bool) -> None:
     """Also makes the branch's folder, since the trunk may remove the checkpoint while the job is queued."""
     trunk = open_trunk(checkpoint, out)
+    check_same_trunk(trunk, out)
     config = continued(trunk.config, trunk.step, changes)
     with forked(trunk, config, out):
         get_ready(config, locate(out), several_hosts=several_hosts)

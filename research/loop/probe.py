@@ -4,7 +4,7 @@ It changes some tokens, and watches the others. It runs in fp32, where a leak is
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,31 +13,33 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.data.corpus import BatchSource
+from treadle.errors import InputError
 from treadle.parallel.sharding import RULES
+from treadle.research.config.declared import DeclaredPart
 from treadle.research.kernels.plain import ExactKernels
-from treadle.research.model.config import own_classes
+from treadle.research.loop.changes import under
 from treadle.research.model.context import Compute
 from treadle.research.model.options import groups_of
 from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.config import BuiltIn, LossConfig, source_of
+from treadle.research.objectives.config import source_of
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Model
 from treadle.research.training.program import Program
 from treadle.terminal import warn
 
-LENGTH = 128  # Longer rows would cost more, and show only a leak that skips this many tokens.
-CUTS = 4
+CUTS = 8  # The places in a row at which it parts earlier tokens from later ones.
 TOLERANCE = 1e-4
+_ROWS = (
+    "mixes the rows of a batch, so results would depend on the mesh and on microbatches. For a mean over the "
+    "batch, use treadle.Statistic or treadle.mean (docs/guides/layers.md)."
+)
 
 
-def warn_of_leaks(program: Program, weights: Weights) -> None:
+def refuse_leaks(program: Program, weights: Weights) -> None:
     config = program.config
-    own = [
-        *own_classes(config.model).values(),
-        *(type(part) for part in (config.objective, config.loss) if part and not isinstance(part, BuiltIn)),
-    ]
-    name = " or ".join(dict.fromkeys(kind.__name__ for kind in own if kind is not LossConfig))
+    parts = [part for key, part in config.own_parts().items() if under(key, "model", "objective", "loss")]
+    name = " or ".join(dict.fromkeys(type(part).__name__ for part in parts))
     if not name or config.seq_len < 2:
         return
     network = program.network.like(compute=Compute(kernels=ExactKernels()))
@@ -61,65 +63,68 @@ def warn_of_leaks(program: Program, weights: Weights) -> None:
         sums = jnp.array([(mean.total, mean.number) for mean in terms.losses + terms.auxiliary])
         return model(tokens_BxT, jnp.zeros_like(tokens_BxT)).cross_entropy, sums
 
-    rows = CUTS * math.prod(program.mesh.shape[axis] for axis in RULES["batch"])
-    length = min(config.seq_len, LENGTH * config.mesh.context * config.mesh.tensor)
-
-    def lower(length: int) -> jax.stages.Lowered:
-        arguments = (weights, program.frozen, np.zeros((rows, length), np.int32))
-        return program.lowered(results, arguments, program.replicated)
-
-    try:
-        lowered = lower(length)
-    except (TypeError, ValueError):  # The model may take rows of one length only.
-        lowered = lower(length := config.seq_len)
-    compiled = program.compiled("probe", {}, lambda: lowered)
+    rows = max(2, math.prod(program.mesh.shape[axis] for axis in RULES["batch"]))
     ids = np.setdiff1d(np.arange(min(config.model.vocab_size or 0, 256)), program.separator)
-    tokens = np.random.default_rng(0).choice(ids.astype(np.int32), (2, rows, length))
-    separator = program.separator if config.data.pack else None
-    for leak in _leaks(
-        lambda rows: jax.device_get(compiled(weights, program.frozen, rows)), *tokens, separator=separator
-    ):
-        warn(f"{name} {leak}")
+    tokens, others = np.random.default_rng(0).choice(ids.astype(np.int32), (2, rows, config.seq_len))
+    lowered = program.lowered(results, (weights, program.frozen, tokens), program.replicated)
+    compiled = program.compiled("probe", {}, lambda: lowered)
+    probe = _Probe(lambda given: jax.device_get(compiled(weights, program.frozen, given)), tokens, others)
 
-
-def _leaks(
-    run: Callable[[np.ndarray], Any], tokens: np.ndarray, others: np.ndarray, *, separator: int | None
-) -> Iterator[str]:
-    rows, length = tokens.shape
-    cuts = np.clip(length * (np.arange(rows) % CUTS + 1) // (CUTS + 1), 1, length - 1)[:, None]
-    early, upper = (
-        np.arange(length) < cuts,
-        np.broadcast_to(np.arange(rows)[:, None] < rows // 2, tokens.shape),
-    )
-    for array in (tokens, others) if separator is not None else ():
-        array[np.arange(length) == cuts - 1] = separator
-    first, sums = run(tokens)
-
-    def moves(changed: np.ndarray, losses: np.ndarray) -> bool:
-        return bool(np.abs(losses - first)[~changed].max() > TOLERANCE * np.abs(first).max())
-
-    # If rows do not mix, sums over them add up, however unlike the rows are.
-    (half, one), (_, other), (_, both) = (
-        run(np.where(changed, tokens[0, -1], tokens)) for changed in (upper, ~upper, True)
-    )
-    scale = np.abs([sums, one, other, both]).max(0)
-    if (
-        moves(upper, half)
-        or (np.abs(sums + both - one - other) > TOLERANCE * (scale + 0.01 * scale[:, 1:])).any()
-    ):
-        yield (
-            "mixes the rows of a batch, so results will depend on the mesh and on microbatches. For a mean "
-            "over the batch, use treadle.Statistic or treadle.mean (docs/guides/layers.md)."
+    if probe.mixes_rows():
+        raise InputError(f"{name} {_ROWS}")
+    if not probe.sums_add_up():
+        if program.mesh.shape["data"] > 1 or program.microbatches > 1:
+            raise InputError(f"{name} {_ROWS}")
+        warn(f"{name} {_ROWS} Here the batch is taken whole, so the result is right.")
+    if not any(DeclaredPart(part).bidirectional for part in parts) and probe.sees_later():
+        raise InputError(
+            f"{name} lets a token see later ones, so its loss would flatter. Make its mixing causal. If it "
+            "is meant to, give its class the attribute `bidirectional = True`."
         )
-    if moves(upper, half):  # That would show in the other checks too.
-        return
-    if moves(~early, run(np.where(early, tokens, others))[0]):
-        yield "lets a token see later ones, so its loss will flatter. Make its mixing causal."
-    if separator is not None and moves(early, run(np.where(early, others, tokens))[0]):
-        yield (
-            "lets a token see earlier documents, though data.pack is on. Start what mixes tokens anew where "
-            "context.positions is 0."
+    if config.data.pack and probe.sees_other_documents(program.separator):
+        raise InputError(
+            f"{name} lets a token see earlier documents, though data.pack is on. Start what mixes tokens "
+            "anew where context.positions is 0, or set data.pack=false."
         )
+
+
+class _Probe:
+    def __init__(self, run: Callable[[np.ndarray], Any], tokens: np.ndarray, others: np.ndarray):
+        """`run` gives each token's loss, and the objective's sums."""
+        self._run, self._tokens, self._others = run, tokens, others
+        rows, length = tokens.shape
+        self._upper = np.broadcast_to(np.arange(rows)[:, None] < rows // 2, tokens.shape)
+        # One token over and over moves a mean of many, as other random tokens would not.
+        self._repeated = np.full_like(tokens, tokens[0, -1])
+        places = np.arange(-(-CUTS // rows) * rows) % CUTS + 1
+        cuts = np.clip(length * places // (CUTS + 1), 1, length - 1)
+        self._early = [np.arange(length) < some[:, None] for some in cuts.reshape(-1, rows)]
+
+    def mixes_rows(self) -> bool:
+        return self._moves(self._upper, self._tokens, self._repeated)
+
+    def sums_add_up(self) -> bool:
+        """If rows do not mix, sums over them do, however unlike the rows are."""
+        changes = (False, self._upper, ~self._upper, True)
+        sums = np.array([self._run(np.where(rows, self._repeated, self._tokens))[1] for rows in changes])
+        (neither, one, other, both), scale = sums, np.abs(sums).max(0)
+        return not (np.abs(neither + both - one - other) > TOLERANCE * (scale + 0.01 * scale[:, 1:])).any()
+
+    def sees_later(self) -> bool:
+        return any(self._moves(~early, self._tokens, self._others, self._repeated) for early in self._early)
+
+    def sees_other_documents(self, separator: int) -> bool:
+        for early in self._early:
+            last = early & ~np.roll(early, -1, 1)
+            if self._moves(early, *(np.where(last, separator, x) for x in (self._tokens, self._others))):
+                return True
+        return False
+
+    def _moves(self, changed: np.ndarray, tokens: np.ndarray, *replacements: np.ndarray) -> bool:
+        """Whether any loss moves where the tokens are not `changed`."""
+        first = self._run(tokens)[0]
+        later = (self._run(np.where(changed, new, tokens))[0] for new in replacements)
+        return any(np.abs(x - first)[~changed].max() > TOLERANCE * np.abs(first).max() for x in later)
 
 
 def _stirred(weights: Weights, network: Network) -> Weights:

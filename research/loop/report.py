@@ -10,11 +10,10 @@ from rich import progress
 
 from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
-from treadle.research.config.declared import DeclaredOptimizer
 from treadle.research.config.run import Config
 from treadle.research.loop.callback import Callback, TrainerView
 from treadle.research.objectives.config import leading_metric
-from treadle.research.training.optimizer import members, mup_width_of
+from treadle.research.training.optimizer import members
 from treadle.research.training.program import Program
 from treadle.terminal import console, count, printable, say, warn
 

@@ -14,8 +14,10 @@ from treadle.parallel.cluster import group
 from treadle.research.config.run import RATE, Config, with_rate_chosen
 from treadle.research.config.sections import from_tree, spell
 from treadle.research.inference.origin import STARTING
+from treadle.research.loop import identity
 from treadle.research.loop.changes import changes_to_past, continued, differences, left_at_default, under
 from treadle.research.loop.corpus import mixtures
+from treadle.research.loop.identity import HALTED, UNKNOWN
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import SAVED, saved_steps
 from treadle.research.runs.metrics import read_metrics
@@ -163,6 +165,37 @@ def altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, st
         for part, names in kept.items()
         if any(stored[part].get(name) != now[part].get(name) for name in names)
     ]
+
+
+def identity_from_now(
+    folder: RunFolder, config: Config, *, accept: bool, base: str | None = None
+) -> dict[str, Any]:
+    """The facts that `identity` describes, for the steps to come. A new run has no `start` yet.
+
+    It refuses a change that the user does not `accept`. Mending a function that halted the run needs no word.
+    """
+    now, step = identity.own_parts(config), max(saved_steps(folder.path), default=0)
+    stored = folder.stored_facts() or {}
+    if not step:
+        return now
+    past = [change | {"step": min(change["step"], step)} for change in stored.get("changes", ())]
+    other = [] if folder.stored_branch() else identity.other_start(config, stored.get("start"), base)
+    other = [what for what in other if not any(what in change["what"] for change in past)]
+    mended = identity.functions_of(config) if stored.get(HALTED) else ()
+    if (refused := identity.edits(stored, now, besides=mended) + other) and not accept:
+        raise InputError(
+            f"Since {folder.path} reached step {step:,}, this has changed: {', '.join(refused)}. "
+            "To start afresh, choose another --out. To go on, undo the change, or add --accept-changes "
+            "(in Python, accept_changes=True), which records it."
+        )
+    if changed := identity.edits(stored, now) + other:
+        past.append({"step": step, "what": changed})
+    kept = {key: stored[key] for key in ("start", UNKNOWN) if key in stored} | (
+        {"changes": past} if past else {}
+    )
+    if "code" not in stored and (now["code"] or config.init_from):
+        kept[UNKNOWN] = step
+    return now | kept | {"tasks": stored.get("tasks", {}) | now["tasks"]}
 
 
 def check_same_frozen(folder: RunFolder, fingerprints: dict[str, str]) -> None:

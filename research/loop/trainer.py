@@ -16,6 +16,7 @@ from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config.run import Config
 from treadle.research.inference.language_model import LanguageModel
+from treadle.research.loop import identity, resume
 from treadle.research.loop.actions import Action, Review, Samples, Save, Validation
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.inspection import Inspectable
@@ -33,7 +34,8 @@ class Trainer(Inspectable):
     """Trains `config` in the folder `out`, going on from its newest checkpoint if it has one.
 
     With `extend`, `config.steps` may exceed the run's: the warm-up stays, and the rest of the schedule is
-    the longer run's. In a job of several ranks, every rank makes the same calls.
+    the longer run's. With `accept_changes`, the run goes on though its code was edited, and records that.
+    In a job of several ranks, every rank makes the same calls.
     """
 
     _resources: ExitStack | None
@@ -47,8 +49,11 @@ class Trainer(Inspectable):
         *,
         callbacks: Iterable[Callback] = (),
         extend: bool = False,
+        accept_changes: bool = False,
+        _base: str | None = None,
     ):
         self._asked, self._extend = config.override({}), extend
+        self._accept, self._base = accept_changes, _base
         self.callbacks = [*callbacks, *standard_callbacks(self._asked)]
         self.path = RunFolder(out).path
         self.metrics = Metrics(self.path)
@@ -66,6 +71,8 @@ class Trainer(Inspectable):
         """
         if not self._resources:
             raise InputError(f"This Trainer is closed. Make a new one on {self.path} to go on.")
+        if not self._needs_restore and group.once(self._is_edited):
+            self._needs_restore = True
         self._recover()
         end = self.config.steps if steps is None else min(self.step + steps, self.config.steps)
         group.agree({"the step to stop at": end})
@@ -114,7 +121,7 @@ class Trainer(Inspectable):
         self.state: State = {}  # Frees the devices' memory before a restore.
         with ExitStack() as resources:
             self.attempt, self.step, self.state = open_run(
-                self._asked, folder, resources, extend=self._extend
+                self._asked, folder, resources, extend=self._extend, accept=self._accept, base=self._base
             )
             self.program, self.corpus = self.attempt.program, self.attempt.corpus
             self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
@@ -124,6 +131,14 @@ class Trainer(Inspectable):
             self._actions: list[Action] = [self._save, self._validation, Samples(self), Tasks(self)]
             self._first_step, self._needs_restore = self.step + 1, False
             self._resources = resources.pop_all()
+
+    def _is_edited(self) -> bool:
+        """In a notebook, a cell may have run again since the run was opened."""
+        folder = RunFolder(self.path)
+        if not identity.edits(self.attempt.identity, {"code": identity.code_of(self.config)}):
+            return False
+        resume.identity_from_now(folder, self.config, accept=self._accept, base=self._base)  # It may refuse.
+        return True
 
     def _recover(self) -> None:
         if self._needs_restore:
@@ -159,6 +174,10 @@ class Trainer(Inspectable):
                         raise Halted(f"{error} {self._rescue()}") from None
                 self.attempt.checkpoints.wait()
                 self._needs_restore = False
+            except Halted:
+                if group.rank() == 0:
+                    RunFolder(self.path).amend({identity.HALTED: True}, "facts.json")
+                raise
             except Rewound as rewound:
                 self._asked = replace(self._asked, rewinds=rewound.rewinds)
                 self.step = self.attempt.checkpoints.newest or 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,7 +15,7 @@ from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, stored_expe
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writing
 from treadle.research.runs.index import BASE, COMMITS, SAVED, index_of, saved_steps
-from treadle.research.runs.metrics import copy_metrics
+from treadle.research.runs.metrics import copy_metrics, last_loss, read_metrics
 from treadle.research.runs.stored import NoneIntact
 from treadle.research.training.optimizer import ScheduleConfig
 from treadle.storage import Location, copy_tree, remove_tree, storage_of
@@ -73,6 +74,29 @@ def open_trunk(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str] |
     if step is not None and step not in steps:
         raise InputError(f"{path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
     return Trunk(path, step or steps[-1], stored)
+
+
+def is_replaced(trunk: Trunk, out: str | os.PathLike[str]) -> bool:
+    """Whether `out` is a branch of `trunk` already, and another run has taken the trunk's place since."""
+    begun, path = RunFolder(out).stored_branch(), RunFolder(out).path
+    if not (begun and begun["trunk"] == str(trunk.path) and saved_steps(path) and saved_steps(trunk.path)):
+        return False
+    ours, theirs, step = index_of(path), index_of(trunk.path), begun["step"]
+    if (mark := last_loss(path, step)) and read_metrics(trunk.path):
+        return last_loss(trunk.path, int(mark[0])) != mark
+    if step in ours.steps() and step in theirs.steps():
+        return checksums.listing(ours.path(step)) != checksums.listing(theirs.path(step))
+    return False
+
+
+def check_same_trunk(trunk: Trunk, out: str | os.PathLike[str]) -> None:
+    if is_replaced(trunk, out):
+        name = shlex.quote(os.fspath(out))
+        raise InputError(
+            f"{trunk.path} is not the run that {out} branched from: it was trained again since. Choose "
+            "another --out for a branch of the new one. To go on with the old branch, use "
+            f"`treadle train {name}/config.json --out {name}`."
+        )
 
 
 def check_same_data(trunk: Trunk, config: Config, identity: dict[str, Any]) -> None:

@@ -85,7 +85,7 @@ class Context:
     carry: dict[str, jax.Array] = field(default_factory=dict)
     """What passes from layer to layer, each [B, T, ...]. A block's `new_carry` declares it."""
     activations: list[jax.Array] | None = None
-    """If this is a list, the stack appends each block's output to it."""
+    """If this is a list, the stack adds to it what each block appends, and then that block's output."""
     cache: dict[Any, Any] | None = _static()
     """In generation, the state of each module that has `new_cache`, by that module."""
     compute: Compute = _static(Compute())
@@ -102,6 +102,8 @@ class Context:
     """In scoring, whether texts that begin alike share those tokens, as `mask.ancestors` lays them out."""
     exact: bool = _static(False)
     """Whether a pass with gradients must compute what generation does, as for a policy's loss."""
+    outputs_only: bool = _static(False)
+    """Whether `activations` leaves out what the blocks would append."""
 
     @property
     def training(self) -> bool:

@@ -96,7 +96,11 @@ class DeltaNet(nnx.Module):
         """On one device's rows and heads."""
         sizes, (recent, matrices) = self.sizes, state
         (q, k, v), recent = zip(
-            *(_convolve(*inputs, positions) for inputs in zip(qkv, taps, recent, strict=True)), strict=True
+            *(
+                kernels().form_of(convolve)(*inputs, positions)
+                for inputs in zip(qkv, taps, recent, strict=True)
+            ),
+            strict=True,
         )
         q, k = (
             jnp.repeat(
@@ -107,11 +111,13 @@ class DeltaNet(nnx.Module):
             for projected in (q, k)
         )
         v = v.reshape(*positions.shape, -1, sizes.value_width)
-        y, matrices = delta_rule(q * sizes.key_width**-0.5, k, v, strength, log_decay, matrices)
+        y, matrices = kernels().form_of(delta_rule)(
+            q * sizes.key_width**-0.5, k, v, strength, log_decay, matrices
+        )
         return y.astype(qkv[0].dtype), (list(recent), matrices)
 
 
-def _convolve(x_BxTxC: jax.Array, taps_NxC: jax.Array, recent: jax.Array, positions_BxT: jax.Array) -> Any:
+def convolve(x_BxTxC: jax.Array, taps_NxC: jax.Array, recent: jax.Array, positions_BxT: jax.Array) -> Any:
     """SiLU of each channel's causal convolution within a document, in fp32, and the inputs to keep."""
     length, seen = x_BxTxC.shape[1], jnp.concatenate([recent, x_BxTxC], 1)
     terms = (

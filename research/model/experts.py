@@ -51,7 +51,7 @@ class Experts(nnx.Module):
             with using(grouped(*loads) if grouped else kernels()):
                 return nnx.merge(structure, own)(x)
 
-        return dropless(apply, weights, x_BxTxD, choices, gates, bool(grouped))
+        return kernels().form_of(dropless)(apply, weights, x_BxTxD, choices, gates, bool(grouped))
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         config = self.config
@@ -64,7 +64,7 @@ class Experts(nnx.Module):
         routed = (x_BxTxD, choices_BxTxK, gates_BxTxK)
         if config.capacity_factor and context.training:
             group = math.gcd(x_BxTxD.shape[1], EXPERT_GROUP)
-            out_BxTxD, dropped_BxTxK = through_experts(
+            out_BxTxD, dropped_BxTxK = kernels().form_of(through_experts)(
                 self.experts,
                 *routed,
                 count=config.experts,

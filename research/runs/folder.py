@@ -67,10 +67,10 @@ class RunFolder:
             raise InputError(f"{file} has no {key}. Fix or restore the file.")
         return record
 
-    def amend(self, changes: dict[str, Any]) -> None:
-        """Sets top-level keys of config.json. It is for rank 0 of the job that holds the folder."""
+    def amend(self, changes: dict[str, Any], file: str = "config.json") -> None:
+        """Sets top-level keys of a record. It is for rank 0 of the job that holds the folder."""
         with writing(self.path):
-            write_record(self.path / "config.json", read_json(self.path / "config.json") | changes)
+            write_record(self.path / file, read_json(self.path / file) | changes)
 
     def claim(self) -> None:
         """Takes the lock on a folder that is new, empty or a run, and checks that all ranks share it."""

@@ -54,6 +54,12 @@ def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     return rows
 
 
+def last_loss(run_path: str | os.PathLike[str], step: int) -> list[float] | None:
+    """The last step up to `step` that logged a loss, and that loss. They tell one run from another."""
+    marks = [[row["step"], row["loss"]] for row in read_metrics(run_path) if row.get("loss") is not None]
+    return max((mark for mark in marks if mark[0] <= step), default=None)
+
+
 def copy_metrics(source: Location, target: Location, step: int) -> None:
     """Gives the run `target` the rows of `source` up to `step`."""
     lines = "".join(_line(row) for row in read_metrics(source) if row["step"] <= step)

@@ -6,13 +6,20 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from treadle.code.digests import digest
+from treadle.data.sampling.order import BatchSchedule
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
+from treadle.errors import InputError
 from treadle.research.config import sections
-from treadle.research.config.records import CONFIG, read_record
-from treadle.research.config.run import Config, stored_wrapper
-from treadle.research.runs.folder import RunFolder
+from treadle.research.config.records import CONFIG, FORMAT, read_record
+from treadle.research.config.run import Config, batch_shape, stored_wrapper
+from treadle.research.runs import checksums
+from treadle.research.runs.folder import RunFolder, writing
+from treadle.research.runs.index import BASE, index_of, saved_steps
+from treadle.research.runs.metrics import copy_metrics, last_loss
+from treadle.research.runs.stored import DamagedCheckpoint
 from treadle.research.source import SIDE_FOLDER, ModelSource, for_inference
-from treadle.storage import Location
+from treadle.storage import Location, copy_tree, remove_tree, write_json
 
 if TYPE_CHECKING:
     from treadle.research.model.runtime.network import Network
@@ -34,7 +41,60 @@ class Run(ModelSource):
         self.context = max(config.seq_len, inherited)
         self.stored, self.wrapper = stored, stored_wrapper(stored)
         if self.wrapper:  # What it adds fits only the family that its base came in.
-            self.model_type = (RunFolder(folder).stored_facts() or {}).get("base_model_type")
+            self.model_type = self.facts.get("base_model_type")
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        return RunFolder(self._folder).stored_facts() or {}
+
+    @property
+    def step(self) -> int:
+        """Once it is asked for, newer checkpoints are passed over."""
+        steps = saved_steps(self._folder) if self._step is None else [self._step]
+        if not steps:
+            raise InputError(f"{self._folder} has no checkpoint yet. Train it until it saves one.")
+        self._step = steps[-1]
+        return self._step
+
+    def stamp(self) -> str:
+        """From the checksums that were saved with the weights."""
+        index = index_of(self._folder)
+        try:
+            saved = [
+                checksums.listing(index.path(name))
+                for name in (self.step, BASE)
+                if str(name) in index.names()
+            ]
+        except DamagedCheckpoint as fault:
+            raise InputError(f"{index.folder}/{self.step} is damaged ({fault}). Restore it.") from None
+        return digest([saved, self._raw])
+
+    def progress(self) -> dict[str, Any]:
+        return {"step": self.step, "mark": last_loss(self._folder, self.step)}
+
+    def has_passed(self, step: int, mark: list[float] | None) -> bool:
+        return self.step > step and (not mark or last_loss(self._folder, int(mark[0])) == mark)
+
+    def rows_drawn(self) -> int:
+        """How far its sample order had come, with what it passed over."""
+        shape = batch_shape(self.stored)
+        skips = shape.skips_after(self.facts.get("start", {}).get("rows", 0))
+        return BatchSchedule(shape.batch_sizes, skips).passed(self.step)
+
+    def copy_to(self, folder: Location) -> None:
+        """Makes `folder` a run that has this checkpoint alone. The caller keeps other processes out."""
+        theirs, ours = index_of(self._folder), index_of(folder)
+        with writing(folder):
+            remove_tree(folder)
+            folder.mkdir(parents=True)
+            write_json(folder / "config.json", {"format": FORMAT} | self.stored)
+            write_json(folder / "facts.json", {"format": FORMAT} | self.facts)
+            copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
+            copy_metrics(self._folder, folder, self.step)
+            ours.take_over()
+            for name in (BASE, self.step):
+                if str(name) in theirs.names():
+                    ours.copy_in(name, theirs)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -56,7 +116,8 @@ class Run(ModelSource):
 
         fixed = network.fixed
         like = {name: array for name, array in network.abstract.items() if name not in fixed}
-        return read_weights(self._folder, like, self._step, raw=self._raw)[1]
+        self._step, weights = read_weights(self._folder, like, self._step, raw=self._raw)
+        return weights
 
     def _read(self, network: Network) -> Weights:
         if not self.wrapper:

@@ -79,8 +79,8 @@ class OwnOptimizer:
         """As AdamW is scaled, which is right where each entry moves alike, whatever its gradient's size."""
         if not self._is_elementwise or self.has_point or not self._ignores_scale():
             raise InputError(
-                f"muP knows how to scale an optimizer like Adam or Lion, and {self._name} is not one. Give it "
-                "a field `mup_width`, and scale its updates by that (docs/guides/extending.md)."
+                f"muP knows how to scale an optimizer like Adam or Lion, and {self._name} is not one. Give "
+                "it a field `mup_width`, and scale its updates by that (docs/guides/extending.md)."
             )
         widths = {name: mup_width_of(self._trained, name) for name in self._trained}
         self._mup_scales = {name: base_width / width for name, width in widths.items() if width}
@@ -133,7 +133,9 @@ class OwnOptimizer:
         """One update, whose first arguments are the floats. `depths` has the weights to take apart."""
 
         def adapted(floats: list[jax.Array]) -> optax.GradientTransformationExtraArgs:
-            return self._adapted(with_floats(self._optim, dict(zip(self._floats, floats, strict=True))), depths)
+            return self._adapted(
+                with_floats(self._optim, dict(zip(self._floats, floats, strict=True))), depths
+            )
 
         def update(floats: Any, gradients: Any, state: Any, weights: Any, loss: Any) -> Any:
             return adapted(floats).update(gradients, state, weights, value=loss)
@@ -144,7 +146,7 @@ class OwnOptimizer:
         return jax.make_jaxpr(update)(floats, weights, state, weights, scalar).jaxpr
 
     def _needs_layers(self, stacked: Any) -> bool:
-        """Taking stacks apart costs copies and compile time, so it is done only where it changes something."""
+        """Taking stacks apart costs copies and compile time, so it is done only where it matters."""
         depths = {name: 1 for name, weight in self._trained.items() if weight.layers}
         if not depths:
             return False
@@ -182,8 +184,9 @@ class OwnOptimizer:
         old, new = described(before), described(after)
         for name in (name for name in old | new if old.get(name) != new.get(name)):
             raise InputError(
-                f"{self._name} changes the type of {what}: {name or 'it'} should be {old.get(name, 'absent')}, "
-                f"and is {new.get(name, 'absent')}. Have `update` keep the shapes and types of `init`."
+                f"{self._name} changes the type of {what}: {name or 'it'} should be "
+                f"{old.get(name, 'absent')}, and is {new.get(name, 'absent')}. Have `update` keep the shapes "
+                "and types of `init`."
             )
 
 
@@ -217,7 +220,7 @@ def _live(stored: Any, fresh: Any) -> Any:
             return node
         leaves, tree = jax.tree.flatten(node)
         layers = [jnp.unstack(leaf) for leaf in leaves]
-        return Layers([tree.unflatten([x[at] for x in layers]) for at in range(len(like.each))])
+        return Layers([jax.tree.unflatten(tree, [x[at] for x in layers]) for at in range(len(like.each))])
 
     def keyed(like: Any, x: Any) -> Any:
         return jax.random.wrap_key_data(x, impl=jax.random.key_impl(like)) if _is_key(like) else x

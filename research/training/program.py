@@ -81,7 +81,7 @@ class Program(Placement):
 
     @cached_property
     def flops_per_token(self) -> int:
-        return flops_per_token(self.network, self.config.seq_len)
+        return flops_per_token(self.network, self.config)
 
     @cached_property
     def objective(self) -> Objective:
@@ -107,7 +107,7 @@ class Program(Placement):
         return state
 
     def averaged(self, state: State) -> Weights:
-        """The weights to evaluate: the average of `optim.ema`, or the optimizer's own point, where there is one."""
+        """The weights to evaluate: the average of `optim.ema` or the optimizer's own point, if any."""
         places = self._shardings["weights"]
         return state["weights"] | {
             name: jax.device_put(x, places[name]) for name, x in state.get("average", {}).items()

@@ -69,7 +69,9 @@ class OptimizerState:
     def point(self, floats: jax.Array, state: Any, weights: Weights) -> Weights:
         """The trained weights at which the optimizer is to be evaluated."""
         trained = {name: weights[name] for name in self.trained}
-        return self._own.point(self._with(floats), state, trained) if self._own and self.has_point else trained
+        return (
+            self._own.point(self._with(floats), state, trained) if self._own and self.has_point else trained
+        )
 
     def initialize(self, weights: Weights) -> Weights:
         return self.named(self._built(self._optim).init({name: weights[name] for name in self.trained}))
@@ -94,7 +96,9 @@ class OptimizerState:
         return self._own.transformation(optim) if self._own else optim.build(self.trained)
 
     def _shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        return {name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in self.trained.items()}
+        return {
+            name: jax.ShapeDtypeStruct(weight.shape, weight.dtype) for name, weight in self.trained.items()
+        }
 
     def _trace(self, config: Config) -> Any:
         if not is_ours(self._optim):
@@ -105,18 +109,21 @@ class OptimizerState:
     def _refuse_guesses(self, config: Config) -> None:
         """Asks for a weight's role or width where the updates would differ by it."""
         declare = 'role="matrix" in nnx.Param, or kernel_metadata={"role": "matrix"} in a layer of Flax'
-        guessed = {name: replace(weight, role="table") for name, weight in self.trained.items() if weight.guessed}
+        guessed = {
+            name: replace(weight, role="table") for name, weight in self.trained.items() if weight.guessed
+        }
         if guessed and self._outline(self.trained) != self._outline(self.trained | guessed):
             raise InputError(
-                f"The optimizer treats hidden matrices apart, and cannot know the role of {', '.join(guessed)}. "
-                f"Declare matrix, table, head or gain, as with {declare} (docs/guides/extending.md)."
+                f"The optimizer treats hidden matrices apart, and cannot know the role of "
+                f"{', '.join(guessed)}. Declare matrix, table, head or gain, as with {declare} "
+                "(docs/guides/extending.md)."
             )
         scaled = (name for name, weight in self.trained.items() if weight.matrix and weight.role != "table")
         unknown = [name for name in scaled if not mup_width_of(self.trained, name)]
         if unknown and (config.own_mup_width or DeclaredOptimizer(self._optim).mup_width):
             raise InputError(
-                f'muP cannot know the width of {", ".join(unknown)}. Name an "embed" axis, or declare a role, '
-                f"as with {declare} (docs/guides/extending.md)."
+                f'muP cannot know the width of {", ".join(unknown)}. Name an "embed" axis, or declare a '
+                f"role, as with {declare} (docs/guides/extending.md)."
             )
 
     def _outline(self, described: dict[str, Weight]) -> Any:
@@ -128,7 +135,7 @@ class OptimizerState:
         return traces.outline(jax.make_jaxpr(update)(self._shapes(), self._shapes(), loss).jaxpr)
 
     def _place(self, path: Any, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        """State that mirrors a weight is sharded as the optimizer sees it, and other large state where it can."""
+        """State that mirrors a weight is sharded as that is, and other large state where it can be."""
         twins = [self.trained[part.key] for part in path if getattr(part, "key", None) in self.trained]
         for twin in (twin for twin in twins if twin.shape == leaf.shape):
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=twin.sharding)

@@ -26,6 +26,9 @@ ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {
 ADDED_WITH_OWN_PARTS: dict[str, Any] = {"optimizer_view": "stored"}
 """The same for keys that matter only where the model or the optimizer has a class of the user's."""
 
+ADDED_WITH_INIT_FROM: dict[str, Any] = {"init_replays": True}
+"""And for those that matter only to a run that starts from a trained model."""
+
 
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A copy of a stored config of any release, in today's keys."""
@@ -63,6 +66,11 @@ def released_values(stored: dict[str, Any]) -> dict[str, Any]:
     return held
 
 
+def idle_keys(config: dict[str, Any]) -> set[str]:
+    """The added keys that have no effect on this config, whatever a sweep has set them to."""
+    return {*ADDED_WITH_OWN_PARTS, *ADDED_WITH_INIT_FROM} - _rows(config).keys()
+
+
 def _fill(config: dict[str, Any]) -> None:
     for key, value in missing(config).items():
         section, name = _place(config, key)
@@ -92,14 +100,16 @@ def _rows(config: dict[str, Any]) -> dict[str, Any]:
     name = str(objective.get("name")) if isinstance(objective, dict) else ""
     rows = ADDED | {f"objective.{key}": value for key, value in ADDED_TO_OBJECTIVES.get(name, {}).items()}
     is_whole = "steps" in config and "seed" in config and "data" in config  # An entry of `history` is not.
-    has_own = is_whole and _names_a_class([config.get("model"), config.get("optim")])
-    return rows | ADDED_WITH_OWN_PARTS if has_own else rows
+    has_own = is_whole and names_a_class([config.get("model"), config.get("optim")])
+    if has_own:
+        rows |= ADDED_WITH_OWN_PARTS
+    return rows | ADDED_WITH_INIT_FROM if config.get("init_from") else rows
 
 
-def _names_a_class(tree: Any) -> bool:
+def names_a_class(tree: Any) -> bool:
     if isinstance(tree, dict):
-        return "type" in tree or _names_a_class(list(tree.values()))
-    return isinstance(tree, list) and any(map(_names_a_class, tree))
+        return "type" in tree or names_a_class(list(tree.values()))
+    return isinstance(tree, list) and any(map(names_a_class, tree))
 
 
 def _place(config: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:

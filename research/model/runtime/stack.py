@@ -145,6 +145,8 @@ def _new_carry(groups: list[tuple[Group, Any, Any]], x: jax.Array) -> dict[str, 
 
 
 def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
+    """Beside the flow, it gives the layer's new cache or, without one, the activations that it appended."""
+
     def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
         (positions, segments, lengths, keys), (state, index, cache) = given, layer
         # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
@@ -157,14 +159,16 @@ def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
             lengths=lengths,
             layer=index,
             carry=dict(flow.carry),
-            activations=None,
+            activations=None if outer.activations is None or outer.outputs_only else [],
             cache=None if cache is None else dict(zip(stateful, cache, strict=True)),
             ledger=flow.sums and Ledger(fold(keys, index), flow.sums),  # type: ignore[arg-type]
         )
         x = _residual(bound.as_layer(_residual(flow.x), context).astype(flow.x.dtype))
         watch.output(context, x)
-        cache = None if context.cache is None else [context.cache[module] for module in stateful]
-        return _Flow(x, context.carry, context.ledger.sums if context.ledger else None), cache
+        kept = (
+            context.activations if context.cache is None else [context.cache[module] for module in stateful]
+        )
+        return _Flow(x, context.carry, context.ledger.sums if context.ledger else None), kept
 
     return block
 
@@ -187,8 +191,8 @@ def _loop(
         terms = [(sums * x).sum() for sums, x in zip(sliced[1], own, strict=True) if sums is not None]
         outputs = []
         for block, layer in zip(blocks, jax.tree.unflatten(tree, own), strict=True):
-            flow, _ = block(flow, given, layer)
-            outputs.append(flow.x if capture else None)
+            flow, appended = block(flow, given, layer)
+            outputs += [*(appended or ()), flow.x] if capture else []
         return flow, (outputs, terms)
 
     earlier = [extra.take_earlier() if extra.send else None for extra in extras]

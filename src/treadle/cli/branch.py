@@ -23,6 +23,7 @@ def command(
     devices: Devices = None,
     stop_at: train.StopAt = None,
     extend: train.Extend = False,
+    accept_changes: train.Accept = False,
     code: Code = None,
     coordinator: train.Coordinator = None,
     rank: train.Rank = None,
@@ -34,7 +35,8 @@ def command(
     train.import_trainer(devices)
     from treadle.research.loop.branching import branch
 
-    train.run(branch(checkpoint, changes, out=out, extend=extend), locate(out), stop_at)
+    trainer = branch(checkpoint, changes, out=out, extend=extend, accept_changes=accept_changes)
+    train.run(trainer, locate(out), stop_at)
 
 
 def configure(

@@ -45,7 +45,12 @@ def show(comparison: "Comparison", fit: "PowerLaw | None", files: list[Location]
     if as_json:
         print_json(comparison.to_dict() | ({"fit": dataclasses.asdict(fit)} if fit else {}))
     else:
-        lines = [repr(comparison.table()), comparison.caption, *([repr(fit)] if fit else [])]
+        lines = [
+            repr(comparison.table()),
+            comparison.caption,
+            *comparison.differences,
+            *([repr(fit)] if fit else []),
+        ]
         print(printable("\n".join(lines)), flush=True)
         if not comparison.by_item and (scores := _task_scores(comparison)):
             some = ", ".join(scores[:6]) + (", …" if scores[6:] else "")

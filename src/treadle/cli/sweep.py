@@ -49,6 +49,9 @@ def command(
     val_data: Annotated[
         str | None, typer.Option(help="Validation data. Default: held out from --data.")
     ] = None,
+    init_from: Annotated[
+        str | None, typer.Option(help="Start each trial from a run's or Hugging Face model's weights.")
+    ] = None,
     workers: Annotated[int, typer.Option(min=1, help="Trials at once. They split this host's GPUs.")] = 1,
     retry: Annotated[bool, typer.Option("--retry", help="Run the trials that failed again.")] = False,
     devices: Devices = None,
@@ -62,9 +65,9 @@ def command(
     from treadle.research.config.run import RATE, with_rate_chosen
 
     fixed, grid = _split(arguments or [])
-    flags = {"data.train": data, "data.validation": val_data}
+    flags = {"data.train": data, "data.validation": val_data, "init_from": init_from}
     if both := [key for key, value in flags.items() if value is not None and key in grid]:
-        raise InputError(f"{both[0]} is swept, and also set by a flag. Drop --data or --val-data.")
+        raise InputError(f"{both[0]} is swept, and also set by a flag. Drop the flag.")
     design: dict[str, Any] = {"seeds": seeds, "samples": samples, "variants": _variants(variant or [])}
     design["ladder"] = None if ladder is None else [width.strip() for width in ladder.split(",")]
     folder = SweepFolder(out)

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 StopAt = Annotated[int | None, typer.Option(min=1, help="Save and stop after this step.")]
 Extend = Annotated[bool, typer.Option("--extend", help="Let `steps` exceed what the run was begun with.")]
+Accept = Annotated[
+    bool, typer.Option("--accept-changes", help="Go on though your code was edited, and record that.")
+]
 Coordinator = Annotated[str | None, typer.Option(help="For ranks started by hand: rank 0's HOST:PORT.")]
 Rank = Annotated[int | None, typer.Option(min=0, help="With --coordinator: this process, from 0.")]
 WorldSize = Annotated[int | None, typer.Option(min=1, help="With --coordinator: how many ranks.")]
@@ -50,6 +53,7 @@ def command(
         str | None, typer.Option(help="Start from a run's or Hugging Face model's weights.")
     ] = None,
     extend: Extend = False,
+    accept_changes: Accept = False,
     code: Code = None,
     coordinator: Coordinator = None,
     rank: Rank = None,
@@ -58,7 +62,9 @@ def command(
     """Train a model. Repeating the command resumes the run."""
     take_place(coordinator, rank, world_size)
     config, folder = configure(arguments, data, val_data, init_from, code, out)
-    run(import_trainer(devices)(config, folder, extend=extend), folder, stop_at)
+    run(
+        import_trainer(devices)(config, folder, extend=extend, accept_changes=accept_changes), folder, stop_at
+    )
 
 
 def import_trainer(devices: int | None) -> type["Trainer"]:

@@ -1,0 +1,193 @@
+"""A model's FLOPs for each token: by formula for the built-in families, and from its trace for any other.
+
+Both count the matmuls of the forward and backward passes, and nothing for recomputation.
+"""
+
+import enum
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Literal
+from jax.sharding import AbstractMesh
+
+from treadle.data.corpus import BatchSource
+from treadle.parallel.regions.experts import dropless, through_experts
+from treadle.parallel.regions.mask import Mask
+from treadle.research.config.declared import DeclaredModel
+from treadle.research.config.run import Config
+from treadle.research.kernels.plain import ExactKernels
+from treadle.research.model import delta
+from treadle.research.model.config import arrays_of, own_classes
+from treadle.research.model.context import Compute
+from treadle.research.model.options import groups_of
+from treadle.research.model.runtime.network import Network
+from treadle.research.model.weights import Weights
+from treadle.research.objectives.config import BuiltIn, source_of
+from treadle.research.objectives.objective import Model
+from treadle.research.training import traces
+
+_SHARE = "share_of_flops="  # A scope whose matmuls count for this share of their size.
+
+
+class _From(enum.Flag):
+    """What a traced value depends on."""
+
+    NOTHING = 0
+    WEIGHTS = enum.auto()
+    BATCH = enum.auto()
+    GRADIENT = enum.auto()
+    """It needs a gradient."""
+
+
+def flops_per_token(network: Network, config: Config) -> int:
+    model, length = network.model, config.seq_len
+    if not own_classes(model):
+        return network.flops_per_token(length)
+    mesh = AbstractMesh((1,) * len(network.mesh.axis_names), network.mesh.axis_names)
+    plain = network.like(compute=Compute(kernels=_Counting(model.vocab_size)), mesh=mesh)
+    # A model without the stack may say what its attention costs, in place of its products of activations.
+    declared = 0 if groups_of(model) else DeclaredModel(model).attention_flops(length)
+
+    def forward(weights: Weights, tokens_1xT: jax.Array, arrays: dict[str, jax.Array]) -> Any:
+        trained = Model(plain, weights, jnp.arange(1), jnp.int32(0), False, jax.random.PRNGKey(0), arrays)
+        if not _has_own_heads(config):
+            return trained(tokens_1xT, tokens_1xT).cross_entropy
+        batch = {"inputs": tokens_1xT, "targets": tokens_1xT, "weights": jnp.ones(tokens_1xT.shape)}
+        return config.objective.build()(trained, batch | arrays)
+
+    weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in sorted(plain.weights.items())}
+    arrays = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in arrays_of(model).items()}
+    with plain.tracing():
+        jaxpr = jax.make_jaxpr(forward)(weights, jax.ShapeDtypeStruct((1, length), jnp.int32), arrays).jaxpr
+    learned = {name for name, weight in network.weights.items() if weight.trained}
+    origins = [_From.WEIGHTS | (_From.GRADIENT if name in learned else _From.NOTHING) for name in weights]
+    encodes = any(network.weights[name].stack for name in learned)
+    origins += [_From.BATCH | _From.GRADIENT]
+    origins += [_From.BATCH | (_From.GRADIENT if encodes else _From.NOTHING)] * len(arrays)
+    return round(_count(jaxpr, origins, mixing=not declared)[0] / length + 3 * declared)
+
+
+def _has_own_heads(config: Config) -> bool:
+    """Whether an objective of the user's reads plain text, and so may call parts that the model does not."""
+    objective = config.objective
+    if objective is None or isinstance(objective, BuiltIn) or hasattr(objective, "models"):
+        return False
+    return type(source_of(objective)) is BatchSource
+
+
+def _count(jaxpr: Any, arguments: list[_From], *, mixing: bool) -> tuple[float, list[_From]]:
+    """The FLOPs, and what each result depends on. `mixing` counts products of two activations."""
+    known, total = dict(zip(jaxpr.invars, arguments, strict=True)), 0.0
+
+    def origin(x: Any) -> _From:
+        return _From.NOTHING if isinstance(x, Literal) else known.get(x, _From.NOTHING)
+
+    for equation in jaxpr.eqns:
+        inputs, kind = [origin(x) for x in equation.invars], equation.primitive.name
+        joined = _From.NOTHING
+        for source in inputs:
+            joined |= source
+        results, flops = [joined] * len(equation.outvars), 0.0
+        if kind == "scan":  # What it carries may start as a constant.
+            carried = [x.aval for x in equation.outvars]
+            inputs = [
+                source or (joined if x.aval in carried else source)
+                for x, source in zip(equation.invars, inputs, strict=True)
+            ]
+        for inner in traces.called_by(equation):
+            given = inputs[1:] if kind == "cond" else inputs
+            fits = len(given) == len(inner.invars)
+            own, outputs = _count(inner, given if fits else [joined] * len(inner.invars), mixing=mixing)
+            flops = max(flops, own)
+            if kind != "cond" and len(outputs) == len(results):
+                results = outputs
+        if kind == "scan":
+            flops *= equation.params["length"]
+        elif kind == "pallas_call":
+            flops *= math.prod(equation.params["grid_mapping"].grid)
+        elif size := _multiplications(equation):
+            of_batch = [_From.BATCH in source for source in inputs[:2]]
+            is_statistic = any(
+                source == _From.WEIGHTS and x.aval.ndim == 1
+                for x, source in zip(equation.invars, inputs, strict=True)
+            )
+            if any(of_batch) and (mixing or not all(of_batch)) and not is_statistic:
+                flops = 2 * size * (1 + sum(_From.GRADIENT in source for source in inputs[:2]))
+        scopes = str(equation.source_info.name_stack).split("/")
+        total += flops * math.prod(float(x.removeprefix(_SHARE)) for x in scopes if x.startswith(_SHARE))
+        known.update(zip(equation.outvars, results, strict=True))
+    return total, [origin(x) for x in jaxpr.outvars]
+
+
+def _multiplications(equation: Any) -> int:
+    kind, dimensions = equation.primitive.name, equation.params.get("dimension_numbers")
+    if kind == "ragged_dot_general":
+        dimensions = equation.params["ragged_dot_dimension_numbers"].dot_dimension_numbers
+    if kind in ("dot_general", "ragged_dot_general"):
+        summed = math.prod(equation.invars[0].aval.shape[axis] for axis in dimensions[0][0])
+        return equation.outvars[0].aval.size * summed
+    if kind == "conv_general_dilated":
+        kernel = equation.invars[1].aval
+        return equation.outvars[0].aval.size * kernel.size // kernel.shape[dimensions.rhs_spec[0]]
+    return 0
+
+
+class _Counting(ExactKernels):
+    """Treadle's own mechanisms cost what their formulas say, and not what the plain code spends on them."""
+
+    def __init__(self, vocab_size: int) -> None:
+        super().__init__()
+        self._vocab_size = vocab_size
+
+    def attention(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, asked: str, **scoring: Any
+    ) -> jax.Array:
+        length = k.shape[1]
+        window = min(mask.window or length, length)
+        keys = window - window**2 / 2 / length if mask.causal else length
+        flops = 2 * math.prod(q.shape[:3]) * (q.shape[3] + v.shape[3]) * keys
+        return jnp.broadcast_to(_spend(flops, q, k, v), (*q.shape[:3], v.shape[3]))
+
+    def form_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        forms: dict[Any, Any] = {
+            dropless: _dropless,
+            through_experts: _through_experts,
+            delta.delta_rule: _delta_rule,
+            delta.convolve: _convolve,
+        }
+        return forms.get(function, function)
+
+    def project(self, x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
+        with jax.named_scope(f"{_SHARE}{min(1, self._vocab_size / len(table_VxD))}"):  # It may be padded.
+            return super().project(x_NxD, table_VxD)
+
+
+def _spend(flops: float, *inputs: jax.Array) -> jax.Array:
+    """A number that depends on `inputs`, and whose forward pass counts so many FLOPs."""
+    x = sum(array.sum() for array in inputs) * jnp.ones(1)
+    with jax.named_scope(f"{_SHARE}{flops / 2}"):
+        return x @ x
+
+
+def _routed(experts: Callable[..., Any], x_BxTxD: jax.Array, count: int, chosen: int) -> jax.Array:
+    with jax.named_scope(f"{_SHARE}{chosen / count}"):
+        return experts(jnp.broadcast_to(x_BxTxD, (count, *x_BxTxD.shape))).sum(0)
+
+
+def _dropless(apply: Any, weights: Any, x: jax.Array, choices: jax.Array, *_: Any) -> jax.Array:
+    return _routed(lambda rows: apply(weights, rows), x, len(jax.tree.leaves(weights)[0]), choices.shape[-1])
+
+
+def _through_experts(experts: Any, x: jax.Array, choices: jax.Array, *_: Any, count: int, **__: Any) -> Any:
+    return _routed(experts, x, count, choices.shape[-1]), choices < 0
+
+
+def _delta_rule(q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> Any:
+    return v + _spend(6 * q.size * v.shape[-1], q, k, v), rest[-1]
+
+
+def _convolve(x: jax.Array, taps: jax.Array, recent: jax.Array, _: jax.Array) -> Any:
+    return x + _spend(2 * x.size * len(taps), x, taps), recent
