@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from treadle.errors import InputError, suggest
-from treadle.experiments.ablation.scaling import rung
+from treadle.experiments.ablation.ladder import widths_at
 from treadle.research.config import sections
 from treadle.research.config.run import Config
 from treadle.research.display.table import DisplayTable, escape_html
@@ -134,12 +134,12 @@ def coordinate_check(
         tuned = (
             {"optim.mup_width": (flat["optim.mup_width"] or own) if mup else None}
             if "optim.mup_width" in flat
-            else {}
+            else {"own_mup_width": config.own_mup_width if mup else None}
         )
         if keys or not groups_of(config.model):
             wide = config.override(sizes_now | tuned)
         else:
-            wide = rung(config, width).override(tuned)
+            wide = config.override(widths_at(config.model, width) | tuned)
         configs.append(
             replace(wide, steps=steps, schedule=ScheduleConfig("constant", warmup=0), diagnostics_every=0)
         )

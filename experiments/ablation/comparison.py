@@ -33,7 +33,8 @@ FORMATS = {
     ".html": Output("treadle compare", rb"<!doctype html>\n(<.*\n)*?<title>Treadle comparison</title>"),
     ".md": Output(
         "treadle compare",
-        rb"\| variant \| seeds \|.*\n(\|.*\n)+\n\w+ is better\. .*\n(\n.* differs from .*\n)*(\nWarning: .*\n)*\Z",
+        rb"\| variant \| seeds \|.*\n(\|.*\n)+\n\w+ is better\. .*\n"
+        rb"(\n.* differs from .*\n)*(\nWarning: .*\n)*\Z",
     ),
     ".csv": Output("treadle compare", rb"name,seeds,mean,difference,low,high,verdict,more_seeds,note\r\n"),
 }

@@ -29,15 +29,8 @@ def rung(config: Config, width: int | str) -> Config:
     muP carries the learning rate over from the config's own width.
     """
     _refuse_what_has_no_rule(config)
-    model, sizes = config.model, _sizes(config.model)
-    heads = [size for key, size in sizes.items() if key.endswith("heads")]
-    unit = model.width // math.gcd(model.width, *heads)
-    if not str(width).isdecimal() or not int(width) or int(width) % unit:
-        raise InputError(
-            f"The ladder's width {width} holds no whole number of heads. Use multiples of {unit}."
-        )
+    model, changes = config.model, widths_at(config.model, width)
     ratio = int(width) / model.width
-    changes: dict[str, Any] = {key: _times(size, ratio) for key, size in sizes.items()}
     keys = flatten(config.to_dict())
     changes |= {key: _times(keys[key], ratio**2) for key in _STEPS if type(keys.get(key)) is int}
     changes |= {key: _stretched(key, by_step, ratio**2) for key, by_step in _schedules(config).items()}
@@ -50,6 +43,19 @@ def rung(config: Config, width: int | str) -> Config:
             resized = scaled(ratio, ratio**2)
             changes |= {f"{key}.{name}": getattr(resized, name) for name in _own_fields(part)}
     return config.override(changes)
+
+
+def widths_at(model: Any, width: int | str) -> dict[str, Any]:
+    """The keys that make a model of Treadle's so wide, with the same depth and head size."""
+    sizes = _sizes(model)
+    unit = model.width // math.gcd(
+        model.width, *(size for key, size in sizes.items() if key.endswith("heads"))
+    )
+    if not str(width).isdecimal() or not int(width) or int(width) % unit:
+        raise InputError(
+            f"The ladder's width {width} holds no whole number of heads. Use multiples of {unit}."
+        )
+    return {key: _times(size, int(width) / model.width) for key, size in sizes.items()}
 
 
 def _refuse_what_has_no_rule(config: Config) -> None:

@@ -57,9 +57,8 @@ class Origin:
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
         step = self.source.progress().get("step")
-        say(
-            f"Starting from {self.source.name}{f' at step {step:,}' if step else ''}, which brings its architecture and tokenizer."
-        )
+        at = f" at step {step:,}" if step else ""
+        say(f"Starting from {self.source.name}{at}, which brings its architecture and tokenizer.")
         if added := self.added:
             say(f"These weights are not in {self.source.name}, and start anew: {', '.join(added)}.")
         return self.source.read_fitted(network, key)

@@ -1,3 +1,5 @@
+from dataclasses import dataclass, replace
+
 import jax
 import numpy as np
 import pytest
@@ -15,6 +17,52 @@ def test_a_ladder_keeps_the_head_size_and_scales_tokens_with_the_blocks():
     assert (narrow.steps, wide.steps) == (100, 1600)
     assert (wide.model.width, wide.model.heads, wide.model.kv_heads, wide.model.mlp_size) == (256, 8, 4, 640)
     assert narrow.optim.mup_width == wide.optim.mup_width == 128
+
+
+def test_a_ladder_scales_every_width_and_every_key_that_counts_steps():
+    settings = {
+        "steps": 400,
+        "schedule": {"warmup_steps": 40, "decay_steps": 80},
+        "batch_size": {"0": 8, "100": 16},
+        "eval.every": 50,
+        "data.train": {"a": {"path": "a"}, "b": {"path": "b", "weight": {"0": 0, "200": 1}}},
+        "model": {"experts": 4, "shared.width": 96, "latent": {"rank": 48, "rope_width": 8}},
+        "model.pattern": [{"mixer": "latent"}, {"mixer": "delta", "delta": {"heads": 4, "key_heads": 2}}],
+    }
+    [wide] = expand(treadle.recipe("tiny").override(settings), ladder=[256])[0].values()
+    assert (wide.schedule.warmup_steps, wide.schedule.decay_steps, wide.eval.every) == (160, 320, 200)
+    assert wide.batch_sizes == {0: 8, 400: 16} and wide.data.train["b"].weights() == {0: 0, 800: 1}
+    latent, delta = wide.model.latent, wide.model.pattern[1]["delta"]
+    assert (wide.model.shared.width, latent.rank, latent.rope_width) == (192, 96, 8)
+    assert (delta.heads, delta.key_heads) == (8, 4)
+
+
+@dataclass(frozen=True)
+class Narrow:
+    rank: int = 8
+
+    def build(self, config, rngs):
+        return treadle.Block(config, rngs)
+
+
+@dataclass(frozen=True)
+class Scaling(Narrow):
+    def scaled(self, width, steps):
+        return replace(self, rank=round(self.rank * width))
+
+
+def test_a_ladder_refuses_what_it_cannot_scale_and_lets_a_part_scale_itself():
+    base = treadle.recipe("tiny")
+    for changes, cause in (
+        ({"model.block": Narrow()}, "model.block.rank is a width"),
+        ({"model.pattern": [{"block": Narrow()}, {}]}, "model.pattern.0.block.rank"),
+        ({"skip_batches": {"3": 1}}, "no rule for skip_batches"),
+        ({"model.vision.size": 32}, "no rule for model.vision"),
+    ):
+        with pytest.raises(treadle.InputError, match=cause):
+            expand(base.override(changes), ladder=[256])
+    [wide] = expand(base.override({"model.pattern": [{"block": Scaling()}, {}]}), ladder=[256])[0].values()
+    assert wide.model.pattern[0]["block"] == Scaling(16)
 
 
 def test_the_fit_recovers_a_known_law_from_the_best_variant_of_each_size(tmp_path):

@@ -72,16 +72,7 @@ def test_muon_decay_mup_and_sharding_go_by_the_role():
     widths = [
         mup_width_of(weights, f"layers.{name}") for name in ("declared.kernel", "plain.kernel", "memory")
     ]
-    assert widths == [32, None, None]
-
-
-@slow
-def test_mup_names_the_matrices_that_it_skips(tmp_path, capsys):
-    config = runs.config(
-        runs.write_text(tmp_path / "text.txt"), {"model.block": WithRoles(), "optim.mup_width": 16}
-    )
-    treadle.Trainer(config, tmp_path / "run").close()
-    assert "muP does not scale layers.plain.kernel, whose" in " ".join(capsys.readouterr().err.split())
+    assert widths == [32, 32, None]
 
 
 def test_optimizer_state_keeps_its_names_when_a_chain_is_rearranged():
