@@ -112,11 +112,10 @@ def test_naming_parts_of_a_mixture_says_that_the_recipes_path_is_dropped(capsys)
     assert "data.train was a.txt" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("section", "name", "place"), [(treadle.Config, "cluster", 26), (treadle.ModelConfig, "prefix", 30)]
-)
-def test_a_new_key_moves_no_released_argument(section, name, place):
-    assert list(inspect.signature(section).parameters).index(name) == place
+def test_a_new_key_moves_no_released_argument():
+    assert list(inspect.signature(treadle.ModelConfig).parameters).index("prefix") == 30
+    with pytest.raises(TypeError, match="positional"):
+        treadle.Config(100)
 
 
 def test_numpy_numbers_paths_and_dictionaries_are_taken_as_meant():
