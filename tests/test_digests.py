@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -149,8 +150,7 @@ def test_what_the_code_itself_changes_as_it_runs_is_no_edit(written):
 
 def test_a_file_that_was_edited_after_it_ran_does_not_pass_for_the_new_code(written):
     stale = written("by=17", "by=19")
-    with open(stale.__file__, "w") as file:
-        file.write(MAIN.replace("by=17", "by=19").replace("* SCALE", "/ SCALE"))
+    Path(stale.__file__).write_text(MAIN.replace("by=17", "by=19").replace("* SCALE", "/ SCALE"))
     main = written("* SCALE", "/ SCALE")
     main.Part.build.__defaults__ = (19,)
     assert edited(digests(stale.Part), digests(main.Part)) == ["Part.build"]
@@ -170,7 +170,7 @@ def test_a_cell_and_another_python_give_the_digests_of_the_file(written, tmp_pat
         "N = {1, 'a'}\ndef f(x, *, y=1.5):\n    return [f'{x!r:>{y}}{n}' for n in N if n in {2, 'b'}]\n"
     )
     script = (
-        f"import sys, json; sys.path[:0] = [{str(tmp_path)!r}, {imports.__file__.rpartition('/treadle/')[0]!r}]\n"
+        f"import sys, json; sys.path[:0] = {[str(tmp_path), str(Path(imports.__file__).parents[1])]}\n"
         "import plain; from treadle.code.digests import digests; print(json.dumps(digests(plain.f)))"
     )
     there = subprocess.run(

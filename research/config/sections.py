@@ -47,6 +47,8 @@ def to_tree(value: Any, kind: Any = None) -> Any:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         cls: Any = type(value)
         tree = {name: to_tree(getattr(value, name), hint) for name, hint in field_types(cls).items()}
+        for name in marked(cls, OPTIONS):
+            tree[name] = _options_tree(cls, getattr(value, name)) or tree[name]
         section = _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
         section.choices = {} if {TYPE, NAME} <= section.keys() else _choices(kind)
         return section
@@ -249,6 +251,14 @@ def _options(cls: type, entry: dict[str, Any], key: str) -> dict[str, Any]:
     return _Options(
         {name: from_tree(kinds[name], tree[name], f"{key}.{name}") for name in kinds if name in tree}
     )
+
+
+def _options_tree(cls: type, entries: Any) -> list[dict[str, Any]]:
+    """A section in an entry has the class of its namesake in `cls`, and so needs no "type"."""
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, Mapping) for entry in entries):
+        return []
+    kinds = field_types(cls)
+    return [{name: to_tree(x, kinds.get(name, Any)) for name, x in entry.items()} for entry in entries]
 
 
 def _note(tree: dict[str, Any], field: str) -> None:

@@ -181,6 +181,9 @@ def identity_from_now(
     past = [change | {"step": min(change["step"], step)} for change in stored.get("changes", ())]
     other = [] if folder.stored_branch() else identity.other_start(config, stored.get("start"), base)
     other = [what for what in other if not any(what in change["what"] for change in past)]
+    if other and config.wrapper:  # It holds the whole of its base.
+        say(f"{config.init_from} has changed. The run keeps its own copy of the weights that it began with.")
+        other = []
     mended = identity.functions_of(config) if stored.get(HALTED) else ()
     if (refused := identity.edits(stored, now, besides=mended) + other) and not accept:
         raise InputError(

@@ -33,6 +33,7 @@ ADDED_WITH_INIT_FROM: dict[str, Any] = {"init_replays": True}
 def upgraded(stored: dict[str, Any]) -> dict[str, Any]:
     """A copy of a stored config of any release, in today's keys."""
     config = copy.deepcopy(stored)
+    _unname_our_sections(config.get("model"))
     if "data.max_lost" in missing(config):  # The same release began to note who chose the rate.
         _mark_the_rate(config)
     if missing(config):
@@ -82,6 +83,15 @@ def _mark_the_rate(config: dict[str, Any]) -> None:
     chosen = config.get("init_overrides", [])
     if config.get("init_from") and isinstance(chosen, list):
         config["init_overrides"] = [*chosen, "optim.lr"]
+
+
+def _unname_our_sections(model: Any) -> None:
+    """In `pattern` and `prefix`, a section such as `delta` was stored as if its class were the user's."""
+    lists = [model.get(name) for name in ("prefix", "pattern")] if isinstance(model, dict) else []
+    for entry in (entry for entries in lists if isinstance(entries, list) for entry in entries):
+        for section in entry.values() if isinstance(entry, dict) else ():
+            if isinstance(section, dict) and str(section.get("type")).startswith("treadle.research.model."):
+                del section["type"]
 
 
 def _keep_a_lone_gate(model: Any) -> None:

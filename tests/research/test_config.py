@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import treadle
-from treadle.research.config.run import load_config, parse_overrides, stored_form
+from treadle.migrations import upgraded
+from treadle.research.config.run import load_config, parse_overrides, stored_form, unstored
 from treadle.research.config.sections import flatten
 from treadle.research.training.layout import fit_layout
 
@@ -110,6 +111,16 @@ def test_naming_parts_of_a_mixture_says_that_the_recipes_path_is_dropped(capsys)
     assert not capsys.readouterr().err
     single.override({"data.train.b.path": "b.txt"})
     assert "data.train was a.txt" in capsys.readouterr().err
+
+
+def test_a_section_in_a_pattern_is_stored_plainly_and_opens_where_a_release_named_its_class():
+    config = treadle.recipe("tiny").override(
+        {"model.pattern": [{"mixer": "delta", "delta": {"taps": 2}}, {}]}
+    )
+    stored = config.to_dict()
+    assert not config.own_parts() and unstored(stored) == config
+    stored["model"]["pattern"][0]["delta"]["type"] = "treadle.research.model.parts:Delta"
+    assert unstored(upgraded(stored)) == config
 
 
 def test_a_new_key_moves_no_released_argument():

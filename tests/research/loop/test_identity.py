@@ -149,6 +149,8 @@ def test_a_run_goes_on_after_the_rows_of_its_base_and_knows_that_base(tmp_path, 
             tuned.train(1)
         with treadle.Trainer(tuning.override({"init_replays": True}), tmp_path / "again") as tuned:
             np.testing.assert_array_equal(tuned.batch()["inputs"], first)
+        whole = tuning.override({"lora": None})
+        trained(treadle.Trainer(whole, tmp_path / "whole"))
         trainer.train()
     start = facts(run)["start"]
     assert (start["step"], start["rows"]) == (3, 24)
@@ -159,8 +161,10 @@ def test_a_run_goes_on_after_the_rows_of_its_base_and_knows_that_base(tmp_path, 
     shutil.rmtree(base)
     treadle.Trainer(tuning, run).close()
     trained(treadle.Trainer(config(text, {"steps": 8, "seed": 1}), base))
+    treadle.Trainer(tuning, run).close()
+    assert "keeps its own copy" in said(capsys)
     with pytest.raises(InputError, match=f"has changed: the weights of {base}"):
-        treadle.Trainer(tuning, run)
+        treadle.Trainer(whole, tmp_path / "whole")
 
 
 def test_a_hugging_face_base_is_read_once_and_is_known_by_its_content(tmp_path, text, monkeypatch):
@@ -242,7 +246,7 @@ def test_no_stale_trial_reaches_a_verdict_whatever_changes_under_a_finished_swee
             assert losses(trials[0].path) == losses(finished / "optim.lr=0.0001/seed-0")
             assert treadle.compare(out).variants[1].interval
             continue
-        with pytest.raises(InputError, match="holds a different experiment|has other weights"):
+        with pytest.raises(InputError, match=r"holds a different experiment|has other weights"):
             treadle.sweep(asked, {"optim.lr": [1e-4, 1e-2]}, seeds=2, out=out)
         if change != "weight":
             treadle.sweep(asked, {"optim.lr": [1e-2]}, seeds=2, out=out)

@@ -109,7 +109,7 @@ def test_a_stock_optimizer_gives_the_losses_of_a_plain_loop_on_a_mesh(name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_one_that_needs_more_is_refused_by_name(name):
-    with pytest.raises(treadle.InputError, match="Stock (does not run on gradients|changes the type)"):
+    with pytest.raises(treadle.InputError, match=r"Stock (does not run on gradients|changes the type)"):
         small.program(SETTINGS | {"optim": Stock(name)})
 
 
@@ -123,10 +123,9 @@ def test_an_injected_rate_follows_the_schedule_that_is_logged():
 
 @slow
 def test_a_schedule_free_run_is_evaluated_and_loaded_at_its_evaluation_point(tmp_path):
-    changes = {"steps": 5, "optim": Stock("contrib.schedule_free_adamw"), "model.layers": 2}
-    state = runs.trained(
-        treadle.Trainer(runs.config(runs.write_text(tmp_path / "t.txt"), changes), tmp_path / "run")
-    )
+    config = runs.config(runs.write_text(tmp_path / "text.txt"), {"steps": 5, "model.layers": 2})
+    config = config.override({"optim": Stock("contrib.schedule_free_adamw")})
+    state = runs.trained(treadle.Trainer(config, tmp_path / "run"))
     loaded = treadle.load(tmp_path / "run").weights
     for name, y in state["weights"].items():
         expected = (y - 0.1 * state["optimizer"][f"z.{name}"]) / 0.9

@@ -146,7 +146,7 @@ def test_muon_takes_only_the_hidden_kernels_of_flax_and_each_as_one_matrix():
 def test_a_role_that_would_be_a_guess_is_asked_for_only_where_the_optimizer_cares():
     assert "mixer" in small.program({"model": Gpt(bare=True)}).moments.trained
     for changes in ({"optim.name": "muon"}, {"optim.mup_width": 16}):
-        with pytest.raises(treadle.InputError, match="cannot know the (role|width) of mixer"):
+        with pytest.raises(treadle.InputError, match=r"cannot know the (role|width) of mixer"):
             small.program({"model": Gpt(bare=True)} | changes)
 
 
