@@ -173,7 +173,7 @@ def test_a_model_of_the_user_s_own_is_scored_rightly_as_its_weights_change(chang
         program = small.program({"seq_len": 48} | changes)
     weights = program.network.initialize(jax.random.key(0))
     weights = jax.device_put(weights, {name: each.sharding for name, each in program.network.weights.items()})
-    lm = LanguageModel("own", program, BYTES, weights, source=None)
+    lm = LanguageModel("own", program, BYTES, lambda: weights, source=None)
     random = np.random.default_rng(0)
     contexts = [random.integers(small.VOCAB, size=size).tolist() for size in (30, 28, 31)]
     pairs = [
