@@ -20,7 +20,7 @@ def unused(x):
 """
 LATE = "def late(x):\n    return 3 * x\n"
 MAIN = '''
-import functools, os, re
+import functools, os, re, time
 from dataclasses import dataclass
 import jax, numpy as np, optax
 from jax.nn import gelu as activation
@@ -33,7 +33,38 @@ WORD = re.compile("a+")
 WAYS = {"up": lambda x: x + 1,
         "down": lambda x: x - 1}
 RATE = optax.linear_schedule(1.0, 0.25, 10)
-CACHE, CALLS = {}, 0
+CACHE = {"first": 19}
+CALLS = 0
+BEGAN = time.time()
+DRAWS = np.random.default_rng(23)
+INNER = optax.scale(0.125)
+KINDS = {}
+
+def register(function):
+    KINDS[function.__name__] = function
+
+@register
+def listed():
+    return 29
+
+@jax.custom_vjp
+def rounded(x):
+    return x
+
+rounded.defvjp(lambda x: (x, None), lambda _, g: (g * 31,))
+
+@functools.singledispatch
+def by_type(x, _seen=[]):
+    _seen.append(x)
+
+@by_type.register(int)
+def of_int(x):
+    return 37 * of_int.more
+
+of_int.more = 41
+
+def others():
+    return BEGAN, DRAWS.random(), INNER.update(1.0, ()), register, rounded, by_type("")
 
 @jax.jit
 def squash(x):
@@ -70,7 +101,7 @@ class Part(Base):
     def build(self, x: int, by=17):
         from LATE import late
         global CALLS
-        CALLS += 1
+        CALLS += len(others())
         CACHE[x] = HERE  # A remark.
         x = activation(HELPERS.shift(x) * SCALE + TABLE[1] + RATE(1) + len(WORD.pattern))
         return f"{late(tally(double(squash(WAYS['up'](x)))))} {by:>{self.width}}"
@@ -112,9 +143,16 @@ def written(tmp_path, monkeypatch):
         ("x / 7", "x / 8", "squash"),
         ("times(2)", "times(3)", "double"),
         ("1.5", "2.5", "Base"),
-        ("11", "12", "Base.offset"),
+        ("return 11", "return 12", "Base.offset"),
         ("Tally(13)", "Tally(14)", "tally"),
         ("by=17", "by=18", "Part.build"),
+        ("19", "20", "CACHE as it starts"),
+        ("23", "24", "DRAWS as it starts"),
+        ("0.125", "0.126", "INNER"),
+        ("29", "30", "listed"),
+        ("31", "32", "rounded"),
+        ("37", "38", "of_int"),
+        ("41", "42", "of_int"),
         ("gelu as", "silu as", None),
     ],
 )

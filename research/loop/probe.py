@@ -53,15 +53,15 @@ def refuse_leaks(program: Program, weights: Weights) -> None:
 
     @network.tracing()
     def results(weights: Weights, frozen: Any, tokens_BxT: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Each token's cross-entropy, and the sums of what is minimized."""
+        """Each token's cross-entropy, in training and in evaluation, and the sums of what is minimized."""
         weights, rows_B, key = _stirred(weights, network), jnp.arange(len(tokens_BxT)), jax.random.PRNGKey(0)
-        model = Model(
-            network, weights, rows_B, jnp.int32(program.separator), config.data.pack, None if crowds else key
-        )
+        separator, keys = jnp.int32(program.separator), [None] if crowds else [key, None]
+        models = [Model(network, weights, rows_B, separator, config.data.pack, given) for given in keys]
         batch = {"inputs": tokens_BxT, "targets": jnp.roll(tokens_BxT, -1, 1)}
-        terms = objective(weights, frozen, batch, rows_B, model.separator, key)
+        terms = objective(weights, frozen, batch, rows_B, separator, key)
         sums = jnp.array([(mean.total, mean.number) for mean in terms.losses + terms.auxiliary])
-        return model(tokens_BxT, jnp.zeros_like(tokens_BxT)).cross_entropy, sums
+        losses = [model(tokens_BxT, jnp.zeros_like(tokens_BxT)).cross_entropy for model in models]
+        return jnp.stack(losses, -1), sums
 
     rows = max(2, math.prod(program.mesh.shape[axis] for axis in RULES["batch"]))
     ids = np.setdiff1d(np.arange(min(config.model.vocab_size or 0, 256)), program.separator)

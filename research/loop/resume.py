@@ -186,9 +186,11 @@ def identity_from_now(
         other = []
     mended = identity.functions_of(config) if stored.get(HALTED) else ()
     if (refused := identity.edits(stored, now, besides=mended) + other) and not accept:
+        begun = folder.stored_branch()
+        run = begun["trunk"] if begun and begun["step"] == step else folder.path
         raise InputError(
-            f"Since {folder.path} reached step {step:,}, this has changed: {', '.join(refused)}. "
-            "To start afresh, choose another --out. To go on, undo the change, or add --accept-changes "
+            f"Since {run} reached step {step:,}, this has changed: {', '.join(refused)}. "
+            "To start afresh, train in another --out. To go on, undo the change, or add --accept-changes "
             "(in Python, accept_changes=True), which records it."
         )
     if changed := identity.edits(stored, now) + other:

@@ -4,6 +4,7 @@ A library's function or class counts by its name alone, so that a newer version 
 """
 
 import argparse
+import collections
 import dataclasses
 import enum
 import functools
@@ -16,24 +17,25 @@ import sysconfig
 from collections.abc import Iterable
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePath
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
-from treadle.code.syntax import read_file, text_of, uses_of
+from treadle.code.syntax import origin_of, read_file, text_of, uses_of
 
 _LIBRARIES = {"treadle", "jax", "jaxlib", "flax", "optax", "numpy"}  # Even from a checkout.
 _STANDARD = sysconfig.get_path("stdlib")
 _CONSTRUCTORS = ("__init__", "__post_init__")
+_CONTAINERS = (dict, list, set, collections.deque)
 _PLAIN = (str, bytes, numbers.Number, type(None), range, slice)
 
 
 def digests(root: Any) -> dict[str, str]:
     """By name: each function, class and constant that `root` reaches. A config's class leaves out its fields.
 
-    What that code itself changes, such as a cache or a counter, is state and is left out.
+    What that code itself changes, such as a cache or a counter, is state. It counts by how it was made.
     """
-    first = _Walk(root, set())
-    walk = _Walk(root, first.changed) if first.changed else first
+    first = _Walk(root, set(), set())
+    walk = _Walk(root, first.assigned, first.filled) if first.assigned or first.filled else first
     return {name: digest(sorted(forms)) for name, forms in sorted(walk.definitions.items())}
 
 
@@ -48,10 +50,11 @@ def edited(before: dict[str, str], now: dict[str, str]) -> list[str]:
 
 
 class _Walk:
-    def __init__(self, root: Any, state: set[str]):
+    def __init__(self, root: Any, assigned: set[str], filled: set[str]):
         self.definitions: dict[str, set[str]] = {}
-        self.changed: set[str] = set()
-        self._root, self._state = root, state
+        self.assigned, self.filled = set[str](), set[str]()
+        """The names that the code changes, as in `Uses`. A second walk is given them."""
+        self._root, self._assigned, self._filled = root, assigned, filled
         self._seen: dict[int, tuple[Any, Any]] = {}  # It holds each value, so that no id is used again.
         self._files: set[str] = set()
         self._home = str(getattr(getattr(root, "func", root), "__module__", ""))
@@ -92,7 +95,8 @@ class _Walk:
         if isinstance(value, ModuleType):
             return self._file(value.__name__, "") if self._is_own(value.__name__) else value.__name__
         if isinstance(value, dict):
-            return digest([(self._form(key), self._form(item)) for key, item in value.items()])
+            items = [(self._form(key), self._form(item)) for key, item in value.items()]
+            return digest([items, self._form(getattr(value, "default_factory", None))])
         if isinstance(value, list | tuple):
             return digest([self._form(type(value)), *map(self._form, value)])
         if isinstance(value, set | frozenset):
@@ -122,23 +126,46 @@ class _Walk:
         code, outer = function.__code__, _closure(function)
         uses = uses_of(code)
         if code.co_name not in _CONSTRUCTORS:
-            self.changed |= uses.changed
+            self.assigned |= uses.assigned
+            self.filled |= uses.filled
         used = []
         for chain in sorted(uses.names):
             scope = outer if chain[0] in code.co_freevars else function.__globals__
             if chain[0] not in scope or chain[0].startswith("__"):
                 continue
             name, value = self._follow(scope[chain[0]], chain)
-            if self._is_state(name.rpartition(".")[2], value):
-                continue
             if scope is outer or _is_definition(value) or isinstance(value, ModuleType):
-                used.append((name, self._form(value)))
+                used.append((name, self._held(name.rpartition(".")[2], value)))
             else:
-                self._define(name, self._form(value))
+                self._global(name, value, code)
+        if any(
+            chain[0] in ("globals", "eval") and chain[0] not in function.__globals__ for chain in uses.names
+        ):
+            used.append(("any name", digest(read_file(Path(code.co_filename))[0])))
         package = function.__globals__.get("__package__") or ""
         for module in sorted(uses.imported):
             self._file(module, package)
-        return [text_of(code), used, self._form(function.__defaults__), self._form(function.__kwdefaults__)]
+        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+        fixed = [self._form(x) for x in defaults if not isinstance(x, _CONTAINERS)]  # Others may be caches.
+        attributes = {name: x for name, x in vars(function).items() if not name.startswith("__")}
+        return [text_of(code), used, fixed, self._members(attributes)]
+
+    def _global(self, name: str, value: Any, code: CodeType) -> None:
+        """Where its value says too little or too much, the statement that made it counts."""
+        origin, is_passing = origin_of(name, code)
+        last = name.rpartition(".")[2]
+        if not is_passing:
+            self._define(name, self._held(last, value))
+        is_generator = "random" in type(value).__module__
+        if origin and (is_passing or is_generator or self._is_state(last, value)):
+            self._define(f"{name} as it starts", origin)
+
+    def _held(self, name: str, value: Any) -> Any:
+        """Of state, only the functions and classes count, since it may be a registry."""
+        if not self._is_state(name, value):
+            return self._form(value)
+        items = value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else ()
+        return sorted(repr(self._form(item)) for item in items if _is_definition(item))
 
     def _follow(self, value: Any, chain: tuple[str, ...]) -> tuple[str, Any]:
         """Of a module or a namespace, only the attribute that is read counts."""
@@ -151,7 +178,9 @@ class _Walk:
         return name, value
 
     def _is_state(self, name: str, value: Any) -> bool:
-        return name in self._state and not (_is_definition(value) or isinstance(value, ModuleType))
+        if name in self._filled and (isinstance(value, _CONTAINERS) or type(value).__name__ == "ndarray"):
+            return True
+        return name in self._assigned and not (_is_definition(value) or isinstance(value, ModuleType))
 
     def _class(self, cls: type) -> Any:
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
@@ -169,12 +198,13 @@ class _Walk:
         return (
             isinstance(function, FunctionType)
             and self._is_own(function.__globals__.get("__name__"))
-            and not function.__code__.co_qualname.startswith(("__create_fn__", "<lambda>"))
+            and not function.__code__.co_qualname.startswith("__create_fn__")
+            and not function.__globals__.get("__name__", "").startswith("namedtuple_")
         )
 
     def _members(self, members: dict[str, Any], left_out: Iterable[str] = ()) -> list[Any]:
-        kept = [name for name in members.keys() - {*left_out} if not self._is_state(name, members[name])]
-        return [(name, self._form(members[name])) for name in sorted(kept)]
+        held = [(name, self._held(name, members[name])) for name in sorted(members.keys() - {*left_out})]
+        return [(name, form) for name, form in held if form != []]  # State may not have been set yet.
 
     def _instance(self, value: Any) -> Any:
         cls, attributes = type(value), _attributes(value)
@@ -207,8 +237,8 @@ class _Walk:
 
     def _made(self, function: FunctionType) -> Any:
         """A function that a library made, such as a schedule or an initializer: what it was made from."""
-        if wrapped := vars(function).get("__wrapped__"):
-            return self._form(wrapped)
+        if wrapped := vars(function).get("__wrapped__"):  # That of `singledispatch` has a registry.
+            return [self._form(wrapped), self._form(dict(vars(function).get("registry", {})))]
         given = [
             x for x in _closure(function).values() if isinstance(x, (*_PLAIN, FunctionType, list, tuple))
         ]

@@ -21,19 +21,24 @@ _CHANGING = {
     *("add", "update", "setdefault", "clear"),
 }
 
+# What they give belongs to one process, and not to the experiment.
+_PASSING = {"time", "monotonic", "perf_counter", "now", "getpid", "gethostname", "uuid4", "mkdtemp"}
+
 
 class Uses(NamedTuple):
     names: set[tuple[str, ...]]
     """Each outer variable that a function reads, with the attributes that follow it."""
-    changed: set[str]
-    """The outer variables and the attributes that it changes."""
+    assigned: set[str]
+    """The outer variables and the attributes that it gives other values."""
+    filled: set[str]
+    """Those whose content it changes, if they are containers."""
     imported: set[str]
     """The modules that it imports itself. Dots lead a relative name."""
 
 
 @functools.cache
 def uses_of(code: CodeType) -> Uses:
-    uses = Uses(set(), set(), set())
+    uses = Uses(set(), set(), set(), set())
     for part in _nested(code):
         chain: tuple[str, ...] = ()
         last_at: dict[Any, str] = {}  # By where an expression starts, the last name in it so far.
@@ -48,11 +53,11 @@ def uses_of(code: CodeType) -> Uses:
                 is_outer = kind in _VARIABLES and (kind != "LOAD_DEREF" or name in code.co_freevars)
                 chain = (name,) if is_outer else ()
             if kind in ("STORE_SUBSCR", "DELETE_SUBSCR") or (kind in _ATTRIBUTES and name in _CHANGING):
-                uses.changed.update([last_at[start]] if start in last_at else [])
+                uses.filled.update([last_at[start]] if start in last_at else [])
             elif kind in ("STORE_GLOBAL", "STORE_ATTR") or (
                 kind == "STORE_DEREF" and name in code.co_freevars
             ):
-                uses.changed.add(name)
+                uses.assigned.add(name)
             elif kind in _ATTRIBUTES or chain:
                 last_at[start] = name
             elif kind == "IMPORT_NAME":
@@ -71,6 +76,20 @@ def text_of(code: CodeType) -> Any:
             nodes = [node for node in ast.walk(tree) if isinstance(node, _DEFINITIONS)]
             return [_plain(node) for node in nodes if _first_line(node) == twin.co_firstlineno]
     return running
+
+
+def origin_of(name: str, code: CodeType) -> tuple[list[Any], bool]:
+    """The statements in the file of `code` that set a global, and whether they give a new value each time."""
+    tree = _parsed("".join(linecache.getlines(code.co_filename)))[0]
+    values = []
+    for statement in tree.body:
+        if isinstance(statement, ast.Assign | ast.AnnAssign) and statement.value:
+            names = (
+                x for x in ast.walk(statement) if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Store)
+            )
+            values += [statement.value] if any(target.id == name for target in names) else []
+    calls = [node.func for value in values for node in ast.walk(value) if isinstance(node, ast.Call)]
+    return _plain(values), any(ast.unparse(call).rpartition(".")[2] in _PASSING for call in calls)
 
 
 def read_file(path: Path) -> tuple[Any, set[str]]:

@@ -21,7 +21,8 @@ class Shifting(treadle.Block):
         earlier = jnp.pad(x, ((0, 0), (1, 0), (0, 0)))[:, :-1]
         own = earlier * (context.positions > 0)[..., None]
         later = jnp.roll(x, -1, 1) if context.training else x
-        mixed = {"later": later, "earlier": earlier, "rows": x.mean(0)}.get(self.how, own)
+        scored = x if context.training else jnp.roll(x, -1, 1)
+        mixed = {"later": later, "scored": scored, "earlier": earlier, "rows": x.mean(0)}.get(self.how, own)
         context.add_loss(jnp.square(x.mean((0, 1)) if self.how == "mean" else x).sum(-1))
         return super().__call__(x + self.gate[...].astype(x.dtype) * mixed, context)
 
@@ -53,6 +54,7 @@ def probe(changes):
     ("how", "changes", "leak"),
     [
         ("later", {}, "later ones"),
+        ("scored", {}, "later ones"),
         ("rows", {}, "mixes the rows"),
         ("mean", {"microbatches": 2}, "mixes the rows"),
         ("own", {"objective": Variance(), "mesh.data": 2}, "mixes the rows"),
