@@ -98,7 +98,12 @@ def test_each_run_of_placeholders_takes_its_own_image_and_the_text_stays(gaps):
 def test_each_kernel_lets_every_patch_see_every_other(kind, monkeypatch):
     monkeypatch.setattr(attention, "MOST_SCORES", 0)
     monkeypatch.setattr(attention, "TILE", 4)
-    kernel = gpu.GpuKernels(EMULATED)._fused if kind == "cudnn" else attention.portable_attention
+    kernels = gpu.GpuKernels(EMULATED)
+
+    def fused(q, k, v, mask, **scoring):
+        return kernels.fused(kernels.route(q, k, v, mask, scoring["cap"]), q, k, v, mask, **scoring)
+
+    kernel = fused if kind == "cudnn" else attention.portable_attention
     qkv = list(np.random.default_rng(0).normal(size=(3, 2, 9, 2, 4)).astype("f"))
 
     def results(function):
