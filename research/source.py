@@ -47,6 +47,11 @@ class ModelSource(ABC):
         """By name: the licence and other files that came with it, and that an export should have too."""
         return {}
 
+    @property
+    def step(self) -> int | None:
+        """The checkpoint that is read, if it is a run."""
+        return None
+
     @abstractmethod
     def stamp(self) -> str:
         """It changes whenever the weights may have, and reads none of them."""

@@ -178,15 +178,17 @@ class Config:
         return self.lora
 
     def own_parts(self) -> dict[str, Any]:
-        """The sections that have a class of the user's, by dotted key."""
+        """The sections that have a class of the user's, by dotted key. Those of `history` are in `eras`."""
         parts = {}
-        for key in sections.own_classes(sections.to_tree(self, Config), ""):
+        for key in sections.own_classes(sections.to_tree(replace(self, history=None), Config), ""):
             part: Any = self
             for name in key.split(".")[1:]:
                 if isinstance(part, list | tuple):
                     part = part[int(name)]
+                elif isinstance(part, Mapping):
+                    part = next(item for entry, item in part.items() if str(entry) == name)
                 else:
-                    part = part[name] if isinstance(part, Mapping) else getattr(part, name)
+                    part = getattr(part, name)
             parts[key[1:]] = part
         return parts
 

@@ -51,6 +51,10 @@ class WithEncoder(ModelSource):
     def fetch(self) -> list[Location]:
         return self._text.fetch() + self._encoder.fetch()
 
+    @property
+    def step(self) -> int | None:
+        return self._text.step
+
     def stamp(self) -> str:
         return digest([self._text.stamp(), self._encoder.stamp()])
 

@@ -56,8 +56,7 @@ class Origin:
 
     def weights(self, network: Network, key: Any) -> Weights:
         """`key` makes the weights that the source lacks."""
-        step = self.source.progress().get("step")
-        at = f" at step {step:,}" if step else ""
+        at = f" at step {self.source.step:,}" if self.source.step else ""
         say(f"Starting from {self.source.name}{at}, which brings its architecture and tokenizer.")
         if added := self.added:
             say(f"These weights are not in {self.source.name}, and start anew: {', '.join(added)}.")

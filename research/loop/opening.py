@@ -95,7 +95,7 @@ def open_run(
             corpus = experiment.corpus
         program = experiment.program(jax.devices(), hosts)
         config = program.config
-        checkpoint = origin.source.progress().get("step") if origin else None
+        checkpoint = origin.source.step if origin and experiment.known_rows is None else None
         group.agree({"data": corpus.identity, "config": config.to_dict(), "init_from's step": checkpoint})
         earlier_steps = group.once(
             lambda: resume.check_same_experiment(folder, config, corpus.identity, extend=extend)

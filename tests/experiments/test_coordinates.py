@@ -40,13 +40,17 @@ class Own:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("roles", [True, False])
-def test_mup_holds_for_a_model_of_ones_own_only_if_its_widths_are_known(tmp_path, capsys, roles):
-    config = small_config(tmp_path, {"model": Own(roles=roles), "optim.lr": 1e-3})
-    with devices(1):
-        result = treadle.coordinate_check(config, [64, 512], keys=["model.hidden"])
-    assert [result.verdict(part) for part in ("layers.0", "logits")] == ["steady" if roles else "grows"] * 2
-    assert result.holds == roles == ("muP does not scale" not in capsys.readouterr().err)
+def test_mup_holds_for_a_model_of_ones_own_and_is_refused_unless_its_widths_are_known(tmp_path):
+    def check(roles, mup=True):
+        config = small_config(tmp_path, {"model": Own(roles=roles), "optim.lr": 1e-3})
+        with devices(1):
+            result = treadle.coordinate_check(config, [64, 512], keys=["model.hidden"], mup=mup)
+        return result.holds, [result.verdict(part) for part in ("layers.0", "logits")]
+
+    assert check(roles=True) == (True, ["steady"] * 2)
+    assert check(roles=False, mup=False) == (False, ["grows"] * 2)
+    with pytest.raises(treadle.InputError, match="muP cannot know the width of embed"):
+        check(roles=False)
 
 
 @pytest.mark.slow

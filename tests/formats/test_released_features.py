@@ -114,7 +114,8 @@ def test_a_sweep_gains_a_seed_that_compares_with_its_first(name, repeat, monkeyp
     for run, expected in SWEEPS[name]["metrics"].items():
         assert_as_recorded(run, expected)
     comparison = treadle.compare(f"sweeps/{name}")
-    assert not comparison.warnings
+    has_base = "init_from" in SWEEPS[name]["command"]  # Which weights that gave, the release did not record.
+    assert ["is unknown" in warning for warning in comparison.warnings] == ([True] if has_base else [])
     assert [len(each.values) for each in comparison.variants] == [2] * (len(SWEEPS[name]["metrics"]) // 2)
 
 

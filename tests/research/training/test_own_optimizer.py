@@ -134,6 +134,28 @@ def test_a_schedule_free_run_is_evaluated_and_loaded_at_its_evaluation_point(tmp
 
 
 @dataclass(frozen=True)
+class Trailing:
+    lr: float = 0.1
+
+    def build(self, weights):
+        return optax.sgd(self.lr, momentum=0.5)
+
+    def evaluation_point(self, state, weights):
+        return optax.tree.add_scale(weights, 2.0, state[0].trace)
+
+
+@slow
+def test_an_optimizer_can_name_the_point_at_which_it_is_evaluated():
+    program = small.program({"optim": Trailing()})
+    batch = jax.device_put(small.batch(program.config), program.batch_sharding)
+    state = program.step(program.initialize(), batch, 0)[0]
+    for name, x in program.averaged(state).items():
+        np.testing.assert_allclose(
+            x, state["weights"][name] + 2 * state["optimizer"][f"trace.{name}"], atol=1e-6
+        )
+
+
+@dataclass(frozen=True)
 class Preconditioned:
     """It keeps a square for each matrix, as Shampoo does."""
 
