@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import small
+from soaks import in_ci
 
 import treadle
 from treadle.research.inference.generation import Generator, Sampling
@@ -28,7 +29,7 @@ def losses(program):
     return [row["loss"] for row in small.train(program, masked=True)[2]]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", in_ci(NAMES, 0, 1))
 def test_an_example_trains_alike_on_one_device_and_on_a_mesh_scanned_or_not(name):
     expected = losses(program(name, {}))
     assert np.abs(np.subtract(expected, losses(small.program(SIZE)))).max() > 1e-3
@@ -48,7 +49,7 @@ def generated(program):
     return generators[0].cached
 
 
-@pytest.mark.parametrize("name", NAMES[:4])
+@pytest.mark.parametrize("name", in_ci(NAMES[:4], 0, 1))
 def test_an_example_generates_through_its_cache(name):
     assert generated(program(name, {"model.init_std": 0.3}))
 

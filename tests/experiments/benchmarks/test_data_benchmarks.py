@@ -13,6 +13,7 @@ def test_prepare_gives_the_tokens_of_tiktoken_and_of_the_bare_library(cli):
     assert [max(size["peak_mb"], size["dedup"]["peak_mb"]) < 500 for size in report["sizes"]] == [True, True]
 
 
+@pytest.mark.soak
 def test_a_trillion_tokens_open_in_little_memory_with_few_files(cli):
     report = json.loads(cli("bench", "feed", "--batches", 8, "--steps", 10, "--json").stdout)
     assert report["huge_dataset"]["extra_mb"] < 300

@@ -108,6 +108,7 @@ def test_a_python_without_pytorch_is_named(monkeypatch):
         harness.twin_command()
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_the_experts_benchmark_compares_equal_active_weights(cli):
     report = json.loads(cli("bench", "experts", "--turns", 1, "--json").stdout)

@@ -112,6 +112,7 @@ def test_overlapped_traffic_hides_behind_compute_and_the_rest_adds(gigabytes, ov
     assert (found.seconds, found.bound) == (pytest.approx(seconds, abs=1e-3), bound)
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "microbatches"), [(2, 32), pytest.param(64, 1, marks=pytest.mark.soak)])
 def test_nine_tenths_of_llamas_bytes_overlap_compute(nodes, microbatches):

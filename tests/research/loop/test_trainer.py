@@ -76,6 +76,7 @@ def test_a_run_resumed_twice_and_across_an_epochs_end_equals_the_unbroken_one(te
     assert_same_run(trainer, unbroken)
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_a_checkpoint_resumes_on_any_other_layout(text, tmp_path):
     model = {"layers": 2, "experts": 4, "scan": True}

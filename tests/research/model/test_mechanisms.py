@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 import small
+from soaks import in_ci
 
 import treadle
 from treadle.research.model.context import Context, context_for
@@ -61,11 +62,14 @@ def on_one_device(model):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "mesh"),
-    [
-        ("mixed", {"expert": 2, "context": 2, "tensor": 2}),
-        ("mixed", {"stage": 2, "data": 2, "fsdp": 2}),
-        ("plain", {"context": 2, "tensor": 2}),
-    ],
+    in_ci(
+        [
+            ("mixed", {"expert": 2, "context": 2, "tensor": 2}),
+            ("mixed", {"stage": 2, "data": 2, "fsdp": 2}),
+            ("plain", {"context": 2, "tensor": 2}),
+        ],
+        1,
+    ),
     ids=str,
 )
 def test_a_mesh_trains_them_as_one_device_does(model, mesh):
@@ -188,6 +192,7 @@ def test_multi_token_prediction_learns_cannot_peek_and_stays_out_of_the_logged_l
     assert rows[0]["multi_token_loss_min"] > 3.5
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_the_bias_evens_out_the_experts_without_a_loss():
     def excess(rate):

@@ -47,6 +47,7 @@ def by_layer(program):
     }
 
 
+@pytest.mark.soak
 @slow
 def test_a_pattern_changes_no_initial_weight_and_the_same_model_trains_the_same():
     base = {"model.layers": 6, "model.dropout": 0.1, "steps": 3}

@@ -52,6 +52,7 @@ def test_dropout_follows_the_step_and_the_seed():
     assert losses[0] == losses[1] and len(set(losses)) == 3
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_the_balance_loss_evens_out_the_experts_and_stays_out_of_the_logged_loss():
     def metrics(weight):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import small
 from flax import nnx
+from soaks import in_ci
 
 import treadle
 from treadle.parallel.mesh import AXES
@@ -90,7 +91,7 @@ def test_the_other_axes_match_one_device(mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("turn", "mesh"), list(enumerate(MESHES)), ids=str)
+@pytest.mark.parametrize(("turn", "mesh"), in_ci(list(enumerate(MESHES)), 21, 22, 24), ids=str)
 def test_every_axis_and_pair_of_axes_matches_one_device(turn, mesh):
     experiment, masked = list(EXPERIMENTS.values())[turn % len(EXPERIMENTS)]
     sizes = {"model.layers": max(4, mesh.get("stage", 1)), "model.experts": 8 * ("expert" in mesh)}
@@ -100,7 +101,9 @@ def test_every_axis_and_pair_of_axes_matches_one_device(turn, mesh):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mesh", [{"fsdp": 3}, {"data": 2, "context": 3}, {"data": 3, "tensor": 2}], ids=str)
+@pytest.mark.parametrize(
+    "mesh", in_ci([{"fsdp": 3}, {"data": 2, "context": 3}, {"data": 3, "tensor": 2}], 2), ids=str
+)
 def test_odd_sizes_match_one_device(mesh):
     experiment = {"batch_size": 12, "seq_len": 12, "optim.name": "muon", "model.kv_heads": 2}
     assert_matches_one_device(experiment, {"mesh": mesh, "model.scan": False, "mesh.shard_optimizer": True})
@@ -119,7 +122,7 @@ def test_a_capacity_factor_drops_the_same_tokens_on_any_mesh():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "mesh", [{"stage": 2, "fsdp": 2, "tensor": 2}, {"data": 2, "expert": 2, "context": 2}], ids=str
+    "mesh", in_ci([{"stage": 2, "fsdp": 2, "tensor": 2}, {"data": 2, "expert": 2, "context": 2}], 1), ids=str
 )
 def test_in_bf16_a_layout_is_as_near_to_fp32_as_one_device_is(mesh):
     """Each token visits every expert, since rounding may rightly change a choice."""
@@ -205,13 +208,22 @@ AWKWARD = {"model.layers": 4, "model.qk_norm": False, "objective": Awkward()}
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("experiment", "mesh", "microbatches", "schedule"),
-    [
-        (DEEP, {"stage": 2, "data": 2, "shard_optimizer": True, "in_flight": 4}, 8, (2, 3, 4, 2)),  # Lanes.
-        (DEEP, {"stage": 3, "fsdp": 2}, 8, (3, 2, 4, 2)),  # Microbatches queue for the first stage.
-        (EXPERTS, {"stage": 2, "expert": 2}, 4, (2, 2, 2, 2)),
-        (PATTERN, {"stage": 2}, 1, (2, 2, 1, 1)),  # A stage is idle between laps.
-        (AWKWARD, {"stage": 2}, 4, (2, 2, 2, 2)),
-    ],
+    in_ci(
+        [
+            (
+                DEEP,
+                {"stage": 2, "data": 2, "shard_optimizer": True, "in_flight": 4},
+                8,
+                (2, 3, 4, 2),
+            ),  # Lanes.
+            (DEEP, {"stage": 3, "fsdp": 2}, 8, (3, 2, 4, 2)),  # Microbatches queue for the first stage.
+            (EXPERTS, {"stage": 2, "expert": 2}, 4, (2, 2, 2, 2)),
+            (PATTERN, {"stage": 2}, 1, (2, 2, 1, 1)),  # A stage is idle between laps.
+            (AWKWARD, {"stage": 2}, 4, (2, 2, 2, 2)),
+        ],
+        0,
+        2,
+    ),
 )
 def test_interleaved_stages_match_one_device(experiment, mesh, microbatches, schedule):
     program = assert_gradients_match_one_device(

@@ -7,6 +7,7 @@ import sys
 
 import jax
 import pytest
+from soaks import in_ci
 
 import treadle
 from treadle.experiments.plan.stand_in import planned_kernels
@@ -60,7 +61,7 @@ def test_llama_gathers_and_scatters_inside_a_node_and_all_reduces_across_nodes()
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "changes"),
-    [(1, "batch_size=8"), (2, "batch_size=16"), (2, "batch_size=4 mesh.fsdp=2 mesh.tensor=4")],
+    in_ci([(1, "batch_size=8"), (2, "batch_size=16"), (2, "batch_size=4 mesh.fsdp=2 mesh.tensor=4")], 0),
     ids=["fsdp", "hybrid", "tensor"],
 )
 def test_traffic_is_within_a_tenth_of_the_textbooks(nodes, changes):
@@ -75,6 +76,7 @@ def test_traffic_is_within_a_tenth_of_the_textbooks(nodes, changes):
     assert 0.9 < sum(each.sent_bytes for each in report.collectives) / textbook < 1.1
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_bytes_across_nodes_do_not_grow_with_microbatches():
     plans = [compiled("llama3-8b", 2, f"batch_size={rows}") for rows in (16, 128)]
@@ -89,6 +91,7 @@ def test_gradients_cross_nodes_during_the_last_of_several_microbatches():
     assert report.as_json()["network_overlapped_share"] >= 0.8
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_the_reductions_precision_is_a_setting_and_weights_travel_in_bf16_regardless():
     _, report, _ = compiled("llama3-8b", 2, "batch_size=16 reduce_precision=fp32")
@@ -100,6 +103,7 @@ def test_the_reductions_precision_is_a_setting_and_weights_travel_in_bf16_regard
     }
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_llama_fits_one_node():
     assert compiled("llama3-8b", 1, "batch_size=128")[1].peak_bytes < CARD
@@ -114,6 +118,7 @@ def test_llama_recomputes_under_a_tenth():
     assert f"{LENGTH},{VOCABULARY}]" not in text
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_gpt2_fits_64_sequences_on_one_gpu():
     program, report, text = compiled("gpt2-124m", 1)
