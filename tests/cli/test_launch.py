@@ -57,6 +57,7 @@ def test_two_processes_of_two_devices_through_dali_match_one_of_four(cli, text, 
     np.testing.assert_allclose(losses(tmp_path), alone, rtol=0, atol=1e-4)
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_a_run_begun_on_four_processes_and_finished_on_two_and_one_matches(cli, text, alone, tmp_path):
     for processes, more in (

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from ablations import SETTINGS, example, small_arguments, text_in
+from soaks import in_ci
 
 import treadle
 
@@ -27,10 +28,13 @@ def cell(*headings, folder):
 
 @pytest.mark.parametrize(
     ("parts", "weight", "field"),
-    [
-        (("A block",), "layers.mlp.up.kernel", "model.block.scale"),
-        (("A model", "An optimizer", "A loss"), "up.kernel", "optim.weight_decay"),
-    ],
+    in_ci(
+        [
+            (("A block",), "layers.mlp.up.kernel", "model.block.scale"),
+            (("A model", "An optimizer", "A loss"), "up.kernel", "optim.weight_decay"),
+        ],
+        0,
+    ),
 )
 @slow
 def test_an_extension_trains_sharded_resumes_in_a_new_cell_and_sweeps(tmp_path, parts, weight, field):

@@ -10,6 +10,7 @@ import small
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from soaks import in_ci
 
 from treadle.experiments.benchmarks.features import measure
 from treadle.parallel.regions.attention import attend
@@ -117,10 +118,13 @@ def test_the_sizes_are_those_of_each_layers_arrays(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
-    [
-        {"mesh": {"stage": 2, "data": 2, "tensor": 2}, "microbatches": 2, "model.remat": "full"},
-        {"mesh": {"data": 2, "fsdp": 2, "context": 2, "shard_optimizer": True}, "microbatches": 2},
-    ],
+    in_ci(
+        [
+            {"mesh": {"stage": 2, "data": 2, "tensor": 2}, "microbatches": 2, "model.remat": "full"},
+            {"mesh": {"data": 2, "fsdp": 2, "context": 2, "shard_optimizer": True}, "microbatches": 2},
+        ],
+        0,
+    ),
     ids=str,
 )
 def test_a_mesh_gives_the_sizes_of_one_device(layout):

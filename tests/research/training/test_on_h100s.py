@@ -128,6 +128,7 @@ def test_gpt2_fits_64_sequences_on_one_gpu():
     assert report.peak_bytes < CARD / 2
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_long_packed_rows_hold_nothing_square_hide_their_transfers_and_gain_from_a_window():
     long = "batch_size=2 seq_len=32768 data.pack=true mesh.context=4 mesh.fsdp=2"
@@ -142,6 +143,7 @@ def test_long_packed_rows_hold_nothing_square_hide_their_transfers_and_gain_from
     assert 1024 / 16384 < windowed.work.attention_flops / full.work.attention_flops < 0.15
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_offloading_moves_saved_activations_off_the_gpu():
     kept, offloaded = (
@@ -150,12 +152,14 @@ def test_offloading_moves_saved_activations_off_the_gpu():
     assert offloaded.peak_bytes < kept.peak_bytes - 15e9
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_fp8_matmuls_are_cublaslt_fp8_calls():
     _, _, text = compiled("llama3-8b", 2, "batch_size=16 model.fp8=true")
     assert text.count('custom_call_target="__cublas$lt$matmul$f8"') >= 3 * 7
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_mixtrals_cost_follows_the_active_experts():
     program, report, _ = compiled("mixtral-8x7b", 8, "batch_size=128 model.remat=light")
@@ -164,6 +168,7 @@ def test_mixtrals_cost_follows_the_active_experts():
     assert moved(report, "all-to-all", "expert") > 0
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_dropless_work_and_traffic_follow_the_routed_tokens():
     changes = "batch_size=8 model.layers=1 model.scan=false model.remat=none model.vocab_size=256"
@@ -173,6 +178,7 @@ def test_dropless_work_and_traffic_follow_the_routed_tokens():
     assert 4 < moved(report, "all-to-all", "expert") / routed < 5  # There and back, forward and backward.
 
 
+@pytest.mark.soak
 @pytest.mark.slow
 def test_muons_iteration_is_shared_among_the_devices():
     adamw, muon = (compiled("llama3-8b", 2, f"batch_size=16{each}") for each in ("", " optim.name=muon"))

@@ -46,7 +46,7 @@ EVERY = sorted(
     }
     | SPECIAL.keys()
 )
-IN_CI = ["adafactor", "lamb", "polyak_sgd", "contrib.muon", "contrib.prodigy", "contrib.schedule_free_adamw"]
+IN_CI = ["polyak_sgd", "contrib.muon"]
 
 
 def made(name, lr):

@@ -10,6 +10,7 @@ import optax
 import pytest
 import small
 from flax import nnx
+from soaks import in_ci
 
 import treadle
 from treadle.research.model.context import context_for
@@ -99,7 +100,15 @@ def test_seeds_and_the_optimizers_numbers_share_one_compilation():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "limit"),
-    [({"reduce_precision": "fp32"}, 0.01), ({"reduce_precision": "bf16"}, 0.01), ({"model.fp8": True}, 0.05)],
+    in_ci(
+        [
+            ({"reduce_precision": "fp32"}, 0.01),
+            ({"reduce_precision": "bf16"}, 0.01),
+            ({"model.fp8": True}, 0.05),
+        ],
+        0,
+        2,
+    ),
     ids=str,
 )
 def test_low_precision_follows_fp32(changes, limit):
