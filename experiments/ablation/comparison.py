@@ -14,6 +14,7 @@ from treadle.experiments.ablation.findings import Effect, Findings, Variant, ind
 from treadle.experiments.ablation.items import TaskMetric
 from treadle.experiments.ablation.results import RunResult, Source, VariantResults, is_seed, read_groups
 from treadle.experiments.ablation.scaling import PowerLaw, fit_power_law
+from treadle.research.config.sections import flatten
 from treadle.research.display.table import DisplayTable, escape_markdown
 from treadle.research.loop.changes import differences, under
 from treadle.storage import Location, locate
@@ -130,7 +131,7 @@ def compare(
     for index, (group, (values, failures)) in enumerate(zip(groups, outcomes, strict=True)):
         config = _config(group)
         changed = differences(reference_config, config) if config and reference_config else {}
-        changes = {key: now for key, (_, now) in changed.items() if _is_news(key, changed)}
+        changes = {key: now for key, (_, now) in changed.items() if _is_news(key, changed, config)}
         unlike = {} if index == first else groups[first].unlike(group)
         hidden = [what for what, is_hidden in unlike.items() if is_hidden]
         in_one_sweep = group.swept and groups[first].swept and group.home == groups[first].home
@@ -180,8 +181,10 @@ def compare(
     return Comparison(metric, higher, groups[first].name, variants, warnings, groups, task.by_item)
 
 
-def _is_news(key: str, changed: Mapping[str, Any]) -> bool:
-    """The history of a key that itself differs says nothing more."""
+def _is_news(key: str, changed: Mapping[str, Any], config: dict[str, Any]) -> bool:
+    """The history of a key that itself differs says nothing more, nor does a key that another class lacks."""
+    if f"{key.partition('.')[0]}.type" in changed and key not in flatten(config):
+        return False
     past = re.fullmatch(r"history\.\d+\.(.*)", key)
     repeated = past and any(under(past[1], moved) or under(moved, past[1]) for moved in changed)
     return not (repeated or is_seed(key) or key == "init_overrides")
