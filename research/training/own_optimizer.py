@@ -102,7 +102,7 @@ class OwnOptimizer:
         return _stored(layered)
 
     def _adapted(self, optim: Any, depths: Mapping[str, int]) -> optax.GradientTransformationExtraArgs:
-        inner = optax.with_extra_args_support(optim.build(self._trained))
+        inner = given_the_loss(optim.build(self._trained))
 
         def update(gradients: Any, stored: Any, weights: Any = None, **extra: Any) -> Any:
             weights = _apart(weights, depths)
@@ -188,6 +188,21 @@ class OwnOptimizer:
                 f"{old.get(name, 'absent')}, and is {new.get(name, 'absent')}. Have `update` keep the shapes "
                 "and types of `init`."
             )
+
+
+def given_the_loss(built: Any) -> optax.GradientTransformationExtraArgs:
+    """`built`, which gets the loss if it takes it. Some, such as SAM, claim to take more and do not."""
+    inner = optax.with_extra_args_support(built)
+
+    def update(gradients: Any, state: Any, weights: Any = None, **extra: Any) -> Any:
+        try:
+            return inner.update(gradients, state, weights, **extra)
+        except TypeError as error:
+            if "unexpected keyword argument 'value'" not in str(error):
+                raise
+        return inner.update(gradients, state, weights)
+
+    return optax.GradientTransformationExtraArgs(inner.init, update)
 
 
 def _apart(weights: Weights, depths: Mapping[str, int]) -> dict[str, Any]:

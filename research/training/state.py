@@ -18,7 +18,7 @@ from treadle.research.config.run import Config
 from treadle.research.model.weights import Weight, Weights, role_of
 from treadle.research.training import traces
 from treadle.research.training.optimizer import OptimConfig, floats_of, is_ours, mup_width_of, with_floats
-from treadle.research.training.own_optimizer import OwnOptimizer
+from treadle.research.training.own_optimizer import OwnOptimizer, given_the_loss
 from treadle.research.training.placement import Placement
 
 LARGE = 2**16  # Entries, from which even a vector of state is sharded.
@@ -128,7 +128,7 @@ class OptimizerState:
 
     def _outline(self, described: dict[str, Weight]) -> Any:
         def update(gradients: Weights, weights: Weights, loss: jax.Array) -> Any:
-            built = optax.with_extra_args_support(self._optim.build(described))
+            built = given_the_loss(self._optim.build(described))
             return built.update(gradients, built.init(weights), weights, value=loss)
 
         loss = jax.ShapeDtypeStruct((), jnp.float32)

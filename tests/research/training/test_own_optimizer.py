@@ -20,6 +20,7 @@ SETTINGS = {"steps": STEPS, "schedule": {"kind": "constant", "warmup": 0}, "mode
 SPECIAL = {
     "noisy_sgd": lambda lr: optax.noisy_sgd(lr, key=0),
     "polyak_sgd": lambda lr: optax.polyak_sgd(lr),
+    "contrib.acprop": lambda lr: optax.contrib.acprop(lr, eps=1e-2),  # By default it diverges here.
     "contrib.galore": lambda lr: optax.contrib.galore(lr, rank=4),
     "contrib.mechanize": lambda lr: optax.contrib.mechanize(optax.adam(lr)),
     "contrib.sam": lambda lr: optax.contrib.sam(
@@ -41,7 +42,7 @@ EVERY = sorted(
         prefix + name
         for prefix, module in (("", optax), ("contrib.", optax.contrib))
         for name, function in vars(module).items()
-        if inspect.isfunction(function) and not name.startswith("scale_by")
+        if inspect.isfunction(function) and not name.startswith(("scale_by", "_"))
         if "learning_rate" in inspect.signature(function).parameters
     }
     | SPECIAL.keys()
@@ -69,7 +70,8 @@ def plain():
 
 def plain_loop(name):
     """The losses, with each layer's weights as arrays of their own."""
-    program, optimizer = plain(), optax.with_extra_args_support(made(name, 0.01))
+    program, optimizer = plain(), made(name, 0.01)
+    asks = any(word in name for word in ("polyak", "momo", "plateau"))
     stacked = {name for name, weight in program.network.weights.items() if weight.layers}
 
     def apart(arrays):
@@ -77,7 +79,9 @@ def plain_loop(name):
 
     @jax.jit
     def update(weights, gradients, state, loss):
-        changes, state = optimizer.update(apart(gradients), state, apart(weights), value=loss)
+        changes, state = optimizer.update(
+            apart(gradients), state, apart(weights), **({"value": loss} if asks else {})
+        )
         return {name: x + jnp.asarray(changes[name]) for name, x in weights.items()}, state
 
     weights, losses = program.initialize()["weights"], []
