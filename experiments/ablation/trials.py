@@ -18,6 +18,7 @@ from treadle.experiments.ablation.bases import Bases
 from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
 from treadle.experiments.ablation.variants import Changes, expand
+from treadle.experiments.ablation.workers import WORKER
 from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
@@ -106,8 +107,11 @@ def sweep(
         trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
         order = group.once(lambda: _missing(trials))
         say(f"{len(configs)} variant(s) × {len(seeds)} seed(s) in {out}: {len(order)} trial(s) to run.")
+        # If a fellow worker takes one of these and dies, it is left for their parent to record.
+        untouched = {index for index in order if WORKER in os.environ and trials[index].status == "waiting"}
         for index in order:
-            with _claimed(trials[index]) as ours:
+            statuses = ("waiting",) if index in untouched else ("waiting", "started")
+            with _claimed(trials[index], statuses) as ours:
                 if ours:
                     name = trials[index].variant
                     _run(trials[index], configs[name], trunks.get(name), bases.kept(configs[name]), callbacks)
@@ -191,13 +195,13 @@ def _missing(trials: list[Trial]) -> list[int]:
 
 
 @contextlib.contextmanager
-def _claimed(trial: Trial) -> Iterator[bool]:
+def _claimed(trial: Trial, statuses: tuple[str, ...]) -> Iterator[bool]:
     with contextlib.ExitStack() as held:
 
         def take() -> bool:
-            if trial.status in ("waiting", "started") and (lock := trial.claim()):
+            if trial.status in statuses and (lock := trial.claim()):
                 held.callback(lock.release)
-                return trial.status in ("waiting", "started")
+                return trial.status in statuses
             return False
 
         yield group.once(take)
