@@ -8,12 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from treadle.parallel.compiled import parts
 from treadle.parallel.mesh import divisors
 from treadle.parallel.sharding import STORAGE, place, region, spec, ways
 
 CHUNK_LOGITS = 2**28  # The most logits that a device holds at once: 1 GiB of them in fp32.
 
 
+@parts.part("embed")
 def lookup(
     table_VxD: jax.Array, tokens_BxT: jax.Array, dtype: jax.typing.DTypeLike, stored: bool = False
 ) -> jax.Array:
@@ -72,6 +74,7 @@ def score(
     return picked.sum(-1), jax.nn.logsumexp(log_z, -1) if ways(["tensor"]) > 1 else log_z[..., 0]
 
 
+@parts.part("head")
 def by_slices(
     function: Callable[..., Any], heads: Sequence[tuple[jax.Array, jax.Array, Any]], targets_BxT: jax.Array
 ) -> Any:
@@ -89,11 +92,11 @@ def by_slices(
             logits = (project(x, table) for project, x, table in zip(projections, part, tables, strict=False))
             return function(*logits, part[-1], _first_id(tables[0]))
 
-        parts = _chunks(sum(map(len, tables)), *xs, targets)
-        if len(parts[0]) == 1:
-            results = chunk([part[0] for part in parts])
+        chunks = _chunks(sum(map(len, tables)), *xs, targets)
+        if len(chunks[0]) == 1:
+            results = chunk([part[0] for part in chunks])
         else:
-            results = jax.lax.map(jax.checkpoint(chunk), parts)
+            results = jax.lax.map(jax.checkpoint(chunk), chunks)
         return jax.tree.map(lambda result: result.reshape(*targets.shape, 1), results)
 
     slices = PartitionSpec(*rows, "tensor" if ways(["tensor"]) > 1 else None)
@@ -101,6 +104,7 @@ def by_slices(
     return region(local, inputs, slices)(xs, tables, targets_BxT)
 
 
+@parts.part("head")
 def weighted_sums(
     x_BxTxD: jax.Array,
     table_VxD: jax.Array,

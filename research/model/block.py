@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from treadle.parallel.compiled.parts import part
 from treadle.parallel.sharding import constrain
 from treadle.research.model.attention import Attention
 from treadle.research.model.context import Context
@@ -30,14 +31,15 @@ class Block(nnx.Module):
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         entered_BxTxD = x_BxTxD
-        for before, layer, after in (
-            (self.attention_norm, self.attention, self.attention_out_norm),
-            (self.mlp_norm, self.mlp, self.mlp_out_norm),
+        for name, before, layer, after in (
+            ("attention", self.attention_norm, self.attention, self.attention_out_norm),
+            ("mlp", self.mlp_norm, self.mlp, self.mlp_out_norm),
         ):
-            y_BxTxD = entered_BxTxD if self.reads_once else x_BxTxD
-            y_BxTxD = constrain(before(y_BxTxD) if before else y_BxTxD, "batch", "sequence", None)
-            y_BxTxD = layer(y_BxTxD, context)
-            x_BxTxD += context.dropout(after(y_BxTxD) if after else y_BxTxD, self.dropout)
+            with part(name):
+                y_BxTxD = entered_BxTxD if self.reads_once else x_BxTxD
+                y_BxTxD = constrain(before(y_BxTxD) if before else y_BxTxD, "batch", "sequence", None)
+                y_BxTxD = layer(y_BxTxD, context)
+                x_BxTxD += context.dropout(after(y_BxTxD) if after else y_BxTxD, self.dropout)
         return x_BxTxD
 
 

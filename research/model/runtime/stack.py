@@ -16,6 +16,7 @@ import numpy as np
 from flax import nnx
 
 from treadle.errors import InputError
+from treadle.parallel.compiled.parts import part
 from treadle.parallel.regions.pipeline import deal, dealt_order, pick, pipeline
 from treadle.parallel.schedule import Schedule
 from treadle.parallel.sharding import RULES, STORAGE, constrain, spec, ways
@@ -77,6 +78,7 @@ def stack_cache(blocks: nnx.Module, config: ModelOptions, *sizes: Any) -> list[l
     ]
 
 
+@part("layers")
 def run_stack(
     blocks: nnx.Module, config: ModelOptions, x: jax.Array, context: Context, cache: Any = None
 ) -> tuple[jax.Array, Any]:
