@@ -1,80 +1,16 @@
-"""What is known of one layout on a cluster, and its step time. docs/guides/plan.md explains the constants."""
+"""What is known of one layout on a cluster."""
 
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from treadle.parallel.compiled.audit import Audit, Work
+from treadle.experiments.plan.rates import Estimate, memory_seconds
+from treadle.parallel.compiled.audit import Audit
+from treadle.parallel.compiled.buffers import Buffers
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config
-
-MATMUL_SHARE = 0.85  # Of the best matmul's rate: a step's matmuls have other shapes.
-ATTENTION_SHARE = 0.55  # Of the same rate, for fused attention.
-MEMORY_SHARE = 0.8  # Of the memory's bandwidth.
-PASSES_OVER_RESULTS = 3  # Norms, activations and sums move about this many times what the matmuls write.
-PASSES_OVER_STATE = 3  # The update reads weights and optimizer state, writes them, and reads gradients.
-MATMUL_SECONDS = 8e-6  # To start a matmul and the small kernels around it.
-COLLECTIVE_SECONDS = 20e-6  # To start a collective.
-HOP_SECONDS = 2e-6  # For each device on its ring.
-INTERFERENCE = 0.15  # The share of an overlapped collective's time that compute loses to NCCL's kernels.
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """Seconds in a step."""
-
-    matmuls: float
-    attention: float
-    memory: float
-    overlapped: dict[str, float]
-    """Collectives that run behind compute, by link."""
-    exposed: dict[str, float]
-
-    @property
-    def compute(self) -> float:
-        return self.matmuls + self.attention + self.memory
-
-    @property
-    def seconds(self) -> float:
-        hidden = sum(self.overlapped.values())
-        return max(self.compute + INTERFERENCE * hidden, hidden) + sum(self.exposed.values())
-
-    @property
-    def bound(self) -> str:
-        """What takes longest: compute, memory, nvlink or network."""
-        links = {link: self.overlapped[link] + self.exposed[link] for link in self.exposed}
-        if sum(links.values()) > self.compute:
-            return max(links, key=links.__getitem__)
-        return "memory" if self.memory > self.matmuls + self.attention else "compute"
-
-
-def estimate(work: Work, collectives: list[Collective], state_bytes: float, cluster: Cluster) -> Estimate:
-    rate = cluster.matmul_tflops * 1e12
-    flops = sum(amount / _speed(dtype, cluster) for dtype, amount in work.matmul_flops.items())
-    moved = PASSES_OVER_RESULTS * work.matmul_bytes + PASSES_OVER_STATE * state_bytes
-    moved += 2 * work.reordered_bytes  # Read, and written.
-    overlapped, exposed = ({"nvlink": 0.0, "network": 0.0} for _ in range(2))
-    for collective in collectives:
-        latency = collective.count * (COLLECTIVE_SECONDS + HOP_SECONDS * collective.devices)
-        (overlapped if collective.overlapped else exposed)[collective.link] += (
-            collective.wire_seconds(cluster) + latency
-        )
-    return Estimate(
-        matmuls=flops / (MATMUL_SHARE * rate) + work.matmul_runs * MATMUL_SECONDS,
-        attention=work.attention_flops / (ATTENTION_SHARE * rate),
-        memory=moved / (MEMORY_SHARE * cluster.memory_gb_per_s * 1e9),
-        overlapped=overlapped,
-        exposed=exposed,
-    )
-
-
-def _speed(dtype: str, cluster: Cluster) -> float:
-    """Against bf16. True fp32 does not use the tensor cores, and an A100 has none for fp8."""
-    if dtype.startswith("f8") and cluster.gpu != "a100":
-        return 2
-    return 1 / 16 if dtype in ("f32", "f64") else 1
 
 
 @dataclass(frozen=True)
@@ -103,6 +39,8 @@ class Figures:
     """The peak while it evaluates, with the optimizer's state at rest beside it."""
     audit: Audit
     estimate: Estimate
+    buffers: list[Buffers]
+    """What the step holds at its peak, largest first."""
     stand_in: bool
     """Whether an opaque call took the place of cuDNN's attention."""
     notes: list[str]
@@ -142,6 +80,11 @@ class Figures:
         return self.estimate.seconds
 
     @property
+    def memory_traffic_bytes(self) -> int:
+        """What the kernels other than matmuls and attention read and write in a step."""
+        return round(self.estimate.memory / memory_seconds(1, self.cluster))
+
+    @property
     def tokens_per_second_per_gpu(self) -> float:
         return self.config.largest_batch * self.config.seq_len / self.step_seconds / self.gpus
 
@@ -167,13 +110,14 @@ class Figures:
         """What `treadle plan --json` prints."""
         names = (
             "fits peak_bytes evaluation_bytes "
-            "limit_bytes weight_bytes optimizer_bytes temporary_bytes step_seconds "
+            "limit_bytes weight_bytes optimizer_bytes temporary_bytes memory_traffic_bytes step_seconds "
             "tokens_per_second_per_gpu mfu gpu_hours nodes gpus parameters layout stand_in notes"
         )
         values = self.audit.as_json() | {name: getattr(self, name) for name in names.split()}
         values |= {
             "tokens_per_second": self.tokens_per_second_per_gpu * self.gpus,
             "advice": [dataclasses.asdict(advice) for advice in self.advice],
+            "buffers": [dataclasses.asdict(buffers) for buffers in self.buffers],
             "bound": self.estimate.bound,
             "estimate": dataclasses.asdict(self.estimate),
             "cluster": dataclasses.asdict(self.cluster),

@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from treadle.experiments.plan import report
-from treadle.experiments.plan.figures import Figures, estimate
+from treadle.experiments.plan.figures import Figures
 from treadle.experiments.plan.layouts import advise
+from treadle.experiments.plan.replay import replay
 from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit, peak_bytes
+from treadle.parallel.compiled.buffers import at_the_peak
 from treadle.parallel.compiled.clusters import Cluster
+from treadle.parallel.compiled.hlo import Module
 from treadle.parallel.mesh import network_axes
 from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config
@@ -53,7 +56,8 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     ]
     with ThreadPoolExecutor() as pool:
         step, evaluate = pool.map(lambda stage: stage.compile(program.options), lowered)
-    audited = audit(step, program.mesh)
+    module = Module(step.as_text() or "")
+    audited = audit(step, program.mesh, module=module)
     held = {
         name: sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in part.values())
         for name, part in program.abstract_state.items()
@@ -79,7 +83,8 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         optimizer_bytes=optimizer,
         evaluation_bytes=evaluation_bytes,
         audit=audited,
-        estimate=estimate(audited.work, audited.collectives, weights + optimizer, cluster),
+        estimate=replay(module, program.mesh, cluster),
+        buffers=at_the_peak(module),
         stand_in=audited.work.attention_flops > 0,
         notes=notes,
     )

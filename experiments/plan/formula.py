@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.experiments.plan.figures import estimate
-from treadle.parallel.compiled.audit import Work
+from treadle.experiments.plan import rates
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.parallel.mesh import AXES
@@ -18,6 +17,8 @@ from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
 from treadle.research.training.layout import schedule_of
 
+PASSES_OVER_RESULTS = 3  # Norms, activations and sums move about this many times what the matmuls write.
+PASSES_OVER_STATE = 3  # The update reads weights and optimizer state, writes them, and reads gradients.
 DROPLESS_ROWS = 1.3  # With their room for uneven loads and their padding, for each choice of an expert.
 
 
@@ -135,15 +136,21 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     forward_attention = 2 * passed * sizes.attention * config.seq_len
     flops = passed * (4 * sizes.used + 2 * again) + 6 * scored * sizes.head
     flops += 2 * sizes.learned * (passed * sizes.used + scored * sizes.head)
-    work = Work(
-        {"bf16" if number == 2 else "f32": flops},
-        number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
-        + 8 * scored * sizes.head / sizes.width,
-        20 * ticks * sizes.layers / mesh.stage,
-        forward_attention * (3.5 + (remat == "full")),
+    results = number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
+    results += 8 * scored * sizes.head / sizes.width
+    matmul_runs = 20 * ticks * sizes.layers / mesh.stage
+    overlapped, exposed = ({"nvlink": 0.0, "network": 0.0} for _ in range(2))
+    for collective in _traffic(sizes, config, cluster, number * tokens * sizes.width, stored):
+        seconds = rates.collective_seconds(collective, cluster)
+        (overlapped if collective.overlapped else exposed)[collective.link] += seconds
+    estimate = rates.Estimate(
+        rates.matmul_seconds(flops, "bf16" if number == 2 else "f32", matmul_runs, cluster),
+        rates.attention_seconds(forward_attention * (3.5 + (remat == "full")), cluster),
+        rates.memory_seconds(PASSES_OVER_RESULTS * results + PASSES_OVER_STATE * state, cluster),
+        overlapped,
+        exposed,
     )
-    traffic = _traffic(sizes, config, cluster, number * tokens * sizes.width, stored)
-    return Guess(estimate(work, traffic, state, cluster).seconds, state, temporaries)
+    return Guess(estimate.seconds, state, temporaries)
 
 
 def _traffic(

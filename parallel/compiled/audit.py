@@ -25,35 +25,20 @@ class Work:
 
     matmul_flops: dict[str, float]
     """By XLA's name for the type of the inputs."""
-    matmul_bytes: float
-    """The size of their results."""
-    matmul_runs: float
     attention_flops: float
     """Inside fused attention kernels, without the pairs that a causal mask or a window hides."""
-    reordered_bytes: float = 0
-    """The results of gathers, scatters and sorts."""
 
 
 def work(module: Module) -> Work:
     flops: dict[str, float] = defaultdict(float)
-    results = matmuls = attention = 0.0
+    attention = 0.0
     for site in module.walk(lambda instruction: instruction.is_matmul or instruction.is_attention):
         runs = site.runs / site.alternatives
         if site.instruction.is_attention:
-            attention += runs * (_declared(site) or _attention_flops(site))
+            attention += runs * attention_flops(site)
         else:
-            flops[site.inputs[0].dtype] += runs * (_declared(site) or _flops(site))
-            matmuls += runs
-            results += runs * site.instruction.arrays[0].bytes
-    reordered = sum(
-        site.runs / site.alternatives * sum(array.bytes for array in site.instruction.arrays)
-        for site in module.walk(
-            lambda instruction: (
-                instruction.opcode in ("gather", "scatter", "sort") or "sort" in instruction.target.lower()
-            )
-        )
-    )
-    return Work(dict(flops), results, matmuls, attention, reordered)
+            flops[site.inputs[0].dtype] += runs * flops_of(site)
+    return Work(dict(flops), attention)
 
 
 def matmul_flops(hlo: str) -> int:
@@ -66,8 +51,10 @@ def _declared(site: Site) -> int:
     return int(site.instruction.find(r'backend_config="flops=(\d+)"') or 0)
 
 
-def _attention_flops(site: Site) -> float:
+def attention_flops(site: Site) -> float:
     """Two matmuls forward and five backward, on q and k of [batch, position, head, head width]."""
+    if declared := _declared(site):
+        return declared
     shapes = [array.shape for array in site.inputs[:2]]
     if [len(shape) for shape in shapes] != [4, 4]:
         raise site.instruction.refuse(f"{site.instruction.target} does not take queries and keys first")
@@ -76,7 +63,10 @@ def _attention_flops(site: Site) -> float:
     return matmuls * 2 * math.prod(q) * k[1] * (0.5 if q[1] == k[1] else 1)
 
 
-def _flops(site: Site) -> int:
+def flops_of(site: Site) -> int:
+    """Of one run of a matmul."""
+    if declared := _declared(site):
+        return declared
     matmul, left = site.instruction, site.inputs[0].shape
     contracted = matmul.find(r"lhs_contracting_dims=\{([^}]*)\}")
     if matmul.opcode == "custom-call":
@@ -119,9 +109,11 @@ class Audit:
         }
 
 
-def audit(compiled: "Compiled", mesh: "Mesh", hosts: Sequence[Hashable] | None = None) -> Audit:
+def audit(
+    compiled: "Compiled", mesh: "Mesh", hosts: Sequence[Hashable] | None = None, module: Module | None = None
+) -> Audit:
     """`hosts` names the node of each process. Without it every process is a node."""
-    module = Module(compiled.as_text() or "")
+    module = module or Module(compiled.as_text() or "")
     return Audit(dict(mesh.shape), peak_bytes(compiled), work(module), collectives(module, mesh, hosts))
 
 

@@ -96,13 +96,10 @@ def collectives(hlo: str | Module, mesh: "Mesh", hosts: Sequence[Hashable] | Non
     rather than leave one out.
     """
     module = Module(hlo) if isinstance(hlo, str) else hlo
-    processes = [device.process_index for device in mesh.devices.flat]
-    labels = [hosts[process] for process in processes] if hosts else processes
-    numbering: dict[Hashable, int] = {}
-    node_of = np.array([numbering.setdefault(label, len(numbering)) for label in labels])
+    reader = CollectiveReader(module, mesh, hosts)
     counts: Counter[Collective] = Counter()
-    for site in module.walk(_communicates):
-        counts[_read(module, site, mesh, node_of)] += site.runs
+    for site in module.walk(communicates):
+        counts[reader.read(site)] += site.runs
     counted = [dataclasses.replace(collective, count=count) for collective, count in counts.items() if count]
     return sorted(counted, key=lambda collective: -collective.sent_bytes)
 
@@ -117,7 +114,7 @@ def overlapped_share(collectives: Sequence[Collective], which: str = "sent_bytes
     )
 
 
-def _communicates(instruction: Instruction) -> bool:
+def communicates(instruction: Instruction) -> bool:
     if instruction.opcode.endswith(("-done", "-update")) or "is_host_transfer=true" in instruction.attributes:
         return False
     return bool(
@@ -128,27 +125,39 @@ def _communicates(instruction: Instruction) -> bool:
     )
 
 
-def _read(module: Module, site: Site, mesh: "Mesh", node_of: np.ndarray) -> Collective:
-    op = site.instruction.opcode.removesuffix("-start")
-    if op not in _KNOWN:
-        raise site.instruction.refuse("it communicates in a way that Treadle does not know")
-    groups = device_groups(site.instruction, mesh.size)
-    # A ragged all-to-all also takes its output buffer and offsets. It sends its first operand at most.
-    inputs = site.inputs[:1] if op == "ragged-all-to-all" else site.inputs
-    places = np.unravel_index(groups, mesh.devices.shape)
-    nodes = max(len(set(group)) for group in node_of[groups].tolist())
-    inside = "memory" if mesh.devices.flat[0].platform == "cpu" else "nvlink"
-    return Collective(
-        op=op,
-        axes=tuple(axis for axis, at in zip(mesh.axis_names, places, strict=True) if (at != at[:, :1]).any()),
-        bytes=sum(array.bytes for array in inputs) * (groups.shape[1] if op == "all-gather" else 1),
-        count=0,
-        link="network" if nodes > 1 else inside,
-        overlapped=_overlapped(module, site),
-        dtype=max(inputs, key=lambda array: array.bytes).dtype,
-        devices=groups.shape[1] if (groups != groups[:, :1]).any() else 1,
-        nodes=nodes,
-    )
+class CollectiveReader:
+    """`hosts` names the node of each process. Without it every process is a node."""
+
+    def __init__(self, module: Module, mesh: "Mesh", hosts: Sequence[Hashable] | None = None):
+        self._module, self._mesh = module, mesh
+        processes = [device.process_index for device in mesh.devices.flat]
+        labels = [hosts[process] for process in processes] if hosts else processes
+        numbering: dict[Hashable, int] = {}
+        self._node_of = np.array([numbering.setdefault(label, len(numbering)) for label in labels])
+
+    def read(self, site: Site) -> Collective:
+        """With a `count` of 0."""
+        mesh = self._mesh
+        op = site.instruction.opcode.removesuffix("-start")
+        if op not in _KNOWN:
+            raise site.instruction.refuse("it communicates in a way that Treadle does not know")
+        groups = device_groups(site.instruction, mesh.size)
+        # A ragged all-to-all also takes its output buffer and offsets. It sends its first operand at most.
+        inputs = site.inputs[:1] if op == "ragged-all-to-all" else site.inputs
+        places = np.unravel_index(groups, mesh.devices.shape)
+        nodes = max(len(set(group)) for group in self._node_of[groups].tolist())
+        inside = "memory" if mesh.devices.flat[0].platform == "cpu" else "nvlink"
+        return Collective(
+            op=op,
+            axes=tuple(axis for axis, at in zip(mesh.axis_names, places, strict=True) if (at != at[:, :1]).any()),
+            bytes=sum(array.bytes for array in inputs) * (groups.shape[1] if op == "all-gather" else 1),
+            count=0,
+            link="network" if nodes > 1 else inside,
+            overlapped=_overlapped(self._module, site),
+            dtype=max(inputs, key=lambda array: array.bytes).dtype,
+            devices=groups.shape[1] if (groups != groups[:, :1]).any() else 1,
+            nodes=nodes,
+        )
 
 
 def _overlapped(module: Module, site: Site) -> bool:
@@ -157,7 +166,7 @@ def _overlapped(module: Module, site: Site) -> bool:
         # An asynchronous wrapper or fusion may hold a plain collective.
         wrapped = site.caller and site.caller.instruction.opcode not in ("while", "conditional")
         return bool(wrapped and site.caller and _overlapped(module, site.caller))
-    if '"is_sync":true' in start.attributes:
+    if not start.leaves_running:
         return False
     later = itertools.dropwhile(lambda instruction: instruction is not start, site.computation.values())
     handle, computes = start.name, False

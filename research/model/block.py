@@ -32,8 +32,8 @@ class Block(nnx.Module):
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         entered_BxTxD = x_BxTxD
         for name, before, layer, after in (
-            ("attention", self.attention_norm, self.attention, self.attention_out_norm),
-            ("mlp", self.mlp_norm, self.mlp, self.mlp_out_norm),
+            ("layers.attention", self.attention_norm, self.attention, self.attention_out_norm),
+            ("layers.mlp", self.mlp_norm, self.mlp, self.mlp_out_norm),
         ):
             with part(name):
                 y_BxTxD = entered_BxTxD if self.reads_once else x_BxTxD
