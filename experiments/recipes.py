@@ -197,7 +197,10 @@ def gpt2_124m() -> Config:
 
 
 def llama3_8b() -> Config:
-    """Llama 3 8B on 168B tokens: FSDP inside each node, and replicas across nodes."""
+    """Llama 3 8B on 168B tokens: FSDP inside each node, and replicas across nodes.
+
+    Its layers are unrolled. With model.scan=true it compiles several times sooner, and is some 5% slower.
+    """
     return Config().override(
         {
             "steps": 40_000,
@@ -216,7 +219,6 @@ def llama3_8b() -> Config:
                 "rope_theta": 500_000,
                 "init_std": 0.02,
                 "remat": "light",
-                "scan": True,
             },
             "optim.lr": 3e-4,
             "schedule.final": 0.1,
@@ -238,6 +240,7 @@ def llama3_70b() -> Config:
             "model.heads": 64,
             "model.mlp_width": 28_672,
             "model.remat": "mlp",
+            "model.scan": True,
             "optim.lr": 1.5e-4,
             "mesh.fsdp": 128,
         }
@@ -259,6 +262,7 @@ def mixtral_8x7b() -> Config:
             "model.experts": 8,
             "model.capacity_factor": 1.25,
             "model.remat": "light",
+            "model.scan": True,
             "mesh": {"fsdp": 8, "expert": 8, "shard_optimizer": True},
         }
     )
@@ -285,6 +289,7 @@ def qwen3_30b_a3b() -> Config:
                 "top_k": 8,
                 "mlp_width": 768,
                 "remat": "mlp",
+                "scan": True,
             },
             "mesh": {"fsdp": 1, "expert": 8, "shard_optimizer": True},
         }
@@ -485,7 +490,7 @@ def _like(name: str, tokenizer: str) -> Config:
     from treadle.research.huggingface.checkpoint import architecture
 
     (model, context), base = architecture(name), llama3_8b()
-    running = {key: getattr(base.model, key) for key in marked(type(model), RUNNING)}
+    running = {key: getattr(base.model, key) for key in marked(type(model), RUNNING)} | {"scan": True}
     config = replace(base, model=replace(model, **running), seq_len=min(context, 4096))
     return config.override({"batch_size": 1024, "data.tokenizer": tokenizer})
 

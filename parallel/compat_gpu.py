@@ -1,5 +1,6 @@
-"""cuDNN's attention, whose two passes JAX has no public way to call apart."""
+"""cuDNN's attention and block-scaled matmul, which JAX has no public way to call as Treadle needs."""
 
+import json
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,8 +8,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax._src.cudnn import scaled_matmul_stablehlo as block_scaled
 
 CUDNN_CAPS_SCORES = "score_mod" in cudnn.dot_product_attention.__code__.co_varnames  # From JAX 0.12.
+_DETERMINISTIC = 0x7EAD1E  # A seed that marks a call. Without dropout, cuDNN does not read it.
+_settings_for_xla = cudnn.create_dot_product_attention_backend_config
+
+
+def _marking_determinism(*arguments: Any, **options: Any) -> str:
+    """Says in each backward call what XLA would write into only the first of several that are alike.
+
+    It finds their one compiled graph by those settings, so the others would fail when they are run.
+    """
+    settings = json.loads(_settings_for_xla(*arguments, **options))
+    own = settings["cudnn_fmha_backend_config"]
+    if own["seed"] == _DETERMINISTIC:
+        own["force_deterministic"] = True
+    return json.dumps(settings)
+
+
+cudnn.create_dot_product_attention_backend_config = _marking_determinism
 
 
 def cudnn_attention(
@@ -23,11 +42,13 @@ def cudnn_attention(
     sequences: Any = None,
     visible: Any = None,
     cap: float | None = None,
+    deterministic: bool = False,
 ) -> Sequence[jax.Array]:
     """The output and log-sum-exps or, given those and the output's gradient, the gradients of q, k and v.
 
     JAX's own function cannot run the backward pass alone, and before 0.11 it misplaces packed keys that
     several heads share. So this binds its primitives. cuDNN takes a `cap` only with `visible`.
+    `deterministic` must be what XLA is told.
     """
     unused = jnp.zeros(0, q.dtype)
     bias, lists = unused, [unused] * 4
@@ -47,7 +68,7 @@ def cudnn_attention(
         kind = "PADDING_CAUSAL" if causal else "PADDING"
     settings = {
         "scale": scale,
-        "seed": 0,
+        "seed": _DETERMINISTIC if deterministic and saved is not None else 0,
         "dropout_rate": 0.0,
         "variadic_args": (bias is not unused, False),
         "mask_type": cudnn.MaskType[kind],
@@ -62,6 +83,15 @@ def cudnn_attention(
         return cudnn._dot_product_attention_fwd_p.bind(*given, *more, is_training=True, **settings)
     out, log_sums, gradient = saved
     return cudnn._dot_product_attention_bwd_p.bind(*given, log_sums, out, gradient, *more, **settings)
+
+
+def cudnn_block_matmul(*operands: jax.Array, dtype: Any) -> jax.Array:
+    """[M, K] times [N, K] in MXFP8, given those and then their scales.
+
+    XLA cannot partition `lax.scaled_dot`, and `jax.nn.scaled_matmul` brings a partitioning of its own.
+    """
+    batched = (operand[None] for operand in operands)
+    return block_scaled._scaled_matmul_p.bind(*batched, preferred_element_type=jnp.dtype(dtype))[0][0]
 
 
 def _capping(cap: float | None, scores: Any, hidden: list[jax.Array], backward: bool) -> dict[str, Any]:

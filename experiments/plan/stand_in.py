@@ -18,14 +18,14 @@ from treadle.research.kernels.gpu import GpuKernels, Library
 
 # The compiler insists that a call has a target. This one is never run.
 _NOTHING = ctypes.CFUNCTYPE(None)(lambda: None)
-for _name in ("attention_forward", "attention_backward", "grouped_matmul"):
+for _name in ("attention_forward", "attention_backward", "grouped_matmul", "block_matmul"):
     jax.ffi.register_ffi_target(f"treadle_{_name}", jax.ffi.pycapsule(_NOTHING), "CUDA", api_version=0)
 
 
 def planned_kernels(device: Any, deterministic: bool = False) -> GpuKernels:
     """The kernels that a run would choose on `device`, with a stand-in for each fused one."""
     generation = generation_of(device.compute_capability)
-    library = Library(partial(_attention, Limits(generation, deterministic)), _grouped_matmul)
+    library = Library(partial(_attention, Limits(generation, deterministic)), _grouped_matmul, _block_matmul)
     return GpuKernels(library, generation, deterministic)
 
 
@@ -68,6 +68,10 @@ def _grouped_matmul(a: jax.Array, b: jax.Array, sizes: jax.Array, formula: str, 
     results = [(tuple(of[axis] for axis in result), a.dtype)]
     rows = of["n"] + 128 * (of["g"] - 1)  # A tile that two experts share is computed for each.
     return _call("grouped_matmul", 2 * rows * of["i"] * of["o"], results, [a, b, sizes])[0]
+
+
+def _block_matmul(a: jax.Array, b: jax.Array, *scales: jax.Array, dtype: Any) -> jax.Array:
+    return _call("block_matmul", 2 * a.size * len(b), [((len(a), len(b)), dtype)], [a, b, *scales])[0]
 
 
 def _call(name: str, flops: float, results: list[Any], given: list[jax.Array]) -> Sequence[jax.Array]:

@@ -158,7 +158,8 @@ class Module:
         """Its kind of work: "attention", "matmuls", or else "memory"."""
         if self.holds(kernel, lambda inner: inner.is_attention):
             return "attention"
-        return "matmuls" if self.holds(kernel, lambda inner: inner.is_matmul) else "memory"
+        is_fused_matmul = re.search("mosaic_gpu|blockScaledDot", kernel.target)  # `plan` has stand-ins.
+        return "matmuls" if is_fused_matmul or self.holds(kernel, lambda inner: inner.is_matmul) else "memory"
 
     def part_of(self, instruction: Instruction) -> str:
         return self._parts.get(instruction.name) or parts.OTHER

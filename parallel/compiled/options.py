@@ -6,12 +6,11 @@ from treadle.parallel.compat import NO_CUDA_GRAPHS, pipelining_options
 
 
 def compiler_options(
-    platform: str, deterministic: bool = False, *, dali: bool = False, interleaved: bool = False
+    platform: str, deterministic: bool = False, *, graphs: bool = True, interleaved: bool = False
 ) -> dict[str, Any]:
     """`compiler_options` for `jax.jit`, on devices whose `platform` is "cpu" or "gpu".
 
-    `dali` says that DALI may be feeding batches while the function runs, and `interleaved` that it has
-    an interleaved pipeline.
+    `graphs` allows CUDA graphs. `interleaved` says that the function has an interleaved pipeline.
     """
     if platform not in ("gpu", "cuda"):
         return {
@@ -37,6 +36,10 @@ def compiler_options(
         "xla_disable_hlo_passes": "rematerialization",
         # cuBLAS has the fastest large matmuls, and needs no tuning at start-up.
         "xla_gpu_enable_triton_gemm": False,
+        # Joining q, k and v in one matmul copies the weights, the results and the gradients, and loses fp8.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+        # To write a result straight into a loop's saved activations, XLA would run its matmul a second time.
+        "xla_gpu_enable_dynamic_slice_fusion": False,
     }
     if interleaved:
         # A tick waits for its own layer's weights, so each matrix must come by itself to arrive in time. And
@@ -46,7 +49,7 @@ def compiler_options(
             "xla_gpu_all_gather_combine_threshold_bytes": 8 << 20,
             "xla_gpu_reduce_scatter_combine_threshold_bytes": 1 << 20,
         }
-    if dali:
+    if not graphs:
         options |= NO_CUDA_GRAPHS
     if deterministic:
         # The first also turns autotuning off, whose choice of kernel can differ from one start to the next.

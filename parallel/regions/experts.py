@@ -62,9 +62,9 @@ def rows_at(x: jax.Array, index: jax.Array, absent: int = 0) -> jax.Array:
 
 
 Apply = Callable[..., jax.Array]
-"""(weights with a leading axis of blocks, [block, 1, token, D]) -> the same shape.
+"""(weights with a leading axis of blocks, [block, 1, token, D], their gates [..., 1]) -> the gated outputs.
 
-A grouped one takes (all the weights, [1, 1, token, D], how many tokens each expert has).
+A grouped one takes (all the weights, [1, 1, token, D], their gates, how many tokens each expert has).
 """
 Local = Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
 """On one device: (weights, x [N, D], gates [N, K], choices [N, K]) -> [N, D]. A choice may be too large."""
@@ -107,8 +107,8 @@ def _in_groups(
     starts = jnp.cumsum(loads) - loads
     seats = _Seats(jnp.where(choices < count, starts[choices] + rank, total), total, choices_NxK.shape)
     # The last expert takes the empty seats too, since the kernel would leave their rows unwritten.
-    out = apply(weights, seats.take(x_NxD)[None, None], jnp.diff(starts, append=total))[0, 0]
-    return seats.give_back((out * seats.take_own(gates_NxK)).astype(out.dtype))
+    seated = (rows[None, None] for rows in (seats.take(x_NxD), seats.take_own(gates_NxK)))
+    return seats.give_back(apply(weights, *seated, jnp.diff(starts, append=total))[0, 0])
 
 
 def _in_blocks(
@@ -124,8 +124,8 @@ def _in_blocks(
     )
     owners = jnp.minimum((jnp.arange(blocks)[:, None] >= ends).sum(1), count - 1)
     copies = jax.tree.map(lambda weight: _copies(weight, owners, count), weights)
-    out = apply(copies, seats.take(x_NxD).reshape(blocks, 1, size, -1)).reshape(blocks * size, -1)
-    return seats.give_back((out * seats.take_own(gates_NxK)).astype(out.dtype))
+    seated = (rows.reshape(blocks, 1, size, -1) for rows in (seats.take(x_NxD), seats.take_own(gates_NxK)))
+    return seats.give_back(apply(copies, *seated).reshape(blocks * size, -1))
 
 
 def block_shape(rows: int, experts: int) -> tuple[int, int]:
@@ -221,7 +221,8 @@ class _Seats:
 @jax.custom_vjp
 def _move(x: jax.Array, sources: jax.Array, targets: jax.Array) -> jax.Array:
     """The sum of `x`'s rows at each row of `sources`. `targets` lists the same pairs from `x`'s side."""
-    return rows_at(x, sources).sum(1)
+    # Without the barrier, XLA may work the indices out again for every number that it moves.
+    return rows_at(x, jax.lax.optimization_barrier(sources)).sum(1)
 
 
 _move.defvjp(

@@ -88,23 +88,29 @@ def _shift(x: jax.Array) -> jax.Array:
 _shift.defvjp(lambda x: (_shift(x), None), lambda _, gradient: (jnp.roll(gradient, -1, axis=0),))
 
 
-@jax.custom_vjp
 def pick(values: jax.Array, handle: jax.Array, at: jax.Array) -> tuple[jax.Array, jax.Array]:
     """`handle`, and `values[at]` in its type. `handle` stands for `values` when gradients are taken.
 
     Thread it through a loop, and each trip adds to one layer of its gradient in place. Plain indexing would
     add a whole stack, of zeros but for that layer.
     """
-    return handle, jax.lax.dynamic_index_in_dim(values, at, keepdims=False).astype(handle.dtype)
+    return summing_in(handle, jax.lax.dynamic_index_in_dim(values, at, keepdims=False).astype(handle.dtype), at)
+
+
+@jax.custom_vjp
+def summing_in(handle: jax.Array, layer: jax.Array, at: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`handle` and `layer` as they are. The layer's gradient is added to the handle's, at index `at`."""
+    return handle, layer
 
 
 def _add_in_place(at: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
     total, more = gradients
-    layer = jax.lax.dynamic_index_in_dim(total, at, keepdims=False) + more
-    return None, jax.lax.dynamic_update_index_in_dim(total, layer, at, 0), None
+    at = jax.lax.optimization_barrier(at)  # XLA makes one kernel of the two only if their index is one value.
+    layer = jax.lax.dynamic_slice_in_dim(total, at, 1, allow_negative_indices=False) + more
+    return jax.lax.dynamic_update_slice_in_dim(total, layer, at, 0, allow_negative_indices=False), None, None
 
 
-pick.defvjp(lambda values, handle, at: (pick(values, handle, at), at), _add_in_place)
+summing_in.defvjp(lambda handle, layer, at: ((handle, layer), at), _add_in_place)
 
 
 def dealt_order(length: int, stages: int, laps: int) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from treadle.parallel.compiled import parts
@@ -149,7 +151,27 @@ def _pick(
     ids = first_id + jnp.arange(logits_NxV.shape[-1])
     if len(ids) * ways(["tensor"]) > vocab_size:
         logits_NxV = jnp.where(ids < vocab_size, logits_NxV, jnp.finfo(jnp.float32).min)
-    return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), jax.nn.logsumexp(logits_NxV, -1)
+    # A GPU is bound by the passes over the logits, and a CPU by the arithmetic.
+    log_z_N = jax.lax.platform_dependent(logits_NxV, cuda=log_sum_exp, default=partial(jax.nn.logsumexp, axis=-1))
+    return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), log_z_N
+
+
+@jax.custom_jvp
+def log_sum_exp(logits_NxV: jax.Array) -> jax.Array:
+    """Over the last axis, in one pass: the sum is kept relative to the largest logit so far."""
+
+    def join(one: Any, other: Any) -> tuple[jax.Array, jax.Array]:
+        shrink = jnp.exp(-jnp.abs(one[0] - other[0]))
+        total = jnp.where(one[0] > other[0], one[1] + shrink * other[1], other[1] + shrink * one[1])
+        return jnp.maximum(one[0], other[0]), total
+
+    empty = (jnp.finfo(jnp.float32).min, np.float32(0))
+    finite = jnp.maximum(logits_NxV, empty[0])
+    top, total = jax.lax.reduce((finite, jnp.ones_like(finite)), empty, join, [finite.ndim - 1])
+    return top + jnp.log(total)
+
+
+log_sum_exp.defjvps(lambda change, log_z, logits: (change * jnp.exp(logits - log_z[..., None])).sum(-1))
 
 
 def _chunks(columns: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:

@@ -10,11 +10,11 @@ import numpy as np
 
 from treadle.parallel.regions.mask import Mask
 from treadle.research.kernels.attention import portable_attention
-from treadle.research.kernels.plain import Kernels, spread, using
+from treadle.research.kernels.plain import Fp8, Kernels, spread, using
 
 
 class CpuKernels(Kernels):
-    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
         narrows = weight.shape[0] > weight.shape[1]
         return super().matmul(x, _gradient_by_output(weight) if narrows else weight, fp8=fp8)
 
@@ -57,8 +57,8 @@ class FewRowsKernels(CpuKernels):
 
     apply_each = Kernels.apply_each  # Joining the weights would copy them for each token.
 
-    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
-        return super().matmul(x, weight, fp8=True) if fp8 else self.project(x, weight.T)
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
+        return super().matmul(x, weight, fp8=fp8) if fp8 else self.project(x, weight.T)
 
     def project(self, x_NxD: jax.Array, table_VxD: jax.Array) -> jax.Array:
         columns = jax.lax.optimization_barrier(x_NxD.reshape(-1, x_NxD.shape[-1]).T)
@@ -72,7 +72,7 @@ class _Diverted(CpuKernels):
         super().__init__()
         self._x, self._product = x, product
 
-    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
         return self._product(weight) if x is self._x and not fp8 else super().matmul(x, weight, fp8=fp8)
 
 

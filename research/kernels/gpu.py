@@ -26,9 +26,10 @@ from treadle.research.kernels.cudnn import (
     is_plain,
     widen,
 )
-from treadle.research.kernels.flash import FlashPasses, Paired, flash
+from treadle.research.kernels.flash import FlashPasses, Paired, flash, one_at_a_time
 from treadle.research.kernels.grouped import WIDTH_UNIT, GroupedKernels, check
-from treadle.research.kernels.plain import FUSING_NEEDS, KernelCheck, Kernels
+from treadle.research.kernels.narrow import in_three_parts
+from treadle.research.kernels.plain import FUSING_NEEDS, Fp8, KernelCheck, Kernels, spread
 
 CHECKED_LENGTH = 320
 CHECKED_TILE = 192  # So that a check joins tiles, each of which is more than one of cuDNN's own.
@@ -50,6 +51,7 @@ class Library:
 
     attention: Callable[..., Any] = compat_gpu.cudnn_attention
     grouped_matmul: Callable[..., jax.Array] = _mosaic_grouped_matmul
+    block_matmul: Callable[..., jax.Array] = compat_gpu.cudnn_block_matmul
 
 
 @dataclass(frozen=True)
@@ -69,13 +71,30 @@ class GpuKernels(Kernels):
         self._library, self._generation = library, generation
         self._limits = Limits(generation, deterministic)
 
-    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
+        if fp8 == "mx" and self._generation < BLACKWELL:
+            raise InputError("model.fp8=mx needs a Blackwell GPU, such as a B200. Use model.fp8=true.")
         if fp8:  # An operand of the gradient keeps two bits of its mantissa.
-            fast, shapes = partial(super().matmul, fp8=True), [(256, 512), (512, 128)]
-            self.checks["fp8 matmul"] = KernelCheck(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
+            fast, shapes = partial(super().matmul, fp8=fp8), [(256, 512), (512, 128)]
+            name = "block-scaled fp8 matmul" if fp8 == "mx" else "fp8 matmul"
+            self.checks[name] = KernelCheck(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
         return super().matmul(x, weight, fp8=fp8)
 
-    def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], Kernels] | None:
+    def gelu(self, x: jax.Array, approximate: bool) -> jax.Array:
+        """XLA would write the tanh or the erf to memory for the backward pass, which costs more than it does."""
+        return jax.checkpoint(partial(jax.nn.gelu, approximate=approximate))(x)
+
+    def normalize(self, x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
+        is_narrow = x.dtype == jnp.bfloat16 and scale.ndim == 1
+        return (_normalize if is_narrow else super().normalize)(x, scale, eps, centred)
+
+    def block_product(self, *operands: jax.Array, dtype: Any) -> jax.Array:
+        return one_at_a_time(partial(self._library.block_matmul, dtype=dtype))(*operands)
+
+    def exact_matmul(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        return in_three_parts(x, weight) if x.dtype == jnp.bfloat16 else super().exact_matmul(x, weight)
+
+    def grouped(self, dtype: Any, weight: jax.Array, fp8: Fp8) -> Callable[[jax.Array], Kernels] | None:
         _, inputs, outputs = weight.shape
         needs = {
             "compute capability 9 or 10": self._generation in (HOPPER, BLACKWELL),
@@ -139,9 +158,10 @@ class GpuKernels(Kernels):
         self, route: Route, q: Any, k: Any, v: Any, mask: Mask, sinks: Any, scale: float, cap: Any
     ) -> jax.Array:
         """Attention by that route."""
+        call = partial(self._library.attention, deterministic=self._limits.deterministic)
         ways: dict[Way, FlashPasses] = {
-            "whole": Cudnn(self._library.attention, scale, self._limits),
-            "in tiles": Tiled(CudnnTile(self._library.attention, scale, cap), route.tile),
+            "whole": Cudnn(call, scale, self._limits),
+            "in tiles": Tiled(CudnnTile(call, scale, cap), route.tile),
             "portable": Tiled(PlainTile(scale, cap), portable.TILE),
         }
         key_width, value_width = self._limits.widths(q.shape[3], v.shape[3])
@@ -210,6 +230,32 @@ class GpuKernels(Kernels):
                 "model.attention=xla",
             )
         )
+
+
+_normalize = jax.custom_vjp(Kernels().normalize, nondiff_argnums=(2, 3))
+
+
+def _normalize_backward(eps: float, centred: bool, saved: Any, gradient: jax.Array) -> Any:
+    """Two passes over narrow arrays: the sums along each row, and then the rest.
+
+    Without the barriers, XLA hands whole fp32 arrays from one kernel to the next. The gradient loses nothing
+    in `x`'s type, which is the type that a norm's result is given.
+    """
+    x, scale = saved
+    x, gradient = jax.lax.optimization_barrier((x, gradient.astype(x.dtype)))
+    wide, scaled = x.astype(jnp.float32), gradient * scale
+    mean, shift = (each.mean(-1, keepdims=True) if centred else 0.0 for each in (wide, scaled))
+    y, inverse = spread(wide, eps, centred)
+    slope = (scaled * y).mean(-1, keepdims=True) * inverse**2
+    x, gradient, mean, shift, inverse, slope = jax.lax.optimization_barrier(
+        (x, gradient, mean, shift, inverse, slope)
+    )
+    y = x.astype(jnp.float32) - mean
+    for_x = (gradient * scale - shift - y * slope) * inverse
+    return for_x.astype(x.dtype), (gradient * y * inverse).sum(range(x.ndim - 1))
+
+
+_normalize.defvjp(lambda x, scale, *rest: (_normalize(x, scale, *rest), (x, scale)), _normalize_backward)
 
 
 def usual_checks(kernels: GpuKernels) -> dict[str, KernelCheck]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.research.kernels.flash import one_at_a_time
-from treadle.research.kernels.plain import KernelCheck, Kernels
+from treadle.research.kernels.plain import Fp8, KernelCheck, Kernels
 
 Product = Callable[..., jax.Array]
 """`mosaic.grouped_matmul` for one generation of GPUs, or a stand-in for it."""
@@ -23,7 +23,7 @@ class GroupedKernels(Kernels):
         super().__init__()
         self._product, self._sizes = product, sizes_G
 
-    def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
         inputs, outputs = ((0, -size % WIDTH_UNIT) for size in weight.shape[1:])  # An adapter is narrower.
         x, padded = jnp.pad(x[0, 0], ((0, 0), inputs)), jnp.pad(weight, ((0, 0), inputs, outputs))
         return _matmul(self._product, x, padded, self._sizes)[None, None, :, : weight.shape[2]]

@@ -49,7 +49,7 @@ def grouped_matmul(
         block_n=math.gcd(b.shape[1 if transposed else 2], TILE),
         block_k=DEPTH,
         max_concurrent_steps=STAGES,
-        grid_block_n=1,
+        grid_block_n=8,  # Tiles that run together then read the same rows, which stay in the cache.
         transpose_rhs=transposed,
     )
 

@@ -6,17 +6,23 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import PartitionSpec
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.regions.mask import Mask
-from treadle.parallel.sharding import ways
+from treadle.parallel.sharding import region, spec, ways
+from treadle.research.kernels import narrow
 from treadle.research.kernels.attention import portable_attention, tiled_largest
 from treadle.terminal import say, warn
+
+Fp8 = bool | Literal["mx", "shared"]
+"""As `model.fp8`. With "shared", the devices agree on one scale for `x`, whose rows are not the batch's.
+That is for experts, which have one scale for each tensor even under "mx"."""
 
 
 @dataclass(frozen=True)
@@ -110,22 +116,33 @@ class Kernels:
             say(f"Checked against the plain computation: {'; '.join(checks)}.")
         self._settled |= self.warnings | checks.keys()
 
-    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
         """[..., in] @ [in, out], in `x`'s precision."""
         # XLA is quicker on plain matrices, but sharded positions cannot merge with rows.
-        flat = x.reshape(-1, x.shape[-1]) if ways(["context", "tensor"]) == 1 else x
-        product = flat @ weight if x.dtype == weight.dtype and not fp8 else mixed(flat, weight, fp8, x.dtype)
+        by_rows = ways(["context", "tensor"]) == 1
+        flat = x.reshape(-1, x.shape[-1]) if by_rows else x
+        rows = spec(("batch",), x.shape[:1])[0]
+        if fp8 == "mx":  # `check_model` has refused the meshes that split more than the rows.
+            local = partial(narrow.scaled_by_block, self.block_product)
+            product = region(local, (PartitionSpec(rows), PartitionSpec()), PartitionSpec(rows))(flat, weight)
+        elif fp8:
+            product = narrow.scaled_by_tensor(flat, weight, rows if by_rows and fp8 != "shared" else None)
+        else:
+            product = flat @ weight if x.dtype == weight.dtype else narrow.mixed(flat, weight, x.dtype)
         return product.reshape(*x.shape[:-1], -1)
 
-    def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def expert_matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
         """[expert, ..., in] @ [expert, in, out]."""
-        return jax.vmap(partial(self.matmul, fp8=fp8))(x, weight)
+        return jax.vmap(partial(self.matmul, fp8="shared" if fp8 else False))(x, weight)
+
+    def block_product(self, *operands: jax.Array, dtype: Any) -> jax.Array:
+        return narrow.block_product(*operands, dtype=dtype)
 
     def add_expert_bias(self, y: jax.Array, bias: jax.Array) -> jax.Array:
         """[expert, B, T, out] + [expert, out]."""
         return y + bias[:, None, None].astype(y.dtype)
 
-    def grouped(self, dtype: Any, weight: jax.Array, fp8: bool) -> Callable[[jax.Array], "Kernels"] | None:
+    def grouped(self, dtype: Any, weight: jax.Array, fp8: Fp8) -> Callable[[jax.Array], "Kernels"] | None:
         """If there is a grouped matmul for experts like `weight`: from their loads, the set that uses it."""
         return None
 
@@ -137,12 +154,19 @@ class Kernels:
         """Logits in fp32, from a matmul in `x`'s precision."""
         if x_NxD.dtype == jnp.float32:
             return jnp.einsum("...d,vd->...v", x_NxD, table_VxD)
-        return mixed(x_NxD, table_VxD.T, False, jnp.float32)
+        return narrow.mixed(x_NxD, table_VxD.T, jnp.float32)
 
     def normalize(self, x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
         """In fp32: `x`, less its mean if `centred`, at a root mean square of `scale` on the last axis."""
         y, inverse = spread(x.astype(jnp.float32), eps, centred)
         return y * inverse * scale
+
+    def gelu(self, x: jax.Array, approximate: bool) -> jax.Array:
+        return jax.nn.gelu(x, approximate)
+
+    def exact_matmul(self, x: jax.Array, weight: jax.Array) -> jax.Array:
+        """`x` times an fp32 `weight` that is not rounded, in fp32."""
+        return jnp.matmul(x.astype(jnp.float32), weight, precision="highest")
 
     def attention(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, asked: str, **scoring: Any
@@ -172,7 +196,7 @@ class Kernels:
 class ExactKernels(Kernels):
     """For probes, which compare a model with itself. In fp8, each token would bear on the others' scale."""
 
-    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: bool = False) -> jax.Array:
+    def matmul(self, x: jax.Array, weight: jax.Array, *, fp8: Fp8 = False) -> jax.Array:
         return super().matmul(x, weight)
 
     def attention(
@@ -202,38 +226,3 @@ def using(chosen: Kernels) -> Iterator[None]:
         yield
     finally:
         _in_use.reset(token)
-
-
-@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def mixed(x: jax.Array, weight: jax.Array, fp8: bool, dtype: Any) -> jax.Array:
-    """[..., in] @ [in, out] in `x`'s precision, as `dtype`. The weight's gradient is summed in its own."""
-    return _product("...i,io->...o", x, weight.astype(x.dtype), dtype, jnp.float8_e4m3fn if fp8 else None)
-
-
-def _backward(fp8: bool, _: Any, saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, weight = saved
-    gradient, narrow = gradient.astype(x.dtype), jnp.float8_e5m2 if fp8 else None  # Gradients need range.
-    return (
-        _product("...o,io->...i", gradient, weight.astype(x.dtype), x.dtype, narrow),
-        _product("...o,...i->io", gradient, x, weight.dtype, narrow),
-    )
-
-
-mixed.defvjp(lambda x, weight, *rest: (mixed(x, weight, *rest), (x, weight)), _backward)
-
-
-def _product(formula: str, a: jax.Array, b: jax.Array, dtype: Any, fp8: Any) -> jax.Array:
-    """An einsum with a result of type `dtype`. Given an `fp8` type, `a` is cast to it and `b` to e4m3."""
-    if fp8 is not None:
-        a, b = _rounded(a, fp8), _rounded(b, jnp.float8_e4m3fn)
-    return jnp.einsum(formula, a, b, preferred_element_type=dtype)
-
-
-def _rounded(x: jax.Array, fp8: Any) -> jax.Array:
-    """`x`, scaled into fp8 and back. XLA turns a matmul of two such values into one fp8 call.
-
-    The scale is a power of two, so that splitting the batch another way barely changes the rounding.
-    """
-    largest = jnp.maximum(jnp.abs(x).max().astype(jnp.float32), 1e-20)
-    scale = jnp.ldexp(1.0, jnp.frexp(largest / float(jnp.finfo(fp8).max))[1]).astype(x.dtype)
-    return (x / scale).astype(fp8).astype(x.dtype) * scale

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from treadle.errors import InputError
 from treadle.parallel.regions.attention import attend
@@ -108,6 +109,8 @@ class Attention(Heads):
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = (rotate(projected.reshape(by_head), context, self.config) for projected in (q, k))
+        if self.q_norm is None:  # Rematerialization then keeps these in place of the projections.
+            q, k = checkpoint_name(q, "matmul"), checkpoint_name(k, "matmul")
         return q, k, v.reshape(by_head)
 
     def attend(

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from treadle.parallel.compiled.parts import part
 from treadle.parallel.sharding import constrain
@@ -40,6 +41,7 @@ class Block(nnx.Module):
                 y_BxTxD = constrain(before(y_BxTxD) if before else y_BxTxD, "batch", "sequence", None)
                 y_BxTxD = layer(y_BxTxD, context)
                 x_BxTxD += context.dropout(after(y_BxTxD) if after else y_BxTxD, self.dropout)
+                x_BxTxD = checkpoint_name(x_BxTxD, "matmul")  # It is kept in place of what was added to it.
         return x_BxTxD
 
 

@@ -47,16 +47,19 @@ class Experts(nnx.Module):
         wanted = ours and self.config.expert_kernel == "auto" and not generating
         grouped = wanted and kernels().grouped(x_BxTxD.dtype, self.experts.up.kernel[...], self.config.fp8)
 
-        def apply(own: nnx.State, x: jax.Array, *loads: jax.Array) -> jax.Array:
+        def apply(own: nnx.State, x: jax.Array, gates: jax.Array, *loads: jax.Array) -> jax.Array:
+            experts = nnx.merge(structure, own)
             with using(grouped(*loads) if grouped else kernels()):
-                return nnx.merge(structure, own)(x)
+                if ours and experts.down.bias is None:  # The gates' gradient then needs none of the outputs.
+                    return experts.down((experts.hidden(x) * gates).astype(x.dtype))
+                return (experts(x) * gates).astype(x.dtype)
 
         return kernels().form_of(dropless)(apply, weights, x_BxTxD, choices, gates, bool(grouped))
 
     def __call__(self, x_BxTxD: jax.Array, context: Context) -> jax.Array:
         config = self.config
         # In fp32, because rounding here would change which experts are chosen.
-        logits_BxTxE = jnp.matmul(x_BxTxD.astype(jnp.float32), self.router[...], precision="highest")
+        logits_BxTxE = kernels().exact_matmul(x_BxTxD, self.router[...])
         if self.router_bias is not None:
             logits_BxTxE += self.router_bias[...]
         bias_E = None if self.balance_bias is None else self.balance_bias[...]

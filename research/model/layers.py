@@ -8,7 +8,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
 from treadle.parallel.sharding import Axes, constrain
-from treadle.research.kernels.plain import kernels
+from treadle.research.kernels.plain import Fp8, kernels
 from treadle.research.model.context import Context
 from treadle.research.model.low_rank import LowRank
 from treadle.research.model.options import ModelOptions
@@ -46,7 +46,7 @@ class Linear(nnx.Module):
         *,
         std: float | None = None,
         bias: bool = False,
-        fp8: bool = False,
+        fp8: Fp8 = False,
         experts: int = 0,
         role: Role | None = None,
     ):
@@ -129,10 +129,13 @@ class MLP(nnx.Module):
         self.gate = widen(config.mlp_size, "mlp") if config.gated else None
 
     def __call__(self, x: jax.Array, context: Context | None = None) -> jax.Array:
+        return self.down(self.hidden(x))
+
+    def hidden(self, x: jax.Array) -> jax.Array:
         if self.gate is None:
-            return self.down(jax.nn.gelu(self.up(x), approximate=self.activation == "gelu"))
+            return kernels().gelu(self.up(x), approximate=self.activation == "gelu")
         gate, up = self.gate(x), self.up(x)
         if clamp := self.clamp:
             gate, up = jnp.minimum(gate, clamp.limit), jnp.clip(up, -clamp.limit, clamp.limit)
-            return self.down(gate * jax.nn.sigmoid(clamp.slope * gate) * (up + 1))
-        return self.down((jax.nn.silu if self.activation == "swiglu" else jax.nn.gelu)(gate) * up)
+            return gate * jax.nn.sigmoid(clamp.slope * gate) * (up + 1)
+        return (jax.nn.silu(gate) if self.activation == "swiglu" else kernels().gelu(gate, True)) * up

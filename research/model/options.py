@@ -95,8 +95,8 @@ class ModelOptions:
     """An expert's slots, as a multiple of its even share; the excess is dropped. By default none is."""
     balance_loss: Annotated[NonNegativeFloat, RUNNING] = 0.01
     """Weight of the experts' load-balancing loss, which is averaged over layers."""
-    fp8: Annotated[bool, RUNNING] = False
-    """Run the blocks' matmuls in fp8, with a scale for each tensor."""
+    fp8: Annotated[bool | Literal["mx"], RUNNING] = False
+    """Run the blocks' matmuls in fp8, with a scale for each tensor, or with `mx` for each 32 numbers."""
     remat: Annotated[Literal["none", "light", "mlp", "full", "offload"], FREE, RUNNING] = "none"
     """What the backward pass recomputes: nothing, all but matmuls, the MLP too, or the whole block.
     `offload` is `light` with the saved values in host memory."""

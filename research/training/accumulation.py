@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
+from treadle.parallel.compiled.parts import part as named_part
 from treadle.parallel.regions.pipeline import deal
 from treadle.parallel.sharding import (
     RULES,
@@ -68,9 +69,28 @@ def summed_gradients(
         for name in interleaved
     }
 
+    # Only a stack that runs unrolled reads these.
+    rounded = {
+        name: jnp.unstack(weights[name].astype(compute.dtype))
+        for name, weight in varied.items()
+        if weight.layers and weight.role in ROUNDED and weights[name].dtype != compute.dtype and ways(["stage"]) == 1
+    }
+    # A gradient that is reduce-scattered goes to a buffer of its own, or XLA would not overlap that.
+    unscattered = [
+        name
+        for name, weight in varied.items()
+        if weight.layers and weight.sharding.spec == spec(weight.axes, weight.shape) and ways(["stage"]) == 1
+    ]
+
     def one_pass(earlier: Weights | None, last: bool, *part: Any) -> tuple[Weights, Any]:
         sent_now = sent_early if last else []
-        extras = {name: Extra(earlier=(earlier or {}).get(name)) for name in interleaved + sent_now}
+        extras = {
+            name: Extra(rounded=rounded.get(name), earlier=(earlier or {}).get(name))
+            for name, weight in varied.items()
+            if weight.layers
+        }
+        for name in unscattered:
+            extras[name].in_place = bool(earlier) and name not in sent_now
         for name in sent_now:
             layout = PartitionSpec(*_summed(varied[name], compute.shard_optimizer)[1:])
             extras[name].send = partial(send_gradient, layout=layout, dtype=sent_as[name])
@@ -91,7 +111,8 @@ def summed_gradients(
             if sharded() and not (extra.send and extra.used):
                 gradients[name] = jax.lax.with_sharding_constraint(gradients[name], weight.sharding.spec)
             if earlier and not extra.used:
-                gradients[name] = earlier[name] + gradients[name]
+                with named_part("gradients"):
+                    gradients[name] = earlier[name] + gradients[name]
         return gradients, scalars
 
     zeros = {name: jnp.zeros_like(weights[name]) for name in varied}

@@ -178,7 +178,8 @@ def _routed(experts: Callable[..., Any], x_BxTxD: jax.Array, count: int, chosen:
 
 
 def _dropless(apply: Any, weights: Any, x: jax.Array, choices: jax.Array, *_: Any) -> jax.Array:
-    return _routed(lambda rows: apply(weights, rows), x, len(jax.tree.leaves(weights)[0]), choices.shape[-1])
+    count = len(jax.tree.leaves(weights)[0])
+    return _routed(lambda rows: apply(weights, rows, 1.0), x, count, choices.shape[-1])
 
 
 def _through_experts(experts: Any, x: jax.Array, choices: jax.Array, *_: Any, count: int, **__: Any) -> Any:

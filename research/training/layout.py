@@ -62,6 +62,8 @@ def check_model(model: Any, mesh: MeshConfig, length: int, *, whole: bool = True
 
 def _check_layer(model: ModelOptions, mesh: MeshConfig, length: int) -> None:
     _require("expert", mesh.expert, {f"model.experts={model.experts}": model.experts})
+    if model.fp8 == "mx" and mesh.context * mesh.tensor > 1:
+        raise InputError("model.fp8=mx does not work with mesh.context or mesh.tensor. Use model.fp8=true.")
     # With a capacity factor, a device must hold whole groups of tokens.
     pieces, unit = length, "positions"
     if model.experts and model.capacity_factor:

@@ -58,7 +58,8 @@ class Placement:
         self.options = compiler_options(
             self.platform,
             config.deterministic,
-            dali=config.data.feed != "numpy",
+            # DALI breaks CUDA graphs, and a trace does not say which instruction a kernel in one is for.
+            graphs=config.data.feed == "numpy" and not config.profile,
             interleaved=self.schedule.laps > 1,
         )
         dtype = DTYPES[config.precision]

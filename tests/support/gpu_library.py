@@ -7,7 +7,7 @@ import numpy as np
 from treadle.research.kernels.gpu import Library
 
 
-def attention(q, k, v, saved=None, *, visible=None, sequences=None, **settings):
+def attention(q, k, v, saved=None, *, visible=None, sequences=None, deterministic=False, **settings):
     (rows, length, heads, _), count = q.shape, len(q if sequences is None else sequences.query)
     if visible is not None:
         assert length % 2 == k.shape[1] % 2 == 0

@@ -4,11 +4,11 @@ The step calls the objective, which calls the model, so the step's requests reac
 The model's weights always have their true values and order, so code that ignores a handover is still right.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,6 +21,10 @@ class Extra:
 
     dealt: tuple[jax.Array, jax.Array] | None = None
     """For an interleaved pipeline, permuted: the values that it reads, and the array to differentiate by."""
+    rounded: Sequence[jax.Array] | None = None
+    """Each layer in the compute precision, made once for all the passes of a step."""
+    in_place: bool = False
+    """Whether a scan should add each layer's gradient straight to `earlier`."""
     earlier: jax.Array | None = None
     """The gradient of the earlier passes, until the stack takes it."""
     send: Callable[[jax.Array], jax.Array] | None = None
@@ -35,6 +39,30 @@ class Extra:
         """
         earlier, self.earlier, self.used = self.earlier, None, True
         return earlier
+
+
+class Rounded(NamedTuple):
+    """A layer's weight, beside its value in the compute precision."""
+
+    weight: jax.Array
+    value: jax.Array
+
+
+def read_rounded(tree: Any) -> Any:
+    """Each `Rounded` as one array, of which the forward pass reads only the value."""
+
+    def is_pair(x: Any) -> bool:
+        return isinstance(x, Rounded)
+
+    return jax.tree.map(lambda x: _standing_for(*x) if is_pair(x) else x, tree, is_leaf=is_pair)
+
+
+@jax.custom_jvp
+def _standing_for(weight: jax.Array, value: jax.Array) -> jax.Array:
+    return value.astype(weight.dtype)
+
+
+_standing_for.defjvps(lambda change, *_: change, None)
 
 
 @dataclass

@@ -17,14 +17,14 @@ from flax import nnx
 
 from treadle.errors import InputError
 from treadle.parallel.compiled.parts import part
-from treadle.parallel.regions.pipeline import deal, dealt_order, pick, pipeline
+from treadle.parallel.regions.pipeline import deal, dealt_order, pick, pipeline, summing_in
 from treadle.parallel.schedule import Schedule
 from treadle.parallel.sharding import RULES, STORAGE, constrain, spec, ways
 from treadle.research.model.context import Compute, Context, Ledger, fold
 from treadle.research.model.options import Group, ModelOptions
 from treadle.research.model.runtime import watch
 from treadle.research.model.runtime.binding import Bound, having, variables
-from treadle.research.model.runtime.handover import Handover, handover
+from treadle.research.model.runtime.handover import Handover, Rounded, handover, read_rounded
 from treadle.research.model.weights import MATRICES, ROUNDED
 
 _SAVED = ("matmul", "attention", "mlp")
@@ -152,7 +152,7 @@ def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
     def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
         (positions, segments, lengths, keys), (state, index, cache) = given, layer
         # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
-        bound = Bound(structure, state, outer.compute)
+        bound = Bound(structure, read_rounded(state), outer.compute)
         stateful = [] if cache is None else having("new_cache", bound.module)
         context = replace(
             outer,
@@ -184,22 +184,37 @@ def _rematerialized(remat: str, in_loop: bool, block: Callable[..., Any]) -> Cal
 def _loop(
     blocks: list[Any], scan: bool, capture: bool, handed: Handover, layers: Any, flow: _Flow, given: Any
 ) -> Any:
-    """Where the step asks for it, the backward pass completes each layer's gradient and sends it at once."""
+    """Where the step asks for it, the backward pass completes each layer's gradient, and sends it at once."""
     leaves, tree = jax.tree.flatten(layers)
     extras = [handed.extra(leaf) for leaf in leaves]
+    in_place = {at: extra.take_earlier() for at, extra in enumerate(extras) if scan and extra.in_place}
+    earlier = [extra.take_earlier() if extra.send else None for extra in extras]
 
-    def repeat(flow: _Flow, sliced: Any) -> tuple[_Flow, Any]:
-        own = [extra.send(x) if extra.send else x for extra, x in zip(extras, sliced[0], strict=True)]
-        terms = [(sums * x).sum() for sums, x in zip(sliced[1], own, strict=True) if sums is not None]
+    def repeat(carried: Any, sliced: Any) -> tuple[Any, Any]:
+        (flow, handles), (own, so_far, trip) = carried, sliced
+        own, handles = list(own), dict(handles)
+        terms = []
+        for at, extra in enumerate(extras):
+            if extra.send:
+                own[at] = extra.send(own[at])
+            if so_far[at] is not None:
+                terms.append((so_far[at] * own[at]).sum())
+            if at in handles:
+                handles[at], own[at] = summing_in(handles[at], own[at], trip)
+            if extra.rounded and not scan:
+                own[at] = Rounded(own[at], extra.rounded[trip])
         outputs = []
         for block, layer in zip(blocks, jax.tree.unflatten(tree, own), strict=True):
             flow, appended = block(flow, given, layer)
             outputs += [*(appended or ()), flow.x] if capture else []
-        return flow, (outputs, terms)
+        return (flow, handles), (outputs, terms)
 
-    earlier = [extra.take_earlier() if extra.send else None for extra in extras]
-    flow, (outputs, terms) = (jax.lax.scan if scan else _unrolled)(repeat, flow, (leaves, earlier))
+    handles = {at: leaves[at] for at in in_place}
+    values = [jax.lax.stop_gradient(leaf) if at in handles else leaf for at, leaf in enumerate(leaves)]
+    loop = jax.lax.scan if scan else _unrolled
+    (flow, handles), (outputs, terms) = loop(repeat, (flow, handles), (values, earlier, np.arange(len(leaves[0]))))
     handed.terms += [term.sum() for term in terms]
+    handed.terms += [(in_place[at] * handle).sum() for at, handle in handles.items()]
     return flow, outputs
 
 
@@ -211,7 +226,7 @@ def _unrolled(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, layers: A
     """`lax.scan` as a Python loop. `unstack` makes the gradient one concatenation, not a sum of pads."""
     leaves, tree = jax.tree.flatten(layers)
     outputs = []
-    for layer in zip(*map(jnp.unstack, leaves), strict=True):
+    for layer in zip(*(x if isinstance(x, np.ndarray) else jnp.unstack(x) for x in leaves), strict=True):
         carry, output = body(carry, jax.tree.unflatten(tree, layer))
         outputs.append(output)
     return carry, jax.tree.map(lambda *layers_out: jnp.stack(layers_out), *outputs)
