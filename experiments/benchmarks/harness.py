@@ -84,7 +84,7 @@ def start_on_one_device() -> None:
     from treadle.parallel.cluster.config import ClusterConfig
     from treadle.parallel.cluster.start import start
 
-    start(ClusterConfig(memory_fraction=0.5))  # On a GPU, the twin needs the other half.
+    start(ClusterConfig(memory_fraction=0.45))  # On a GPU, the twin needs the rest.
     import jax
 
     if jax.device_count() > 1:

@@ -29,7 +29,6 @@ from treadle.research.loop.meter import matmul_seconds, peak_flops
 from treadle.research.loop.trainer import Trainer
 from treadle.terminal import console, say
 
-MODES = ("eager", "compiled")
 MATMUL_SIZE = 1024
 
 
@@ -75,6 +74,9 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
     quiet = {"data.tokenizer": "byte", "eval.every": 0, "checkpoint.every": 0, "data.holdout": 0}
     config = config.override(quiet | {"steps": steps * (turns + 1), "cluster.hang_timeout": 3600})
     model, platform, twin_peak = config.model, jax.default_backend(), 0.0
+    modes = (
+        ["compiled"] if model.gated else ["eager", "compiled"]
+    )  # An eager Llama would not fit beside ours.
     with ExitStack() as stack:
         trainer = stack.enter_context(Trainer(config, stack.enter_context(tempfile.TemporaryDirectory())))
         program = trainer.program
@@ -103,11 +105,14 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
         if platform == "cpu":  # Its ceiling moves with the machine's load, so that takes turns too.
             arguments = (jax.devices()[0], program.network.compute.dtype, MATMUL_SIZE)
             clock.rivals["matmul"] = lambda _: matmul_seconds(*arguments)
-        if with_twin and model.activation == "gelu":  # The twin is a GPT.
+        if with_twin:
             sizes = {name: getattr(model, name) for name in ("vocab_size", "layers", "width", "heads")}
             sizes |= {"seq_len": config.seq_len, "batch_size": config.batch_size}
+            sizes |= {"microbatches": program.microbatches}
+            if model.gated:
+                sizes |= {"kv_heads": model.key_heads, "mlp_width": model.mlp_size}
             take = stack.enter_context(twin(sizes | {"device": "cuda" if platform == "gpu" else "cpu"}))
-            clock.rivals |= {mode: rival(mode) for mode in MODES}
+            clock.rivals |= {mode: rival(mode) for mode in modes}
         trainer.callbacks.append(clock)
         stack.callback(setattr, console, "quiet", console.quiet)
         console.quiet = True  # The trainer's own rates would count the rivals' turns.
@@ -128,8 +133,8 @@ def measure(config: Config, steps: int, turns: int, *, with_twin: bool = True) -
         "peak_bytes": peak_device_bytes(),
         "compiled_peak_bytes": audit(compiled, program.mesh).peak_bytes,
     }
-    if MODES[0] in times:
-        mode = min(MODES, key=lambda mode: times[mode].median)
+    if with_twin:
+        mode = min(modes, key=lambda mode: times[mode].median)
         ratios = times[mode].over(times["treadle"])
         report |= {
             "ratio": statistics.median(ratios),

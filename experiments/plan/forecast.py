@@ -16,6 +16,7 @@ from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.buffers import at_the_peak
 from treadle.parallel.compiled.clusters import Cluster
+from treadle.parallel.compiled.collectives import Wiring
 from treadle.parallel.compiled.hlo import Module
 from treadle.parallel.mesh import network_axes
 from treadle.research.config.declared import DeclaredModel
@@ -46,7 +47,9 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     """Compiles the trainer's step for the cluster's compile-only `devices`."""
     kernels = planned_kernels(devices[0], config.deterministic)
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
-    program = Program(config, devices, kernels=kernels, frozen=frozen)
+    nodes = len(devices) // cluster.gpus_per_node
+    hosts = [node // cluster.joined_nodes(nodes) for node in range(nodes)]
+    program = Program(config, devices, hosts=hosts, kernels=kernels, frozen=frozen)
     batch = program.abstract_batch(held_out=True)
     byte_lengths = np.zeros(config.model.vocab_size or 0, np.int32)
     arguments = (program.network.abstract, program.frozen, batch, byte_lengths)
@@ -57,14 +60,14 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     with ThreadPoolExecutor() as pool:
         step, evaluate = pool.map(lambda stage: stage.compile(program.options), lowered)
     module = Module(step.as_text() or "")
-    audited = audit(step, program.mesh, module=module)
+    audited = audit(step, program.mesh, hosts, module)
     held = {
         name: sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in part.values())
         for name, part in program.abstract_state.items()
     }
     weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
     gathered = weights if "average" in held and config.mesh.shard_optimizer else 0  # To evaluate the average.
-    evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, _notes(program)
+    evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, _notes(program, hosts)
     if cache_tokens := source_of(config.objective).cache_tokens:
         writing = bytes_to_write(program, cache_tokens)
         kept = evaluate.memory_analysis().argument_size_in_bytes + optimizer + gathered  # type: ignore[union-attr]
@@ -76,14 +79,14 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     plan = Plan(
         config=program.config,
         cluster=cluster,
-        nodes=len(devices) // cluster.gpus_per_node,
+        nodes=nodes,
         parameters=program.network.parameters,
         flops_per_token=program.flops_per_token,
         weight_bytes=weights,
         optimizer_bytes=optimizer,
         evaluation_bytes=evaluation_bytes,
         audit=audited,
-        estimate=replay(module, program.mesh, cluster),
+        estimate=replay(module, Wiring.of(program.mesh, hosts), cluster),
         buffers=at_the_peak(module),
         stand_in=audited.work.attention_flops > 0,
         notes=notes,
@@ -91,13 +94,13 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     return replace(plan, advice=advise(plan, program.network.weights)) if advised else plan
 
 
-def _notes(program: Program) -> list[str]:
+def _notes(program: Program, hosts: list[int]) -> list[str]:
     config, notes = program.config, []
     if len(config.batch_sizes) > 1:
         notes.append(
             "This is the ramp's largest batch. The GPU-hours take smaller ones at the same tokens/s."
         )
-    if "tensor" in network_axes(program.mesh):
+    if "tensor" in network_axes(program.mesh, hosts):
         notes.append("mesh.tensor crosses nodes, so every layer waits for the network.")
     if config.mesh.stage > 1:
         notes.append(program.schedule.describe())

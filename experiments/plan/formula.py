@@ -168,6 +168,7 @@ def _traffic(
     plain = mesh.tensor == mesh.context == schedule.laps == 1 and not sizes.experts
     hidden = 1.0 if plain else 0.4
     paired = 0.5 if schedule.lanes > 1 else 0
+    joined = cluster.gpus_per_node * cluster.joined_nodes(math.prod(ways.values()) // cluster.gpus_per_node)
     traffic = []
 
     def send(op: str, axes: tuple[str, ...], size: float, count: float, hidden: float = 0) -> None:
@@ -175,7 +176,7 @@ def _traffic(
         for axis in axes:
             stride = math.prod(ways[inner] for inner in AXES[AXES.index(axis) + 1 :])
             devices *= ways[axis]
-            nodes *= min(ways[axis], math.ceil(stride * ways[axis] / cluster.gpus_per_node))
+            nodes *= min(ways[axis], math.ceil(stride * ways[axis] / joined))
         if devices > 1 and size:
             link = "network" if nodes > 1 else "nvlink"
             for overlapped, runs in ((True, round(count * hidden)), (False, round(count * (1 - hidden)))):

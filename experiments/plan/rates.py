@@ -1,4 +1,4 @@
-"""What each kind of work costs on a cluster, and how the costs add up. docs/guides/plan.md has the reasons."""
+"""What each kind of work costs on a cluster, and how the costs add up. See docs/guides/plan.md."""
 
 from dataclasses import dataclass, field
 

@@ -1,19 +1,15 @@
 """A step's time, from playing its compiled schedule through with one clock for compute and one for NCCL."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
 from treadle.experiments.plan import rates
 from treadle.experiments.plan.rates import Estimate
-from treadle.parallel.compiled.audit import attention_flops, flops_of
+from treadle.parallel.compiled.audit import attention_flops, dtype_of, flops_of
 from treadle.parallel.compiled.clusters import Cluster
-from treadle.parallel.compiled.collectives import CollectiveReader, communicates
+from treadle.parallel.compiled.collectives import Wiring, communicates
 from treadle.parallel.compiled.hlo import CONTROL, Module, Site
 from treadle.parallel.compiled.traffic import touched_bytes
-
-if TYPE_CHECKING:
-    from jax.sharding import Mesh
 
 LINKS = ("nvlink", "network")
 
@@ -37,9 +33,8 @@ class _Times:
             self.sending[link] += times * seconds
 
 
-def replay(module: Module, mesh: "Mesh", cluster: Cluster) -> Estimate:
+def replay(module: Module, wiring: Wiring, cluster: Cluster) -> Estimate:
     """A conditional counts as the mean of its branches."""
-    reader = CollectiveReader(module, mesh)
 
     def play(name: str, caller: Site | None) -> _Times:
         computation, times, link_free = module.computations[name], _Times(), 0.0
@@ -53,7 +48,7 @@ def replay(module: Module, mesh: "Mesh", cluster: Cluster) -> Estimate:
                 if instruction.operands[0] in arrivals:
                     arrivals[instruction.name] = arrivals.pop(instruction.operands[0])
             elif sends := list(module.within(site, communicates)):
-                for collective in (replace(reader.read(inner), count=1) for inner in sends):
+                for collective in (wiring.read(module, inner) for inner in sends):
                     seconds = rates.collective_seconds(collective, cluster)
                     link_free = max(link_free, times.now) + seconds
                     times.sending[collective.link] += seconds
@@ -91,5 +86,5 @@ def _kernel(module: Module, site: Site, cluster: Cluster) -> tuple[str, float]:
         return kind, rates.attention_seconds(sum(map(attention_flops, calls)), cluster)
     if kind == "matmuls":
         matmuls = module.within(site, lambda inner: inner.is_matmul)
-        return kind, sum(rates.matmul_seconds(flops_of(one), one.inputs[0].dtype, 1, cluster) for one in matmuls)
+        return kind, sum(rates.matmul_seconds(flops_of(one), dtype_of(one), 1, cluster) for one in matmuls)
     return kind, rates.memory_seconds(touched_bytes(module, site.instruction, site.computation), cluster)

@@ -1,31 +1,18 @@
 """A plan as people read it: the same sections in a terminal and in a notebook."""
 
-import html
-import io
-from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from rich.console import Console
-from rich.table import Table
+from dataclasses import dataclass
+from typing import Any
 
 from treadle.experiments.plan.figures import Figures
+from treadle.experiments.plan.sections import Section, Sectioned, in_bytes, in_gib, in_seconds, time_table
 from treadle.parallel.compiled.collectives import overlapped_share
-from treadle.terminal import count, printable
+from treadle.terminal import count
 
 _BOUNDS = {"compute": "compute", "memory": "memory bandwidth", "nvlink": "NVLink", "network": "the network"}
 
 
-@dataclass
-class Section:
-    title: str
-    rows: list[list[str]] = field(default_factory=list)
-    """A table, whose first row is its heading."""
-    lines: list[str] = field(default_factory=list)
-    colour: str = ""
-
-
 @dataclass(frozen=True, repr=False)
-class Report:
+class Report(Sectioned):
     """The answer, what would improve it, and with `details` the tables behind it."""
 
     plan: Figures
@@ -34,53 +21,15 @@ class Report:
     @property
     def sections(self) -> list[Section]:
         plan = self.plan
-        tables = [_memory(plan), _traffic(plan), _time(plan)] if self.details else []
+        tables = (
+            [_memory(plan), _buffers(plan), _traffic(plan), _time(plan), _parts(plan)] if self.details else []
+        )
         return [
             _answer(plan),
             _search(plan) if plan.tried else _advice(plan),
             *tables,
             _notes(plan, self.details),
         ]
-
-    def show(self, console: Console) -> None:
-        for number, section in enumerate(self.sections):
-            title = ("\n" if number else "") + printable(section.title)
-            console.print(title, style=f"bold {section.colour}", soft_wrap=True)
-            if section.rows:
-                table = Table(box=None, header_style="dim", padding=(0, 0, 0, 2))
-                for heading, right in zip(section.rows[0], _numeric(section), strict=True):
-                    justify: Literal["left", "right"] = "right" if right else "left"
-                    table.add_column(heading, justify=justify, overflow="fold", no_wrap=heading == "kind")
-                for row in section.rows[1:]:
-                    table.add_row(*row)
-                console.print(table)
-            for line in section.lines:
-                console.print(f"  {printable(line)}", soft_wrap=True)
-
-    def __repr__(self) -> str:
-        text = io.StringIO()
-        self.show(
-            Console(file=text, width=110, markup=False, emoji=False, color_system=None, force_jupyter=False)
-        )
-        return text.getvalue().rstrip()
-
-    def _repr_html_(self) -> str:
-        parts = []
-        for section in self.sections:
-            parts.append(
-                f'<h4 style="color: {section.colour or "inherit"}">{html.escape(section.title)}</h4>'
-            )
-            rows = []
-            for number, row in enumerate(section.rows):
-                tag = "td" if number else "th"
-                cells = (
-                    f'<{tag} style="text-align: {"right" if right else "left"}">{html.escape(cell)}</{tag}>'
-                    for cell, right in zip(row, _numeric(section), strict=True)
-                )
-                rows.append(f"<tr>{''.join(cells)}</tr>")
-            parts += [f"<table>{''.join(rows)}</table>"] if rows else []
-            parts += [f"<p>{html.escape(line)}</p>" for line in section.lines]
-        return f"<div>{''.join(parts)}</div>"
 
 
 def brief(layout: dict[str, Any]) -> str:
@@ -95,21 +44,21 @@ def brief(layout: dict[str, Any]) -> str:
 
 
 def _answer(plan: Figures) -> Section:
-    config, memory = plan.config, f"{_gib(plan.peak_bytes)} of {_gib(plan.limit_bytes)} on each GPU"
+    config, memory = plan.config, f"{in_gib(plan.peak_bytes)} of {in_gib(plan.limit_bytes)} on each GPU"
     rate = f"{plan.tokens_per_second_per_gpu:,.0f} tokens/s per GPU"
     title = f"It fits, in {memory}, at an estimated {rate}" if plan.fits else f"It does not fit: {memory}"
     lines = [
         f"{count(plan.parameters)} parameters on {plan.nodes} × {plan.cluster.name} ({plan.gpus:,} GPUs), "
         f"{config.largest_batch:,} × {config.seq_len:,} tokens a step in {config.precision}",
         brief(plan.layout),
-        f"Estimate, not a measurement: {_seconds(plan.step_seconds)} a step, {plan.mfu:.0%} MFU, "
+        f"Estimate, not a measurement: {in_seconds(plan.step_seconds)} a step, {plan.mfu:.0%} MFU, "
         f"{count(plan.gpu_hours)} GPU-hours in all, bound by {_BOUNDS[plan.estimate.bound]}",
     ]
     for name, key in (("NVLink", "nvlink_bytes"), ("Network", "network_bytes")):
         if total := sum(getattr(collective, key) for collective in plan.collectives):
             share = overlapped_share(plan.collectives, key)
             lines.append(
-                f"{name}: {_bytes(total)} a step from each GPU, of which {share:.0%} overlaps compute"
+                f"{name}: {in_bytes(total)} a step from each GPU, of which {share:.0%} overlaps compute"
             )
     return Section(title, lines=lines, colour="green" if plan.fits else "red")
 
@@ -117,7 +66,7 @@ def _answer(plan: Figures) -> Section:
 def _advice(plan: Figures) -> Section:
     lines = []
     for change in plan.advice:
-        speed = f"about {change.speedup:.2f}× the speed, in {_gib(change.peak_bytes)}"
+        speed = f"about {change.speedup:.2f}× the speed, in {in_gib(change.peak_bytes)}"
         lines += [_overrides(change.overrides), f"  {speed}"]
     if lines:
         check = "A formula gave these. Add the keys to compile one, or use --search."
@@ -141,8 +90,23 @@ def _notes(plan: Figures, details: bool) -> Section:
 def _memory(plan: Figures) -> Section:
     sizes = (plan.weight_bytes, plan.optimizer_bytes, plan.temporary_bytes, plan.peak_bytes, plan.limit_bytes)
     limit = f"limit ({plan.config.cluster.memory_fraction:.0%} of the card)"
-    rows = [["weights", "optimizer", "temporaries", "peak", limit], [_gib(size) for size in sizes]]
-    return Section("Memory per GPU", rows, [f"Evaluation peaks at {_gib(plan.evaluation_bytes)}."])
+    rows = [["weights", "optimizer", "temporaries", "peak", limit], [in_gib(size) for size in sizes]]
+    return Section("Memory per GPU", rows, [f"Evaluation peaks at {in_gib(plan.evaluation_bytes)}."])
+
+
+def _buffers(plan: Figures) -> Section:
+    rows = [["size", "of", "arrays"]]
+    rows += [[in_gib(held.bytes), held.name, f"{held.count} × {held.array}"] for held in plan.buffers[:10]]
+    return Section("Largest buffers at the step's peak", rows if plan.buffers else [])
+
+
+def _parts(plan: Figures) -> Section:
+    lines = [
+        f"The kernels under memory read and write {in_bytes(plan.memory_traffic_bytes)} a step.",
+        "The rates of links, and of GPUs other than the H100, are borrowed and unproven. The grouped matmul "
+        "is given a dense one's rate, and measured a fifth less.",
+    ]
+    return Section("Estimated time by part", time_table(plan.estimate.parts), lines)
 
 
 def _traffic(plan: Figures) -> Section:
@@ -160,13 +124,13 @@ def _traffic(plan: Figures) -> Section:
     rows = [["kind", "axes", "size", "runs", "sent", "link", "overlaps"]]
     for (op, axes, link, overlapped, _), alike in groups.items():
         sizes = {collective.bytes for collective in alike}
-        size = ("≤ " if len(sizes) > 1 else "") + _bytes(max(sizes))
+        size = ("≤ " if len(sizes) > 1 else "") + in_bytes(max(sizes))
         runs, sent = (
             sum(collective.count for collective in alike),
             sum(collective.sent_bytes for collective in alike),
         )
         rows.append(
-            [op, ", ".join(axes), size, f"{runs:,}", _bytes(sent), link, "yes" if overlapped else "no"]
+            [op, ", ".join(axes), size, f"{runs:,}", in_bytes(sent), link, "yes" if overlapped else "no"]
         )
     return Section("Collectives per GPU and step", rows)
 
@@ -176,7 +140,7 @@ def _time(plan: Figures) -> Section:
     rows = [
         ["step", "tokens/s", "per GPU", "MFU", f"GPU-hours for {plan.config.steps:,} steps"],
         [
-            _seconds(time.seconds),
+            in_seconds(time.seconds),
             count(rate * plan.gpus),
             f"{rate:,.0f}",
             f"{plan.mfu:.0%}",
@@ -184,10 +148,8 @@ def _time(plan: Figures) -> Section:
         ],
     ]
     lines = [
-        f"Matmuls {_seconds(time.matmuls)}, attention {_seconds(time.attention)}, "
-        f"memory traffic {_seconds(time.memory)}",
-        f"Collectives {_seconds(sum(time.overlapped.values()))} that overlap those, "
-        f"and {_seconds(sum(time.exposed.values()))} that do not",
+        f"Collectives run behind compute for {in_seconds(sum(time.overlapped.values()))}, which slows it. "
+        f"It waits for them for {in_seconds(sum(time.exposed.values()))}."
     ]
     return Section("Estimated time", rows, lines)
 
@@ -198,7 +160,7 @@ def _search(plan: Figures) -> Section:
         fits, rate = "yes" if tried.fits else "no", f"{tried.tokens_per_second_per_gpu:,.0f}"
         rows.append(
             [
-                _gib(tried.peak_bytes),
+                in_gib(tried.peak_bytes),
                 fits,
                 rate,
                 brief(tried.layout).replace("mesh.", "").replace("model.", ""),
@@ -212,21 +174,3 @@ def _search(plan: Figures) -> Section:
 
 def _overrides(layout: dict[str, Any]) -> str:
     return " ".join(f"{key}={str(value).lower()}" for key, value in layout.items())
-
-
-def _numeric(section: Section) -> list[bool]:
-    return [cell.lstrip("≤ ")[:1].isdigit() for cell in section.rows[1]]
-
-
-def _gib(size: float) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**28 else f"{size / 2**20:,.1f} MiB"
-
-
-def _bytes(size: float) -> str:
-    size = float(f"{size:.3g}")
-    power = min(4, (len(str(int(size))) - 1) // 3)
-    return f"{size / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-def _seconds(seconds: float) -> str:
-    return f"{seconds:,.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"

@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError, out_of_memory
+from treadle.parallel.compiled.buffers import at_the_peak
 from treadle.parallel.compiled.collectives import Collective, collectives, overlapped_share
 from treadle.parallel.compiled.hlo import Module, Site, UnreadableProgram, numbers
 from treadle.storage import Location, write_json
@@ -37,13 +38,18 @@ def work(module: Module) -> Work:
         if site.instruction.is_attention:
             attention += runs * attention_flops(site)
         else:
-            flops[site.inputs[0].dtype] += runs * flops_of(site)
+            flops[dtype_of(site)] += runs * flops_of(site)
     return Work(dict(flops), attention)
 
 
 def matmul_flops(hlo: str) -> int:
     """The FLOPs of every matmul outside fused attention."""
     return round(sum(work(Module(hlo)).matmul_flops.values()))
+
+
+def dtype_of(site: Site) -> str:
+    """Of a matmul's operands. A grouped one may take its groups' sizes first."""
+    return next((array for array in site.inputs if array.dtype != "s32"), site.inputs[0]).dtype
 
 
 def _declared(site: Site) -> int:
@@ -68,6 +74,11 @@ def flops_of(site: Site) -> int:
     if declared := _declared(site):
         return declared
     matmul, left = site.instruction, site.inputs[0].shape
+    if "blockScaledDot" in matmul.target:
+        return 2 * math.prod(matmul.arrays[0].shape) * left[-1]
+    if matmul.is_grouped:  # Of its operands and result, two have the rows and one the experts' weights.
+        shapes = {len(array.shape): array.shape for array in site.inputs + matmul.arrays}
+        return 2 * shapes[2][0] * math.prod(shapes[3][1:])
     contracted = matmul.find(r"lhs_contracting_dims=\{([^}]*)\}")
     if matmul.opcode == "custom-call":
         contracted = matmul.find(r'"lhs_contracting_dimensions":\[([^\]]*)\]')
@@ -137,16 +148,25 @@ def record_audit(
 
 
 @contextlib.contextmanager
-def memory_advice(config_file: Location, microbatches: int) -> Iterator[None]:
-    """Turns XLA's out-of-memory error into what to try next."""
+def memory_advice(
+    config_file: Location, microbatches: int, step: Callable[[], "Compiled | None"] = lambda: None
+) -> Iterator[None]:
+    """Turns XLA's out-of-memory error into what the compiled `step` holds, and what to try next."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
         said = out_of_memory(error)
         if said is None:
             raise
+        compiled = step()
+        largest = at_the_peak(Module(compiled.as_text() or ""))[:5] if compiled else []
+        lines = [
+            f"  {held.bytes / 2**30:.2f} GiB of {held.name}: {held.count} × {held.array}\n"
+            for held in largest
+        ]
+        holdings = "".join(["At its peak, the step's largest buffers are:\n", *lines]) if lines else ""
         raise TreadleError(
-            f"A device ran out of memory ({said})\n"
+            f"A device ran out of memory ({said})\n{holdings}"
             "None of these changes the experiment, so the run resumes with them:\n"
             f"  microbatches={2 * microbatches} (now {microbatches}) or model.remat=full, to hold less\n"
             "  a larger mesh.fsdp, for smaller weights and optimizer state on each device\n"

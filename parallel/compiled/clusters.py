@@ -22,7 +22,7 @@ class Cluster:
 
     name: str
     gpu: str
-    """The chip that the compiler targets: a100, h100, h200 or b200."""
+    """The chip that the compiler targets: a100, h100, h200, b200 or gb200."""
     gpus_per_node: int
     memory_gib: float
     """What CUDA can allocate, in units of 2^30 bytes."""
@@ -35,6 +35,12 @@ class Cluster:
     """The bus bandwidth that a large collective reaches inside a node."""
     network_gb_per_s: float
     """The same between nodes, for one GPU's share of the node's NICs."""
+    nvlink_nodes: int = 1
+    """The nodes of a rack that NVLink joins."""
+
+    def joined_nodes(self, nodes: int) -> int:
+        """How many of a job's `nodes` share a rack, where it takes equally many of each."""
+        return max(count for count in range(1, self.nvlink_nodes + 1) if nodes % count == 0)
 
     @property
     def memory_bytes(self) -> int:
@@ -49,6 +55,7 @@ CLUSTERS = {
         Cluster("dgx-h100", "h100", 8, 79.1, 3350, 989, 795, 360, 40),
         Cluster("dgx-h200", "h200", 8, 139.7, 4800, 989, 795, 360, 40),
         Cluster("dgx-b200", "b200", 8, 178.3, 8000, 2250, 1745, 720, 40),
+        Cluster("gb200-nvl72", "gb200", 4, 184.0, 8000, 2500, 1939, 720, 40, nvlink_nodes=18),
     )
 }
 _BY_GPU = {cluster.gpu: cluster for cluster in CLUSTERS.values()}
@@ -146,6 +153,7 @@ CHIPS = {
     "h100": Chip((9, 0), 132, 128, 228, 50, 1.98),
     "h200": Chip((9, 0), 132, 128, 228, 50, 1.98),
     "b200": Chip((10, 0), 148, 128, 228, 126, 1.965),
+    "gb200": Chip((10, 0), 152, 128, 228, 126, 2.062),
 }
 
 

@@ -96,10 +96,10 @@ def collectives(hlo: str | Module, mesh: "Mesh", hosts: Sequence[Hashable] | Non
     rather than leave one out.
     """
     module = Module(hlo) if isinstance(hlo, str) else hlo
-    reader = CollectiveReader(module, mesh, hosts)
+    wiring = Wiring.of(mesh, hosts)
     counts: Counter[Collective] = Counter()
     for site in module.walk(communicates):
-        counts[reader.read(site)] += site.runs
+        counts[wiring.read(module, site)] += site.runs
     counted = [dataclasses.replace(collective, count=count) for collective, count in counts.items() if count]
     return sorted(counted, key=lambda collective: -collective.sent_bytes)
 
@@ -125,35 +125,42 @@ def communicates(instruction: Instruction) -> bool:
     )
 
 
-class CollectiveReader:
-    """`hosts` names the node of each process. Without it every process is a node."""
+@dataclass(frozen=True)
+class Wiring:
+    """Where a mesh's devices are."""
 
-    def __init__(self, module: Module, mesh: "Mesh", hosts: Sequence[Hashable] | None = None):
-        self._module, self._mesh = module, mesh
+    axes: dict[str, int]
+    nodes: Sequence[int]
+    """Each device's node, in the mesh's order. Hosts that NVLink joins are one node."""
+    inside: str
+    """The link inside a node."""
+
+    @classmethod
+    def of(cls, mesh: "Mesh", hosts: Sequence[Hashable] | None = None) -> "Wiring":
+        """`hosts` names the node of each process. Without it every process is a node."""
         processes = [device.process_index for device in mesh.devices.flat]
         labels = [hosts[process] for process in processes] if hosts else processes
         numbering: dict[Hashable, int] = {}
-        self._node_of = np.array([numbering.setdefault(label, len(numbering)) for label in labels])
+        nodes = [numbering.setdefault(label, len(numbering)) for label in labels]
+        return cls(dict(mesh.shape), nodes, "memory" if mesh.devices.flat[0].platform == "cpu" else "nvlink")
 
-    def read(self, site: Site) -> Collective:
-        """With a `count` of 0."""
-        mesh = self._mesh
+    def read(self, module: Module, site: Site) -> Collective:
+        """One run of the collective at `site`."""
         op = site.instruction.opcode.removesuffix("-start")
         if op not in _KNOWN:
             raise site.instruction.refuse("it communicates in a way that Treadle does not know")
-        groups = device_groups(site.instruction, mesh.size)
+        groups = device_groups(site.instruction, len(self.nodes))
         # A ragged all-to-all also takes its output buffer and offsets. It sends its first operand at most.
         inputs = site.inputs[:1] if op == "ragged-all-to-all" else site.inputs
-        places = np.unravel_index(groups, mesh.devices.shape)
-        nodes = max(len(set(group)) for group in self._node_of[groups].tolist())
-        inside = "memory" if mesh.devices.flat[0].platform == "cpu" else "nvlink"
+        places = np.unravel_index(groups, tuple(self.axes.values()))
+        nodes = max(len(set(group)) for group in np.asarray(self.nodes)[groups].tolist())
         return Collective(
             op=op,
-            axes=tuple(axis for axis, at in zip(mesh.axis_names, places, strict=True) if (at != at[:, :1]).any()),
+            axes=tuple(axis for axis, at in zip(self.axes, places, strict=True) if (at != at[:, :1]).any()),
             bytes=sum(array.bytes for array in inputs) * (groups.shape[1] if op == "all-gather" else 1),
-            count=0,
-            link="network" if nodes > 1 else inside,
-            overlapped=_overlapped(self._module, site),
+            count=1,
+            link="network" if nodes > 1 else self.inside,
+            overlapped=_overlapped(module, site),
             dtype=max(inputs, key=lambda array: array.bytes).dtype,
             devices=groups.shape[1] if (groups != groups[:, :1]).any() else 1,
             nodes=nodes,

@@ -16,6 +16,8 @@ from treadle.parallel.compiled import parts
 MOST_TRIPS = 1 << 16
 UNEVEN = "treadle_uneven_load"
 """The named scope of a loop that takes no trip on usual data: even loads, and documents that are not tiny."""
+GROUPED = "treadle_grouped_matmul"
+"""The named scope of the grouped matmul, whose kernel has no name of its own."""
 CONTROL = ("while", "conditional", "call")
 """Opcodes that run the kernels of another computation one by one."""
 VIEWS = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "add-dependency")
@@ -97,9 +99,13 @@ class Instruction:
 
     @property
     def is_matmul(self) -> bool:
-        return self.opcode in ("dot", "ragged-dot", "scaled-dot") or bool(
-            re.search("gemm|matmul", self.target)
-        )
+        is_library = re.search("gemm|matmul|blockScaledDot", self.target)
+        return self.opcode in ("dot", "ragged-dot", "scaled-dot") or bool(is_library) or self.is_grouped
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it is Mosaic's grouped matmul."""
+        return self.target.startswith("mosaic_gpu") and GROUPED in self.scopes
 
     @property
     def is_attention(self) -> bool:
@@ -126,6 +132,7 @@ class Module:
     def __init__(self, text: str) -> None:
         self.computations: dict[str, dict[str, Instruction]] = {}
         self.roots: dict[str, str] = {}
+        self.name = "".join(re.findall(r"^HloModule ([\w.\-]+)", text[:200]))
         self.entry = current = ""
         last = None
         for line in text.splitlines():
@@ -158,8 +165,7 @@ class Module:
         """Its kind of work: "attention", "matmuls", or else "memory"."""
         if self.holds(kernel, lambda inner: inner.is_attention):
             return "attention"
-        is_fused_matmul = re.search("mosaic_gpu|blockScaledDot", kernel.target)  # `plan` has stand-ins.
-        return "matmuls" if is_fused_matmul or self.holds(kernel, lambda inner: inner.is_matmul) else "memory"
+        return "matmuls" if self.holds(kernel, lambda inner: inner.is_matmul) else "memory"
 
     def part_of(self, instruction: Instruction) -> str:
         return self._parts.get(instruction.name) or parts.OTHER
@@ -173,7 +179,9 @@ class Module:
                 inside = [inner for callee in instruction.calls for inner in self.computations[callee]]
                 related = [] if instruction.scopes else inside + instruction.operands
                 votes = Counter(named[other] for other in related if named.get(other))
-                named[name] = parts.part_of(instruction.scopes) or max(votes, key=votes.__getitem__, default="")
+                named[name] = parts.part_of(instruction.scopes) or max(
+                    votes, key=votes.__getitem__, default=""
+                )
             for name, instruction in reversed(computation.items()):
                 for operand in instruction.operands:
                     if not (named[operand] or computation[operand].scopes):

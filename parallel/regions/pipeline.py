@@ -94,7 +94,9 @@ def pick(values: jax.Array, handle: jax.Array, at: jax.Array) -> tuple[jax.Array
     Thread it through a loop, and each trip adds to one layer of its gradient in place. Plain indexing would
     add a whole stack, of zeros but for that layer.
     """
-    return summing_in(handle, jax.lax.dynamic_index_in_dim(values, at, keepdims=False).astype(handle.dtype), at)
+    return summing_in(
+        handle, jax.lax.dynamic_index_in_dim(values, at, keepdims=False).astype(handle.dtype), at
+    )
 
 
 @jax.custom_vjp

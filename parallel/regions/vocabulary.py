@@ -152,7 +152,9 @@ def _pick(
     if len(ids) * ways(["tensor"]) > vocab_size:
         logits_NxV = jnp.where(ids < vocab_size, logits_NxV, jnp.finfo(jnp.float32).min)
     # A GPU is bound by the passes over the logits, and a CPU by the arithmetic.
-    log_z_N = jax.lax.platform_dependent(logits_NxV, cuda=log_sum_exp, default=partial(jax.nn.logsumexp, axis=-1))
+    log_z_N = jax.lax.platform_dependent(
+        logits_NxV, cuda=log_sum_exp, default=partial(jax.nn.logsumexp, axis=-1)
+    )
     return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), log_z_N
 
 

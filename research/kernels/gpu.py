@@ -1,9 +1,9 @@
 """Kernels for NVIDIA GPUs. Each fused one leaves a check, for just the way that it was called."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, Literal
 
 import jax
@@ -80,8 +80,11 @@ class GpuKernels(Kernels):
             self.checks[name] = KernelCheck(fast, jnp.matmul, shapes, x.dtype, 0.1, "model.fp8=false")
         return super().matmul(x, weight, fp8=fp8)
 
+    def apply_each(self, layers: Sequence[Callable[[jax.Array], jax.Array]], x: jax.Array) -> list[jax.Array]:
+        return [layer(same) for layer, same in zip(layers, _for_each(x, len(layers)), strict=True)]
+
     def gelu(self, x: jax.Array, approximate: bool) -> jax.Array:
-        """XLA would write the tanh or the erf to memory for the backward pass, which costs more than it does."""
+        """XLA would write the tanh or the erf to memory for the backward pass, and that is slower."""
         return jax.checkpoint(partial(jax.nn.gelu, approximate=approximate))(x)
 
     def normalize(self, x: jax.Array, scale: jax.Array, eps: float, centred: bool) -> jax.Array:
@@ -231,6 +234,17 @@ class GpuKernels(Kernels):
             )
         )
 
+
+@partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _for_each(x: jax.Array, count: int) -> list[jax.Array]:
+    """`x` for so many matmuls. Each one adds its gradient to the sum itself, if the sum comes second."""
+    return [x] * count
+
+
+_for_each.defvjp(
+    lambda x, count: (_for_each(x, count), None),
+    lambda count, _, gradients: (reduce(lambda total, more: more + total, gradients),),
+)
 
 _normalize = jax.custom_vjp(Kernels().normalize, nondiff_argnums=(2, 3))
 

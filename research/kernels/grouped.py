@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from treadle.parallel.compiled.hlo import GROUPED
 from treadle.research.kernels.flash import one_at_a_time
 from treadle.research.kernels.plain import Fp8, KernelCheck, Kernels
 
@@ -53,7 +54,7 @@ def check(product: Product, experts: int, inputs: int, outputs: int) -> KernelCh
 
 
 def _einsum(product: Product, formula: str, *arrays: jax.Array) -> jax.Array:
-    return one_at_a_time(partial(product, formula=formula))(*arrays)
+    return one_at_a_time(jax.named_scope(GROUPED)(partial(product, formula=formula)))(*arrays)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -46,7 +46,8 @@ class Meter:
     @contextmanager
     def waiting_for(self, what: Literal["data", "devices"]) -> Iterator[None]:
         began = time.perf_counter()
-        yield
+        with jax.profiler.TraceAnnotation(f"waiting for {what}"):
+            yield
         self._spent[what] += time.perf_counter() - began
 
     def add(self, step: int, results: dict[str, jax.Array]) -> None:

@@ -1,9 +1,11 @@
 """The callbacks that every run has, and those that the keys `wandb` and `profile` add."""
 
+import gzip
 import importlib.util
 import re
 import uuid
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,14 @@ import jax
 
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
+from treadle.parallel.compiled.collectives import Wiring
 from treadle.research.config.run import Config
 from treadle.research.display.table import LiveDisplay, in_notebook
 from treadle.research.loop import report
 from treadle.research.loop.callback import Callback, TrainerView
 from treadle.research.runs import lock
 from treadle.research.runs.folder import writing
-from treadle.storage import Location, write_whole
+from treadle.storage import Location, write_json, write_whole
 from treadle.terminal import say, warn
 
 
@@ -111,7 +114,7 @@ def start_wandb(project: str, path: Location, config: dict[str, Any], job: str =
 
 
 class Profiler(Callback):
-    """Traces updates `first` to `last`, into RUN/profile/rank-N."""
+    """Traces updates `first` to `last`, into RUN/profile/rank-N, and keeps the step that they ran."""
 
     def __init__(self, first: int, last: int):
         self._first, self._last, self._tracing = first, last, False
@@ -131,7 +134,7 @@ class Profiler(Callback):
             options.python_tracer_level = 0  # It records every Python call, which slows what it measures.
             folder = lock.on_disk(trainer.path / "profile" / f"rank-{group.rank()}")
             jax.profiler.start_trace(folder, profiler_options=options)
-            self._tracing = True
+            self._tracing, self._began = True, trainer.step + 1
         if wanted:
             self._marker.enter_context(jax.profiler.StepTraceAnnotation("train", step_num=trainer.step + 1))
         else:
@@ -145,5 +148,22 @@ class Profiler(Callback):
                 jax.block_until_ready(trainer.state)
             finally:
                 jax.profiler.stop_trace()
+            if group.rank() == 0:
+                self._describe(trainer)
             lock.flush(trainer.path)
-            say(f"Traced up to step {trainer.step:,} into {trainer.path / 'profile'}.")
+            say(f"Traced up to step {trainer.step:,}. `treadle profile {trainer.path}` reads it.")
+
+    def _describe(self, trainer: Any) -> None:
+        """A trace names only kernels. The compiled step says what each is for."""
+        program, folder = trainer.program, lock.on_disk(trainer.path / "profile" / "rank-0").parent
+        if trainer.step < self._began:
+            return
+        write_whole(folder / "step.hlo.gz", gzip.compress(program.latest_step.as_text().encode(), 1))
+        wiring = Wiring.of(program.mesh, trainer.attempt.hosts if program.platform == "gpu" else None)
+        about = {
+            "format": 1,
+            "steps": [self._began, trainer.step],
+            "ranks": group.size(),
+            "wiring": asdict(wiring),
+        }
+        write_json(folder / "step.json", about | {"device": jax.local_devices()[0].device_kind})

@@ -152,7 +152,8 @@ class Trainer(Inspectable):
         with ExitStack() as running:
             self.stop = running.enter_context(StopRequest())
             running.enter_context(self.attempt.watchdog)
-            running.enter_context(memory_advice(self.path / "config.json", self.program.microbatches))
+            sizes = (self.path / "config.json", self.program.microbatches)
+            running.enter_context(memory_advice(*sizes, lambda: self.program.latest_step))
             feed = None
             if self.step < end:
                 feed = running.enter_context(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from treadle.parallel.compiled.parts import part
 from treadle.parallel.regions.vocabulary import lookup
 from treadle.parallel.sharding import constrain
 from treadle.research.model.block import build_block
@@ -56,7 +57,8 @@ class Transformer(nnx.Module):
         x_BxTxD, cache[self] = run_stack(self.layers, self.config, x_BxTxD, context, cache.get(self))
         if self.multi_token is not None and context.ledger:
             self.multi_token(x_BxTxD, embedded_BxTxD, self._predict, context)
-        return self._predict(self.norm(x_BxTxD))
+        with part("head"):
+            return self._predict(self.norm(x_BxTxD))
 
     def _predict(self, normed_BxTxD: jax.Array) -> Prediction:
         hidden_BxTxD = constrain(normed_BxTxD, "scored", "sequence", None)

@@ -25,7 +25,7 @@ from treadle.parallel.sharding import (
 )
 from treadle.research.model.runtime.handover import Extra, handing_over
 from treadle.research.model.runtime.network import Network
-from treadle.research.model.weights import ROUNDED, Weight, Weights
+from treadle.research.model.weights import MATRICES, ROUNDED, Weight, Weights
 from treadle.research.objectives.objective import Batch
 
 
@@ -69,25 +69,22 @@ def summed_gradients(
         for name in interleaved
     }
 
-    # Only a stack that runs unrolled reads these.
-    rounded = {
-        name: jnp.unstack(weights[name].astype(compute.dtype))
-        for name, weight in varied.items()
-        if weight.layers and weight.role in ROUNDED and weights[name].dtype != compute.dtype and ways(["stage"]) == 1
+    stacked = {name: weight for name, weight in varied.items() if weight.layers}
+    unstaged = stacked if ways(["stage"]) == 1 else {}
+    rounded = {  # Only a stack that runs unrolled reads these.
+        name: _rounded_once(weights[name], weight, compute.dtype)
+        for name, weight in unstaged.items()
+        if weight.role in ROUNDED and weights[name].dtype != compute.dtype
     }
     # A gradient that is reduce-scattered goes to a buffer of its own, or XLA would not overlap that.
     unscattered = [
-        name
-        for name, weight in varied.items()
-        if weight.layers and weight.sharding.spec == spec(weight.axes, weight.shape) and ways(["stage"]) == 1
+        name for name, weight in unstaged.items() if weight.sharding.spec == spec(weight.axes, weight.shape)
     ]
 
     def one_pass(earlier: Weights | None, last: bool, *part: Any) -> tuple[Weights, Any]:
         sent_now = sent_early if last else []
         extras = {
-            name: Extra(rounded=rounded.get(name), earlier=(earlier or {}).get(name))
-            for name, weight in varied.items()
-            if weight.layers
+            name: Extra(rounded=rounded.get(name), earlier=(earlier or {}).get(name)) for name in stacked
         }
         for name in unscattered:
             extras[name].in_place = bool(earlier) and name not in sent_now
@@ -117,9 +114,8 @@ def summed_gradients(
 
     zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
     # The others are left free, so that XLA can sum them over the stages once, after the last pass.
-    awaited = [name for name, weight in varied.items() if weight.layers]
     gradients, scalars = _accumulated(
-        one_pass, batch, passes, zeros, sent_as, awaited, last_apart=bool(sent_early)
+        one_pass, batch, passes, zeros, sent_as, list(stacked), last_apart=bool(sent_early)
     )
     for name in varied:
         if name in interleaved:
@@ -184,6 +180,15 @@ def _accumulated(
 
     rows = jnp.arange(len(next(iter(batch.values()))))
     return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
+
+
+def _rounded_once(stack: jax.Array, weight: Weight, dtype: Any) -> Callable[[int], jax.Array]:
+    """Rounds a stack now, and gives a function that a pass calls for one layer of it."""
+    layers = jnp.unstack(stack.astype(dtype))
+    # Unless each use says that it is still split, XLA keeps the whole layer for the backward pass.
+    return lambda at: constrain(
+        layers[at], *weight.axes[1:], spread=STORAGE if weight.role in MATRICES else ()
+    )
 
 
 def _summed(weight: Weight, shard_optimizer: bool) -> PartitionSpec:

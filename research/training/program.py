@@ -52,6 +52,8 @@ class Program(Placement):
             name: Network(model, self.mesh, self.network.compute) for name, model in models.items()
         }
         self.frozen: dict[str, Any] = {name: network.abstract for name, network in self._frozen.items()}
+        self.latest_step: jax.stages.Compiled | None = None
+        """The compiled step that was started last."""
         self.moments = OptimizerState(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
         if average_decay(config.optim) or self.moments.has_point:
@@ -149,6 +151,7 @@ class Program(Placement):
         """Starts the update that follows `done` others, without waiting for it. `state` is used up."""
         program = self.at(done)
         compiled = program._compiled_step(batch, diagnosed=diagnosed or self.diagnoses(done + 1))
+        self.latest_step = compiled
         return compiled(state, self.frozen, batch, *program._settings(done))
 
     def learning_rate(self, done: int) -> float:

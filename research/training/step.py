@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from treadle.errors import InputError
-from treadle.parallel.compiled import parts
+from treadle.parallel.compiled.parts import part
 from treadle.parallel.sharding import ways
 from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weight, Weights
@@ -70,7 +70,7 @@ def gradients(
     return {"loss": sum((loss.value for loss in terms.losses), jnp.zeros(()))} | metrics, summed
 
 
-@parts.part("optimizer")
+@part("optimizer")
 def update(
     network: Network,
     optimizer: optax.GradientTransformationExtraArgs,

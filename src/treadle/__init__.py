@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from treadle.experiments.ablation.trials import sweep as sweep
     from treadle.experiments.coordinates import coordinate_check as coordinate_check
     from treadle.experiments.plan.planner import plan as plan
+    from treadle.experiments.plan.profile import profile as profile
     from treadle.experiments.recipes import recipe as recipe
     from treadle.parallel.cluster.start import simulate_devices as simulate_devices
     from treadle.parallel.sharding import constrain as constrain
@@ -58,6 +59,7 @@ _HOMES = {
     "load": "research.inference.loading",
     "mean": "research.objectives.objective",
     "plan": "experiments.plan.planner",
+    "profile": "experiments.plan.profile",
     "recipe": "experiments.recipes",
     "replay": "research.analysis.replay",
     "simulate_devices": "parallel.cluster.start",

@@ -4,7 +4,7 @@ The step calls the objective, which calls the model, so the step's requests reac
 The model's weights always have their true values and order, so code that ignores a handover is still right.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ class Extra:
 
     dealt: tuple[jax.Array, jax.Array] | None = None
     """For an interleaved pipeline, permuted: the values that it reads, and the array to differentiate by."""
-    rounded: Sequence[jax.Array] | None = None
-    """Each layer in the compute precision, made once for all the passes of a step."""
+    rounded: Callable[[int], jax.Array] | None = None
+    """Gives a layer in the compute precision, made once for all the passes of a step."""
     in_place: bool = False
     """Whether a scan should add each layer's gradient straight to `earlier`."""
     earlier: jax.Array | None = None

@@ -202,7 +202,7 @@ def _loop(
             if at in handles:
                 handles[at], own[at] = summing_in(handles[at], own[at], trip)
             if extra.rounded and not scan:
-                own[at] = Rounded(own[at], extra.rounded[trip])
+                own[at] = Rounded(own[at], extra.rounded(trip))
         outputs = []
         for block, layer in zip(blocks, jax.tree.unflatten(tree, own), strict=True):
             flow, appended = block(flow, given, layer)
@@ -212,7 +212,9 @@ def _loop(
     handles = {at: leaves[at] for at in in_place}
     values = [jax.lax.stop_gradient(leaf) if at in handles else leaf for at, leaf in enumerate(leaves)]
     loop = jax.lax.scan if scan else _unrolled
-    (flow, handles), (outputs, terms) = loop(repeat, (flow, handles), (values, earlier, np.arange(len(leaves[0]))))
+    (flow, handles), (outputs, terms) = loop(
+        repeat, (flow, handles), (values, earlier, np.arange(len(leaves[0])))
+    )
     handed.terms += [term.sum() for term in terms]
     handed.terms += [(in_place[at] * handle).sum() for at, handle in handles.items()]
     return flow, outputs

@@ -17,7 +17,7 @@ def command(
         ),
     ] = None,
     cluster: Annotated[
-        str, typer.Option(help="dgx-a100, dgx-h100, dgx-h200, dgx-b200 or a TOML description.")
+        str, typer.Option(help="dgx-a100, dgx-h100, dgx-h200, dgx-b200, gb200-nvl72 or a TOML description.")
     ] = "dgx-h100",
     nodes: Annotated[int, typer.Option(help="How many of the cluster's nodes.")] = 1,
     search: Annotated[
