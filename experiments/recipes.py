@@ -199,8 +199,13 @@ def gpt2_124m() -> Config:
 def llama3_8b() -> Config:
     """Llama 3 8B on 168B tokens: FSDP inside each node, and replicas across nodes.
 
-    Its layers are unrolled. With model.scan=true it compiles several times sooner, and is some 5% slower.
+    With model.scan=true mesh.keep_gathered=false it compiles sooner, and needs less memory, but is slower.
     """
+    return _llama_scanned().override({"model.scan": False, "mesh.keep_gathered": True})
+
+
+def _llama_scanned() -> Config:
+    """The settings that the large recipes share."""
     return Config().override(
         {
             "steps": 40_000,
@@ -219,6 +224,7 @@ def llama3_8b() -> Config:
                 "rope_theta": 500_000,
                 "init_std": 0.02,
                 "remat": "light",
+                "scan": True,
             },
             "optim.lr": 3e-4,
             "schedule.final": 0.1,
@@ -233,14 +239,13 @@ def llama3_70b() -> Config:
     On 4 or 8 nodes, or more than 64, add the keys of a pipeline over four: mesh.stage=4 mesh.fsdp=1
     mesh.tensor=8 mesh.shard_optimizer=true microbatch_tokens=1024 model.remat=full.
     """
-    return llama3_8b().override(
+    return _llama_scanned().override(
         {
             "model.layers": 80,
             "model.width": 8192,
             "model.heads": 64,
             "model.mlp_width": 28_672,
             "model.remat": "mlp",
-            "model.scan": True,
             "optim.lr": 1.5e-4,
             "mesh.fsdp": 128,
         }
@@ -252,7 +257,7 @@ def mixtral_8x7b() -> Config:
 
     On four nodes, add mesh.fsdp=4 model.remat=mlp.
     """
-    return llama3_8b().override(
+    return _llama_scanned().override(
         {
             "batch_size": 1024,
             "seq_len": 4096,
@@ -262,7 +267,6 @@ def mixtral_8x7b() -> Config:
             "model.experts": 8,
             "model.capacity_factor": 1.25,
             "model.remat": "light",
-            "model.scan": True,
             "mesh": {"fsdp": 8, "expert": 8, "shard_optimizer": True},
         }
     )
@@ -270,7 +274,7 @@ def mixtral_8x7b() -> Config:
 
 def qwen3_30b_a3b() -> Config:
     """Qwen3-30B-A3B's shape, dropless: sixteen experts on each GPU of a node, and replicas across nodes."""
-    return llama3_8b().override(
+    return _llama_scanned().override(
         {
             "batch_size": 1024,
             "seq_len": 4096,
@@ -289,7 +293,6 @@ def qwen3_30b_a3b() -> Config:
                 "top_k": 8,
                 "mlp_width": 768,
                 "remat": "mlp",
-                "scan": True,
             },
             "mesh": {"fsdp": 1, "expert": 8, "shard_optimizer": True},
         }
@@ -434,7 +437,7 @@ def llama3_8b_dpo() -> Config:
     """DPO of every weight of Llama 3 8B, with its reference, on one node."""
     optim = {"lr": 5e-7, "weight_decay": 0}
     shape = {"steps": 500, "batch_size": 128, "seq_len": 2048, "microbatch_tokens": 2048}
-    return llama3_8b().override(
+    return _llama_scanned().override(
         shape | {"objective.name": "dpo", "optim": optim, "schedule": {"warmup": 0.1, "final": 0}}
     )
 
@@ -489,8 +492,8 @@ def _like(name: str, tokenizer: str) -> Config:
     """A Hugging Face model's architecture, trained as `llama3-8b` is, on shorter sequences."""
     from treadle.research.huggingface.checkpoint import architecture
 
-    (model, context), base = architecture(name), llama3_8b()
-    running = {key: getattr(base.model, key) for key in marked(type(model), RUNNING)} | {"scan": True}
+    (model, context), base = architecture(name), _llama_scanned()
+    running = {key: getattr(base.model, key) for key in marked(type(model), RUNNING)}
     config = replace(base, model=replace(model, **running), seq_len=min(context, 4096))
     return config.override({"batch_size": 1024, "data.tokenizer": tokenizer})
 

@@ -40,6 +40,8 @@ class MeshConfig:
     in_flight: Size | None = None
     """The most microbatches whose activations a pipeline holds at once. By default all of them, or as many
     as there are stages if those interleave."""
+    keep_gathered: bool = False
+    """Gathers the layers' weights once a step, and holds them for all its microbatches, unless pipelined."""
 
     def sizes(self) -> dict[str, int]:
         return {axis: getattr(self, axis) or 1 for axis in AXES}

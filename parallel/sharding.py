@@ -120,17 +120,20 @@ def join_rows(x: jax.Array) -> jax.Array:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def gather(weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any) -> jax.Array:
+def gather(
+    weight: jax.Array, axes: Axes, dtype: Any, reduce_dtype: Any, ready: jax.Array | None
+) -> jax.Array:
     """A stored fp32 matrix, all-gathered in `dtype`. Its gradient is reduce-scattered in `reduce_dtype`.
 
     A gradient has its value's type, so the result is typed `reduce_dtype`. XLA drops that cast when the
-    matmul casts back.
+    matmul casts back. `ready` is the gathered matrix, if that is at hand.
     """
-    return constrain(constrain(weight.astype(dtype), *axes, spread=STORAGE), *axes).astype(reduce_dtype)
+    own = constrain(weight.astype(dtype), *axes, spread=STORAGE) if ready is None else ready
+    return constrain(own, *axes).astype(reduce_dtype)
 
 
 def _scatter(axes: Axes, dtype: Any, reduce_dtype: Any, _: None, gradient: jax.Array) -> Any:
-    return (constrain(constrain(gradient, *axes), *axes, spread=STORAGE).astype(jnp.float32),)
+    return constrain(constrain(gradient, *axes), *axes, spread=STORAGE).astype(jnp.float32), None
 
 
 gather.defvjp(lambda *args: (gather(*args), None), _scatter)

@@ -130,7 +130,8 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     # An interleaved pipeline sums gradients in place, but holds a second copy of the weights.
     gradients = stored * (4 * sizes.learned * (1 if schedule.laps > 1 or ticks == 1 else 2))
     gradients += stored * number if schedule.laps > 1 else 0
-    temporaries = held + max(one_layer, logits) + gradients + (number * gathered if remat == "none" else 0)
+    is_kept = remat == "none" or keeps_gathered(config)
+    temporaries = held + max(one_layer, logits) + gradients + (number * gathered if is_kept else 0)
 
     again = {"mlp": sizes.used_by_mlp, "full": sizes.used}.get(remat, 0)
     forward_attention = 2 * passed * sizes.attention * config.seq_len
@@ -186,7 +187,10 @@ def _traffic(
         (STORAGE, sizes.dense / sizes.layers, layer_runs),
         (("fsdp", "context"), sizes.experts / mesh.expert / sizes.layers, layer_runs),
     ):
-        send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), hidden)
+        if keeps_gathered(config):
+            send("all-gather", axes, number * numbers / mesh.tensor, sizes.layers)
+        else:
+            send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), hidden)
         send("reduce-scatter", axes, sent * numbers / mesh.tensor, runs, hidden)
     send("all-reduce", STORAGE, sent * sizes.head / mesh.tensor, schedule.passes)
     send("all-reduce", ("data",), sent * stored, 1, mesh.stage == 1)
@@ -203,6 +207,13 @@ def _traffic(
     send("collective-permute", ("stage",), stream, 2 * ticks * schedule.laps, 1.5 * paired)
     send("all-to-all", ("stage",), number * stored if schedule.laps > 1 else 0, 2)
     return traffic
+
+
+def keeps_gathered(config: Config) -> bool:
+    """Whether `mesh.keep_gathered` is set, and changes anything."""
+    mesh = config.mesh
+    is_split = mesh.fsdp * mesh.expert * mesh.context > 1
+    return mesh.keep_gathered and is_split and mesh.stage == 1 and config.microbatches != 1
 
 
 def _turns(schedule: Schedule) -> float:

@@ -9,7 +9,7 @@ from typing import Any
 
 from treadle.errors import InputError
 from treadle.experiments.plan.figures import Change, Figures, layout_of
-from treadle.experiments.plan.formula import Sizes, guess
+from treadle.experiments.plan.formula import Sizes, guess, keeps_gathered
 from treadle.parallel.mesh import AXES, MeshConfig, divisors
 from treadle.research.config.run import Config
 from treadle.research.model.options import groups_of
@@ -60,6 +60,7 @@ def layouts(
     axes["fsdp"] = choices("mesh.fsdp", divisors(devices))
     axes["data"] = choices("mesh.data", [None])
     axes["shard_optimizer"] = choices("mesh.shard_optimizer", [False, True])
+    axes["keep_gathered"] = choices("mesh.keep_gathered", [False, True] if groups else [False])
     models = (
         [replace(config.model, remat=choice) for choice in choices("model.remat", _POLICIES)]
         if groups
@@ -80,6 +81,12 @@ def layouts(
             most = max(1, rows * config.seq_len // (mesh.context * mesh.tensor * FEWEST_TOKENS))
             for parts in choices("microbatches", [divisor for divisor in divisors(rows) if divisor <= most]):
                 for candidate in pipelines(replace(base, microbatches=parts)) if rows % parts == 0 else ():
+                    if (
+                        mesh.keep_gathered
+                        and not keeps_gathered(candidate)
+                        and "mesh.keep_gathered" not in keep
+                    ):
+                        continue
                     # An interleaved pipeline takes `none` as `light`.
                     alike = candidate.mesh.interleave > 1 and len(models) > 1
                     yield from (replace(candidate, model=model) for model in models[alike:])

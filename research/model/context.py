@@ -39,6 +39,7 @@ class Compute:
     reduce_early: bool = False  # In the last pass, a layer's gradient crosses `data` as soon as it is known.
     interleave: int = 1
     shard_optimizer: bool = False
+    keep_gathered: bool = False
 
     def laps(self, layers: int) -> int:
         """How often a microbatch goes round the stages of the mesh in force, in a group of so many layers."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from treadle.parallel.sharding import (
     RULES,
     STORAGE,
     constrain,
+    gather,
     on_replicas,
     send_gradient,
     sharded,
@@ -23,9 +25,10 @@ from treadle.parallel.sharding import (
     split_rows,
     ways,
 )
+from treadle.research.model.context import Compute
 from treadle.research.model.runtime.handover import Extra, handing_over
 from treadle.research.model.runtime.network import Network
-from treadle.research.model.weights import MATRICES, ROUNDED, Weight, Weights
+from treadle.research.model.weights import ROUNDED, Weight, Weights
 from treadle.research.objectives.objective import Batch
 
 
@@ -69,25 +72,12 @@ def summed_gradients(
         for name in interleaved
     }
 
-    stacked = {name: weight for name, weight in varied.items() if weight.layers}
-    unstaged = stacked if ways(["stage"]) == 1 else {}
-    rounded = {  # Only a stack that runs unrolled reads these.
-        name: _rounded_once(weights[name], weight, compute.dtype)
-        for name, weight in unstaged.items()
-        if weight.role in ROUNDED and weights[name].dtype != compute.dtype
-    }
-    # A gradient that is reduce-scattered goes to a buffer of its own, or XLA would not overlap that.
-    unscattered = [
-        name for name, weight in unstaged.items() if weight.sharding.spec == spec(weight.axes, weight.shape)
-    ]
+    stacked = [name for name, weight in described.items() if weight.layers]
+    asked = {name: _for_stack(weights[name], described[name], compute) for name in stacked}
 
     def one_pass(earlier: Weights | None, last: bool, *part: Any) -> tuple[Weights, Any]:
         sent_now = sent_early if last else []
-        extras = {
-            name: Extra(rounded=rounded.get(name), earlier=(earlier or {}).get(name)) for name in stacked
-        }
-        for name in unscattered:
-            extras[name].in_place = bool(earlier) and name not in sent_now
+        extras = {name: replace(asked[name], earlier=(earlier or {}).get(name)) for name in stacked}
         for name in sent_now:
             layout = PartitionSpec(*_summed(varied[name], compute.shard_optimizer)[1:])
             extras[name].send = partial(send_gradient, layout=layout, dtype=sent_as[name])
@@ -114,8 +104,9 @@ def summed_gradients(
 
     zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
     # The others are left free, so that XLA can sum them over the stages once, after the last pass.
+    awaited = [name for name in stacked if name in varied]
     gradients, scalars = _accumulated(
-        one_pass, batch, passes, zeros, sent_as, list(stacked), last_apart=bool(sent_early)
+        one_pass, batch, passes, zeros, sent_as, awaited, last_apart=bool(sent_early)
     )
     for name in varied:
         if name in interleaved:
@@ -182,13 +173,22 @@ def _accumulated(
     return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
 
 
-def _rounded_once(stack: jax.Array, weight: Weight, dtype: Any) -> Callable[[int], jax.Array]:
-    """Rounds a stack now, and gives a function that a pass calls for one layer of it."""
-    layers = jnp.unstack(stack.astype(dtype))
-    # Unless each use says that it is still split, XLA keeps the whole layer for the backward pass.
-    return lambda at: constrain(
-        layers[at], *weight.axes[1:], spread=STORAGE if weight.role in MATRICES else ()
-    )
+def _for_stack(stored: jax.Array, weight: Weight, compute: Compute) -> Extra:
+    """What can be done for a stacked weight once a step. What the stack does not read is dead code."""
+    if ways(["stage"]) > 1:
+        return Extra()
+    is_split = weight.sharding.spec != spec(weight.axes, weight.shape)
+    # A gradient that is reduce-scattered needs a buffer of its own, or XLA would not overlap that.
+    extra = Extra(in_place=not is_split)
+    if weight.role not in ROUNDED or not weight.parameter:
+        return extra
+    if is_split and compute.keep_gathered:
+        whole = partial(gather, dtype=compute.dtype, reduce_dtype=compute.dtype, ready=None)
+        extra.ready_layers = [whole(layer, weight.axes[1:]) for layer in jnp.unstack(stored)]
+        extra.ready_stack = whole(stored, weight.axes)
+    elif not is_split and weight.trained and stored.dtype != compute.dtype:
+        extra.ready_layers = jnp.unstack(stored.astype(compute.dtype))
+    return extra
 
 
 def _summed(weight: Weight, shard_optimizer: bool) -> PartitionSpec:

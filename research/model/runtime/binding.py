@@ -11,6 +11,7 @@ from flax import nnx
 from treadle.errors import InputError
 from treadle.parallel.sharding import gather
 from treadle.research.model.context import Compute, Context, Statistic
+from treadle.research.model.runtime.handover import Readied
 from treadle.research.model.weights import ROUNDED
 from treadle.terminal import warn
 
@@ -25,6 +26,7 @@ class Bound:
         self._statistics = {}
         for variable in variables(self.module).values():
             value, about = variable.get_value(), variable.get_metadata()
+            value, ready = value if isinstance(value, Readied) else (value, None)
             if "layers" in about["axes"] and value.ndim == len(about["axes"]):
                 continue
             if isinstance(variable, Statistic):
@@ -32,7 +34,9 @@ class Bound:
                 variable.set_value(jax.lax.stop_gradient(value))
             elif isinstance(variable, nnx.Param) and about["role"] in ROUNDED and not about.get("stays"):
                 axes = about["axes"][-value.ndim :]
-                variable.set_value(gather(value, axes, compute.dtype, compute.reduce_dtype))
+                variable.set_value(gather(value, axes, compute.dtype, compute.reduce_dtype, ready))
+            elif ready is not None:
+                variable.set_value(value)
         self._values, self._attributes = self._read(), attributes(self.module)
 
     def __call__(self, x: jax.Array, context: Context) -> Any:

@@ -4,7 +4,7 @@ The step calls the objective, which calls the model, so the step's requests reac
 The model's weights always have their true values and order, so code that ignores a handover is still right.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -21,8 +21,10 @@ class Extra:
 
     dealt: tuple[jax.Array, jax.Array] | None = None
     """For an interleaved pipeline, permuted: the values that it reads, and the array to differentiate by."""
-    rounded: Callable[[int], jax.Array] | None = None
-    """Gives a layer in the compute precision, made once for all the passes of a step."""
+    ready_layers: Sequence[jax.Array] | None = None
+    """Each layer, gathered in the compute precision once for all the passes of a step."""
+    ready_stack: jax.Array | None = None
+    """The same in one array, for a scan."""
     in_place: bool = False
     """Whether a scan should add each layer's gradient straight to `earlier`."""
     earlier: jax.Array | None = None
@@ -41,28 +43,11 @@ class Extra:
         return earlier
 
 
-class Rounded(NamedTuple):
-    """A layer's weight, beside its value in the compute precision."""
+class Readied(NamedTuple):
+    """A layer's stored weight, which takes its gradient, and the value that the layer computes with."""
 
     weight: jax.Array
     value: jax.Array
-
-
-def read_rounded(tree: Any) -> Any:
-    """Each `Rounded` as one array, of which the forward pass reads only the value."""
-
-    def is_pair(x: Any) -> bool:
-        return isinstance(x, Rounded)
-
-    return jax.tree.map(lambda x: _standing_for(*x) if is_pair(x) else x, tree, is_leaf=is_pair)
-
-
-@jax.custom_jvp
-def _standing_for(weight: jax.Array, value: jax.Array) -> jax.Array:
-    return value.astype(weight.dtype)
-
-
-_standing_for.defjvps(lambda change, *_: change, None)
 
 
 @dataclass

@@ -24,7 +24,7 @@ from treadle.research.model.context import Compute, Context, Ledger, fold
 from treadle.research.model.options import Group, ModelOptions
 from treadle.research.model.runtime import watch
 from treadle.research.model.runtime.binding import Bound, having, variables
-from treadle.research.model.runtime.handover import Handover, Rounded, handover, read_rounded
+from treadle.research.model.runtime.handover import Handover, Readied, handover
 from treadle.research.model.weights import MATRICES, ROUNDED
 
 _SAVED = ("matmul", "attention", "mlp")
@@ -152,7 +152,7 @@ def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
     def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
         (positions, segments, lengths, keys), (state, index, cache) = given, layer
         # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
-        bound = Bound(structure, read_rounded(state), outer.compute)
+        bound = Bound(structure, state, outer.compute)
         stateful = [] if cache is None else having("new_cache", bound.module)
         context = replace(
             outer,
@@ -187,11 +187,12 @@ def _loop(
     """Where the step asks for it, the backward pass completes each layer's gradient, and sends it at once."""
     leaves, tree = jax.tree.flatten(layers)
     extras = [handed.extra(leaf) for leaf in leaves]
-    in_place = {at: extra.take_earlier() for at, extra in enumerate(extras) if scan and extra.in_place}
+    summed = (at for at, extra in enumerate(extras) if extra.in_place and extra.earlier is not None)
+    in_place = {at: extras[at].take_earlier() for at in summed if scan and not extras[at].send}
     earlier = [extra.take_earlier() if extra.send else None for extra in extras]
 
     def repeat(carried: Any, sliced: Any) -> tuple[Any, Any]:
-        (flow, handles), (own, so_far, trip) = carried, sliced
+        (flow, handles), (own, so_far, ready, trip) = carried, sliced
         own, handles = list(own), dict(handles)
         terms = []
         for at, extra in enumerate(extras):
@@ -201,8 +202,10 @@ def _loop(
                 terms.append((so_far[at] * own[at]).sum())
             if at in handles:
                 handles[at], own[at] = summing_in(handles[at], own[at], trip)
-            if extra.rounded and not scan:
-                own[at] = Rounded(own[at], extra.rounded(trip))
+            if extra.ready_layers and not scan:
+                own[at] = Readied(own[at], extra.ready_layers[trip])
+            elif ready[at] is not None:
+                own[at] = Readied(own[at], ready[at])
         outputs = []
         for block, layer in zip(blocks, jax.tree.unflatten(tree, own), strict=True):
             flow, appended = block(flow, given, layer)
@@ -211,10 +214,8 @@ def _loop(
 
     handles = {at: leaves[at] for at in in_place}
     values = [jax.lax.stop_gradient(leaf) if at in handles else leaf for at, leaf in enumerate(leaves)]
-    loop = jax.lax.scan if scan else _unrolled
-    (flow, handles), (outputs, terms) = loop(
-        repeat, (flow, handles), (values, earlier, np.arange(len(leaves[0])))
-    )
+    sliced = (values, earlier, [extra.ready_stack for extra in extras], np.arange(len(leaves[0])))
+    (flow, handles), (outputs, terms) = (jax.lax.scan if scan else _unrolled)(repeat, (flow, handles), sliced)
     handed.terms += [term.sum() for term in terms]
     handed.terms += [(in_place[at] * handle).sum() for at, handle in handles.items()]
     return flow, outputs
