@@ -213,7 +213,7 @@ def keeps_gathered(config: Config) -> bool:
     """Whether `mesh.keep_gathered` is set, and changes anything."""
     mesh = config.mesh
     is_split = mesh.fsdp * mesh.expert * mesh.context > 1
-    return mesh.keep_gathered and is_split and mesh.stage == 1 and config.microbatches != 1
+    return mesh.keep_gathered and is_split and mesh.stage == 1
 
 
 def _turns(schedule: Schedule) -> float:

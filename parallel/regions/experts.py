@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from treadle.parallel.compiled.hlo import UNEVEN
 from treadle.parallel.sharding import place, region, spec, ways
@@ -107,7 +108,9 @@ def _in_groups(
     starts = jnp.cumsum(loads) - loads
     seats = _Seats(jnp.where(choices < count, starts[choices] + rank, total), total, choices_NxK.shape)
     # The last expert takes the empty seats too, since the kernel would leave their rows unwritten.
-    seated = (rows[None, None] for rows in (seats.take(x_NxD), seats.take_own(gates_NxK)))
+    # Rematerialization keeps these rows, where they could be had again only from the other devices.
+    rows = checkpoint_name(seats.take(x_NxD), "matmul") if ways(["expert"]) > 1 else seats.take(x_NxD)
+    seated = (array[None, None] for array in (rows, seats.take_own(gates_NxK)))
     return seats.give_back(apply(weights, *seated, jnp.diff(starts, append=total))[0, 0])
 
 

@@ -105,14 +105,30 @@ def summing_in(handle: jax.Array, layer: jax.Array, at: jax.Array) -> tuple[jax.
     return handle, layer
 
 
-def _add_in_place(at: jax.Array, gradients: tuple[jax.Array, jax.Array]) -> tuple[Any, ...]:
-    total, more = gradients
-    at = jax.lax.optimization_barrier(at)  # XLA makes one kernel of the two only if their index is one value.
-    layer = jax.lax.dynamic_slice_in_dim(total, at, 1, allow_negative_indices=False) + more
-    return jax.lax.dynamic_update_slice_in_dim(total, layer, at, 0, allow_negative_indices=False), None, None
+def _adding_along(axis: int) -> Callable[..., jax.Array]:
+    """Adds `more` to `total` at an index of that axis, in one kernel and in place."""
+
+    def add(total: jax.Array, more: jax.Array, at: jax.Array) -> jax.Array:
+        at = jax.lax.optimization_barrier(at)  # XLA fuses the two only if their index is one value.
+        layer = jax.lax.dynamic_slice_in_dim(total, at, 1, axis, allow_negative_indices=False)
+        layer += jnp.expand_dims(more, axis)
+        return jax.lax.dynamic_update_slice_in_dim(total, layer, at, axis, allow_negative_indices=False)
+
+    def for_many(size: int, batched: list[bool], *arguments: jax.Array) -> tuple[jax.Array, bool]:
+        """JAX would make a gather and a scatter of these, even where all have the same index."""
+        if batched == [True, True, False]:
+            return _adding_along(axis + 1)(*arguments), True
+        return jax.vmap(add, [0 if is_batched else None for is_batched in batched])(*arguments), True
+
+    adding = jax.custom_batching.custom_vmap(add)
+    adding.def_vmap(for_many)
+    return adding
 
 
-summing_in.defvjp(lambda handle, layer, at: ((handle, layer), at), _add_in_place)
+summing_in.defvjp(
+    lambda handle, layer, at: ((handle, layer), at),
+    lambda at, gradients: (_adding_along(0)(*gradients, at), None, None),
+)
 
 
 def dealt_order(length: int, stages: int, laps: int) -> np.ndarray:

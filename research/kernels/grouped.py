@@ -1,5 +1,6 @@
 """Experts' linear layers on rows that are sorted by expert. N rows, G experts, I inputs, O outputs."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from treadle.parallel.compiled.hlo import GROUPED
 from treadle.research.kernels.flash import one_at_a_time
@@ -15,6 +17,7 @@ from treadle.research.kernels.plain import Fp8, KernelCheck, Kernels
 Product = Callable[..., jax.Array]
 """`mosaic.grouped_matmul` for one generation of GPUs, or a stand-in for it."""
 WIDTH_UNIT = 64
+FLOPS_PER_NANOSECOND = 550_000  # On an H100.
 
 
 class GroupedKernels(Kernels):
@@ -54,7 +57,13 @@ def check(product: Product, experts: int, inputs: int, outputs: int) -> KernelCh
 
 
 def _einsum(product: Product, formula: str, *arrays: jax.Array) -> jax.Array:
-    return one_at_a_time(jax.named_scope(GROUPED)(partial(product, formula=formula)))(*arrays)
+    def call(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
+        # XLA takes a kernel that it does not know to cost nothing, and would hide no collective behind it.
+        flops = 2 * len(a) * (math.prod(b.shape[1:]) if b.ndim == 3 else a.shape[1] * b.shape[1])
+        with jax.named_scope(GROUPED), set_xla_metadata(latency_metadata=str(flops // FLOPS_PER_NANOSECOND)):
+            return product(a, b, sizes, formula=formula)
+
+    return one_at_a_time(call)(*arrays)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -78,7 +78,7 @@ class Placement:
             reduce_early=worth_it and config.mesh.stage == 1 and self.mesh.shape["data"] > 1,
             interleave=config.mesh.interleave,
             shard_optimizer=config.mesh.shard_optimizer,
-            keep_gathered=config.mesh.keep_gathered and self.schedule.passes > 1,
+            keep_gathered=config.mesh.keep_gathered,
         )
         self.network = network_of(config, self.mesh, compute)
         if config.mesh.stage > 1 and not any(weight.layers for weight in self.network.weights.values()):

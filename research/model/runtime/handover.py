@@ -33,6 +33,10 @@ class Extra:
     """The identity on one layer, whose backward pass sends that layer's gradient to the other replicas."""
     used: bool = False
 
+    @property
+    def sums_in_place(self) -> bool:
+        return self.in_place and self.earlier is not None
+
     def take_earlier(self) -> jax.Array | None:
         """Gives the earlier passes' gradient to a caller that adds it during the backward pass.
 

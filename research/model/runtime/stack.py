@@ -5,7 +5,7 @@ It runs unrolled, scanned or as a pipeline, so one checkpoint serves all three.
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from treadle.research.model.context import Compute, Context, Ledger, fold
 from treadle.research.model.options import Group, ModelOptions
 from treadle.research.model.runtime import watch
 from treadle.research.model.runtime.binding import Bound, having, variables
-from treadle.research.model.runtime.handover import Handover, Readied, handover
+from treadle.research.model.runtime.handover import Extra, Handover, Readied, handover
 from treadle.research.model.weights import MATRICES, ROUNDED
 
 _SAVED = ("matmul", "attention", "mlp")
@@ -187,38 +187,74 @@ def _loop(
     """Where the step asks for it, the backward pass completes each layer's gradient, and sends it at once."""
     leaves, tree = jax.tree.flatten(layers)
     extras = [handed.extra(leaf) for leaf in leaves]
-    summed = (at for at, extra in enumerate(extras) if extra.in_place and extra.earlier is not None)
-    in_place = {at: extras[at].take_earlier() for at in summed if scan and not extras[at].send}
-    earlier = [extra.take_earlier() if extra.send else None for extra in extras]
 
-    def repeat(carried: Any, sliced: Any) -> tuple[Any, Any]:
-        (flow, handles), (own, so_far, ready, trip) = carried, sliced
-        own, handles = list(own), dict(handles)
-        terms = []
-        for at, extra in enumerate(extras):
-            if extra.send:
-                own[at] = extra.send(own[at])
-            if so_far[at] is not None:
-                terms.append((so_far[at] * own[at]).sum())
-            if at in handles:
-                handles[at], own[at] = summing_in(handles[at], own[at], trip)
-            if extra.ready_layers and not scan:
-                own[at] = Readied(own[at], extra.ready_layers[trip])
-            elif ready[at] is not None:
-                own[at] = Readied(own[at], ready[at])
+    def repeat(flow: _Flow, stored: Sequence[Any], ready: Sequence[Any]) -> tuple[_Flow, Any]:
+        own = [x if value is None else Readied(x, value) for x, value in zip(stored, ready, strict=True)]
         outputs = []
         for block, layer in zip(blocks, jax.tree.unflatten(tree, own), strict=True):
             flow, appended = block(flow, given, layer)
             outputs += [*(appended or ()), flow.x] if capture else []
+        return flow, outputs
+
+    earlier = [extra.take_earlier() if extra.send else None for extra in extras]
+    flow, outputs, terms = (_scanned if scan else _in_turn)(repeat, flow, leaves, earlier, extras)
+    handed.terms += [term.sum() for term in terms]
+    return flow, outputs
+
+
+def _sending(
+    extras: list[Extra], stored: Sequence[Any], earlier: Sequence[Any]
+) -> tuple[list[Any], list[Any]]:
+    """One layer's weights, whose gradients are sent, and the terms that first add the earlier passes'."""
+    own = [extra.send(x) if extra.send else x for extra, x in zip(extras, stored, strict=True)]
+    return own, [(sums * x).sum() for sums, x in zip(earlier, own, strict=True) if sums is not None]
+
+
+def _scanned(repeat: Any, flow: _Flow, leaves: list[Any], earlier: Any, extras: list[Extra]) -> Any:
+    """Where it may, the backward pass adds to the earlier passes' gradients in place."""
+    totals = {at: extra.take_earlier() for at, extra in enumerate(extras) if extra.sums_in_place}
+
+    def trip(carried: Any, sliced: Any) -> tuple[Any, Any]:
+        (flow, handles), (number, stored, so_far, ready) = carried, sliced
+        (own, terms), handles = _sending(extras, stored, so_far), dict(handles)
+        for at in handles:
+            handles[at], own[at] = summing_in(handles[at], own[at], number)
+        flow, outputs = repeat(flow, own, ready)
         return (flow, handles), (outputs, terms)
 
-    handles = {at: leaves[at] for at in in_place}
-    values = [jax.lax.stop_gradient(leaf) if at in handles else leaf for at, leaf in enumerate(leaves)]
-    sliced = (values, earlier, [extra.ready_stack for extra in extras], np.arange(len(leaves[0])))
-    (flow, handles), (outputs, terms) = (jax.lax.scan if scan else _unrolled)(repeat, (flow, handles), sliced)
-    handed.terms += [term.sum() for term in terms]
-    handed.terms += [(in_place[at] * handle).sum() for at, handle in handles.items()]
-    return flow, outputs
+    values = [jax.lax.stop_gradient(leaf) if at in totals else leaf for at, leaf in enumerate(leaves)]
+    sliced = (jnp.arange(len(leaves[0])), values, earlier, [extra.ready_stack for extra in extras])
+    (flow, handles), (outputs, terms) = jax.lax.scan(trip, (flow, {at: leaves[at] for at in totals}), sliced)
+    return flow, outputs, terms + [totals[at] * handle for at, handle in handles.items()]
+
+
+def _in_turn(repeat: Any, flow: _Flow, leaves: list[Any], earlier: Any, extras: list[Extra]) -> Any:
+    """A layer's gradient is sent during the backward pass of the one before. XLA would leave all to last."""
+    layers = [list(layer) for layer in zip(*map(jnp.unstack, leaves), strict=True)]
+    sent, outputs, terms = [at for at, extra in enumerate(extras) if extra.send], [], []
+    for number, stored in enumerate(layers):
+        if sent and number + 1 < len(layers):
+            following = layers[number + 1]
+            x, tied = _gradients_together((flow.x, {at: following[at] for at in sent}))
+            flow, layers[number + 1] = flow._replace(x=x), [tied.get(*pair) for pair in enumerate(following)]
+        own, own_terms = _sending(extras, stored, _layer(earlier, number))
+        flow, appended = repeat(
+            flow, own, [extra.ready_layers and extra.ready_layers[number] for extra in extras]
+        )
+        outputs.append(appended)
+        terms += own_terms
+    return flow, jax.tree.map(lambda *of_layers: jnp.stack(of_layers), *outputs), terms
+
+
+@jax.custom_vjp
+def _gradients_together(arrays: Any) -> Any:
+    """`arrays` as they are. The backward pass goes on only once it has the gradients of all."""
+    return arrays
+
+
+_gradients_together.defvjp(
+    lambda arrays: (arrays, None), lambda _, given: (jax.lax.optimization_barrier(given),)
+)
 
 
 def _residual(x: jax.Array) -> jax.Array:
@@ -229,7 +265,7 @@ def _unrolled(body: Callable[[Any, Any], tuple[Any, Any]], carry: Any, layers: A
     """`lax.scan` as a Python loop. `unstack` makes the gradient one concatenation, not a sum of pads."""
     leaves, tree = jax.tree.flatten(layers)
     outputs = []
-    for layer in zip(*(x if isinstance(x, np.ndarray) else jnp.unstack(x) for x in leaves), strict=True):
+    for layer in zip(*map(jnp.unstack, leaves), strict=True):
         carry, output = body(carry, jax.tree.unflatten(tree, layer))
         outputs.append(output)
     return carry, jax.tree.map(lambda *layers_out: jnp.stack(layers_out), *outputs)
