@@ -274,6 +274,11 @@ def mixtral_8x7b() -> Config:
 
 def qwen3_30b_a3b() -> Config:
     """Qwen3-30B-A3B's shape, dropless: sixteen experts on each GPU of a node, and replicas across nodes."""
+    return _experts_in_a_node().override({"microbatch_tokens": 8192, "mesh.keep_gathered": True})
+
+
+def _experts_in_a_node() -> Config:
+    """Qwen3-30B-A3B with the settings that the dropless recipes share."""
     return _llama_scanned().override(
         {
             "batch_size": 1024,
@@ -301,7 +306,7 @@ def qwen3_30b_a3b() -> Config:
 
 def qwen3_next_80b_a3b() -> Config:
     """Qwen3-Next-80B-A3B's shape: a hybrid of gated DeltaNet and gated attention, with 512 experts."""
-    return qwen3_30b_a3b().override(
+    return _experts_in_a_node().override(
         {
             "data.tokenizer": "Qwen/Qwen3-Next-80B-A3B-Instruct",
             "model": {
@@ -326,7 +331,7 @@ def qwen3_next_80b_a3b() -> Config:
 
 def gpt_oss_20b() -> Config:
     """gpt-oss-20b's shape, dropless: four experts on each GPU of a node, and replicas across nodes."""
-    return qwen3_30b_a3b().override(
+    return _experts_in_a_node().override(
         {
             "data.tokenizer": "openai/gpt-oss-20b",
             "model": {
@@ -355,7 +360,7 @@ def gpt_oss_20b() -> Config:
 
 def deepseek_v3() -> Config:
     """DeepSeek-V3's shape, dropless: experts split inside each node, and weights over 128 nodes."""
-    return qwen3_30b_a3b().override(
+    return _experts_in_a_node().override(
         {
             "batch_size": 8192,
             "microbatch_tokens": 16_384,

@@ -147,11 +147,12 @@ def _travel(
         min(rows, max(SMALLEST_TRIP, math.ceil(share * rows / devices))) for share in (SLACK, LATER_TRIP)
     )
     rank, loads = _queue(choices_NxK.ravel() // _count(weights), devices)
-    out = _trip(run, room, (weights, x_NxD, gates_NxK), choices_NxK, rank)
+    values = (weights, x_NxD, gates_NxK)
     if room == rows:
-        return out
+        return _trip(run, room, values, choices_NxK, rank)
     trips = -(-jnp.maximum(jax.lax.pmax(loads.max(), "expert") - room, 0) // later)
-    return out + _later_trips(run, later, (weights, x_NxD, gates_NxK), choices_NxK, rank - room, trips)
+    rest, values = _later_trips(run, later, values, choices_NxK, rank - room, trips)
+    return _trip(run, room, values, choices_NxK, rank) + rest
 
 
 def _trip(run: Local, room: int, values: Any, choices_NxK: jax.Array, rank: jax.Array) -> jax.Array:
@@ -171,33 +172,32 @@ def _trip(run: Local, room: int, values: Any, choices_NxK: jax.Array, rank: jax.
 @partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _later_trips(
     run: Local, room: int, values: Any, choices: jax.Array, rank: jax.Array, trips: jax.Array
-) -> jax.Array:
-    """JAX cannot differentiate a loop of unknown length, so the backward pass takes each trip again."""
-    return _summed(lambda at: _trip(run, room, values, choices, rank - at * room), trips, values[1])
+) -> tuple[jax.Array, Any]:
+    """Their sum, and `values` for the first trip, to whose gradient the backward pass adds theirs in place.
+
+    JAX cannot differentiate a loop of unknown length, so the backward pass takes each trip again.
+    """
+    nothing = jnp.zeros_like(values[1])
+    return _summed(lambda at: _trip(run, room, values, choices, rank - at * room), trips, nothing), values
 
 
-def _later_trips_backward(run: Local, room: int, saved: Any, gradient: jax.Array) -> tuple[Any, ...]:
-    values, choices, rank, trips = saved
+def _later_trips_backward(run: Local, room: int, saved: Any, gradients: Any) -> tuple[Any, ...]:
+    (values, choices, rank, trips), (gradient, of_first_trip) = saved, gradients
 
     def back(at: jax.Array) -> Any:
         return jax.vjp(lambda values: _trip(run, room, values, choices, rank - at * room), values)[1](
             gradient
         )[0]
 
-    return _summed(back, trips, values), None, None, None
+    return _summed(back, trips, of_first_trip), None, None, None
 
 
 _later_trips.defvjp(lambda *given: (_later_trips(*given), given[2:]), _later_trips_backward)
 
 
-def _summed(term: Callable[[jax.Array], Any], trips: jax.Array, like: Any) -> Any:
+def _summed(term: Callable[[jax.Array], Any], trips: jax.Array, start: Any) -> Any:
     with jax.named_scope(UNEVEN):
-        return jax.lax.fori_loop(
-            0,
-            trips,
-            lambda at, total: jax.tree.map(jnp.add, total, term(at)),
-            jax.tree.map(jnp.zeros_like, like),
-        )
+        return jax.lax.fori_loop(0, trips, lambda at, total: jax.tree.map(jnp.add, total, term(at)), start)
 
 
 class _Seats:

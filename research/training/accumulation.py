@@ -102,7 +102,8 @@ def summed_gradients(
                     gradients[name] = earlier[name] + gradients[name]
         return gradients, scalars
 
-    zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
+    with named_part("gradients"):
+        zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
     # The others are left free, so that XLA can sum them over the stages once, after the last pass.
     awaited = [name for name in stacked if name in varied]
     gradients, scalars = _accumulated(
