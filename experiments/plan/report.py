@@ -104,7 +104,7 @@ def _parts(plan: Figures) -> Section:
     lines = [
         f"The kernels under memory read and write {in_bytes(plan.memory_traffic_bytes)} a step.",
         "The rates of links, and of GPUs other than the H100, are borrowed and unproven. The grouped matmul "
-        "is given a dense one's rate, and measured a fifth less.",
+        "is given a dense one's rate, and measured about a fifth less.",
     ]
     return Section("Estimated time by part", time_table(plan.estimate.parts), lines)
 

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 from treadle.parallel.compiled.collectives import Wiring, communicates
 from treadle.parallel.compiled.hlo import CONTROL, Module, Site
-from treadle.parallel.compiled.parts import OTHER
+from treadle.parallel.compiled.parts import OTHER, part_of
 
 ELSEWHERE = "other programs"
-"""The part for what is not the step, such as an evaluation."""
+"""The part for what is not the step, such as an evaluation. All its kernels count as "memory"."""
+_COLLECTIVE = re.compile("all-|reduce-scatter|collective-")
 
 
 class Activity(NamedTuple):
@@ -81,12 +82,15 @@ def _spans(events: list[tuple[Any, str, dict[str, Any]]], kernels: Kernels) -> I
     named = [(times, stats) for times, _, stats in events if stats.get("hlo_module") == kernels.module_name]
     program = max(named, key=lambda event: event[0])[1].get("program_id") if named else None
     for times, name, stats in events:
-        if stats.get("hlo_module") == kernels.module_name and stats.get("program_id") == program:
-            activity = kernels.activities.get(stats["hlo_op"], Activity(OTHER, "memory", WORKING))
-        elif re.match("nccl|all-|reduce-scatter|collective-", name):
-            activity = Activity(ELSEWHERE, "their collectives", SENDING)
-        else:
-            activity = Activity(ELSEWHERE, "their kernels", WORKING)
+        sends = _COLLECTIVE.match(stats["hlo_op"]) or name.startswith("nccl")
+        if stats.get("hlo_module") != kernels.module_name or stats.get("program_id") != program:
+            kind = "other programs' collectives" if sends else "memory"
+            activity: Activity | None = Activity(ELSEWHERE, kind, SENDING if sends else WORKING)
+        elif stats["hlo_op"] in kernels.activities:
+            activity = kernels.activities[stats["hlo_op"]]
+        else:  # What runs beside the other kernels may go by an inner name, which the step's text leaves out.
+            kind = stats["hlo_op"].partition(".")[0] if sends else "memory"
+            activity = Activity(part_of(stats.get("name", "")) or OTHER, kind, SENDING if sends else WORKING)
         if activity:
             yield Span(*times, activity)
 

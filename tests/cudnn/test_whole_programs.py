@@ -11,6 +11,7 @@ import pytest
 
 import treadle
 from treadle.experiments.recipes import RECIPES
+from treadle.parallel.compiled.audit import audit
 from treadle.research.inference.generation import Continuation, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.sampling import Sampling
@@ -104,6 +105,18 @@ def test_the_default_run_compiles_in_fp32_for_a_card_without_bf16(card):
 def test_other_cards_and_settings_compile(card, name, changes):
     _, called = compiled_step(cut(name, changes), card)
     assert ("__cudnn$fmha" in called) == (card not in ("t4", "a100"))
+
+
+def test_a_b200_has_block_scaled_matmuls_both_ways_on_a_mesh():
+    config = cut("llama3-8b", {"model.fp8": "mx", "model.vocab_size": 512, "batch_size": 8, "seq_len": 512})
+    devices = absent_gpus.gpus("b200", 1, 8)
+    program = Program(config, devices)
+    with absent_gpus.lowering_for(devices):
+        lowered = program.lower()
+    flops = audit(absent_gpus.compiled(lowered, program.options), program.mesh).work.matmul_flops
+    matrices = program.network.active_parameters - 512 * 4096
+    assert flops["f8e4m3fn"] == 6 * matrices * 512
+    absent_gpus.compiled_check(program.kernels.checks["block-scaled fp8 matmul"], "b200", program.options)
 
 
 class Absent(jax.ShapeDtypeStruct):

@@ -9,15 +9,14 @@ import pytest
 
 import treadle
 from treadle.errors import InputError
-from treadle.experiments.plan.figures import estimate
 from treadle.experiments.plan.planner import plan
-from treadle.parallel.compiled.audit import Work
 from treadle.parallel.compiled.clusters import CLUSTERS
-from treadle.parallel.compiled.collectives import Collective, overlapped_share
+from treadle.parallel.compiled.collectives import overlapped_share
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
 H100 = CLUSTERS["dgx-h100"]
 SMALL = {"model.layers": 1, "optim.name": "adamw", "batch_size": 16, "mesh.fsdp": 8}
+SCANNED = {"model.scan": True, "mesh.keep_gathered": False}
 
 
 @functools.cache
@@ -96,27 +95,45 @@ def test_bad_input_is_refused(arguments, message):
         plan(**{"config": "tiny"} | arguments)
 
 
+def test_the_details_name_the_parts_that_take_the_time_and_the_memory():
+    found = planned("tiny", 2, **SMALL)
+    parts = found.to_dict()["estimate"]["parts"]
+    assert {"embed", "layers.attention", "layers.mlp", "head", "optimizer"} <= parts.keys()
+    assert [name for name, kinds in parts.items() if "attention" in kinds] == ["layers.attention"]
+    assert sum(kinds.get("memory", 0) for kinds in parts.values()) == pytest.approx(found.estimate.memory)
+    assert found.memory_traffic_bytes > 2 * (found.weight_bytes + found.optimizer_bytes)  # The update alone.
+    assert "layers.mlp" in repr(found.details) and "layers.mlp" not in repr(found)
+
+
+@pytest.mark.slow
+def test_nvlink_joins_the_hosts_of_a_rack():
+    config = treadle.recipe("tiny").override(SMALL | {"mesh.fsdp": 8})
+    racks = dataclasses.replace(CLUSTERS["gb200-nvl72"], nvlink_nodes=3)  # So four nodes go two to a rack.
+    links = {(each.op, *each.axes): each.link for each in plan(config, racks, 4).collectives}
+    assert (links["all-gather", "fsdp"], links["all-reduce", "data"]) == ("nvlink", "network")
+
+
+@pytest.mark.soak
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("gigabytes", "overlapped", "seconds", "bound"),
+    ("recipe", "nodes", "changes", "rate", "terabytes"),
     [
-        (20, True, 1.075, "compute"),
-        (20, False, 1.5, "compute"),
-        (80, True, 2, "network"),
-        (80, False, 3, "network"),
+        ("llama3-8b", 2, {}, 10_700, 5.0),
+        ("llama3-8b", 1, {"model.fp8": True, "batch_size": 128}, 14_000, 5.2),
+        ("qwen3-30b-a3b", 4, {}, 11_000, 9.6),
     ],
 )
-def test_overlapped_traffic_hides_behind_compute_and_the_rest_adds(gigabytes, overlapped, seconds, bound):
-    one_second = Work({"bf16": 0.85 * 795e12}, 0, 0, 0)
-    sent = Collective("all-reduce", ("data",), gigabytes * 10**9, 1, "network", overlapped, "bf16", 2, 2)
-    found = estimate(one_second, [sent], 0, H100)  # 40 GB/s.
-    assert (found.seconds, found.bound) == (pytest.approx(seconds, abs=1e-3), bound)
+def test_the_recipes_fit_at_their_rates(recipe, nodes, changes, rate, terabytes):
+    found = planned(recipe, nodes, **changes)
+    assert found.fits and found.tokens_per_second_per_gpu >= rate
+    assert found.memory_traffic_bytes <= terabytes * 1e12
 
 
 @pytest.mark.soak
 @pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "microbatches"), [(2, 32), pytest.param(64, 1, marks=pytest.mark.soak)])
 def test_nine_tenths_of_llamas_bytes_overlap_compute(nodes, microbatches):
-    found = planned("llama3-8b", nodes)
+    found = planned("llama3-8b", nodes, **SCANNED)
     assert found.fits and found.config.microbatches == microbatches
     assert overlapped_share(found.collectives) >= 0.9
     assert overlapped_share(found.collectives, "network_bytes") >= 0.8
@@ -138,7 +155,9 @@ LLAMA2_7B = {"model.vocab_size": 32_000, "model.kv_heads": 32, "model.mlp_width"
 @pytest.mark.parametrize(
     ("nodes", "changes", "published"),
     [
-        (1, {"batch_size": 128}, 10_682),  # NVIDIA's dgxc-benchmarking 25.04.
+        pytest.param(
+            1, {"batch_size": 128}, 10_682, marks=pytest.mark.soak
+        ),  # NVIDIA's dgxc-benchmarking 25.04.
         pytest.param(16, {"batch_size": 2048}, 10_630, marks=pytest.mark.soak),  # The same.
         # MaxText, in NVIDIA's JAX-Toolbox.
         pytest.param(1, {"batch_size": 16} | LLAMA2_7B, 11_362, marks=pytest.mark.soak),

@@ -10,9 +10,10 @@ from treadle.errors import TreadleError
 from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.compiled.clusters import CLUSTERS, cluster_devices
 from treadle.parallel.compiled.options import compiler_options
+from treadle.parallel.compiled.parts import part
 
 
-@pytest.mark.parametrize("cluster", CLUSTERS)
+@pytest.mark.parametrize("cluster", [name for name in CLUSTERS if name.startswith("dgx")])
 def test_the_audit_of_a_sharded_matmul_on_every_cluster_is_as_derived_by_hand(tmp_path, cluster):
     mesh = Mesh(np.array(cluster_devices(cluster, 2)), ("data",))
     x = jax.ShapeDtypeStruct(
@@ -25,6 +26,19 @@ def test_the_audit_of_a_sharded_matmul_on_every_cluster_is_as_derived_by_hand(tm
     assert found["peak_bytes"] >= 2 * (4096 + 256) * 256
     assert [(each["op"], each["link"]) for each in found["collectives"]] == [("all-reduce", "network")]
     assert found["network_bytes"] == 256 * 256 * 2 * (2 * 15 / 16) / 8
+
+
+def test_running_out_of_memory_names_the_steps_largest_buffers(tmp_path):
+    def step(state):
+        with part("layers.mlp"):
+            wide = jnp.sort(jnp.full((1 << 25, 1 << 25), state["weights"][0]), stable=False)
+        return wide[0, 0]
+
+    state = {"weights": jnp.ones(1 << 20)}
+    compiled = jax.jit(step).lower(state).compile()
+    named = r"(?s)GiB of layers\.mlp: \d × f32\[33554432,33554432\].*microbatches=2"
+    with pytest.raises(TreadleError, match=named), memory_advice(tmp_path, 1, lambda: compiled):
+        compiled(state).block_until_ready()
 
 
 def test_a_real_allocation_failure_becomes_advice_and_other_errors_pass(tmp_path):

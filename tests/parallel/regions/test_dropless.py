@@ -27,8 +27,10 @@ def test_the_work_follows_the_active_experts():
     assert block_shape(2, 128)[1] == 2  # One token of generation reads two experts.
 
 
-def apply(weights, x):
-    return jnp.tanh(jnp.einsum("ebtd,edf->ebtf", x, weights["kernel"]) + weights["bias"][:, None, None])
+def apply(weights, x, gates=1):
+    return gates * jnp.tanh(
+        jnp.einsum("ebtd,edf->ebtf", x, weights["kernel"]) + weights["bias"][:, None, None]
+    )
 
 
 @pytest.mark.parametrize(

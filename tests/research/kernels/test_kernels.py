@@ -8,9 +8,11 @@ import small
 from flax import nnx
 
 from treadle import Linear
+from treadle.parallel.regions.vocabulary import log_sum_exp
 from treadle.research.kernels.attention import xla_attention
 from treadle.research.kernels.cpu import CpuKernels
-from treadle.research.kernels.plain import using
+from treadle.research.kernels.gpu import GpuKernels
+from treadle.research.kernels.plain import Kernels, using
 
 cpu = CpuKernels()
 matmul, normalize = cpu.matmul, cpu.normalize
@@ -25,6 +27,60 @@ def test_fp8_matmuls_are_accurate_to_their_format_at_any_scale(size):
     assert 0.01 < small.relative_error(found, x @ weight) < 0.05  # Three bits of mantissa in each operand.
     for each, expected in zip(pullback(gradient), (gradient @ weight.T, x.T @ gradient), strict=True):
         assert small.relative_error(each, expected) < 0.08  # Two bits in the gradient.
+
+
+def test_block_scaled_matmuls_round_each_32_numbers_by_their_own_size_in_all_three_products():
+    random = np.random.default_rng(0)
+    x, weight, gradient = (random.normal(size=shape).astype("f") for shape in [(40, 64), (64, 48), (40, 48)])
+    x[:, :32] *= 1e-7  # Under one scale for the tensor, these would be zeros.
+    weight[:32] *= 1e7
+
+    def in_mx(a):
+        """By the OCP's format: along the rows, a power of two for each 32 numbers in e4m3."""
+        blocks = np.split(a, range(32, a.shape[1], 32), 1)
+        scales = [2 ** np.ceil(np.log2(np.abs(block).max(1, keepdims=True) / 448)) for block in blocks]
+        return np.hstack(
+            [(b / s).astype(jnp.float8_e4m3fn).astype(float) * s for b, s in zip(blocks, scales, strict=True)]
+        )
+
+    found, pullback = jax.vjp(jax.jit(partial(matmul, fp8="mx")), x, weight)
+    products = [(x, weight.T), (gradient, weight), (x.T, gradient.T)]
+    for each, (a, b) in zip((found, *pullback(gradient)), products, strict=True):
+        assert small.relative_error(each, in_mx(a) @ in_mx(b).T) < 1e-6
+    assert small.relative_error(found, x @ weight) < 0.05
+
+
+def test_the_routers_matmul_on_tensor_cores_loses_nothing_of_its_weights():
+    random = np.random.default_rng(0)
+    x, weight = random.normal(size=(2, 8, 64)).astype(jnp.bfloat16), random.normal(size=(64, 16)).astype("f")
+    found, pullback = jax.vjp(jax.jit(GpuKernels().exact_matmul), x, weight)
+    assert small.relative_error(found, x.astype(float) @ weight) < 2e-7
+    plain = jax.vjp(cpu.exact_matmul, x, weight)[1]
+    assert max(map(small.relative_error, pullback(found), plain(found))) < 0.005
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_a_gpus_norm_has_the_plain_gradients(centred):
+    random = np.random.default_rng(0)
+    x, gradient = (random.normal(1, size=(2, 5, 16)).astype(jnp.bfloat16) for _ in range(2))
+    scale = random.normal(1, size=16).astype("f")
+    found, expected = (
+        jax.vjp(jax.jit(partial(each.normalize, eps=0.1, centred=centred)), *given)[1](gradient.astype("f"))
+        for each, given in ((GpuKernels(), (x, scale)), (Kernels(), (x.astype("f"), scale)))
+    )
+    assert small.relative_error(found[0], expected[0]) < 2**-8  # One rounding to bf16.
+    assert small.relative_error(found[1], expected[1]) < 1e-6
+
+
+@pytest.mark.parametrize("shift", [-1e4, 0, 1e4])
+def test_the_log_sum_exp_of_one_pass_is_jaxs_own(shift):
+    logits = (30 * np.random.default_rng(0).normal(size=(4, 300)) + shift).astype("f")
+    logits[0, :200], logits[1, 100:] = -np.inf, np.finfo("f").min
+    found, expected = (jax.vjp(jax.jit(f), logits) for f in (log_sum_exp, partial(jax.nn.logsumexp, axis=-1)))
+    np.testing.assert_allclose(found[0], expected[0], rtol=1e-6)
+    np.testing.assert_allclose(
+        found[1](np.ones(4, "f")), expected[1](np.ones(4, "f")), atol=1e-5 + 1e-7 * abs(shift)
+    )
 
 
 @pytest.mark.parametrize("length", [9, pytest.param(257, marks=pytest.mark.slow)])

@@ -13,18 +13,22 @@ import treadle
 from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit
 from treadle.parallel.compiled.clusters import cluster_devices
-from treadle.parallel.compiled.hlo import Module
+from treadle.parallel.compiled.collectives import communicates
+from treadle.parallel.compiled.hlo import CONTROL, Module
+from treadle.parallel.compiled.traffic import touched_bytes
 from treadle.research.training.program import Program
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="XLA's GPU compiler is built for Linux only")
 CARD = 0.9 * 80e9
 LAYERS, WIDTH, LENGTH, VOCABULARY = 32, 4096, 8192, 128_256
 PARAMETERS = 8_030_261_248
+SCANNED = {"model.scan": True, "mesh.keep_gathered": False}  # All 32 layers then compile in seconds.
 
 
 @functools.cache
 def compiled(recipe, nodes, changes=""):
-    config = treadle.recipe(recipe).override(dict(each.split("=") for each in changes.split()))
+    config = treadle.recipe(recipe).override(SCANNED if recipe == "llama3-8b" else {})
+    config = config.override(dict(each.split("=") for each in changes.split()))
     devices = cluster_devices("dgx-h100", nodes)
     program = Program(config, devices, kernels=planned_kernels(devices[0], config.deterministic))
     step = program.lower().compile(program.options)
@@ -152,11 +156,56 @@ def test_offloading_moves_saved_activations_off_the_gpu():
     assert offloaded.peak_bytes < kept.peak_bytes - 15e9
 
 
+UNROLLED = "model.scan=false mesh.keep_gathered=true model.layers=2 model.vocab_size=1024 batch_size=32"
+
+
+def passes_over_the_stream(text, part):
+    """What a layer's memory-bound kernels move for a microbatch, in residual streams."""
+    module = Module(text)
+    sites = module.walk(lambda each: each.opcode not in CONTROL)
+    moved = sum(
+        site.runs * touched_bytes(module, site.instruction, site.computation)
+        for site in sites
+        if module.part_of(site.instruction) == part
+        and module.kind_of(site.instruction) == "memory"
+        and not module.holds(site.instruction, communicates)
+    )
+    return moved / (2 * LENGTH * WIDTH) / 2 / 4
+
+
+@pytest.mark.slow
+def test_unrolled_layers_are_gathered_once_a_step_and_copy_no_activations():
+    program, report, text = compiled("llama3-8b", 1, UNROLLED)
+    assert program.microbatches == 4 and 1 <= work(program, report) < 1.01
+    assert moved(report, "all-gather", "fsdp") < 1.1 * 2 * program.network.parameters
+    # SwiGLU takes 3 and 6 passes over 3.5 streams. A norm takes 2, 2 again and 6, and RoPE 5.
+    assert passes_over_the_stream(text, "layers.mlp") < 1.05 * (31.5 + 10)
+    assert passes_over_the_stream(text, "layers.attention") < 1.15 * (10 + 5)
+    assert passes_over_the_stream(text, "layers") < 0.1
+
+
 @pytest.mark.soak
 @pytest.mark.slow
-def test_fp8_matmuls_are_cublaslt_fp8_calls():
-    _, _, text = compiled("llama3-8b", 2, "batch_size=16 model.fp8=true")
-    assert text.count('custom_call_target="__cublas$lt$matmul$f8"') >= 3 * 7
+def test_unrolled_layers_send_their_gradients_across_nodes_during_the_backward_pass():
+    _, report, _ = compiled("llama3-8b", 2, f"{UNROLLED} model.layers=16 batch_size=16")
+    assert report.as_json()["network_overlapped_share"] >= 0.8
+
+
+@pytest.mark.soak
+@pytest.mark.slow
+def test_every_matmul_of_a_layer_is_in_fp8_and_no_device_waits_for_anothers_scale():
+    _, report, _ = compiled("llama3-8b", 1, f"{UNROLLED} model.fp8=true")
+    assert report.work.matmul_flops["bf16"] == 4 * 6 * LENGTH * WIDTH * 1024  # The output layer's.
+    scalars = sum(each.count for each in report.collectives if each.op == "all-reduce")
+    assert scalars < 4 * 7  # Fewer than one for each matrix of a microbatch, and there are two layers.
+
+
+@pytest.mark.soak
+@pytest.mark.slow
+def test_a_scan_adds_to_the_gradients_of_earlier_microbatches_in_place():
+    whole = "mesh.fsdp=1 model.layers=8 model.vocab_size=1024 seq_len=128 batch_size=32 microbatches=4"
+    program, report, _ = compiled("llama3-8b", 1, whole)
+    assert report.peak_bytes < (12 + 4 + 3) * program.network.parameters  # A second sum would be 4 more.
 
 
 @pytest.mark.soak
@@ -171,7 +220,9 @@ def test_mixtrals_cost_follows_the_active_experts():
 @pytest.mark.soak
 @pytest.mark.slow
 def test_dropless_work_and_traffic_follow_the_routed_tokens():
-    changes = "batch_size=8 model.layers=1 model.scan=false model.remat=none model.vocab_size=256"
+    changes = (
+        "batch_size=8 microbatches=1 model.layers=1 model.scan=false model.remat=none model.vocab_size=256"
+    )
     program, report, text = compiled("qwen3-30b-a3b", 1, changes)
     assert "treadle_grouped_matmul" in text and 1 < work(program, report) < 1.5  # Every expert would be 11.
     routed = 4096 * 8 * 2048 * 2  # A device's choices, in bf16.
@@ -206,6 +257,21 @@ def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, chang
     assert 2 * held <= crossing < 1.05 * (2 + 4) * held  # Gradients in bf16, and perhaps updates in fp32.
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_each_backward_call_of_cudnn_says_whether_it_is_deterministic(deterministic):
+    """XLA writes that into only the first of several that are alike, and the others then fail on a GPU."""
+    config = treadle.recipe("tiny").override({"model.vocab_size": 257, "model.layers": 1})
+    program = Program(config.override({"deterministic": deterministic}), cluster_devices("dgx-h100", 1)[:1])
+    (call,) = (line for line in program.lower().as_text().splitlines() if "fmhaSoftmaxBackward" in line)
+    assert ("force_deterministic" in call) == deterministic
+
+
+def test_block_scaled_fp8_is_refused_before_blackwell():
+    config = treadle.recipe("tiny").override({"model.vocab_size": 257, "model.layers": 1, "model.fp8": "mx"})
+    with pytest.raises(treadle.InputError, match="Blackwell"):
+        Program(config, cluster_devices("dgx-h100", 1)[:1]).lower()
+
+
 @pytest.mark.parametrize(
     ("changes", "masks"),
     [
@@ -215,7 +281,7 @@ def test_mixed_layouts_send_only_gradients_and_updates_across_data(recipe, chang
     ids=["plain", "packed and split"],
 )
 def test_the_real_cudnn_kernel_is_lowered_each_way_and_takes_the_mask_as_a_description(changes, masks):
-    config = treadle.recipe("llama3-8b").override({"batch_size": 16, "mesh.fsdp": 2} | changes)
+    config = treadle.recipe("llama3-8b").override(SCANNED | {"batch_size": 16, "mesh.fsdp": 2} | changes)
     text = Program(config, cluster_devices("dgx-h100", 2)).lower().as_text()
     assert set(re.findall(r"__cudnn\$fmha(\w+)", text)) == {"Softmax", "SoftmaxBackward"}
     assert set(re.findall(r"mask_type\W+22: \W+22(\w+)", text)) == masks

@@ -119,6 +119,41 @@ def test_low_precision_follows_fp32(changes, limit):
     assert 1e-5 < np.abs(np.subtract([row["loss"] for row in rows], exact)).max() < limit
 
 
+@pytest.mark.slow
+def test_a_run_in_block_scaled_fp8_stays_within_a_hundredth_of_bf16():
+    wide, narrow = (
+        [row["loss"] for row in small.train(small.program(ONE_LAYER | {"precision": "bf16"} | more))[2]]
+        for more in ({}, {"model.fp8": "mx", "mesh": {"data": 2, "fsdp": 2}})
+    )
+    assert 1e-4 < np.abs(np.divide(narrow, wide) - 1).max() < 0.01
+    with pytest.raises(treadle.InputError, match=r"mx does not work with .*mesh\.tensor"):
+        small.program({"model.fp8": "mx", "mesh.tensor": 2})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "changes",
+    in_ci(
+        [
+            {"model.scan": False, "mesh": {"data": 2, "fsdp": 2, "keep_gathered": True}, "microbatches": 1},
+            {"mesh": {"data": 2}, "microbatches": 4},
+            {"mesh": {"fsdp": 2, "tensor": 2, "keep_gathered": True}, "microbatches": 2},
+            {"model.scan": False, "microbatches": 2},
+        ],
+        0,
+        1,
+    ),
+    ids=str,
+)
+def test_weights_that_are_readied_once_and_gradients_summed_in_place_change_only_rounding(changes):
+    def gradients(changes):
+        program = small.program({"precision": "bf16", "model.remat": "light"} | changes)
+        return program.gradients(program.initialize()["weights"], on_mesh(program, masked=True))[1]
+
+    found, expected = gradients(changes), gradients({})
+    assert max(small.relative_error(found[name], expected[name]) for name in expected) < 0.02
+
+
 class Convolver(nnx.Module):
     """Plain NNX that mixes positions by itself."""
 
