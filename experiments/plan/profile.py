@@ -87,7 +87,7 @@ class Profile(Sectioned):
             if self.plan
             else ["There is no plan to set beside this, since `plan` does not know the device."]
         )
-        sections = [Section(title, time_table(self.seconds, self.plan and self.plan.parts), lines)]
+        sections = [Section(title, time_table(self.seconds, self.plan.parts if self.plan else None), lines)]
         if waits := self.waits:
             rows = [
                 [name, in_seconds(seconds), f"{seconds / self.step_seconds:.1%}"]
@@ -172,7 +172,7 @@ def profile(run: str | os.PathLike[str]) -> Profile:
 
 def _devices(folder: Location, kernels: trace.Kernels) -> list[list[trace.Span]]:
     # Each trace is in a folder that is named for its time.
-    files = sorted(folder.glob("plugins/profile/*/*.xplane.pb"), key=str)
+    files: list[Any] = sorted(folder.glob("plugins/profile/*/*.xplane.pb"), key=str)
     try:
         devices = trace.read_devices(files[-1].read_bytes(), kernels) if files else []
     except RuntimeError:  # The file is not whole.

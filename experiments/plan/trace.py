@@ -92,7 +92,7 @@ def _spans(events: list[tuple[Any, str, dict[str, Any]]], kernels: Kernels) -> I
             kind = stats["hlo_op"].partition(".")[0] if sends else "memory"
             activity = Activity(part_of(stats.get("name", "")) or OTHER, kind, SENDING if sends else WORKING)
         if activity:
-            yield Span(*times, activity)
+            yield Span(times[0], times[1], activity)
 
 
 def seconds_by_activity(spans: list[Span]) -> dict[Activity, float]:

@@ -72,7 +72,7 @@ def scaled_by_tensor(x: jax.Array, weight: jax.Array, rows: Any) -> jax.Array:
 def _by_tensor_forward(x: jax.Array, weight: jax.Array, rows: Any) -> tuple[jax.Array, Any]:
     narrow = weight.astype(x.dtype)
     # The names keep rematerialization from searching the operands again.
-    scales = [checkpoint_name(_scale(*given, _E4M3), "matmul") for given in ((x, rows), (narrow, None))]
+    scales = [checkpoint_name(_scale(a, split, _E4M3), "matmul") for a, split in ((x, rows), (narrow, None))]
     product = _forward(_rounded(x, rows, _E4M3, scales[0]), _rounded(narrow, None, _E4M3, scales[1]), x.dtype)
     return product, (x, weight, scales)
 

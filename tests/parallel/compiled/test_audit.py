@@ -31,14 +31,13 @@ def test_the_audit_of_a_sharded_matmul_on_every_cluster_is_as_derived_by_hand(tm
 def test_running_out_of_memory_names_the_steps_largest_buffers(tmp_path):
     def step(state):
         with part("layers.mlp"):
-            wide = jnp.sort(jnp.full((1 << 25, 1 << 25), state["weights"][0]), stable=False)
-        return wide[0, 0]
+            wide = jnp.tanh(state["weights"] @ state["weights"].T)
+        return wide @ state["weights"]
 
-    state = {"weights": jnp.ones(1 << 20)}
-    compiled = jax.jit(step).lower(state).compile()
-    named = r"(?s)GiB of layers\.mlp: \d × f32\[33554432,33554432\].*microbatches=2"
+    compiled = jax.jit(step).lower({"weights": jax.ShapeDtypeStruct((1 << 16, 64), "f")}).compile()
+    named = r"(?s)GiB of layers\.mlp: \d × f32\[65536,65536\].*0.02 GiB of weights.*microbatches=2"
     with pytest.raises(TreadleError, match=named), memory_advice(tmp_path, 1, lambda: compiled):
-        compiled(state).block_until_ready()
+        jax.jit(lambda x: jnp.full((1 << 25, 1 << 25), x))(1.0).block_until_ready()
 
 
 def test_a_real_allocation_failure_becomes_advice_and_other_errors_pass(tmp_path):

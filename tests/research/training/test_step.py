@@ -138,7 +138,7 @@ def test_a_run_in_block_scaled_fp8_stays_within_a_hundredth_of_bf16():
             {"model.scan": False, "mesh": {"data": 2, "fsdp": 2, "keep_gathered": True}, "microbatches": 1},
             {"mesh": {"data": 2}, "microbatches": 4},
             {"mesh": {"fsdp": 2, "tensor": 2, "keep_gathered": True}, "microbatches": 2},
-            {"model.scan": False, "microbatches": 2},
+            {"model.scan": False, "microbatches": 2, "precision": "bf16"},
         ],
         0,
         1,
@@ -147,11 +147,12 @@ def test_a_run_in_block_scaled_fp8_stays_within_a_hundredth_of_bf16():
 )
 def test_weights_that_are_readied_once_and_gradients_summed_in_place_change_only_rounding(changes):
     def gradients(changes):
-        program = small.program({"precision": "bf16", "model.remat": "light"} | changes)
+        program = small.program({"model.remat": "light"} | changes)
         return program.gradients(program.initialize()["weights"], on_mesh(program, masked=True))[1]
 
-    found, expected = gradients(changes), gradients({})
-    assert max(small.relative_error(found[name], expected[name]) for name in expected) < 0.02
+    found, expected = gradients(changes), gradients({"precision": changes.get("precision", "fp32")})
+    limit = 0.02 if "precision" in changes else 1e-5
+    assert max(small.relative_error(found[name], expected[name]) for name in expected) < limit
 
 
 class Convolver(nnx.Module):
