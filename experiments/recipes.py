@@ -308,6 +308,7 @@ def qwen3_next_80b_a3b() -> Config:
     """Qwen3-Next-80B-A3B's shape: a hybrid of gated DeltaNet and gated attention, with 512 experts."""
     return _experts_in_a_node().override(
         {
+            "microbatch_tokens": 16_384,  # Each microbatch gathers the experts across the network.
             "data.tokenizer": "Qwen/Qwen3-Next-80B-A3B-Instruct",
             "model": {
                 "heads": 16,
