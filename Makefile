@@ -141,7 +141,7 @@ $(STAMP)-%: pyproject.toml constraints.txt | $(STAMP)
 
 $(REFERENCE)/.made: constraints.txt
 	"$(REFERENCE_PYTHON)" -m venv $(REFERENCE)
-	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|peft|pillow|torch|transformers|trl|webdataset|$(HARNESS))==' constraints.txt))
+	$(call install,$(REFERENCE),$$(grep -E '^(datasets|datatrove|grain|peft|pillow|torch|transformers|trl|webdataset|$(HARNESS))==' constraints.txt))
 	@touch $@
 
 # Only JAX 0.12 can have cuDNN build for an absent GPU. A later cuDNN asks more of the GPU than XLA describes.

@@ -1,10 +1,10 @@
 """The `data` section of a config."""
 
 import math
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from dataclasses import dataclass, is_dataclass
+from typing import Annotated, Any, ClassVar, Literal, Protocol, runtime_checkable
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from treadle.data.chat.options import ChatConfig
 from treadle.data.rules import Rules
@@ -12,12 +12,31 @@ from treadle.errors import InputError
 from treadle.keys import FREE, INFERENCE
 
 
+@runtime_checkable
+class OwnPart(Protocol):
+    """A dataclass of the user's: a source of rows, or a transform."""
+
+    def build(self) -> Any: ...
+
+
+def _no_bare_object(value: Any) -> Any:
+    """A run stores its config, and so cannot hold the rows or the function itself."""
+    if not (value is None or isinstance(value, str | dict) or is_dataclass(type(value))):
+        raise ValueError("give an instance of a dataclass whose build() returns it, or for text a path")
+    return value
+
+
+_STORED = BeforeValidator(_no_bare_object)
+
+
 @dataclass(frozen=True)
 class MixtureEntry:
     """One part of a mixture."""
 
-    path: Annotated[str, FREE]
-    """Raw text (a file, folder or glob), a prepared dataset, or token files."""
+    holds: ClassVar[str] = "path"
+
+    path: Annotated[Annotated[str, FREE] | OwnPart, _STORED]
+    """Raw text (a file, folder or glob), a prepared dataset, token files, or a source of your own."""
     weight: float | dict[int, float] = 1.0
     """Its share of the sequences, against the others' weights. `{0: 1, 500: 3}` is 3 after 500 steps."""
 
@@ -44,12 +63,14 @@ class ImagesConfig:
 class DataConfig:
     """What to train and validate on. Paths are FREE because a resume compares the tokens that they give."""
 
-    train: Annotated[str, FREE] | dict[str, MixtureEntry] | None = None
-    """A path (`--data`) or a named mixture. None is the running Python's standard library."""
-    validation: Annotated[str | dict[str, str] | None, FREE] = None
-    """A path (`--val-data`), or sets by name: `data.validation.news=PATH`. None holds out training data."""
+    train: Annotated[Annotated[str, FREE] | dict[str, MixtureEntry] | OwnPart | None, _STORED] = None
+    """A path (`--data`), [your own rows](../guides/own-data.md), or a named mixture. None is the running
+    Python's standard library."""
+    validation: Annotated[str | dict[str, str | OwnPart] | OwnPart | None, FREE, _STORED] = None
+    """A path (`--val-data`), your own rows, or sets by name: `data.validation.news=PATH`. None holds out
+    training data."""
     holdout: Annotated[float, Field(ge=0, le=0.5)] = 0.1
-    """The fraction held out when no validation data is given, up to 4M tokens a source. 0 is none."""
+    """The fraction held out when no validation data is given, up to 4M tokens or 50,000 rows a source."""
     tokenizer: Annotated[str, FREE, INFERENCE] = "byte"
     """`byte`, a tokenizer.json, a folder or a Hugging Face name. A prepared dataset brings its own."""
     text_field: Annotated[str | None, FREE, INFERENCE] = None
@@ -74,6 +95,29 @@ class DataConfig:
     """The largest share of a source's records, or of its replies, that may be cut or left out to fit rows."""
     score_leaked: bool = False
     """Score validation documents that the training data holds too. The default leaves them out."""
+    transform: Annotated[OwnPart | None, _STORED] = None
+    """[Changes each training row](../guides/own-data.md#transforms): `build()` gives `f(row, rng)`."""
+    readers: Annotated[int, Field(ge=1, le=1024), FREE] = 64
+    """The most threads that read your own rows, or transform rows, at once."""
+
+    @property
+    def sources(self) -> dict[str, str | OwnPart | None]:
+        """Those of `train`, in the order of their names. A lone one has the name ""."""
+        if isinstance(self.train, dict):
+            return {name: self.train[name].path for name in sorted(self.train)}
+        return {"": self.train}
+
+    @property
+    def validation_sets(self) -> dict[str, str | OwnPart]:
+        if isinstance(self.validation, dict):
+            return self.validation
+        return {} if self.validation is None else {"": self.validation}
+
+    @property
+    def has_own_parts(self) -> bool:
+        """Whether the user's code makes or changes any rows."""
+        parts = (*self.sources.values(), *self.validation_sets.values(), self.transform)
+        return any(isinstance(part, OwnPart) for part in parts)
 
     @property
     def rules(self) -> Rules:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from treadle.data.chat.options import configure
-from treadle.data.config import DataConfig, ImagesConfig
+from treadle.data.config import DataConfig, ImagesConfig, OwnPart
 from treadle.data.cutting import Cutter, cutter_for
 from treadle.data.leaks import Selection, find_leaks, without
 from treadle.data.paths import Opener, find
@@ -19,7 +19,7 @@ from treadle.data.rules import STRICT, Rules
 from treadle.data.sampling.batches import Batches, Evaluation, LiveEvaluation, LiveTraining, Training
 from treadle.data.sampling.order import BatchSchedule, SampleOrder
 from treadle.data.sampling.pairs import holds_pairs
-from treadle.data.sampling.rows import Shift, TokenSource
+from treadle.data.sampling.rows import Shift
 from treadle.data.source import Array, Source
 from treadle.data.store.dataset import Dataset
 from treadle.data.store.foreign import has_separators
@@ -30,6 +30,7 @@ from treadle.terminal import say, warn
 if TYPE_CHECKING:
     from treadle.data.images.layout import ImageLayout
     from treadle.data.images.rows import Decode
+    from treadle.data.own.sources import Vocabulary
 
 Found = dict[str, Dataset | Sources]
 Sets = dict[str, tuple[Cutter, np.ndarray]]
@@ -40,7 +41,8 @@ Sets = dict[str, tuple[Cutter, np.ndarray]]
 class Corpus:
     """The data of a run. A lone source or validation set has the name ""."""
 
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
+    """None if no row is text, and the model does not take a tokenizer's ids."""
     train: Training | LiveTraining
     validation: Mapping[str, Batches | LiveEvaluation]
     """Those that are held out have the names of their sources."""
@@ -63,6 +65,13 @@ class Corpus:
                 "See its completions/ folder, or call trainer.batch() for the next one."
             )
         return self.train
+
+    @property
+    def text_tokenizer(self) -> Tokenizer:
+        """`tokenizer`, for a tool that reads or writes text."""
+        if self.tokenizer is None:
+            raise InputError("This run has no tokenizer, so it reads and writes no text. Set data.tokenizer.")
+        return self.tokenizer
 
     def epochs(self, steps: int) -> dict[str, float]:
         """How many times `steps` batches go through each source."""
@@ -111,11 +120,13 @@ def open_corpus(
     skips: dict[int, int] | None = None,
     tokenizer: Tokenizer | None = None,
     images: "ImageLayout | Callable[[Tokenizer], ImageLayout | None] | None" = None,
+    vocabulary: "Vocabulary | None" = None,
 ) -> Corpus:
     """Opens the data, and prepares raw text that is not in the cache. `tokenizer` overrules the config's.
 
     A dictionary's keys are numbers of finished steps. Validation keeps the first batch size.
-    `images` is what the model asks of them, or gives that from the tokenizer.
+    `images` is what the model asks of them, or gives that from the tokenizer. `vocabulary` is what it asks
+    of rows that the user's code makes.
     """
     opener, train, validation = _find_all(config, tokenizer, bool(images))
     tokenizer = opener.tokenizer
@@ -129,7 +140,7 @@ def open_corpus(
             _check_separators(dataset)
         return cutter_for(dataset, seq_len, decode, config.max_lost)
 
-    sources: dict[str, TokenSource] = {}
+    sources: dict[str, Any] = {}
     trained: dict[str, Selection] = {}
     sets: Sets = {}
     for name, origin in train.items():
@@ -146,14 +157,21 @@ def open_corpus(
         cutter = opened(origin)
         sets[name], identity["validation"][name] = (cutter, cutter.whole()), cutter.dataset.identity
     has_images = any(part.dataset.images for part in trained.values())
-    if decode and not has_images:
+    if decode and trained and not has_images:
         warn(
             "The training data has no images for the model's encoder. `treadle prepare --images` keeps them."
         )
-    if not config.score_leaked:
+    if trained and not config.score_leaked:
         sets, leaked = _without_leaks(sets, [*trained.values()], named=config.validation is not None)
         identity |= {"leaked": leaked} if leaked else {}
-    held = {name: cutter.evaluation(ranges, seq_len) for name, (cutter, ranges) in sets.items()}
+    held: dict[str, Source] = {
+        name: cutter.evaluation(ranges, seq_len) for name, (cutter, ranges) in sets.items()
+    }
+    if config.has_own_parts:
+        from treadle.data.own.joining import Joined
+
+        own = Joined(config, sources, held, identity, tokenizer, vocabulary, seq_len)
+        sources, held, identity, tokenizer = own.train, own.validation, own.identity, own.tokenizer
     return Corpus(
         tokenizer,
         *batches_of(config, sources, held, batch_size=batch_size, seed=seed, skips=skips),
@@ -175,8 +193,11 @@ def batches_of(
     """A corpus's `train` and `validation`, from sources by name: shuffled and mixed, or in order."""
     sizes, seeds = (setting if isinstance(setting, dict) else {0: setting} for setting in (batch_size, seed))
     order = SampleOrder(train, config.phases(), BatchSchedule(sizes, skips or {}), seeds)
-    held = {name: Evaluation(rows, batch_size=sizes[0], mixed=True) for name, rows in validation.items()}
-    return Training(train, order), held
+    held = {
+        name: Evaluation(rows, batch_size=sizes[0], mixed=True, readers=config.readers)
+        for name, rows in validation.items()
+    }
+    return Training(train, order, config.readers), held
 
 
 def open_evaluation(
@@ -221,16 +242,14 @@ def unprepared_bytes(config: DataConfig, tokenizer: Tokenizer | None = None, ima
 def _find_all(
     config: DataConfig, tokenizer: Tokenizer | None, images: bool = False
 ) -> tuple[Opener, Found, Found]:
-    """Every path is looked at before any is prepared, so that a mistyped one is told at once."""
+    """Finds the text. Every path is looked at before any is prepared, so a mistyped one is told at once."""
     config.check()
     if config.images and not images:
         raise InputError("data.images is set, and this run reads no images. Set model.vision, or drop it.")
-    if isinstance(config.train, dict):
-        train = {name: find(config.train[name].path) for name in sorted(config.train)}
-    else:
-        train = {"": find(config.train)}
-    paths = {"": config.validation} if isinstance(config.validation, str) else config.validation or {}
-    validation = {name: find(path) for name, path in paths.items()}
+    train, validation = (
+        {name: find(path) for name, path in paths.items() if not isinstance(path, OwnPart)}
+        for paths in (config.sources, config.validation_sets)
+    )
     if tokenizer is None:
         own = [
             origin.tokenizer

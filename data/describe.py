@@ -193,8 +193,8 @@ def _decode(dataset: Dataset, start: int, stop: int, size: int = 2**18, *, lead:
 def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
     """Each row of the batch of update `step`, which counts from 1 as metrics do."""
     train, plan = corpus.readable, corpus.readable.order.plan(step - 1)
-    if not corpus.datasets:
-        raise InputError("This run's rows come from no dataset. To see a batch, call trainer.batch(STEP).")
+    if not corpus.datasets or any(source.calls_user for source in train.sources.values()):
+        raise InputError("This run's rows come from no dataset, or through code. See trainer.batch(STEP).")
     shift = next(stage for stage in train.stages if isinstance(stage, Shift))
     batch, names = shift.on_host(train.read(step - 1, range(plan.shape[1]))), list(train.sources)
     rows, origins = [], {name: Origins(dataset) for name, dataset in corpus.datasets.items()}
@@ -220,11 +220,11 @@ def describe_step(corpus: Corpus, step: int) -> dict[str, Any]:
 def spelled(corpus: Corpus, ids: list[int]) -> str:
     """The text of a row's tokens, with `<image>` for each image's placeholders."""
     if not corpus.images:
-        return corpus.tokenizer.decode(ids)
+        return corpus.text_tokenizer.decode(ids)
     layout = corpus.images
     runs = ((held, list(run)) for held, run in itertools.groupby(ids, lambda one: one == layout.placeholder))
     return "".join(
-        "<image>" * (len(run) // layout.tokens) if held else corpus.tokenizer.decode(run)
+        "<image>" * (len(run) // layout.tokens) if held else corpus.text_tokenizer.decode(run)
         for held, run in runs
     )
 
@@ -237,12 +237,12 @@ def step_sheet(corpus: Corpus, step: int) -> tuple[Any, int]:
     train, layout = corpus.readable, corpus.images
     rows = min(train.order.plan(step - 1).shape[1], max(1, MOST // layout.per_row))
     batch = train.read_arrays(step - 1, range(rows))
-    captions, eos = {}, corpus.tokenizer.eos_id
+    captions, eos = {}, corpus.text_tokenizer.eos_id
     for row in range(rows):
         inputs, targets, weights = (batch[name][row] for name in ("inputs", "targets", "weights"))
         for slot, at in enumerate(np.flatnonzero(inputs == layout.placeholder)[:: layout.tokens]):
             later = targets[at:][weights[at:] > 0].tolist()  # A packed row has other records after this one.
-            captions[row, slot] = corpus.tokenizer.decode(later[: [*later, eos].index(eos)])
+            captions[row, slot] = corpus.text_tokenizer.decode(later[: [*later, eos].index(eos)])
     return contact_sheet(batch["images"], layout, captions), rows
 
 

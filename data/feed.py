@@ -14,7 +14,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from treadle.data.sampling.batches import Batches
+from treadle.data.sampling.batches import Batches, read_ahead
 from treadle.data.source import DEPTH, Array, Read, Share, Stage
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.compat import turn_cuda_graphs_off
@@ -94,15 +94,15 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
         say(f"The NumPy feed is in use, because {problem}. Its batches are the same.")
         kind = "numpy"
     parts = list(batches.stretches(start))
-    if batches.remote:
-        from treadle.data.sampling.batches import read_ahead
-
+    if batches.remote or batches.readers > 1:
         parts = [(read_ahead(part), first) for part, first in parts]
     if kind == "numpy":
         return Feed("numpy", _chained(_through_numpy(part, sharding, first) for part, first in parts))
     row = max(math.prod(array.shape) for array in batches.arrays.values())
     shape = (max(part.batch_size for part, _ in parts), row)
-    group = 1 if batches.remote else min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
+    group = min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
+    if batches.remote or any(stage.may_fail for stage in batches.stages):
+        group = 1
     if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
         turn_cuda_graphs_off()
 

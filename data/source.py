@@ -13,6 +13,8 @@ import numpy as np
 
 Arrays = dict[str, np.ndarray]
 DEPTH = 2  # Iterations that DALI keeps in flight, and batches that wait ready for the step.
+UNREAD = "?"
+"""In a source's identity, a word for a row that could not be read."""
 
 
 class Array(NamedTuple):
@@ -51,6 +53,8 @@ class Share(NamedTuple):
 class Stage(ABC):
     arrays: dict[str, Array]
     """What it makes."""
+    may_fail = False
+    """Whether it can fail on a row. DALI then takes one step at a time, so that no earlier step fails."""
 
     @abstractmethod
     def on_host(self, read: Read) -> Arrays: ...
@@ -112,6 +116,8 @@ class Source(ABC):
     stages: Sequence[Stage]
     remote = False
     """Whether reading waits for a bucket, so that many rows should be asked for at once."""
+    calls_user = False
+    """Whether reading runs the user's code, which gets threads if it is slow."""
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         """The `places` to give `read` for these row numbers. `keys` has a random key for each one's epoch."""
@@ -121,6 +127,18 @@ class Source(ABC):
     def read(self, places: Sequence[int]) -> Arrays:
         """Each array has a row for each place. Without `weights`, all of a row counts."""
 
+    def draw(self, places: Sequence[int], seed: int, positions: np.ndarray) -> Arrays:
+        """`read`, for training. `positions` has each row's place among all that the run draws."""
+        return self.read(places)
+
     @abstractmethod
     def padding(self, rows: int) -> Arrays:
         """Rows like those of `read`, with `weights`, that count for nothing."""
+
+
+def same_content(before: str | None, now: str | None) -> bool:
+    """Whether two identities are one source's. A row that could not be read may have been mended since."""
+    old, new = (before or "").split(" "), (now or "").split(" ")
+    return len(old) == len(new) and all(
+        UNREAD in pair or len({*pair}) == 1 for pair in zip(old, new, strict=True)
+    )

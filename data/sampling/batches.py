@@ -2,6 +2,7 @@
 
 import copy
 import math
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,11 @@ from treadle.data.sampling.order import SampleOrder, epoch_keys, permute
 from treadle.data.source import Array, Arrays, Read, Source, Stage
 from treadle.errors import InputError
 
+ROWS = 64
+"""How many rows are asked of a bucket at once. A host reads at least this far ahead of the step."""
+SLOW = 2e-4
+"""The seconds for a row from which threads repay their cost."""
+
 
 class Batches(ABC):
     """A sequence of global batches of `batch_size` rows, from some sources."""
@@ -23,8 +29,10 @@ class Batches(ABC):
     count: int | None
     """Batches in one pass. Training has no end, and None."""
 
-    def __init__(self, sources: Sequence[Source]) -> None:
+    def __init__(self, sources: Sequence[Source], readers: int = ROWS) -> None:
         self._sources = sources
+        self.readers = readers if any(source.calls_user for source in sources) else 1
+        """The threads that may run the user's code at once."""
         self.remote = any(source.remote for source in sources)
         # Of a kind of stage, the one that makes the most arrays serves every source.
         stages = sorted((stage for source in sources for stage in source.stages), key=lambda x: len(x.arrays))
@@ -50,7 +58,9 @@ class Batches(ABC):
 
     def read_arrays(self, index: int, rows: range) -> Arrays:
         """These rows of batch `index`, as `arrays` declares them."""
-        read = self.read(index, rows)
+        return self.staged(self.read(index, rows))
+
+    def staged(self, read: Read) -> Arrays:
         return {name: x for stage in self.stages for name, x in stage.on_host(read).items()}
 
     def stretches(self, start: int) -> Iterator[tuple["Batches", int]]:
@@ -65,8 +75,8 @@ class Batches(ABC):
 class Training(Batches):
     """Rows drawn from a mixture, without end."""
 
-    def __init__(self, sources: Mapping[str, Source], order: SampleOrder) -> None:
-        super().__init__(list(sources.values()))
+    def __init__(self, sources: Mapping[str, Source], order: SampleOrder, readers: int = ROWS) -> None:
+        super().__init__(list(sources.values()), readers)
         self.sources, self.order = sources, order
         self.batch_size, self.count = order.pace.size(0), None
 
@@ -82,22 +92,24 @@ class Training(Batches):
 
     def read(self, index: int, rows: range) -> Read:
         chosen, _, places = self.order.plan(index)[:, rows.start : rows.stop]
+        seed, first = self.order.seed(index), self.order.pace.first(index) + rows.start
+        positions = np.arange(first, first + len(rows))
         if len(self._sources) == 1:
-            arrays = self._sources[0].read(places.tolist())
+            arrays = self._sources[0].draw(places.tolist(), seed, positions)
         else:
             arrays = self.padding(len(rows))
             for source in np.unique(chosen):
                 here = chosen == source
-                _fill(arrays, here, self._sources[source].read(places[here].tolist()))
-        return Read(arrays, self.order.seed(index), self.order.pace.first(index) + rows.start)
+                _fill(arrays, here, self._sources[source].draw(places[here].tolist(), seed, positions[here]))
+        return Read(arrays, seed, first)
 
 
 class Evaluation(Batches):
     """Each row once. Padding fills the last batch."""
 
-    def __init__(self, source: Source, *, batch_size: int, mixed: bool) -> None:
+    def __init__(self, source: Source, *, batch_size: int, mixed: bool, readers: int = ROWS) -> None:
         """`mixed` gives the rows in a fixed shuffled order, so that the first batches are a fair sample."""
-        super().__init__([source])
+        super().__init__([source], readers)
         self.source, self.batch_size, self.count = source, batch_size, -(-source.count // batch_size)
         self._mixed, self._key = mixed, epoch_keys(0, "validation", np.zeros(1))
 
@@ -112,39 +124,44 @@ class Evaluation(Batches):
 
 
 def _fill(padding: Arrays, rows: np.ndarray | slice, read: Arrays) -> None:
-    for name, x in ({"weights": 1} | read).items():
+    for name, x in (dict.fromkeys(padding.keys() & {"weights"}, 1) | read).items():
         padding[name][rows] = x
-
-
-ROWS = 64
-"""How many rows are asked of a bucket at once. A host reads at least this far ahead of the step."""
 
 
 def read_ahead(batches: Batches) -> Batches:
     """The same batches, for one thread that reads them in order. They must have one `batch_size`."""
     ahead = copy.copy(batches)
-    ahead.read = _Ahead(batches.read, batches.count)  # type: ignore[method-assign]
+    ahead.read = _Ahead(batches)  # type: ignore[method-assign]
     return ahead
 
 
 class _Ahead:
-    def __init__(self, read: Callable[[int, range], Read], count: int | None) -> None:
-        self._read, self._count = read, math.inf if count is None else count
+    """Threads read the next rows, from a bucket or for as long as the user's code is slow."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._read, self._count = batches.read, math.inf if batches.count is None else batches.count
+        self._remote, self._threads = batches.remote, ROWS if batches.remote else batches.readers
+        self._seconds = SLOW
+        """For a row, lately."""
         self._pending: dict[range, dict[int, list[Future]]] = {}
         self._failure: tuple[float, Exception | None] = math.inf, None
-        self._pool = ThreadPoolExecutor(ROWS, "treadle-ahead")
+        self._pool = ThreadPoolExecutor(self._threads, "treadle-ahead")
         weakref.finalize(self, self._pool.shutdown, wait=False, cancel_futures=True)
 
     def __call__(self, index: int, rows: range) -> Read:
         failed, error = self._failure
         if error and index >= failed:  # DALI reads on, and each step would wait for the store again.
             raise error
-        window = range(index, int(min(index + 1 + -(-ROWS // len(rows)), self._count, failed)))
+        window = range(index, int(min(index + 1 + -(-self._threads // len(rows)), self._count, failed)))
         pending = self._pending.setdefault(rows, {})
         _cancel(pending, lambda step: step not in window)
-        for step in window:
-            if step not in pending:
-                pending[step] = [self._pool.submit(self._read, step, range(row, row + 1)) for row in rows]
+        if self._remote or self._seconds >= SLOW:
+            size = 1 if self._remote else -(-len(rows) // self._threads)
+            for step in (step for step in window if step not in pending):
+                parts = (rows[first : first + size] for first in range(0, len(rows), size))
+                pending[step] = [self._pool.submit(self._timed, step, part) for part in parts]
+        elif index not in pending:
+            return self._timed(index, rows)
         try:
             reads = [future.result() for future in pending[index]]
         except Exception as error:
@@ -154,6 +171,12 @@ class _Ahead:
             raise
         arrays = {name: np.concatenate([row.arrays[name] for row in reads]) for name in reads[0].arrays}
         return reads[0]._replace(arrays=arrays)
+
+    def _timed(self, index: int, rows: range) -> Read:
+        began = time.perf_counter()
+        read = self._read(index, rows)
+        self._seconds += ((time.perf_counter() - began) / len(rows) - self._seconds) / 8
+        return read
 
 
 def _cancel(pending: dict[int, list[Future]], unwanted: Callable[[int], bool]) -> None:

@@ -29,11 +29,13 @@ def attend(
     cap: float | None = None,
     sinks: jax.Array | None = None,
     causal: bool = True,
+    prefix: jax.Array | None = None,
 ) -> jax.Array:
     """Attention to the last `window` positions of the same segment. `segments` is [B, T].
 
     A score is `scale` · q·k, or `cap` · tanh of that over `cap`. Each head's sink is the score of one more
-    key, whose value is zero. Attention that is not `causal` is to all positions, and is not split by them.
+    key, whose value is zero. Attention that is not `causal` also sees ahead, as `Mask` says, and is not split
+    by positions.
     """
     length = q.shape[1]
     split = causal and ways(["context"]) > 1 and length % (2 * ways(["context"])) == 0
@@ -42,13 +44,14 @@ def attend(
     share = _whole if not split else _neighbours if window else _balanced
 
     def local(*arrays: jax.Array) -> jax.Array:
-        *qkv, starts, sinks = arrays
+        *qkv, starts, prefix, sinks = arrays
         bound = partial(kernel, sinks=sinks, scale=scale or q.shape[-1] ** -0.5, cap=cap)
-        return share(bound, Mask(starts, window=window, causal=causal), *qkv)
+        return share(bound, Mask(starts, window=window, causal=causal, prefix=prefix), *qkv)
 
-    specs = (heads, heads, heads, PartitionSpec(heads[0]), PartitionSpec(heads[2]))
+    rows = PartitionSpec(heads[0])
+    specs = (heads, heads, heads, rows, rows, PartitionSpec(heads[2]))
     starts = None if segments is None else document_starts(segments)
-    return region(local, specs, heads)(q, k, v, starts, sinks)
+    return region(local, specs, heads)(q, k, v, starts, prefix, sinks)
 
 
 def _whole(kernel: Kernel, mask: Mask, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:

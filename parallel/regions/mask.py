@@ -9,24 +9,37 @@ import jax.numpy as jnp
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mask:
-    """A query sees one stretch of keys, which ends at its own position. The first key is at 0."""
+    """A query sees one stretch of keys, which holds its own position. The first key is at 0."""
 
     starts: jax.Array | None = None
     """[B, T]: where each query's document starts."""
     offset: jax.Array | None = None
     """The position of the first query. Without it, the queries are the last of the keys."""
     window: int | None = field(default=None, metadata={"static": True})
-    """The longest stretch."""
+    """A query sees no key that is this far from it."""
     causal: bool = field(default=True, metadata={"static": True})
-    """If not, every query sees every key, and the other fields are unset."""
+    """If not, a stretch goes on to the end of its document. There is then no `offset`."""
+    prefix: jax.Array | None = None
+    """[B, T], if not `causal`: the last key of each query's prefix. Only so far does it see ahead."""
+
+    @property
+    def sees_part_ahead(self) -> bool:
+        """Whether a query sees later keys of its document, but not all of them."""
+        return not self.causal and (self.prefix is not None or self.window is not None)
 
     def stretches(self, queries: int, keys: int) -> tuple[jax.Array, jax.Array]:
         """Each query's first and last key, [B or 1, T]."""
-        if not self.causal:
-            return jnp.zeros((1, queries), int), jnp.full((1, queries), keys - 1)
-        last = (keys - queries if self.offset is None else self.offset) + jnp.arange(queries)[None]
-        first = jnp.maximum(last + 1 - (self.window or keys), 0 if self.starts is None else self.starts)
-        return first, jnp.broadcast_to(last, first.shape)
+        own = (keys - queries if self.offset is None else self.offset) + jnp.arange(queries)[None]
+        reach = (self.window or max(keys, queries)) - 1
+        first = jnp.maximum(own - reach, 0 if self.starts is None else self.starts)
+        if self.causal:
+            return first, jnp.broadcast_to(own, first.shape)
+        if self.prefix is not None:
+            ends = jnp.maximum(own, self.prefix)
+        else:
+            ends = jnp.asarray(keys - 1) if self.starts is None else document_ends(self.starts)
+        first, last = jnp.broadcast_arrays(first, jnp.minimum(own + reach, ends))
+        return first, last
 
 
 def visible(first_BxT: jax.Array, last_BxT: jax.Array, keys_S: jax.Array) -> jax.Array:
@@ -49,3 +62,8 @@ def document_starts(segments_BxT: jax.Array) -> jax.Array:
     """Where each token's run of equal `segments` starts."""
     changes = segments_BxT != jnp.roll(segments_BxT, 1, axis=1)
     return jax.lax.cummax(jnp.where(changes, jnp.arange(segments_BxT.shape[1]), 0), axis=1)
+
+
+def document_ends(segments_BxT: jax.Array) -> jax.Array:
+    """The last position of each token's run of equal `segments`."""
+    return segments_BxT.shape[1] - 1 - document_starts(segments_BxT[:, ::-1])[:, ::-1]

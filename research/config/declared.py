@@ -25,6 +25,9 @@ class Declared:
 
 
 class DeclaredModel(Declared):
+    vocab_size: int | None = None
+    takes_tokens = True
+    """False for one that has no `vocab_size`, or says so."""
     learned_positions: int | None = None
     """The most positions that it can take."""
     tie_embeddings = False
@@ -33,6 +36,10 @@ class DeclaredModel(Declared):
     """None for a model that has no such key."""
     capacity_factor: float | None = None
     multi_token: Any = None
+
+    def __init__(self, part: Any) -> None:
+        super().__init__(part)
+        self.takes_tokens = self.takes_tokens and hasattr(part, "vocab_size")
 
     def check_stack(self) -> None:
         """Refuses layers that do not fit together."""

@@ -28,6 +28,7 @@ from treadle.research.display.table import DisplayTable
 from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.lora.config import LoraConfig
+from treadle.research.model.options import masks_of
 from treadle.research.objectives.config import BuiltIn, LossConfig
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.training.optimizer import OptimConfig, ScheduleConfig
@@ -196,6 +197,16 @@ class Config:
         """Refuses what only a run that has begun may go on with."""
         if self.lora and not self.init_from:
             raise InputError("lora would freeze a model that is untrained. Name a trained one in init_from.")
+        if self.objective is None and not DeclaredModel(self.model).takes_tokens:
+            raise InputError(
+                "model must have a field `vocab_size` to predict the next token. For one that takes no "
+                "tokens, give an objective of your own."
+            )
+        if "full" in masks_of(self.model) and isinstance(self.objective, BuiltIn | None):
+            raise InputError(
+                "With model.mask=full, a token would see the one that it predicts. Give an objective of your "
+                "own, or set model.mask=prefix."
+            )
 
     @cached_property
     def eras(self) -> dict[int, Config]:
@@ -261,7 +272,7 @@ class Config:
             raise InputError('batch_size gives no size for step 0. Add one, as in {"0": 256, "5000": 512}.')
         if not hasattr(self.schedule, "factor"):
             raise InputError("schedule must be a dataclass with `factor(done, steps)`.")
-        for key, needed in (("model", "vocab_size"), ("optim", "lr"), ("loss", None)):
+        for key, needed in (("model", None), ("optim", "lr"), ("loss", None)):
             part = getattr(self, key)
             if not hasattr(part, "build") or (needed and not hasattr(part, needed)):
                 field_too = f" and a field `{needed}`" if needed else ""

@@ -33,6 +33,7 @@ class _Section(dict[str, Any]):
 
     assigned: frozenset[str] = frozenset()  # The fields that an override has named.
     choices: Mapping[str, type] = {}  # The classes that its NAME may choose.
+    may_be_entries = False  # Whether its key could hold named entries instead, as data.train can.
 
 
 class _Options(dict[str, Any]):
@@ -51,6 +52,7 @@ def to_tree(value: Any, kind: Any = None) -> Any:
             tree[name] = _options_tree(cls, getattr(value, name)) or tree[name]
         section = _Section(tree if kind is None or cls in _members(kind) else {TYPE: cls, **tree})
         section.choices = {} if {TYPE, NAME} <= section.keys() else _choices(kind)
+        section.may_be_entries = _entry_type(kind) is not Any
         return section
     if isinstance(value, Mapping):
         return {str(key): to_tree(item, _entry_type(kind)) for key, item in value.items()}
@@ -64,6 +66,8 @@ def to_tree(value: Any, kind: Any = None) -> Any:
 def from_tree(kind: Any, value: Any, key: str = "") -> Any:
     """The validated value of type `kind`. Errors name its dotted `key`."""
     if isinstance(value, dict):
+        if value.get(TYPE) and hasattr(kind, "holds"):
+            value = _held_by(kind, value, key)
         cls = value.get(TYPE) or _our_class(kind, value)
         if cls is not None:
             return _section(_class_named(cls, key), value, key)
@@ -93,14 +97,14 @@ def from_tree(kind: Any, value: Any, key: str = "") -> Any:
             return _adapter(kind).validate_python(reading)
         except pydantic.ValidationError as error:
             fault = error.errors()[0]
-            reason = fault["msg"].replace("Input should be", "it should be")
+            reason = fault["msg"].replace("Input should be", "it should be").removeprefix("Value error, ")
             if (
                 len(fault["loc"]) <= (len(_members(kind)) > 1)
                 and not many
                 and fault["type"].startswith(("less_than", "greater_than"))
             ):
                 break  # It was read as a number, and another reading would hide that it is out of range.
-    raise InputError(f"{key} cannot be {value!r}: {reason}.")
+    raise InputError(f"{key} cannot be {value!r:.200}: {reason}.")
 
 
 def assign_all(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
@@ -111,7 +115,7 @@ def assign_all(tree: dict[str, Any], changes: Mapping[str, Any]) -> None:
             if outer not in changes:
                 continue
             value = changes[outer]
-            merges = isinstance(value, Mapping) and isinstance(_at(tree, outer), _Section)
+            merges = _merges(value, _at(tree, outer))
             entry = key.removeprefix(f"{outer}.").partition(".")[0].isdecimal()  # Of a list.
             has_parts = entry or value is None or isinstance(to_tree(value), dict)
             if not merges and not (has_parts and order.index(outer) < order.index(key)):
@@ -153,11 +157,27 @@ def assign(tree: dict[str, Any], key: str, value: Any) -> None:
         kept = tree.assigned.intersection(field_types(cls) if cls else ())
         for field in tree.keys() - kept:
             del tree[field]
-    if isinstance(value, Mapping) and isinstance(tree.get(name), _Section):
+    if _merges(value, tree.get(name)):
         for inner, item in value.items():
             assign(tree[name], inner, item)
     else:
         tree[name] = _Typed(value) if isinstance(value, str) else to_tree(value, Any)
+
+
+def _merges(value: Any, held: Any) -> bool:
+    """Whether an override's `value` changes some keys of what is `held`, and does not replace it."""
+    if not (isinstance(value, Mapping) and isinstance(held, _Section)):
+        return False
+    return (
+        not held.may_be_entries or TYPE in value or all(str(key).partition(".")[0] in held for key in value)
+    )
+
+
+def _held_by(holder: Any, tree: dict[str, Any], key: str) -> dict[str, Any]:
+    """A user's class in the place of one that `holds` such, as a source in that of a mixture's entry."""
+    theirs, ours = field_types(_class_named(tree[TYPE], key)), field_types(holder).keys() - {holder.holds}
+    held = {name: value for name, value in tree.items() if name in theirs or name not in ours}
+    return {holder.holds: held} | {name: tree[name] for name in ours & tree.keys()}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -3,12 +3,11 @@
 import dataclasses
 import importlib
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from treadle.errors import InputError, suggest
+from treadle.errors import InputError, explain, suggest
 from treadle.imports import import_file, named_files
 
 _named: set[str] = set()  # Functions that the user, and not a stored config, has named in this process.
@@ -90,12 +89,3 @@ def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
     if attribute not in functions:
         raise InputError(f"{place} has no function {attribute}. {suggest(attribute, functions or ['none'])}")
     return names[attribute]
-
-
-def explain(error: BaseException) -> str:
-    """What the user's code raised, with the line of the outermost file that is not the catcher's."""
-    _, *frames = traceback.extract_tb(error.__traceback__)
-    files = (at.filename for at in frames if "importlib" not in at.filename and at.name != "import_file")
-    own = [at for file in [next(files, None)] for at in frames if at.filename == file]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {str(error)[:300]}{place}"

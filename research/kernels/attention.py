@@ -57,7 +57,7 @@ def xla_attention(
     sinks: jax.Array | None = None,
     largest: bool = False,
 ) -> jax.Array:
-    """Plain attention, which holds every head's scores. A given mask, [B, 1, T, S], is already causal."""
+    """Plain attention, which holds every head's scores. A given mask, [B, 1, T, S], is the whole of it."""
     length, attend = q.shape[1], partial(_attend, cap=cap, sinks=sinks, largest=largest)
     mask = jnp.tri(length, dtype=bool) if mask is None else mask
     # Unlike a select, a sum costs the gradient nothing.
@@ -270,7 +270,7 @@ class _Tiling:
         def compute() -> Any:
             return part(visible(first, last, columns.begin + jnp.arange(columns.size)))
 
-        if self._mask.starts is None and self._mask.offset is None:
+        if self._mask.starts is None and self._mask.offset is None and not self._mask.sees_part_ahead:
             return compute()
         touched = ((first < columns.begin + columns.size) & (last >= columns.begin)).any()
         return jax.lax.cond(touched, compute, lambda: otherwise)

@@ -135,11 +135,13 @@ class CudnnTile:
 
 def is_plain(mask: Mask, queries: int, keys: int) -> bool:
     """Whether it needs no list of sequences, which only Hopper and later GPUs take."""
-    return mask.starts is None and mask.offset is None and queries == keys
+    return mask.starts is None and mask.offset is None and queries == keys and not mask.sees_part_ahead
 
 
 def is_listable(mask: Mask, queries: int, keys: int) -> bool:
     """Whether `Cudnn` takes it. Keys before the queries cost it as many queries, so they must be few."""
+    if mask.sees_part_ahead:
+        return False
     return keys <= 2 * queries if mask.offset is None else mask.window is None
 
 
@@ -188,7 +190,7 @@ class Cudnn:
         def some(turn: Any) -> Any:
             bounds = jnp.searchsorted(document_N, turn * room + jnp.arange(room + 1), method="compare_all")
             sequences = _Sequences(*(bounds[:-1], jnp.diff(bounds)) * 2)
-            return self._listed(q, k, v, saved, sequences, causal=True, window=mask.window)
+            return self._listed(q, k, v, saved, sequences, causal=mask.causal, window=mask.window)
 
         def more(turn: jax.Array, array: Any) -> Any:
             return _where((document_N // room == turn).reshape(rows, length), some(turn), array)

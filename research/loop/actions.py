@@ -114,9 +114,8 @@ class Validation(Action):
                     run(limit=1)
                 self._compiled_for = self._phase(step)
             score = run(limit=batches, on_batch=attempt.watchdog.beat)
-            metrics = score.metrics | (
-                {} if self._config.objective else {"bits_per_byte": score.bits_per_byte}
-            )
+            is_of_text = attempt.corpus.tokenizer and not self._config.objective
+            metrics = score.metrics | ({"bits_per_byte": score.bits_per_byte} if is_of_text else {})
             suffix = f"/{name}" if name else ""
             row |= {f"eval_{key}{suffix}": value for key, value in metrics.items()}
             losses.append(metrics["loss"])

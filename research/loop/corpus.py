@@ -7,9 +7,10 @@ from typing import Any
 from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config, in_force
 from treadle.research.model.config import image_layout_of
-from treadle.research.objectives.config import source_of
+from treadle.research.objectives.config import BuiltIn, source_of
 
 
 def open_data(config: Config, tokenizer: Tokenizer | None = None, rows_used: int = 0) -> Corpus:
@@ -22,7 +23,19 @@ def open_data(config: Config, tokenizer: Tokenizer | None = None, rows_used: int
         skips=config.skips_after(rows_used),
         tokenizer=tokenizer,
         **data_options(config),
+        **_asked_of_own_rows(config),
     )
+
+
+def _asked_of_own_rows(config: Config) -> dict[str, Any]:
+    """An objective of the user's may mean anything by `targets`."""
+    model = DeclaredModel(config.model)
+    if not (whole_data(config).has_own_parts and model.takes_tokens):
+        return {}
+    from treadle.data.own.sources import Vocabulary
+
+    ids = ("inputs", "targets") if isinstance(config.objective, BuiltIn | None) else ("inputs",)
+    return {"vocabulary": Vocabulary(model.vocab_size, ids)}
 
 
 def data_options(config: Config) -> dict[str, Any]:
@@ -49,7 +62,7 @@ def whole_data(config: Config) -> DataConfig:
     eras, data = config.eras, source_of(config.objective).settled(config.data)
     if all(not isinstance(era.data.train, dict) for era in eras.values()) or len(eras) == 1:
         return data
-    paths: dict[str, str] = {}
+    paths: dict[str, Any] = {}
     first_names: dict[str, str] = {}
     phases: dict[int, dict[str, float]] = {}
     for (start, era), stop in zip(eras.items(), [*list(eras)[1:], 2**31], strict=True):
@@ -84,5 +97,5 @@ def mixtures(config: Config) -> dict[int, dict[str, float]]:
     }
 
 
-def _place(path: str | None) -> str | None:
-    return path and os.path.realpath(path)
+def _place(source: Any) -> Any:
+    return os.path.realpath(source) if isinstance(source, str) else source

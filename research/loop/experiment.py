@@ -14,9 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.cache import earlier_tokens
 from treadle.data.corpus import Corpus, tokenizer_of
+from treadle.data.source import Array, same_content
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config, load_config
 from treadle.research.inference.origin import Origin, inherit, open_frozen
 from treadle.research.loop import identity
@@ -29,6 +31,8 @@ from treadle.storage import Location, read_json
 
 if TYPE_CHECKING:
     from treadle.research.training.program import Program
+
+NO_SEPARATOR = 2**31 - 1  # No token has this id.
 
 
 def resolve(config: Config, run: Location | None = None, base: str | None = None) -> "Experiment":
@@ -90,10 +94,16 @@ class Experiment:
             _with_vocabulary(self.config, tokenizer),
             devices,
             hosts=hosts,
-            separator=tokenizer.eos_id,
+            separator=tokenizer.eos_id if tokenizer else NO_SEPARATOR,
             frozen={name: source.config.model for name, source in self.frozen.items()},
-            written_ids=tokenizer.vocab_size,
+            frozen_steps={name: source.step or 0 for name, source in self.frozen.items()},
+            written_ids=tokenizer.vocab_size if tokenizer else None,
+            arrays=self.own_arrays(),
         )
+
+    def own_arrays(self) -> dict[str, Array] | None:
+        """A batch's arrays, if the user's code makes its rows, so that the config cannot tell."""
+        return self.corpus.train.arrays if whole_data(self.config).has_own_parts else None
 
     def read_frozen(self, program: "Program") -> None:
         program.frozen = {
@@ -111,7 +121,7 @@ class Experiment:
     def sized(self) -> Config:
         """The config with the vocabulary that `program` would give it. It prepares no text."""
         config = self.config
-        if config.model.vocab_size:
+        if DeclaredModel(config.model).vocab_size or not DeclaredModel(config.model).takes_tokens:
             return config
         if self.tokenizer:
             return _with_vocabulary(config, self.tokenizer)
@@ -139,7 +149,8 @@ def resolve_stored(run: Location, config: Config) -> Experiment:
     with in_first_directory(run):
         data = experiment.corpus.identity
     stored = (RunFolder(run).stored_facts() or {}).get("data", data)
-    if stored["train"] != data["train"]:
+    names = stored["train"].keys() | data["train"].keys()
+    if not all(same_content(stored["train"].get(name), data["train"].get(name)) for name in names):
         advice = earlier_tokens(stored, data)
         raise InputError(f"{advice}The training data of {run} has changed since the run began. Restore it.")
     return experiment
@@ -155,8 +166,10 @@ def _stored_rows(run: Location) -> int:
     return (RunFolder(run).stored_facts() or {}).get("start", {}).get("rows", 0)
 
 
-def _with_vocabulary(config: Config, tokenizer: Tokenizer) -> Config:
+def _with_vocabulary(config: Config, tokenizer: Tokenizer | None) -> Config:
     """`config` with a model whose vocabulary holds the tokenizer's."""
+    if not (tokenizer and DeclaredModel(config.model).takes_tokens):
+        return config
     size = config.model.vocab_size or tokenizer.vocab_size
     if size < tokenizer.vocab_size:
         raise InputError(

@@ -117,7 +117,7 @@ def open_run(
             if restored:
                 read_starting(program, folder.path)
                 if is_edited:
-                    probe.refuse_leaks(program, restored[1]["weights"])
+                    probe.refuse_leaks(program, restored[1]["weights"], corpus)
             elif origin:
                 start_facts = group.once(lambda: identity.start_of(origin.source))
                 facts["start"] = start_facts | {"rows": experiment.rows_used}
@@ -129,7 +129,7 @@ def open_run(
                     side_files.keep(origin.source, folder.path)
             step, state = restored or (0, program.initialize(weights))
             if not restored:
-                probe.refuse_leaks(program, state["weights"])
+                probe.refuse_leaks(program, state["weights"], corpus)
             if program.starting:
                 checkpoints.base = program.frozen[program.starting[0]]
         metrics = MetricsWriter(folder.path, step)
@@ -176,7 +176,7 @@ def _begin(
         group.once(lambda: resume.check_same_frozen(folder, frozen))
         facts["frozen"] = frozen
     attempt = folder.begin(stored_form(asked, program.config), facts)
-    if group.rank() == 0:
+    if group.rank() == 0 and corpus.tokenizer:
         with writing(folder.path):
             corpus.tokenizer.save(folder.path / "tokenizer")
     return attempt

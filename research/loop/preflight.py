@@ -57,11 +57,10 @@ def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, imag
     raw = unprepared_bytes(data, tokenizer, images)
     if raw <= RAW_TEXT_LIMIT:
         return
-    train = [source.path for source in data.train.values()] if isinstance(data.train, dict) else [data.train]
-    validation = data.validation.values() if isinstance(data.validation, dict) else [data.validation]
+    named = (*data.sources.values(), *data.validation_sets.values())
     options = _prepare_flags(data, images=bool(images))
     paths = [
-        path for path in (*train, *validation) if path and not (locate(path) / "manifest.json").is_file()
+        path for path in named if isinstance(path, str) and not (locate(path) / "manifest.json").is_file()
     ]
     commands = [
         shlex.join(["treadle", "prepare", path, "--out", f"prepared/{number}", *options])

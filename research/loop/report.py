@@ -10,6 +10,7 @@ from rich import progress
 
 from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config
 from treadle.research.loop.callback import Callback, TrainerView
 from treadle.research.objectives.config import leading_metric
@@ -38,8 +39,8 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     for line in network.remarks():
         tell(line)
     sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
-    batch = f"{' → '.join(sizes)} × {config.seq_len}"
-    tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
+    amount = f"× {config.seq_len} = {count(tokens)} tokens" if _counts_tokens(config) else "rows"
+    tell(f"Data     {config.steps:,} steps of {' → '.join(sizes)} {amount}, {passes}")
     tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' if axes else ''}{parts}")
     grouped = members(config.optim, program.moments.trained)
     for group in dict.fromkeys(grouped.values()):
@@ -60,6 +61,10 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
             f"Each device stores {held / network.parameters:.0%} of the weights, not {1 / asked:.0%}, "
             "because the mesh does not divide all of them."
         )
+
+
+def _counts_tokens(config: Config) -> bool:
+    return DeclaredModel(config.model).takes_tokens
 
 
 def announce_extension(config: Config, step: int, earlier_steps: int) -> None:
@@ -109,7 +114,10 @@ class Progress(Callback):
             self._skipped = True
         else:
             lead = leading_metric(row)
-            status = f"{lead} {row[lead]:.4f}, {count(row['tokens_per_second'])} tokens/s"
+            rate, unit = row["tokens_per_second"], "tokens"
+            if not _counts_tokens(trainer.config):
+                rate, unit = rate / trainer.config.at(row["step"] - 1).seq_len, "rows"
+            status = f"{lead} {row[lead]:.4f}, {count(rate)} {unit}/s"
             self._bar.update(self._task, completed=row["step"], description=status)
             final = row["step"] == trainer.config.steps and not TRIAL.get()
             if self._bar.disable and (final or time.monotonic() > self._spoke + self._pause):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from treadle.data.cache import earlier_tokens
+from treadle.data.source import same_content
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import field_types
@@ -163,7 +164,7 @@ def altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, st
     return altered + [
         part
         for part, names in kept.items()
-        if any(stored[part].get(name) != now[part].get(name) for name in names)
+        if not all(same_content(stored[part].get(name), now[part].get(name)) for name in names)
     ]
 
 

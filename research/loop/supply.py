@@ -62,6 +62,7 @@ class Supply:
             weights,
             data,
             self._corpus.tokenizer,
+            done=done,
             frozen=program.frozen,
             limit=limit,
             **options,
@@ -73,7 +74,10 @@ class LiveSupply(Supply):
 
     def __init__(self, program: Program, corpus: Corpus, source: LiveTraining) -> None:
         super().__init__(program, corpus)
-        self._source, self._writer = source, RolloutWriter(program, corpus.tokenizer, source.cache_tokens)
+        self._source, self._writer = (
+            source,
+            RolloutWriter(program, corpus.text_tokenizer, source.cache_tokens),
+        )
         self._like = program.abstract_batch(source.arrays)
         if source.span > 1:
             if change := _change_of_batches(program.config):

@@ -128,7 +128,7 @@ class Tasks(Action):
         for name in opened.names:
             if name in corpus.validation:
                 raise InputError(f"A task and a validation set have the name {name}. Rename either.")
-        suite = _together(lambda: Suite(opened, self._settings, corpus.tokenizer, self._lm.context))
+        suite = _together(lambda: Suite(opened, self._settings, corpus.text_tokenizer, self._lm.context))
         suite.agree()
         return suite
 

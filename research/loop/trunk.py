@@ -118,7 +118,11 @@ def check_changes(trunk: Trunk, config: Config) -> None:
                 "down, set schedule.decay_steps."
             )
     if isinstance(old.data.train, str) and isinstance(new.data.train, dict):
-        places = {os.path.realpath(source.path) for source in new.data.train.values()}
+        places = {
+            os.path.realpath(source.path)
+            for source in new.data.train.values()
+            if isinstance(source.path, str)
+        }
         if os.path.realpath(old.data.train) not in places:
             raise InputError(
                 f"The branch would stop training on {old.data.train}. To keep it, add "

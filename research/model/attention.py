@@ -23,8 +23,6 @@ from treadle.research.model.runtime import watch
 class Heads(nnx.Module):
     """What every kind of attention does once it has queries, keys and values."""
 
-    causal = True
-
     def __init__(self, config: ModelOptions, rngs: nnx.Rngs):
         self.config, size = config, config.heads * config.value_size
         self.out = projections(config, rngs)[1](size, "heads")
@@ -41,9 +39,18 @@ class Heads(nnx.Module):
         config = self.config
         if context.trees:
             return xla_attention(q, k, v, ancestors(context.positions, config.window), True, **self._scoring)
-        watch.attention(context, (q, k, v), config.window, scale=config.score_scale, cap=config.score_cap)
+        seen = self._seen(context)
+        watch.attention(
+            context, (q, k, v), config.window, scale=config.score_scale, cap=config.score_cap, **seen
+        )
         kernel = partial(kernels().attention, asked=config.attention)
-        return attend(q, k, v, context.segments, config.window, kernel, causal=self.causal, **self._scoring)
+        return attend(q, k, v, context.segments, config.window, kernel, **seen, **self._scoring)
+
+    def _seen(self, context: Context) -> dict[str, Any]:
+        """What `attend` takes of `model.mask`. Without a prefix, no token sees ahead."""
+        if self.config.mask == "prefix" and context.prefix is not None:
+            return {"causal": False, "prefix": context.prefix}
+        return {"causal": self.config.mask != "full"}
 
     def _leave(self, out_BxTxHxK: jax.Array, x_BxTxD: jax.Array | None) -> jax.Array:
         out = out_BxTxHxK.reshape(*out_BxTxHxK.shape[:2], -1)

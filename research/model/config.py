@@ -48,6 +48,13 @@ class ModelConfig(ModelOptions):
         return matmuls + vision.per_row * attention
 
 
+@dataclass(frozen=True)
+class StackConfig(ModelConfig):
+    """The base for a model that takes no tokens. Its `build` gives it to `treadle.Stack`, for its layers."""
+
+    takes_tokens = False
+
+
 def image_layout(model: Any, tokenizer: Tokenizer) -> ImageLayout | None:
     """What a `model` section asks of its images, if it reads any."""
     if not (vision := vision_of(model)):

@@ -104,6 +104,27 @@ class Context:
     """Whether a pass with gradients must compute what generation does, as for a policy's loss."""
     outputs_only: bool = _static(False)
     """Whether `activations` leaves out what the blocks would append."""
+    key_data: jax.Array | None = None
+    """uint32 [B, 1, 2]: `keys`, in a form that passes through a pipeline."""
+    step: jax.Array | None = None
+    """The updates done so far: a traced scalar."""
+    prefix: jax.Array | None = None
+    """For `model.mask=prefix`: the place in the row where each token's prefix ends."""
+
+    @property
+    def keys(self) -> jax.Array:
+        """A random key for each row, [B]. Where rows have no place, as in generation, all have the same."""
+        data = (
+            jnp.zeros((len(self.positions), 2), jnp.uint32) if self.key_data is None else self.key_data[:, 0]
+        )
+        return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+    @property
+    def by_row(self) -> dict[str, jax.Array | None]:
+        """The fields that a block gets with its own rows."""
+        return {
+            name: getattr(self, name) for name in ("positions", "segments", "lengths", "key_data", "prefix")
+        }
 
     @property
     def training(self) -> bool:
@@ -162,6 +183,15 @@ def text_lengths(context: Context, padding_BxT: jax.Array) -> jax.Array:
     last_BxT = jnp.roll(context.positions, -1, 1) == 0
     ends_BxT = jax.lax.cummin(jnp.where(last_BxT, jnp.arange(size) + 1, size), axis=1, reverse=True)
     return ends_BxT - context.segments
+
+
+def prefix_ends(context: Context, weights_BxT: jax.Array) -> jax.Array:
+    """For `context.prefix`. A document's prefix ends at the first token whose target is under the loss."""
+    size = weights_BxT.shape[1]
+    index_T = jnp.arange(size)
+    stops_BxT = (weights_BxT > 0) | (jnp.roll(context.positions, -1, 1) == 0)
+    next_BxT = jax.lax.cummin(jnp.where(stops_BxT, index_T, size), axis=1, reverse=True)
+    return jnp.take_along_axis(next_BxT, index_T - context.positions, axis=1)
 
 
 def fold(keys: jax.Array, number: jax.Array | int) -> jax.Array:

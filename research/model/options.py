@@ -153,6 +153,9 @@ class ModelOptions:
     """An encoder of images."""
     expert_kernel: Annotated[Literal["auto", "xla"], FREE, RUNNING] = "auto"
     """For dropless experts. `auto` is Mosaic's, [where it can serve](../reference/kernels.md#experts)."""
+    mask: Literal["causal", "full", "prefix"] = "causal"
+    """What a token [attends to](../guides/own-data.md#attention-that-sees-ahead): earlier ones, its whole
+    document, or earlier ones and all of its prompt."""
 
     @property
     def key_heads(self) -> int:
@@ -238,7 +241,9 @@ class ModelOptions:
             key: getattr(self.vision, key) for key in ("layers", "width", "heads", "mlp_width", "norm_eps")
         }
         running = {key: getattr(self, key) for key in ("init_std", "remat", "scan", "attention")}
-        return ModelOptions(activation="gelu", norm="layer", bias="all", rope_share=0, **sizes, **running)
+        return ModelOptions(
+            activation="gelu", norm="layer", bias="all", rope_share=0, mask="full", **sizes, **running
+        )
 
     def attention_flops(self, seq_len: int) -> float:
         """A token's share of the forward pass that is no matmul with a weight. Hidden keys count nothing."""
@@ -251,8 +256,8 @@ class ModelOptions:
             delta = self.delta_sizes
             channels = 2 * delta.key_heads * delta.key_width + delta.heads * delta.value_width
             return 6 * delta.heads * delta.key_width * delta.value_width + 2 * delta.taps * channels
-        window = min(self.window or seq_len, seq_len)
-        return 2 * self.heads * (self.key_size + self.value_size) * (window - window**2 / 2 / seq_len)
+        keys = keys_seen(seq_len, self.window, both_ways=self.mask == "full")
+        return 2 * self.heads * (self.key_size + self.value_size) * keys
 
     def check(self) -> None:
         if not (self.pattern or self.prefix):
@@ -314,6 +319,10 @@ class ModelOptions:
             raise InputError(f"model.top_k={self.top_k} exceeds model.experts={self.experts}. Lower it.")
         if self.experts and self.router:
             self.router.check_for(self.experts, self.top_k)
+        if self.mixer == "delta" and self.mask != "causal":
+            raise InputError(
+                f"DeltaNet cannot see ahead, as model.mask={self.mask} asks. Give it mask=causal."
+            )
         if self.clamp and self.activation != "swiglu":
             raise InputError(f"model.clamp is for SwiGLU, not {self.activation}. Set model.clamp=none.")
         self._check_rope()
@@ -348,6 +357,16 @@ class Group(NamedTuple):
 def groups_of(model: Any) -> list[Group]:
     """Those of a model that is built on Treadle's stack, and none for another."""
     return model.groups if hasattr(model, "pattern") and hasattr(model, "prefix") else []
+
+
+def masks_of(model: Any) -> set[str]:
+    return {options.mask for options, _ in groups_of(model)}
+
+
+def keys_seen(length: int, window: int | None, *, both_ways: bool) -> float:
+    """By a query, on average. Those of a prefix depend on the data, and count as a causal mask's."""
+    window = min(window or length, length)
+    return (window - window**2 / 2 / length) * (2 if both_ways else 1)
 
 
 def rope_limits(model: Any) -> list[int]:

@@ -10,7 +10,7 @@ from flax import nnx
 
 from treadle.errors import InputError
 from treadle.parallel.sharding import constrain
-from treadle.research.model.block import Block
+from treadle.research.model.block import build_block
 from treadle.research.model.context import Context
 from treadle.research.model.layers import Linear, aside, normal, stream_norm
 from treadle.research.model.options import ModelOptions
@@ -65,7 +65,7 @@ class Encoder(nnx.Module):
             3 * self.side**2, width, (None, "embed"), rngs, std=std, bias=True, role="matrix"
         )
         self.positions = normal(rngs, (model.vision.patches, width), std or 1.0, (None, "embed"), "table")
-        self.layers = stack(_block, self.config, rngs)
+        self.layers = stack(build_block, self.config, rngs)
         self.norm = stream_norm(self.config)
 
     def __call__(self, images_NxHxWx3: jax.Array, outer: Context) -> jax.Array:
@@ -100,12 +100,6 @@ class Projector(nnx.Module):
 def first_feature(config: ModelOptions) -> int:
     """The id that stands for the first row of `features`. It lies past the vocabulary and the placeholder."""
     return (config.vocab_size or 0) + 1
-
-
-def _block(config: ModelOptions, rngs: nnx.Rngs, index: jax.Array) -> Block:
-    block = Block(config, rngs)
-    block.attention.causal = False
-    return block
 
 
 def _squares(x_NxHxWxC: jax.Array, side: int) -> jax.Array:

@@ -11,14 +11,15 @@ from treadle.errors import InputError
 from treadle.parallel.regions.vocabulary import weighted_sums
 from treadle.parallel.sharding import ways
 from treadle.research.objectives.config import CrossEntropy
-from treadle.research.objectives.objective import Batch, Mean, Model, mean
+from treadle.research.objectives.objective import Batch, Mean, Model, mean, spread
 
 
 def next_token(loss: Callable[[Any], jax.Array] | None = None) -> Callable[..., Any]:
     """Minimizes `loss` of each token's prediction. What is logged and evaluated is the cross-entropy."""
 
     def objective(model: Model, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
-        targets, weights = batch["targets"], batch["weights"]
+        targets = batch["targets"]
+        weights = spread(batch["weights"], targets.shape)
         prediction = model(batch["inputs"], targets, weights)
         if loss is None or not model.training:
             entropy = mean(prediction.cross_entropy, weights)

@@ -1,17 +1,22 @@
 """Runs an objective on some rows of a batch. B batch, T position."""
 
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from treadle.errors import InputError
-from treadle.research.model.context import Ledger, context_for, each_token, text_lengths
-from treadle.research.model.options import groups_of, rope_limits
+from treadle.research.model.config import own_classes
+from treadle.research.model.context import Context, Ledger, context_for, each_token, prefix_ends, text_lengths
+from treadle.research.model.options import groups_of, masks_of, rope_limits
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.runtime.network import Network
+from treadle.research.model.tokenless import RowContext
 from treadle.research.model.weights import Weights
 
 
@@ -25,18 +30,58 @@ class Mean(NamedTuple):
         return self.total / jnp.where(self.number > 0, self.number, 1)
 
 
+_real_rows = ContextVar[jax.Array | None]("real rows", default=None)
+"""While an objective is evaluated: which of its rows are no padding, [B]."""
+
+
 def mean(values: jax.Array, weights: jax.Array | None = None) -> Mean:
-    """The weighted mean of `values` over the global batch. They are [batch, ...], and `weights` alike."""
-    weights = jnp.ones(jnp.shape(values)) if weights is None else weights
-    if not jnp.ndim(values) or jnp.shape(values) != jnp.shape(weights):
+    """The weighted mean of `values`, [batch, ...], over the global batch. `weights` are alike, or [batch].
+
+    The rows that pad the last validation batch never count.
+    """
+    shape, real_B = jnp.shape(values), _real_rows.get()
+    are_implied = weights is None
+    weights = jnp.ones(shape) if weights is None else weights
+    if not shape or jnp.shape(weights) not in (shape, shape[:1]):
         raise InputError(
-            f"treadle.mean got values of shape {jnp.shape(values)} and weights of {jnp.shape(weights)}. "
+            f"treadle.mean got values of shape {shape} and weights of {jnp.shape(weights)}. "
             "Give both for each row or for each token, and take no mean of your own over the batch."
         )
-    weights = jax.lax.stop_gradient(weights.astype(jnp.float32))
+    weights = jax.lax.stop_gradient(spread(weights.astype(jnp.float32), shape))
+    if real_B is not None and shape[0] == len(real_B):
+        values, weights = (jnp.where(spread(real_B, shape), x, 0) for x in (values, weights))
+    elif real_B is not None and are_implied:
+        raise InputError(
+            f"treadle.mean got values of shape {shape}, whose first axis is not the batch's {len(real_B)} "
+            "rows, so it cannot leave padding out. Keep that axis, or give weights from batch['weights']."
+        )
     return Mean((values.astype(jnp.float32) * weights).sum(), weights.sum())
 
 
+def spread(weights: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Weights of that shape, from such or from one for each row."""
+    return jnp.broadcast_to(jnp.expand_dims(weights, range(weights.ndim, len(shape))), shape)
+
+
+class Occasion(NamedTuple):
+    """When an objective is called."""
+
+    step: Any = 0
+    """The updates done so far."""
+    key: Any = np.array([2, 0], np.uint32)
+    """The rows' keys come from it. That of evaluation is the same in every run."""
+    first: Any = 0
+    """In evaluation: the place of the batch's first row in its set."""
+    count: Any = None
+    """In evaluation: the rows of the set, after which a batch is padding."""
+
+    @classmethod
+    def of_update(cls, done: Any, key: Any) -> "Occasion":
+        """`key` is the update's. Dropout folds each token's place into it, and none is this large."""
+        return cls(done, jax.random.fold_in(key, np.uint32(2**32 - 1)))
+
+
+AT_THE_START = Occasion()
 Batch = dict[str, jax.Array]  # Named arrays, each [row, ...].
 
 
@@ -53,8 +98,13 @@ class Model:
         key: Any,
         batch: Mapping[str, jax.Array] = {},
         written_ids: int | None = None,
+        occasion: Occasion = AT_THE_START,
     ):
-        self.written_ids = written_ids
+        self.written_ids, self._occasion, self.step = (
+            written_ids,
+            occasion,
+            jnp.asarray(occasion.step, jnp.int32),
+        )
         self._network, self._bound, self._rows = network, network.bind(weights), rows_B
         self._packed, self._key, self._calls, self._batch = packed, key, 0, batch
         self._weights, self.dtype = weights, jnp.dtype(network.compute.dtype)
@@ -64,6 +114,31 @@ class Model:
         self.recorded = False
         """Whether any call has counted toward `sums`."""
 
+    @property
+    def keys(self) -> jax.Array:
+        """A random key for each row, [B]: new at each step, and in evaluation fixed by the row."""
+        return self._for_rows().keys
+
+    @cached_property
+    def context(self) -> RowContext:
+        """For the objective to give to `module`, if that takes no tokens."""
+        context = self._for_rows()
+        if self.training:
+            context.ledger = Ledger(
+                self._keys(1), dict.fromkeys(self.sums, jnp.zeros(context.positions.shape))
+            )
+        self._bound.begin(context.ledger)
+        return context
+
+    def finish(self) -> None:
+        """After the objective: counts what `context` was given, and refuses writes to `module`."""
+        ledger = self.context.ledger if "context" in vars(self) else None
+        self._bound.end(ledger)
+        if ledger:
+            weights = self._batch.get("weights", jnp.ones(len(self._rows))).astype(jnp.float32)
+            weights_Bx1 = weights.reshape(len(weights), -1).mean(1, keepdims=True)
+            self._count(ledger, weights_Bx1, jnp.ones_like(weights_Bx1))
+
     def __call__(
         self,
         tokens_BxT: jax.Array,
@@ -72,11 +147,14 @@ class Model:
         *,
         exact: bool = False,
         auxiliary: bool = True,
+        prefix: jax.Array | None = None,
     ) -> Prediction:
         """`weights` marks the tokens under the loss, over which `context.add_loss` takes its mean.
 
         An `exact` call computes what generation does: it has no dropout, and its experts drop no token.
-        Without `auxiliary`, what the model's parts add to the loss or record does not count.
+        Without `auxiliary`, what the model's parts add to the loss or record does not count. Under
+        `model.mask=prefix`, a row's first `prefix` tokens see each other, [B]. By default, those do that
+        come before the first target under the loss.
         """
         if tokens_BxT.ndim != 2 or len(tokens_BxT) != len(self._rows):
             raise InputError(
@@ -84,9 +162,12 @@ class Model:
                 f"{len(self._rows)} rows, and call it once for each array of tokens."
             )
         context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
-        context.arrays, context.exact = dict(self._batch), exact
+        context.arrays, context.exact, context.step = dict(self._batch), exact, self.step
+        if own_classes(self._network.model):  # Ours draw nothing by row, and a pipeline would carry the keys.
+            context.key_data = self._for_rows().key_data
         ones = jnp.ones(tokens_BxT.shape)
-        weights = ones if weights is None else weights
+        weights = ones if weights is None else spread(weights, tokens_BxT.shape)
+        context.prefix = self._prefix(context, weights, prefix)
         ends = (tokens_BxT == self.separator) & (targets is None or targets == self.separator)
         padding = ends & (weights == 0)
         layers = groups_of(self._network.model)
@@ -97,12 +178,7 @@ class Model:
             context.ledger = Ledger(self._keys(tokens_BxT.shape[1]), dict.fromkeys(self.sums, 0 * ones))
         prediction = replace(self._network.predict(self._bound, tokens_BxT, context), targets=targets)
         if context.ledger and auxiliary:
-            self.recorded = True
-            for kind, (total, number) in self.sums.items():
-                share = weights if kind == "masked" else ones * ~padding
-                self.sums[kind] = Mean(
-                    total + (context.ledger.sums[kind] * share).sum(), number + share.sum()
-                )
+            self._count(context.ledger, weights, ones * ~padding)
         return prediction
 
     def rope_switch(self, length: int) -> int:
@@ -112,7 +188,35 @@ class Model:
     def base(self) -> "Model":
         """The same weights with LoRA's adapters off, and no dropout."""
         given = (self._rows, self.separator, self._packed, None, self._batch, self.written_ids)
-        return Model(self._network.base, jax.lax.stop_gradient(self._weights), *given)
+        return Model(
+            self._network.base, jax.lax.stop_gradient(self._weights), *given, self._occasion._replace(step=0)
+        )
+
+    def _for_rows(self) -> RowContext:
+        _, key, first, _ = self._occasion
+        key_data = each_token(lambda row: jax.random.fold_in(key, row))(first + self._rows[:, None])
+        positions, compute = jnp.zeros((len(self._rows), 1), int), self._network.compute
+        return RowContext(
+            positions, compute=compute, arrays=dict(self._batch), key_data=key_data, step=self.step
+        )
+
+    def _prefix(
+        self, context: Context, weights_BxT: jax.Array, lengths_B: jax.Array | None
+    ) -> jax.Array | None:
+        has_prefix = "prefix" in masks_of(self._network.model)
+        if lengths_B is None:
+            return prefix_ends(context, weights_BxT) if has_prefix else None
+        if not has_prefix or self._packed or jnp.shape(lengths_B) != self._rows.shape:
+            raise InputError(
+                "prefix= takes a length for each row, and needs model.mask=prefix and no data.pack."
+            )
+        return jnp.broadcast_to(jnp.minimum(lengths_B, weights_BxT.shape[1])[:, None] - 1, weights_BxT.shape)
+
+    def _count(self, ledger: Ledger, under_loss_BxT: jax.Array, real_BxT: jax.Array) -> None:
+        self.recorded = True
+        for kind, (total, number) in self.sums.items():
+            share = under_loss_BxT if kind == "masked" else real_BxT
+            self.sums[kind] = Mean(total + (ledger.sums[kind] * share).sum(), number + share.sum())
 
     def _keys(self, length: int) -> jax.Array:
         """One for each token, by its place in the global batch. Each call has others."""
@@ -156,18 +260,27 @@ class Objective:
         rows_B: jax.Array,
         separator: Any,
         key: Any,
+        occasion: Occasion = AT_THE_START,
     ) -> Terms:
         """`rows_B` numbers the rows in the global batch. Without a `key`, it evaluates."""
-        model = Model(self.network, weights, rows_B, separator, self.packed, key, batch, self.written_ids)
+        model = Model(
+            self.network, weights, rows_B, separator, self.packed, key, batch, self.written_ids, occasion
+        )
+        given = (rows_B, separator, self.packed, None, batch, self.written_ids)
         others = {
-            name: Model(network, frozen[name], rows_B, separator, self.packed, None, batch, self.written_ids)
+            name: Model(network, frozen[name], *given, occasion._replace(step=network.step))
             for name, network in self.frozen.items()
         } | {name: model.base() for name in self.bases}
         if "targets" in batch:
             batch = batch | {
                 "weights": batch.get("weights", jnp.ones_like(batch["targets"])).astype(jnp.float32)
             }
-        result = self.function(model, batch, **others)
+        token = _real_rows.set(None if occasion.count is None else occasion.first + rows_B < occasion.count)
+        try:
+            result = self.function(model, batch, **others)
+        finally:
+            _real_rows.reset(token)
+        model.finish()
         losses, metrics = result if type(result) is tuple and isinstance(result[-1], dict) else (result, {})
         losses = losses if isinstance(losses, list) else [losses]
         if not losses or not all(isinstance(term, Mean) for term in (*losses, *metrics.values())):

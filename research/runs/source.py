@@ -37,7 +37,8 @@ class Run(ModelSource):
         data = {key: stored.get("data", {}).get(key, False) for key in ("pack", "special_tokens")}
         config = sections.from_tree(Config, kept | {"data": data})
         self.config = for_inference(config)
-        inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
+        tokenizer = self.tokenizer if stored.get("init_from") else None
+        inherited = tokenizer.settings.get("model_max_length", 0) if tokenizer else 0
         self.context = max(config.seq_len, inherited)
         self.stored, self.wrapper = stored, stored_wrapper(stored)
         if self.wrapper:  # What it adds fits only the family that its base came in.
@@ -89,7 +90,8 @@ class Run(ModelSource):
             folder.mkdir(parents=True)
             write_json(folder / "config.json", {"format": FORMAT} | self.stored)
             write_json(folder / "facts.json", {"format": FORMAT} | self.facts)
-            copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
+            if self.tokenizer:
+                copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
             copy_metrics(self._folder, folder, self.step)
             ours.take_over()
             for name in (BASE, self.step):
@@ -97,7 +99,9 @@ class Run(ModelSource):
                     ours.copy_in(name, theirs)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer | None:
+        if self.facts.get("data", {}).get("tokenizer", "unknown") is None:
+            return None
         return load_tokenizer(self._folder / "tokenizer")
 
     def side_files(self) -> dict[str, Location]:

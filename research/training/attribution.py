@@ -10,7 +10,7 @@ import numpy as np
 import optax
 
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.objective import Batch, Mean, Model, Terms
+from treadle.research.objectives.objective import Batch, Mean, Model, Occasion, Terms
 from treadle.research.training import step
 from treadle.research.training.program import Program
 
@@ -31,9 +31,11 @@ def by_row(
     def measure(
         weights: Weights, frozen: Any, batch: Batch, whole: Weights, row: jax.Array, key: jax.Array
     ) -> Any:
+        occasion = Occasion.of_update(done, key)
+
         def run(weights: Weights, part: Batch, rows_B: jax.Array) -> Terms:
             rows_B, separator = jnp.full_like(rows_B, row), jnp.int32(program.separator)
-            terms = program.objective(weights, frozen, part, rows_B, separator, key)
+            terms = program.objective(weights, frozen, part, rows_B, separator, key, occasion)
             model = Model(
                 network,
                 jax.lax.stop_gradient(weights),
@@ -42,6 +44,7 @@ def by_row(
                 program.config.data.pack,
                 None,
                 part,
+                occasion=occasion,
             )
             nats_BxT = model(part["inputs"], part["targets"]).cross_entropy * part.get("weights", 1)
             rows = jnp.float32(len(rows_B))

@@ -5,7 +5,8 @@ Both count the matmuls of the forward and backward passes, and nothing for recom
 
 import enum
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from jax.extend.core import Literal
 from jax.sharding import AbstractMesh
 
 from treadle.data.corpus import BatchSource
+from treadle.data.sampling.rows import Shift
+from treadle.data.source import Array
 from treadle.parallel.regions.experts import dropless, through_experts
 from treadle.parallel.regions.mask import Mask
 from treadle.research.config.declared import DeclaredModel
@@ -22,11 +25,11 @@ from treadle.research.kernels.plain import ExactKernels
 from treadle.research.model import delta
 from treadle.research.model.config import arrays_of, own_classes
 from treadle.research.model.context import Compute
-from treadle.research.model.options import groups_of
+from treadle.research.model.options import groups_of, keys_seen
 from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.config import BuiltIn, source_of
-from treadle.research.objectives.objective import Model
+from treadle.research.objectives.objective import Batch, Model, Objective
 from treadle.research.training import traces
 
 _SHARE = "share_of_flops="  # A scope whose matmuls count for this share of their size.
@@ -42,40 +45,57 @@ class _From(enum.Flag):
     """It needs a gradient."""
 
 
-def flops_per_token(network: Network, config: Config) -> int:
-    model, length = network.model, config.seq_len
+def flops_per_token(objective: Objective, config: Config, arrays: Mapping[str, Array] | None) -> int:
+    """`arrays` are a batch's, if the user's code makes its rows. A row counts as `seq_len` tokens."""
+    network, length = objective.network, config.seq_len
+    model = network.model
     if not own_classes(model):
         return network.flops_per_token(length)
     mesh = AbstractMesh((1,) * len(network.mesh.axis_names), network.mesh.axis_names)
-    plain = network.like(compute=Compute(kernels=_Counting(model.vocab_size)), mesh=mesh)
+    compute = Compute(kernels=_Counting(DeclaredModel(model).vocab_size or 0))
+    plain = network.like(compute=compute, mesh=mesh)
     # A model without the stack may say what its attention costs, in place of its products of activations.
     declared = 0 if groups_of(model) else DeclaredModel(model).attention_flops(length)
+    frozen, is_whole = {}, _needs_its_objective(config, arrays)
+    if is_whole:
+        frozen = {name: other.like(compute=compute, mesh=mesh) for name, other in objective.frozen.items()}
+        objective = replace(objective, network=plain, frozen=frozen, packed=False)
+    if not (is_whole and arrays):
+        arrays = Shift(length).arrays | arrays_of(model)
 
-    def forward(weights: Weights, tokens_1xT: jax.Array, arrays: dict[str, jax.Array]) -> Any:
-        trained = Model(plain, weights, jnp.arange(1), jnp.int32(0), False, jax.random.PRNGKey(0), arrays)
-        if not _has_own_heads(config):
-            return trained(tokens_1xT, tokens_1xT).cross_entropy
-        batch = {"inputs": tokens_1xT, "targets": tokens_1xT, "weights": jnp.ones(tokens_1xT.shape)}
-        return config.objective.build()(trained, batch | arrays)
+    def forward(weights: Weights, others: dict[str, Weights], batch: Batch) -> Any:
+        row_1, separator, key = jnp.arange(1), jnp.int32(0), jax.random.PRNGKey(0)
+        if is_whole:
+            return objective(weights, others, batch, row_1, separator, key)
+        trained = Model(plain, weights, row_1, separator, False, key, batch)
+        return trained(batch["inputs"], batch["targets"]).cross_entropy
 
-    weights = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in sorted(plain.weights.items())}
-    arrays = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in arrays_of(model).items()}
+    weights, others = _shapes(plain), {name: _shapes(other) for name, other in frozen.items()}
+    batch = {name: jax.ShapeDtypeStruct((1, *x.shape), x.dtype) for name, x in sorted(arrays.items())}
     with plain.tracing():
-        jaxpr = jax.make_jaxpr(forward)(weights, jax.ShapeDtypeStruct((1, length), jnp.int32), arrays).jaxpr
+        jaxpr = jax.make_jaxpr(forward)(weights, others, batch).jaxpr
     learned = {name for name, weight in network.weights.items() if weight.trained}
     origins = [_From.WEIGHTS | (_From.GRADIENT if name in learned else _From.NOTHING) for name in weights]
-    encodes = any(network.weights[name].stack for name in learned)
-    origins += [_From.BATCH | _From.GRADIENT]
-    origins += [_From.BATCH | (_From.GRADIENT if encodes else _From.NOTHING)] * len(arrays)
+    origins += [_From.WEIGHTS] * len(jax.tree.leaves(others))
+    flowing = {"inputs", "targets"} if DeclaredModel(model).takes_tokens else set()
+    if any(network.weights[name].stack for name in learned):  # It has an encoder.
+        flowing |= batch.keys()
+    origins += [_From.BATCH | (_From.GRADIENT if name in flowing else _From.NOTHING) for name in batch]
     return round(_count(jaxpr, origins, mixing=not declared)[0] / length + 3 * declared)
 
 
-def _has_own_heads(config: Config) -> bool:
-    """Whether an objective of the user's reads plain text, and so may call parts that the model does not."""
+def _needs_its_objective(config: Config, arrays: Mapping[str, Array] | None) -> bool:
+    """Whether an objective of the user's may call parts that the model does not, or alone knows how."""
     objective = config.objective
-    if objective is None or isinstance(objective, BuiltIn) or hasattr(objective, "models"):
+    if objective is None or isinstance(objective, BuiltIn):
         return False
-    return type(source_of(objective)) is BatchSource
+    if not DeclaredModel(config.model).takes_tokens or (arrays and "inputs" not in arrays):
+        return True
+    return not hasattr(objective, "models") and type(source_of(objective)) is BatchSource
+
+
+def _shapes(network: Network) -> dict[str, jax.ShapeDtypeStruct]:
+    return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in sorted(network.weights.items())}
 
 
 def _count(jaxpr: Any, arguments: list[_From], *, mixing: bool) -> tuple[float, list[_From]]:
@@ -145,9 +165,7 @@ class _Counting(ExactKernels):
     def attention(
         self, q: jax.Array, k: jax.Array, v: jax.Array, mask: Mask, *, asked: str, **scoring: Any
     ) -> jax.Array:
-        length = k.shape[1]
-        window = min(mask.window or length, length)
-        keys = window - window**2 / 2 / length if mask.causal else length
+        keys = keys_seen(k.shape[1], mask.window, both_ways=not mask.causal and mask.prefix is None)
         flops = 2 * math.prod(q.shape[:3]) * (q.shape[3] + v.shape[3]) * keys
         return jnp.broadcast_to(_spend(flops, q, k, v), (*q.shape[:3], v.shape[3]))
 

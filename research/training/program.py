@@ -11,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.data.feed import sharding_of
+from treadle.data.source import Array
 from treadle.research.config.run import Config
 from treadle.research.model.config import arrays_of
 from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.config import source_of, starting_models
 from treadle.research.objectives.next_token import next_token
-from treadle.research.objectives.objective import Batch, Objective
+from treadle.research.objectives.objective import Batch, Objective, Occasion
 from treadle.research.training import diagnostics, step
 from treadle.research.training.flops import flops_per_token
 from treadle.research.training.optimizer import floats_of, is_ours
@@ -31,7 +32,7 @@ class Program(Placement):
     """`frozen` has the config of each model that the objective holds. Fill `self.frozen` before a step.
 
     The seed, the step's number, clipping and the optimizer's floats are arguments of the compiled step, so
-    configs that differ only in those share it.
+    configs that differ only in those share it. `arrays` are a batch's, if the user's code makes its rows.
     """
 
     def __init__(
@@ -41,16 +42,20 @@ class Program(Placement):
         *,
         frozen: Mapping[str, Any] = {},
         written_ids: int | None = None,
+        frozen_steps: Mapping[str, int] = {},
+        arrays: Mapping[str, Array] | None = None,
         **options: Any,
     ):
         super().__init__(config, devices, **options)
-        self._written_ids = written_ids
+        self._written_ids, self.arrays = written_ids, arrays
         self.starting = () if self.network.fixed else starting_models(config.objective)
         """The frozen models that `initialize` fills with the first weights, unless those stay fixed."""
         models = dict.fromkeys(self.starting, config.model) | dict(frozen)
         self._frozen = {
             name: Network(model, self.mesh, self.network.compute) for name, model in models.items()
         }
+        for name, done in frozen_steps.items():
+            self._frozen[name].step = done
         self.frozen: dict[str, Any] = {name: network.abstract for name, network in self._frozen.items()}
         self.moments = OptimizerState(self)
         self.abstract_state: State = {"weights": self.network.abstract, "optimizer": self.moments.abstract}
@@ -62,6 +67,7 @@ class Program(Placement):
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self._asked, self._phases = config, dict[int, Program]()
         options |= {"frozen": frozen, "kernels": self.kernels, "written_ids": written_ids}
+        options |= {"frozen_steps": frozen_steps, "arrays": arrays}
         self._sibling = lambda phase: Program(phase, devices, **options)
         for last in config.history or ():  # What an earlier config would refuse is refused now.
             self.at(last - 1)
@@ -81,7 +87,7 @@ class Program(Placement):
 
     @cached_property
     def flops_per_token(self) -> int:
-        return flops_per_token(self.network, self.config)
+        return flops_per_token(self.objective, self.config, self.arrays)
 
     @cached_property
     def objective(self) -> Objective:
@@ -115,7 +121,7 @@ class Program(Placement):
 
     def abstract_batch(self, arrays: Mapping[str, Any] | None = None, *, held_out: bool = False) -> Batch:
         """A global batch of `arrays`, by default those that the objective's source and the model declare."""
-        if not arrays:
+        if not (arrays := arrays or self.arrays):
             arrays = source_of(self.config.objective).arrays(self.config.seq_len, held_out=held_out)
             arrays = arrays | arrays_of(self.config.model)
         return {
@@ -212,9 +218,10 @@ class Program(Placement):
     ) -> Any:
         key, rows = jax.random.fold_in(numbers[:2], numbers[2]), len(next(iter(batch.values())))
         objective: Any = partial(diagnostics.watching, self.objective, rows) if diagnosed else self.objective
+        occasion = Occasion.of_update(numbers[2], key)
 
         def run(weights: Weights, part: Batch, rows_B: jax.Array) -> Any:
-            return objective(weights, frozen, part, rows_B, numbers[3].astype(int), key)
+            return objective(weights, frozen, part, rows_B, numbers[3].astype(int), key, occasion)
 
         return step.gradients(self.network, run, weights, batch, self.schedule.passes)
 

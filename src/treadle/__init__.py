@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from treadle.research.loop.trainer import Trainer as Trainer
     from treadle.research.model.block import Block as Block
     from treadle.research.model.config import ModelConfig as ModelConfig
+    from treadle.research.model.config import StackConfig as StackConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
+    from treadle.research.model.tokenless import Stack as Stack
     from treadle.research.objectives.objective import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
     from treadle.research.training.optimizer import ScheduleConfig as ScheduleConfig
@@ -46,6 +48,8 @@ _HOMES = {
     "OptimConfig": "research.training.optimizer",
     "Sample": "research.inference.samples",
     "ScheduleConfig": "research.training.optimizer",
+    "Stack": "research.model.tokenless",
+    "StackConfig": "research.model.config",
     "Statistic": "research.model.context",
     "Trainer": "research.loop.trainer",
     "branch": "research.loop.branching",

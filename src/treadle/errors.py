@@ -1,7 +1,9 @@
 """The failures that Treadle explains in a line or two. Each knows the command line's exit status."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class TreadleError(Exception):
@@ -62,3 +64,12 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     nearest = difflib.get_close_matches(name, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
+
+
+def explain(error: BaseException) -> str:
+    """What the user's code raised, with the line of the outermost file that is not the catcher's."""
+    _, *frames = traceback.extract_tb(error.__traceback__)
+    files = (at.filename for at in frames if "importlib" not in at.filename and at.name != "import_file")
+    own = [at for file in [next(files, None)] for at in frames if at.filename == file]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{place}"

@@ -10,7 +10,7 @@ from flax import nnx
 
 from treadle.errors import InputError
 from treadle.parallel.sharding import gather
-from treadle.research.model.context import Compute, Context, Statistic
+from treadle.research.model.context import Compute, Context, Ledger, Statistic
 from treadle.research.model.weights import ROUNDED
 from treadle.terminal import warn
 
@@ -36,9 +36,17 @@ class Bound:
         self._values, self._attributes = self._read(), attributes(self.module)
 
     def __call__(self, x: jax.Array, context: Context) -> Any:
-        if ledger := context.ledger:
-            ledger.recorded = {key: [] for key in self._statistics}
+        self.begin(context.ledger)
         out = self.module(x, context)
+        self.end(context.ledger)
+        return out
+
+    def begin(self, ledger: Ledger | None) -> None:
+        if ledger:
+            ledger.recorded = {key: [] for key in self._statistics}
+
+    def end(self, ledger: Ledger | None) -> None:
+        """Call this after the module, and `begin` before it."""
         if written := _changed(self._values, self._read()):
             raise InputError(
                 f"{type(self.module).__name__} writes to its variable {written[0]} in the forward pass, "
@@ -57,7 +65,6 @@ class Bound:
                 for value in ledger.recorded[key]:
                     term = (statistic - jax.lax.stop_gradient(statistic)) * value / len(ledger.recorded[key])
                     ledger.add("statistics", term.reshape(*value.shape[:2], -1).sum(-1))
-        return out
 
     def as_layer(self, x: jax.Array, context: Context) -> jax.Array:
         """Calls a block. Of its context, only the carry goes on to the next."""

@@ -37,6 +37,11 @@ def roles_in(module: nnx.Module, vocab_size: int) -> dict[str, LayerRole]:
         if role == "matrix" and "in_stack" not in held[name].get_metadata():
             inputs.add(math.prod(shape[-rows - columns : -columns]))
             outputs[name] = math.prod(shape[-columns:])
+    if not vocab_size:  # A model that takes no tokens ends in the linear layer that no other could follow.
+        last = [
+            name for name, size in outputs.items() if size not in inputs and held[name].get_value().ndim == 2
+        ]
+        return roles | {name: LayerRole("head") for name in last if len(last) == 1}
     heads = [name for name, size in outputs.items() if size in vocabularies]
     if len(heads) == 1:
         return roles | {heads[0]: roles[heads[0]]._replace(role="head")}

@@ -22,13 +22,16 @@ from treadle.research.model.weights import MATRICES, Weight, Weights, matching, 
 
 
 class Network:
-    """`model` is a config with `vocab_size` and `build(rngs)`. Nothing is allocated until `initialize`."""
+    """`model` is a config with `build(rngs)`. Nothing is allocated until `initialize`."""
+
+    step = 0
+    """The updates behind its weights, for a call that does not say."""
 
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
             module = jax.eval_shape(self._build)
-            self._flax_roles = roles_in(module, model.vocab_size or 0)
+            self._flax_roles = roles_in(module, DeclaredModel(model).vocab_size or 0)
             self._structure, state = nnx.split(module)
             self._variables = {name_of(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
             self.weights = {
@@ -113,6 +116,13 @@ class Network:
         return self.predict(self.bind(weights), tokens_BxT, context)
 
     def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
+        if not DeclaredModel(self.model).takes_tokens:
+            raise InputError(
+                f"{type(self.model).__name__} takes no tokens, so only an objective of your own can call it, "
+                "as model.module(...). A language model needs a field `vocab_size`."
+            )
+        if context.step is None:
+            context.step = jnp.asarray(self.step)
         output = bound(tokens_BxT, context)
         if hasattr(output, "table"):
             return output

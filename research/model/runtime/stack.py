@@ -83,7 +83,7 @@ def run_stack(
     """Passes `x` through each block in turn. A `cache` from `stack_cache` comes back updated."""
     groups, ledger = _split(blocks, config), context.ledger
     flow = _Flow(x, _new_carry(groups, x) | context.carry, ledger.sums if ledger else None)
-    given = (context.positions, context.segments, context.lengths, ledger.next_keys() if ledger else None)
+    given = (context.by_row, ledger.next_keys() if ledger else None)
     pipelined = ways(["stage"]) > 1 and context.activations is None
     handed = handover() if ledger else Handover()
     caches, left = [], iter(cache or [None] * len(groups))
@@ -148,15 +148,13 @@ def _block(structure: Any, outer: Context) -> Callable[..., tuple[_Flow, Any]]:
     """Beside the flow, it gives the layer's new cache or, without one, the activations that it appended."""
 
     def block(flow: _Flow, given: Any, layer: Any) -> tuple[_Flow, Any]:
-        (positions, segments, lengths, keys), (state, index, cache) = given, layer
+        (by_row, keys), (state, index, cache) = given, layer
         # Weights are gathered inside the rematerialized block, so that the backward pass need not keep them.
         bound = Bound(structure, state, outer.compute)
         stateful = [] if cache is None else having("new_cache", bound.module)
         context = replace(
             outer,
-            positions=positions,
-            segments=segments,
-            lengths=lengths,
+            **by_row,
             layer=index,
             carry=dict(flow.carry),
             activations=None if outer.activations is None or outer.outputs_only else [],

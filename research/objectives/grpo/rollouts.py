@@ -28,10 +28,10 @@ from treadle.data.sampling.order import BatchSchedule, SampleOrder
 from treadle.data.sampling.rows import Shift, blank
 from treadle.data.source import Array, Read
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
-from treadle.errors import InputError
+from treadle.errors import InputError, explain
 from treadle.parallel.cluster import group
 from treadle.research.config.run import in_force
-from treadle.research.config.user_code import explain, find_function
+from treadle.research.config.user_code import find_function
 from treadle.research.objectives.grpo.loss import advantages
 
 if TYPE_CHECKING:
@@ -58,6 +58,10 @@ class RolloutSource(BatchSource):
             raise InputError("GRPO needs a reward. Set objective.rewards=FILE.py:FUNCTION.")
         if config.train is None:
             raise InputError("GRPO needs prompts. Give --data, with a `prompt` in each record.")
+        if config.has_own_parts:
+            raise InputError(
+                "GRPO reads prompts from files, and takes no source or data.transform of your own."
+            )
         if config.pack:
             raise InputError("GRPO gives each completion a row, so it cannot pack. Set data.pack=false.")
         return config
