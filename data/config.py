@@ -84,7 +84,7 @@ class DataConfig:
     pack: Annotated[bool, INFERENCE] = False
     """Keep attention and positions inside each document."""
     feed: Annotated[Literal["auto", "dali", "numpy"], FREE] = "auto"
-    """What carries batches to the devices. `auto` is DALI wherever it is installed."""
+    """What carries batches to the devices. `auto` is DALI wherever it is installed and has work to do."""
     chat: Annotated[ChatConfig | None, FREE, INFERENCE] = None
     """The chat template and its variables. None is the tokenizer's own."""
     special_tokens: Annotated[bool, FREE, INFERENCE] = False

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from treadle.data.sampling.batches import Batches, read_ahead
-from treadle.data.source import DEPTH, Array, Read, Share, Stage
+from treadle.data.source import DEPTH, Array, Arrays, Copy, Read, Share, Stage
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.compat import turn_cuda_graphs_off
 from treadle.parallel.sharding import spec
@@ -86,6 +86,9 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
 
     It yields the arrays of `Batches.host_batch`, as global arrays that lie as `sharding_of` says.
     """
+    on_gpus = any(device.platform == "gpu" for device in sharding.mesh.local_devices)
+    if kind == "auto" and not on_gpus and all(type(stage) is Copy for stage in batches.stages):
+        kind = "numpy"  # DALI would only copy the batch twice more, from the host to the host.
     if kind != "numpy" and (problem := _dali_problem()):
         if kind == "dali":
             raise InputError(
@@ -103,7 +106,7 @@ def open_feed(kind: str, batches: Batches, sharding: jax.sharding.NamedSharding,
     group = min(8, max(1, 2**20 // math.prod(sharding.shard_shape(shape))))
     if batches.remote or any(stage.may_fail for stage in batches.stages):
         group = 1
-    if on_gpus := any(device.platform == "gpu" for device in sharding.mesh.local_devices):
+    if on_gpus:
         turn_cuda_graphs_off()
 
     def through_dali(part: Batches, first: int) -> Iterator[Batch]:
@@ -174,14 +177,20 @@ def _on(device: Any, array: Any) -> jax.Array:
 def _through_numpy(
     batches: Batches, sharding: jax.sharding.NamedSharding, start: int
 ) -> Generator[Batch, None, None]:
-    slices = _slices(batches, sharding)
+    slices, arrays = _slices(batches, sharding), batches.arrays
+    shardings = {name: sharding_of(array, sharding) for name, array in arrays.items()}
+
+    def part(read: dict[range, Arrays], name: str, at: Any) -> np.ndarray:
+        return read[range(batches.batch_size)[at[0]]][name][:, *at[1:]]
+
     for index in _indices(batches, start):
         read = {rows: batches.read_arrays(index, rows) for rows in {rows for rows, _ in slices.values()}}
-        parts = {
-            device: {name: read[rows][name][at] for name, at in within.items()}
-            for device, (rows, within) in slices.items()
+        yield {
+            name: jax.make_array_from_callback(
+                (batches.batch_size, *array.shape), shardings[name], functools.partial(part, read, name)
+            )
+            for name, array in arrays.items()
         }
-        yield _assemble(parts, batches, sharding)
 
 
 def _through_dali(

@@ -1,7 +1,9 @@
 """The arrays that every row must have, and the stacking of rows that have them."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -11,7 +13,7 @@ from treadle.data.source import Array, Arrays
 from treadle.errors import InputError
 from treadle.parallel.cluster import group
 
-_NARROW = {"int64": np.int32, "uint64": np.uint32, "float64": np.float32}  # As JAX holds them.
+_NARROW = {"i": np.int32, "u": np.uint32, "f": np.float32}  # As JAX holds those of 64 bits.
 
 
 class BadRow(ValueError):
@@ -108,21 +110,38 @@ class Form:
         )
 
     def stack(self, rows: Iterable[Any], count: int, name_of: Callable[[int], str]) -> Arrays:
-        """Each row is copied once, and before the next is asked for."""
+        """Unless `rows` is a list, each is copied before the next is asked for."""
         stacked = {name: empty((count, *shape), dtype) for name, (shape, dtype) in self.columns.items()}
-        columns = [(name, stacked[name], *column) for name, column in self.columns.items()]
-        for at, row in enumerate(rows):
-            try:
-                if type(row) is not dict or row.keys() != stacked.keys():
-                    row = self.checked(row)
-                for name, into, shape, dtype in columns:
-                    x = row[name]
-                    if type(x) is not np.ndarray:
-                        x = as_array(name, x)
-                    into[at] = x if x.shape == shape and x.dtype == dtype else self._array(name, row[name])
-            except BadRow as problem:
-                raise refusal(name_of(at), problem) from None
+        if not (isinstance(rows, list) and self._fill_at_once(stacked, rows)):
+            for at, row in enumerate(rows):
+                try:
+                    for name, x in self.checked(row).items():
+                        stacked[name][at] = x
+                except BadRow as problem:
+                    raise refusal(name_of(at), problem) from None
         return {name: narrowed(name, x, name_of) for name, x in stacked.items()}
+
+    def _fill_at_once(self, stacked: Arrays, rows: list[Any]) -> bool:
+        """With no Python for each row. It gives up at anything unusual, which `checked` then looks at."""
+        try:
+            rows = rows if {*map(type, rows)} == {dict} else list(map(named, rows))
+            if {*map(len, rows)} != {len(stacked)}:
+                return False
+            for name, into in stacked.items():
+                values = list(map(itemgetter(name), rows))
+                (kind,) = {*map(type, values)}
+                if into.ndim == 1:
+                    if np.dtype(kind) != into.dtype:
+                        return False
+                    into[:] = values
+                    continue
+                values = values if kind is np.ndarray else list(map(np.asarray, values))
+                if {*map(len, values)} != {into.shape[1]}:
+                    return False
+                np.concatenate(values, out=into.reshape(-1, *into.shape[2:]), casting="no")
+        except (KeyError, IndexError, TypeError, ValueError, OverflowError, RuntimeError):
+            return False
+        return True
 
     def _array(self, name: str, value: Any) -> np.ndarray:
         array, column = as_array(name, value), self.columns[name]
@@ -137,7 +156,7 @@ class Form:
 
 
 def narrow_type(dtype: np.dtype) -> type:
-    return _NARROW.get(dtype.name, dtype.type)
+    return _NARROW[dtype.kind] if dtype.itemsize > 4 else dtype.type
 
 
 def narrowed(name: str, x: np.ndarray, name_of: Callable[[int], str]) -> np.ndarray:
@@ -151,7 +170,7 @@ def narrowed(name: str, x: np.ndarray, name_of: Callable[[int], str]) -> np.ndar
 
 def empty(shape: Sequence[Any], dtype: Any) -> np.ndarray:
     """An array that starts on a multiple of 64 bytes, which JAX on a CPU takes without a copy."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64
     return memory[start : start + size].view(dtype).reshape(shape)

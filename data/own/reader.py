@@ -7,9 +7,9 @@ import re
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,8 @@ class Reader:
         self.identity = self._identity(tried)
         self.turn: AbstractContextManager[Any] = threading.Lock()
         """Hold it while rows are read and copied."""
-        if self.columns or (readers > 1 and self._bears_threads()):
+        self._shares_nothing = bool(self.columns) or (readers > 1 and self._bears_threads())
+        if self._shares_nothing:
             self.turn = nullcontext()
         elif readers > 1:
             warn(
@@ -63,14 +64,15 @@ class Reader:
     def row_name(self, place: int) -> str:
         return f"row {place:,} of {self.name}"
 
-    def rows(self, places: Sequence[int]) -> Iterator[Any]:
+    def rows(self, places: Sequence[int]) -> Iterable[Any]:
+        """A list, unless a row may last only until the next is read."""
         if self.columns:
             return ({name: x[place] for name, x in self.columns.items()} for place in places)
-        if places and getattr(self._rows, "__getitems__", None):  # PyTorch's way to ask for many at once.
-            try:
-                return iter([row for row, _ in zip(self._rows.__getitems__(places), places, strict=True)])
-            except Exception:  # One at a time, the failure has a row.
-                pass
+        with suppress(Exception):  # One at a time, the failure has a row.
+            if places and getattr(self._rows, "__getitems__", None):  # PyTorch's way to ask for many at once.
+                return [row for row, _ in zip(self._rows.__getitems__(places), places, strict=True)]
+            if self._shares_nothing:
+                return [self._rows[place] for place in places]
         return self._one_by_one(places)
 
     def _one_by_one(self, places: Sequence[int]) -> Iterator[Any]:
@@ -103,7 +105,7 @@ class Reader:
 
     def _read(self, place: int) -> Arrays:
         try:
-            return arrays_of(next(self.rows([place]) if self.columns else self._one_by_one([place])))
+            return arrays_of(next(iter(self.rows([place])) if self.columns else self._one_by_one([place])))
         except BadRow as problem:
             raise refusal(self.row_name(place), problem) from None
 
@@ -115,6 +117,12 @@ class Reader:
 
     def _bears_threads(self) -> bool:
         """Each thread gives way at every call, so that a shared file or buffer shows at once."""
+        try:
+            held = list(self._one_by_one(list(self.sample)))
+        except InputError:
+            return False
+        if not all(map(are_equal, self.sample.values(), map(arrays_of, held))):
+            return False
 
         def read(place: int) -> Arrays | None:
             calls = itertools.count()

@@ -2,7 +2,7 @@
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -48,7 +48,7 @@ class RowSource(Source):
             self.weights = self._form.columns["weights"].shape
 
     @abstractmethod
-    def _rows(self, places: Sequence[int]) -> Iterator[Any]: ...
+    def _rows(self, places: Sequence[int]) -> Iterable[Any]: ...
 
     @abstractmethod
     def _row_name(self, place: int) -> str: ...
@@ -201,7 +201,7 @@ class OwnRows(RowSource):
         taken = {name: narrowed(name, _take(x, places), self._namer(places)) for name, x in columns.items()}
         return self._finished(taken, places)
 
-    def _rows(self, places: Sequence[int]) -> Iterator[Any]:
+    def _rows(self, places: Sequence[int]) -> Iterable[Any]:
         return self._reader.rows(places)
 
     def _row_name(self, place: int) -> str:
@@ -220,7 +220,7 @@ class TextRows(RowSource):
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:
         return self._text.locate(rows, keys)
 
-    def _rows(self, places: Sequence[int]) -> Iterator[Any]:
+    def _rows(self, places: Sequence[int]) -> Iterable[Any]:
         (shift,) = self._text.stages
         arrays = shift.on_host(Read(self._text.read(places)))
         return ({name: x[row] for name, x in arrays.items()} for row in range(len(places)))

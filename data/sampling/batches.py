@@ -1,5 +1,6 @@
 """Global batches by index. Any process can read any rows of any batch, with no state to save."""
 
+import collections
 import copy
 import math
 import time
@@ -141,8 +142,10 @@ class _Ahead:
     def __init__(self, batches: Batches) -> None:
         self._read, self._count = batches.read, math.inf if batches.count is None else batches.count
         self._remote, self._threads = batches.remote, ROWS if batches.remote else batches.readers
-        self._seconds = SLOW
-        """For a row, lately."""
+        self._until: float | None = math.inf if batches.remote else 0
+        """The batch at which the threads rest, and reading is timed again. None while it is quick."""
+        self._seconds = collections.deque([math.inf], maxlen=3)
+        """For a row, in the last reads that were timed. Beside threads, any read would seem slow."""
         self._pending: dict[range, dict[int, list[Future]]] = {}
         self._failure: tuple[float, Exception | None] = math.inf, None
         self._pool = ThreadPoolExecutor(self._threads, "treadle-ahead")
@@ -152,16 +155,20 @@ class _Ahead:
         failed, error = self._failure
         if error and index >= failed:  # DALI reads on, and each step would wait for the store again.
             raise error
-        window = range(index, int(min(index + 1 + -(-self._threads // len(rows)), self._count, failed)))
         pending = self._pending.setdefault(rows, {})
-        _cancel(pending, lambda step: step not in window)
-        if self._remote or self._seconds >= SLOW:
-            size = 1 if self._remote else -(-len(rows) // self._threads)
-            for step in (step for step in window if step not in pending):
-                parts = (rows[first : first + size] for first in range(0, len(rows), size))
-                pending[step] = [self._pool.submit(self._timed, step, part) for part in parts]
-        elif index not in pending:
+        if self._until is not None and index >= self._until:
+            for row in (rows[:1], rows[-1:]):
+                self._timed(index, row)
+        if self._until is None:
             return self._timed(index, rows)
+        stop = min(index + 1 + -(-self._threads // len(rows)), self._count, self._until, failed)
+        window, size = range(index, int(stop)), 1
+        if not self._remote:  # A task should be worth starting.
+            size = math.ceil(max(len(rows) / self._threads, 10 * SLOW / min(self._seconds)))
+        _cancel(pending, lambda step: step not in window)
+        for step in (step for step in window if step not in pending):
+            parts = (rows[first : first + size] for first in range(0, len(rows), size))
+            pending[step] = [self._pool.submit(self._read, step, part) for part in parts]
         try:
             reads = [future.result() for future in pending[index]]
         except Exception as error:
@@ -175,7 +182,8 @@ class _Ahead:
     def _timed(self, index: int, rows: range) -> Read:
         began = time.perf_counter()
         read = self._read(index, rows)
-        self._seconds += ((time.perf_counter() - began) / len(rows) - self._seconds) / 8
+        self._seconds.append((time.perf_counter() - began) / len(rows))
+        self._until = index + 128 if min(self._seconds) > SLOW else None
         return read
 
 

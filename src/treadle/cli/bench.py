@@ -142,17 +142,27 @@ def feed(
     images: Annotated[
         int, typer.Option(min=0, metavar="N", help="Measure N images beside Pillow instead.")
     ] = 0,
+    rows: Annotated[
+        bool,
+        typer.Option(
+            "--rows", help="Measure a source of rows beside PyTorch's DataLoader and Grain instead."
+        ),
+    ] = False,
     json: Json = False,
 ) -> None:
     """Measure the feeds beside a memmap loader, training's wait for data, and opening a huge dataset."""
     if images and data:
         raise InputError("--images makes its own data. Drop it, or --data.")
+    if rows and (images or data):
+        raise InputError("--rows makes its own data. Drop it, or --images and --data.")
     if data is not None:
         return _stream(data, batches, batch_size, seq_len, json)
     if (batch_size, seq_len) != (32, 8192):
         raise InputError("--batch-size and --seq-len go only with --data. Add it, or drop them.")
     if images:
         return _images(images, json)
+    if rows:
+        return _rows(batches, json)
     from treadle.experiments.benchmarks.feed import bench
 
     report = bench(batches, steps)
@@ -182,6 +192,22 @@ def _stream(url: str, batches: int, batch_size: int, seq_len: int, json: bool) -
         f"{report['requests_per_step']:.1f} requests a step fetched {report['fetched_per_used']:.2f}x the "
         f"bytes used, over {report['epochs']:.2g} epochs. Opening took {report['opening_seconds']:.1f} s."
     )
+    return None
+
+
+def _rows(batches: int, json: bool) -> None:
+    from treadle.experiments.benchmarks.rows import bench
+
+    report = bench(batches)
+    if json:
+        return print_json(report)
+    for size, own in report["sizes"].items():
+        print(f"Rows for each second of the host's CPU, where they are {size}:")
+        for name, rate in own["rows_per_cpu_second"].items():
+            ratio = own["against_it"].get(name)
+            print(f"  {name:<22}{rate:>10,.0f}" + (f"  {ratio:.2f}x {own['fastest_other']}" if ratio else ""))
+    for rows, peak in report["peak_mb"].items():
+        print(f"An epoch of {rows:,} small rows took {peak:,.0f} MB at most.")
     return None
 
 
