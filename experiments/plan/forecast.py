@@ -22,6 +22,7 @@ from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config
 from treadle.research.inference.origin import open_frozen
 from treadle.research.inference.writer import bytes_to_write
+from treadle.research.loop.experiment import Experiment
 from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation
 from treadle.research.training.program import Program
@@ -46,9 +47,9 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     """Compiles the trainer's step for the cluster's compile-only `devices`."""
     kernels = planned_kernels(devices[0], config.deterministic)
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
-    program = Program(config, devices, kernels=kernels, frozen=frozen)
+    program = Program(config, devices, kernels=kernels, frozen=frozen, arrays=Experiment(config).own_arrays())
     batch = program.abstract_batch(held_out=True)
-    byte_lengths = np.zeros(config.model.vocab_size or 0, np.int32)
+    byte_lengths = np.zeros(DeclaredModel(config.model).vocab_size or 0, np.int32)
     arguments = (program.network.abstract, program.frozen, batch, byte_lengths)
     lowered = [
         program.lower(diagnosed=bool(config.diagnostics_every)),

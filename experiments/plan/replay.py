@@ -91,5 +91,7 @@ def _kernel(module: Module, site: Site, cluster: Cluster) -> tuple[str, float]:
         return kind, rates.attention_seconds(sum(map(attention_flops, calls)), cluster)
     if kind == "matmuls":
         matmuls = module.within(site, lambda inner: inner.is_matmul)
-        return kind, sum(rates.matmul_seconds(flops_of(one), one.inputs[0].dtype, 1, cluster) for one in matmuls)
+        return kind, sum(
+            rates.matmul_seconds(flops_of(one), one.inputs[0].dtype, 1, cluster) for one in matmuls
+        )
     return kind, rates.memory_seconds(touched_bytes(module, site.instruction, site.computation), cluster)
