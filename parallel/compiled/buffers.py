@@ -116,7 +116,10 @@ def _updated_in_place(module: Module, instruction: Instruction) -> dict[int, int
         return {int(result or 0): int(operand) for result, operand in aliases}
     body, places = module.computations[instruction.calls[0]], {}
     for at, result in enumerate(results_of(body, module.roots[instruction.calls[0]])):
-        if result.opcode in UPDATES and (old := results_of(body, result.operands[0])[0]).opcode == "parameter":
+        if (
+            result.opcode in UPDATES
+            and (old := results_of(body, result.operands[0])[0]).opcode == "parameter"
+        ):
             places[at] = int(old.literal)
     return places
 

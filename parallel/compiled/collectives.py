@@ -149,7 +149,9 @@ class CollectiveReader:
         inside = "memory" if mesh.devices.flat[0].platform == "cpu" else "nvlink"
         return Collective(
             op=op,
-            axes=tuple(axis for axis, at in zip(mesh.axis_names, places, strict=True) if (at != at[:, :1]).any()),
+            axes=tuple(
+                axis for axis, at in zip(mesh.axis_names, places, strict=True) if (at != at[:, :1]).any()
+            ),
             bytes=sum(array.bytes for array in inputs) * (groups.shape[1] if op == "all-gather" else 1),
             count=0,
             link="network" if nodes > 1 else inside,

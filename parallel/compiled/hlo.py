@@ -172,7 +172,9 @@ class Module:
                 inside = [inner for callee in instruction.calls for inner in self.computations[callee]]
                 related = [] if instruction.scopes else inside + instruction.operands
                 votes = Counter(named[other] for other in related if named.get(other))
-                named[name] = parts.part_of(instruction.scopes) or max(votes, key=votes.__getitem__, default="")
+                named[name] = parts.part_of(instruction.scopes) or max(
+                    votes, key=votes.__getitem__, default=""
+                )
             for name, instruction in reversed(computation.items()):
                 for operand in instruction.operands:
                     if not (named[operand] or computation[operand].scopes):

@@ -19,7 +19,9 @@ def touched_bytes(module: Module, kernel: Instruction, neighbours: dict[str, Ins
         return 0
     if kernel.calls:
         return _through(module.computations[kernel.calls[0]], module.roots[kernel.calls[0]])
-    inputs = {name: Instruction(name, neighbours[name].result, "parameter", [], "") for name in kernel.operands}
+    inputs = {
+        name: Instruction(name, neighbours[name].result, "parameter", [], "") for name in kernel.operands
+    }
     return _through(inputs | {kernel.name: kernel}, kernel.name)
 
 

@@ -17,14 +17,18 @@ from treadle.research.kernels.attention import portable_attention
 LENGTH = 24
 SEGMENTS = np.array([[0] * 7 + [1] * 11 + [0] * 6, [*range(12), *[12] * 12]])
 slow = partial(pytest.param, marks=pytest.mark.slow)
+soak = partial(pytest.param, marks=[pytest.mark.slow, pytest.mark.soak])
+PREFIX = np.array([[3] * 7 + [17] * 11 + [18] * 6, [*range(12), *[20] * 12]])  # Where each one's ends.
 
 
-def formula(q, k, v, sinks, segments, window, cap):
+def formula(q, k, v, sinks, segments, window, cap, causal=True, prefix=None):
     k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], axis=2) for x in (k, v))
     scores = jnp.einsum("bthk,bshk->bhts", q, k) * 0.7
     scores = cap * jnp.tanh(scores / cap) if cap else scores
     length = q.shape[1]
     seen = np.tri(length, dtype=bool) & ~np.tri(length, k=-(window or length), dtype=bool)
+    if not causal:
+        seen = seen | seen.T & (True if prefix is None else np.arange(length) <= prefix[:, None, :, None])
     if segments is not None:
         documents = np.cumsum(np.diff(segments, prepend=0) != 0, axis=1)
         seen = seen & (documents[:, :, None] == documents[:, None])[:, None]
@@ -73,6 +77,16 @@ def kernel(request, monkeypatch):
         slow("hopper", {"context": 4}, "packed window=5"),
         slow("hopper", {"context": 4}, "packed window=20"),
         slow("ampere", {"context": 2}, "packed"),
+        slow("whole", {}, "packed prefix window=5"),
+        slow("hopper", {}, "packed ahead odd"),
+        slow("hopper", {}, "packed prefix sinks"),
+        soak("tiles", {}, "ahead window=4 cap"),
+        soak("tiles", {"tensor": 2}, "prefix odd"),
+        soak("whole", {"context": 2, "fsdp": 2}, "packed prefix"),
+        soak("hopper", {}, "ahead"),
+        soak("hopper", {}, "ahead window=5"),
+        soak("hopper deterministic", {}, "packed ahead"),
+        soak("ampere", {}, "packed ahead"),
     ],
     indirect=["kernel"],
     ids=str,
@@ -86,9 +100,12 @@ def test_values_and_gradients_are_the_formulas(kernel, mesh, options):
         random.normal(size=(2, length, *shape)).astype("f") for shape in [(4, 6), (2, 6), (2, 3), (4, 3)]
     )
     arguments.append(random.normal(size=4).astype("f") if "sinks" in options else None)
+    seen = {"causal": "ahead" not in options}
+    if "prefix" in options:
+        seen = {"causal": False, "prefix": PREFIX[:, :length]}
 
     def ours(q, k, v, sinks):
-        return attend(q, k, v, segments, window, kernel, scale=0.7, cap=cap, sinks=sinks)
+        return attend(q, k, v, segments, window, kernel, scale=0.7, cap=cap, sinks=sinks, **seen)
 
     def results(function):
         def both_ways(*arguments):
@@ -97,7 +114,7 @@ def test_values_and_gradients_are_the_formulas(kernel, mesh, options):
 
         return jax.jit(both_ways)(*arguments)
 
-    expected = results(partial(formula, segments=segments, window=window, cap=cap))
+    expected = results(partial(formula, segments=segments, window=window, cap=cap, **seen))
     with jax.set_mesh(build_mesh(MeshConfig(**mesh), jax.devices()[: math.prod(mesh.values())])):
         found = results(ours)
     jax.tree.map(partial(np.testing.assert_allclose, atol=2e-5), found, expected)
