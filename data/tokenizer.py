@@ -1,5 +1,6 @@
 """Tokenizers: `byte`, and any tokenizer.json through tokenizers 1.0 or 0.2x."""
 
+import copy
 import functools
 import hashlib
 import itertools
@@ -45,6 +46,8 @@ class Tokenizer:
     """A hash of all that decides the ids of a text, wherever the files lie."""
     reads_special = False
     """Whether text that spells a special token, in documents and prompts, is read as that token."""
+    earlier: tuple[str, ...] = ()
+    """The identities of the tokenizers that a run had before this one. Their ids mean the same in it."""
 
     def __init__(self, name: str, definition: bytes, settings: dict[str, Any]) -> None:
         """`definition` is the content of a tokenizer.json, and `settings` that of a tokenizer_config.json."""
@@ -91,6 +94,18 @@ class Tokenizer:
     def special_text(self) -> re.Pattern[str]:
         """Matches the text of a special token."""
         return any_of(self.special)
+
+    def succeeding(self, earlier: "Tokenizer") -> "Tokenizer":
+        """A copy that takes over from `earlier` in a run. It may add tokens, and must keep every id."""
+        changed = [index for _, index in earlier._ids.items() - self._ids.items()]
+        if changed or self.eos_id != earlier.eos_id:
+            fault = f"gives the id {min(changed)} another meaning" if changed else "ends a text otherwise"
+            raise InputError(
+                f"data.tokenizer={self.name} {fault} than the run's did. Give one that only adds tokens."
+            )
+        later = copy.copy(self)
+        later.settings, later.earlier = earlier.settings | self.settings, (*earlier.earlier, earlier.identity)
+        return later
 
     def count_special(self, texts: list[str]) -> int:
         """How often `texts` spell a special token that is read as plain text."""

@@ -165,7 +165,27 @@ class SampleOrder:
         self._mixture = Mixture({pace.passed(step): weights for step, weights in phases.items()})
         drawn = [(self._mixture.counts(pace.passed(step)), seed) for step, seed in sorted(seeds.items())]
         self._seeds = [{counts[source]: seed for counts, seed in drawn} for source in range(len(sources))]
+        self._passed_over = [0] * len(sources)
         self._plan_group = functools.lru_cache(maxsize=2)(self._plan_group)  # type: ignore[method-assign]
+
+    def follow(self, earlier: "SampleOrder", step: int) -> list[str]:
+        """Has the batches after `step` go on from `earlier`, whose sources were cut into rows otherwise.
+
+        A source with another number of rows begins its next epoch. Returns those that leave one unfinished.
+        """
+        drawn, names, unfinished = self._mixture.counts(self.pace.passed(step)), list(earlier._sources), []
+        for number, (name, source) in enumerate(self._sources.items()):
+            if not drawn[number]:
+                continue
+            own, before = self._seeds[number], names.index(name)
+            place, count = drawn[number] + earlier._passed_over[before], earlier._sources[name].count
+            seeds = {first: seed for first, seed in earlier._seeds[before].items() if first < place}
+            if count != source.count:
+                unfinished += [name] if place % count else []
+                place, seeds = -(-place // count) * source.count, {0: seeds[max(seeds)]}
+            self._passed_over[number] = ahead = place - drawn[number]
+            self._seeds[number] = seeds | {at + ahead: own[at] for at in own if at >= drawn[number]}
+        return unfinished
 
     def seed(self, index: int) -> int:
         return self._seed_from[max(step for step in self._seed_from if step <= index)]
@@ -190,6 +210,7 @@ class SampleOrder:
         epochs, places = np.zeros_like(draws), np.zeros_like(draws)
         for number, (name, source) in enumerate(self._sources.items()):
             here = chosen == number
+            draws[here] += self._passed_over[number]
             epochs[here] = draws[here] // source.count
             places[here] = source.locate(*shuffle(draws[here], source.count, name, self._seeds[number]))
         return np.stack([chosen, epochs, places])

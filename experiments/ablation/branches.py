@@ -13,7 +13,6 @@ from treadle.errors import InputError
 from treadle.experiments.ablation.variants import Changes, expand
 from treadle.research.config.run import Config
 from treadle.research.config.sections import flatten
-from treadle.research.loop.changes import continued
 from treadle.research.loop.trunk import Trunk, fork, is_replaced, locate, open_trunk
 from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.index import saved_steps
@@ -87,7 +86,7 @@ class Branches:
             if "schedule.decay_steps" not in flatten(changes):
                 changes["schedule.decay_steps"] = round(plain.schedule.decay * plain.steps)
         trunk = self.trunk(self.base.override(changes))
-        return continued(trunk.config, trunk.step, changes)
+        return trunk.continued(changes)
 
     def _last_stable(self, limit: int, length: int) -> Trunk:
         """The newest checkpoint up to `limit`, from before the trunk's own decay."""

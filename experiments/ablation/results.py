@@ -69,9 +69,14 @@ class RunResult:
         step = self.steps if step is None else step
         if what == "parameters":
             return self.facts.get("parameters", math.nan)
-        tokens = self._shape.tokens(step) if self._shape else math.nan
-        flops = tokens * self.facts.get("flops_per_token", math.nan)
-        return {"steps": step, "tokens": tokens, "flops": flops}[what]
+        if not (shape := self._shape):
+            return step if what == "steps" else math.nan
+        flops, counted = 0.0, 0
+        for last, each in self.facts.get("flops_until", {}).items():  # Before each growth.
+            so_far = shape.tokens(min(int(last), step))
+            flops, counted = flops + each * (so_far - counted), so_far
+        flops += (shape.tokens(step) - counted) * self.facts.get("flops_per_token", math.nan)
+        return {"steps": step, "tokens": shape.tokens(step), "flops": flops}[what]
 
     @functools.cached_property
     def _shape(self) -> Config | None:

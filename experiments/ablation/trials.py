@@ -29,6 +29,7 @@ from treadle.research.loop.callback import Callback
 from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import whole_data
 from treadle.research.loop.experiment import Experiment, resolve
+from treadle.research.loop.growing import Course
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trainer import Trainer
 from treadle.research.loop.trunk import Trunk, check_changes, check_same_data, forked
@@ -137,12 +138,14 @@ def _examine(
             key = repr(
                 (whole_data(config), config.seq_len, source_of(config.objective), vision_of(config.model))
             )
-            if key in corpora:
+            if key in corpora and not config.growths:
                 experiment = replace(experiment, opened=corpora[key])
+            course = Course(experiment, trunk.source if trunk else None)
+            experiment = course.experiment
             corpus = corpora[key] = experiment.corpus
             facts[name] = {f"data.{part}": content for part, content in corpus.identity.items()}
             if trunk:
-                check_same_data(trunk, config, corpus.identity)
+                check_same_data(trunk, config, course.identities)
                 facts[name]["trunk"] = f"step {trunk.step} of {trunk.path}"
             frozen = experiment.frozen
             # A resume lets these move, but trials still to come must not get other ones.

@@ -4,6 +4,7 @@ import math
 import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -20,7 +21,8 @@ from treadle.parallel.cluster.start import start
 from treadle.research.display.table import DisplayTable, escape_html
 from treadle.research.inference.origin import open_origin, read_starting
 from treadle.research.loop.changes import differences, planned_changes
-from treadle.research.loop.experiment import in_first_directory, resolve_stored, stored_config
+from treadle.research.loop.experiment import in_first_directory, stored_config
+from treadle.research.loop.growing import stored_course
 from treadle.research.runs.checkpoints import read_state
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
@@ -170,17 +172,23 @@ def replay(
     step = largest_spike(logged, planned_changes(config)) if step is None else step
     if not 1 <= step <= config.steps:
         raise InputError(f"{folder} has no step {step:,}. Choose one from 1 to {config.steps:,}.")
-    experiment = resolve_stored(folder, config)
-    corpus, batches = experiment.corpus, experiment.corpus.readable
+    course = stored_course(folder, config)
+    corpus = course.corpus(step - 1)
+    _ = corpus.readable  # It may refuse, and nothing is read yet.
     with in_first_directory(folder):
-        program = experiment.detached()
+        program = course.experiment.detached()
         began, state = _state_before(folder, program, [earlier for earlier in saved if earlier < step])
     if began:
         read_starting(program, folder)
     say(f"Replaying {plural(step - began, 'step')} to reach step {step:,}.")
     results = {}
-    with open_feed("numpy", batches, program.batch_sharding, began) as feed:
+    with ExitStack() as feeds:
         for done in _with_bar(range(began, min(step + AROUND, config.steps)), "steps"):
+            if done in config.growths:
+                state = course.grow(program, state, done)
+            if done in (began, *config.growths):
+                batches = course.corpus(done).readable
+                feed = feeds.enter_context(open_feed("numpy", batches, program.batch_sharding, done))
             batch, near = next(feed), abs(done + 1 - step) <= AROUND
             if done + 1 == step:
                 rows = _rows(program.at(done), state, corpus, batch, step)
@@ -193,10 +201,10 @@ def replay(
 
 def _state_before(folder: Location, program: Program, saved: list[int]) -> tuple[int, State]:
     if saved:
-        return read_state(folder, program.abstract_state, saved, program.network.fixed)
-    origin = program.config.init_from
-    return 0, program.initialize(
-        open_origin(program.config).read(program.network, program.key(0)) if origin else None
+        return read_state(folder, program.saved_state, saved, program.network.fixed)
+    origin, first = program.config.init_from, program.at(0)
+    return 0, first.initialize(
+        open_origin(program.config).read(first.network, first.key(0)) if origin else None
     )
 
 

@@ -14,8 +14,8 @@ Shape = dict[str, Any]
 """For each key that is read without a config's own validation: its type, or its section's shape."""
 
 CONFIG: Shape = {
-    **dict.fromkeys(("steps", "seed", "seq_len"), (int, float)),
-    "batch_size": (int, float, dict),
+    **dict.fromkeys(("steps", "seed"), (int, float)),
+    **dict.fromkeys(("batch_size", "seq_len"), (int, float, dict)),
     **dict.fromkeys(("history", "skip_batches", "rewind"), (dict, NoneType)),
     "rewinds": list,
     "init_overrides": list,

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import Annotated, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -38,6 +39,12 @@ DERIVED = ("microbatches", "mesh.data", "schedule.warmup_steps")
 RATE = "optim.lr"
 MOST_TOKENS = 2**31 - 1
 """In a batch. The step counts them in 32 bits."""
+SURGERY, TOKENIZER = "surgery", "data.tokenizer"
+
+if TYPE_CHECKING:  # `resolve` turns a ramp into a history, so the code after it sees one length.
+    Length = int
+else:
+    Length = Size | dict[NonNegativeInt, Size]
 
 
 @dataclass(frozen=True)
@@ -88,8 +95,8 @@ class Config:
     """Fixes the initial weights, the sample order and dropout."""
     batch_size: Annotated[Size | dict[NonNegativeInt, Size], INFERENCE] = 16
     """Sequences in the global batch. `{"0": 256, "5000": 512}` is 512 after 5,000 steps."""
-    seq_len: Annotated[Size, INFERENCE] = 64
-    """Tokens in a sequence."""
+    seq_len: Annotated[Length, INFERENCE] = 64
+    """Tokens in a sequence. `{"0": 2048, "9000": 8192}` is 8,192 after 9,000 steps."""
     microbatches: Annotated[Size | None, FREE] = None
     """Parts that a device's batch is taken in. By default, the fewest that keep to `microbatch_tokens`."""
     microbatch_tokens: Annotated[PositiveInt, FREE] = 65_536
@@ -126,6 +133,8 @@ class Config:
     """Batches to pass over, by step. With `{"14": 2}`, step 14 gets the batch that step 16 would have."""
     history: dict[PositiveInt, dict[str, Any]] | None = None
     """Keys' earlier values, by the last step that used them. [A branch](../guides/branches.md) writes it."""
+    surgery: Any = None
+    """For a branch: your own [way to make its weights](../guides/growth.md#surgery) from the trunk's."""
     rewinds: tuple[tuple[PositiveInt, Size], ...] = ()
     """The step and the number of batches of each skip that the `rewind` policy has made."""
     rewind: RewindConfig | None = None
@@ -196,11 +205,57 @@ class Config:
         """Refuses what only a run that has begun may go on with."""
         if self.lora and not self.init_from:
             raise InputError("lora would freeze a model that is untrained. Name a trained one in init_from.")
+        if self.at(0).surgery:
+            raise InputError(
+                "surgery needs trained weights to work on. Give it to `treadle branch`, or name its step in "
+                'history, as in {"500": {"surgery": null}}. To train without it, set surgery=none.'
+            )
 
     @cached_property
     def eras(self) -> dict[int, Config]:
         """Each config that `history` stands for, by the steps that are done when it takes over."""
-        return eras(self)
+        return eras(self.unramped())
+
+    def unramped(self) -> Config:
+        """The same run, with any ramp of `seq_len` written as history."""
+        if not isinstance(ramp := self.seq_len, dict):
+            return self
+        history, first = dict(self.history or {}), max(self.changes_of("seq_len"), default=0)
+        for step in (step for step in ramp if first < step < self.steps):
+            if ramp[step] != (before := in_force(ramp, step - 1)):
+                history[step] = history.get(step, {}) | {"seq_len": before}
+        length = in_force(ramp, self.steps - 1)
+        return replace(self, seq_len=length, history=dict(sorted(history.items())) or None)
+
+    def changes_of(self, key: str) -> list[int]:
+        """The steps whose entries in `history` name a dotted key, or a key inside it."""
+        entries = sorted((self.history or {}).items())
+        return [step for step, entry in entries if any(under(name, key) for name in sections.flatten(entry))]
+
+    @cached_property
+    def surgeries(self) -> dict[int, Any]:
+        """Each `surgery`, by the steps that are done before it. It runs where `history` names that key."""
+        named = {step: self.eras[step].surgery for step in self.changes_of(SURGERY)}
+        return {step: surgery for step, surgery in named.items() if surgery}
+
+    @cached_property
+    def growths(self) -> list[int]:
+        """The steps after which the run has another model or length, or cuts its text otherwise."""
+        steps = {*self.surgeries, *self.changes_of(TOKENIZER)}
+        for (_, earlier), (step, later) in itertools.pairwise(self.eras.items()):
+            if any(
+                under(key, *_GROWING) and not under(key, *_CHANGEABLE) for key in _changes(earlier, later)
+            ):
+                steps.add(step)
+        return sorted(steps)
+
+    def until_growth(self, done: int) -> Config:
+        """This config as far as its first growth after `done` steps. It has that stretch's newest values."""
+        stop = next((step for step in self.growths if step > done), None)
+        if stop is None:
+            return self
+        past = {step: entry for step, entry in (self.unramped().history or {}).items() if step < stop}
+        return replace(in_force(self.eras, stop - 1), history=past or None)
 
     @cached_property
     def phases(self) -> dict[int, Config]:
@@ -251,14 +306,23 @@ class Config:
 
     def tokens(self, steps: int) -> int:
         """The tokens in the first `steps` batches."""
-        sizes = self.batch_sizes
-        stops = [*list(sizes)[1:], steps]
-        lengths = (max(0, min(stop, steps) - start) for start, stop in zip(sizes, stops, strict=True))
-        return self.seq_len * sum(size * length for size, length in zip(sizes.values(), lengths, strict=True))
+        stops = [*list(self.phases)[1:], steps]
+        return sum(
+            phase.largest_batch * phase.seq_len * max(0, min(stop, steps) - start)
+            for (start, phase), stop in zip(self.phases.items(), stops, strict=True)
+        )
 
     def check(self) -> None:
-        if isinstance(self.batch_size, dict) and 0 not in self.batch_size:
-            raise InputError('batch_size gives no size for step 0. Add one, as in {"0": 256, "5000": 512}.')
+        for key in ("batch_size", "seq_len"):
+            if isinstance(ramp := getattr(self, key), dict) and 0 not in ramp:
+                raise InputError(f'{key} gives no size for step 0. Add one, as in {{"0": 256, "5000": 512}}.')
+        if isinstance(self.seq_len, dict):
+            self.unramped().check()
+            return
+        if self.surgery is not None and not (
+            dataclasses.is_dataclass(type(self.surgery)) and hasattr(self.surgery, "build")
+        ):
+            raise InputError("surgery must be an instance of a dataclass with `build()`.")
         if not hasattr(self.schedule, "factor"):
             raise InputError("schedule must be a dataclass with `factor(done, steps)`.")
         for key, needed in (("model", "vocab_size"), ("optim", "lr"), ("loss", None)):
@@ -366,6 +430,17 @@ def batch_shape(stored: dict[str, Any]) -> Config:
     return sections.from_tree(Config, counting(stored) | {"history": history})
 
 
+def stored_model(stored: dict[str, Any], step: int | None = None) -> Config:
+    """Of a stored config, the keys that describe its checkpoint of `step`, or else its last model."""
+    data = {key: stored.get("data", {}).get(key, False) for key in ("pack", "special_tokens")}
+    kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
+    config = sections.from_tree(Config, kept | {"data": data})
+    for last, entry in sorted((stored.get("history") or {}).items(), key=lambda item: -int(item[0])):
+        if step is not None and step <= int(last):
+            config = _assigned(config, {key: x for key, x in entry.items() if under(key, *_GROWING)})
+    return config
+
+
 def parse_overrides(arguments: list[str]) -> dict[str, str]:
     """`key=value` arguments as a dictionary for `Config.override`."""
     for argument in arguments:
@@ -382,11 +457,24 @@ _CHANGEABLE = (
     *("data.train", "optim.groups", "model.dropout", "model.balance_loss", "model.capacity_factor"),
 )
 _CHANGEABLE_IF_FLOAT = ("optim.*", "objective.*")
+# With these, the run grows. A weight keeps its meaning, though there may be more of them.
+_GROWABLE = (
+    *("vocab_size", "layers", "mlp_width", "learned_positions", "pattern", "prefix"),
+    *("experts", "top_k", "normalize_gates", "router", "shared"),
+    *("window", "rope_theta", "rope_linear", "rope_scaling", "yarn", "longrope"),
+)
+_GROWING = ("model", "seq_len")
 
 
-def can_change(key: str, old: Any, new: Any) -> bool:
-    """Whether a dotted key can go from one value to the other between two steps."""
-    if any(key == section or key.startswith(f"{section}.") for section in _CHANGEABLE):
+def under(key: str, *sections: str) -> bool:
+    """Whether a dotted key is one of `sections`, or inside one."""
+    return any(key == section or key.startswith(f"{section}.") for section in sections)
+
+
+def can_change(key: str, old: Any, new: Any, *, surgery: bool = False) -> bool:
+    """Whether a dotted key can go from one value to the other between two steps, with a `surgery` or not."""
+    of_model = ["model"] if surgery else [f"model.{name}" for name in _GROWABLE]
+    if under(key, *_CHANGEABLE, *of_model, "seq_len", TOKENIZER, SURGERY):
         return True
     return type(old) is type(new) is float and any(
         fnmatchcase(key, pattern) for pattern in _CHANGEABLE_IF_FLOAT
@@ -414,15 +502,29 @@ def eras(config: Any) -> dict[int, Any]:
 
 
 def _before(config: Any, step: int, entry: Mapping[str, Any]) -> Any:
-    tree = sections.to_tree(config)
     try:
-        for key, value in entry.items():
-            sections.assign(tree, key, value)
-        earlier = sections.from_tree(type(config), tree)
+        earlier = _assigned(config, entry)
     except InputError as error:
         raise InputError(f"In history.{step}: {error}") from None
-    old, new = (sections.flatten(sections.to_tree(era)) for era in (earlier, config))
-    for key in (key for key in old | new if old.get(key) != new.get(key)):
-        if key.startswith(("skip_batches", "rewinds")) or not can_change(key, old.get(key), new.get(key)):
-            raise InputError(f"history.{step} cannot hold {key}, which has one value for the whole run.")
+    if isinstance(earlier.seq_len, dict):
+        raise InputError(f"history.{step} cannot hold a ramp of seq_len. Give each length an entry.")
+    surgery = bool(config.surgery) and any(under(key, SURGERY) for key in entry)
+    for key, (old, new) in _changes(earlier, config).items():
+        if under(key, "skip_batches", "rewinds") or not can_change(key, old, new, surgery=surgery):
+            unless = " without a surgery there" if under(key, "model") else ""
+            raise InputError(
+                f"history.{step} cannot hold {key}, which has one value for the whole run{unless}."
+            )
     return earlier
+
+
+def _changes(earlier: Any, later: Any) -> dict[str, tuple[Any, Any]]:
+    old, new = (sections.flatten(sections.to_tree(era, Config)) for era in (earlier, later))
+    return {key: (old.get(key), new.get(key)) for key in old | new if old.get(key) != new.get(key)}
+
+
+def _assigned(config: Config, values: Mapping[str, Any]) -> Config:
+    tree = sections.to_tree(config)
+    for key, value in values.items():
+        sections.assign(tree, key, value)
+    return sections.from_tree(type(config), tree)

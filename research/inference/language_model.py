@@ -24,6 +24,7 @@ from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config
 from treadle.research.huggingface.export import write
 from treadle.research.inference.generation import STRETCH, Generator
+from treadle.research.inference.looking import Activations, Names, look
 from treadle.research.inference.passes import Passes, bucket, round_up
 from treadle.research.inference.prompts import (
     Ids,
@@ -142,6 +143,28 @@ class LanguageModel:
         padded = max(length, min(bucket(length), round_up(length, 256), most))
         logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))), arrays)
         return np.asarray(logits)[:, :length].copy()
+
+    def look(self, prompt: Prompt | Ids, names: Names = "*", *, images: Any = None) -> Activations:
+        """The activations and attention maps for one prompt, read as `generate` reads it, or for token ids.
+
+        `names` are patterns, such as `"layers.0.mlp"` or `"layers.*.attention.map"`.
+        """
+        if isinstance(prompt, str) or (len(prompt) and isinstance(prompt[0], Mapping)) or images is not None:
+            (encoded,), arrays = self._encode([prompt], None if images is None else [images])
+            ids = encoded.read
+        else:
+            ids, arrays = _checked_rows([prompt], self.config.model.vocab_size or 0)[0].tolist(), {}
+        self._check_length(len(ids))
+
+        def forward(network: Any, weights: Weights, tokens_BxT: jax.Array, arrays: Any) -> None:
+            context = replace(context_for(tokens_BxT, network.compute), arrays=arrays)
+            network.predict(network.bind(weights), tokens_BxT, context)
+
+        with self._working():
+            seen = look(self._placement, forward, (self.weights, np.array([ids], np.int32), arrays), names)
+        if words := self._tokenizer:
+            seen.tokens = [words.decode([at]) if at < words.vocab_size else "" for at in ids]
+        return seen
 
     def score(
         self,
@@ -282,7 +305,8 @@ class LanguageModel:
         Windows of `seq_len` start `stride` tokens apart (by default they do not overlap), and each token
         counts once. `on_batch` is called after each batch, with how many there are in all.
         """
-        config = self.config.override({"seq_len": self.config.seq_len if seq_len is None else seq_len})
+        config = replace(self.config, history=None)  # A run's past has its own lengths and batch sizes.
+        config = config.override({"seq_len": config.seq_len if seq_len is None else seq_len})
         asked = config.seq_len
         self._check_length(asked)
         open_rows = partial(
@@ -306,8 +330,8 @@ class LanguageModel:
         )  # So that little is padding.
         size = self._batch_size or round_up(even, self._passes.shards)
         batches = Evaluation(whole.source, batch_size=size, mixed=False)
-        if callable(self._weights):  # A run's microbatches and history go with its own batch sizes.
-            config = replace(config, microbatches=None, history=None)
+        if callable(self._weights):  # A run's microbatches go with its own batch sizes.
+            config = replace(config, microbatches=None)
         placement = _place(replace(config, batch_size=size), self._tokenizer, self._hosts)
         objective = Objective(next_token(), placement.network, config.data.pack)
         scored = score(

@@ -94,6 +94,8 @@ def load(
         import_file(os.fspath(file))
     source = open_source(model)
     config, given = source.config.override(overrides or {}), sections.flatten(overrides or {})
+    if isinstance(config.seq_len, dict):
+        raise InputError("A loaded model has one seq_len, and no ramp. Give a number.")
     for key in given:
         if not any(fnmatch(key, pattern) for pattern in _KEYS):
             raise InputError(f"{key} has no effect on a loaded model. These do: {', '.join(_KEYS)}.")

@@ -39,11 +39,15 @@ class Origin:
     """With the source's architecture, the recipe's way of running it, and the user's overrides of both."""
     tokenizer: Tokenizer
     source: ModelSource
+    begun: bool = False
+    """Whether the run itself stands in for its source."""
 
     @cached_property
     def added(self) -> list[str]:
         """The weights that the source lacks. Asking refuses a model that the source cannot fill."""
-        added = self.source.check_fits(self.config.model, may_add=True)
+        if self.begun and self.config.growths:  # Its own program checks each growth.
+            return []
+        added = self.source.check_fits(self.config.at(0).model, may_add=True)
         if added and self.config.lora:
             raise InputError(
                 f"{self.source.name} lacks {added[0]}, and lora would freeze it untrained. Train the new "
@@ -66,10 +70,11 @@ class Origin:
 def inherit(config: Config, begun: Location | None = None, copy: str | None = None) -> Origin:
     """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
     assert config.init_from
-    source = Run(config.init_from, begun) if begun else open_origin(config, copy)
+    source = Run(config.init_from, begun, grown=True) if begun else open_origin(config, copy)
     model = inherited_model(config, source)
     named = "data.tokenizer" in config.init_overrides
-    tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
+    first = config.at(0).data.tokenizer
+    tokenizer = source.choose_tokenizer(first if named and not begun and first != config.init_from else None)
     if tokenizer is None:
         raise source.no_tokenizer()
     # It is saved with the run, for `load` and export.
@@ -77,7 +82,7 @@ def inherit(config: Config, begun: Location | None = None, copy: str | None = No
     if not begun:
         _check_rate(config, source)
     data = config.data if named else replace(config.data, tokenizer=config.init_from)
-    return Origin(replace(config, model=model, data=data), tokenizer, source)
+    return Origin(replace(config, model=model, data=data), tokenizer, source, bool(begun))
 
 
 def _check_rate(config: Config, source: ModelSource) -> None:

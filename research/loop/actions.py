@@ -14,7 +14,9 @@ from treadle.errors import Diverged
 from treadle.parallel.cluster import group
 from treadle.research.loop.meter import Meter
 from treadle.research.loop.rewind import USUAL, Rewound, Watch, rewind
+from treadle.research.loop.writes import record_write
 from treadle.research.model.weights import Weights
+from treadle.research.runs.folder import RunFolder
 from treadle.storage import write_json
 from treadle.terminal import say, warn
 
@@ -100,9 +102,10 @@ class Validation(Action):
 
     def scores(self, trainer: "Trainer", batches: int | None) -> dict[str, float]:
         """As `Trainer.evaluate`."""
-        row = self._scores(trainer.step, trainer.program.averaged(trainer.state), batches)
+        step = trainer.step + self._attempt.is_newly_grown(trainer.step)  # Only the next step has that model.
+        row = self._scores(step, trainer.program.averaged(trainer.state), batches)
         if row and "average" in trainer.state:
-            row["eval_loss_raw"] = self._scores(trainer.step, trainer.state["weights"], batches)["eval_loss"]
+            row["eval_loss_raw"] = self._scores(step, trainer.state["weights"], batches)["eval_loss"]
         return row
 
     def _scores(self, step: int, weights: Weights, batches: int | None) -> dict[str, float]:
@@ -150,7 +153,16 @@ class Save(Action):
         self._attempt.checkpoints.save(
             trainer.step, state, provisional=provisional, peaks=self._review.memory
         )
+        trainer.mark_saved()
         self._attempt.watchdog.beat()
+
+    def again(self, trainer: "Trainer") -> None:
+        """Saves a state that the user has written to, as the checkpoint of the step at hand."""
+        state, step = trainer.state | self._attempt.supply.state, trainer.step
+        group.once(lambda: record_write(RunFolder(trainer.path), step))
+        self._attempt.checkpoints.replace(step, state, self._review.memory)
+        trainer.mark_saved()
+        say(f"Saved what was written into the trainer as step {step:,}. The config alone no longer gives it.")
 
 
 class Samples(Action):

@@ -9,7 +9,8 @@ from typing import Any
 from treadle.errors import InputError
 from treadle.keys import FREE
 from treadle.migrations import idle_keys
-from treadle.research.config.run import Config, can_change
+from treadle.research.config.run import SURGERY, TOKENIZER, Config, can_change, in_force
+from treadle.research.config.run import under as under
 from treadle.research.config.sections import TYPE, assign, flatten, from_tree, to_tree, without
 from treadle.research.loop.corpus import mixtures
 from treadle.research.training.optimizer import ScheduleConfig
@@ -17,7 +18,7 @@ from treadle.research.training.optimizer import ScheduleConfig
 _RATE = ("steps", "schedule", "optim.lr")
 _SKIPS = ("skip_batches", "rewinds")
 # Their entries come and go, so they are replaced whole.
-_WHOLE = ("batch_size", "skip_batches", "history", "rewind", "data.train", "optim.groups")
+_WHOLE = ("batch_size", "skip_batches", "history", "rewind", "data.train", "optim.groups", SURGERY)
 
 
 def settings(config: dict[str, Any]) -> dict[str, Any]:
@@ -41,11 +42,6 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> dict[str, tuple[
     return changed
 
 
-def under(key: str, *sections: str) -> bool:
-    """Whether a dotted key is one of `sections`, or inside one."""
-    return any(key == section or key.startswith(f"{section}.") for section in sections)
-
-
 def left_at_default(config: Config, values: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `values`, by dotted key, that would replace a default of `config` and no choice of its own."""
     planned = {key for entry in (config.history or {}).values() for key in entry}
@@ -62,23 +58,43 @@ def left_at_default(config: Config, values: Mapping[str, Any]) -> dict[str, Any]
     return replacing
 
 
-def continued(trunk: Config, step: int, changes: Mapping[str, Any]) -> Config:
-    """The config that is `trunk` for `step` steps, and has `changes` from then on."""
+def continued(trunk: Config, step: int, changes: Mapping[str, Any], *, new_tokens: bool = False) -> Config:
+    """The config that is `trunk` for `step` steps, and has `changes` from then on.
+
+    Another `data.tokenizer` is the same one in another place, unless it has `new_tokens`.
+    """
     for key in (key for key in changes if under(key, "history", "rewinds")):
         raise InputError(
             f"{key} is the record of the run's past, which a branch cannot change. Leave it out."
         )
+    lengths = {key: value for key, value in changes.items() if under(key, "seq_len")}
+    if isinstance(ramp := Config().override(lengths).seq_len, dict):
+        others = {key: value for key, value in changes.items() if key not in lengths}
+        config = continued(trunk, step, others | {"seq_len": in_force(ramp, step)}, new_tokens=new_tokens)
+        for later in sorted(later for later in ramp if step < later < config.steps):
+            config = continued(config, later, {"seq_len": ramp[later]})
+        return config
+    operates = any(under(key, SURGERY) for key in changes)
+    # History names these keys wherever they take effect, though their values may look the same.
+    marks = {
+        SURGERY: {*trunk.surgeries, *([step] if operates else [])},
+        TOKENIZER: {*trunk.changes_of(TOKENIZER), *([step] if new_tokens else [])},
+    }
     eras = {start: era for start, era in trunk.eras.items() if start < step}
     for start, era in {max(start, step): era for start, era in trunk.eras.items()}.items():
         later = _with_same_warmup(era, era.override(changes), changes)
-        _refuse_fixed(differences(era.to_dict(), later.to_dict()), step)
+        if start > step and start in trunk.surgeries:
+            later = replace(later, surgery=era.surgery)
+        if start == step:
+            _refuse_fixed(era, later, step, surgery=step in marks[SURGERY] and bool(later.surgery))
         if start == step and later.steps <= step:
             raise InputError(f"steps={later.steps} leaves nothing to train after step {step:,}. Raise steps.")
         if start < later.steps:
             eras[start] = later
     history = {}
     for (_, earlier), (start, later) in itertools.pairwise(eras.items()):
-        entry = _replaced(earlier.to_dict(), later.to_dict())
+        entry = {key: _value(earlier.to_dict(), key) for key, steps in marks.items() if start in steps}
+        entry |= _replaced(earlier.to_dict(), later.to_dict())
         history[start] = {key: value for key, value in entry.items() if key not in _SKIPS}
     newest = eras[max(eras)]
     past = {start: entry for start, entry in history.items() if entry}
@@ -87,7 +103,7 @@ def continued(trunk: Config, step: int, changes: Mapping[str, Any]) -> Config:
 
 def planned_changes(config: Config) -> list[int]:
     """The steps after which the config changes what is trained on, or how, and so may move the loss."""
-    steps = set()
+    steps = {*config.growths}
     for (_, earlier), (step, later) in itertools.pairwise(config.phases.items()):
         if not all(under(key, "seed", "rewind") for key in differences(earlier.to_dict(), later.to_dict())):
             steps.add(step)
@@ -100,7 +116,11 @@ def planned_changes(config: Config) -> list[int]:
 def changes_to_past(stored: dict[str, Any], config: Config, step: int) -> dict[str, tuple[Any, Any]]:
     """Those `differences` from a stored config that would alter its first `step` steps."""
     changed = differences(stored, config.to_dict())
-    if not changed or not all(under(key, "history") or can_change(key, *two) for key, two in changed.items()):
+    surgery = bool(config.surgeries or stored.get(SURGERY))
+    possible = (
+        under(key, "history") or can_change(key, *two, surgery=surgery) for key, two in changed.items()
+    )
+    if not changed or not all(possible):
         return changed
     tree = to_tree(config)
     for key, value in _replaced(stored, config.to_dict()).items():
@@ -124,6 +144,8 @@ def changes_to_past(stored: dict[str, Any], config: Config, step: int) -> dict[s
         altered += ["steps"]
     if past(before.skips) != past(config.skips):
         altered += _SKIPS
+    if past(before.surgeries).keys() != past(config.surgeries).keys():
+        altered += [SURGERY]
     if past(mixtures(before)) != past(mixtures(config)):
         altered += ["data.train"]
     blamed = {key: two for key, two in changed.items() if under(key, *altered)}
@@ -136,19 +158,28 @@ def _replaced(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     retyped = [key.removesuffix(f".{TYPE}") for key in changed if key.endswith(f".{TYPE}")]
     replaced = {}
     for key in changed:
-        whole = next((section for section in (*_WHOLE, *retyped) if under(key, section)), key)
+        outer = itertools.accumulate(key.split(".")[:-1], "{}.{}".format)
+        absent = [section for section in outer if None in (_value(before, section), _value(now, section))]
+        wholes = [section for section in (*_WHOLE, *retyped, *absent) if under(key, section)]
+        whole = min(wholes, key=len, default=key)
         value = _value(before, whole)
         replaced[whole] = {TYPE: None} | value if whole in retyped and value else value
     return replaced
 
 
-def _refuse_fixed(changed: dict[str, tuple[Any, Any]], step: int) -> None:
-    if fixed := [
-        f"{key} ({old} → {new})" for key, (old, new) in changed.items() if not can_change(key, old, new)
-    ]:
+def _refuse_fixed(era: Config, later: Config, step: int, *, surgery: bool) -> None:
+    fixed = {
+        key: f"{key} ({old} → {new})"
+        for key, (old, new) in differences(era.to_dict(), later.to_dict()).items()
+        if not can_change(key, old, new, surgery=surgery)
+    }
+    if fixed:
+        other = "start a new run from the checkpoint's weights with `train --init-from`"
+        if all(under(key, "model") for key in fixed):
+            other = "give a `surgery` that makes the new weights (docs/guides/growth.md)"
         raise InputError(
-            f"These cannot change from step {step:,} on: {', '.join(fixed)}. Leave them out, or start a new "
-            "run from the checkpoint's weights with `train --init-from`."
+            f"These cannot change from step {step:,} on: {', '.join(fixed.values())}. Leave them out, or "
+            f"{other}."
         )
 
 

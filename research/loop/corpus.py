@@ -12,10 +12,12 @@ from treadle.research.model.config import image_layout_of
 from treadle.research.objectives.config import source_of
 
 
-def open_data(config: Config, tokenizer: Tokenizer | None = None, rows_used: int = 0) -> Corpus:
-    """Training passes over the first `rows_used` rows."""
+def open_data(
+    config: Config, tokenizer: Tokenizer | None = None, rows_used: int = 0, data: DataConfig | None = None
+) -> Corpus:
+    """Training passes over the first `rows_used` rows. `data` stands in for the config's `whole_data`."""
     return source_of(config.objective).open(
-        whole_data(config),
+        data or whole_data(config),
         seq_len=config.seq_len,
         batch_size=config.batch_sizes,
         seed=seeds(config),

@@ -36,6 +36,7 @@ def resolve(config: Config, run: Location | None = None, base: str | None = None
 
     `base` is a copy of `init_from`, to read in its place.
     """
+    config = config.unramped()
     if not config.init_from:
         return Experiment(config, tokenizer=stored_tokenizer(config, RunFolder(run)) if run else None)
     has_begun = run is not None and group.once(lambda: saved_steps(run))

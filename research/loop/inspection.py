@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -14,6 +14,9 @@ from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
 from treadle.research.display.table import DisplayTable, escape_html
+from treadle.research.inference.language_model import LanguageModel
+from treadle.research.inference.looking import Activations, Names, look
+from treadle.research.inference.prompts import Ids, Prompt
 from treadle.research.loop.opening import Attempt
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
@@ -34,6 +37,15 @@ class Inspectable:
     state: State
     step: int
     attempt: Attempt
+    _lm: LanguageModel | None = None
+
+    @property
+    def lm(self) -> LanguageModel:
+        """Scores and generates with the weights of the step at hand, where they lie. It changes nothing."""
+        self._lm = self._lm or self.attempt.language_model(
+            lambda: self.state["weights"], busy=lambda: self.attempt.watchdog.patient("inference")
+        )
+        return self._lm
 
     @property
     def model(self) -> Any:
@@ -55,9 +67,10 @@ class Inspectable:
         """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""
         if step is not None and step < 1:
             raise InputError(f"There is no step {step}. Steps count from 1.")
-        return self.attempt.supply.host_batch(
-            self.step if step is None else step - 1, self.step, self.state["weights"]
-        )
+        index = self.step if step is None else step - 1
+        if (corpus := self.attempt.course.corpus(index)) is not self.corpus:
+            return corpus.readable.host_batch(index)
+        return self.attempt.supply.host_batch(index, self.step, self.state["weights"])
 
     def gradients(self, batch: dict[str, np.ndarray] | None = None) -> Weights:
         """Each trained weight's unclipped gradient by name, on `batch` or else the next one."""
@@ -78,6 +91,25 @@ class Inspectable:
         rows = self._place(batch)
         with network.tracing():
             return jax.jit(capture)(self.state["weights"], rows)
+
+    def look(
+        self, given: Prompt | Ids | dict[str, np.ndarray] | None = None, names: Names = "*"
+    ) -> Activations:
+        """The activations and attention maps whose names fit the patterns `names`, without dropout.
+
+        `given` is a prompt, as for `lm.look`, or a batch for the objective to run on: by default the next.
+        """
+        if given is not None and not isinstance(given, dict):
+            return self.lm.look(given, names)
+        program = self.program.at(self.step)
+
+        def forward(network: Any, weights: Weights, frozen: Any, batch: Batch) -> None:
+            rows_B = jnp.arange(len(next(iter(batch.values()))))
+            replace(program.objective, network=network)(
+                weights, frozen, batch, rows_B, program.separator, None
+            )
+
+        return look(program, forward, (self.state["weights"], program.frozen, self._place(given)), names)
 
     def _place(self, batch: dict[str, np.ndarray] | None) -> Batch:
         arrays = {name: np.asarray(x) for name, x in (batch or self.batch()).items()}

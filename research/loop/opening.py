@@ -1,5 +1,6 @@
 """Opens a run for training. Whatever can refuse the config comes before the first write or compilation."""
 
+import itertools
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.origin import Origin, fingerprints, read_starting
 from treadle.research.loop import identity, preflight, probe, report, resume
 from treadle.research.loop.experiment import resolve
+from treadle.research.loop.growing import Course
 from treadle.research.loop.supply import Supply, supply_for
 from treadle.research.model.weights import Weights
 from treadle.research.runs.checkpoints import Checkpoints
@@ -43,6 +45,11 @@ class Attempt:
     """RUN/attempts/N."""
     hosts: list[str]
     """Of each rank."""
+    course: Course
+    config: Config
+    """Of the whole run."""
+    steps: range
+    """The steps that are done before each update that `corpus` and `program` serve, between two growths."""
     corpus: Corpus
     program: Program
     checkpoints: Checkpoints
@@ -50,6 +57,10 @@ class Attempt:
     supply: Supply
     watchdog: Watchdog
     identity: dict[str, Any]
+
+    def is_newly_grown(self, step: int) -> bool:
+        """Whether the state at `step` has grown since the checkpoint of that step."""
+        return step == self.steps.start > 0
 
     def language_model(self, weights: Callable[[], Weights], **options: Any) -> LanguageModel:
         """It reads `weights()` at each call, where they lie."""
@@ -75,9 +86,19 @@ class Attempt:
 
 
 def open_run(
-    asked: Config, folder: RunFolder, resources: ExitStack, *, extend: bool, accept: bool, base: str | None
+    asked: Config,
+    folder: RunFolder,
+    resources: ExitStack,
+    *,
+    extend: bool,
+    accept: bool,
+    base: str | None,
+    grow: bool = True,
 ) -> tuple[Attempt, int, State]:
-    """A new attempt, with the step and the state to go on from. Closing `resources` ends it."""
+    """A new attempt, with the step and the state to go on from. Closing `resources` ends it.
+
+    If the run grows after that step, the state has grown. Without `grow`, the attempt ends there instead.
+    """
     start(asked.cluster, deterministic=asked.deterministic)
     group.agree({"config": asked.to_dict(), "extend": extend})
     experiment = resolve(asked, folder.path, base)
@@ -92,46 +113,57 @@ def open_run(
         with watchdog.patient("preparing text"):
             if len(set(hosts)) > 1:
                 group.once(lambda: preflight.refuse_unprepared_for(experiment))
-            corpus = experiment.corpus
+            course = Course(experiment, folder.path)
+            experiment, corpus = course.experiment, course.experiment.corpus
         program = experiment.program(jax.devices(), hosts)
         config = program.config
         checkpoint = origin.source.step if origin and experiment.known_rows is None else None
         group.agree({"data": corpus.identity, "config": config.to_dict(), "init_from's step": checkpoint})
         earlier_steps = group.once(
-            lambda: resume.check_same_experiment(folder, config, corpus.identity, extend=extend)
+            lambda: resume.check_same_experiment(folder, config, *course.identities, extend=extend)
         )
         with watchdog.patient("loading"):
             facts = group.once(lambda: resume.identity_from_now(folder, config, accept=accept, base=base))
         is_edited = group.once(lambda: _tell_of_identity(folder, facts))
         supply = supply_for(program, corpus)
-        report.announce(program, corpus, hosts)
+        report.announce(program, course.epochs(), hosts)
 
         checkpoints = Checkpoints(folder.path, config.checkpoint, program.network.fixed)
         resources.callback(checkpoints.close)
         with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
             if _uses_nccl():  # NCCL reads its settings at the first collective.
                 capture_log(folder.reserve(), group.rank())
-            restored = checkpoints.restore(program.abstract_state | supply.state)
-            weights = origin.weights(program.network, program.key(0)) if origin and not restored else None
+            restored = checkpoints.restore(lambda step: program.saved_state(step) | supply.state)
+            first = None if restored else course.program(program, 0)
+            weights = origin.weights(first.network, first.key(0)) if origin and first else None
             experiment.read_frozen(program)
             if restored:
                 read_starting(program, folder.path)
-                if is_edited:
-                    probe.refuse_leaks(program, restored[1]["weights"])
+                step, state = restored
+                restored = None  # It would keep the old state on the devices.
+                grows = grow and step in config.growths
+                if grows:
+                    state = state | course.grow(program, state, step)
+                done = step if grows else max(step - 1, 0)
+                current = course.program(program, done)
+                if is_edited or grows:
+                    probe.refuse_leaks(current, state["weights"])
             elif origin:
                 start_facts = group.once(lambda: identity.start_of(origin.source))
                 facts["start"] = start_facts | {"rows": experiment.rows_used}
                 if experiment.rows_used:
                     say(f"The data goes on after the {experiment.rows_used:,} rows that it has trained on.")
-            attempt_folder = _begin(folder, asked, program, corpus, origin, facts)
-            if origin and not restored and group.rank() == 0:
+            attempt_folder = _begin(folder, asked, program, course, origin, facts)
+            if origin and first and group.rank() == 0:
                 with writing(folder.path):
                     side_files.keep(origin.source, folder.path)
-            step, state = restored or (0, program.initialize(weights))
-            if not restored:
-                probe.refuse_leaks(program, state["weights"])
+            if first:
+                step, done, current = 0, 0, first
+                current.frozen = program.frozen
+                state = current.initialize(weights)
+                probe.refuse_leaks(current, state["weights"])
             if program.starting:
-                checkpoints.base = program.frozen[program.starting[0]]
+                checkpoints.base = current.frozen[program.starting[0]]
         metrics = MetricsWriter(folder.path, step)
         resources.callback(metrics.close)
     if 0 < step < config.steps:
@@ -139,8 +171,13 @@ def open_run(
         if earlier_steps < config.steps:
             report.announce_extension(experiment.config, step, earlier_steps)
     watchdog = Watchdog(config.cluster)
+    if current is not program:
+        corpus = course.corpus(done)
+        supply = supply_for(current, corpus)
     supply.open(state, folder.path, metrics, watchdog)
-    parts = (hosts, corpus, program, checkpoints, metrics, supply, watchdog, facts)
+    edges = [0, *config.growths, config.steps]
+    steps = next(range(*pair) for pair in itertools.pairwise(edges) if done < pair[1])
+    parts = (hosts, course, config, steps, corpus, current, checkpoints, metrics, supply, watchdog, facts)
     return Attempt(folder.path, attempt_folder, *parts), step, state
 
 
@@ -159,18 +196,22 @@ def _begin(
     folder: RunFolder,
     asked: Config,
     program: Program,
-    corpus: Corpus,
+    course: Course,
     origin: Origin | None,
     facts: dict[str, Any],
 ) -> Path:
+    *earlier, data = course.identities
     facts = facts | {
-        "data": corpus.identity,
+        "data": data,
         "parameters": program.network.parameters,
         "flops_per_token": program.flops_per_token,
     }
-    if (
-        origin and program.network.fixed
-    ):  # What is trained on fixed weights fits only the family that they came in.
+    if earlier:
+        facts[resume.EARLIER_DATA] = earlier
+    if growths := program.config.growths:
+        facts["flops_until"] = {str(last): program.at(last - 1).flops_per_token for last in growths}
+    # What is trained on fixed weights fits only the family that they came in.
+    if origin and program.network.fixed:
         facts["base_model_type"] = origin.source.model_type
     if frozen := fingerprints(program):
         group.once(lambda: resume.check_same_frozen(folder, frozen))
@@ -178,7 +219,7 @@ def _begin(
     attempt = folder.begin(stored_form(asked, program.config), facts)
     if group.rank() == 0:
         with writing(folder.path):
-            corpus.tokenizer.save(folder.path / "tokenizer")
+            course.save_tokenizers(folder.path)
     return attempt
 
 

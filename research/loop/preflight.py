@@ -11,7 +11,6 @@ from treadle.errors import InputError
 from treadle.research.config.run import Config
 from treadle.research.inference.origin import open_frozen
 from treadle.research.loop import resume
-from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import data_options, whole_data
 from treadle.research.loop.experiment import Experiment, resolve
 from treadle.research.loop.trunk import check_same_trunk, forked, open_trunk
@@ -43,7 +42,7 @@ def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *,
     """Also makes the branch's folder, since the trunk may remove the checkpoint while the job is queued."""
     trunk = open_trunk(checkpoint, out)
     check_same_trunk(trunk, out)
-    config = continued(trunk.config, trunk.step, changes)
+    config = trunk.continued(changes)
     with forked(trunk, config, out):
         get_ready(config, locate(out), several_hosts=several_hosts)
 

@@ -1,5 +1,6 @@
 """What a run says: what will happen, and its progress."""
 
+import itertools
 import logging
 import math
 import time
@@ -8,7 +9,6 @@ from typing import Any
 
 from rich import progress
 
-from treadle.data.corpus import Corpus
 from treadle.parallel.mesh import network_axes
 from treadle.research.config.run import Config
 from treadle.research.loop.callback import Callback, TrainerView
@@ -21,10 +21,9 @@ TRIAL = ContextVar("trial", default="")
 """The name of the sweep's trial that is running. Only warnings and a long trial's progress are shown."""
 
 
-def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
+def announce(program: Program, epochs: dict[str, float], hosts: list[str]) -> None:
     config, mesh, network = program.config, program.mesh, program.network
     tokens = config.tokens(config.steps)
-    epochs = corpus.epochs(config.steps)
     passes = ", ".join(
         f"{epoch:.3g} epochs" + (f" of {name or 'the first source'}" if len(epochs) > 1 else "")
         for name, epoch in epochs.items()
@@ -38,7 +37,8 @@ def announce(program: Program, corpus: Corpus, hosts: list[str]) -> None:
     for line in network.remarks():
         tell(line)
     sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
-    batch = f"{' → '.join(sizes)} × {config.seq_len}"
+    lengths = (length for length, _ in itertools.groupby(str(era.seq_len) for era in config.eras.values()))
+    batch = f"{' → '.join(sizes)} × {' → '.join(lengths)}"
     tell(f"Data     {config.steps:,} steps of {batch} = {count(tokens)} tokens, {passes}")
     tell(f"Devices  {mesh.size} × {mesh.devices.flat[0].device_kind}{f' as {axes}' if axes else ''}{parts}")
     grouped = members(config.optim, program.moments.trained)

@@ -1,6 +1,7 @@
 """Whether a config goes on with the experiment that a run folder holds."""
 
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from treadle.errors import InputError
 from treadle.keys import field_types
 from treadle.migrations import released_values
 from treadle.parallel.cluster import group
-from treadle.research.config.run import RATE, Config, with_rate_chosen
+from treadle.research.config.run import RATE, TOKENIZER, Config, with_rate_chosen
 from treadle.research.config.sections import from_tree, spell
 from treadle.research.inference.origin import STARTING
 from treadle.research.loop import identity
@@ -23,6 +24,8 @@ from treadle.research.runs.index import SAVED, saved_steps
 from treadle.research.runs.metrics import read_metrics
 from treadle.terminal import say
 
+EARLIER_DATA = "earlier_data"
+"""A key of the facts of a run that gains tokens: what `data` is under each earlier tokenizer."""
 ADD_A_SOURCE = "To bring in other data, add a source beside the old one: data.train.NAME.path=PATH for each."
 
 
@@ -108,10 +111,12 @@ def _steps_taken(folder: RunFolder) -> int:
     return int(max(saved_steps(folder.path) or (row["step"] for row in read_metrics(folder.path)), default=0))
 
 
-def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any], *, extend: bool) -> int:
+def check_same_experiment(
+    folder: RunFolder, config: Config, *identities: dict[str, Any], extend: bool
+) -> int:
     """Refuses what would alter the run's past, or what only a run that has begun may go on with.
 
-    `data` is the corpus's identity. Returns the stored `steps`.
+    `identities` has the data's hashes under each tokenizer. Returns the stored `steps`.
     """
     stored = stored_experiment(folder)
     if stored is None:
@@ -120,12 +125,13 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
     _check_checkpoints_remain(folder, stored["steps"])
     step = max(1, _steps_taken(folder))
     lines = [f"  {key}: {old} → {new}" for key, (old, new) in changes_to_past(stored, config, step).items()]
-    stored_data = (folder.stored_facts() or {}).get("data", {})
-    if not stored_data.keys() >= {"tokenizer", "train", "validation"}:
+    facts = folder.stored_facts() or {}
+    if not facts.get("data", {}).keys() >= {"tokenizer", "train", "validation"}:
         raise InputError(
             f"{folder.path} has lost the data's hashes in facts.json, so a resume might be on other data. "
             "Restore that file. If you are sure of the data, copy it from a new run of this command."
         )
+    stored_data, data = comparable_data(facts, identities, config, step)
     altered = altered_data(stored_data, data, config, step)
     lines += [
         f"  data.{part}: not the same content as before ({stored['data'][part] or 'the default'})"
@@ -153,6 +159,16 @@ def check_same_experiment(folder: RunFolder, config: Config, data: dict[str, Any
     return stored["steps"]
 
 
+def comparable_data(
+    facts: dict[str, Any], identities: Sequence[dict[str, Any]], config: Config, step: int
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The data's hashes in a run's `facts` and now, both under the tokenizer that took `step`."""
+    later = sum(change >= step for change in config.changes_of(TOKENIZER))
+    now = identities[max(len(identities) - 1 - later, 0)]
+    same = (data for data in facts.get(EARLIER_DATA, ()) if data["tokenizer"] == now["tokenizer"])
+    return next(same, facts["data"]), now
+
+
 def altered_data(stored: dict[str, Any], now: dict[str, Any], config: Config, step: int) -> list[str]:
     """Sources and validation sets may be added, and a source that has given no row yet may be replaced."""
     drawn = {name for start, weights in mixtures(config).items() if start < step for name in weights}
@@ -174,9 +190,9 @@ def identity_from_now(
 
     It refuses a change that the user does not `accept`. Mending a function that halted the run needs no word.
     """
-    now, step = identity.own_parts(config), max(saved_steps(folder.path), default=0)
+    now, step = identity.own_parts(config), max(saved_steps(folder.path), default=None)
     stored = folder.stored_facts() or {}
-    if not step:
+    if step is None:
         return now
     past = [change | {"step": min(change["step"], step)} for change in stored.get("changes", ())]
     other = [] if folder.stored_branch() else identity.other_start(config, stored.get("start"), base)

@@ -151,6 +151,7 @@ def _change_of_batches(config: Config) -> str | None:
     """A setting under which batches that were written for later steps would not serve those."""
     changes = {
         "a change of batch_size": len(config.batch_sizes) > 1,
+        "a change of seq_len": config.changes_of("seq_len"),
         "rewind": config.rewind,
         "skip_batches": config.skips,
     }

@@ -15,7 +15,6 @@ from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config.run import Config
-from treadle.research.inference.language_model import LanguageModel
 from treadle.research.loop import identity, resume
 from treadle.research.loop.actions import Action, Review, Samples, Save, Validation
 from treadle.research.loop.callback import Callback
@@ -25,6 +24,7 @@ from treadle.research.loop.opening import open_run
 from treadle.research.loop.rewind import Rewound
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.tasks import Tasks, check_new_tasks
+from treadle.research.loop.writes import Writes
 from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import RunFolder
 from treadle.research.training.program import State
@@ -40,7 +40,6 @@ class Trainer(Inspectable):
 
     _resources: ExitStack | None
     _needs_restore: bool
-    _lm: LanguageModel | None = None
 
     def __init__(
         self,
@@ -71,16 +70,21 @@ class Trainer(Inspectable):
         """
         if not self._resources:
             raise InputError(f"This Trainer is closed. Make a new one on {self.path} to go on.")
+        self._keep_writes()
         if not self._needs_restore and group.once(self._is_edited):
             self._needs_restore = True
         self._recover()
         end = self.config.steps if steps is None else min(self.step + steps, self.config.steps)
         group.agree({"the step to stop at": end})
-        self._train_to(end)
-        while self._needs_restore:  # It was rewound.
-            self._recover()
-            self._train_to(end)
-        return self.metrics
+        if self.attempt.is_newly_grown(self.step) and self._owed():  # It is owed to the model before.
+            self._reopen(grow=False)
+        while True:
+            self._train_to(min(end, self.attempt.steps.stop))
+            if not (self._needs_restore or self.step == self.attempt.steps.stop < self.config.steps):
+                return self.metrics
+            if not self._needs_restore:
+                self._keep_writes()
+            self._reopen()  # It was rewound, or is to grow.
 
     def evaluate(self, batches: int | None = None) -> dict[str, float]:
         """The objective's loss and metrics on each validation set: all of it, or its first `batches`.
@@ -89,14 +93,6 @@ class Trainer(Inspectable):
         """
         return self._validation.scores(self, batches)
 
-    @property
-    def lm(self) -> LanguageModel:
-        """Scores and generates with the weights of the step at hand, where they lie. It changes nothing."""
-        self._lm = self._lm or self.attempt.language_model(
-            lambda: self.state["weights"], busy=lambda: self.attempt.watchdog.patient("inference")
-        )
-        return self._lm
-
     def log(self, row: dict[str, Any]) -> None:
         """Gives a row of metrics to the callbacks, and then stores it."""
         for callback in self.callbacks:
@@ -104,33 +100,66 @@ class Trainer(Inspectable):
         self.attempt.metrics.write(row)
 
     def close(self) -> None:
-        """Waits for a save in flight and gives up the folder. The weights can still be read."""
-        resources, self._resources = self._resources, None
-        if resources:
-            resources.close()
+        """Saves what was written into `state`, and gives up the folder. The weights can still be read."""
+        try:
+            if self._resources:
+                self._keep_writes()
+        finally:
+            self._release()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
+    def __exit__(self, kind: object, *error: object) -> None:
+        if kind and group.size() > 1:  # The other ranks may not come to a save.
+            self._release()
         self.close()
 
-    def _open(self) -> None:
+    def _release(self) -> None:
+        resources, self._resources = self._resources, None
+        if resources:
+            resources.close()
+
+    def _open(self, *, grow: bool = True) -> None:
         folder = RunFolder(self.path)
         folder.on_takeover = self.close
         self.state: State = {}  # Frees the devices' memory before a restore.
+        self._writes, self._lm = Writes({}), None
         with ExitStack() as resources:
             self.attempt, self.step, self.state = open_run(
-                self._asked, folder, resources, extend=self._extend, accept=self._accept, base=self._base
+                self._asked,
+                folder,
+                resources,
+                extend=self._extend,
+                accept=self._accept,
+                base=self._base,
+                grow=grow,
             )
             self.program, self.corpus = self.attempt.program, self.attempt.corpus
-            self.config, self.tokenizer = self.program.config, self.corpus.tokenizer
+            self.config, self.tokenizer = self.attempt.config, self.corpus.tokenizer
             self._review, self._validation = Review(self), Validation(self)
             self._save = Save(self, self._review, self._validation)
             # In this order, a failed evaluation loses nothing.
             self._actions: list[Action] = [self._save, self._validation, Samples(self), Tasks(self)]
             self._first_step, self._needs_restore = self.step + 1, False
+            self.mark_saved()
             self._resources = resources.pop_all()
+
+    def mark_saved(self) -> None:
+        """Any other array in `state` is from now on the user's, until the next step."""
+        self._writes = Writes(self.state)
+
+    def _keep_writes(self) -> None:
+        if not self._writes.found_in(self.state):
+            return
+        written, self.state = self.state, self._writes.before
+        if self._needs_restore:
+            raise InputError(
+                "trainer.state was written to after an error, when the run must go back to its checkpoint. "
+                "The write is undone. Call trainer.train(0), and then write it again."
+            )
+        self.state = self._writes.checked(written, self.attempt, self.step)
+        self._save.again(self)
 
     def _is_edited(self) -> bool:
         """In a notebook, a cell may have run again since the run was opened."""
@@ -142,11 +171,17 @@ class Trainer(Inspectable):
 
     def _recover(self) -> None:
         if self._needs_restore:
-            self.close()
-            self._open()
+            self._reopen()
+
+    def _reopen(self, *, grow: bool = True) -> None:
+        self._release()
+        self._open(grow=grow)
+
+    def _owed(self) -> list[Action]:
+        return [action for action in self._actions if not action.done(self.step)]
 
     def _train_to(self, end: int) -> None:
-        owed = [action for action in self._actions if not action.done(self.step)]
+        owed = [] if self.attempt.is_newly_grown(self.step) else self._owed()
         if self.step >= end and not owed:
             return
         with ExitStack() as running:
@@ -161,9 +196,9 @@ class Trainer(Inspectable):
             for callback in self.callbacks:
                 callback.on_start(self)
                 running.callback(callback.on_end, self)
-            self._needs_restore = (
-                True  # An exception can leave the state used up, or a step unlogged or unsaved.
-            )
+            self._keep_writes()
+            # An exception can leave the state used up, or a step unlogged or unsaved.
+            self._needs_restore = True
             try:
                 for action in owed:
                     action.run(self)
@@ -181,6 +216,9 @@ class Trainer(Inspectable):
             except Rewound as rewound:
                 self._asked = replace(self._asked, rewinds=rewound.rewinds)
                 self.step = self.attempt.checkpoints.newest or 0
+            finally:
+                if self._needs_restore:
+                    self.mark_saved()
         if self.stop.signal:  # Even one that came during the last save: the caller may have more work queued.
             kind = Interrupted if self.stop.signal == signal.SIGINT else Preempted
             raise kind(f"Stopped by a signal, and saved step {self.step:,}. Train again to go on.")

@@ -3,20 +3,24 @@
 import contextlib
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
 from treadle.research.config.records import FORMAT
-from treadle.research.config.run import Config, stored_form, unstored
-from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, stored_experiment
+from treadle.research.config.run import TOKENIZER, Config, stored_form, unstored
+from treadle.research.config.sections import flatten
+from treadle.research.loop.changes import continued
+from treadle.research.loop.resume import ADD_A_SOURCE, altered_data, comparable_data, stored_experiment
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.folder import BRANCH, RunFolder, write_record, writing
 from treadle.research.runs.index import BASE, COMMITS, SAVED, index_of, saved_steps
 from treadle.research.runs.metrics import copy_metrics, last_loss, read_metrics
 from treadle.research.runs.stored import NoneIntact
+from treadle.research.runs.tokenizers import folder_at
 from treadle.research.training.optimizer import ScheduleConfig
 from treadle.storage import Location, copy_tree, remove_tree, storage_of
 from treadle.terminal import say, warn
@@ -31,6 +35,8 @@ class Trunk:
     step: int
     stored: dict[str, Any]
     """Its config.json, as it was when the branch began."""
+    tokenizer: Location
+    """The folder of the checkpoint's tokenizer."""
     copy: Location | None = None
     """A run that holds the same checkpoint, and is read in place of `path` once it exists."""
 
@@ -42,6 +48,17 @@ class Trunk:
         while rewinds and rewinds[-1][0] > self.step and config.at(rewinds[-1][0] - 1).rewind:
             rewinds.pop()
         return replace(config, rewinds=tuple(rewinds))
+
+    def continued(self, changes: Mapping[str, Any]) -> Config:
+        """The config of a branch. A tokenizer with more tokens makes room for them in the model."""
+        era = self.config.at(self.step)
+        name = str(flatten(changes).get(TOKENIZER, era.data.tokenizer))
+        if name == era.data.tokenizer:
+            return continued(self.config, self.step, changes)
+        old, new = load_tokenizer(self.tokenizer), load_tokenizer(name)
+        if new.vocab_size > (era.model.vocab_size or 0) and "model.vocab_size" not in flatten(changes):
+            changes = {**changes, "model.vocab_size": new.vocab_size}
+        return continued(self.config, self.step, changes, new_tokens=new.identity != old.identity)
 
     @property
     def source(self) -> Location:
@@ -61,7 +78,7 @@ def open_trunk(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str] |
     path, step = locate(checkpoint)
     begun = RunFolder(out).stored_branch() if out else None
     if out and begun and begun["trunk"] == str(path) and step in (None, begun["step"]) and _is_made(out):
-        return Trunk(path, begun["step"], begun["config"])
+        return Trunk(path, begun["step"], begun["config"], folder_at(RunFolder(out).path, begun["step"]))
     stored = RunFolder(path).stored_config() if (path / "attempts").is_dir() or saved_steps(path) else None
     if stored is None:
         raise InputError(
@@ -73,7 +90,12 @@ def open_trunk(checkpoint: str | os.PathLike[str], out: str | os.PathLike[str] |
         raise InputError(f"{path} has no checkpoint yet. Train it until it saves one.")
     if step is not None and step not in steps:
         raise InputError(f"{path} has no checkpoint of step {step}. It has {', '.join(map(str, steps))}.")
-    return Trunk(path, step or steps[-1], stored)
+    step = steps[-1] if step is None else step
+    if not step:
+        raise InputError(
+            f"{path} has taken no step by that checkpoint. Start from it with `train --init-from`."
+        )
+    return Trunk(path, step, stored, folder_at(path, step))
 
 
 def is_replaced(trunk: Trunk, out: str | os.PathLike[str]) -> bool:
@@ -99,10 +121,12 @@ def check_same_trunk(trunk: Trunk, out: str | os.PathLike[str]) -> None:
         )
 
 
-def check_same_data(trunk: Trunk, config: Config, identity: dict[str, Any]) -> None:
+def check_same_data(trunk: Trunk, config: Config, identities: list[dict[str, Any]]) -> None:
     """What opening the branch would say of its data, without making it."""
-    stored = (RunFolder(trunk.source).stored_facts() or {}).get("data", identity)
-    for part in altered_data(stored, identity, config, trunk.step):
+    facts = RunFolder(trunk.source).stored_facts() or {}
+    if "data" not in facts:
+        return
+    for part in altered_data(*comparable_data(facts, identities, config, trunk.step), config, trunk.step):
         raise InputError(f"data.{part} is not the same content as in {trunk.path}. {ADD_A_SOURCE}")
 
 

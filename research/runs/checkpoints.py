@@ -27,6 +27,8 @@ from treadle.storage import Location, copy_file, each_at_once, read_json
 from treadle.terminal import say, warn
 
 T = TypeVar("T")
+Like = State | Callable[[int], State]
+"""The shapes and places of a checkpoint's arrays, or what gives them for its step."""
 
 PEAKS = "peaks.json"
 """In a checkpoint between two rows of metrics: what the next row must tell of the steps before it."""
@@ -58,7 +60,7 @@ class Checkpoints:
         """The step last restored or handed to `save`."""
         group.once(self._index.take_over)
 
-    def restore(self, like: State) -> tuple[int, State] | None:
+    def restore(self, like: Like) -> tuple[int, State] | None:
         """The newest intact checkpoint and its step, laid out as `like` says; None if there never was one."""
         steps = group.once(self._index.steps)
         if not steps:
@@ -111,6 +113,15 @@ class Checkpoints:
                 step, _without(self._fixed, state), {PEAKS: peaks} if peaks else {}, prunes=not provisional
             )
             self.newest = step
+
+    def replace(self, step: int, state: State, peaks: dict[str, float]) -> None:
+        """Saves `state` in the place of any checkpoint of `step`, whose files are kept, and waits."""
+        self._change(lambda: None)  # For a new tag.
+        if self.newest != step:
+            self.save(step, state, peaks=peaks)
+        else:
+            self._start(step, _without(self._fixed, state), {PEAKS: peaks} if peaks else {}, prunes=False)
+        self.wait()
 
     def save_base(self, weights: dict[str, Any]) -> None:
         """Saves the weights that no step changes, and waits. Once the run has a step, it does nothing."""
@@ -182,6 +193,7 @@ class Checkpoints:
         folder = self._index.partial(name, self._tag)
         writer = self._writer = self._writer or _writer_for(folder)
         keep = isinstance(name, int) and self._is_milestone(name)
+        replaced = self.newest
 
         def make_folder() -> None:
             with self._saving(name, folder):
@@ -192,6 +204,8 @@ class Checkpoints:
                 with self._saving(name, folder):
                     writer.finish(folder, notes, _CHANNEL)
                     if group.rank() == 0:
+                        if name == replaced:
+                            say(f"The checkpoint as it was trained stays in {self._index.retire(str(name))}.")
                         self._index.commit(name, folder, keep=keep)
                         if prunes:
                             self._prune()
@@ -251,7 +265,7 @@ def read_weights(
     def listing() -> list[int]:
         return group.once(index.steps) if together else index.steps()
 
-    def read(stored: Stored) -> tuple[dict[str, Any], list[str]]:
+    def read(_: int, stored: Stored) -> tuple[dict[str, Any], list[str]]:
         weights = stored.read({"weights": like})["weights"]
         if averaged := [] if raw else stored.names("average"):
             weights = {name: x for name, x in weights.items() if name not in averaged}  # Frees the raw ones.
@@ -302,7 +316,7 @@ def read_base(run_path: "str | Location", like: dict[str, Any]) -> dict[str, jax
 
 
 def read_state(
-    run_path: "str | Location", like: State, steps: list[int], fixed: Mapping[str, Any] = {}
+    run_path: "str | Location", like: Like, steps: list[int], fixed: Mapping[str, Any] = {}
 ) -> tuple[int, State]:
     """The newest intact checkpoint among `steps`. Unlike `restore`, it changes nothing. All ranks call it."""
     step, state, damaged = _newest_whole(run_path, like, steps, fixed)
@@ -312,12 +326,14 @@ def read_state(
 
 
 def _newest_whole(
-    run_path: "str | Location", like: State, steps: list[int], fixed: Mapping[str, Any]
+    run_path: "str | Location", like: Like, steps: list[int], fixed: Mapping[str, Any]
 ) -> tuple[int, State, dict[int, str]]:
     """As `_newest_sound`, for a whole state. Its `fixed` weights come from the base."""
-    step, state, damaged = _newest_sound(
-        index_of(run_path), steps, partial(_read_whole, _without(fixed, like))
-    )
+
+    def read(step: int, stored: Stored) -> State:
+        return _read_whole(_without(fixed, like(step) if callable(like) else like), stored)
+
+    step, state, damaged = _newest_sound(index_of(run_path), steps, read)
     if fixed:
         state["weights"] |= read_base(run_path, dict(fixed))
     return step, state, damaged
@@ -346,7 +362,7 @@ def _read_whole(like: State, stored: Stored) -> State:
 def _newest_sound(
     index: CheckpointIndex,
     steps: list[int],
-    read: Callable[[Stored], T],
+    read: Callable[[int, Stored], T],
     prefix: checksums.Prefix = "",
     *,
     together: bool = True,
@@ -355,7 +371,7 @@ def _newest_sound(
     damaged: dict[int, str] = {}
     for step in reversed(steps):
         try:
-            return step, _load(index.path(step), read, prefix, together), damaged
+            return step, _load(index.path(step), partial(read, step), prefix, together), damaged
         except DamagedCheckpoint as fault:
             damaged[step] = str(fault)
     reasons = "".join(f"  step {step}: {reason}\n" for step, reason in damaged.items())

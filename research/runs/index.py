@@ -103,7 +103,7 @@ class CheckpointIndex(ABC):
         """Ends these checkpoints. One that is marked KEEP loses only its name, and none of its files."""
         for name in map(str, names):
             if self.is_kept(name):
-                place = self._retire(name)
+                place = self.retire(name)
                 say(
                     f"The run has left checkpoint {name} behind. As it is marked {KEEP}, it stays in {place}."
                 )
@@ -118,8 +118,8 @@ class CheckpointIndex(ABC):
     def _delete(self, name: str, tag: str) -> None: ...
 
     @abstractmethod
-    def _retire(self, name: str) -> Location:
-        """Frees the name of a checkpoint that has the mark. Returns where its files are."""
+    def retire(self, name: str) -> Location:
+        """Frees the name of a checkpoint, and keeps it. Returns where its files are."""
 
     def _copy(self, source: Location, partial: Any) -> None:
         copy_tree(source, partial, skip=KEEP)
@@ -168,7 +168,7 @@ class DiskIndex(CheckpointIndex):
         self._rename(name, f".removing-{name}-{tag}")
         self._remove(".removing-*")
 
-    def _retire(self, name: str) -> Path:
+    def retire(self, name: str) -> Path:
         return self._rename(name, f"kept-{name}-{uuid.uuid4().hex[:8]}")
 
     def _copy(self, source: Location, partial: Path) -> None:
@@ -264,7 +264,7 @@ class BucketIndex(CheckpointIndex):
         (folder / checksums.NAME).unlink()
         _unlink_all(files)
 
-    def _retire(self, name: str) -> Any:
+    def retire(self, name: str) -> Any:
         folder, mark = self.path(name), self.folder / name / KEEP
         (folder / KEEP).touch()  # The mark goes with this save, and not with the step's next one.
         self._change(lambda commits: commits.setdefault("kept", []).append(commits["steps"].pop(name, name)))

@@ -10,10 +10,9 @@ from treadle.code.digests import digest
 from treadle.data.sampling.order import BatchSchedule
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.research.config import sections
 from treadle.research.config.records import CONFIG, FORMAT, read_record
-from treadle.research.config.run import Config, batch_shape, stored_wrapper
-from treadle.research.runs import checksums
+from treadle.research.config.run import batch_shape, stored_model, stored_wrapper
+from treadle.research.runs import checksums, tokenizers
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.index import BASE, index_of, saved_steps
 from treadle.research.runs.metrics import copy_metrics, last_loss
@@ -29,13 +28,16 @@ if TYPE_CHECKING:
 class Run(ModelSource):
     """A run's newest checkpoint, or that of `step`. A moving average comes first, unless `raw`."""
 
-    def __init__(self, name: str, folder: Location, step: int | None = None, *, raw: bool = False):
+    def __init__(
+        self, name: str, folder: Location, step: int | None = None, *, raw: bool = False, grown: bool = False
+    ):
+        """With `grown`, its config is the one that the run ends with, whatever the checkpoint's is."""
         self.name, self._folder, self._step, self._raw = name, folder, step, raw
         stored = read_record(folder / "config.json", CONFIG)
+        if stored.get("history") and step is None:  # Its checkpoints may differ in their models.
+            self._step = max(saved_steps(folder), default=None)
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
-        kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
-        data = {key: stored.get("data", {}).get(key, False) for key in ("pack", "special_tokens")}
-        config = sections.from_tree(Config, kept | {"data": data})
+        config = stored_model(stored, None if grown else self._step)
         self.config = for_inference(config)
         inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
         self.context = max(config.seq_len, inherited)
@@ -98,7 +100,7 @@ class Run(ModelSource):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._folder / "tokenizer")
+        return load_tokenizer(tokenizers.folder_at(self._folder, self._step or 0))
 
     def side_files(self) -> dict[str, Location]:
         folder = self._folder / SIDE_FOLDER

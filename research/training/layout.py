@@ -11,9 +11,9 @@ from treadle.research.config.run import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
-def fit_layout(config: Config, devices: int, platform: str) -> Config:
+def fit_layout(config: Config, devices: int, platform: str, *, whole: bool = True) -> Config:
     """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
-    check_model(config.model, config.mesh, config.seq_len)
+    check_model(config.model, config.mesh, config.seq_len, whole=whole)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
     for batch in config.batch_sizes.values():

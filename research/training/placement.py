@@ -34,7 +34,8 @@ _executables: dict[Hashable, jax.stages.Compiled] = {}  # The last few, by their
 class Placement:
     """`config.model.vocab_size` must be set. The devices may be compile-only ones.
 
-    `hosts` names each process's node, and `separator` is the token that ends a document.
+    `hosts` names each process's node, and `separator` is the token that ends a document. A model that is not
+    the `whole` job, since it is yet to grow, may leave axes of the mesh idle.
     """
 
     def __init__(
@@ -45,11 +46,12 @@ class Placement:
         hosts: Sequence[Hashable] | None = None,
         separator: int = 0,
         kernels: Kernels | None = None,
+        whole: bool = True,
     ):
         self.platform, self.separator = devices[0].platform, separator
         if config.precision == "auto" and _lacks_bf16(devices[0]):
             config = replace(config, precision="fp32")
-        self.config = config = fit_layout(config, len(devices), self.platform)
+        self.config = config = fit_layout(config, len(devices), self.platform, whole=whole)
         self.microbatches = config.microbatches or 1
         self.schedule = schedule_of(config)
         self.mesh = build_mesh(config.mesh, devices, hosts)

@@ -20,6 +20,7 @@ from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Batch, Objective
 from treadle.research.training import diagnostics, step
 from treadle.research.training.flops import flops_per_token
+from treadle.research.training.growth import check_growth
 from treadle.research.training.optimizer import floats_of, is_ours
 from treadle.research.training.placement import Placement
 from treadle.research.training.state import OptimizerState, average_decay, kept_share, moved_average
@@ -61,10 +62,12 @@ class Program(Placement):
             }
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self._asked, self._phases = config, dict[int, Program]()
-        options |= {"frozen": frozen, "kernels": self.kernels, "written_ids": written_ids}
-        self._sibling = lambda phase: Program(phase, devices, **options)
+        options |= {"frozen": frozen, "kernels": self.kernels, "written_ids": written_ids, "whole": False}
+        self._sibling = lambda phase, **other: Program(phase, devices, **options | other)
         for last in config.history or ():  # What an earlier config would refuse is refused now.
             self.at(last - 1)
+        for last in config.growths:
+            check_growth(self.at(last - 1), self.at(last), last, config.surgeries.get(last))
 
     def at(self, done: int) -> "Program":
         """The program of the update that follows `done` others: this one, unless the config changes."""
@@ -76,6 +79,21 @@ class Program(Placement):
             parts = phase.microbatches and math.gcd(phase.microbatches, rows)
             self._phases[id(phase)] = self._sibling(replace(phase, microbatches=parts))
         program = self._phases[id(phase)]
+        program.frozen = self.frozen
+        return program
+
+    def saved_state(self, step: int) -> State:
+        """As `abstract_state`, for the checkpoint of `step`. It has the model that took that step."""
+        return self.at(max(step - 1, 0)).abstract_state if self._asked.growths else self.abstract_state
+
+    def until_growth(self, done: int, **options: Any) -> "Program":
+        """The program of `Config.until_growth`. `options` replace those that this one was made with."""
+        config = self._asked.until_growth(done)
+        if config is self._asked:
+            return self
+        rows = self.batch_sharding.shard_shape((config.largest_batch, config.seq_len))[0]
+        parts = config.microbatches and math.gcd(config.microbatches, rows)
+        program = self._sibling(replace(config, microbatches=parts), **options)
         program.frozen = self.frozen
         return program
 

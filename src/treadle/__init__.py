@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from treadle.research.model.config import ModelConfig as ModelConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
+    from treadle.research.model.recording import expose as expose
     from treadle.research.objectives.objective import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
     from treadle.research.training.optimizer import ScheduleConfig as ScheduleConfig
@@ -52,6 +53,7 @@ _HOMES = {
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "evaluate_tasks": "research.evaluation.suite",
+    "expose": "research.model.recording",
     "harness_model": "research.evaluation.suite",
     "coordinate_check": "experiments.coordinates",
     "join_engines": "research.analysis.engines",

@@ -1,6 +1,6 @@
 """Moves weights to a model whose layers are grouped otherwise, or which has more."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -16,7 +16,7 @@ def shapes(model: Any) -> dict[Place, tuple[int, ...]]:
     """The shape of each layer's own part of each weight."""
     weights = Network(model, jax.sharding.AbstractMesh((), ())).weights  # type: ignore[arg-type]
     return {
-        place: weight.shape[bool(weight.layers) :] for weight in weights.values() for place in _places(weight)
+        place: weight.shape[bool(weight.layers) :] for weight in weights.values() for place in places(weight)
     }
 
 
@@ -25,17 +25,9 @@ def regroup(weights: Weights, source: Network, target: Network, key: Any) -> Wei
     if source.abstract == target.abstract:
         return weights
 
-    def parts(arrays: Weights, network: Network) -> Iterator[tuple[Place, jax.Array]]:
-        for name, weight in network.weights.items():
-            yield from zip(_places(weight), arrays[name] if weight.layers else [arrays[name]], strict=True)
-
     def move(weights: Weights) -> Weights:
-        known = {} if key is None else dict(parts(target.initialize(jnp.asarray(key)), target))
-        known |= parts(weights, source)
-        return {
-            name: jnp.stack([known[place] for place in _places(weight)]).reshape(weight.shape)
-            for name, weight in target.weights.items()
-        }
+        fresh = {} if key is None else by_place(target.initialize(jnp.asarray(key)), target.weights)
+        return stacked(fresh | by_place(weights, source.weights), target.weights)
 
     with target.tracing():
         return jax.jit(
@@ -43,5 +35,22 @@ def regroup(weights: Weights, source: Network, target: Network, key: Any) -> Wei
         )(weights)
 
 
-def _places(weight: Weight) -> list[Place]:
+def places(weight: Weight) -> list[Place]:
     return [(weight.family, layer) for layer in weight.layers or [None]]
+
+
+def by_place(weights: Weights, described: Mapping[str, Weight]) -> dict[Place, jax.Array]:
+    """The weights, with each stacked one taken apart into its layers."""
+    return {
+        place: x
+        for name, weight in described.items()
+        for place, x in zip(places(weight), weights[name] if weight.layers else [weights[name]], strict=True)
+    }
+
+
+def stacked(parts: Mapping[Place, jax.Array], described: Mapping[str, Weight]) -> Weights:
+    """Undoes `by_place`."""
+    return {
+        name: jnp.stack([parts[place] for place in places(weight)]).reshape(weight.shape)
+        for name, weight in described.items()
+    }

@@ -105,12 +105,13 @@ def _open_dataset(path: str, tokenizer: str | None) -> Any:
 
 
 def _open_run(folder: Location, step: int) -> Any:
-    from treadle.research.loop.experiment import resolve_stored, stored_config
+    from treadle.research.loop.experiment import stored_config
+    from treadle.research.loop.growing import stored_course
 
     config = stored_config(folder)
     if step > config.steps:
         warn(f"The run has {config.steps:,} steps. Step {step:,} would get this batch with --extend.")
-    return resolve_stored(folder, config).corpus
+    return stored_course(folder, config).corpus(step - 1)
 
 
 def _replay(path: str, step: int | None, overrides: list[str], devices: int | None, json: bool) -> None:

@@ -96,7 +96,7 @@ def test_a_skip_gives_a_step_the_batch_of_a_later_one(home, eighth, tmp_path):
     ("step", "changes", "words"),
     [
         (8, {"model.width": 64, "optim.lr": 1}, r"from step 8 on: model.width \(32 → 64\)\. Leave"),
-        (8, {"seq_len": 32}, "seq_len"),
+        (8, {"seq_len": 4000}, "too short"),
         (8, {"optim.name": "muon"}, "optim.name"),
         (8, {"optim.ema": 0.9}, "optim.ema"),
         (8, {"freeze": ["embed"]}, "freeze"),
