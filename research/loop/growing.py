@@ -47,7 +47,10 @@ class Course:
     def __init__(self, experiment: Experiment, run: Location | None = None) -> None:
         self._tokenizers = _tokenizers(experiment, run)
         if self._tokenizers:
-            experiment = replace(experiment, tokenizer=self._tokenizers[max(self._tokenizers)])
+            first, *_, last = self._tokenizers.values()
+            # The model that it starts from knows the data by its first tokens.
+            start = replace(experiment, config=experiment.config.until_growth(0), tokenizer=first)
+            experiment = replace(experiment, tokenizer=last, known_rows=start.rows_used)
         self.experiment = experiment
         """That of the last stretch, with the whole history."""
         config = experiment.config
@@ -112,7 +115,7 @@ class Course:
         corpus = self.corpus(step - 1)
         if not isinstance(rows := next(iter(corpus.validation.values()), corpus.train), Batches):
             return grown
-        before, after = _loss(old, state, rows, corpus), _loss(new, grown, rows, corpus)
+        before, after = _loss(old, state, rows, corpus), _loss(new, grown, rows, self.corpus(step))
         losses = f"On one batch, the loss goes from {before:.5g} to {after:.5g}."
         if math.isfinite(before) and not math.isfinite(after):
             raise InputError(f"{losses} Give a `surgery` that makes finite weights.")
