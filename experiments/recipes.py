@@ -197,7 +197,15 @@ def gpt2_124m() -> Config:
 
 
 def llama3_8b() -> Config:
-    """Llama 3 8B on 168B tokens: FSDP inside each node, and replicas across nodes."""
+    """Llama 3 8B on 168B tokens: FSDP inside each node, and replicas across nodes.
+
+    With model.scan=true mesh.keep_gathered=false it compiles sooner, and needs less memory, but is slower.
+    """
+    return _llama_scanned().override({"model.scan": False, "mesh.keep_gathered": True})
+
+
+def _llama_scanned() -> Config:
+    """The settings that the large recipes share."""
     return Config().override(
         {
             "steps": 40_000,
@@ -231,7 +239,7 @@ def llama3_70b() -> Config:
     On 4 or 8 nodes, or more than 64, add the keys of a pipeline over four: mesh.stage=4 mesh.fsdp=1
     mesh.tensor=8 mesh.shard_optimizer=true microbatch_tokens=1024 model.remat=full.
     """
-    return llama3_8b().override(
+    return _llama_scanned().override(
         {
             "model.layers": 80,
             "model.width": 8192,
@@ -249,7 +257,7 @@ def mixtral_8x7b() -> Config:
 
     On four nodes, add mesh.fsdp=4 model.remat=mlp.
     """
-    return llama3_8b().override(
+    return _llama_scanned().override(
         {
             "batch_size": 1024,
             "seq_len": 4096,
@@ -266,7 +274,7 @@ def mixtral_8x7b() -> Config:
 
 def qwen3_30b_a3b() -> Config:
     """Qwen3-30B-A3B's shape, dropless: sixteen experts on each GPU of a node, and replicas across nodes."""
-    return llama3_8b().override(
+    return _llama_scanned().override(
         {
             "batch_size": 1024,
             "seq_len": 4096,
@@ -429,7 +437,7 @@ def llama3_8b_dpo() -> Config:
     """DPO of every weight of Llama 3 8B, with its reference, on one node."""
     optim = {"lr": 5e-7, "weight_decay": 0}
     shape = {"steps": 500, "batch_size": 128, "seq_len": 2048, "microbatch_tokens": 2048}
-    return llama3_8b().override(
+    return _llama_scanned().override(
         shape | {"objective.name": "dpo", "optim": optim, "schedule": {"warmup": 0.1, "final": 0}}
     )
 
@@ -484,7 +492,7 @@ def _like(name: str, tokenizer: str) -> Config:
     """A Hugging Face model's architecture, trained as `llama3-8b` is, on shorter sequences."""
     from treadle.research.huggingface.checkpoint import architecture
 
-    (model, context), base = architecture(name), llama3_8b()
+    (model, context), base = architecture(name), _llama_scanned()
     running = {key: getattr(base.model, key) for key in marked(type(model), RUNNING)}
     config = replace(base, model=replace(model, **running), seq_len=min(context, 4096))
     return config.override({"batch_size": 1024, "data.tokenizer": tokenizer})

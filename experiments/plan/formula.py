@@ -4,8 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from treadle.experiments.plan.figures import estimate
-from treadle.parallel.compiled.audit import Work
+from treadle.experiments.plan import rates
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.parallel.mesh import AXES
@@ -18,6 +17,8 @@ from treadle.research.model.options import groups_of
 from treadle.research.model.weights import Weight
 from treadle.research.training.layout import schedule_of
 
+PASSES_OVER_RESULTS = 3  # Norms, activations and sums move about this many times what the matmuls write.
+PASSES_OVER_STATE = 3  # The update reads weights and optimizer state, writes them, and reads gradients.
 DROPLESS_ROWS = 1.3  # With their room for uneven loads and their padding, for each choice of an expert.
 
 
@@ -129,21 +130,28 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
     # An interleaved pipeline sums gradients in place, but holds a second copy of the weights.
     gradients = stored * (4 * sizes.learned * (1 if schedule.laps > 1 or ticks == 1 else 2))
     gradients += stored * number if schedule.laps > 1 else 0
-    temporaries = held + max(one_layer, logits) + gradients + (number * gathered if remat == "none" else 0)
+    is_kept = remat == "none" or keeps_gathered(config)
+    temporaries = held + max(one_layer, logits) + gradients + (number * gathered if is_kept else 0)
 
     again = {"mlp": sizes.used_by_mlp, "full": sizes.used}.get(remat, 0)
     forward_attention = 2 * passed * sizes.attention * config.seq_len
     flops = passed * (4 * sizes.used + 2 * again) + 6 * scored * sizes.head
     flops += 2 * sizes.learned * (passed * sizes.used + scored * sizes.head)
-    work = Work(
-        {"bf16" if number == 2 else "f32": flops},
-        number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
-        + 8 * scored * sizes.head / sizes.width,
-        20 * ticks * sizes.layers / mesh.stage,
-        forward_attention * (3.5 + (remat == "full")),
+    results = number * (passed * sizes.outputs * (2 + again / max(1, sizes.used)) + ticks * gathered)
+    results += 8 * scored * sizes.head / sizes.width
+    matmul_runs = 20 * ticks * sizes.layers / mesh.stage
+    overlapped, exposed = ({"nvlink": 0.0, "network": 0.0} for _ in range(2))
+    for collective in _traffic(sizes, config, cluster, number * tokens * sizes.width, stored):
+        seconds = rates.collective_seconds(collective, cluster)
+        (overlapped if collective.overlapped else exposed)[collective.link] += seconds
+    estimate = rates.Estimate(
+        rates.matmul_seconds(flops, "bf16" if number == 2 else "f32", matmul_runs, cluster),
+        rates.attention_seconds(forward_attention * (3.5 + (remat == "full")), cluster),
+        rates.memory_seconds(PASSES_OVER_RESULTS * results + PASSES_OVER_STATE * state, cluster),
+        overlapped,
+        exposed,
     )
-    traffic = _traffic(sizes, config, cluster, number * tokens * sizes.width, stored)
-    return Guess(estimate(work, traffic, state, cluster).seconds, state, temporaries)
+    return Guess(estimate.seconds, state, temporaries)
 
 
 def _traffic(
@@ -161,6 +169,7 @@ def _traffic(
     plain = mesh.tensor == mesh.context == schedule.laps == 1 and not sizes.experts
     hidden = 1.0 if plain else 0.4
     paired = 0.5 if schedule.lanes > 1 else 0
+    joined = cluster.gpus_per_node * cluster.joined_nodes(math.prod(ways.values()) // cluster.gpus_per_node)
     traffic = []
 
     def send(op: str, axes: tuple[str, ...], size: float, count: float, hidden: float = 0) -> None:
@@ -168,7 +177,7 @@ def _traffic(
         for axis in axes:
             stride = math.prod(ways[inner] for inner in AXES[AXES.index(axis) + 1 :])
             devices *= ways[axis]
-            nodes *= min(ways[axis], math.ceil(stride * ways[axis] / cluster.gpus_per_node))
+            nodes *= min(ways[axis], math.ceil(stride * ways[axis] / joined))
         if devices > 1 and size:
             link = "network" if nodes > 1 else "nvlink"
             for overlapped, runs in ((True, round(count * hidden)), (False, round(count * (1 - hidden)))):
@@ -178,7 +187,10 @@ def _traffic(
         (STORAGE, sizes.dense / sizes.layers, layer_runs),
         (("fsdp", "context"), sizes.experts / mesh.expert / sizes.layers, layer_runs),
     ):
-        send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), hidden)
+        if keeps_gathered(config):
+            send("all-gather", axes, number * numbers / mesh.tensor, sizes.layers)
+        else:
+            send("all-gather", axes, number * numbers / mesh.tensor, runs * (1 + (remat != "none")), hidden)
         send("reduce-scatter", axes, sent * numbers / mesh.tensor, runs, hidden)
     send("all-reduce", STORAGE, sent * sizes.head / mesh.tensor, schedule.passes)
     send("all-reduce", ("data",), sent * stored, 1, mesh.stage == 1)
@@ -195,6 +207,13 @@ def _traffic(
     send("collective-permute", ("stage",), stream, 2 * ticks * schedule.laps, 1.5 * paired)
     send("all-to-all", ("stage",), number * stored if schedule.laps > 1 else 0, 2)
     return traffic
+
+
+def keeps_gathered(config: Config) -> bool:
+    """Whether `mesh.keep_gathered` is set, and changes anything."""
+    mesh = config.mesh
+    is_split = mesh.fsdp * mesh.expert * mesh.context > 1
+    return mesh.keep_gathered and is_split and mesh.stage == 1 and config.microbatches != 1
 
 
 def _turns(schedule: Schedule) -> float:

@@ -3,12 +3,13 @@
 import contextlib
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.errors import TreadleError, out_of_memory
+from treadle.parallel.compiled.buffers import at_the_peak
 from treadle.parallel.compiled.collectives import Collective, collectives, overlapped_share
 from treadle.parallel.compiled.hlo import Module, Site, UnreadableProgram, numbers
 from treadle.storage import Location, write_json
@@ -25,35 +26,20 @@ class Work:
 
     matmul_flops: dict[str, float]
     """By XLA's name for the type of the inputs."""
-    matmul_bytes: float
-    """The size of their results."""
-    matmul_runs: float
     attention_flops: float
     """Inside fused attention kernels, without the pairs that a causal mask or a window hides."""
-    reordered_bytes: float = 0
-    """The results of gathers, scatters and sorts."""
 
 
 def work(module: Module) -> Work:
     flops: dict[str, float] = defaultdict(float)
-    results = matmuls = attention = 0.0
+    attention = 0.0
     for site in module.walk(lambda instruction: instruction.is_matmul or instruction.is_attention):
         runs = site.runs / site.alternatives
         if site.instruction.is_attention:
-            attention += runs * (_declared(site) or _attention_flops(site))
+            attention += runs * attention_flops(site)
         else:
-            flops[site.inputs[0].dtype] += runs * (_declared(site) or _flops(site))
-            matmuls += runs
-            results += runs * site.instruction.arrays[0].bytes
-    reordered = sum(
-        site.runs / site.alternatives * sum(array.bytes for array in site.instruction.arrays)
-        for site in module.walk(
-            lambda instruction: (
-                instruction.opcode in ("gather", "scatter", "sort") or "sort" in instruction.target.lower()
-            )
-        )
-    )
-    return Work(dict(flops), results, matmuls, attention, reordered)
+            flops[dtype_of(site)] += runs * flops_of(site)
+    return Work(dict(flops), attention)
 
 
 def matmul_flops(hlo: str) -> int:
@@ -61,13 +47,20 @@ def matmul_flops(hlo: str) -> int:
     return round(sum(work(Module(hlo)).matmul_flops.values()))
 
 
+def dtype_of(site: Site) -> str:
+    """Of a matmul's operands. A grouped one may take its groups' sizes first."""
+    return next((array for array in site.inputs if array.dtype != "s32"), site.inputs[0]).dtype
+
+
 def _declared(site: Site) -> int:
     """The FLOPs that a stand-in for a kernel says it stands for, or 0."""
     return int(site.instruction.find(r'backend_config="flops=(\d+)"') or 0)
 
 
-def _attention_flops(site: Site) -> float:
+def attention_flops(site: Site) -> float:
     """Two matmuls forward and five backward, on q and k of [batch, position, head, head width]."""
+    if declared := _declared(site):
+        return declared
     shapes = [array.shape for array in site.inputs[:2]]
     if [len(shape) for shape in shapes] != [4, 4]:
         raise site.instruction.refuse(f"{site.instruction.target} does not take queries and keys first")
@@ -76,8 +69,16 @@ def _attention_flops(site: Site) -> float:
     return matmuls * 2 * math.prod(q) * k[1] * (0.5 if q[1] == k[1] else 1)
 
 
-def _flops(site: Site) -> int:
+def flops_of(site: Site) -> int:
+    """Of one run of a matmul."""
+    if declared := _declared(site):
+        return declared
     matmul, left = site.instruction, site.inputs[0].shape
+    if "blockScaledDot" in matmul.target:
+        return 2 * math.prod(matmul.arrays[0].shape) * left[-1]
+    if matmul.is_grouped:  # Of its operands and result, two have the rows and one the experts' weights.
+        shapes = {len(array.shape): array.shape for array in site.inputs + matmul.arrays}
+        return 2 * shapes[2][0] * math.prod(shapes[3][1:])
     contracted = matmul.find(r"lhs_contracting_dims=\{([^}]*)\}")
     if matmul.opcode == "custom-call":
         contracted = matmul.find(r'"lhs_contracting_dimensions":\[([^\]]*)\]')
@@ -119,9 +120,11 @@ class Audit:
         }
 
 
-def audit(compiled: "Compiled", mesh: "Mesh", hosts: Sequence[Hashable] | None = None) -> Audit:
+def audit(
+    compiled: "Compiled", mesh: "Mesh", hosts: Sequence[Hashable] | None = None, module: Module | None = None
+) -> Audit:
     """`hosts` names the node of each process. Without it every process is a node."""
-    module = Module(compiled.as_text() or "")
+    module = module or Module(compiled.as_text() or "")
     return Audit(dict(mesh.shape), peak_bytes(compiled), work(module), collectives(module, mesh, hosts))
 
 
@@ -145,16 +148,25 @@ def record_audit(
 
 
 @contextlib.contextmanager
-def memory_advice(config_file: Location, microbatches: int) -> Iterator[None]:
-    """Turns XLA's out-of-memory error into what to try next."""
+def memory_advice(
+    config_file: Location, microbatches: int, step: Callable[[], "Compiled | None"] = lambda: None
+) -> Iterator[None]:
+    """Turns XLA's out-of-memory error into what the compiled `step` holds, and what to try next."""
     try:
         yield
     except (RuntimeError, ValueError) as error:
         said = out_of_memory(error)
         if said is None:
             raise
+        compiled = step()
+        largest = at_the_peak(Module(compiled.as_text() or ""))[:5] if compiled else []
+        lines = [
+            f"  {held.bytes / 2**30:.2f} GiB of {held.name}: {held.count} × {held.array}\n"
+            for held in largest
+        ]
+        holdings = "".join(["At its peak, the step's largest buffers are:\n", *lines]) if lines else ""
         raise TreadleError(
-            f"A device ran out of memory ({said})\n"
+            f"A device ran out of memory ({said})\n{holdings}"
             "None of these changes the experiment, so the run resumes with them:\n"
             f"  microbatches={2 * microbatches} (now {microbatches}) or model.remat=full, to hold less\n"
             "  a larger mesh.fsdp, for smaller weights and optimizer state on each device\n"

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
+from treadle.parallel.compiled import parts
 from treadle.parallel.mesh import divisors
 from treadle.parallel.sharding import STORAGE, place, region, spec, ways
 
 CHUNK_LOGITS = 2**28  # The most logits that a device holds at once: 1 GiB of them in fp32.
 
 
+@parts.part("embed")
 def lookup(
     table_VxD: jax.Array, tokens_BxT: jax.Array, dtype: jax.typing.DTypeLike, stored: bool = False
 ) -> jax.Array:
@@ -72,6 +76,7 @@ def score(
     return picked.sum(-1), jax.nn.logsumexp(log_z, -1) if ways(["tensor"]) > 1 else log_z[..., 0]
 
 
+@parts.part("head")
 def by_slices(
     function: Callable[..., Any], heads: Sequence[tuple[jax.Array, jax.Array, Any]], targets_BxT: jax.Array
 ) -> Any:
@@ -89,11 +94,11 @@ def by_slices(
             logits = (project(x, table) for project, x, table in zip(projections, part, tables, strict=False))
             return function(*logits, part[-1], _first_id(tables[0]))
 
-        parts = _chunks(sum(map(len, tables)), *xs, targets)
-        if len(parts[0]) == 1:
-            results = chunk([part[0] for part in parts])
+        chunks = _chunks(sum(map(len, tables)), *xs, targets)
+        if len(chunks[0]) == 1:
+            results = chunk([part[0] for part in chunks])
         else:
-            results = jax.lax.map(jax.checkpoint(chunk), parts)
+            results = jax.lax.map(jax.checkpoint(chunk), chunks)
         return jax.tree.map(lambda result: result.reshape(*targets.shape, 1), results)
 
     slices = PartitionSpec(*rows, "tensor" if ways(["tensor"]) > 1 else None)
@@ -101,6 +106,7 @@ def by_slices(
     return region(local, inputs, slices)(xs, tables, targets_BxT)
 
 
+@parts.part("head")
 def weighted_sums(
     x_BxTxD: jax.Array,
     table_VxD: jax.Array,
@@ -145,7 +151,29 @@ def _pick(
     ids = first_id + jnp.arange(logits_NxV.shape[-1])
     if len(ids) * ways(["tensor"]) > vocab_size:
         logits_NxV = jnp.where(ids < vocab_size, logits_NxV, jnp.finfo(jnp.float32).min)
-    return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), jax.nn.logsumexp(logits_NxV, -1)
+    # A GPU is bound by the passes over the logits, and a CPU by the arithmetic.
+    log_z_N = jax.lax.platform_dependent(
+        logits_NxV, cuda=log_sum_exp, default=partial(jax.nn.logsumexp, axis=-1)
+    )
+    return jnp.where(ids == targets_N[:, None], logits_NxV, 0).sum(-1), log_z_N
+
+
+@jax.custom_jvp
+def log_sum_exp(logits_NxV: jax.Array) -> jax.Array:
+    """Over the last axis, in one pass: the sum is kept relative to the largest logit so far."""
+
+    def join(one: Any, other: Any) -> tuple[jax.Array, jax.Array]:
+        shrink = jnp.exp(-jnp.abs(one[0] - other[0]))
+        total = jnp.where(one[0] > other[0], one[1] + shrink * other[1], other[1] + shrink * one[1])
+        return jnp.maximum(one[0], other[0]), total
+
+    empty = (jnp.finfo(jnp.float32).min, np.float32(0))
+    finite = jnp.maximum(logits_NxV, empty[0])
+    top, total = jax.lax.reduce((finite, jnp.ones_like(finite)), empty, join, [finite.ndim - 1])
+    return top + jnp.log(total)
+
+
+log_sum_exp.defjvps(lambda change, log_z, logits: (change * jnp.exp(logits - log_z[..., None])).sum(-1))
 
 
 def _chunks(columns: int, *arrays: jax.Array) -> tuple[jax.Array, ...]:

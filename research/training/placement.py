@@ -60,7 +60,8 @@ class Placement:
         self.options = compiler_options(
             self.platform,
             config.deterministic,
-            dali=config.data.feed != "numpy",
+            # DALI breaks CUDA graphs, and a trace does not say which instruction a kernel in one is for.
+            graphs=config.data.feed == "numpy" and not config.profile,
             interleaved=self.schedule.laps > 1,
         )
         dtype = DTYPES[config.precision]
@@ -79,6 +80,7 @@ class Placement:
             reduce_early=worth_it and config.mesh.stage == 1 and self.mesh.shape["data"] > 1,
             interleave=config.mesh.interleave,
             shard_optimizer=config.mesh.shard_optimizer,
+            keep_gathered=config.mesh.keep_gathered and self.schedule.passes > 1,
         )
         self.network = network_of(config, self.mesh, compute)
         if config.mesh.stage > 1 and not any(weight.layers for weight in self.network.weights.values()):

@@ -4,11 +4,11 @@ The step calls the objective, which calls the model, so the step's requests reac
 The model's weights always have their true values and order, so code that ignores a handover is still right.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -21,6 +21,12 @@ class Extra:
 
     dealt: tuple[jax.Array, jax.Array] | None = None
     """For an interleaved pipeline, permuted: the values that it reads, and the array to differentiate by."""
+    ready_layers: Sequence[jax.Array] | None = None
+    """Each layer, gathered in the compute precision once for all the passes of a step."""
+    ready_stack: jax.Array | None = None
+    """The same in one array, for a scan."""
+    in_place: bool = False
+    """Whether a scan should add each layer's gradient straight to `earlier`."""
     earlier: jax.Array | None = None
     """The gradient of the earlier passes, until the stack takes it."""
     send: Callable[[jax.Array], jax.Array] | None = None
@@ -35,6 +41,13 @@ class Extra:
         """
         earlier, self.earlier, self.used = self.earlier, None, True
         return earlier
+
+
+class Readied(NamedTuple):
+    """A layer's stored weight, which takes its gradient, and the value that the layer computes with."""
+
+    weight: jax.Array
+    value: jax.Array
 
 
 @dataclass
