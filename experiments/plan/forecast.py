@@ -23,6 +23,7 @@ from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config
 from treadle.research.inference.origin import open_frozen
 from treadle.research.inference.writer import bytes_to_write
+from treadle.research.loop.experiment import Experiment
 from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation
 from treadle.research.training.program import Program
@@ -49,9 +50,11 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
     nodes = len(devices) // cluster.gpus_per_node
     hosts = [node // cluster.joined_nodes(nodes) for node in range(nodes)]
-    program = Program(config, devices, hosts=hosts, kernels=kernels, frozen=frozen)
+    program = Program(
+        config, devices, hosts=hosts, kernels=kernels, frozen=frozen, arrays=Experiment(config).own_arrays()
+    )
     batch = program.abstract_batch(held_out=True)
-    byte_lengths = np.zeros(config.model.vocab_size or 0, np.int32)
+    byte_lengths = np.zeros(DeclaredModel(config.model).vocab_size or 0, np.int32)
     arguments = (program.network.abstract, program.frozen, batch, byte_lengths)
     lowered = [
         program.lower(diagnosed=bool(config.diagnostics_every)),

@@ -29,6 +29,7 @@ from treadle.research.display.table import DisplayTable
 from treadle.research.inference.config import SamplesConfig
 from treadle.research.model.config import ModelConfig
 from treadle.research.model.lora.config import LoraConfig
+from treadle.research.model.options import masks_of
 from treadle.research.objectives.config import BuiltIn, LossConfig
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.training.optimizer import OptimConfig, ScheduleConfig
@@ -210,6 +211,16 @@ class Config:
                 "surgery needs trained weights to work on. Give it to `treadle branch`, or name its step in "
                 'history, as in {"500": {"surgery": null}}. To train without it, set surgery=none.'
             )
+        if self.objective is None and not DeclaredModel(self.model).takes_tokens:
+            raise InputError(
+                "model must have a field `vocab_size` to predict the next token. For one that takes no "
+                "tokens, give an objective of your own."
+            )
+        if "full" in masks_of(self.model) and isinstance(self.objective, BuiltIn | None):
+            raise InputError(
+                "With model.mask=full, a token would see the one that it predicts. Give an objective of your "
+                "own, or set model.mask=prefix."
+            )
 
     @cached_property
     def eras(self) -> dict[int, Config]:
@@ -325,7 +336,7 @@ class Config:
             raise InputError("surgery must be an instance of a dataclass with `build()`.")
         if not hasattr(self.schedule, "factor"):
             raise InputError("schedule must be a dataclass with `factor(done, steps)`.")
-        for key, needed in (("model", "vocab_size"), ("optim", "lr"), ("loss", None)):
+        for key, needed in (("model", None), ("optim", "lr"), ("loss", None)):
             part = getattr(self, key)
             if not hasattr(part, "build") or (needed and not hasattr(part, needed)):
                 field_too = f" and a field `{needed}`" if needed else ""

@@ -147,7 +147,7 @@ def open_run(
                 done = step if grows else max(step - 1, 0)
                 current = course.program(program, done)
                 if is_edited or grows:
-                    probe.refuse_leaks(current, state["weights"])
+                    probe.refuse_leaks(current, state["weights"], course.corpus(done))
             elif origin:
                 start_facts = group.once(lambda: identity.start_of(origin.source))
                 facts["start"] = start_facts | {"rows": experiment.rows_used}
@@ -161,7 +161,7 @@ def open_run(
                 step, done, current = 0, 0, first
                 current.frozen = program.frozen
                 state = current.initialize(weights)
-                probe.refuse_leaks(current, state["weights"])
+                probe.refuse_leaks(current, state["weights"], course.corpus(done))
             if program.starting:
                 checkpoints.base = current.frozen[program.starting[0]]
         metrics = MetricsWriter(folder.path, step)
@@ -217,7 +217,7 @@ def _begin(
         group.once(lambda: resume.check_same_frozen(folder, frozen))
         facts["frozen"] = frozen
     attempt = folder.begin(stored_form(asked, program.config), facts)
-    if group.rank() == 0:
+    if group.rank() == 0 and course.experiment.corpus.tokenizer:
         with writing(folder.path):
             course.save_tokenizers(folder.path)
     return attempt

@@ -39,7 +39,8 @@ class Run(ModelSource):
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
         config = stored_model(stored, None if grown else self._step)
         self.config = for_inference(config)
-        inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
+        tokenizer = self.tokenizer if stored.get("init_from") else None
+        inherited = tokenizer.settings.get("model_max_length", 0) if tokenizer else 0
         self.context = max(config.seq_len, inherited)
         self.stored, self.wrapper = stored, stored_wrapper(stored)
         if self.wrapper:  # What it adds fits only the family that its base came in.
@@ -91,7 +92,8 @@ class Run(ModelSource):
             folder.mkdir(parents=True)
             write_json(folder / "config.json", {"format": FORMAT} | self.stored)
             write_json(folder / "facts.json", {"format": FORMAT} | self.facts)
-            copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
+            if self.tokenizer:
+                copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
             copy_metrics(self._folder, folder, self.step)
             ours.take_over()
             for name in (BASE, self.step):
@@ -99,7 +101,9 @@ class Run(ModelSource):
                     ours.copy_in(name, theirs)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
+    def tokenizer(self) -> Tokenizer | None:
+        if self.facts.get("data", {}).get("tokenizer", "unknown") is None:
+            return None
         return load_tokenizer(tokenizers.folder_at(self._folder, self._step or 0))
 
     def side_files(self) -> dict[str, Location]:
