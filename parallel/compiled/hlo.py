@@ -16,6 +16,8 @@ from treadle.parallel.compiled import parts
 MOST_TRIPS = 1 << 16
 UNEVEN = "treadle_uneven_load"
 """The named scope of a loop that takes no trip on usual data: even loads, and documents that are not tiny."""
+GROUPED = "treadle_grouped_matmul"
+"""The named scope of the grouped matmul, whose kernel has no name of its own."""
 CONTROL = ("while", "conditional", "call")
 """Opcodes that run the kernels of another computation one by one."""
 VIEWS = ("parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "add-dependency")
@@ -97,9 +99,13 @@ class Instruction:
 
     @property
     def is_matmul(self) -> bool:
-        return self.opcode in ("dot", "ragged-dot", "scaled-dot") or bool(
-            re.search("gemm|matmul", self.target)
-        )
+        is_library = re.search("gemm|matmul|blockScaledDot", self.target)
+        return self.opcode in ("dot", "ragged-dot", "scaled-dot") or bool(is_library) or self.is_grouped
+
+    @property
+    def is_grouped(self) -> bool:
+        """Whether it is Mosaic's grouped matmul."""
+        return self.target.startswith("mosaic_gpu") and GROUPED in self.scopes
 
     @property
     def is_attention(self) -> bool:
@@ -126,6 +132,7 @@ class Module:
     def __init__(self, text: str) -> None:
         self.computations: dict[str, dict[str, Instruction]] = {}
         self.roots: dict[str, str] = {}
+        self.name = "".join(re.findall(r"^HloModule ([\w.\-]+)", text[:200]))
         self.entry = current = ""
         last = None
         for line in text.splitlines():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,13 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
 
+from treadle.parallel.compiled.parts import part as named_part
 from treadle.parallel.regions.pipeline import deal
 from treadle.parallel.sharding import (
     RULES,
     STORAGE,
     constrain,
+    gather,
     on_replicas,
     send_gradient,
     sharded,
@@ -22,6 +25,7 @@ from treadle.parallel.sharding import (
     split_rows,
     ways,
 )
+from treadle.research.model.context import Compute
 from treadle.research.model.runtime.handover import Extra, handing_over
 from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import ROUNDED, Weight, Weights
@@ -68,9 +72,12 @@ def summed_gradients(
         for name in interleaved
     }
 
+    stacked = [name for name, weight in described.items() if weight.layers]
+    asked = {name: _for_stack(weights[name], described[name], compute) for name in stacked}
+
     def one_pass(earlier: Weights | None, last: bool, *part: Any) -> tuple[Weights, Any]:
         sent_now = sent_early if last else []
-        extras = {name: Extra(earlier=(earlier or {}).get(name)) for name in interleaved + sent_now}
+        extras = {name: replace(asked[name], earlier=(earlier or {}).get(name)) for name in stacked}
         for name in sent_now:
             layout = PartitionSpec(*_summed(varied[name], compute.shard_optimizer)[1:])
             extras[name].send = partial(send_gradient, layout=layout, dtype=sent_as[name])
@@ -91,12 +98,13 @@ def summed_gradients(
             if sharded() and not (extra.send and extra.used):
                 gradients[name] = jax.lax.with_sharding_constraint(gradients[name], weight.sharding.spec)
             if earlier and not extra.used:
-                gradients[name] = earlier[name] + gradients[name]
+                with named_part("gradients"):
+                    gradients[name] = earlier[name] + gradients[name]
         return gradients, scalars
 
     zeros = {name: jnp.zeros_like(weights[name]) for name in varied}
     # The others are left free, so that XLA can sum them over the stages once, after the last pass.
-    awaited = [name for name, weight in varied.items() if weight.layers]
+    awaited = [name for name in stacked if name in varied]
     gradients, scalars = _accumulated(
         one_pass, batch, passes, zeros, sent_as, awaited, last_apart=bool(sent_early)
     )
@@ -163,6 +171,24 @@ def _accumulated(
 
     rows = jnp.arange(len(next(iter(batch.values()))))
     return on_replicas(replica, (batch, rows), (sent_as, jnp.float32))
+
+
+def _for_stack(stored: jax.Array, weight: Weight, compute: Compute) -> Extra:
+    """What can be done for a stacked weight once a step. What the stack does not read is dead code."""
+    if ways(["stage"]) > 1:
+        return Extra()
+    is_split = weight.sharding.spec != spec(weight.axes, weight.shape)
+    # A gradient that is reduce-scattered needs a buffer of its own, or XLA would not overlap that.
+    extra = Extra(in_place=not is_split)
+    if weight.role not in ROUNDED or not weight.parameter:
+        return extra
+    if is_split and compute.keep_gathered:
+        whole = partial(gather, dtype=compute.dtype, reduce_dtype=compute.dtype, ready=None)
+        extra.ready_layers = [whole(layer, weight.axes[1:]) for layer in jnp.unstack(stored)]
+        extra.ready_stack = whole(stored, weight.axes)
+    elif not is_split and weight.trained and stored.dtype != compute.dtype:
+        extra.ready_layers = jnp.unstack(stored.astype(compute.dtype))
+    return extra
 
 
 def _summed(weight: Weight, shard_optimizer: bool) -> PartitionSpec:

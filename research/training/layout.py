@@ -11,9 +11,9 @@ from treadle.research.config.run import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
 
 
-def fit_layout(config: Config, devices: int, platform: str) -> Config:
+def fit_layout(config: Config, devices: int, platform: str, *, whole: bool = True) -> Config:
     """`config` with its mesh, microbatches and precision filled in, for its largest batch."""
-    check_model(config.model, config.mesh, config.seq_len)
+    check_model(config.model, config.mesh, config.seq_len, whole=whole)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
     for batch in config.batch_sizes.values():
@@ -62,6 +62,8 @@ def check_model(model: Any, mesh: MeshConfig, length: int, *, whole: bool = True
 
 def _check_layer(model: ModelOptions, mesh: MeshConfig, length: int) -> None:
     _require("expert", mesh.expert, {f"model.experts={model.experts}": model.experts})
+    if model.fp8 == "mx" and mesh.context * mesh.tensor > 1:
+        raise InputError("model.fp8=mx does not work with mesh.context or mesh.tensor. Use model.fp8=true.")
     # With a capacity factor, a device must hold whole groups of tokens.
     pieces, unit = length, "positions"
     if model.experts and model.capacity_factor:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from treadle.experiments.ablation.trials import sweep as sweep
     from treadle.experiments.coordinates import coordinate_check as coordinate_check
     from treadle.experiments.plan.planner import plan as plan
+    from treadle.experiments.plan.profile import profile as profile
     from treadle.experiments.recipes import recipe as recipe
     from treadle.parallel.cluster.start import simulate_devices as simulate_devices
     from treadle.parallel.sharding import constrain as constrain
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from treadle.research.model.config import StackConfig as StackConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
+    from treadle.research.model.recording import expose as expose
     from treadle.research.model.tokenless import Stack as Stack
     from treadle.research.objectives.objective import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
@@ -56,12 +58,14 @@ _HOMES = {
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "evaluate_tasks": "research.evaluation.suite",
+    "expose": "research.model.recording",
     "harness_model": "research.evaluation.suite",
     "coordinate_check": "experiments.coordinates",
     "join_engines": "research.analysis.engines",
     "load": "research.inference.loading",
     "mean": "research.objectives.objective",
     "plan": "experiments.plan.planner",
+    "profile": "experiments.plan.profile",
     "recipe": "experiments.recipes",
     "replay": "research.analysis.replay",
     "simulate_devices": "parallel.cluster.start",
