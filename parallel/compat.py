@@ -39,6 +39,10 @@ with quiet_without_a_gpu():
     from jax._src.lib import _jax
     from jax._src.lib import version as jaxlib_version
 
+# Before this, XLA multiplies the gradient of a convolution's kernel by the copies that the mesh holds, if
+# the positions are split over its other axes.
+SPLITS_CONVOLUTIONS = jaxlib_version >= (0, 12, 1)
+
 
 def backend_started() -> bool:
     """Whether JAX has chosen its devices. Every public way to ask would make it choose."""

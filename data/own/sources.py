@@ -59,6 +59,8 @@ class RowSource(Source):
         return [self.graph, Copy(weights)] if self.graph else [Copy(self._form.arrays | weights)]
 
     def read(self, places: Sequence[int]) -> Arrays:
+        if self._transform:
+            return self.draw(places, 0, np.array(places))
         with self._turn:
             return self._finished(self._stacked(self._rows(places), places), places)
 
@@ -196,7 +198,7 @@ class OwnRows(RowSource):
 
     def read(self, places: Sequence[int]) -> Arrays:
         columns = self._reader.columns
-        if self.graph or not columns or any(x.dtype.hasobject for x in columns.values()):
+        if self.graph or self._transform or not columns or any(x.dtype.hasobject for x in columns.values()):
             return super().read(places)
         taken = {name: narrowed(name, _take(x, places), self._namer(places)) for name, x in columns.items()}
         return self._finished(taken, places)

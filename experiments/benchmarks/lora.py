@@ -32,6 +32,7 @@ def bench(model: str, changes: dict[str, str], *, turns: int, clock: str) -> dic
     if config.lora is None or config.lora.targets != ("*",):
         raise InputError("This benchmark adapts every linear layer. Leave lora.targets as it is.")
     shape = (config.largest_batch, config.seq_len + 1)
+    assert origin.tokenizer
     tokens = np.random.default_rng(0).integers(origin.tokenizer.vocab_size, size=shape, dtype=np.int32)
     rows = {"inputs": tokens[:, :-1], "targets": tokens[:, 1:]}
     job: dict[str, Any] = {

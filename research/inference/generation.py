@@ -22,7 +22,7 @@ from treadle.research.inference.sampling import Sampling, Settings, below, choos
 from treadle.research.kernels.plain import ExactKernels
 from treadle.research.model.config import own_classes
 from treadle.research.model.context import Compute, context_for
-from treadle.research.model.options import rope_reach
+from treadle.research.model.options import masks_of, rope_reach
 from treadle.research.model.runtime.network import Network
 from treadle.research.model.weights import Weights
 from treadle.terminal import say
@@ -266,6 +266,8 @@ class CacheCheck:
 
     def __call__(self, weights: Weights) -> bool:
         if self._failed or not hasattr(self._network.module(weights), "new_cache"):
+            return False
+        if "prefix" in masks_of(self._network.model):  # A prompt's last token changes what the others keep.
             return False
         if not own_classes(self._network.model):
             return True

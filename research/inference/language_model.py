@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from treadle.data.chat.options import configure
@@ -38,8 +39,9 @@ from treadle.research.inference.samples import Encoded, TextContinuation, limits
 from treadle.research.inference.sampling import Sampling, keys_for
 from treadle.research.inference.scoring import Scorer
 from treadle.research.model.config import image_layout, vision_of
-from treadle.research.model.context import ARRAYS, context_for
-from treadle.research.model.options import rope_reach, stretched_context
+from treadle.research.model.context import ARRAYS, STEP, context_for
+from treadle.research.model.options import masks_of, rope_reach, stretched_context
+from treadle.research.model.tokenless import RowContext
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.next_token import next_token
 from treadle.research.objectives.objective import Objective
@@ -73,13 +75,15 @@ class LanguageModel:
         *,
         hosts: list[str] | None = None,
         busy: Callable[[], AbstractContextManager[Any]] = nullcontext,
+        step: Callable[[], int] = lambda: 0,
     ):
         """`weights` may be a function that gives those of the moment, of which no copy is then kept.
 
         `source` gives the stored model that they belong to. `busy()` is entered to score or generate.
+        `step()` gives the updates behind them.
         """
         self._name, self._tokenizer, self._weights, self._source = name, tokenizer, weights, source
-        self._hosts, self._busy, self._placement = hosts, busy, placement
+        self._hosts, self._busy, self._placement, self._step = hosts, busy, placement, step
         self.config, self._network = placement.config, placement.network
         self.context = self._trained = placement.config.seq_len
         self._batch_size: int | None = None
@@ -98,7 +102,13 @@ class LanguageModel:
         batch_size = config.largest_batch if "batch_size" in given else None
         placement = _place(replace(config, batch_size=batch_size or shards), tokenizer, hosts)
         lm = cls(
-            source.name, placement, tokenizer, source.read(placement.network), lambda: source, hosts=hosts
+            source.name,
+            placement,
+            tokenizer,
+            source.read(placement.network),
+            lambda: source,
+            hosts=hosts,
+            step=lambda: source.step or 0,
         )
         lm.config, lm._batch_size = replace(placement.config, seq_len=config.seq_len), batch_size
         lm._trained = stretched_context(config.model, source.context)
@@ -119,6 +129,15 @@ class LanguageModel:
             raise AttributeError("These are a trainer's weights. Change them in its `state`.")
         self._weights = weights
 
+    @property
+    def module(self) -> Any:
+        """The NNX module around `weights`."""
+        return self._network.module(self.weights)
+
+    def context_for(self, rows: int) -> RowContext:
+        """For a `module` that takes no tokens: what its objective gives it in evaluation, for so many rows."""
+        return RowContext(jnp.zeros((rows, 1), int), compute=self._network.compute, step=jnp.int32(self._step()))
+
     def __repr__(self) -> str:
         return f"LanguageModel({self._name!r}, {count(self._network.parameters)} parameters)"
 
@@ -135,13 +154,15 @@ class LanguageModel:
 
         `images` are normalized pixels, [batch, image, height, width, 3], in the order of the placeholders.
         """
-        tokens = _checked_rows(ids, (self.config.model.vocab_size or 0) + (images is not None))
+        tokens = _checked_rows(ids, self._ids + (images is not None))
         arrays = {} if images is None else self._sight.arrays(tokens, images)
         length = tokens.shape[1]
         self._check_length(length)
         most = min(self._trained, rope_reach(self.config.model, length))
         padded = max(length, min(bucket(length), round_up(length, 256), most))
-        logits = self._logits(self.weights, np.pad(tokens, ((0, 0), (0, padded - length))), arrays)
+        logits = self._logits(
+            self._at_step(self.weights), np.pad(tokens, ((0, 0), (0, padded - length))), arrays
+        )
         return np.asarray(logits)[:, :length].copy()
 
     def look(self, prompt: Prompt | Ids, names: Names = "*", *, images: Any = None) -> Activations:
@@ -161,7 +182,12 @@ class LanguageModel:
             network.predict(network.bind(weights), tokens_BxT, context)
 
         with self._working():
-            seen = look(self._placement, forward, (self.weights, np.array([ids], np.int32), arrays), names)
+            seen = look(
+                self._placement,
+                forward,
+                (self._at_step(self.weights), np.array([ids], np.int32), arrays),
+                names,
+            )
         if words := self._tokenizer:
             seen.tokens = [words.decode([at]) if at < words.vocab_size else "" for at in ids]
         return seen
@@ -179,12 +205,11 @@ class LanguageModel:
         too long is refused, or with `truncate` loses its start. `on_progress` is told the tokens scored and
         their total.
         """
-        pairs = encode_requests(
-            requests, lambda: self.tokenizer, self.config.model.vocab_size or 0, self.context, truncate
-        )
+        self._refuse_masks("score a continuation", "full", "prefix")
+        pairs = encode_requests(requests, lambda: self.tokenizer, self._ids, self.context, truncate)
         self._check_length(max((len(before) + len(after) - 1 for before, after in pairs), default=0))
         with self._working():
-            return self._scorer(self.weights, pairs, self._generator.check, on_progress)
+            return self._scorer(self._at_step(self.weights), pairs, self._generator.check, on_progress)
 
     def generate(
         self,
@@ -308,6 +333,7 @@ class LanguageModel:
         config = replace(self.config, history=None)  # A run's past has its own lengths and batch sizes.
         config = config.override({"seq_len": config.seq_len if seq_len is None else seq_len})
         asked = config.seq_len
+        self._refuse_masks("predict the next token", "full")
         self._check_length(asked)
         open_rows = partial(
             open_evaluation,
@@ -340,6 +366,7 @@ class LanguageModel:
             self.weights,
             batches,
             self.tokenizer,
+            done=self._step(),
             on_batch=lambda: on_batch(batches.count or 0),
         )
         loss = scored.metrics["loss"]
@@ -428,15 +455,31 @@ class LanguageModel:
     @property
     def _written_ids(self) -> int:
         """A padded vocabulary has more, which are never drawn."""
-        return self._tokenizer.vocab_size if self._tokenizer else self.config.model.vocab_size or 0
+        return self._tokenizer.vocab_size if self._tokenizer else self._ids
+
+    @property
+    def _ids(self) -> int:
+        if not DeclaredModel(self.config.model).takes_tokens:
+            raise InputError(f"{self._name} takes no tokens. Call its `module`, as its objective does.")
+        return self.config.model.vocab_size or 0
 
     def _generation_weights(self) -> dict[str, Any]:
         """They are kept for the next call, unless the user replaces a weight."""
+        self._refuse_masks("write from left to right", "full")
         weights = dict(self.weights)
         if not self._prepared or any(x is not self._prepared[0].get(name) for name, x in weights.items()):
             self._prepared = None  # Frees the devices' memory first.
             self._prepared = weights, self._generator.prepare(weights)
-        return self._prepared[1]
+        return self._at_step(self._prepared[1])
+
+    def _at_step(self, weights: dict[str, Any]) -> dict[str, Any]:
+        return weights | {STEP: np.int32(self._step())}
+
+    def _refuse_masks(self, task: str, *masks: str) -> None:
+        for mask in masks_of(self.config.model) & {*masks}:
+            raise InputError(
+                f"{self._name} has model.mask={mask}, so it cannot {task}. Call lm.logits yourself."
+            )
 
     def _forward(self, weights: Weights, tokens_BxT: jax.Array, arrays: dict[str, jax.Array]) -> jax.Array:
         context = replace(context_for(tokens_BxT, self._network.compute), arrays=arrays)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from treadle.data.config import OwnPart
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.keys import RUNNING, marked
@@ -37,7 +38,7 @@ class Origin:
 
     config: Config
     """With the source's architecture, the recipe's way of running it, and the user's overrides of both."""
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     source: ModelSource
     begun: bool = False
     """Whether the run itself stands in for its source."""
@@ -75,13 +76,13 @@ def inherit(config: Config, begun: Location | None = None, copy: str | None = No
     named = "data.tokenizer" in config.init_overrides
     first = config.at(0).data.tokenizer
     tokenizer = source.choose_tokenizer(first if named and not begun and first != config.init_from else None)
-    if tokenizer is None:
+    if tokenizer:  # It is saved with the run, for `load` and export.
+        tokenizer.settings["model_max_length"] = source.context
+    elif not all(isinstance(part, OwnPart) for part in config.data.sources.values()):
         raise source.no_tokenizer()
-    # It is saved with the run, for `load` and export.
-    tokenizer.settings["model_max_length"] = source.context
     if not begun:
         _check_rate(config, source)
-    data = config.data if named else replace(config.data, tokenizer=config.init_from)
+    data = config.data if named or not tokenizer else replace(config.data, tokenizer=config.init_from)
     return Origin(replace(config, model=model, data=data), tokenizer, source, bool(begun))
 
 
@@ -127,6 +128,8 @@ def inherited_model(config: Config, source: ModelSource) -> Any:
         )
     changes = {key: _value(config, key) for key in keys if _value(config, key.rpartition(".")[0]) is not None}
     model = replace(config, model=model).override(changes).model
+    if not DeclaredModel(model).takes_tokens:
+        return model
     return replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)
 
 

@@ -225,8 +225,9 @@ class Passes:
 class FullPasses(Passes):
     """For a model that keeps no state. Its cache is the tokens, and all of them are read again each time."""
 
-    def new_cache(self, weights: Any, rows: int, slots: int) -> jax.Array:
-        return jnp.zeros((rows, slots), jnp.int32)
+    def new_cache(self, weights: Any, rows: int, slots: int) -> Any:
+        """Beside the tokens, the slot of each prompt's last."""
+        return jnp.zeros((rows, slots), jnp.int32), jnp.zeros(rows, jnp.int32)
 
     def advance(
         self,
@@ -237,14 +238,16 @@ class FullPasses(Passes):
         filled: Any,
         end: Any = None,
     ) -> tuple[Any, Prediction]:
-        cache = jax.lax.dynamic_update_slice_in_dim(cache, tokens_BxT, filled, axis=1)
+        prompt_B = cache[1] if end is None else jnp.full_like(cache[1], end - 1)
+        cache = jax.lax.dynamic_update_slice_in_dim(cache[0], tokens_BxT, filled, axis=1)
         slots = first_B[:, None] + jnp.arange(min(cache.shape[1], self.context))
         whole = jnp.take_along_axis(cache, slots, axis=1, mode="clip")
         context = replace(context_for(whole, self.network.compute), lengths=filled + 1 - first_B[:, None])
         context.arrays = weights.get(ARRAYS, {})
+        context.prefix = jnp.broadcast_to((prompt_B - first_B)[:, None], whole.shape)
         prediction = self.network(joined(weights), whole, context)
         new_BxT = filled + jnp.arange(tokens_BxT.shape[1]) - first_B[:, None]
-        return cache, at_positions(prediction, new_BxT)
+        return (cache, prompt_B), at_positions(prediction, new_BxT)
 
 
 def at_positions(prediction: Prediction, positions_BxN: jax.Array) -> Prediction:

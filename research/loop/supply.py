@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
@@ -20,6 +21,7 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config.run import Config
 from treadle.research.inference.writer import RolloutWriter
 from treadle.research.loop.report import TRIAL
+from treadle.research.model.context import STEP
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import writing
@@ -102,7 +104,7 @@ class LiveSupply(Supply):
         assert isinstance(data, LiveEvaluation)
         with self._watchdog.patient("writing"):
             return Score(
-                data.score(partial(self._writer, weights), self._objective(max(done - 1, 0)), limit), 0, 0
+                data.score(self._write(done, weights), self._objective(max(done - 1, 0)), limit), 0, 0
             )
 
     def _next(self, done: int, weights: Weights) -> Batch:
@@ -123,7 +125,10 @@ class LiveSupply(Supply):
 
     def _draw(self, done: int, weights: Weights) -> Drawn:
         with self._watchdog.patient("writing"):
-            return self._source.draw(done, partial(self._writer, weights), self._objective(done))
+            return self._source.draw(done, self._write(done, weights), self._objective(done))
+
+    def _write(self, done: int, weights: Weights) -> Any:
+        return partial(self._writer, {**weights, STEP: jnp.int32(done)})
 
     def _objective(self, done: int) -> Any:
         return self._program.config.at(done).objective

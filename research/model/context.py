@@ -15,6 +15,8 @@ from treadle.research.kernels.plain import Kernels
 
 ARRAYS = "context.arrays"
 """In generation, a context's `arrays` travel to the compiled loop among the weights, under this name."""
+STEP = "context.step"
+"""In inference, its `step` does so too."""
 
 
 class Statistic(nnx.Variable):

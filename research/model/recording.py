@@ -20,7 +20,7 @@ from jax.extend.core import get_opaque_trace_state
 
 from treadle.research.kernels.plain import Kernels
 from treadle.research.model.attention import Heads
-from treadle.research.model.context import Context
+from treadle.research.model.context import STEP, Context
 from treadle.research.model.experts import Experts
 from treadle.research.model.options import groups_of
 from treadle.research.model.prediction import Prediction
@@ -72,7 +72,7 @@ class Recorder:
             if callable(inner):
                 inner.recorded_as = nnx.static(_label(name_of(path), blocks))
                 object.__setattr__(inner, "__class__", _telling(type(inner)))
-        return Bound(*nnx.split(module), self.network.compute)
+        return Bound(*nnx.split(module), self.network.compute, weights.get(STEP))
 
     def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
         context.activations = []  # It keeps the layers out of a pipeline.

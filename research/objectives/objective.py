@@ -166,8 +166,8 @@ class Model:
         if own_classes(self._network.model):  # Ours draw nothing by row, and a pipeline would carry the keys.
             context.key_data = self._for_rows().key_data
         ones = jnp.ones(tokens_BxT.shape)
-        weights = ones if weights is None else spread(weights, tokens_BxT.shape)
         context.prefix = self._prefix(context, weights, prefix)
+        weights = ones if weights is None else spread(weights, tokens_BxT.shape)
         ends = (tokens_BxT == self.separator) & (targets is None or targets == self.separator)
         padding = ends & (weights == 0)
         layers = groups_of(self._network.model)
@@ -201,16 +201,19 @@ class Model:
         )
 
     def _prefix(
-        self, context: Context, weights_BxT: jax.Array, lengths_B: jax.Array | None
+        self, context: Context, weights: Any, lengths_B: jax.Array | None
     ) -> jax.Array | None:
         has_prefix = "prefix" in masks_of(self._network.model)
+        shape = context.positions.shape
         if lengths_B is None:
-            return prefix_ends(context, weights_BxT) if has_prefix else None
+            weights = self._batch.get("weights") if weights is None else weights
+            is_known = has_prefix and weights is not None and weights.shape == shape
+            return prefix_ends(context, weights) if is_known else None
         if not has_prefix or self._packed or jnp.shape(lengths_B) != self._rows.shape:
             raise InputError(
                 "prefix= takes a length for each row, and needs model.mask=prefix and no data.pack."
             )
-        return jnp.broadcast_to(jnp.minimum(lengths_B, weights_BxT.shape[1])[:, None] - 1, weights_BxT.shape)
+        return jnp.broadcast_to(jnp.minimum(lengths_B, shape[1])[:, None] - 1, shape)
 
     def _count(self, ledger: Ledger, under_loss_BxT: jax.Array, real_BxT: jax.Array) -> None:
         self.recorded = True

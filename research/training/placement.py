@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from treadle.errors import InputError
 from treadle.imports import while_importing
 from treadle.parallel.cluster.gpus import AMPERE, generation_of
-from treadle.parallel.compat import hoisted_constants
+from treadle.parallel.compat import SPLITS_CONVOLUTIONS, hoisted_constants
 from treadle.parallel.compiled.options import compiler_options
 from treadle.parallel.mesh import build_mesh, network_axes
 from treadle.parallel.sharding import BATCH
@@ -21,9 +21,12 @@ from treadle.research.config.run import Config
 from treadle.research.kernels.cpu import CpuKernels
 from treadle.research.kernels.gpu import GpuKernels
 from treadle.research.kernels.plain import Kernels, naming_refusals
+from treadle.research.model.config import own_classes
 from treadle.research.model.context import Compute
 from treadle.research.model.options import groups_of
+from treadle.research.model.runtime.convolutions import WHOLE
 from treadle.research.model.runtime.network import Network
+from treadle.research.training import traces
 from treadle.research.training.layout import fit_layout, schedule_of
 
 DTYPES = {"fp32": jnp.float32, "bf16": jnp.bfloat16}
@@ -98,6 +101,8 @@ class Placement:
         with self.network.tracing():
             jitted = jax.jit(function, out_shardings=outputs, donate_argnums=donate)
             traced = jitted.trace(*jax.tree.map(abstract, arguments))
+            if not SPLITS_CONVOLUTIONS and own_classes(self.config.model):
+                _refuse_split_convolutions(traced.jaxpr, self.mesh)
             return traced.lower(lowering_platforms=("cuda" if self.platform == "gpu" else self.platform,))
 
     def compiled(self, name: str, batch: Any, lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Compiled:
@@ -132,6 +137,23 @@ class Placement:
 def network_of(config: Config, mesh: Mesh, compute: Compute | None = None) -> Network:
     build = config.wrapper.wrap if config.wrapper else Network
     return build(config.model, mesh, compute, config.freeze)
+
+
+def _refuse_split_convolutions(jaxpr: Any, mesh: Mesh) -> None:
+    """Those of `nnx.Conv` are kept whole. XLA alone knows whether it would split any other."""
+    if (
+        mesh.shape["context"] * mesh.shape["tensor"] == 1
+        or sum(size > 1 for size in mesh.shape.values()) == 1
+    ):
+        return
+    for equation in traces.operations(jaxpr):
+        if equation.primitive.name == "conv_general_dilated" and WHOLE not in str(
+            equation.source_info.name_stack
+        ):
+            raise InputError(
+                f"On this mesh, JAX {jax.__version__} may give a convolution a wrong gradient. Use nnx.Conv "
+                "for it, JAX 0.12.1 or later, or mesh.context=1 and mesh.tensor=1."
+            )
 
 
 def _lacks_bf16(device: Any) -> bool:

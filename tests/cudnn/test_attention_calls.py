@@ -36,6 +36,7 @@ class Call:
     offset: bool = False
     window: int | None = None
     causal: bool = True
+    prefix: bool = False
     cap: float | None = None
     sinks: bool = False
     deterministic: bool = False
@@ -43,7 +44,7 @@ class Call:
     def lowered(self, card, kernels):
         def attend(q, k, v, sinks, starts, offset):
             mask = Mask(
-                starts if self.packed else None, offset if self.offset else None, self.window, self.causal
+                starts if self.packed else None, offset if self.offset else None, self.window, self.causal, starts if self.prefix else None
             )
             scoring = {"sinks": sinks if self.sinks else None, "scale": self.width**-0.5, "cap": self.cap}
             return kernels.attention(q, k, v, mask, asked="auto", **scoring)
@@ -74,6 +75,8 @@ CALLS = {
 RARER_CALLS = {
     "GPT-2's": Call(rows=64, queries=1024, heads=12, key_heads=12, width=64),
     "an image's": Call(rows=8, queries=729, heads=16, key_heads=16, width=72, causal=False),
+    "packed, both ways": Call(rows=4, queries=2048, packed=True, causal=False),
+    "a prefix": Call(queries=4096, causal=False, prefix=True),
     "short, narrow and odd": Call(rows=3, queries=63, heads=4, key_heads=4, width=8, packed=True),
     "a window and sinks": Call(queries=4096, heads=64, width=64, window=128, sinks=True),
     "packed in a window": Call(rows=4, queries=2048, packed=True, window=512),

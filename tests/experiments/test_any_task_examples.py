@@ -152,9 +152,10 @@ from treadle.data.own.sources import OwnRows, Vocabulary
 x, y = np.arange(60.0).reshape(20, 3), np.arange(20)
 table = datasets.Dataset.from_dict({{"inputs": x, "targets": y}})
 pairs = torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y))
-sets = [table, table.with_format("numpy"), pairs, torch.utils.data.Subset(pairs, range(20)), grain.MapDataset.source(table)]
-parts = [dataclasses.make_dataclass("Rows", [], namespace={{"build": lambda _, rows=rows: rows}})() for rows in sets]
-read = [OwnRows(Reader(part, "data.train", 64), None, Vocabulary(), training=True).read([7, 2]) for part in parts]
+read, subset = [], torch.utils.data.Subset(pairs, range(20))
+for rows in (table, table.with_format("numpy"), pairs, subset, grain.MapDataset.source(table)):
+    part = dataclasses.make_dataclass("Rows", [], namespace={{"build": lambda _: rows}})()
+    read.append(OwnRows(Reader(part, "data.train", 64), None, Vocabulary(), training=True).read([7, 2]))
 print(json.dumps([{{name: x.tolist() for name, x in rows.items()}} for rows in read]))
 """
     expected = {"inputs": [[21, 22, 23], [6, 7, 8]], "targets": [7, 2], "weights": [1, 1]}

@@ -21,7 +21,8 @@ _warn_once = functools.cache(warn)  # Every layer of every trace would say the s
 class Bound:
     """Matrices are gathered in the compute precision. Those still stacked wait for their own layer."""
 
-    def __init__(self, structure: Any, state: Any, compute: Compute):
+    def __init__(self, structure: Any, state: Any, compute: Compute, step: Any = None):
+        self.step = step
         self.module: Any = nnx.merge(structure, nnx.map_state(lambda _, variable: variable.replace(), state))
         self._statistics = {}
         for variable in variables(self.module).values():

@@ -14,9 +14,10 @@ from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.config.declared import DeclaredModel
 from treadle.research.kernels.plain import using
-from treadle.research.model.context import Compute, Context, Statistic
+from treadle.research.model.context import STEP, Compute, Context, Statistic
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.runtime.binding import Bound, attributes, name_of
+from treadle.research.model.runtime.convolutions import keep_whole
 from treadle.research.model.runtime.flax_layers import roles_in
 from treadle.research.model.weights import MATRICES, Weight, Weights, matching, role_of
 
@@ -110,7 +111,7 @@ class Network:
         return nnx.merge(self._structure, self._state(weights))
 
     def bind(self, weights: Weights) -> Bound:
-        return Bound(self._structure, self._state(weights), self.compute)
+        return Bound(self._structure, self._state(weights), self.compute, weights.get(STEP))
 
     def __call__(self, weights: Weights, tokens_BxT: jax.Array, context: Context) -> Prediction:
         return self.predict(self.bind(weights), tokens_BxT, context)
@@ -122,7 +123,7 @@ class Network:
                 "as model.module(...). A language model needs a field `vocab_size`."
             )
         if context.step is None:
-            context.step = jnp.asarray(self.step)
+            context.step = jnp.asarray(self.step if bound.step is None else bound.step)
         output = bound(tokens_BxT, context)
         if hasattr(output, "table"):
             return output
@@ -133,6 +134,7 @@ class Network:
 
     def _build(self) -> nnx.Module:
         module = self.model.build(nnx.Rngs(0))
+        keep_whole(module)
         for name, value in attributes(module).items():
             if isinstance(value, jax.Array):
                 raise _bare_array(name)

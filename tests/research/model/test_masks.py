@@ -53,3 +53,24 @@ def test_what_assumes_a_causal_model_refuses_another():
         to_settings(full.model, 16)
     with pytest.raises(InputError, match="DeltaNet cannot see ahead"):
         full.override({"model.mixer": "delta"})
+
+
+@pytest.mark.slow
+@pytest.mark.soak
+def test_a_prefix_model_writes_what_its_training_pass_would_predict(tmp_path):
+    changes = {"model.mask": "prefix", "model.layers": 2, "model.init_std": 0.5}
+    with treadle.Trainer(runs.config(runs.write_text(tmp_path / "text.txt"), changes), tmp_path / "run") as trainer:
+        prompts, network = [[5], [1, 2, 3, 4, 9, 8]], trainer.program.network
+        samples = trainer.lm.sample(prompts, max_tokens=5, temperature=0)
+        with pytest.raises(InputError, match="cannot score"):
+            trainer.lm.score([("a", "b")])
+
+    @jax.jit
+    def likeliest(weights, tokens, length):
+        model = Model(network, weights, jnp.arange(1), jnp.int32(256), False, None)
+        return model(tokens[None], prefix=length[None]).logits[0].argmax(-1)
+
+    for prompt, sample in zip(prompts, samples, strict=True):
+        with network.tracing():
+            expected = likeliest(trainer.state["weights"], np.array(prompt + sample.tokens), np.int32(len(prompt)))
+        assert sample.tokens == expected[len(prompt) - 1 : -1].tolist()

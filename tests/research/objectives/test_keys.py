@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import runs
 import small
+from bigram import Bigram, Table
 from flax import nnx
 from own_rows import Points, config, given
 from soaks import in_ci
@@ -165,3 +167,24 @@ class Count:
 def test_a_write_in_a_module_that_the_objective_calls_itself_is_refused():
     with pytest.raises(InputError, match="writes to its variable bias"):
         placed(config(given(Points()), {"model": Count()}))[0].lower()
+
+
+class Late(Table):
+    def __call__(self, tokens, context):
+        return super().__call__(tokens, context) + 100 * nnx.one_hot(97 + context.step, 257)
+
+
+@dataclass(frozen=True)
+class Lately(Bigram):
+    def build(self, rngs):
+        return Late(self.vocab_size, rngs)
+
+
+@pytest.mark.slow
+def test_inference_gets_the_step_of_the_weights(tmp_path):
+    asked = runs.config(runs.write_text(tmp_path / "text.txt"), {"model": Lately()})
+    with treadle.Trainer(asked, tmp_path / "run") as trainer:
+        assert trainer.lm.generate("x", max_tokens=2) == "aa"
+        trainer.train(2)
+        assert trainer.lm.generate("x", max_tokens=2) == "cc"
+    assert treadle.load(tmp_path / "run").logits([[1]]).argmax() == ord("c")
