@@ -65,7 +65,7 @@ class Stage(ABC):
 
     def agree(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         """Whether `on_device` could rightly give `actual` where `on_host` gives `expected`."""
-        return np.array_equal(actual, expected)
+        return np.array_equal(actual, expected, equal_nan=True)
 
 
 @dataclass

@@ -189,6 +189,12 @@ class OwnRows(RowSource):
         if callable(getattr(reader.part, "graph", None)):
             self._form = Form.of(self._sample.values(), ragged=True)
             self.graph = Graph(reader.part, reader.name, self.raw_sample(), training=training)
+        odd = {place: row for place, row in self._sample.items() if not self._form.fits(row)}
+        if 2 * len(odd) >= len(self._sample) and not training:  # Evaluation may come only after hours.
+            try:
+                self._stacked(list(odd.values()), list(odd))
+            except InputError as error:
+                raise InputError(f"{error} Validation rows are not transformed.") from None
         self.weights = self.weights or ()
 
     def locate(self, rows: np.ndarray, keys: np.ndarray) -> np.ndarray:

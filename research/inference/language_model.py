@@ -135,8 +135,10 @@ class LanguageModel:
         return self._network.module(self.weights)
 
     def context_for(self, rows: int) -> RowContext:
-        """For a `module` that takes no tokens: what its objective gives it in evaluation, for so many rows."""
-        return RowContext(jnp.zeros((rows, 1), int), compute=self._network.compute, step=jnp.int32(self._step()))
+        """For a `module` that takes no tokens: a context as in evaluation, for so many rows."""
+        return RowContext(
+            jnp.zeros((rows, 1), int), compute=self._network.compute, step=jnp.int32(self._step())
+        )
 
     def __repr__(self) -> str:
         return f"LanguageModel({self._name!r}, {count(self._network.parameters)} parameters)"

@@ -20,7 +20,7 @@ from treadle.research.inference.prompts import Ids, Prompt
 from treadle.research.loop.opening import Attempt
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.objective import Batch
+from treadle.research.objectives.objective import Batch, Occasion
 from treadle.research.training.program import Program, State
 from treadle.terminal import count
 
@@ -43,7 +43,9 @@ class Inspectable:
     def lm(self) -> LanguageModel:
         """Scores and generates with the weights of the step at hand, where they lie. It changes nothing."""
         self._lm = self._lm or self.attempt.language_model(
-            lambda: self.state["weights"], busy=lambda: self.attempt.watchdog.patient("inference")
+            lambda: self.state["weights"],
+            busy=lambda: self.attempt.watchdog.patient("inference"),
+            step=lambda: self.step,
         )
         return self._lm
 
@@ -84,11 +86,13 @@ class Inspectable:
         def capture(weights: Weights, rows: Batch) -> list[jax.Array]:
             separator = jnp.int32(program.separator) if program.config.data.pack else None
             context = context_for(rows["inputs"], network.compute, separator)
-            context.activations, context.arrays = [], rows
+            context.activations, context.arrays, context.step = [], rows, jnp.int32(self.step)
             network(weights, rows["inputs"], context)
             return context.activations
 
         rows = self._place(batch)
+        if "inputs" not in rows:
+            raise InputError("This batch has no tokens as `inputs`. To see inside the model, call look().")
         with network.tracing():
             return jax.jit(capture)(self.state["weights"], rows)
 
@@ -106,7 +110,7 @@ class Inspectable:
         def forward(network: Any, weights: Weights, frozen: Any, batch: Batch) -> None:
             rows_B = jnp.arange(len(next(iter(batch.values()))))
             replace(program.objective, network=network)(
-                weights, frozen, batch, rows_B, program.separator, None
+                weights, frozen, batch, rows_B, program.separator, None, Occasion(self.step)
             )
 
         return look(program, forward, (self.state["weights"], program.frozen, self._place(given)), names)

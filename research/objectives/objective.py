@@ -200,9 +200,7 @@ class Model:
             positions, compute=compute, arrays=dict(self._batch), key_data=key_data, step=self.step
         )
 
-    def _prefix(
-        self, context: Context, weights: Any, lengths_B: jax.Array | None
-    ) -> jax.Array | None:
+    def _prefix(self, context: Context, weights: Any, lengths_B: jax.Array | None) -> jax.Array | None:
         has_prefix = "prefix" in masks_of(self._network.model)
         shape = context.positions.shape
         if lengths_B is None:

@@ -44,7 +44,11 @@ class Call:
     def lowered(self, card, kernels):
         def attend(q, k, v, sinks, starts, offset):
             mask = Mask(
-                starts if self.packed else None, offset if self.offset else None, self.window, self.causal, starts if self.prefix else None
+                starts if self.packed else None,
+                offset if self.offset else None,
+                self.window,
+                self.causal,
+                starts if self.prefix else None,
             )
             scoring = {"sinks": sinks if self.sinks else None, "scale": self.width**-0.5, "cap": self.cap}
             return kernels.attention(q, k, v, mask, asked="auto", **scoring)

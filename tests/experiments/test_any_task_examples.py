@@ -148,15 +148,16 @@ def test_the_data_sets_of_pytorch_grain_and_hugging_face_are_sources():
 sys.path.insert(0, {str(EXAMPLES.parents[1] / "src")!r})
 import dataclasses, datasets, grain, numpy as np, torch
 from treadle.data.own.reader import Reader
-from treadle.data.own.sources import OwnRows, Vocabulary
+from treadle.data.own.form import Form
 x, y = np.arange(60.0).reshape(20, 3), np.arange(20)
 table = datasets.Dataset.from_dict({{"inputs": x, "targets": y}})
 pairs = torch.utils.data.TensorDataset(torch.tensor(x), torch.tensor(y))
 read, subset = [], torch.utils.data.Subset(pairs, range(20))
 for rows in (table, table.with_format("numpy"), pairs, subset, grain.MapDataset.source(table)):
     part = dataclasses.make_dataclass("Rows", [], namespace={{"build": lambda _: rows}})()
-    read.append(OwnRows(Reader(part, "data.train", 64), None, Vocabulary(), training=True).read([7, 2]))
+    reader = Reader(part, "data.train", 64)
+    read.append(Form.of(reader.sample.values()).stack(reader.rows([7, 2]), 2, reader.row_name))
 print(json.dumps([{{name: x.tolist() for name, x in rows.items()}} for rows in read]))
 """
-    expected = {"inputs": [[21, 22, 23], [6, 7, 8]], "targets": [7, 2], "weights": [1, 1]}
+    expected = {"inputs": [[21, 22, 23], [6, 7, 8]], "targets": [7, 2]}
     assert reference(code) == [expected] * 5

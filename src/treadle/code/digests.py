@@ -252,10 +252,15 @@ class _Walk:
             array = np.asarray(value)
         except (TypeError, RuntimeError):  # A random key, or an array that other hosts hold.
             return repr(value)
-        content = (
-            self._form(array.tolist()) if array.dtype.hasobject else hashlib.sha256(array.tobytes()).digest()
-        )
-        return [array.shape, array.dtype.name, content]
+        if array.dtype.hasobject:
+            return [array.shape, array.dtype.name, self._form(array.tolist())]
+        # It may be a data set. So it is never copied whole, and of a large file only so much is read.
+        rows, content = np.atleast_1d(array), hashlib.sha256()
+        size = max(1, len(rows) * 2**22 // max(1, rows.nbytes))
+        apart = max(1, rows.nbytes // 2**28) if isinstance(value, np.memmap) else 1
+        for first in range(0, len(rows), size * apart):
+            content.update(rows[first : first + size].tobytes())
+        return [array.shape, array.dtype.name, content.digest()]
 
     def _file(self, module: str, package: str) -> str:
         """A module that is used whole, or is imported inside a function. It is read, and does not run."""

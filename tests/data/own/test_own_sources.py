@@ -161,6 +161,7 @@ class Noisy(Points):
         ([], "has no rows"),
         ([{"text": "words"}] * 3, "Row 0 .* has 'text': 'words'"),
         ({"x": X, "y": Y[:5]}, r"have \[5, 20\] rows"),
+        ([np.ones(size) for size in range(1, 40)], "Validation rows are not transformed"),
         ({"train": Points()}, "Return one of its splits"),
     ],
 )

@@ -54,7 +54,10 @@ def small(folder, **changes):
 
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(path, marks=[pytest.mark.soak] if path.stem in ("4-plan", "8-digits") else []) for path in NOTEBOOKS],
+    [
+        pytest.param(path, marks=[pytest.mark.soak] if path.stem in ("4-plan", "8-digits") else [])
+        for path in NOTEBOOKS
+    ],
     ids=lambda path: path.stem,
 )
 def test_a_notebook_runs_from_top_to_bottom(kernel, path):

@@ -22,7 +22,9 @@ class Convolving(nnx.Module):
     def __call__(self, x, context):
         if not self.bare:
             return self.layer(x)
-        return jax.lax.conv_general_dilated(x, self.layer.kernel[...], (1,), [(2, 0)], dimension_numbers=("NHC", "HIO", "NHC"))
+        return jax.lax.conv_general_dilated(
+            x, self.layer.kernel[...], (1,), [(2, 0)], dimension_numbers=("NHC", "HIO", "NHC")
+        )
 
 
 @dataclass(frozen=True)

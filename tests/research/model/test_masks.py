@@ -7,6 +7,7 @@ import pytest
 import runs
 import small
 
+import treadle
 from treadle.errors import InputError
 from treadle.research.huggingface.families import to_settings
 from treadle.research.objectives.objective import Model
@@ -59,7 +60,9 @@ def test_what_assumes_a_causal_model_refuses_another():
 @pytest.mark.soak
 def test_a_prefix_model_writes_what_its_training_pass_would_predict(tmp_path):
     changes = {"model.mask": "prefix", "model.layers": 2, "model.init_std": 0.5}
-    with treadle.Trainer(runs.config(runs.write_text(tmp_path / "text.txt"), changes), tmp_path / "run") as trainer:
+    with treadle.Trainer(
+        runs.config(runs.write_text(tmp_path / "text.txt"), changes), tmp_path / "run"
+    ) as trainer:
         prompts, network = [[5], [1, 2, 3, 4, 9, 8]], trainer.program.network
         samples = trainer.lm.sample(prompts, max_tokens=5, temperature=0)
         with pytest.raises(InputError, match="cannot score"):
@@ -72,5 +75,7 @@ def test_a_prefix_model_writes_what_its_training_pass_would_predict(tmp_path):
 
     for prompt, sample in zip(prompts, samples, strict=True):
         with network.tracing():
-            expected = likeliest(trainer.state["weights"], np.array(prompt + sample.tokens), np.int32(len(prompt)))
+            expected = likeliest(
+                trainer.state["weights"], np.array(prompt + sample.tokens), np.int32(len(prompt))
+            )
         assert sample.tokens == expected[len(prompt) - 1 : -1].tolist()

@@ -182,7 +182,7 @@ class Lately(Bigram):
 
 @pytest.mark.slow
 def test_inference_gets_the_step_of_the_weights(tmp_path):
-    asked = runs.config(runs.write_text(tmp_path / "text.txt"), {"model": Lately()})
+    asked = runs.config(runs.write_text(tmp_path / "text.txt")).override({"model": Lately()})
     with treadle.Trainer(asked, tmp_path / "run") as trainer:
         assert trainer.lm.generate("x", max_tokens=2) == "aa"
         trainer.train(2)
