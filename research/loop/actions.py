@@ -102,10 +102,9 @@ class Validation(Action):
 
     def scores(self, trainer: "Trainer", batches: int | None) -> dict[str, float]:
         """As `Trainer.evaluate`."""
-        step = trainer.step + self._attempt.is_newly_grown(trainer.step)  # Only the next step has that model.
-        row = self._scores(step, trainer.program.averaged(trainer.state), batches)
+        row = self._scores(trainer.step, trainer.program.averaged(trainer.state), batches)
         if row and "average" in trainer.state:
-            row["eval_loss_raw"] = self._scores(step, trainer.state["weights"], batches)["eval_loss"]
+            row["eval_loss_raw"] = self._scores(trainer.step, trainer.state["weights"], batches)["eval_loss"]
         return row
 
     def _scores(self, step: int, weights: Weights, batches: int | None) -> dict[str, float]:

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from treadle.data.config import DataConfig
 from treadle.data.corpus import Corpus, tokenizer_of
-from treadle.data.sampling.batches import Batches, Training
+from treadle.data.sampling.batches import Evaluation, Training
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import SURGERY, TOKENIZER, Config, in_force, under
 from treadle.research.config.sections import spell
 from treadle.research.loop.changes import differences
@@ -75,9 +76,9 @@ class Course:
 
     def program(self, whole: "Program", done: int) -> "Program":
         """Of the stretch that has the update after `done` others. `whole` is the experiment's."""
-        if not self._tokenizers:
-            return whole.until_growth(done)
-        return whole.until_growth(done, written_ids=in_force(self._tokenizers, done).vocab_size)
+        corpus = self.corpus(done)
+        ids = corpus.tokenizer.vocab_size if corpus.tokenizer else None
+        return whole.until_growth(done, written_ids=ids, arrays=whole.arrays and corpus.train.arrays)
 
     @property
     def identities(self) -> list[dict[str, Any]]:
@@ -96,7 +97,8 @@ class Course:
 
     def save_tokenizers(self, run: Location) -> None:
         starts = self._tokenizers or [max(self._corpora)]
-        tokenizers.save(run, {start: self.corpus(start).tokenizer for start in starts})
+        if self.experiment.corpus.tokenizer:
+            tokenizers.save(run, {start: self.corpus(start).text_tokenizer for start in starts})
 
     def grow(self, whole: "Program", state: "State", step: int) -> "State":
         """From the state in the checkpoint of `step`, that of the next update. It says what changes."""
@@ -113,9 +115,12 @@ class Course:
             return grown
         # Only running the user's code tells what it does. The old model may not fit the new rows.
         corpus = self.corpus(step - 1)
-        if not isinstance(rows := next(iter(corpus.validation.values()), corpus.train), Batches):
+        if not isinstance(corpus.train, Training):
             return grown
-        before, after = _loss(old, state, rows, corpus), _loss(new, grown, rows, self.corpus(step))
+        source = next(iter(corpus.train.sources.values()))
+        rows = Evaluation(source, batch_size=new.config.largest_batch, mixed=True)
+        before = _loss(old, state, rows, corpus.tokenizer, step)
+        after = _loss(new, grown, rows, self.corpus(step).tokenizer, step)
         losses = f"On one batch, the loss goes from {before:.5g} to {after:.5g}."
         if math.isfinite(before) and not math.isfinite(after):
             raise InputError(f"{losses} Give a `surgery` that makes finite weights.")
@@ -154,11 +159,13 @@ def stored_course(run: Location, config: Config) -> Course:
         return Course(experiment, run)
 
 
-def _loss(program: "Program", state: "State", rows: Batches, corpus: Corpus) -> float:
+def _loss(
+    program: "Program", state: "State", rows: Evaluation, tokenizer: Tokenizer | None, step: int
+) -> float:
     from treadle.research.training.evaluation import score
 
-    given = (program, program.objective, state["weights"], rows, corpus.tokenizer)
-    return score(*given, frozen=program.frozen, limit=1).metrics["loss"]
+    given = (program, program.objective, state["weights"], rows, tokenizer)
+    return score(*given, done=step, frozen=program.frozen, limit=1).metrics["loss"]
 
 
 def _tokenizers(experiment: Experiment, run: Location | None) -> dict[int, Tokenizer]:
@@ -179,7 +186,7 @@ def _tokenizers(experiment: Experiment, run: Location | None) -> dict[int, Token
         is_kept = run and step < taken and not Path(name).exists()  # A resume then needs no network.
         later = load_tokenizer(tokenizers.folder_at(run, step + 1) if run and is_kept else name)
         chosen[step] = later.succeeding(earlier)
-        if later.vocab_size > (size := config.at(step).model.vocab_size or later.vocab_size):
+        if later.vocab_size > (size := DeclaredModel(config.at(step).model).vocab_size or later.vocab_size):
             raise InputError(
                 f"{name} has {later.vocab_size:,} tokens. Raise model.vocab_size={size} to that."
             )

@@ -13,6 +13,7 @@ import numpy as np
 from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.display.table import DisplayTable, escape_html
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.looking import Activations, Names, look
@@ -20,7 +21,7 @@ from treadle.research.inference.prompts import Ids, Prompt
 from treadle.research.loop.opening import Attempt
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.objective import Batch
+from treadle.research.objectives.objective import Batch, Occasion
 from treadle.research.training.program import Program, State
 from treadle.terminal import count
 
@@ -80,11 +81,15 @@ class Inspectable:
     def activations(self, batch: dict[str, np.ndarray] | None = None) -> list[jax.Array]:
         """The residual stream after each block, [B, T, D] and without dropout, on `batch` or the next one."""
         program, network = self.program, self.program.network
+        if isinstance(batch, str) or not DeclaredModel(network.model).takes_tokens:
+            raise InputError(
+                "activations takes a batch of tokens. For text or other rows, call trainer.look."
+            )
 
         def capture(weights: Weights, rows: Batch) -> list[jax.Array]:
             separator = jnp.int32(program.separator) if program.config.data.pack else None
             context = context_for(rows["inputs"], network.compute, separator)
-            context.activations, context.arrays = [], rows
+            context.activations, context.arrays, context.step = [], rows, jnp.asarray(self.step)
             network(weights, rows["inputs"], context)
             return context.activations
 
@@ -105,9 +110,8 @@ class Inspectable:
 
         def forward(network: Any, weights: Weights, frozen: Any, batch: Batch) -> None:
             rows_B = jnp.arange(len(next(iter(batch.values()))))
-            replace(program.objective, network=network)(
-                weights, frozen, batch, rows_B, program.separator, None
-            )
+            objective = replace(program.objective, network=network)
+            objective(weights, frozen, batch, rows_B, program.separator, None, Occasion(self.step))
 
         return look(program, forward, (self.state["weights"], program.frozen, self._place(given)), names)
 

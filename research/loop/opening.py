@@ -209,7 +209,9 @@ def _begin(
     if earlier:
         facts[resume.EARLIER_DATA] = earlier
     if growths := program.config.growths:
-        facts["flops_until"] = {str(last): program.at(last - 1).flops_per_token for last in growths}
+        facts["flops_until"] = {
+            str(last): course.program(program, last - 1).flops_per_token for last in growths
+        }
     # What is trained on fixed weights fits only the family that they came in.
     if origin and program.network.fixed:
         facts["base_model_type"] = origin.source.model_type
@@ -217,7 +219,7 @@ def _begin(
         group.once(lambda: resume.check_same_frozen(folder, frozen))
         facts["frozen"] = frozen
     attempt = folder.begin(stored_form(asked, program.config), facts)
-    if group.rank() == 0 and course.experiment.corpus.tokenizer:
+    if group.rank() == 0:
         with writing(folder.path):
             course.save_tokenizers(folder.path)
     return attempt

@@ -55,7 +55,8 @@ class Supply:
         return self._corpus.readable.host_batch(index)
 
     def score(self, done: int, weights: Weights, data: Any, limit: int | None, **options: Any) -> Score:
-        program = self._program.at(max(done - 1, 0))
+        has_grown = done in self._program.config.growths  # Then only the next step has this model.
+        program = self._program.at(done if has_grown else max(done - 1, 0))
         return evaluation.score(
             program,
             program.objective,

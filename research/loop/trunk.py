@@ -10,6 +10,7 @@ from typing import Any
 from treadle.data.tokenizer import load_tokenizer
 from treadle.errors import InputError, TreadleError
 from treadle.parallel.cluster import group
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.records import FORMAT
 from treadle.research.config.run import TOKENIZER, Config, stored_form, unstored
 from treadle.research.config.sections import flatten
@@ -56,7 +57,9 @@ class Trunk:
         if name == era.data.tokenizer:
             return continued(self.config, self.step, changes)
         old, new = load_tokenizer(self.tokenizer), load_tokenizer(name)
-        if new.vocab_size > (era.model.vocab_size or 0) and "model.vocab_size" not in flatten(changes):
+        if new.vocab_size > (DeclaredModel(era.model).vocab_size or 0) and "model.vocab_size" not in flatten(
+            changes
+        ):
             changes = {**changes, "model.vocab_size": new.vocab_size}
         return continued(self.config, self.step, changes, new_tokens=new.identity != old.identity)
 

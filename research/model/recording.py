@@ -71,11 +71,10 @@ class Recorder:
         for path, inner in modules:
             if callable(inner):
                 inner.recorded_as = nnx.static(_label(name_of(path), blocks))
-                object.__setattr__(inner, "__class__", _telling(type(inner)))
+                object.__setattr__(inner, "__class__", _telling(inner.__class__))
         return Bound(*nnx.split(module), self.network.compute)
 
     def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
-        context.activations = []  # It keeps the layers out of a pipeline.
         prediction = self.network.predict(bound, tokens_BxT, context)
         self.note("logits", prediction.logits)
         return prediction
@@ -117,7 +116,9 @@ def laid_open(network: Network) -> Network:
         plain = {"remat": "none", "attention": "xla"}
         prefix, pattern = (tuple(entry | plain for entry in part) for part in (model.prefix, model.pattern))
         model = replace(model, scan=False, prefix=prefix, pattern=pattern, **plain)
-    return network.like(model=model, compute=replace(network.compute, kernels=Kernels()))
+    opened = network.like(model=model, compute=replace(network.compute, kernels=Kernels()))
+    opened.step = network.step
+    return opened
 
 
 def _label(name: str, blocks: dict[str, range]) -> _Label:
@@ -134,6 +135,9 @@ def _telling(base: Any) -> type:
     """A subclass that computes what `base` does."""
 
     def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        for context in (x for x in (*arguments, *options.values()) if isinstance(x, Context)):
+            if context.activations is None and context.layer is None:
+                context.activations = []  # It keeps the layers out of a pipeline.
         with _inside(self):
             expose("input", arguments[0] if arguments else None)
             if isinstance(self, nnx.MultiHeadAttention) and self.attention_fn is dot_product_attention:

@@ -13,6 +13,7 @@ from flax import nnx
 
 from treadle.errors import InputError
 from treadle.research.config import sections
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import can_change
 from treadle.research.model.experts import Experts
 from treadle.research.model.options import ModelOptions, groups_of
@@ -124,14 +125,18 @@ def _misfits(old: Network, new: Network) -> Iterator[str]:
         carried.add(source)
         was, now = (x.shape[bool(x.layers) :] for x in (before[source], weight))
         sizes = zip(was[::-1], now[::-1], weight.axes[::-1], strict=False)
-        vocabularies = (old.model.vocab_size, new.model.vocab_size)
         widens = (
-            a == b or (a < b and (axis == "mlp" or weight.role == "table" or (a, b) == vocabularies))
+            a == b
+            or (a < b and (axis == "mlp" or weight.role == "table" or (a, b) == _vocabularies(old, new)))
             for a, b, axis in sizes
         )
         if len(now) - len(was) != (source != place) or not all(widens):
             yield f"{_name(source)} is {was}, and would be {now}"
     yield from (f"{_name(place)} would be lost" for place in before if place not in carried)
+
+
+def _vocabularies(*networks: Network) -> tuple[int | None, ...]:
+    return tuple(DeclaredModel(network.model).vocab_size for network in networks)
 
 
 def _name(place: Place) -> str:
@@ -158,7 +163,9 @@ def _grown(old: Network, new: Network, weights: Weights, key: jax.Array) -> Weig
             kept /= _gate_sum(mixtures[place[0].rpartition(".experts.")[0], place[1]])
         for axis in range(-kept.ndim, 0):
             # A new token's logit is the mean of the others', so it takes less than an even share.
-            if kept.shape[axis] == old.model.vocab_size < x.shape[axis] == new.model.vocab_size:
+            if (sizes := (kept.shape[axis], x.shape[axis])) == _vocabularies(old, new) and sizes[0] < sizes[
+                1
+            ]:
                 x = _over(x, kept.mean(axis, keepdims=True), along=axis)
         after[place] = _over(x, kept)
     return stacked(after, new.weights)

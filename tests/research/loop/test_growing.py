@@ -5,6 +5,7 @@ import shutil
 from dataclasses import dataclass
 
 import jax
+import models
 import numpy as np
 import pytest
 from bigram import Bigram
@@ -24,6 +25,13 @@ from treadle.research.runs.index import saved_steps
 
 SHORT = {"steps": 8, "checkpoint": {"every": 2, "keep": 0}, "eval.every": 4}
 IDS = [list(b"the cat sat")]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_device():
+    """It compiles sooner. A test with a mesh asks for its devices."""
+    with models.devices(1):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +111,7 @@ def test_a_grown_branch_starts_as_its_trunk_and_its_config_gives_it_again(trunk,
 def test_a_surgery_runs_once_whatever_kills_extends_or_branches_the_run(bigram, tmp_path):
     changes = {"surgery": Shrink(), "steps": 6}
     with treadle.branch(bigram, changes, out=tmp_path / "a") as branch:
-        first = Bigram(257).build(nnx.Rngs(branch.program.key(0))).embed[...]
+        first = Bigram(257).build(nnx.Rngs(0)).embed[...]
         expected = 0.5 * treadle.load(bigram).weights["embed"] + 0.1 * first
         np.testing.assert_allclose(branch.state["weights"]["embed"], expected, atol=1e-6)
         branch.train()
@@ -250,9 +258,12 @@ def test_upcycling_gives_the_same_losses_on_a_mesh_on_two_processes_and_across_a
         trained(Trainer(settings, tmp_path / "killed", callbacks=[Kill(5)]))
     assert saved_steps(tmp_path / "killed") == [2, 4]
     trained(Trainer(settings, tmp_path / "killed"))
-    trained(Trainer(settings.override({"mesh": {"expert": 2, "stage": 2, "tensor": 2}}), tmp_path / "mesh"))
+    with models.devices(8):
+        trained(
+            Trainer(settings.override({"mesh": {"expert": 2, "stage": 2, "tensor": 2}}), tmp_path / "mesh")
+        )
     stored = tmp_path / "killed/config.json"
-    cli("train", stored, "--devices", 1, "--out", tmp_path / "one")
+    trained(Trainer(settings, tmp_path / "one"))
     job = ("launch", "--processes", 2, "--devices", 1, "--", "train", stored, "mesh.expert=2")
     cli(*job, "--out", tmp_path / "two")
     for run in ("killed", "mesh", "two"):
@@ -263,8 +274,9 @@ def test_upcycling_gives_the_same_losses_on_a_mesh_on_two_processes_and_across_a
 def test_a_branch_takes_a_mesh_that_only_its_grown_model_fits(trunk, tmp_path):
     changes = {"model.layers": 2, "model.experts": 2}
     trained(treadle.branch(trunk, changes, out=tmp_path / "plain"))
-    trained(treadle.branch(trunk, changes | {"mesh.stage": 2, "mesh.expert": 2}, out=tmp_path / "a"))
-    trained(again(tmp_path / "a", tmp_path / "b"))
+    with models.devices(4):
+        trained(treadle.branch(trunk, changes | {"mesh.stage": 2, "mesh.expert": 2}, out=tmp_path / "a"))
+        trained(again(tmp_path / "a", tmp_path / "b"))
     for run in "ab":
         np.testing.assert_allclose(losses(tmp_path / run), losses(tmp_path / "plain"), atol=1e-5)
 
