@@ -13,6 +13,7 @@ import numpy as np
 from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.display.table import DisplayTable, escape_html
 from treadle.research.inference.language_model import LanguageModel
 from treadle.research.inference.looking import Activations, Names, look
@@ -82,11 +83,15 @@ class Inspectable:
     def activations(self, batch: dict[str, np.ndarray] | None = None) -> list[jax.Array]:
         """The residual stream after each block, [B, T, D] and without dropout, on `batch` or the next one."""
         program, network = self.program, self.program.network
+        if isinstance(batch, str) or not DeclaredModel(network.model).takes_tokens:
+            raise InputError(
+                "activations takes a batch of tokens. For text or other rows, call trainer.look."
+            )
 
         def capture(weights: Weights, rows: Batch) -> list[jax.Array]:
             separator = jnp.int32(program.separator) if program.config.data.pack else None
             context = context_for(rows["inputs"], network.compute, separator)
-            context.activations, context.arrays, context.step = [], rows, jnp.int32(self.step)
+            context.activations, context.arrays, context.step = [], rows, jnp.asarray(self.step)
             network(weights, rows["inputs"], context)
             return context.activations
 
@@ -109,9 +114,8 @@ class Inspectable:
 
         def forward(network: Any, weights: Weights, frozen: Any, batch: Batch) -> None:
             rows_B = jnp.arange(len(next(iter(batch.values()))))
-            replace(program.objective, network=network)(
-                weights, frozen, batch, rows_B, program.separator, None, Occasion(self.step)
-            )
+            objective = replace(program.objective, network=network)
+            objective(weights, frozen, batch, rows_B, program.separator, None, Occasion(self.step))
 
         return look(program, forward, (self.state["weights"], program.frozen, self._place(given)), names)
 
