@@ -146,6 +146,7 @@ class LanguageModel:
     @property
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
+            _ = self._ids  # No tokenizer would serve a model that takes no tokens.
             raise self._source().no_tokenizer()
         return self._tokenizer
 

@@ -118,14 +118,16 @@ class Run(ModelSource):
 
     def read_changing(self, network: Network) -> Weights:
         """The weights of `network` that are not fixed."""
+        fixed = network.fixed
+        return self._read_like({name: array for name, array in network.abstract.items() if name not in fixed})
+
+    def _read_like(self, like: dict[str, Any]) -> Weights:
         from treadle.research.runs.checkpoints import read_weights
 
-        fixed = network.fixed
-        like = {name: array for name, array in network.abstract.items() if name not in fixed}
         self._step, weights = read_weights(self._folder, like, self._step, raw=self._raw)
         return weights
 
     def _read(self, network: Network) -> Weights:
-        if not self.wrapper:
-            return self.read_changing(network)
+        if not self.wrapper:  # It saved them all, whichever `network` would keep fixed.
+            return self._read_like(network.abstract)
         return self.wrapper.unwrap(network, lambda own: self.read_changing(own) | self.read_base(own.fixed))

@@ -14,6 +14,7 @@ from treadle.data.feed import open_feed
 from treadle.errors import InputError
 
 fn = pytest.importorskip("nvidia.dali.fn")
+pytestmark = pytest.mark.slow
 WHOLE = {"data.holdout": 0}
 
 

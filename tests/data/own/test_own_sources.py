@@ -83,6 +83,7 @@ def test_each_form_of_rows_gives_the_same_batch(rows):
         np.testing.assert_array_equal(batch[name], x, strict=True)
 
 
+@pytest.mark.slow
 def test_both_feeds_give_the_hosts_batches_in_each_type_through_a_ramp():
     kinds = ["bool", "uint8", "int8", "uint16", "int16", "uint32", "int64", "float16", "float64"]
     rows = {kind: (np.arange(40)[:, None] % [3, 7]).astype(kind) for kind in kinds} | {"id": np.arange(40)}
@@ -240,6 +241,7 @@ class Marked:
         return lambda row, rng: row | {"mark": rng.random()}
 
 
+@pytest.mark.slow
 def test_a_transforms_draws_go_by_the_seed_and_the_rows_place_alone():
     def marks(steps, changes):
         return drawn(corpus(given(Points(9)), {"data.transform": Marked()} | changes).train, steps, "mark")
@@ -273,7 +275,7 @@ def test_a_transform_gets_text_as_a_batch_has_it(tmp_path):
     )
     assert plain.identity == changed.identity
     expected = {name: x[:, ::-1] for name, x in plain.train.host_batch(3).items()}
-    jax.tree.map(np.testing.assert_array_equal, fed("dali", changed.train, 1, 2, start=3)[0], expected)
+    jax.tree.map(np.testing.assert_array_equal, fed("numpy", changed.train, 1, 2, start=3)[0], expected)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -18,3 +19,13 @@ def test_a_trillion_tokens_open_in_little_memory_with_few_files(cli):
     report = json.loads(cli("bench", "feed", "--batches", 8, "--steps", 10, "--json").stdout)
     assert report["huge_dataset"]["extra_mb"] < 300
     assert set(report["cpu_ns_per_token"]) == {"memmap", "dali", "numpy"}
+
+
+@pytest.mark.soak
+def test_ten_times_the_rows_take_no_more_memory(cli):
+    if "TREADLE_REFERENCE_PYTHON" not in os.environ:
+        pytest.skip("needs TREADLE_REFERENCE_PYTHON")
+    report = json.loads(cli("bench", "feed", "--rows", "--batches", 8, "--json").stdout)
+    few, many = report["peak_mb"].values()
+    assert many < few + 30
+    assert [len(size["rows_per_cpu_second"]) for size in report["sizes"].values()] == [6, 6]

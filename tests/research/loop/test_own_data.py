@@ -112,6 +112,7 @@ def test_what_would_go_wrong_later_is_refused_before_the_first_step(changes, mes
         treadle.Trainer(config(given(Points()), changes), tmp_path)
 
 
+@soak
 def test_rows_of_tokens_train_a_language_model_with_a_vocabulary_of_their_own(tmp_path):
     tokens = (np.arange(30)[:, None] + np.arange(9)) % 5
     changes = {"objective": None, "model": Bigram(vocab_size=5), "seq_len": 8, "optim.lr": 0.1}

@@ -196,3 +196,15 @@ def test_an_adapter_names_the_commit_of_a_hub_model_that_it_was_checked_against(
     save_file({name: 1.5 * tensor for name, tensor in load_file(file).items()}, file)
     settings = adapter_settings(run, tmp_path / "newer")
     assert (settings["base_model_name_or_path"], settings["revision"]) == (str(tmp_path / "newer/base"), None)
+
+
+@pytest.mark.parametrize("precision", ["fp32", pytest.param("bf16", marks=pytest.mark.soak)])
+def test_adapters_on_a_run_start_from_its_weights(precision, tmp_path):
+    config = runs.config(runs.write_text(tmp_path / "text.txt"), {"steps": 3})
+    trained = runs.trained(treadle.Trainer(config, tmp_path / "base"))["weights"]
+    adapted = config.override({"init_from": tmp_path / "base", "lora.base_precision": precision})
+    with treadle.Trainer(adapted, tmp_path / "adapted") as trainer:
+        for name, x in trained.items():
+            held = trainer.state["weights"][name]
+            assert held.dtype == trainer.program.network.weights[name].dtype
+            np.testing.assert_array_equal(held, x.astype(held.dtype))

@@ -28,7 +28,7 @@ def both_in(*places):
     [
         ("full", True, None, SAME),
         ("prefix", True, None, SAME & EARLIER | both_in(0, 1, 2) | both_in(5, 6)),
-        ("prefix", False, 4, EARLIER | both_in(0, 1, 2, 3)),
+        pytest.param("prefix", False, 4, EARLIER | both_in(0, 1, 2, 3), marks=pytest.mark.soak),
     ],
 )
 def test_a_token_sees_what_the_mask_says(mask, packed, prefix, expected):

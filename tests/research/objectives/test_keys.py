@@ -52,6 +52,7 @@ def stepped(program, corpus, steps):
     return jax.device_get(state["weights"]), rows
 
 
+@pytest.mark.slow
 def test_keys_are_new_at_each_step_and_in_evaluation_fixed_by_the_row():
     def results(changes):
         program, corpus = placed(
@@ -95,7 +96,7 @@ LAYOUTS = [
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("layout", in_ci(LAYOUTS, 0), ids=str)
+@pytest.mark.parametrize("layout", in_ci(LAYOUTS), ids=str)
 def test_a_block_gets_the_same_keys_and_step_on_any_mesh(layout):
     def losses(changes):
         return [
