@@ -87,7 +87,8 @@ class Reader:
     def _count(self) -> int:
         if isinstance(self._rows, Mapping) and not self.columns and 0 not in self._rows:
             raise InputError(
-                f"{self.name} builds a dictionary of {list(self._rows)[:5]}. Return one of its splits."
+                f"{self.name} builds a dictionary of {list(self._rows)[:5]}. Return one of its splits, or "
+                "make each value a NumPy array."
             )
         if not (hasattr(self._rows, "__len__") and hasattr(self._rows, "__getitem__")):
             raise InputError(
