@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -147,7 +147,10 @@ def open_corpus(
         if isinstance(origin, Sources):
             warn_of_splits(origin, strict=config.strict)
         cutter = opened(origin)
-        ranges, held_ranges = cutter.split(holdout)
+        # A run that gains tokens goes on holding out the same text, or it would be scored on what it knows.
+        is_anew = holdout and tokenizer.earlier and isinstance(origin, Sources)
+        first = replace(opener, tokenizer=tokenizer.earlier[0]).open(origin) if is_anew else cutter.dataset
+        ranges, held_ranges = cutter.split(holdout, first)
         sources[name], trained[name] = cutter.training(ranges, config.pack), Selection(cutter.dataset, ranges)
         identity["train"][name] = cutter.dataset.identity
         if holdout:

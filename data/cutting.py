@@ -38,8 +38,8 @@ class Cutter(ABC):
         """The ranges of all that rows can hold."""
 
     @abstractmethod
-    def split(self, holdout: float) -> tuple[np.ndarray, np.ndarray]:
-        """The ranges to train on, and those held out."""
+    def split(self, holdout: float, first: Dataset | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The ranges to train on, and those held out. They are chosen in the text's `first` tokens."""
 
     @abstractmethod
     def training(self, ranges: np.ndarray, pack: bool) -> TokenSource: ...
@@ -68,8 +68,11 @@ class _Text(Cutter):
     def whole(self) -> np.ndarray:
         return np.array([[0, len(self.dataset.tokens)]])
 
-    def split(self, holdout: float) -> tuple[np.ndarray, np.ndarray]:
-        train, held = split_text(self.dataset, holdout) if holdout else (self.whole(), self.whole()[:0])
+    def split(self, holdout: float, first: Dataset | None = None) -> tuple[np.ndarray, np.ndarray]:
+        train, held = self.whole(), self.whole()[:0]
+        if holdout:
+            first = first or self.dataset
+            train, held = (_same_text(ranges, first, self.dataset) for ranges in split_text(first, holdout))
         tokens, seq_len = int(np.diff(train).sum()), self._seq_len
         if tokens <= seq_len or (holdout and np.diff(held).sum() < 2):
             raise InputError(
@@ -99,7 +102,7 @@ class _Records(Cutter):
     def whole(self) -> np.ndarray:
         return self._spans[self._kept]
 
-    def split(self, holdout: float) -> tuple[np.ndarray, np.ndarray]:
+    def split(self, holdout: float, first: Dataset | None = None) -> tuple[np.ndarray, np.ndarray]:
         name = self.dataset.name
         if not holdout:
             return self.whole(), self._spans[:0]
@@ -107,7 +110,9 @@ class _Records(Cutter):
             raise InputError(
                 f"{name} has one record, and validation needs another. Add more, {_OWN_VALIDATION}."
             )
-        held = held_records(self._spans, holdout)
+        held = held_records(
+            record_spans(first) if first and first is not self.dataset else self._spans, holdout
+        )
         for part, chosen in (("training", ~held), ("held-out", held)):
             if not self._kept[chosen].any():
                 raise InputError(
@@ -170,6 +175,23 @@ def split_text(dataset: Dataset, fraction: float) -> tuple[np.ndarray, np.ndarra
     candidates = (_edges(dataset, size // places, places) for places in (64, 32, 16, 8, 4, 2, 1))
     edges = next(filter(None, candidates), [total - size, total])
     return np.array([0, *edges[:-1]]).reshape(-1, 2), np.array(edges).reshape(-1, 2)
+
+
+def _same_text(positions: np.ndarray, first: Dataset, dataset: Dataset) -> np.ndarray:
+    """Where positions in the tokens of `first` lie in `dataset`, which has its documents in other tokens."""
+    if first.identity == dataset.identity:
+        return positions
+    was, now = (np.concatenate([[0], *one.document_ends()]) for one in (first, dataset))
+
+    def moved(position: int) -> int:
+        if was[document := np.searchsorted(was, position)] == position:
+            return now[document]
+        size = first.tokenizer.byte_lengths()[first.tokens.read(position, was[document] - position)].sum()
+        start = max(now[document - 1], now[document] - size - 1)
+        rest = dataset.tokenizer.byte_lengths()[dataset.tokens.read(start, now[document] - start)]
+        return now[document] - np.count_nonzero(np.cumsum(rest[::-1]) <= size)
+
+    return np.vectorize(moved, [np.int64])(positions)
 
 
 def _edges(dataset: Dataset, size: int, places: int) -> list[int] | None:

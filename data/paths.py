@@ -45,7 +45,9 @@ class Opener:
     def open(self, origin: Dataset | Sources) -> Dataset:
         """The dataset for what `find` found. Raw text is prepared, unless the cache has it."""
         if isinstance(origin, Dataset):
-            if origin.tokenizer.identity not in (self.tokenizer.identity, *self.tokenizer.earlier):
+            if origin.tokenizer.identity not in {
+                one.identity for one in (self.tokenizer, *self.tokenizer.earlier)
+            }:
                 raise InputError(
                     f"{origin.name} was prepared with the tokenizer {origin.tokenizer.name}, not with "
                     f"{self.tokenizer.name}. Use that tokenizer, or prepare the text again with this one."

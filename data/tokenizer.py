@@ -46,8 +46,8 @@ class Tokenizer:
     """A hash of all that decides the ids of a text, wherever the files lie."""
     reads_special = False
     """Whether text that spells a special token, in documents and prompts, is read as that token."""
-    earlier: tuple[str, ...] = ()
-    """The identities of the tokenizers that a run had before this one. Their ids mean the same in it."""
+    earlier: tuple["Tokenizer", ...] = ()
+    """Those that a run had before this one, oldest first. Their ids mean the same in it."""
 
     def __init__(self, name: str, definition: bytes, settings: dict[str, Any]) -> None:
         """`definition` is the content of a tokenizer.json, and `settings` that of a tokenizer_config.json."""
@@ -104,7 +104,7 @@ class Tokenizer:
                 f"data.tokenizer={self.name} {fault} than the run's did. Give one that only adds tokens."
             )
         later = copy.copy(self)
-        later.settings, later.earlier = earlier.settings | self.settings, (*earlier.earlier, earlier.identity)
+        later.settings, later.earlier = earlier.settings | self.settings, (*earlier.earlier, earlier)
         return later
 
     def count_special(self, texts: list[str]) -> int:

@@ -140,6 +140,15 @@ class LanguageModel:
             jnp.zeros((rows, 1), int), compute=self._network.compute, step=jnp.int32(self._step())
         )
 
+    def take_weights(self, source: ModelSource) -> bool:
+        """Reads a checkpoint, unless it has another model, length or tokenizer. Returns whether it did."""
+        mine = self._source()
+        words = [tokenizer and tokenizer.identity for tokenizer in (mine.tokenizer, source.tokenizer)]
+        if source._changes(mine.config.model) or source.context != mine.context or words[0] != words[1]:
+            return False
+        self.weights, self._step = source.read(self._network), lambda: source.step or 0
+        return True
+
     def __repr__(self) -> str:
         return f"LanguageModel({self._name!r}, {count(self._network.parameters)} parameters)"
 
@@ -182,6 +191,8 @@ class LanguageModel:
 
         def forward(network: Any, weights: Weights, tokens_BxT: jax.Array, arrays: Any) -> None:
             context = replace(context_for(tokens_BxT, network.compute), arrays=arrays)
+            if "prefix" in masks_of(network.model):  # As in generation, all of a prompt is its prefix.
+                context.prefix = jnp.full_like(tokens_BxT, len(ids) - 1)
             network.predict(network.bind(weights), tokens_BxT, context)
 
         with self._working():

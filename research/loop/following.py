@@ -22,7 +22,7 @@ from treadle.storage import Location
 from treadle.terminal import say, warn
 
 if TYPE_CHECKING:
-    from treadle.research.inference.language_model import LanguageModel
+    pass
 
 POLL = 2.0  # Seconds.
 
@@ -43,11 +43,11 @@ def wait_for_checkpoint(run: Location, patience: float, after: int = 0) -> bool:
 
 
 def follow(
-    run: Location, lm: "LanguageModel", suite: Suite, score: Callable[[], list[Result]], patience: float
+    run: Location, suite: Suite, score: Callable[[Run], list[Result]], patience: float
 ) -> Iterator[tuple[int, list[Result]]]:
     """Each checkpoint's step and results, oldest first, up to the run's last.
 
-    `lm` is given each checkpoint's weights, and then `score` is called. What was scored before is only read.
+    `score` is given each checkpoint. What was scored before is only read.
     """
     folder, done = run / TASKS, 0
     with contextlib.ExitStack() as held:
@@ -68,9 +68,7 @@ def follow(
                 yield step, [result for result in stored if result]
                 continue
             try:
-                lm.weights = {}  # Frees the devices' memory first.
-                lm.weights = Run(str(run), run, step).read(lm._network)
-                scored = score()
+                scored = score(Run(str(run), run, step))
             except TreadleError as error:
                 if step == config["steps"]:
                     raise

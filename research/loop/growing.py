@@ -148,8 +148,7 @@ class Course:
         """All that decides how the data is made into rows."""
         config = self.experiment.config.at(done)
         tokenizer = in_force(self._tokenizers, done) if self._tokenizers else None
-        vision = vision_of(config.model)
-        return config.seq_len, tokenizer, vision, vision and config.model.vocab_size
+        return config.seq_len, tokenizer, DeclaredModel(config.model).vocab_size, vision_of(config.model)
 
 
 def stored_course(run: Location, config: Config) -> Course:

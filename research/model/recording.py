@@ -68,8 +68,11 @@ class Recorder:
             if (about := variable.get_metadata().get("in_stack"))
         }
         modules: Any = list(nnx.iter_modules(module))
+        # The experts' own rows are sorted and padded in a way that depends on the mesh.
+        mixtures = (inner.experts for _, inner in modules if isinstance(inner, Experts))
+        routed = {id(inner) for experts in mixtures for _, inner in nnx.iter_modules(experts)}
         for path, inner in modules:
-            if callable(inner):
+            if callable(inner) and id(inner) not in routed:
                 inner.recorded_as = nnx.static(_label(name_of(path), blocks))
                 object.__setattr__(inner, "__class__", _telling(inner.__class__))
         return Bound(*nnx.split(module), self.network.compute, weights.get(STEP))

@@ -3,6 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from treadle.research.evaluation.results import Result
     from treadle.research.evaluation.suite import Suite
     from treadle.research.inference.language_model import LanguageModel
+    from treadle.research.runs.source import Run
 
 _REPORT = """loss {loss:.5f}   perplexity {perplexity:,.3f}   bits per byte {bits_per_byte:.5f}
 {tokens:,} tokens, {bytes:,} bytes, in windows of {seq_len:,} that start {stride:,} apart"""
@@ -110,14 +112,16 @@ def command(
     if follow:
         _await_run(model, run, patience)
     context = [f"seq_len={seq_len}"] if tasks and seq_len else []
-    lm = load_model(model, [*(overrides or []), *context], code, devices)
+    changes = [*(overrides or []), *context]
+    lm = load_model(model, changes, code, devices)
     scores: dict[str, Any] = {}
     lines = []
     if opened:
-        suite = Suite(opened, TaskSettings(shots, limit, chat, delimiter), lm.tokenizer, lm.context)
+        pose = partial(Suite, opened, TaskSettings(shots, limit, chat, delimiter))
+        suite = pose(lm.tokenizer, lm.context)
         suite.agree()
         if follow:
-            return _follow(run, lm, suite, patience, json)
+            return _follow(run, suite, _scorer(run, lm, suite, pose, changes), patience, json)
         if out:
             make_folder(locate(out))
         results = _score(lm, suite)
@@ -159,11 +163,29 @@ def _await_run(model: str, run: Location, patience: int) -> None:
         raise InputError(f"{model} has no checkpoint, and is not training. Check the path, or raise --wait.")
 
 
-def _follow(run: Location, lm: "LanguageModel", suite: "Suite", patience: int, json: bool) -> None:
+def _scorer(
+    run: Location, lm: "LanguageModel", suite: "Suite", pose: Callable[..., "Suite"], changes: list[str]
+) -> Callable[["Run"], list["Result"]]:
+    """Scores a run's checkpoints with `lm`, and with another only where the run has grown."""
+
+    def score(checkpoint: "Run") -> list["Result"]:
+        nonlocal lm, suite
+        lm.weights = {}  # Frees the devices' memory first.
+        if not lm.take_weights(checkpoint):
+            lm = load_model(str(run / "checkpoints" / str(checkpoint.step)), changes, None, None)
+            suite = pose(lm.tokenizer, lm.context)
+        return _score(lm, suite)
+
+    return score
+
+
+def _follow(
+    run: Location, suite: "Suite", score: Callable[["Run"], list["Result"]], patience: int, json: bool
+) -> None:
     from treadle.research.loop.following import follow
 
     steps = {}
-    for step, results in follow(run, lm, suite, lambda: _score(lm, suite), patience):
+    for step, results in follow(run, suite, score, patience):
         steps[step] = _summaries(results)
         if not json:
             print(f"Step {step:,}\n{_table(results)}\n", flush=True)

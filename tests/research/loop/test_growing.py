@@ -12,7 +12,9 @@ from bigram import Bigram
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from runs import config, losses, trained, write_text
+from jobs import results, run_ranks
+from quizzes import write_quiz
+from runs import config, contents, losses, trained, write_text
 
 import treadle
 from treadle import Callback, InputError, Trainer
@@ -21,6 +23,8 @@ from treadle.data.tokenizer import added_token, load_tokenizer
 from treadle.experiments.examples import upcycling
 from treadle.research.config.run import stored_form, unstored
 from treadle.research.loop.changes import changes_to_past, continued
+from treadle.research.loop.experiment import resolve
+from treadle.research.loop.growing import Course
 from treadle.research.runs.index import saved_steps
 
 SHORT = {"steps": 8, "checkpoint": {"every": 2, "keep": 0}, "eval.every": 4}
@@ -147,6 +151,60 @@ def test_a_branch_gains_tokens_and_each_checkpoint_keeps_its_own_tokenizer(bigra
     with pytest.raises(InputError, match="gives the id 257 another meaning"):
         other = {"data.tokenizer": with_tokens(tmp_path / "other", "mat", "cat")}
         treadle.branch(tmp_path / "b/checkpoints/6", other, out=tmp_path / "d")
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize("documents", [1, 200])
+def test_new_tokens_leave_the_same_text_held_out(tmp_path, documents):
+    words = [f"{'cat ' * (at < 900)}{at}" for at in range(2000)]  # The first part alone gets shorter.
+    lines = (json.dumps({"text": " ".join(part)}) for part in np.split(np.array(words), documents))
+    (tmp_path / "text.jsonl").write_text("\n".join(lines))
+    history = {4: {"data.tokenizer": "byte"}}
+    changes = {"data.tokenizer": with_tokens(tmp_path / "t", "cat", "19"), "history": history}
+    course = Course(resolve(config(tmp_path / "text.jsonl", changes)))
+
+    def held_out(corpus):
+        rows = corpus.validation[""].source
+        read = rows.read(rows.locate(np.arange(rows.count), None).tolist())
+        return corpus.tokenizer.decode(read["tokens"][:, 1:][read["weights"] > 0])
+
+    before, after = held_out(course.corpus(0)), held_out(course.corpus(4))
+    assert len(after) > 1000 and abs(len(before) - len(after)) < 3 and before[3:] in after
+
+
+@pytest.mark.soak
+def test_following_a_run_scores_each_checkpoint_with_its_own_model(text, cli, tmp_path):
+    changes = {"steps": 4, "model.experts": 2, "history": {2: {"model.experts": 0, "model.rope_theta": 2.0}}}
+    trained(Trainer(config(text, SHORT | changes), tmp_path / "run"))
+    quiz = write_quiz(tmp_path, 2)
+    cli("eval", tmp_path / "run", "--tasks", quiz, "--follow")
+    cli("eval", tmp_path / "run/checkpoints/2", "--tasks", quiz, "--out", tmp_path / "alone")
+    followed, alone = (contents(tmp_path / folder).values() for folder in ("run/tasks/2", "alone"))
+    assert sorted(followed) == sorted(alone) and (tmp_path / "run/tasks/4").is_dir()
+
+
+@pytest.mark.soak
+def test_two_ranks_operate_write_and_look_as_one_does(trunk, tmp_path):
+    code = f"""
+        from dataclasses import dataclass
+        import numpy as np
+        import treadle
+
+        @dataclass(frozen=True)
+        class Half:
+            def build(self):
+                return lambda old, new: {{at: old[at] / 2 for at in old}} | {{"norm.scale": np.ones(32)}}
+
+        size = int(os.environ["TREADLE_WORLD_SIZE"])
+        changes = {{"surgery": Half(), "mesh.fsdp": size, "seq_len": 32}}
+        with treadle.branch("{trunk}", changes, out=f"{tmp_path}/{{size}}") as trainer:
+            trainer.train(1)
+            trainer.state["weights"]["head"] *= 2
+            trainer.train()
+            print("RESULT", trainer.metrics["loss"][8], trainer.look("a cat")["layers.0.attention.map"].std())
+    """
+    one, *two = (result.split() for size in (1, 2) for result in results(run_ranks(code, size)))
+    np.testing.assert_allclose(np.array(two, float), np.array([one, one], float), rtol=1e-5)
 
 
 @pytest.mark.soak
