@@ -295,8 +295,10 @@ class Config:
 
     @property
     def largest_batch(self) -> int:
-        """`batch_size`, or the most that it reaches."""
-        return max(size for step, size in self.batch_sizes.items() if step < self.steps)
+        """`batch_size`, or the most that it reaches at the run's last `seq_len`."""
+        length = self.at(self.steps - 1).seq_len
+        steps = (step for step, phase in self.phases.items() if step < self.steps and phase.seq_len == length)
+        return max(in_force(self.batch_sizes, step) for step in steps)
 
     @property
     def skips(self) -> dict[int, int]:

@@ -43,8 +43,15 @@ class Inspectable:
     @property
     def lm(self) -> LanguageModel:
         """Scores and generates with the weights of the step at hand, where they lie. It changes nothing."""
+        steps = self.attempt.steps
+
+        def weights() -> Weights:
+            if self.attempt.steps != steps:
+                raise InputError("The run has grown since this model was made. Ask for trainer.lm again.")
+            return self.state["weights"]
+
         self._lm = self._lm or self.attempt.language_model(
-            lambda: self.state["weights"],
+            weights,
             busy=lambda: self.attempt.watchdog.patient("inference"),
             step=lambda: self.step,
         )

@@ -380,6 +380,9 @@ def test_a_history_of_growths_is_stored_and_only_its_future_may_change():
         (branch.model.router, 128),
     ]
     assert (branch.growths, branch.tokens(16)) == ([10, 15], 16 * (10 * 64 + 5 * 32 + 128))
+    assert (
+        branch.override({"batch_size": {0: 64, 15: 8, 17: 4}, "history.10.batch_size": 64}).largest_batch == 8
+    )
     assert branch.until_growth(0) == trunk and branch.until_growth(10).at(12).seq_len == 32
     assert unstored({key: x for key, x in stored_form(branch, branch).items() if key != "format"}) == branch
     assert not changes_to_past(trunk.to_dict(), branch, 10) and changes_to_past(trunk.to_dict(), branch, 11)
