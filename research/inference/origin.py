@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from treadle.data.config import OwnPart
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.keys import RUNNING, marked
@@ -37,13 +38,17 @@ class Origin:
 
     config: Config
     """With the source's architecture, the recipe's way of running it, and the user's overrides of both."""
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     source: ModelSource
+    begun: bool = False
+    """Whether the run itself stands in for its source."""
 
     @cached_property
     def added(self) -> list[str]:
         """The weights that the source lacks. Asking refuses a model that the source cannot fill."""
-        added = self.source.check_fits(self.config.model, may_add=True)
+        if self.begun and self.config.growths:  # Its own program checks each growth.
+            return []
+        added = self.source.check_fits(self.config.at(0).model, may_add=True)
         if added and self.config.lora:
             raise InputError(
                 f"{self.source.name} lacks {added[0]}, and lora would freeze it untrained. Train the new "
@@ -66,18 +71,19 @@ class Origin:
 def inherit(config: Config, begun: Location | None = None, copy: str | None = None) -> Origin:
     """Reads no weights. A run that has a checkpoint is given as `begun`, and stands in for its source."""
     assert config.init_from
-    source = Run(config.init_from, begun) if begun else open_origin(config, copy)
+    source = Run(config.init_from, begun, grown=True) if begun else open_origin(config, copy)
     model = inherited_model(config, source)
     named = "data.tokenizer" in config.init_overrides
-    tokenizer = source.choose_tokenizer(config.data.tokenizer if named and not begun else None)
-    if tokenizer is None:
+    first = config.at(0).data.tokenizer
+    tokenizer = source.choose_tokenizer(first if named and not begun and first != config.init_from else None)
+    if tokenizer:  # It is saved with the run, for `load` and export.
+        tokenizer.settings["model_max_length"] = source.context
+    elif not all(isinstance(part, OwnPart) for part in config.data.sources.values()):
         raise source.no_tokenizer()
-    # It is saved with the run, for `load` and export.
-    tokenizer.settings["model_max_length"] = source.context
     if not begun:
         _check_rate(config, source)
-    data = config.data if named else replace(config.data, tokenizer=config.init_from)
-    return Origin(replace(config, model=model, data=data), tokenizer, source)
+    data = config.data if named or not tokenizer else replace(config.data, tokenizer=config.init_from)
+    return Origin(replace(config, model=model, data=data), tokenizer, source, bool(begun))
 
 
 def _check_rate(config: Config, source: ModelSource) -> None:
@@ -122,6 +128,8 @@ def inherited_model(config: Config, source: ModelSource) -> Any:
         )
     changes = {key: _value(config, key) for key in keys if _value(config, key.rpartition(".")[0]) is not None}
     model = replace(config, model=model).override(changes).model
+    if not DeclaredModel(model).takes_tokens:
+        return model
     return replace(model, vocab_size=model.vocab_size or source.config.model.vocab_size)
 
 

@@ -14,7 +14,9 @@ from treadle.errors import Diverged
 from treadle.parallel.cluster import group
 from treadle.research.loop.meter import Meter
 from treadle.research.loop.rewind import USUAL, Rewound, Watch, rewind
+from treadle.research.loop.writes import record_write
 from treadle.research.model.weights import Weights
+from treadle.research.runs.folder import RunFolder
 from treadle.storage import write_json
 from treadle.terminal import say, warn
 
@@ -114,9 +116,8 @@ class Validation(Action):
                     run(limit=1)
                 self._compiled_for = self._phase(step)
             score = run(limit=batches, on_batch=attempt.watchdog.beat)
-            metrics = score.metrics | (
-                {} if self._config.objective else {"bits_per_byte": score.bits_per_byte}
-            )
+            is_of_text = attempt.corpus.tokenizer and not self._config.objective
+            metrics = score.metrics | ({"bits_per_byte": score.bits_per_byte} if is_of_text else {})
             suffix = f"/{name}" if name else ""
             row |= {f"eval_{key}{suffix}": value for key, value in metrics.items()}
             losses.append(metrics["loss"])
@@ -150,7 +151,16 @@ class Save(Action):
         self._attempt.checkpoints.save(
             trainer.step, state, provisional=provisional, peaks=self._review.memory
         )
+        trainer.mark_saved()
         self._attempt.watchdog.beat()
+
+    def again(self, trainer: "Trainer") -> None:
+        """Saves a state that the user has written to, as the checkpoint of the step at hand."""
+        state, step = trainer.state | self._attempt.supply.state, trainer.step
+        group.once(lambda: record_write(RunFolder(trainer.path), step))
+        self._attempt.checkpoints.replace(step, state, self._review.memory)
+        trainer.mark_saved()
+        say(f"Saved what was written into the trainer as step {step:,}. The config alone no longer gives it.")
 
 
 class Samples(Action):

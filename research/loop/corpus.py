@@ -7,22 +7,37 @@ from typing import Any
 from treadle.data.config import DataConfig, MixtureEntry
 from treadle.data.corpus import Corpus
 from treadle.data.tokenizer import Tokenizer
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.config.run import Config, in_force
 from treadle.research.model.config import image_layout_of
-from treadle.research.objectives.config import source_of
+from treadle.research.objectives.config import BuiltIn, source_of
 
 
-def open_data(config: Config, tokenizer: Tokenizer | None = None, rows_used: int = 0) -> Corpus:
-    """Training passes over the first `rows_used` rows."""
+def open_data(
+    config: Config, tokenizer: Tokenizer | None = None, rows_used: int = 0, data: DataConfig | None = None
+) -> Corpus:
+    """Training passes over the first `rows_used` rows. `data` stands in for the config's `whole_data`."""
     return source_of(config.objective).open(
-        whole_data(config),
+        data or whole_data(config),
         seq_len=config.seq_len,
         batch_size=config.batch_sizes,
         seed=seeds(config),
         skips=config.skips_after(rows_used),
         tokenizer=tokenizer,
         **data_options(config),
+        **_asked_of_own_rows(config),
     )
+
+
+def _asked_of_own_rows(config: Config) -> dict[str, Any]:
+    """An objective of the user's may mean anything by `targets`."""
+    model = DeclaredModel(config.model)
+    if not (whole_data(config).has_own_parts and model.takes_tokens):
+        return {}
+    from treadle.data.own.sources import Vocabulary
+
+    ids = ("inputs", "targets") if isinstance(config.objective, BuiltIn | None) else ("inputs",)
+    return {"vocabulary": Vocabulary(model.vocab_size, ids)}
 
 
 def data_options(config: Config) -> dict[str, Any]:
@@ -49,7 +64,7 @@ def whole_data(config: Config) -> DataConfig:
     eras, data = config.eras, source_of(config.objective).settled(config.data)
     if all(not isinstance(era.data.train, dict) for era in eras.values()) or len(eras) == 1:
         return data
-    paths: dict[str, str] = {}
+    paths: dict[str, Any] = {}
     first_names: dict[str, str] = {}
     phases: dict[int, dict[str, float]] = {}
     for (start, era), stop in zip(eras.items(), [*list(eras)[1:], 2**31], strict=True):
@@ -84,5 +99,5 @@ def mixtures(config: Config) -> dict[int, dict[str, float]]:
     }
 
 
-def _place(path: str | None) -> str | None:
-    return path and os.path.realpath(path)
+def _place(source: Any) -> Any:
+    return os.path.realpath(source) if isinstance(source, str) else source

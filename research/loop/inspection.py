@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -13,11 +13,15 @@ import numpy as np
 from treadle.data.corpus import Corpus
 from treadle.errors import InputError
 from treadle.parallel.compiled.collectives import collectives
+from treadle.research.config.declared import DeclaredModel
 from treadle.research.display.table import DisplayTable, escape_html
+from treadle.research.inference.language_model import LanguageModel
+from treadle.research.inference.looking import Activations, Names, look
+from treadle.research.inference.prompts import Ids, Prompt
 from treadle.research.loop.opening import Attempt
 from treadle.research.model.context import context_for
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.objective import Batch
+from treadle.research.objectives.objective import Batch, Occasion
 from treadle.research.training.program import Program, State
 from treadle.terminal import count
 
@@ -34,6 +38,24 @@ class Inspectable:
     state: State
     step: int
     attempt: Attempt
+    _lm: LanguageModel | None = None
+
+    @property
+    def lm(self) -> LanguageModel:
+        """Scores and generates with the weights of the step at hand, where they lie. It changes nothing."""
+        steps = self.attempt.steps
+
+        def weights() -> Weights:
+            if self.attempt.steps != steps:
+                raise InputError("The run has grown since this model was made. Ask for trainer.lm again.")
+            return self.state["weights"]
+
+        self._lm = self._lm or self.attempt.language_model(
+            weights,
+            busy=lambda: self.attempt.watchdog.patient("inference"),
+            step=lambda: self.step,
+        )
+        return self._lm
 
     @property
     def model(self) -> Any:
@@ -55,9 +77,10 @@ class Inspectable:
         """The global batch of update `step`, by default the next: "inputs" and "targets", each [B, T]."""
         if step is not None and step < 1:
             raise InputError(f"There is no step {step}. Steps count from 1.")
-        return self.attempt.supply.host_batch(
-            self.step if step is None else step - 1, self.step, self.state["weights"]
-        )
+        index = self.step if step is None else step - 1
+        if (corpus := self.attempt.course.corpus(index)) is not self.corpus:
+            return corpus.readable.host_batch(index)
+        return self.attempt.supply.host_batch(index, self.step, self.state["weights"])
 
     def gradients(self, batch: dict[str, np.ndarray] | None = None) -> Weights:
         """Each trained weight's unclipped gradient by name, on `batch` or else the next one."""
@@ -67,17 +90,41 @@ class Inspectable:
     def activations(self, batch: dict[str, np.ndarray] | None = None) -> list[jax.Array]:
         """The residual stream after each block, [B, T, D] and without dropout, on `batch` or the next one."""
         program, network = self.program, self.program.network
+        if isinstance(batch, str) or not DeclaredModel(network.model).takes_tokens:
+            raise InputError(
+                "activations takes a batch of tokens. For text or other rows, call trainer.look."
+            )
 
         def capture(weights: Weights, rows: Batch) -> list[jax.Array]:
             separator = jnp.int32(program.separator) if program.config.data.pack else None
             context = context_for(rows["inputs"], network.compute, separator)
-            context.activations, context.arrays = [], rows
+            context.activations, context.arrays, context.step = [], rows, jnp.asarray(self.step)
             network(weights, rows["inputs"], context)
             return context.activations
 
         rows = self._place(batch)
+        if "inputs" not in rows:
+            raise InputError("This batch has no tokens as `inputs`. To see inside the model, call look().")
         with network.tracing():
             return jax.jit(capture)(self.state["weights"], rows)
+
+    def look(
+        self, given: Prompt | Ids | dict[str, np.ndarray] | None = None, names: Names = "*"
+    ) -> Activations:
+        """The activations and attention maps whose names fit the patterns `names`, without dropout.
+
+        `given` is a prompt, as for `lm.look`, or a batch for the objective to run on: by default the next.
+        """
+        if given is not None and not isinstance(given, dict):
+            return self.lm.look(given, names)
+        program = self.program.at(self.step)
+
+        def forward(network: Any, weights: Weights, frozen: Any, batch: Batch) -> None:
+            rows_B = jnp.arange(len(next(iter(batch.values()))))
+            objective = replace(program.objective, network=network)
+            objective(weights, frozen, batch, rows_B, program.separator, None, Occasion(self.step))
+
+        return look(program, forward, (self.state["weights"], program.frozen, self._place(given)), names)
 
     def _place(self, batch: dict[str, np.ndarray] | None) -> Batch:
         arrays = {name: np.asarray(x) for name, x in (batch or self.batch()).items()}

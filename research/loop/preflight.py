@@ -11,7 +11,6 @@ from treadle.errors import InputError
 from treadle.research.config.run import Config
 from treadle.research.inference.origin import open_frozen
 from treadle.research.loop import resume
-from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import data_options, whole_data
 from treadle.research.loop.experiment import Experiment, resolve
 from treadle.research.loop.trunk import check_same_trunk, forked, open_trunk
@@ -43,7 +42,7 @@ def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *,
     """Also makes the branch's folder, since the trunk may remove the checkpoint while the job is queued."""
     trunk = open_trunk(checkpoint, out)
     check_same_trunk(trunk, out)
-    config = continued(trunk.config, trunk.step, changes)
+    config = trunk.continued(changes)
     with forked(trunk, config, out):
         get_ready(config, locate(out), several_hosts=several_hosts)
 
@@ -57,11 +56,10 @@ def refuse_unprepared(data: DataConfig, tokenizer: Tokenizer | None = None, imag
     raw = unprepared_bytes(data, tokenizer, images)
     if raw <= RAW_TEXT_LIMIT:
         return
-    train = [source.path for source in data.train.values()] if isinstance(data.train, dict) else [data.train]
-    validation = data.validation.values() if isinstance(data.validation, dict) else [data.validation]
+    named = (*data.sources.values(), *data.validation_sets.values())
     options = _prepare_flags(data, images=bool(images))
     paths = [
-        path for path in (*train, *validation) if path and not (locate(path) / "manifest.json").is_file()
+        path for path in named if isinstance(path, str) and not (locate(path) / "manifest.json").is_file()
     ]
     commands = [
         shlex.join(["treadle", "prepare", path, "--out", f"prepared/{number}", *options])

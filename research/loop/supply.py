@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
@@ -20,6 +21,7 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config.run import Config
 from treadle.research.inference.writer import RolloutWriter
 from treadle.research.loop.report import TRIAL
+from treadle.research.model.context import STEP
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.objective import Batch
 from treadle.research.runs.folder import writing
@@ -55,13 +57,15 @@ class Supply:
         return self._corpus.readable.host_batch(index)
 
     def score(self, done: int, weights: Weights, data: Any, limit: int | None, **options: Any) -> Score:
-        program = self._program.at(max(done - 1, 0))
+        has_grown = done in self._program.config.growths  # Then only the next step has this model.
+        program = self._program.at(done if has_grown else max(done - 1, 0))
         return evaluation.score(
             program,
             program.objective,
             weights,
             data,
             self._corpus.tokenizer,
+            done=done,
             frozen=program.frozen,
             limit=limit,
             **options,
@@ -73,7 +77,10 @@ class LiveSupply(Supply):
 
     def __init__(self, program: Program, corpus: Corpus, source: LiveTraining) -> None:
         super().__init__(program, corpus)
-        self._source, self._writer = source, RolloutWriter(program, corpus.tokenizer, source.cache_tokens)
+        self._source, self._writer = (
+            source,
+            RolloutWriter(program, corpus.text_tokenizer, source.cache_tokens),
+        )
         self._like = program.abstract_batch(source.arrays)
         if source.span > 1:
             if change := _change_of_batches(program.config):
@@ -98,7 +105,7 @@ class LiveSupply(Supply):
         assert isinstance(data, LiveEvaluation)
         with self._watchdog.patient("writing"):
             return Score(
-                data.score(partial(self._writer, weights), self._objective(max(done - 1, 0)), limit), 0, 0
+                data.score(self._write(done, weights), self._objective(max(done - 1, 0)), limit), 0, 0
             )
 
     def _next(self, done: int, weights: Weights) -> Batch:
@@ -119,7 +126,10 @@ class LiveSupply(Supply):
 
     def _draw(self, done: int, weights: Weights) -> Drawn:
         with self._watchdog.patient("writing"):
-            return self._source.draw(done, partial(self._writer, weights), self._objective(done))
+            return self._source.draw(done, self._write(done, weights), self._objective(done))
+
+    def _write(self, done: int, weights: Weights) -> Any:
+        return partial(self._writer, {**weights, STEP: jnp.int32(done)})
 
     def _objective(self, done: int) -> Any:
         return self._program.config.at(done).objective
@@ -151,6 +161,7 @@ def _change_of_batches(config: Config) -> str | None:
     """A setting under which batches that were written for later steps would not serve those."""
     changes = {
         "a change of batch_size": len(config.batch_sizes) > 1,
+        "a change of seq_len": config.changes_of("seq_len"),
         "rewind": config.rewind,
         "skip_batches": config.skips,
     }

@@ -10,10 +10,9 @@ from treadle.code.digests import digest
 from treadle.data.sampling.order import BatchSchedule
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
-from treadle.research.config import sections
 from treadle.research.config.records import CONFIG, FORMAT, read_record
-from treadle.research.config.run import Config, batch_shape, stored_wrapper
-from treadle.research.runs import checksums
+from treadle.research.config.run import batch_shape, stored_model, stored_wrapper
+from treadle.research.runs import checksums, tokenizers
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.index import BASE, index_of, saved_steps
 from treadle.research.runs.metrics import copy_metrics, last_loss
@@ -29,15 +28,19 @@ if TYPE_CHECKING:
 class Run(ModelSource):
     """A run's newest checkpoint, or that of `step`. A moving average comes first, unless `raw`."""
 
-    def __init__(self, name: str, folder: Location, step: int | None = None, *, raw: bool = False):
+    def __init__(
+        self, name: str, folder: Location, step: int | None = None, *, raw: bool = False, grown: bool = False
+    ):
+        """With `grown`, its config is the one that the run ends with, whatever the checkpoint's is."""
         self.name, self._folder, self._step, self._raw = name, folder, step, raw
         stored = read_record(folder / "config.json", CONFIG)
+        if stored.get("history") and step is None:  # Its checkpoints may differ in their models.
+            self._step = max(saved_steps(folder), default=None)
         # The rest is left unread, so an optimizer or a loss of the user's own need not be imported.
-        kept = {key: stored[key] for key in ("model", "seq_len", "precision") if key in stored}
-        data = {key: stored.get("data", {}).get(key, False) for key in ("pack", "special_tokens")}
-        config = sections.from_tree(Config, kept | {"data": data})
+        config = stored_model(stored, None if grown else self._step)
         self.config = for_inference(config)
-        inherited = self.tokenizer.settings.get("model_max_length", 0) if stored.get("init_from") else 0
+        tokenizer = self.tokenizer if stored.get("init_from") else None
+        inherited = tokenizer.settings.get("model_max_length", 0) if tokenizer else 0
         self.context = max(config.seq_len, inherited)
         self.stored, self.wrapper = stored, stored_wrapper(stored)
         if self.wrapper:  # What it adds fits only the family that its base came in.
@@ -89,7 +92,8 @@ class Run(ModelSource):
             folder.mkdir(parents=True)
             write_json(folder / "config.json", {"format": FORMAT} | self.stored)
             write_json(folder / "facts.json", {"format": FORMAT} | self.facts)
-            copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
+            if self.tokenizer:
+                copy_tree(self._folder / "tokenizer", folder / "tokenizer", skip=".*")
             copy_metrics(self._folder, folder, self.step)
             ours.take_over()
             for name in (BASE, self.step):
@@ -97,8 +101,10 @@ class Run(ModelSource):
                     ours.copy_in(name, theirs)
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return load_tokenizer(self._folder / "tokenizer")
+    def tokenizer(self) -> Tokenizer | None:
+        if self.facts.get("data", {}).get("tokenizer", "unknown") is None:
+            return None
+        return load_tokenizer(tokenizers.folder_at(self._folder, self._step or 0))
 
     def side_files(self) -> dict[str, Location]:
         folder = self._folder / SIDE_FOLDER
@@ -112,14 +118,16 @@ class Run(ModelSource):
 
     def read_changing(self, network: Network) -> Weights:
         """The weights of `network` that are not fixed."""
+        fixed = network.fixed
+        return self._read_like({name: array for name, array in network.abstract.items() if name not in fixed})
+
+    def _read_like(self, like: dict[str, Any]) -> Weights:
         from treadle.research.runs.checkpoints import read_weights
 
-        fixed = network.fixed
-        like = {name: array for name, array in network.abstract.items() if name not in fixed}
         self._step, weights = read_weights(self._folder, like, self._step, raw=self._raw)
         return weights
 
     def _read(self, network: Network) -> Weights:
-        if not self.wrapper:
-            return self.read_changing(network)
+        if not self.wrapper:  # It saved them all, whichever `network` would keep fixed.
+            return self._read_like(network.abstract)
         return self.wrapper.unwrap(network, lambda own: self.read_changing(own) | self.read_base(own.fixed))

@@ -29,8 +29,11 @@ if TYPE_CHECKING:
     from treadle.research.loop.trainer import Trainer as Trainer
     from treadle.research.model.block import Block as Block
     from treadle.research.model.config import ModelConfig as ModelConfig
+    from treadle.research.model.config import StackConfig as StackConfig
     from treadle.research.model.context import Statistic as Statistic
     from treadle.research.model.layers import Linear as Linear
+    from treadle.research.model.recording import expose as expose
+    from treadle.research.model.tokenless import Stack as Stack
     from treadle.research.objectives.objective import mean as mean
     from treadle.research.training.optimizer import OptimConfig as OptimConfig
     from treadle.research.training.optimizer import ScheduleConfig as ScheduleConfig
@@ -47,12 +50,15 @@ _HOMES = {
     "OptimConfig": "research.training.optimizer",
     "Sample": "research.inference.samples",
     "ScheduleConfig": "research.training.optimizer",
+    "Stack": "research.model.tokenless",
+    "StackConfig": "research.model.config",
     "Statistic": "research.model.context",
     "Trainer": "research.loop.trainer",
     "branch": "research.loop.branching",
     "compare": "experiments.ablation.comparison",
     "constrain": "parallel.sharding",
     "evaluate_tasks": "research.evaluation.suite",
+    "expose": "research.model.recording",
     "harness_model": "research.evaluation.suite",
     "coordinate_check": "experiments.coordinates",
     "join_engines": "research.analysis.engines",

@@ -14,21 +14,25 @@ from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.config.declared import DeclaredModel
 from treadle.research.kernels.plain import using
-from treadle.research.model.context import Compute, Context, Statistic
+from treadle.research.model.context import STEP, Compute, Context, Statistic
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.runtime.binding import Bound, attributes, name_of
+from treadle.research.model.runtime.convolutions import keep_whole
 from treadle.research.model.runtime.flax_layers import roles_in
 from treadle.research.model.weights import MATRICES, Weight, Weights, matching, role_of
 
 
 class Network:
-    """`model` is a config with `vocab_size` and `build(rngs)`. Nothing is allocated until `initialize`."""
+    """`model` is a config with `build(rngs)`. Nothing is allocated until `initialize`."""
+
+    step = 0
+    """The updates behind its weights, for a call that does not say."""
 
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
         with self.tracing():
             module = jax.eval_shape(self._build)
-            self._flax_roles = roles_in(module, model.vocab_size or 0)
+            self._flax_roles = roles_in(module, DeclaredModel(model).vocab_size or 0)
             self._structure, state = nnx.split(module)
             self._variables = {name_of(path): (path, variable) for path, variable in nnx.to_flat_state(state)}
             self.weights = {
@@ -107,12 +111,19 @@ class Network:
         return nnx.merge(self._structure, self._state(weights))
 
     def bind(self, weights: Weights) -> Bound:
-        return Bound(self._structure, self._state(weights), self.compute)
+        return Bound(self._structure, self._state(weights), self.compute, weights.get(STEP))
 
     def __call__(self, weights: Weights, tokens_BxT: jax.Array, context: Context) -> Prediction:
         return self.predict(self.bind(weights), tokens_BxT, context)
 
     def predict(self, bound: Bound, tokens_BxT: jax.Array, context: Context) -> Prediction:
+        if not DeclaredModel(self.model).takes_tokens:
+            raise InputError(
+                f"{type(self.model).__name__} takes no tokens, so only an objective of your own can call it, "
+                "as model.module(...). A language model needs a field `vocab_size`."
+            )
+        if context.step is None:
+            context.step = jnp.asarray(self.step if bound.step is None else bound.step)
         output = bound(tokens_BxT, context)
         if hasattr(output, "table"):
             return output
@@ -123,6 +134,7 @@ class Network:
 
     def _build(self) -> nnx.Module:
         module = self.model.build(nnx.Rngs(0))
+        keep_whole(module)
         for name, value in attributes(module).items():
             if isinstance(value, jax.Array):
                 raise _bare_array(name)
