@@ -9,7 +9,7 @@ from treadle.parallel.compiled.audit import Audit
 from treadle.parallel.compiled.buffers import Buffers
 from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
-from treadle.research.config.declared import DeclaredModel
+from treadle.research.config.declared import DeclaredModel, DeclaredObjective
 from treadle.research.config.run import Config
 
 
@@ -86,7 +86,8 @@ class Figures:
 
     @property
     def tokens_per_second_per_gpu(self) -> float:
-        return self.config.largest_batch * self.config.seq_len / self.step_seconds / self.gpus
+        rows = self.config.largest_batch * DeclaredObjective(self.config.objective).sides
+        return rows * self.config.seq_len / self.step_seconds / self.gpus
 
     @property
     def mfu(self) -> float:

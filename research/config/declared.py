@@ -75,6 +75,8 @@ class DeclaredObjective(Declared):
 
     exact_policy = True
     """For one whose model writes its batches: whether it scores them as they were written."""
+    sides = 1
+    """The sequences of `seq_len` tokens that the model reads for each row of the batch."""
 
     def models(self) -> Mapping[str, str | None]:
         """Its frozen models by name. Each is a path, or None for the one that the run starts from."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
@@ -90,6 +90,7 @@ class Dpo:
     """Score replies as generation would write them: no dropout, no expert capacity, LongRoPE by length."""
     auxiliary: bool = False
     """Also minimize the model's own terms, such as the balance loss, and let its statistics move."""
+    sides: ClassVar[int] = 2
 
     def check(self) -> None:
         if self.loss == "simpo" and self.reference:

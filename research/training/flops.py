@@ -47,6 +47,14 @@ class _From(enum.Flag):
 
 def flops_per_token(objective: Objective, config: Config, arrays: Mapping[str, Array] | None) -> int:
     """`arrays` are a batch's, if the user's code makes its rows. A row counts as `seq_len` tokens."""
+    total = _of_the_model(objective, config, arrays)
+    if isinstance(config.objective, BuiltIn):  # Each frozen model reads the same tokens once.
+        frozen = [*objective.frozen.values(), *(objective.network.base for _ in objective.bases)]
+        total += sum(network.forward_flops(config.seq_len) for network in frozen)
+    return total
+
+
+def _of_the_model(objective: Objective, config: Config, arrays: Mapping[str, Array] | None) -> int:
     network, length = objective.network, config.seq_len
     model = network.model
     if not own_classes(model):

@@ -75,6 +75,10 @@ class Network:
         """Entries of the matrices that each token is multiplied by."""
         return round(sum(weight.size * weight.share for weight in self.weights.values()))
 
+    def forward_flops(self, seq_len: int) -> int:
+        """For each token."""
+        return round(2 * self.active_parameters + DeclaredModel(self.model).attention_flops(seq_len))
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, with nothing for recomputation or for a frozen weight's gradient."""
         matmuls = sum(

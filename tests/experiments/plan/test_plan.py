@@ -106,6 +106,15 @@ def test_the_details_name_the_parts_that_take_the_time_and_the_memory():
 
 
 @pytest.mark.slow
+def test_dpos_rate_and_mfu_count_both_sides_and_the_reference_as_the_compiler_does():
+    found = planned("tiny", 1, **SMALL, **{"objective.name": "dpo"})
+    tokens = found.tokens_per_second_per_gpu * found.step_seconds
+    assert tokens == pytest.approx(2 * 2 * 64)
+    compiled = found.audit.matmul_flops + found.audit.work.attention_flops
+    assert tokens * found.flops_per_token == pytest.approx(compiled, rel=0.02)
+
+
+@pytest.mark.slow
 def test_nvlink_joins_the_hosts_of_a_rack():
     config = treadle.recipe("tiny").override(SMALL | {"mesh.fsdp": 8})
     racks = dataclasses.replace(CLUSTERS["gb200-nvl72"], nvlink_nodes=3)  # So four nodes go two to a rack.
