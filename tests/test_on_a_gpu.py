@@ -7,6 +7,7 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -14,6 +15,7 @@ import treadle
 from treadle.parallel.cluster import gpus
 
 pytestmark = pytest.mark.gpu
+EXAMPLES = Path(__file__).parents[1] / "experiments" / "examples"
 SMALL = ["steps=20", "log_every=1", "model.init_std=0.02", "optim.name=adamw", "optim.lr=1e-3", "seq_len=128"]
 SMALL += ["data.holdout=0.005"]  # The last evaluation reads all of it.
 
@@ -38,6 +40,19 @@ def test_fp32_on_a_gpu_is_fp32(train, tmp_path, gpu_platform):
     assert train("gpu", "precision=fp32") == pytest.approx(train("cpu", "--devices", 1), abs=1e-4)
     attempt = json.loads((tmp_path / "gpu" / "attempts" / "1" / "attempt.json").read_text())
     assert (attempt["ranks"][0]["device_kind"] == "cpu") == (gpu_platform == "cpu")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    ["gemma-tiny", "gpt-oss-tiny", "deepseek-tiny", "hybrid-tiny", f"{EXAMPLES}/diffusion.py:recipe"],
+    ids=lambda recipe: Path(recipe).stem,
+)
+def test_each_family_in_bf16_on_a_gpu_follows_fp32_on_a_cpu(cli, one_gpu, tmp_path, recipe):
+    for name, more in (("gpu", ["precision=bf16"]), ("cpu", ["--devices", 1])):
+        cli("train", recipe, *SMALL, "steps=10", *more, "--out", tmp_path / name, env=one_gpu)
+    found, expected = (treadle.Metrics(tmp_path / name) for name in ("gpu", "cpu"))
+    for name in ("loss", "eval_loss"):
+        assert found[name] == pytest.approx(expected[name], rel=0.005)
 
 
 @pytest.mark.parametrize("more", [[], ["data.pack=true", "model.remat=light", "model.scan=true"]], ids=str)
@@ -68,6 +83,9 @@ starts = jnp.zeros((1, 64), int)
 for keys, key_size, value_size, mask, sinks, cap in [
     (64, 256, 256, Mask(), None, None),
     (64, 64, 64, Mask(causal=False), None, None),
+    (64, 64, 64, Mask(starts, causal=False), None, None),
+    (64, 64, 64, Mask(window=8, causal=False), None, None),
+    (64, 64, 64, Mask(starts, causal=False, prefix=starts), None, None),
     (64, 192, 128, Mask(), None, None),
     (64, 192, 128, Mask(starts), None, None),
     (64, 64, 64, Mask(starts, window=8), jnp.zeros(4), None),

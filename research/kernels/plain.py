@@ -23,6 +23,8 @@ from treadle.terminal import say, warn
 Fp8 = bool | Literal["mx", "shared"]
 """As `model.fp8`. With "shared", the devices agree on one scale for `x`, whose rows are not the batch's.
 That is for experts, which have one scale for each tensor even under "mx"."""
+# A check runs once. Tuning its matmuls would take a GPU over a minute.
+_UNTUNED = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class KernelCheck:
                 out, pullback = jax.vjp(function, *arguments)
                 return [out, *pullback(gradient)]
 
-            compiled = jax.jit(both_ways, compiler_options=dict(options or {}))
+            compiled = jax.jit(both_ways, compiler_options={**(options or {}), **_UNTUNED})
             return [
                 np.asarray(x, np.float32)
                 for x in compiled(*(x.astype(dtype) for x in (gradient, *arguments)))
