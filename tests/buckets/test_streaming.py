@@ -94,7 +94,7 @@ def test_rows_are_read_ahead_and_at_once_and_only_those_of_the_host():
             raise InputError("the eighth")
         return Read({"tokens": np.array([[index, *rows]])})
 
-    ahead = read_ahead(types.SimpleNamespace(read=read, count=None))
+    ahead = read_ahead(types.SimpleNamespace(read=read, count=None, remote=True))
     for index in (5, 6):
         assert ahead.read(index, range(4, 8)).arrays["tokens"].tolist() == [
             [index, row] for row in range(4, 8)
