@@ -111,7 +111,7 @@ def test_a_grown_branch_starts_as_its_trunk_and_its_config_gives_it_again(trunk,
     np.testing.assert_array_equal(early.logits(IDS), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_surgery_runs_once_whatever_kills_extends_or_branches_the_run(bigram, tmp_path):
     changes = {"surgery": Shrink(), "steps": 6}
     with treadle.branch(bigram, changes, out=tmp_path / "a") as branch:
@@ -133,7 +133,7 @@ def test_a_surgery_runs_once_whatever_kills_extends_or_branches_the_run(bigram, 
     assert treadle.Metrics(tmp_path / "c")["eval_loss"][4] == last.metrics["eval_loss"][4]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_branch_gains_tokens_and_each_checkpoint_keeps_its_own_tokenizer(bigram, tmp_path, capsys):
     changes = {"data.tokenizer": with_tokens(tmp_path / "more", "cat", "mat")}
     with treadle.branch(bigram, changes, out=tmp_path / "a") as branch:
