@@ -96,7 +96,8 @@ class Figures:
     @property
     def gpu_hours(self) -> float:
         """For all steps, without evaluation or saving. A ramp goes at its largest batch's rate."""
-        return self.config.tokens(self.config.steps) / self.tokens_per_second_per_gpu / 3600
+        whole_steps = self.config.tokens(self.config.steps) / self.config.largest_batch / self.config.seq_len
+        return whole_steps * self.step_seconds * self.gpus / 3600
 
     @property
     def layout(self) -> dict[str, Any]:

@@ -318,9 +318,9 @@ class Config:
         return phase.optim.lr * phase.schedule.factor(done, phase.steps)
 
     def tokens(self, steps: int) -> int:
-        """The tokens in the first `steps` batches, on both sides of a pair."""
+        """The tokens in the first `steps` batches. A pair counts as one row."""
         stops = [*list(self.phases)[1:], steps]
-        return DeclaredObjective(self.objective).sides * sum(
+        return sum(
             phase.largest_batch * phase.seq_len * max(0, min(stop, steps) - start)
             for (start, phase), stop in zip(self.phases.items(), stops, strict=True)
         )

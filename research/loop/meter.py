@@ -14,6 +14,7 @@ import numpy as np
 
 from treadle.parallel.cluster import group
 from treadle.parallel.compiled.clusters import cluster_with
+from treadle.research.config.declared import DeclaredObjective
 from treadle.research.training import diagnostics
 from treadle.research.training.program import Program
 
@@ -73,6 +74,7 @@ class Meter:
                 self._beat()
         config, elapsed = self.program.config, time.perf_counter() - self._began
         rate = (config.tokens(pending[-1][0]) - config.tokens(pending[0][0] - 1)) / elapsed
+        rate *= DeclaredObjective(config.objective).sides
         waits, rows = self._waits(elapsed), []
         for (step, results), seen in zip(pending, watched, strict=True):
             skipped = seen["skipped"]

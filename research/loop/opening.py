@@ -17,6 +17,7 @@ from treadle.parallel.cluster.start import start
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.parallel.compiled.audit import memory_advice, record_audit
 from treadle.parallel.fabric.doctor import capture_log, report_transport
+from treadle.research.config.declared import DeclaredObjective
 from treadle.research.config.run import Config, stored_form
 from treadle.research.huggingface import side_files
 from treadle.research.inference.language_model import LanguageModel
@@ -201,16 +202,17 @@ def _begin(
     facts: dict[str, Any],
 ) -> Path:
     *earlier, data = course.identities
+    sides = DeclaredObjective(program.config.objective).sides  # The logged `tokens` count one side.
     facts = facts | {
         "data": data,
         "parameters": program.network.parameters,
-        "flops_per_token": program.flops_per_token,
+        "flops_per_token": sides * program.flops_per_token,
     }
     if earlier:
         facts[resume.EARLIER_DATA] = earlier
     if growths := program.config.growths:
         facts["flops_until"] = {
-            str(last): course.program(program, last - 1).flops_per_token for last in growths
+            str(last): sides * course.program(program, last - 1).flops_per_token for last in growths
         }
     # What is trained on fixed weights fits only the family that they came in.
     if origin and program.network.fixed:
