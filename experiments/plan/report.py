@@ -148,8 +148,8 @@ def _time(plan: Figures) -> Section:
         ],
     ]
     lines = [
-        f"Collectives run behind compute for {in_seconds(sum(time.overlapped.values()))}, which slows it. "
-        f"It waits for them for {in_seconds(sum(time.exposed.values()))}."
+        f"Collectives run behind compute for {in_seconds(sum(time.overlapped.values()))}. "
+        f"Compute waits for them for {in_seconds(sum(time.exposed.values()))}."
     ]
     return Section("Estimated time", rows, lines)
 

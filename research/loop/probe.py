@@ -155,7 +155,7 @@ def _sums_add_up_on_real_rows(
 
 def _trace(program: Program, objective: Objective, batch: Batch, key: Any, occasion: Occasion) -> None:
     def terms(weights: Weights, frozen: Any, batch: Batch) -> Terms:
-        rows_B = jnp.arange(program.config.largest_batch)
+        rows_B = jnp.arange(len(next(iter(batch.values()))))
         return objective(weights, frozen, batch, rows_B, jnp.int32(program.separator), key, occasion)
 
     with program.network.tracing():
@@ -166,8 +166,13 @@ def _try_validation(program: Program, corpus: Corpus) -> None:
     """What fails in evaluation would otherwise fail only after all the training."""
     sets = {str(data.arrays): data.arrays for data in corpus.validation.values() if isinstance(data, Batches)}
     for arrays in sets.values():
+        # With twice the rows, no axis that happens to be as long as the batch can pass for the batch's.
+        batch = {
+            name: jax.ShapeDtypeStruct((2 * len(x), *x.shape[1:]), x.dtype)
+            for name, x in program.abstract_batch(arrays).items()
+        }
         try:
-            _trace(program, program.objective, program.abstract_batch(arrays), None, Occasion(count=1))
+            _trace(program, program.objective, batch, None, Occasion(count=1))
         except KeyError as error:
             if error.args[0] not in corpus.train.arrays.keys() - arrays.keys():
                 raise

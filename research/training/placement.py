@@ -125,7 +125,9 @@ class Placement:
             digest.update(np.asarray(constant).tobytes())
         # The text names a Python callback only by its place in a list, so equal texts may differ in effect.
         source = object() if "callback" in text else digest.digest()
-        key = (source, lowered.in_tree, lowered.out_tree, self.mesh, *self.options.items())
+        # Nor does it have the arguments that nothing reads.
+        types = tuple((argument.shape, argument.dtype) for argument in jax.tree.leaves(lowered.args_info))
+        key = (source, types, lowered.in_tree, lowered.out_tree, self.mesh, *self.options.items())
         known = _executables.pop(key, None)
         with naming_refusals():
             _executables[key] = known or while_importing(lambda: lowered.compile(self.options))

@@ -62,7 +62,7 @@ def test_the_formula_knows_the_usual_trades():
 )
 def test_the_advice_undoes_a_poor_key_and_leaves_a_good_layout_alone(changes, expected):
     config = fit_layout(treadle.recipe("llama3-8b").override({"batch_size": 32} | changes), 8, "gpu")
-    weights, limit = weights_of(config), 60 * 2**30
+    weights, limit = weights_of(config), 0.9 * H100.memory_bytes
     _, state, temporaries = guess(Sizes.of(config, weights), config, H100)
     known = {"config": config, "cluster": H100, "gpus": 8, "layout": search.layout_of(config)}
     memory = {

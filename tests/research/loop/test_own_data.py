@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import jax
+import models
 import numpy as np
 import pytest
 import runs
@@ -28,6 +29,25 @@ def test_a_mean_without_weights_is_numpys_over_the_real_rows_and_the_run_has_no_
     assert metrics["eval_loss"][12] == pytest.approx(expected, rel=1e-5)
     assert not (tmp_path / "tokenizer").exists()
     np.testing.assert_array_equal(treadle.load(tmp_path).weights["kernel"], weights["kernel"])
+
+
+@dataclass(frozen=True)
+class RowsLast:
+    def build(self):
+        return lambda model, batch: treadle.mean(jax.numpy.stack([model.module(batch["x"])[:, 0]] * 8))
+
+
+def test_an_axis_as_long_as_the_batch_does_not_pass_for_its_rows(tmp_path):
+    changes = {"objective": RowsLast(), "data.validation": given(Points(11, first=100), "held")}
+    with models.devices(1), pytest.raises(InputError, match="first axis is not the batch's"):
+        treadle.Trainer(config(given(Points()), changes), tmp_path)
+
+
+def test_two_runs_in_one_process_may_differ_only_in_the_type_of_an_array_that_nothing_reads(tmp_path):
+    for name, first in (("whole", 0), ("real", 0.0)):
+        with treadle.Trainer(config(given(Points(first=first)), {"steps": 1}), tmp_path / name) as trainer:
+            trainer.train()
+    assert runs.losses(tmp_path / "whole") == runs.losses(tmp_path / "real")
 
 
 def test_a_bad_row_stops_a_run_that_then_goes_on_as_if_it_had_not(tmp_path):
