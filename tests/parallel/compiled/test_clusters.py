@@ -59,6 +59,7 @@ def test_real_gpus_are_known_by_their_names():
         "NVIDIA H100 80GB HBM3",
         "NVIDIA H200",
         "NVIDIA B200",
+        "NVIDIA GB200",
         "NVIDIA RTX A1000",
     ]
     assert list(map(cluster_with, kinds)) == [*CLUSTERS.values(), None]
