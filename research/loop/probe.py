@@ -167,7 +167,7 @@ def _try_validation(program: Program, corpus: Corpus) -> None:
     sets = {str(data.arrays): data.arrays for data in corpus.validation.values() if isinstance(data, Batches)}
     for arrays in sets.values():
         # With twice the rows, no axis that happens to be as long as the batch can pass for the batch's.
-        batch = {
+        batch: Any = {
             name: jax.ShapeDtypeStruct((2 * len(x), *x.shape[1:]), x.dtype)
             for name, x in program.abstract_batch(arrays).items()
         }
