@@ -43,6 +43,11 @@ def pytest_configure(config):
         raise pytest.UsageError("nvidia-smi shows no GPU. To rehearse on the CPU: make gpu REHEARSE=1")
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("soak"):
+        item.add_marker("slow")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not (HAS_GPU or item.config.getoption("--rehearse-gpu")):
         pytest.skip("needs an NVIDIA GPU")
