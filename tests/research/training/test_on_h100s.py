@@ -159,18 +159,22 @@ def test_offloading_moves_saved_activations_off_the_gpu():
 UNROLLED = "model.scan=false mesh.keep_gathered=true model.layers=2 model.vocab_size=1024 batch_size=32"
 
 
-def passes_over_the_stream(text, part):
-    """What a layer's memory-bound kernels move for a microbatch, in residual streams."""
+def moved_by(text, part):
+    """The bytes of a part's memory-bound kernels."""
     module = Module(text)
     sites = module.walk(lambda each: each.opcode not in CONTROL)
-    moved = sum(
+    return sum(
         site.runs * touched_bytes(module, site.instruction, site.computation)
         for site in sites
         if module.part_of(site.instruction) == part
         and module.kind_of(site.instruction) == "memory"
         and not module.holds(site.instruction, communicates)
     )
-    return moved / (2 * LENGTH * WIDTH) / 2 / 4
+
+
+def passes_over_the_stream(text, part):
+    """For each layer and microbatch of `UNROLLED`, in residual streams."""
+    return moved_by(text, part) / (2 * LENGTH * WIDTH) / 2 / 4
 
 
 @pytest.mark.slow
@@ -204,8 +208,9 @@ def test_every_matmul_of_a_layer_is_in_fp8_and_no_device_waits_for_anothers_scal
 @pytest.mark.slow
 def test_a_scan_adds_to_the_gradients_of_earlier_microbatches_in_place():
     whole = "mesh.fsdp=1 model.layers=8 model.vocab_size=1024 seq_len=128 batch_size=32 microbatches=4"
-    program, report, _ = compiled("llama3-8b", 1, whole)
-    assert report.peak_bytes < (12 + 4 + 3) * program.network.parameters  # A second sum would be 4 more.
+    program, _, text = compiled("llama3-8b", 1, whole)
+    each_time = (moved_by(text, "layers") + moved_by(text, "gradients")) / program.network.parameters / 4
+    assert 22 <= each_time < 27  # Two casts of 6 bytes, and a sum of 10. By way of a second stack it is 34.
 
 
 @pytest.mark.soak
