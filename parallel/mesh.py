@@ -96,7 +96,7 @@ def network_axes(mesh: Mesh, hosts: Sequence[Hashable] | None = None) -> list[st
     import numpy as np
 
     nodes = np.array([_node(device, hosts) for device in mesh.devices.flat]).reshape(mesh.devices.shape)
-    return [axis for index, axis in enumerate(AXES) if np.diff(nodes, axis=index).any()]
+    return [axis for index, axis in enumerate(mesh.axis_names) if np.diff(nodes, axis=index).any()]
 
 
 def _node(device: Any, hosts: Sequence[Hashable] | None) -> int:

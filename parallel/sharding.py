@@ -29,6 +29,8 @@ RULES: dict[str, tuple[str, ...]] = {
 # Between uses, a matrix is also split over these, along "embed" where that divides.
 STORAGE = ("fsdp", "expert", "context")
 BATCH = PartitionSpec(("data", *RULES["batch"]))
+ISLAND = "island"
+"""A further axis, of a mesh whose replicas work in groups that never meet. No logical axis lies on it."""
 _REPLICA = "replica"
 
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from treadle.parallel.sharding import mesh_sizes, region, ways
+from treadle.parallel.mesh import AXES
+from treadle.parallel.sharding import region, ways
 
 
 def on_whole_matrices(
@@ -19,9 +20,7 @@ def on_whole_matrices(
     slices share the matrices out, where the number divides.
     """
     splits = [(axes,) if isinstance(axes, str) else axes or () for axes in layout]
-    copies = [
-        axis for axis in mesh_sizes() if ways([axis]) > 1 and not any(axis in split for split in splits)
-    ]
+    copies = [axis for axis in AXES if ways([axis]) > 1 and not any(axis in split for split in splits)]
     trades = [(axes, dimension) for axes, dimension in zip(splits[-2:], (1, 2), strict=True) if axes]
 
     def local(shard: jax.Array) -> jax.Array:

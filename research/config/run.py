@@ -32,6 +32,7 @@ from treadle.research.model.lora.config import LoraConfig
 from treadle.research.model.options import masks_of
 from treadle.research.objectives.config import BuiltIn, LossConfig
 from treadle.research.runs.config import CheckpointConfig
+from treadle.research.training.diloco.config import DilocoConfig
 from treadle.research.training.optimizer import OptimConfig, ScheduleConfig
 from treadle.storage import Location, locate
 
@@ -149,6 +150,8 @@ class Config:
     own_mup_width: PositiveInt | None = None
     """`optim.mup_width`, for an optimizer of your own that is like Adam and has no such field."""
     schedule: ScheduleConfig = ScheduleConfig()
+    diloco: DilocoConfig | None = None
+    """Set `diloco.workers` to train [workers that meet once a round](../guides/diloco.md)."""
     loss: LossConfig = LossConfig()
     objective: Any | BuiltIn = None
     """What is minimized: one that `objective.name` chooses, or [your own](../guides/objectives.md)."""
@@ -468,6 +471,7 @@ T = TypeVar("T")
 _CHANGEABLE = (
     *("steps", "seed", "batch_size", "skip_batches", "clip_norm", "schedule", "loss", "rewind", "rewinds"),
     *("data.train", "optim.groups", "model.dropout", "model.balance_loss", "model.capacity_factor"),
+    *("diloco.every", "diloco.lr", "diloco.momentum", "diloco.precision", "diloco.parts"),
 )
 _CHANGEABLE_IF_FLOAT = ("optim.*", "objective.*")
 # With these, the run grows. A weight keeps its meaning, though there may be more of them.

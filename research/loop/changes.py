@@ -140,7 +140,8 @@ def changes_to_past(stored: dict[str, Any], config: Config, step: int) -> dict[s
         before.learning_rate(done) != config.learning_rate(done) for done in range(min(step, config.steps))
     ):
         altered += _RATE
-    if before.steps != config.steps <= step:
+    # DiLoCo joins its workers at the last step, so there the end of the run is part of its past.
+    if before.steps != config.steps and (config.steps <= step or (config.diloco and before.steps <= step)):
         altered += ["steps"]
     if past(before.skips) != past(config.skips):
         altered += _SKIPS

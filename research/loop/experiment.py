@@ -88,10 +88,10 @@ class Experiment:
 
     def program(self, devices: Sequence[Any], hosts: list[str] | None = None) -> "Program":
         """The step, for this data. Its frozen models are yet to be read."""
-        from treadle.research.training.program import Program
+        from treadle.research.training.diloco.program import program_for
 
         tokenizer = self.corpus.tokenizer
-        return Program(
+        return program_for(
             _with_vocabulary(self.config, tokenizer),
             devices,
             hosts=hosts,

@@ -35,7 +35,7 @@ def announce(program: Program, epochs: dict[str, float], hosts: list[str]) -> No
     frozen = network.parameters - sum(weight.size for weight in network.weights.values() if weight.trained)
     of_which = f" ({count(frozen)} frozen)" if frozen else ""
     tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
-    for line in network.remarks():
+    for line in program.remarks():
         tell(line)
     sizes = (str(size) for step, size in config.batch_sizes.items() if step < config.steps)
     lengths = (length for length, _ in itertools.groupby(str(era.seq_len) for era in config.eras.values()))

@@ -29,7 +29,7 @@ class Writes:
         return now != saved
 
     def checked(self, state: Any, attempt: Attempt, step: int) -> State:
-        """`state` as the step takes it. A weight that was written replaces its moving average too."""
+        """`state` as the step takes it. A weight that was written replaces its other copies too."""
         like, fixed = attempt.program.abstract_state, attempt.program.network.fixed
         if attempt.is_newly_grown(step):
             raise InputError(
@@ -46,8 +46,8 @@ class Writes:
             raise InputError(
                 f"lora stores {name} once for the whole run, so the write is undone. Write to its adapters."
             )
-        for name in written["weights"].keys() & like.get("average", {}).keys():
-            written["average"].setdefault(name, written["weights"][name])
+        for part, arrays in attempt.program.following(written["weights"]).items():
+            written[part] = arrays | written[part]
         after = self.before
         for part, arrays in written.items():
             wanted = {name: x for name, x in like[part].items() if name in arrays or name not in state[part]}

@@ -16,14 +16,11 @@ def fit_layout(config: Config, devices: int, platform: str, *, whole: bool = Tru
     check_model(config.model, config.mesh, config.seq_len, whole=whole)
     mesh = config.mesh.fit(devices)
     shards = math.prod(mesh.sizes()[axis] for axis in ("data", "fsdp", "expert"))
-    for batch in config.batch_sizes.values():
-        rows, rest = divmod(batch, shards)
-        if rest:
-            sizes = _either("batch_size", [size for size in (rows * shards, (rows + 1) * shards) if size])
-            raise InputError(
-                f"batch_size={batch} does not divide among {shards} devices (data × fsdp × expert). "
-                f"Use {sizes}."
-            )
+    _require_batch(config, shards, f"{shards} devices (data × fsdp × expert)")
+    if config.diloco:
+        workers = config.diloco.workers
+        shares = shards * workers // math.gcd(workers, mesh.data or 1)
+        _require_batch(config, shares, f"diloco.workers={workers} on {shards} devices")
     rows = config.largest_batch // shards
     if config.microbatches and rows % config.microbatches:
         raise InputError(
@@ -76,6 +73,14 @@ def _check_layer(model: ModelOptions, mesh: MeshConfig, length: int) -> None:
         f"a device's {pieces // mesh.context} {unit} (see seq_len)": pieces // mesh.context,
     }
     _require("tensor", mesh.tensor, split_by_tensor)
+
+
+def _require_batch(config: Config, shares: int, among: str) -> None:
+    for batch in config.batch_sizes.values():
+        rows, rest = divmod(batch, shares)
+        if rest:
+            sizes = _either("batch_size", [size for size in (rows * shares, (rows + 1) * shares) if size])
+            raise InputError(f"batch_size={batch} does not divide among {among}. Use {sizes}.")
 
 
 def _require(axis: str, size: int, wholes: dict[str, int]) -> None:

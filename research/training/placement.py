@@ -38,7 +38,8 @@ class Placement:
     """`config.model.vocab_size` must be set. The devices may be compile-only ones.
 
     `hosts` names each process's node, and `separator` is the token that ends a document. A model that is not
-    the `whole` job, since it is yet to grow, may leave axes of the mesh idle.
+    the `whole` job, since it is yet to grow, may leave axes of the mesh idle. A `mesh` overrules the usual
+    order of the devices.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class Placement:
         separator: int = 0,
         kernels: Kernels | None = None,
         whole: bool = True,
+        mesh: Mesh | None = None,
     ):
         self.platform, self.separator = devices[0].platform, separator
         if config.precision == "auto" and _lacks_bf16(devices[0]):
@@ -57,7 +59,7 @@ class Placement:
         self.config = config = fit_layout(config, len(devices), self.platform, whole=whole)
         self.microbatches = config.microbatches or 1
         self.schedule = schedule_of(config)
-        self.mesh = build_mesh(config.mesh, devices, hosts)
+        self.mesh = mesh or build_mesh(config.mesh, devices, hosts)
         self.batch_sharding = NamedSharding(self.mesh, BATCH)
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.options = compiler_options(

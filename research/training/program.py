@@ -9,9 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from treadle.data.feed import sharding_of
 from treadle.data.source import Array
+from treadle.parallel.mesh import AXES
+from treadle.parallel.sharding import BATCH, ISLAND
 from treadle.research.config.run import Config
 from treadle.research.model.config import arrays_of
 from treadle.research.model.runtime.network import Network
@@ -71,7 +74,7 @@ class Program(Placement):
         self._asked, self._phases = config, dict[int, Program]()
         options |= {"frozen": frozen, "kernels": self.kernels, "written_ids": written_ids, "whole": False}
         options |= {"frozen_steps": frozen_steps, "arrays": arrays}
-        self._sibling = lambda phase, **other: Program(phase, devices, **options | other)
+        self._devices, self._given = devices, options
         for last in config.history or ():  # What an earlier config would refuse is refused now.
             self.at(last - 1)
         for last in config.growths:
@@ -83,9 +86,7 @@ class Program(Placement):
         if phase is self._asked:
             return self
         if id(phase) not in self._phases:
-            rows = self.batch_sharding.shard_shape((phase.largest_batch, phase.seq_len))[0]
-            parts = phase.microbatches and math.gcd(phase.microbatches, rows)
-            self._phases[id(phase)] = self._sibling(replace(phase, microbatches=parts))
+            self._phases[id(phase)] = self._sibling(phase)
         program = self._phases[id(phase)]
         program.frozen = self.frozen
         return program
@@ -99,11 +100,29 @@ class Program(Placement):
         config = self._asked.until_growth(done)
         if config is self._asked:
             return self
-        rows = self.batch_sharding.shard_shape((config.largest_batch, config.seq_len))[0]
-        parts = config.microbatches and math.gcd(config.microbatches, rows)
-        program = self._sibling(replace(config, microbatches=parts), **options)
+        program = self._sibling(config, **options)
         program.frozen = self.frozen
         return program
+
+    def island(self, islands: int, rows: int, *, deterministic: bool = False) -> "Program":
+        """The plain program of one of so many equal groups of the replicas, for batches of `rows`.
+
+        Its mesh has all of them, along `ISLAND`. Unless it is mapped over that axis, each does the same work.
+        """
+        config, sizes = self.config, self.config.mesh.sizes()
+        sizes["data"] //= islands
+        grid = self.mesh.devices.reshape(sizes["stage"], islands, *list(sizes.values())[1:])
+        options = self._given | {"mesh": Mesh(grid, (AXES[0], ISLAND, *AXES[1:]))}
+        if deterministic and not config.deterministic:
+            config, options["kernels"] = replace(config, deterministic=True), None
+        parts = math.gcd(self.microbatches, rows // math.prod(sizes[axis] for axis in BATCH[0]))
+        mesh = replace(config.mesh, data=sizes["data"])
+        config = replace(config, batch_size=rows, microbatches=parts, mesh=mesh, history=None)
+        return Program(replace(config, diloco=None), list(grid[:, 0].flat), **options)
+
+    def remarks(self) -> list[str]:
+        """Lines to add where a run announces its model."""
+        return self.network.remarks()
 
     @cached_property
     def flops_per_token(self) -> int:
@@ -139,6 +158,11 @@ class Program(Placement):
             name: jax.device_put(x, places[name]) for name, x in state.get("average", {}).items()
         }
 
+    def following(self, written: Weights) -> State:
+        """What else in the state is replaced when a user writes these weights."""
+        averaged = self.abstract_state.get("average", {})
+        return {"average": {name: x for name, x in written.items() if name in averaged}} if averaged else {}
+
     def abstract_batch(self, arrays: Mapping[str, Any] | None = None, *, held_out: bool = False) -> Batch:
         """A global batch of `arrays`, by default those that the objective's source and the model declare."""
         if not (arrays := arrays or self.arrays):
@@ -159,6 +183,10 @@ class Program(Placement):
         function = self._diagnosed_step if diagnosed else self._step
         return self.lowered(function, arguments, (self._shardings, self.replicated), donate=0)
 
+    def occasional(self) -> list[tuple[jax.stages.Lowered, int]]:
+        """Whatever else `step` runs on the devices, each with the steps from one run to the next."""
+        return []
+
     def compile(self, batch: Batch) -> jax.stages.Compiled:
         """Compiles each form of the step that batches like this one need, and gives the usual one."""
         every = self.config.diagnostics_every
@@ -176,7 +204,7 @@ class Program(Placement):
         program = self.at(done)
         compiled = program._compiled_step(batch, diagnosed=diagnosed or self.diagnoses(done + 1))
         self.latest_step = compiled
-        return compiled(state, self.frozen, batch, *program._settings(done))
+        return program._take(compiled, state, batch, done)
 
     def learning_rate(self, done: int) -> float:
         return self.config.learning_rate(done)
@@ -194,6 +222,14 @@ class Program(Placement):
     def key(self, stream: int) -> np.ndarray:
         """A raw threefry key: stream 0 for the weights, and 1 for dropout."""
         return np.array([stream, self.config.at(0).seed], np.uint32)
+
+    def _sibling(self, config: Config, **options: Any) -> "Program":
+        rows = self.batch_sharding.shard_shape((config.largest_batch, config.seq_len))[0]
+        parts = config.microbatches and math.gcd(config.microbatches, rows)
+        return type(self)(replace(config, microbatches=parts), self._devices, **self._given | options)
+
+    def _take(self, compiled: jax.stages.Compiled, state: State, batch: Batch, done: int) -> Any:
+        return compiled(state, self.frozen, batch, *self._settings(done))
 
     def _compiled_step(self, batch: Batch, *, diagnosed: bool) -> jax.stages.Compiled:
         name = "diagnosed step" if diagnosed else "step"

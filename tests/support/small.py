@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 import treadle
-from treadle.research.training.program import Program
+from treadle.research.training.diloco.program import program_for
+from treadle.research.training.program import Program  # noqa: F401 (Tests take it from here.)
 
 VOCAB = 37  # Prime, so that no mesh divides it.
 SETTINGS = {
@@ -22,7 +23,7 @@ SETTINGS = {
 def program(changes=None):
     """On as many devices as the mesh names."""
     config = treadle.recipe("tiny").override(SETTINGS).override(changes or {})
-    return Program(config, jax.devices()[: math.prod(config.mesh.sizes().values())])
+    return program_for(config, jax.devices()[: math.prod(config.mesh.sizes().values())])
 
 
 def batch(config, index=0, masked=False):
