@@ -34,6 +34,14 @@ class Lost(TreadleError):
     """This job stalled or was cut off, and another has taken over its lease."""
 
 
+class Corrupted(TreadleError):
+    """Replicas that must hold the same bits do not. `hosts` names the suspect, or all that could be it."""
+
+    def __init__(self, message: str, hosts: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.hosts = list(hosts)
+
+
 class Diverged(TreadleError):
     """Several steps in a row were not finite. The last good checkpoint is intact."""
 
