@@ -76,6 +76,16 @@ def constrain(x: jax.Array, *axes: str | None, spread: Sequence[str] = ()) -> ja
     return jax.lax.with_sharding_constraint(x, spec(axes, x.shape, spread)) if sharded() else x
 
 
+def relabelled(arrays: Any, like: Any) -> Any:
+    """The same buffers under the shardings of `like`, which place them alike on another view of the mesh."""
+
+    def relabel(x: jax.Array, model: Any) -> jax.Array:
+        shards = [shard.data for shard in x.addressable_shards]
+        return jax.make_array_from_single_device_arrays(x.shape, model.sharding, shards)
+
+    return jax.tree.map(relabel, arrays, like)
+
+
 def sharded() -> bool:
     return ways(jax.sharding.get_abstract_mesh().auto_axes) > 1
 

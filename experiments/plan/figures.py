@@ -1,6 +1,7 @@
 """What is known of one layout on a cluster."""
 
 import dataclasses
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +12,9 @@ from treadle.parallel.compiled.clusters import Cluster
 from treadle.parallel.compiled.collectives import Collective
 from treadle.research.config.declared import DeclaredModel, DeclaredObjective
 from treadle.research.config.run import Config
+
+SLOW_NETWORK = 0.2
+"""The share of a step from which DiLoCo is suggested."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,24 @@ class Figures:
         return whole_steps * self.step_seconds * self.gpus / 3600
 
     @property
+    def network_share(self) -> float:
+        """Of the step's time: what it would save if the network took none."""
+        time, free = self.estimate, {"network": 0.0}
+        without = dataclasses.replace(time, overlapped=time.overlapped | free, exposed=time.exposed | free)
+        return 1 - without.seconds / time.seconds
+
+    @property
+    def diloco_suggestion(self) -> dict[str, Any] | None:
+        """Overrides, where the network is the limit and most of what crosses it is the replicas' sum."""
+        crossing = [collective for collective in self.collectives if collective.network_bytes]
+        summed = sum(collective.network_bytes for collective in crossing if "data" in collective.axes)
+        workers = math.gcd(self.config.mesh.data or 1, self.nodes // self.cluster.joined_nodes(self.nodes))
+        is_most = 2 * summed > sum(collective.network_bytes for collective in crossing)
+        if self.config.diloco or workers == 1 or not is_most or self.network_share < SLOW_NETWORK:
+            return None
+        return {"diloco.workers": workers}
+
+    @property
     def layout(self) -> dict[str, Any]:
         return layout_of(self.config)
 
@@ -113,7 +135,8 @@ class Figures:
         names = (
             "fits peak_bytes evaluation_bytes "
             "limit_bytes weight_bytes optimizer_bytes temporary_bytes memory_traffic_bytes step_seconds "
-            "tokens_per_second_per_gpu mfu gpu_hours nodes gpus parameters layout stand_in notes"
+            "tokens_per_second_per_gpu mfu gpu_hours nodes gpus parameters layout stand_in notes "
+            "network_share diloco_suggestion"
         )
         values = self.audit.as_json() | {name: getattr(self, name) for name in names.split()}
         values |= {

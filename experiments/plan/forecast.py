@@ -16,7 +16,7 @@ from treadle.experiments.plan.stand_in import planned_kernels
 from treadle.parallel.compiled.audit import audit, peak_bytes
 from treadle.parallel.compiled.buffers import at_the_peak
 from treadle.parallel.compiled.clusters import Cluster
-from treadle.parallel.compiled.collectives import Wiring
+from treadle.parallel.compiled.collectives import Wiring, collectives
 from treadle.parallel.compiled.hlo import Module
 from treadle.parallel.mesh import network_axes
 from treadle.research.config.declared import DeclaredModel
@@ -26,6 +26,7 @@ from treadle.research.inference.writer import bytes_to_write
 from treadle.research.loop.experiment import Experiment
 from treadle.research.objectives.config import source_of
 from treadle.research.training import evaluation
+from treadle.research.training.diloco.program import program_for
 from treadle.research.training.program import Program
 
 
@@ -50,7 +51,7 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
     frozen = {name: source.config.model for name, source in open_frozen(config).items()}
     nodes = len(devices) // cluster.gpus_per_node
     hosts = [node // cluster.joined_nodes(nodes) for node in range(nodes)]
-    program = Program(
+    program = program_for(
         config, devices, hosts=hosts, kernels=kernels, frozen=frozen, arrays=Experiment(config).own_arrays()
     )
     batch = program.abstract_batch(held_out=True)
@@ -60,15 +61,26 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         program.lower(diagnosed=bool(config.diagnostics_every)),
         evaluation.lower(program, program.objective, *arguments),
     ]
+    occasional = program.occasional()
     with ThreadPoolExecutor() as pool:
-        step, evaluate = pool.map(lambda stage: stage.compile(program.options), lowered)
-    module = Module(step.as_text() or "")
-    audited = audit(step, program.mesh, hosts, module)
+        stages = [*lowered, *(stage for stage, _ in occasional)]
+        step, evaluate, *others = pool.map(lambda stage: stage.compile(program.options), stages)
+    module, wiring = Module(step.as_text() or ""), Wiring.of(program.mesh, hosts)
+    audited, estimate = audit(step, program.mesh, hosts, module), replay(module, wiring, cluster)
     held = {
         name: sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in part.values())
         for name, part in program.abstract_state.items()
     }
-    weights, optimizer = held["weights"], held["optimizer"] + held.get("average", 0)
+    weights, optimizer = held["weights"], sum(held.values()) - held["weights"]
+    for other, (_, every) in zip(others, occasional, strict=True):
+        own = Module(other.as_text() or "")
+        sent = [replace(one, count=one.count / every) for one in collectives(own, program.mesh, hosts)]
+        # Each takes only a part of the state, and the rest lies beside it.
+        peak = max(_peak_beside(one, weights + optimizer) for one in (step, other))
+        audited = replace(
+            audited, collectives=audited.collectives + sent, peak_bytes=max(audited.peak_bytes, peak)
+        )
+        estimate = estimate.plus(replay(own, wiring, cluster), 1 / every, "outer step")
     gathered = weights if "average" in held and config.mesh.shard_optimizer else 0  # To evaluate the average.
     evaluation_bytes, notes = peak_bytes(evaluate) + optimizer + gathered, _notes(program, hosts)
     if cache_tokens := source_of(config.objective).cache_tokens:
@@ -89,12 +101,17 @@ def forecast(config: Config, cluster: Cluster, devices: Sequence[Any], *, advise
         optimizer_bytes=optimizer,
         evaluation_bytes=evaluation_bytes,
         audit=audited,
-        estimate=replay(module, Wiring.of(program.mesh, hosts), cluster),
+        estimate=estimate,
         buffers=at_the_peak(module),
         stand_in=audited.work.attention_flops > 0,
         notes=notes,
     )
     return replace(plan, advice=advise(plan, program.network.weights)) if advised else plan
+
+
+def _peak_beside(compiled: Any, state_bytes: int) -> int:
+    """The peak of a function that is given only the state that it replaces."""
+    return peak_bytes(compiled) + state_bytes - compiled.memory_analysis().alias_size_in_bytes
 
 
 def _notes(program: Program, hosts: list[int]) -> list[str]:

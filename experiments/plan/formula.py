@@ -117,9 +117,12 @@ def guess(sizes: Sizes, config: Config, cluster: Cluster) -> Guess:
 
     moments = 1 if DeclaredOptimizer(config.optim).name == "muon" else 2
     moments += bool(DeclaredOptimizer(config.optim).ema)
-    state = stored * (
-        sizes.weight_bytes + 4 * sizes.learned * moments / (data if mesh.shard_optimizer else 1)
-    )
+    workers = config.diloco.workers if config.diloco else 1
+    islands = math.gcd(workers, data)
+    copies = moments / (data // islands if mesh.shard_optimizer else 1)
+    if config.diloco:  # Each of a device's workers has its own weights too, and there is the outer momentum.
+        copies = (copies + 1) * workers / islands + 1
+    state = stored * (sizes.weight_bytes + 4 * sizes.learned * copies)
     light = sizes.outputs + sizes.attention
     saved = {"none": 3.5 * light, "light": light, "mlp": light - sizes.mlp_outputs, "offload": 0}
     held = number * tokens * saved.get(remat, sizes.layers * sizes.width)
@@ -159,6 +162,8 @@ def _traffic(
 ) -> list[Collective]:
     """`stream` is the bytes of one microbatch's residual stream on a device, and `stored` its weights."""
     mesh, ways, remat = config.mesh, config.mesh.sizes(), DeclaredModel(config.model).remat or "none"
+    if config.diloco:  # Only a worker's own replicas meet at each step.
+        ways["data"] //= math.gcd(config.diloco.workers, ways["data"])
     number = 2 if config.precision == "bf16" else 4
     sent = sizes.learned * (number if config.reduce_precision == "bf16" else 4)
     schedule = schedule_of(config)
@@ -169,7 +174,9 @@ def _traffic(
     plain = mesh.tensor == mesh.context == schedule.laps == 1 and not sizes.experts
     hidden = 1.0 if plain else 0.4
     paired = 0.5 if schedule.lanes > 1 else 0
-    joined = cluster.gpus_per_node * cluster.joined_nodes(math.prod(ways.values()) // cluster.gpus_per_node)
+    joined = cluster.gpus_per_node * cluster.joined_nodes(
+        math.prod(mesh.sizes().values()) // cluster.gpus_per_node
+    )
     traffic = []
 
     def send(op: str, axes: tuple[str, ...], size: float, count: float, hidden: float = 0) -> None:

@@ -52,6 +52,24 @@ class Estimate:
     parts: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each part of the model, its share of the three kinds of work and of the waits for each link."""
 
+    def plus(self, other: "Estimate", share: float, part: str) -> "Estimate":
+        """With a `share` of other work, which comes between steps and counts as one `part`."""
+        kinds = {
+            "matmuls": other.matmuls,
+            "attention": other.attention,
+            "memory": other.memory,
+        } | other.exposed
+        earlier = self.parts.get(part, {})
+        own = {kind: earlier.get(kind, 0) + share * seconds for kind, seconds in kinds.items()}
+        return Estimate(
+            self.matmuls + share * other.matmuls,
+            self.attention + share * other.attention,
+            self.memory + share * other.memory,
+            {link: seconds + share * other.overlapped[link] for link, seconds in self.overlapped.items()},
+            {link: seconds + share * other.exposed[link] for link, seconds in self.exposed.items()},
+            self.parts | {part: {kind: seconds for kind, seconds in own.items() if seconds}},
+        )
+
     @property
     def compute(self) -> float:
         return self.matmuls + self.attention + self.memory

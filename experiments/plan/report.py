@@ -27,6 +27,7 @@ class Report(Sectioned):
         return [
             _answer(plan),
             _search(plan) if plan.tried else _advice(plan),
+            *_fewer_meetings(plan),
             *tables,
             _notes(plan, self.details),
         ]
@@ -77,6 +78,21 @@ def _advice(plan: Figures) -> Section:
         return Section("A formula finds no layout that is clearly faster. --search compiles the likeliest.")
     advice = "Use more nodes or a shorter seq_len, or let --search compile the smallest."
     return Section("A formula finds no layout that fits", lines=[advice])
+
+
+def _fewer_meetings(plan: Figures) -> list[Section]:
+    if not (suggested := plan.diloco_suggestion):
+        return []
+    lines = [
+        _overrides(suggested),
+        "With these keys, nodes meet once a round. That changes the experiment, and needs 8 more bytes for "
+        "each weight that a GPU stores (docs/guides/diloco.md).",
+    ]
+    return [
+        Section(
+            f"The network takes {plan.network_share:.0%} of the step, and DiLoCo would cut that", lines=lines
+        )
+    ]
 
 
 def _notes(plan: Figures, details: bool) -> Section:
@@ -130,7 +146,15 @@ def _traffic(plan: Figures) -> Section:
             sum(collective.sent_bytes for collective in alike),
         )
         rows.append(
-            [op, ", ".join(axes), size, f"{runs:,}", in_bytes(sent), link, "yes" if overlapped else "no"]
+            [
+                op,
+                ", ".join(axes),
+                size,
+                f"{runs:,.0f}" if runs >= 1 else f"{runs:.2g}",
+                in_bytes(sent),
+                link,
+                "yes" if overlapped else "no",
+            ]
         )
     return Section("Collectives per GPU and step", rows)
 

@@ -44,8 +44,8 @@ class Collective:
     """The mesh axes along which the devices of a group differ."""
     bytes: int
     """One device's whole buffer in one run: after an all-gather, before a reduce-scatter."""
-    count: int
-    """Runs in a step."""
+    count: float
+    """Runs in a step. It is a fraction for one that runs once in several."""
     link: str
     """The slowest that it crosses: "network" between nodes, else "nvlink" ("memory" for CPU devices)."""
     overlapped: bool

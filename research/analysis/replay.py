@@ -168,7 +168,9 @@ def replay(
     if changed := differences(stored.to_dict(), config.to_dict()):
         raise InputError(f"With another {', '.join(changed)}, it would be another run. Leave that out.")
     if config.diloco:
-        raise InputError("A replay does not work with diloco. Branch from a checkpoint with diagnostics_every=1.")
+        raise InputError(
+            "A replay does not work with diloco. Branch from a checkpoint with diagnostics_every=1."
+        )
     start(config.cluster, deterministic=config.deterministic)
     logged, saved = group.once(lambda: (read_metrics(folder), saved_steps(folder)))
     step = largest_spike(logged, planned_changes(config)) if step is None else step

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 class Action(ABC):
     """It is made anew whenever the trainer opens its run."""
 
+    activity = "evaluating"
+    """What its time counts as in the run's goodput."""
+
     @abstractmethod
     def due(self, step: int, *, last: bool) -> bool:
         """Whether to run after `step`. With `last`, the trainer stops there, perhaps before the run's end."""
@@ -42,11 +45,14 @@ class Action(ABC):
 class Review(Action):
     """Waits for the steps so far, logs them, and stops or rewinds a run that has gone wrong.
 
-    It also runs before any other action, so that none works on weights that are to be given up.
+    It also runs before any other action, so that none works on weights that are to be given up. Before it
+    blames the experiment, it has `integrity` rule out the hardware.
     """
 
-    def __init__(self, trainer: "Trainer") -> None:
-        attempt, self._config = trainer.attempt, trainer.config
+    activity = "training"
+
+    def __init__(self, trainer: "Trainer", integrity: Action) -> None:
+        attempt, self._config, self._integrity = trainer.attempt, trainer.config, integrity
         seconds = [value for step, value in trainer.metrics["seconds"].items() if step <= trainer.step]
         peaks = attempt.checkpoints.peaks(trainer.step)
         self._watch = Watch(self._config, peaks.pop(USUAL, None))
@@ -64,11 +70,13 @@ class Review(Action):
         self.log_steps(trainer)
         most, skipped = self._config.max_skips, self.meter.skips_in_a_row
         if skipped >= (min(2, most) if trainer.step == self._config.steps else most):
+            self._integrity.run(trainer)
             raise _diverged(trainer, f"{skipped} steps in a row were not finite")
 
     def log_steps(self, trainer: "Trainer") -> None:
         rows = self.meter.read()
         if spike := self._watch.first_spike(self.meter.losses):
+            self._integrity.run(trainer)
             raise Rewound(rewind(spike, self._config, trainer.path, trainer.attempt.checkpoints).rewinds)
         for row in rows:
             trainer.log(row)
@@ -90,7 +98,8 @@ class Validation(Action):
     def run(self, trainer: "Trainer") -> None:
         checkpoints, final = self._attempt.checkpoints, trainer.step == self._config.steps
         if final or not self._is_compiled(trainer.step):
-            checkpoints.wait()  # If memory is short, the kernel may kill this process outright.
+            with self._attempt.timesheet.doing("saving"):
+                checkpoints.wait()  # If memory is short, the kernel may kill this process outright.
             self._attempt.watchdog.beat()
         scores = trainer.evaluate(None if final else self._config.eval.batches)
         finite = math.isfinite(scores["eval_loss"])
@@ -112,7 +121,7 @@ class Validation(Action):
         for name, data in attempt.corpus.validation.items():
             run = partial(attempt.supply.score, step, weights, data)
             if not self._is_compiled(step):
-                with attempt.watchdog.patient("compiling"):
+                with attempt.timesheet.doing("compiling"), attempt.watchdog.patient("compiling"):
                     run(limit=1)
                 self._compiled_for = self._phase(step)
             score = run(limit=batches, on_batch=attempt.watchdog.beat)
@@ -131,11 +140,13 @@ class Validation(Action):
 
 
 class Save(Action):
-    """Saves a checkpoint. Weights that may have diverged never displace a good one."""
+    """Saves a checkpoint. Weights that may have diverged never displace a good one, nor do corrupted ones."""
 
-    def __init__(self, trainer: "Trainer", review: Review, validation: Validation) -> None:
+    activity = "saving"
+
+    def __init__(self, trainer: "Trainer", review: Review, validation: Validation, integrity: Action) -> None:
         self._attempt, self._review, self._validation = trainer.attempt, review, validation
-        self._is_last = False
+        self._integrity, self._is_last = integrity, False
 
     def due(self, step: int, *, last: bool) -> bool:
         self._is_last = last
@@ -147,6 +158,8 @@ class Save(Action):
             self.now(trainer, provisional=final and self._validation.due(trainer.step, last=True))
 
     def now(self, trainer: "Trainer", *, provisional: bool = False) -> None:
+        self._integrity.run(trainer)
+        self._attempt.timesheet.mark_saved(trainer.step)
         state = trainer.state | self._attempt.supply.state
         self._attempt.checkpoints.save(
             trainer.step, state, provisional=provisional, peaks=self._review.memory
@@ -156,6 +169,7 @@ class Save(Action):
 
     def again(self, trainer: "Trainer") -> None:
         """Saves a state that the user has written to, as the checkpoint of the step at hand."""
+        self._integrity.run(trainer)
         state, step = trainer.state | self._attempt.supply.state, trainer.step
         group.once(lambda: record_write(RunFolder(trainer.path), step))
         self._attempt.checkpoints.replace(step, state, self._review.memory)

@@ -141,7 +141,8 @@ def changes_to_past(stored: dict[str, Any], config: Config, step: int) -> dict[s
     ):
         altered += _RATE
     # DiLoCo joins its workers at the last step, so there the end of the run is part of its past.
-    if before.steps != config.steps and (config.steps <= step or (config.diloco and before.steps <= step)):
+    ended = {one.at(step - 1).steps == step for one in (before, config)}
+    if before.steps != config.steps <= step or (config.diloco and len(ended) > 1):
         altered += ["steps"]
     if past(before.skips) != past(config.skips):
         altered += _SKIPS

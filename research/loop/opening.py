@@ -29,6 +29,7 @@ from treadle.research.loop.supply import Supply, supply_for
 from treadle.research.model.weights import Weights
 from treadle.research.runs.checkpoints import Checkpoints
 from treadle.research.runs.folder import RunFolder, check_can_save, writing
+from treadle.research.runs.goodput import Timesheet
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.source import Run
 from treadle.research.training.layout import fit_layout
@@ -57,6 +58,7 @@ class Attempt:
     metrics: MetricsWriter
     supply: Supply
     watchdog: Watchdog
+    timesheet: Timesheet
     identity: dict[str, Any]
 
     def is_newly_grown(self, step: int) -> bool:
@@ -100,15 +102,18 @@ def open_run(
 
     If the run grows after that step, the state has grown. Without `grow`, the attempt ends there instead.
     """
-    start(asked.cluster, deterministic=asked.deterministic)
-    group.agree({"config": asked.to_dict(), "extend": extend})
-    experiment = resolve(asked, folder.path, base)
-    asked, origin = experiment.config, experiment.origin
-    fit_layout(asked, jax.device_count(), "cpu")  # A bad mesh is refused before data is read.
-    hosts = group.gather(socket.gethostname())
-    folder.claim()
-    resources.callback(folder.release)
-    with Watchdog(asked.cluster) as watchdog:
+    timesheet = Timesheet()
+    with timesheet.doing("starting"):
+        start(asked.cluster, deterministic=asked.deterministic)
+        group.agree({"config": asked.to_dict(), "extend": extend})
+        experiment = resolve(asked, folder.path, base)
+        asked, origin = experiment.config, experiment.origin
+        fit_layout(asked, jax.device_count(), "cpu")  # A bad mesh is refused before data is read.
+        hosts = group.gather(socket.gethostname())
+        folder.claim()
+        resources.callback(folder.release)
+        resources.callback(timesheet.close)
+    with timesheet.doing("starting"), Watchdog(asked.cluster) as watchdog:
         check_can_save(folder.path)
         experiment = replace(experiment, config=resume.with_stored_choices(asked, folder, extend=extend))
         with watchdog.patient("preparing text"):
@@ -131,7 +136,8 @@ def open_run(
 
         checkpoints = Checkpoints(folder.path, config.checkpoint, program.network.fixed)
         resources.callback(checkpoints.close)
-        with watchdog.patient("loading"), memory_advice(folder.path / "config.json", program.microbatches):
+        advice = memory_advice(folder.path / "config.json", program.microbatches)
+        with timesheet.doing("loading"), watchdog.patient("loading"), advice:
             if _uses_nccl():  # NCCL reads its settings at the first collective.
                 capture_log(folder.reserve(), group.rank())
             restored = checkpoints.restore(lambda step: program.saved_state(step) | supply.state)
@@ -155,6 +161,8 @@ def open_run(
                 if experiment.rows_used:
                     say(f"The data goes on after the {experiment.rows_used:,} rows that it has trained on.")
             attempt_folder = _begin(folder, asked, program, course, origin, facts)
+            if group.rank() == 0:
+                timesheet.keep_in(attempt_folder, 0 if first else step)
             if origin and first and group.rank() == 0:
                 with writing(folder.path):
                     side_files.keep(origin.source, folder.path)
@@ -178,8 +186,8 @@ def open_run(
     supply.open(state, folder.path, metrics, watchdog)
     edges = [0, *config.growths, config.steps]
     steps = next(range(*pair) for pair in itertools.pairwise(edges) if done < pair[1])
-    parts = (hosts, course, config, steps, corpus, current, checkpoints, metrics, supply, watchdog, facts)
-    return Attempt(folder.path, attempt_folder, *parts), step, state
+    parts = (hosts, course, config, steps, corpus, current, checkpoints, metrics, supply, watchdog)
+    return Attempt(folder.path, attempt_folder, *parts, timesheet, facts), step, state
 
 
 def _tell_of_identity(folder: RunFolder, facts: dict[str, Any]) -> bool:

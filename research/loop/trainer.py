@@ -19,6 +19,7 @@ from treadle.research.loop import identity, resume
 from treadle.research.loop.actions import Action, Review, Samples, Save, Validation
 from treadle.research.loop.callback import Callback
 from treadle.research.loop.inspection import Inspectable
+from treadle.research.loop.integrity import Integrity
 from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
 from treadle.research.loop.rewind import Rewound
@@ -137,10 +138,13 @@ class Trainer(Inspectable):
             )
             self.program, self.corpus = self.attempt.program, self.attempt.corpus
             self.config, self.tokenizer = self.attempt.config, self.corpus.tokenizer
-            self._review, self._validation = Review(self), Validation(self)
-            self._save = Save(self, self._review, self._validation)
-            # In this order, a failed evaluation loses nothing.
-            self._actions: list[Action] = [self._save, self._validation, Samples(self), Tasks(self)]
+            with self.attempt.timesheet.doing("starting"):
+                integrity = Integrity(self.attempt)
+                self._review, self._validation = Review(self, integrity), Validation(self)
+                self._save = Save(self, self._review, self._validation, integrity)
+                # In this order, a failed evaluation loses nothing.
+                self._actions: list[Action] = [integrity, self._save, self._validation]
+                self._actions += [Samples(self), Tasks(self)]
             self._first_step, self._needs_restore = self.step + 1, False
             self.mark_saved()
             self._resources = resources.pop_all()
@@ -185,6 +189,7 @@ class Trainer(Inspectable):
         if self.step >= end and not owed:
             return
         with ExitStack() as running:
+            running.enter_context(self.attempt.timesheet.doing("starting"))
             self.stop = running.enter_context(StopRequest())
             running.enter_context(self.attempt.watchdog)
             sizes = (self.path / "config.json", self.program.microbatches)
@@ -201,14 +206,16 @@ class Trainer(Inspectable):
             # An exception can leave the state used up, or a step unlogged or unsaved.
             self._needs_restore = True
             try:
-                for action in owed:
-                    action.run(self)
+                self._run(owed)
                 if feed is not None:
                     try:
-                        self._loop(feed, end)
+                        batch = next(feed)
+                        with self.attempt.timesheet.doing("training"):
+                            self._loop(batch, feed, end)
                     except Halted as error:
                         raise Halted(f"{error} {self._rescue()}") from None
-                self.attempt.checkpoints.wait()
+                with self.attempt.timesheet.doing("saving"):
+                    self.attempt.checkpoints.wait()
                 self._needs_restore = False
             except Halted:
                 if group.rank() == 0:
@@ -224,8 +231,13 @@ class Trainer(Inspectable):
             kind = Interrupted if self.stop.signal == signal.SIGINT else Preempted
             raise kind(f"Stopped by a signal, and saved step {self.step:,}. Train again to go on.")
 
-    def _loop(self, feed: Iterator[Batch], end: int) -> None:
-        meter, batch = self._review.meter, next(feed)
+    def _run(self, actions: list[Action]) -> None:
+        for action in actions:
+            with self.attempt.timesheet.doing(action.activity):
+                action.run(self)
+
+    def _loop(self, batch: Batch, feed: Iterator[Batch], end: int) -> None:
+        meter = self._review.meter
         self._compile(batch)
         while True:
             with meter.waiting_for("devices"):
@@ -240,8 +252,7 @@ class Trainer(Inspectable):
             last = self.stop.reached(self.step) or self.step == end
             due = [action for action in self._actions if action.due(self.step, last=last)]
             if due or self._review.due(self.step, last=last):
-                for action in (self._review, *due):
-                    action.run(self)
+                self._run([self._review, *due])
                 meter.restart()
             if last:
                 return
@@ -252,7 +263,7 @@ class Trainer(Inspectable):
 
     def _compile(self, batch: Batch) -> None:
         """Readies the step for the config that now holds."""
-        with self.attempt.watchdog.patient("compiling"):
+        with self.attempt.timesheet.doing("compiling"), self.attempt.watchdog.patient("compiling"):
             compiled = self.program.at(self.step).compile(batch)
             if self.step < self._first_step:
                 self.attempt.record_step(compiled)

@@ -21,6 +21,11 @@ def fit_layout(config: Config, devices: int, platform: str, *, whole: bool = Tru
         workers = config.diloco.workers
         shares = shards * workers // math.gcd(workers, mesh.data or 1)
         _require_batch(config, shares, f"diloco.workers={workers} on {shards} devices")
+    if config.cluster.replay_every and mesh.data == 1:
+        raise InputError(
+            "cluster.replay_every has replicas check one another, and this mesh has one. Use mesh.data=2 or "
+            "more, or cluster.replay_every=0."
+        )
     rows = config.largest_batch // shards
     if config.microbatches and rows % config.microbatches:
         raise InputError(

@@ -13,6 +13,7 @@ from jax.sharding import Mesh
 
 from treadle.data.feed import sharding_of
 from treadle.data.source import Array
+from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.mesh import AXES
 from treadle.parallel.sharding import BATCH, ISLAND
 from treadle.research.config.run import Config
@@ -118,7 +119,9 @@ class Program(Placement):
         parts = math.gcd(self.microbatches, rows // math.prod(sizes[axis] for axis in BATCH[0]))
         mesh = replace(config.mesh, data=sizes["data"])
         config = replace(config, batch_size=rows, microbatches=parts, mesh=mesh, history=None)
-        return Program(replace(config, diloco=None), list(grid[:, 0].flat), **options)
+        return Program(
+            replace(config, diloco=None, cluster=ClusterConfig()), list(grid[:, 0].flat), **options
+        )
 
     def remarks(self) -> list[str]:
         """Lines to add where a run announces its model."""

@@ -27,7 +27,7 @@ def write_text(path, seed=0):
 
 
 def config(text, changes=None):
-    return treadle.recipe("tiny").override(SETTINGS | {"data.train": str(text)} | (changes or {}))
+    return treadle.recipe("tiny").override(SETTINGS | {"data.train": str(text)}).override(changes or {})
 
 
 def arguments(text, out, *more):

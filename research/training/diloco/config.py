@@ -38,4 +38,6 @@ class DilocoConfig:
         parts = range(self.parts)
         if step == steps:
             return list(parts)
-        return [part for part in parts if step % self.every == (part + 1) * self.every // self.parts % self.every]
+        return [
+            part for part in parts if step % self.every == (part + 1) * self.every // self.parts % self.every
+        ]

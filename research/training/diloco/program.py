@@ -17,7 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from treadle.errors import InputError
 from treadle.parallel.mesh import build_mesh
-from treadle.parallel.sharding import BATCH, ISLAND
+from treadle.parallel.sharding import BATCH, ISLAND, relabelled
 from treadle.research.config.run import Config
 from treadle.research.model.weights import Weights
 from treadle.research.objectives.config import source_of
@@ -122,13 +122,9 @@ class DilocoProgram(Program):
         floats = np.array([self._diloco.lr, self._diloco.momentum], np.float32)
         for number in self._diloco.parts_due(done + 1, self.config.steps):
             joined = self._compiled_outer(number)(_of_part(state, self._parts[number]), floats)
-            # The rest of Treadle knows the weights by the mesh without islands. No byte moves.
-            joined["weights"] = {
-                name: jax.make_array_from_single_device_arrays(
-                    x.shape, self.network.weights[name].sharding, [shard.data for shard in x.addressable_shards]
-                )
-                for name, x in joined["weights"].items()
-            }
+            # The rest of Treadle knows the weights by the mesh without islands.
+            weights = joined["weights"]
+            joined["weights"] = relabelled(weights, {name: self.network.weights[name] for name in weights})
             state = {kind: arrays | joined.get(kind, {}) for kind, arrays in state.items()}
         return state, metrics
 
@@ -184,9 +180,12 @@ class DilocoProgram(Program):
 
     def _refuse_others(self) -> None:
         config = self.config
-        reshaped = (self.at(last - 1).network.abstract != self.at(last).network.abstract for last in config.growths)
+        reshaped = (
+            self.at(last - 1).network.abstract != self.at(last).network.abstract for last in config.growths
+        )
         others = {
-            "optim.ema, or an optimizer that is evaluated at a point of its own": "average" in self.abstract_state,
+            "optim.ema, or an optimizer that is evaluated at a point of its own": "average"
+            in self.abstract_state,
             "an objective whose model writes its own batches": source_of(config.objective).cache_tokens,
             "a model that grows, or a surgery": config.surgeries or any(reshaped),
         }

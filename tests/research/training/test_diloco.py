@@ -54,7 +54,9 @@ def by_hand(changes):
     """Each worker as a plain run on its own rows, and the outer step in NumPy, on one layer at a time."""
     config = small.program(changes).config
     diloco, rows = config.diloco, config.batch_size // config.diloco.workers
-    plain = small.program({key: x for key, x in changes.items() if "diloco" not in key} | {"batch_size": rows})
+    plain = small.program(
+        {key: x for key, x in changes.items() if "diloco" not in key} | {"batch_size": rows}
+    )
     states = [plain.initialize() for _ in range(diloco.workers)]
     joined = jax.tree.map(np.array, states[0]["weights"])
     momentum, parts = jax.tree.map(np.zeros_like, joined), divide(plain.network.weights, diloco.parts)
@@ -69,7 +71,9 @@ def by_hand(changes):
         seen.append(np.mean(own_losses))
         copies = [jax.tree.map(np.array, state["weights"]) for state in states]
         for number, part in enumerate(parts, 1):
-            is_due = (step - number * diloco.every // diloco.parts) % diloco.every == 0 or step == config.steps
+            is_due = (
+                step - number * diloco.every // diloco.parts
+            ) % diloco.every == 0 or step == config.steps
             for name, layers in part.items() if is_due else ():
                 for at in layers or [...]:
                     deltas = [(joined[name][at] - own[name][at]).astype(sent) for own in copies]
@@ -104,7 +108,12 @@ def test_the_workers_and_the_outer_step_equal_a_numpy_reference(changes, within)
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_the_outer_step_is_optaxs_nesterov_on_the_mean_of_what_is_sent(precision):
-    changes = {"model": Bigram(small.VOCAB), "mesh.data": 2, "diloco.workers": 4, "diloco.precision": precision}
+    changes = {
+        "model": Bigram(small.VOCAB),
+        "mesh.data": 2,
+        "diloco.workers": 4,
+        "diloco.precision": precision,
+    }
     program = small.program(DILOCO | changes)
     state, random = program.initialize(), np.random.default_rng(0)
     sent = {"fp32": np.float32, "bf16": ml_dtypes.bfloat16}[precision]
@@ -192,7 +201,10 @@ def test_workers_drop_out_differently_and_a_worker_that_is_not_finite_skips_alon
     state["workers"]["out.bias"] = state["workers"]["out.bias"].at[1].set(np.nan)
     state, metrics = program.step(state, batch, 1)
     assert metrics["skipped"]
-    assert [(x != old).any() for x, old in zip(state["workers"]["embed"], before, strict=True)] == [True, False]
+    assert [(x != old).any() for x, old in zip(state["workers"]["embed"], before, strict=True)] == [
+        True,
+        False,
+    ]
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 100))
@@ -218,7 +230,10 @@ def test_parts_hold_each_entry_once_and_are_even():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"diloco.workers": 3}, "does not divide among diloco.workers=3.* Use batch_size=15 or batch_size=18"),
+        (
+            {"diloco.workers": 3},
+            "does not divide among diloco.workers=3.* Use batch_size=15 or batch_size=18",
+        ),
         ({"diloco.parts": 4}, "diloco.parts=4 needs a step for each part"),
         ({"optim.ema": 0.9}, "diloco does not work with optim.ema"),
         ({"history": {4: {"model.layers": 1}}}, "diloco does not work with a model that grows"),
