@@ -20,7 +20,7 @@ class ClusterConfig:
     require_gdr: bool = False
     """Stop a job on several nodes unless NCCL uses GPUDirect RDMA between them."""
     compare_replicas: bool = True
-    """Before each save, check that [replicas hold the same bits](../guides/reliability.md#silent-corruption)."""
+    """Before each save, check that replicas hold the same bits."""
     replay_every: Annotated[int, Field(ge=0)] = 0
     """After each multiple of this many steps, and before each save, have every replica work out the gradient
     of the same rows, and compare those; 0 for never."""

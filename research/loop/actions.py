@@ -150,7 +150,7 @@ class Save(Action):
 
     def due(self, step: int, *, last: bool) -> bool:
         self._is_last = last
-        return self._attempt.checkpoints.due(step) or last
+        return self._attempt.checkpoints.due(step, last=last)
 
     def run(self, trainer: "Trainer") -> None:
         if self._is_last or not self._review.meter.skips_in_a_row:

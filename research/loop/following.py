@@ -15,7 +15,7 @@ from treadle.research.loop.sinks import start_wandb
 from treadle.research.loop.tasks import is_scored
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder, writing
-from treadle.research.runs.index import saved_steps
+from treadle.research.runs.index import lasting_steps
 from treadle.research.runs.metrics import TASKS, MetricsWriter
 from treadle.research.runs.source import Run
 from treadle.storage import Location
@@ -30,7 +30,7 @@ POLL = 2.0  # Seconds.
 def wait_for_checkpoint(run: Location, patience: float, after: int = 0) -> bool:
     """Waits for one later than `after`, until the run has shown no sign of life for `patience` seconds."""
     seen, deadline, said = _pulse(run), monotonic() + patience, False
-    while max(saved_steps(run), default=0) <= after:
+    while max(lasting_steps(run), default=0) <= after:
         if (now := _pulse(run)) != seen:
             seen, deadline = now, monotonic() + patience
         if monotonic() >= deadline:
@@ -132,7 +132,7 @@ def _refuse_other_settings(folder: Location, suite: Suite) -> None:
 
 def _next_step(run: Location, done: int, suite: Suite) -> int:
     """It warns of periodic checkpoints that were removed before their turn."""
-    step = min((saved for saved in saved_steps(run) if saved > done), default=done + 1)
+    step = min((saved for saved in lasting_steps(run) if saved > done), default=done + 1)
     every = _config(run).get("checkpoint", {}).get("every")
     periodic = range((done // every + 1) * every, step, every) if every and done else ()
     if missed := [earlier for earlier in periodic if not is_scored(run / TASKS, earlier, suite)]:

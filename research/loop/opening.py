@@ -134,7 +134,10 @@ def open_run(
         supply = supply_for(program, corpus)
         report.announce(program, course.epochs(), hosts)
 
-        checkpoints = Checkpoints(folder.path, config.checkpoint, program.network.fixed)
+        saving = config.checkpoint
+        if config.rewind and config.rewind.before:  # An interim checkpoint could be too new to go back to.
+            saving = replace(saving, interim=False)
+        checkpoints = Checkpoints(folder.path, saving, program.network.fixed)
         resources.callback(checkpoints.close)
         advice = memory_advice(folder.path / "config.json", program.microbatches)
         with timesheet.doing("loading"), watchdog.patient("loading"), advice:

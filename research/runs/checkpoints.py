@@ -19,7 +19,7 @@ from treadle.parallel.cluster.signals import Appointment
 from treadle.research.runs import checksums, lock
 from treadle.research.runs.config import CheckpointConfig
 from treadle.research.runs.folder import writing
-from treadle.research.runs.index import BASE, SAVED, CheckpointIndex, Name, index_of
+from treadle.research.runs.index import BASE, INTERIM, SAVED, CheckpointIndex, Name, index_of
 from treadle.research.runs.items import Items, ItemWriter
 from treadle.research.runs.stored import PIECES, DamagedCheckpoint, Misfit, NoneIntact, State, Stored, Writer
 from treadle.research.training.state import own_names
@@ -34,6 +34,9 @@ PEAKS = "peaks.json"
 """In a checkpoint between two rows of metrics: what the next row must tell of the steps before it."""
 
 _CHANNEL = "save"
+# Two interim checkpoints are at least this far apart: in seconds, as a multiple of the time for which the
+# last save held up training, and as a multiple of the time for which it kept the storage busy.
+LEAST_SECONDS, PER_STALL, PER_WRITE = 60, 200, 10
 
 
 class Checkpoints:
@@ -52,6 +55,10 @@ class Checkpoints:
         self._error: TreadleError | None = None
         self._timer: Appointment | None = None
         self._timer_started = 0.0
+        """When the time for `checkpoint.minutes` began."""
+        self._saved_at, self._pause = 0.0, 0.0
+        """When the last save began, and the seconds after which another is cheap."""
+        self._interim_step: int | None = None
         self.base: dict[str, Any] = {}
         """Weights for `save_base`, which go to disk just before the run's first step does."""
         # Names that no straggler from a killed job can be writing to.
@@ -84,18 +91,21 @@ class Checkpoints:
             lambda: read_json(file) if (file := self._index.path(step) / PEAKS).exists() else {}
         )
 
-    def due(self, step: int) -> bool:
+    def due(self, step: int, *, last: bool = False) -> bool:
         """Whether to save after `step`, the same on every rank. It also raises a save's failure, and Lost."""
         lock.check(self._folder)
         self._raise_failure()
         if self._config.minutes and not self._timer:
-            self._timer, self._timer_started = Appointment(), time.monotonic()
-        if self._timer and group.rank() == 0 and self._minutes_passed() >= self._config.minutes:
-            self._timer.request(True)
-        timed = bool(self._timer and self._timer.reached(step))
-        return (
-            timed or self._is_milestone(step) or bool(self._config.every and step % self._config.every == 0)
+            self._timer = Appointment()
+            self._timer_started = self._timer_started or time.monotonic()
+        if self._timer and group.rank() == 0 and (reason := self._reason_by_the_clock()):
+            self._timer.request(reason)
+        reason = self._timer.reason if self._timer and self._timer.reached(step) else None
+        planned = (
+            last or self._is_milestone(step) or bool(self._config.every and step % self._config.every == 0)
         )
+        self._interim_step = step if reason == INTERIM and not planned else None
+        return planned or bool(reason)
 
     def save(
         self, step: int, state: State, *, provisional: bool = False, peaks: dict[str, float] | None = None
@@ -108,10 +118,13 @@ class Checkpoints:
         self._stop_timer()
         if base := self.base or {name: state["weights"][name] for name in self._fixed}:
             self.save_base(base)
+        notes: dict[str, Any] = {PEAKS: peaks} if peaks else {}
+        if step == self._interim_step:
+            notes[INTERIM] = {}
+        else:
+            self._timer_started = 0.0
         if step != self.newest:
-            self._start(
-                step, _without(self._fixed, state), {PEAKS: peaks} if peaks else {}, prunes=not provisional
-            )
+            self._start(step, _without(self._fixed, state), notes, prunes=not provisional)
             self.newest = step
 
     def replace(self, step: int, state: State, peaks: dict[str, float]) -> None:
@@ -157,8 +170,13 @@ class Checkpoints:
     def _is_milestone(self, step: int) -> bool:
         return bool(self._config.keep_every and step % self._config.keep_every == 0)
 
-    def _minutes_passed(self) -> float:
-        return (time.monotonic() - self._timer_started) / 60
+    def _reason_by_the_clock(self) -> str | None:
+        now = time.monotonic()
+        if now - self._timer_started >= 60 * self._config.minutes:
+            return "minutes"
+        is_cheap = now - max(self._saved_at, self._timer_started) >= max(LEAST_SECONDS, self._pause)
+        is_writing = self._finisher and self._finisher.is_alive()
+        return INTERIM if self._config.interim and is_cheap and not is_writing else None
 
     def _stop_timer(self) -> None:
         if self._timer:
@@ -193,7 +211,7 @@ class Checkpoints:
         folder = self._index.partial(name, self._tag)
         writer = self._writer = self._writer or _writer_for(folder)
         keep = isinstance(name, int) and self._is_milestone(name)
-        replaced = self.newest
+        replaced, began = self.newest, time.monotonic()
 
         def make_folder() -> None:
             with self._saving(name, folder):
@@ -211,21 +229,26 @@ class Checkpoints:
                             self._prune()
                     group.barrier(_CHANNEL)
                     appears(self._folder / str(name))
+                self._pause = max(self._pause, PER_WRITE * (time.monotonic() - began))
             except TreadleError as error:
                 self._error = error
 
         group.once(make_folder)
         with self._saving(name, folder):
             writer.start(folder, state)
+        self._saved_at, self._pause = began, PER_STALL * (time.monotonic() - began)
         self._finisher = threading.Thread(target=finish, name="treadle-save")
         self._finisher.start()
 
     def _prune(self) -> None:
-        if self._config.keep:
-            older = (
-                step for step in self._index.steps()[: -self._config.keep] if not self._is_milestone(step)
-            )
-            self._index.delete([step for step in older if not self._index.is_kept(step)], self._tag)
+        steps = self._index.steps()
+        # Each save removes the interim checkpoint before it. A kill in between may have left one more.
+        interim = [step for step in steps[-3:] if self._index.is_interim(step)]
+        lasting = [step for step in steps if step not in interim]
+        older = lasting[: -self._config.keep] if self._config.keep else []
+        spent = [step for step in older if not self._is_milestone(step)]
+        spent += [step for step in interim if step != steps[-1]]
+        self._index.delete([step for step in spent if not self._index.is_kept(step)], self._tag)
         self._folder.with_name(SAVED).touch()
 
     @contextlib.contextmanager

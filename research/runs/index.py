@@ -22,6 +22,8 @@ from treadle.research.runs import checksums, lock
 from treadle.storage import Location, copy_tree, each_at_once, locate, read_json, storage_of
 from treadle.terminal import say, warn
 
+INTERIM = "interim.json"
+"""In a checkpoint that is only for a restart, and goes once there is a newer one."""
 SAVED = ".saved"
 """An empty file beside checkpoints/. It tells a run that lost them from one that never saved."""
 KEEP = "KEEP"
@@ -65,6 +67,9 @@ class CheckpointIndex(ABC):
     @abstractmethod
     def path(self, name: Name) -> Location:
         """The folder that has this checkpoint's files."""
+
+    def is_interim(self, step: int) -> bool:
+        return (self.path(step) / INTERIM).exists()
 
     @abstractmethod
     def is_kept(self, name: Name) -> bool: ...
@@ -302,3 +307,10 @@ def index_of(run: "str | Location") -> CheckpointIndex:
 def saved_steps(run: "str | Location") -> list[int]:
     """The steps that have a checkpoint, oldest first."""
     return index_of(run).steps()
+
+
+def lasting_steps(run: "str | Location") -> list[int]:
+    """`saved_steps`, less an interim checkpoint."""
+    index = index_of(run)
+    steps = index.steps()
+    return steps[:-2] + [step for step in steps[-2:] if not index.is_interim(step)]

@@ -73,7 +73,7 @@ def _mean(x_W: jax.Array, weight: Weight, precision: str) -> jax.Array:
 
 
 def _sent_in_bf16(x: jax.Array, source: PartitionSpec, target: PartitionSpec) -> jax.Array:
-    """It travels as integers behind a barrier. Otherwise XLA may skip the rounding, or widen it to send it."""
+    """It travels as integers behind a barrier. Otherwise XLA may skip the rounding, or send more bits."""
     bits = jax.lax.bitcast_convert_type(x.astype(jnp.bfloat16), jnp.uint16)
     for layout in (source, target):
         bits = jax.lax.optimization_barrier(jax.lax.with_sharding_constraint(bits, layout))

@@ -106,6 +106,36 @@ def diagnostics(
 
 
 @command.command()
+def diloco(
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the runs, as for train.")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Of plain training.")] = 1200,
+    json: Json = False,
+) -> None:
+    """Race DiLoCo against plain training on two hosts, whose link makes that wait 3/4 of the time."""
+    from treadle.experiments.benchmarks.diloco import bench
+
+    report = bench(steps, overrides or [])
+    if json:
+        print_json(report)
+        return
+    plain = report["plain"]
+    print("| Run | Steps | Validation loss | Wall time, s | On the link, MB |\n|---|---|---|---|---|")
+    for run in (report["fast"], plain, *report["diloco"]):
+        figures = f"{run['steps']:,} | {run['loss']:.4f} | {run['seconds']:.0f} | {run['bytes'] / 1e6:,.1f}"
+        print(f"| {run['name']} | {figures} |")
+    first, last = report["diloco"][0], report["diloco"][-1]
+    reaches = "reaches" if last["loss"] <= plain["loss"] else "has not reached"
+    print(
+        f"\nAt {report['megabits_per_second']:.0f} Mb/s, plain training waits {report['waiting_share']:.0%} "
+        f"of the time. At equal tokens, DiLoCo's loss differs by {first['loss'] / plain['loss'] - 1:+.1%}.\n"
+        f"It {reaches} plain training's loss in {last['seconds'] / plain['seconds']:.2f} of the wall time, "
+        f"with 1/{plain['bytes'] / last['bytes']:.0f} of the bytes."
+    )
+
+
+@command.command()
 def experts(
     turns: Annotated[int, typer.Option(min=1, help="Steps of each model.")] = 15, json: Json = False
 ) -> None:

@@ -39,6 +39,23 @@ def test_a_plan_splits_memory_and_its_figures_follow_from_one_another():
     assert (links["all-gather", "fsdp"], links["all-reduce", "data"]) == ("nvlink", "network")
 
 
+@pytest.mark.slow
+def test_a_slow_network_suggests_diloco_whose_traffic_is_one_exchange_a_round():
+    slow, config = dataclasses.replace(H100, network_gb_per_s=0.1), treadle.recipe("tiny").override(SMALL)
+    plain = plan(config, slow, 2)
+    assert plain.diloco_suggestion == {"diloco.workers": 2} and "diloco.workers=2" in repr(plain)
+
+    joined = plan(config.override({"diloco": {"workers": 2, "every": 50, "precision": "bf16"}}), slow, 2)
+    metrics, *outer = sorted((one for one in joined.collectives if one.nodes > 1), key=lambda one: -one.count)
+    assert metrics.count == 1 and metrics.bytes < 64
+    # Each of two nodes sends half of its changes, and then half of their mean.
+    assert 50 * sum(one.network_bytes for one in outer) == joined.weight_bytes / 2
+    assert joined.optimizer_bytes == plain.optimizer_bytes + 2 * plain.weight_bytes
+    assert joined.audit.peak_bytes > joined.weight_bytes + joined.optimizer_bytes
+    assert joined.step_seconds < plain.step_seconds / 2 and joined.diloco_suggestion is None
+    assert "outer step" in repr(joined.details)
+
+
 def test_evaluation_is_compiled_and_counts_toward_the_peak():
     found = planned("tiny", 2, **SMALL)
     assert found.weight_bytes + found.optimizer_bytes < found.evaluation_bytes <= found.peak_bytes

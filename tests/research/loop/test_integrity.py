@@ -123,7 +123,7 @@ def test_a_replay_names_a_device_that_computes_wrongly_though_all_copies_agree(t
     replaying = SMALL | {"cluster.replay_every": 1}
     with (
         treadle.Trainer(runs.config(text, replaying | {"model": Faulty()}), tmp_path / "faulty") as trainer,
-        pytest.raises(Corrupted, match="replay of step 1, replicas disagree .* outvote device 5 of rank 0"),
+        pytest.raises(Corrupted, match=r"replay of step 1, replicas disagree .* outvote device 5 of rank 0"),
     ):
         trainer.train()
     assert saved_steps(tmp_path / "faulty") == []

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -14,7 +15,8 @@ from treadle.errors import InputError, TreadleError
 from treadle.research.runs import checksums
 from treadle.research.runs.checkpoints import Checkpoints, read_weights
 from treadle.research.runs.config import CheckpointConfig
-from treadle.research.runs.index import saved_steps
+from treadle.research.runs.index import lasting_steps, saved_steps
+from treadle.research.runs.items import ItemWriter
 
 
 def values(step):
@@ -170,6 +172,37 @@ def test_saves_fall_due_by_step_and_by_the_clock(tmp_path):
     timed.save(2, placed(2))
     assert not timed.due(3)
     timed.close()
+
+
+def test_an_interim_checkpoint_comes_when_it_is_cheap_and_displaces_no_other(tmp_path, monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr("treadle.research.runs.checkpoints.time", SimpleNamespace(monotonic=lambda: now[0]))
+    checkpoints = Checkpoints(tmp_path, CheckpointConfig(every=7, minutes=5, keep=2))
+
+    def after(seconds, step, stall=0):
+        """The steps on the disk, once `step` has taken so long."""
+        now[0] += seconds
+        if checkpoints.due(step):
+            with monkeypatch.context() as patch:
+                start = ItemWriter.start
+                patch.setattr(
+                    ItemWriter, "start", lambda *given: (start(*given), now.append(now.pop() + stall))
+                )
+                checkpoints.save(step, placed(step))
+            checkpoints.wait()
+            assert not checkpoints.due(1)  # The clock starts at the next step.
+        return saved_steps(tmp_path)
+
+    assert [after(0, 1), after(59, 2), after(1, 3), after(60, 4)] == [[], [], [3], [4]]
+    assert lasting_steps(tmp_path) == []
+    assert [after(1, 7), after(60, 8, stall=1)] == [[7], [7, 8]]
+    assert [after(198, 9), after(1, 10)] == [[7, 8], [7, 10]]  # A stall of 1 s is cheap once in 200.
+    assert [after(40, 11), after(60, 12), after(1, 14)] == [
+        [7, 11],
+        [7, 11, 12],
+        [11, 14],
+    ]  # 11 is by `minutes`.
+    checkpoints.close()
 
 
 def test_a_save_that_fails_behind_the_loop_is_raised_at_a_later_step(run, monkeypatch):
