@@ -1,6 +1,6 @@
 """Deals seeded kills, errors, outages and stalls to runs in a bucket. None may lose a checkpoint or a loss.
 
-python tests/research/loop/soak_buckets.py --faults 50 --seed 0
+python tests/research/loop/soak_buckets.py --faults 100 --seed 0
 
 It needs SeaweedFS, as the tests do. Each job is a fork of a process that has imported everything, and has a
 proxy of its own. A fault strikes at a random one of the job's writes and deletes. A stalled job is frozen
@@ -156,7 +156,7 @@ def soak(faults, seed, home):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(home := Path(name)):
