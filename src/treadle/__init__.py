@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import Diverged, InputError, Preempted, TreadleError
+from treadle.errors import Corrupted, Diverged, InputError, Preempted, TreadleError
 from treadle.keys import FREE, RUNNING
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ _HOMES = {
     "simulate_devices": "parallel.cluster.start",
     "sweep": "experiments.ablation.trials",
 }
-__all__ = ["FREE", "RUNNING", "Diverged", "InputError", "Preempted", "TreadleError", *_HOMES]
+__all__ = ["FREE", "RUNNING", "Corrupted", "Diverged", "InputError", "Preempted", "TreadleError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:
