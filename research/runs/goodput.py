@@ -73,8 +73,9 @@ class Timesheet:
                     return
                 is_last = self._closed.wait(EVERY)
 
-        self._writer = threading.Thread(target=keep, name="treadle-timesheet", daemon=True)
-        self._writer.start()
+        writer = threading.Thread(target=keep, name="treadle-timesheet", daemon=True)
+        writer.start()
+        self._writer = writer  # Only now, since Ctrl-C may land before it has started.
 
     def close(self) -> None:
         self._closed.set()
