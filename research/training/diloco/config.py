@@ -19,7 +19,7 @@ class DilocoConfig:
     """Steps in a round. The run's last step ends a round too."""
     lr: PositiveFloat = 0.7
     """Of the outer optimizer, which is SGD with Nesterov's momentum."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.6
     """Of the outer optimizer."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """Of the changes that the workers send."""
