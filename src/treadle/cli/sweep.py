@@ -3,7 +3,9 @@
 import os
 import shlex
 import sys
-from typing import Annotated, Any
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,6 +16,9 @@ from treadle.parallel.cluster import group
 from treadle.parallel.cluster.environment import detect
 from treadle.storage import locate
 from treadle.terminal import warn
+
+if TYPE_CHECKING:
+    from treadle.research.config.run import Config
 
 
 def command(
@@ -60,37 +65,12 @@ def command(
 ) -> None:
     """Train variants of a recipe with shared seeds, and compare them."""
     from treadle.experiments.ablation.folder import REPORT, SweepFolder
-    from treadle.experiments.ablation.variants import expand, split_values
     from treadle.experiments.ablation.workers import WORKER, run_workers
-    from treadle.research.config.run import RATE, with_rate_chosen
 
-    fixed, grid = _split(arguments or [])
-    flags = {"data.train": data, "data.validation": val_data, "init_from": init_from}
-    if both := [key for key, value in flags.items() if value is not None and key in grid]:
-        raise InputError(f"{both[0]} is swept, and also set by a flag. Drop the flag.")
-    design: dict[str, Any] = {"seeds": seeds, "samples": samples, "variants": _variants(variant or [])}
-    design["ladder"] = None if ladder is None else [width.strip() for width in ladder.split(",")]
-    folder = SweepFolder(out)
-    if trunk is not None:
-        from treadle.experiments.ablation.branches import Branches
-
-        import_code(code)
-        if recipe := next((word for word in fixed if "=" not in word), None):
-            raise InputError(f"--from brings the trunk's config, so {recipe} has no use. Leave it out.")
-        changes, lengths = changes_from(fixed, flags), None if cooldowns is None else split_values(cooldowns)
-        branches = Branches(trunk, changes, lengths, folder.path)
-        branches.expand(grid, **design)
-        config, design = branches.base, design | {"changes": changes, "cooldowns": lengths}
-    elif cooldowns is not None:
-        raise InputError("--cooldowns are branches of a run. Name it with --from.")
-    else:
-        swept = {key: values[0] for key, values in grid.items()}
-        _, config = config_from(fixed, flags, code, stored=lambda: folder.configs().values(), swept=swept)
-        varied = {key for changes in (grid, *design["variants"].values()) for key in changes}
-        if "init_from" in varied and any(word.startswith(f"{RATE}=") for word in fixed):
-            config = with_rate_chosen(config)
-        expand(config, grid, **design)
-    folder.check_usable()
+    request = _request(
+        out, arguments, seeds, variant, samples, ladder, trunk, cooldowns, data, val_data, init_from, code
+    )
+    folder, config, grid, design = SweepFolder(out), request.base, request.grid, request.design
 
     is_worker, has_ranks = WORKER in os.environ, detect().size > 1
     if has_ranks and workers > 1:
@@ -125,6 +105,72 @@ def command(
     except InputError as error:
         warn(str(error))
     show(comparison, fit, [locate(out) / REPORT], as_json)
+
+
+def configure(**options: Any) -> dict[str, "Config"]:
+    """The variants' configs by name, from the command's options.
+
+    It refuses what the sweep would, as far as that is known without devices, and writes nothing.
+    """
+    return _request(**options).configs
+
+
+@dataclass(frozen=True)
+class _Request:
+    base: "Config"
+    grid: dict[str, Any]
+    design: dict[str, Any]
+    """The other arguments of `treadle.sweep`."""
+    configs: dict[str, "Config"]
+
+
+def _request(
+    out: str,
+    arguments: list[str] | None,
+    seeds: int,
+    variant: list[str] | None,
+    samples: int | None,
+    ladder: str | None,
+    trunk: str | None,
+    cooldowns: str | None,
+    data: str | None,
+    val_data: str | None,
+    init_from: str | None,
+    code: list[Path] | None,
+    **others: object,
+) -> _Request:
+    from treadle.experiments.ablation.folder import SweepFolder
+    from treadle.experiments.ablation.variants import expand, split_values
+    from treadle.research.config.run import RATE, with_rate_chosen
+
+    fixed, grid = _split(arguments or [])
+    flags = {"data.train": data, "data.validation": val_data, "init_from": init_from}
+    if both := [key for key, value in flags.items() if value is not None and key in grid]:
+        raise InputError(f"{both[0]} is swept, and also set by a flag. Drop the flag.")
+    design: dict[str, Any] = {"seeds": seeds, "samples": samples, "variants": _variants(variant or [])}
+    design["ladder"] = None if ladder is None else [width.strip() for width in ladder.split(",")]
+    folder = SweepFolder(out)
+    if trunk is not None:
+        from treadle.experiments.ablation.branches import Branches
+
+        import_code(code)
+        if recipe := next((word for word in fixed if "=" not in word), None):
+            raise InputError(f"--from brings the trunk's config, so {recipe} has no use. Leave it out.")
+        changes, lengths = changes_from(fixed, flags), None if cooldowns is None else split_values(cooldowns)
+        branches = Branches(trunk, changes, lengths, folder.path)
+        configs, _ = branches.expand(grid, **design)
+        config, design = branches.base, design | {"changes": changes, "cooldowns": lengths}
+    elif cooldowns is not None:
+        raise InputError("--cooldowns are branches of a run. Name it with --from.")
+    else:
+        swept = {key: values[0] for key, values in grid.items()}
+        _, config = config_from(fixed, flags, code, stored=lambda: folder.configs().values(), swept=swept)
+        varied = {key for changes in (grid, *design["variants"].values()) for key in changes}
+        if "init_from" in varied and any(word.startswith(f"{RATE}=") for word in fixed):
+            config = with_rate_chosen(config)
+        configs, _ = expand(config, grid, **design)
+    folder.check_usable()
+    return _Request(config, grid, design, configs)
 
 
 def _split(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:
