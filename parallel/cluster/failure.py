@@ -14,8 +14,8 @@ import traceback
 from typing import Any, NoReturn
 
 from treadle import terminal
-from treadle.errors import Preempted, TreadleError
-from treadle.parallel.cluster import group
+from treadle.errors import Corrupted, Held, Preempted, TreadleError
+from treadle.parallel.cluster import group, notes
 from treadle.parallel.cluster.environment import detect
 
 _GRACE = 4  # Seconds for a main thread to meet the same error by itself, and close its files on the way.
@@ -59,10 +59,13 @@ def leave(error: BaseException, *, hung: bool = False) -> NoReturn:
         status, message = error.exit_status, str(error)
     else:
         status, message = 1, "".join(traceback.format_exception(error)).rstrip()
+    if isinstance(error, Held):
+        notes.tell(held=True)
     if not _listening.is_set() or group.client() is None:
         _report(status, message)
         sys.exit(status)
     alarm = {"rank": group.rank(), "host": socket.gethostname(), "status": status, "message": message}
+    alarm["suspects"] = error.hosts if isinstance(error, Corrupted) else []
     if not hung:
         _failed.set()
 
@@ -72,6 +75,7 @@ def leave(error: BaseException, *, hung: bool = False) -> NoReturn:
 
     threading.Thread(target=raise_alarm, daemon=True).start()  # A frozen coordinator would block this thread.
     time.sleep(3 * _GRACE)  # The listener ends the process, unless the coordinator is lost.
+    notes.tell(suspects=[0])
     _report(status, f"The coordinator, rank 0, does not answer: it died, froze or is cut off.\n{message}")
     _exit(status)
 
@@ -97,11 +101,12 @@ def _listen() -> None:
         return
     try:
         failed_too = not alarm["hung"] and _failed.wait(_GRACE)
-        group.post("answers", {"beats": beats, "failed": failed_too})
+        group.post("answers", {"beats": beats, "failed": failed_too, "host": socket.gethostname()})
         with contextlib.suppress(RuntimeError):
             group.barrier("answered", _GRACE + 2)
         answers = group.posted("answers")
         silent = [rank for rank in range(group.size()) if rank not in answers]
+        notes.tell(suspects=_suspects(alarm, answers, silent))
         if alarm["hung"] or silent:
             dump_stacks()
         _report(alarm["status"], _explain(alarm, answers, silent), aloud=group.rank() == 0)
@@ -117,12 +122,26 @@ def _listen() -> None:
         _exit(alarm["status"])
 
 
+def _suspects(alarm: dict[str, Any], answers: dict[int, Any], silent: list[int]) -> list[int]:
+    """The ranks to hold a failure against. Where that is all of them, the launcher blames no host."""
+    if alarm["suspects"]:
+        return [rank for rank, answer in answers.items() if answer["host"] in alarm["suspects"]]
+    if silent:
+        return silent
+    if alarm["hung"]:
+        return _furthest_behind(answers)
+    return [rank for rank, answer in answers.items() if answer["failed"]]
+
+
+def _furthest_behind(answers: dict[int, Any]) -> list[int]:
+    least = min(answer["beats"] for answer in answers.values())
+    return [rank for rank, answer in answers.items() if answer["beats"] == least]
+
+
 def _explain(alarm: dict[str, Any], answers: dict[int, Any], silent: list[int]) -> str:
     message = alarm["message"]
     if alarm["hung"]:
-        least = min(answer["beats"] for answer in answers.values())
-        behind = [rank for rank, answer in answers.items() if answer["beats"] == least]
-        if len(behind) < len(answers):
+        if len(behind := _furthest_behind(answers)) < len(answers):
             message += f" Furthest behind: {group.name_ranks(behind)}."
     elif silent or not all(answer["failed"] for answer in answers.values()):
         message = f"On rank {alarm['rank']} ({alarm['host']}): {message}"

@@ -112,10 +112,12 @@ def once(function: Callable[[], T], channel: str = "main") -> T:
         try:
             outcome = {"value": function()}
         except TreadleError as error:
-            outcome = {"error": type(error).__name__, "message": str(error)}
+            outcome = {"error": type(error).__name__, "arguments": [str(error)]}
+            if isinstance(error, errors.Corrupted):
+                outcome["arguments"].append(error.hosts)
     outcome = gather(outcome, channel)[0]
     if "error" in outcome:
-        raise getattr(errors, outcome["error"], TreadleError)(outcome["message"])
+        raise getattr(errors, outcome["error"], TreadleError)(*outcome["arguments"])
     return outcome["value"]
 
 

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterator
 
 from treadle.errors import InputError, TreadleError
+from treadle.parallel.cluster import notes
 from treadle.parallel.cluster.environment import Launch, split_address
 from treadle.parallel.cluster.group import name_ranks
 from treadle.parallel.cluster.tls import KEY, Credentials
@@ -69,7 +70,9 @@ def _call(job: Launch, host: str, port: int, seconds: float, tls: ssl.SSLContext
                 if verdict[0] or len(present) == job.size - 1:
                     break
             else:
-                missing = name_ranks([rank for rank in range(1, job.size) if rank not in present])
+                absent = [rank for rank in range(1, job.size) if rank not in present]
+                notes.tell(suspects=absent)
+                missing = name_ranks(absent)
                 verdict = 1, f"After {seconds:g} s, {missing} had not joined {job.coordinator}. {_FIX}"
         for connection in answered:
             with contextlib.suppress(OSError):

@@ -15,7 +15,7 @@ from treadle import terminal
 from treadle.errors import InputError, TreadleError
 from treadle.parallel import compat  # First, since it imports JAX quietly.
 from treadle.parallel.allocator import keep_freed_memory
-from treadle.parallel.cluster import failure, gpus, limits, tls
+from treadle.parallel.cluster import failure, gpus, limits, notes, tls
 from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.environment import Launch, detect, split_address
 from treadle.parallel.cluster.group import agree, blind_ranks, collect, gather, name_ranks, rank, size
@@ -197,8 +197,12 @@ def start_devices(given: list[str]) -> None:
     )
     if size() > 1 and not chosen and (share := gpus.share(allocations, rank())):
         jax.config.update("jax_cuda_visible_devices", ",".join(map(str, share)))
-    devices = _local_devices(given)
-    agree({"devices": f"{len(devices)} x {devices[0].device_kind}"})
+    try:
+        devices = _local_devices(given)
+    except TreadleError:
+        notes.tell(unfit=[rank()])
+        raise
+    _require_same_devices(devices)
     on_gpus = devices[0].platform == "gpu"
     if on_gpus:
         _refuse_unsafe_cublas(devices[0])
@@ -207,6 +211,15 @@ def start_devices(given: list[str]) -> None:
         shares = collect(limits.own_share(len(devices)))
         if problem := limits.too_few_cores(shares):
             terminal.warn(problem)
+
+
+def _require_same_devices(devices: list[Any]) -> None:
+    """A host that has lost a GPU, or holds another kind than most, is one for the launcher to leave out."""
+    kinds = list(map(tuple, gather([len(devices), devices[0].device_kind])))
+    usual = max(set(kinds), key=lambda kind: (kinds.count(kind), kind))
+    if odd := [number for number, kind in enumerate(kinds) if kind != usual]:
+        notes.tell(unfit=odd)
+        agree({"devices": f"{len(devices)} x {devices[0].device_kind}"})
 
 
 def _local_devices(given: list[str]) -> list[Any]:
@@ -251,7 +264,8 @@ def _refuse_unsafe_cublas(device: Any) -> None:
 
 def _report_idle(allocated: int, used: int) -> None:
     hosts = gather(socket.gethostname())
-    if idle := gpus.idle_in_slurm_job(len(set(hosts)), allocated):
+    has_spares = notes.HOSTS in os.environ
+    if not has_spares and (idle := gpus.idle_in_slurm_job(len(set(hosts)), allocated)):
         terminal.warn(idle)
     if cpu_asked_for():
         if allocated:

@@ -1,4 +1,4 @@
-"""The command that starts each rank, on this machine or on another over ssh."""
+"""The command that starts each rank, on this machine, over ssh, or as a step of a Slurm job."""
 
 import os
 import random
@@ -7,6 +7,7 @@ import shlex
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from treadle.errors import InputError
 from treadle.parallel.cluster import tls
@@ -19,6 +20,8 @@ _FORWARDED = re.compile(
     r"|AWS_(ENDPOINT_URL(_S3)?|(DEFAULT_)?REGION|PROFILE|EC2_METADATA_DISABLED)|AZURE_STORAGE_ACCOUNT_NAME"
 )
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
+# Steps overlap, as a node's ranks share its GPUs, and as Slurm is slow to give up those on a dead node.
+_STEP_OPTIONS = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none")
 # A command line is public, so the remote shell reads its variables from its input, up to an empty line.
 # ssh passes on no signals, and leaves its command running when it dies. So the shell then takes the names
 # of signals from that input, and at its end kills all that it started.
@@ -37,7 +40,8 @@ class Rank:
     environment: dict[str, str] = field(default_factory=dict)
     """Added to the launcher's own, or to that of the remote shell."""
     host: str | None = None
-    """Set if `command` is ssh, which then takes `preamble` and the names of signals on its input."""
+    via: Literal["ssh", "srun"] | None = None
+    """What `command` is, on another host. ssh takes `preamble` and the names of signals on its input."""
 
     def __str__(self) -> str:
         shown = {name: value for name, value in self.environment.items() if name != tls.KEY}
@@ -74,18 +78,44 @@ def over_ssh(
     first, *others = (host.rpartition("@")[2] for host in hosts)
     if is_loopback(first) and not all(map(is_loopback, others)):
         first = socket.gethostname()
-    coordinator = coordinator or f"{first}:{random.randrange(20000, 30000)}"
     forwarded = {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name)}
-    options = [word for option in _SSH_OPTIONS for word in ("-o", option)]
-    environment = forwarded | environment | tls.new_key()
     remote = shlex.join(["sh", "-c", _REMOTE, "treadle", str(Path.cwd()), *command])
-    size = len(hosts) * processes
-    ranks = []
-    for rank in range(size):
-        host = hosts[rank // processes]
-        place = Launch(rank, size, rank % processes, processes, coordinator).variables()
-        ranks.append(Rank(rank, [*ssh, "-T", *options, host, f"exec {remote}"], environment | place, host))
-    return ranks
+    return [
+        Rank(rank, [*shell_on(host, ssh), f"exec {remote}"], forwarded | environment | place, host, "ssh")
+        for rank, host, place in _places(hosts, processes, coordinator or _some_port(first))
+    ]
+
+
+def as_steps(
+    command: list[str], environment: dict[str, str], processes: int, hosts: list[str], srun: list[str]
+) -> list[Rank]:
+    """Ranks on nodes of the Slurm job that this process is in.
+
+    Each is a step of its own. One step for all would give one exit status, and wait for a node that is dead.
+    """
+    return [
+        Rank(rank, [*step_on(host, srun), *command], environment | place, host, "srun")
+        for rank, host, place in _places(hosts, processes, _some_port(hosts[0]))
+    ]
+
+
+def shell_on(host: str, ssh: list[str]) -> list[str]:
+    return [*ssh, "-T", *(word for option in _SSH_OPTIONS for word in ("-o", option)), host]
+
+
+def step_on(host: str, srun: list[str]) -> list[str]:
+    return [*srun, *_STEP_OPTIONS, f"--nodelist={host}"]
+
+
+def _places(hosts: list[str], processes: int, coordinator: str) -> list[tuple[int, str, dict[str, str]]]:
+    """Each rank's number, its host, and the variables by which it joins the others."""
+    size, key = len(hosts) * processes, tls.new_key()
+    places = (Launch(rank, size, rank % processes, processes, coordinator) for rank in range(size))
+    return [(place.rank, hosts[place.rank // processes], key | place.variables()) for place in places]
+
+
+def _some_port(host: str) -> str:
+    return f"{host}:{random.randrange(20000, 30000)}"
 
 
 def read_hosts(given: str) -> list[str]:

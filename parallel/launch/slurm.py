@@ -1,4 +1,4 @@
-"""The sbatch script for a job on whole nodes, which saves before its time limit and then requeues."""
+"""The sbatch script for a job or an array of workers, which saves before its time limit and then requeues."""
 
 import re
 import shlex
@@ -9,9 +9,14 @@ from pathlib import Path
 
 from treadle.errors import InputError
 from treadle.parallel.cluster import tls
+from treadle.parallel.launch.job import Job
 
 WARNING = 300
 """Seconds before the time limit at which the ranks are told to save, or a quarter of a shorter limit."""
+NODE_GPUS = 8
+"""A worker with fewer GPUs shares its node."""
+CORES_A_GPU, GB_A_GPU = 4, 32
+"""A worker's share of such a node. One without a GPU gets half the cores, and an eighth of the memory."""
 
 _BODY = """\
 cd {folder} || exit 2
@@ -24,6 +29,13 @@ ulimit -l unlimited 2>/dev/null || ulimit -l "$(ulimit -Hl)"
 # or that Slurm is requeueing it itself.
 trap 'ending=1' TERM
 
+{run}
+# Saved, and stopped by a signal. The last task of an array has the id of the whole array.
+if [[ $status == 75 && ! $ending ]]; then scontrol requeue "{job}"; fi
+exit $status
+"""
+
+_ON_ALL_NODES = """\
 for ((restart = 0; restart <= {restarts}; restart++)); do
     # The ranks' key for mutual TLS. It is drawn here, so that neither this file nor Slurm's records hold it.
     export {key}="$(od -An -N32 -tx1 /dev/urandom | tr -d ' \\n')"
@@ -32,13 +44,13 @@ for ((restart = 0; restart <= {restarts}; restart++)); do
         {command}
     status=$?
     [[ $ending ]] && break
-    case $status in
-        0 | 2 | 3) break ;;  # Done, bad input, diverged.
-        75) scontrol requeue "$SLURM_JOB_ID"; break ;;  # Saved, and stopped by a signal.
-    esac
-done
-exit $status
-"""
+    case $status in 0 | 2 | 3 | 75) break ;; esac  # Done, bad input, diverged, stopped.
+done"""
+
+_ON_THE_NODES_LEFT = """\
+# This chooses the nodes for each start, and restarts the ranks.
+{supervisor}"$SLURM_JOB_ID" $(scontrol show hostnames)
+status=$?"""
 
 
 @dataclass(frozen=True)
@@ -46,7 +58,7 @@ class Allocation:
     nodes: int = 1
     processes: int = 1
     """On each node."""
-    gpus: int = 8
+    gpus: int = NODE_GPUS
     """On each node."""
     time: str = "4:00:00"
     options: list[str] = field(default_factory=list)
@@ -54,6 +66,12 @@ class Allocation:
     container: str | None = None
     """An image for Pyxis."""
     mounts: list[str] = field(default_factory=list)
+    min_nodes: int | None = None
+    """If set, the job outlives its nodes, down to so many."""
+    spares: int = 0
+    """Nodes beside `nodes`."""
+    workers: int | None = None
+    """The tasks of an array. Each has all of the above."""
 
 
 def script(
@@ -73,21 +91,17 @@ def script(
         )
     directives = [
         "--job-name=treadle",
-        f"--nodes={allocation.nodes}",
+        *_resources(allocation),
         f"--ntasks-per-node={allocation.processes}",
         *([f"--gpus-per-node={allocation.gpus}"] if allocation.gpus else []),
-        "--exclusive",
-        "--mem=0",
         f"--time={allocation.time}",
         f"--signal=TERM@{min(WARNING, seconds(allocation.time) // 4)}",
         "--requeue",
         "--open-mode=append",
-        f"--output={str(logs).replace('%', '%%')}/treadle-%j.log",
+        f"--output={str(logs).replace('%', '%%')}/treadle-{'%A_%a' if allocation.workers else '%j'}.log",
         *allocation.options,
     ]
-    # Killing the rest when one rank exits 75 would hide that status behind the signal's.
-    options = ["--label", "--export=ALL", "--cpu-bind=none"]
-    options += ["--kill-on-bad-exit=0", "--wait=15"] if in_step else ["--kill-on-bad-exit=1", "--wait=0"]
+    options = ["--export=ALL"]
     if allocation.container:
         if bad := [mount for mount in allocation.mounts if "," in mount]:
             raise InputError(f"Pyxis cannot mount {bad[0]}, as its name holds a comma. Use another folder.")
@@ -103,17 +117,40 @@ def script(
             "NVIDIA_VISIBLE_DEVICES": "all" if allocation.gpus else "void",
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
         }
+    if allocation.min_nodes:
+        sizes = (allocation.min_nodes, allocation.nodes)
+        job = Job(command, {}, allocation.processes, restarts, srun=["srun", *options], sizes=sizes)
+        run = _ON_THE_NODES_LEFT.format(supervisor=shlex.join(job.command(f"{logs}/treadle-")))
+    else:
+        # Killing the rest when one rank exits 75 would hide that status behind the signal's.
+        ending = ["--kill-on-bad-exit=0", "--wait=15"] if in_step else ["--kill-on-bad-exit=1", "--wait=0"]
+        run = _ON_ALL_NODES.format(
+            restarts=restarts,
+            key=tls.KEY,
+            options=shlex.join(["--label", "--cpu-bind=none", *ending, *options]),
+            processes=allocation.processes,
+            # sbatch refuses a script that holds a DOS line break.
+            command=shlex.join(command).replace("\r", "'$'\\r''"),
+        )
     body = _BODY.format(
         folder=shlex.quote(str(Path.cwd())),
         exports="\n".join(f"export {name}={shlex.quote(value)}" for name, value in environment.items()),
-        restarts=restarts,
-        key=tls.KEY,
-        options=shlex.join(options),
-        processes=allocation.processes,
-        # sbatch refuses a script that holds a DOS line break.
-        command=shlex.join(command).replace("\r", "'$'\\r''"),
+        run=run,
+        job="${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID" if allocation.workers else "$SLURM_JOB_ID",
     )
     return "\n".join(["#!/bin/bash", *map(_directive, directives), "", body])
+
+
+def _resources(allocation: Allocation) -> list[str]:
+    nodes, gpus = allocation.nodes + allocation.spares, allocation.gpus
+    if allocation.min_nodes:
+        # If the node that runs the script is lost, Slurm requeues the job, and may then have fewer to give.
+        return [f"--nodes={allocation.min_nodes}-{nodes}", "--no-kill", "--exclusive", "--mem=0"]
+    array = [f"--array=0-{allocation.workers - 1}"] if allocation.workers else []
+    if not array or nodes > 1 or gpus >= NODE_GPUS:
+        return [*array, f"--nodes={nodes}", "--exclusive", "--mem=0"]
+    cores = gpus * CORES_A_GPU // allocation.processes or CORES_A_GPU // 2
+    return [*array, "--nodes=1", f"--cpus-per-task={cores}", f"--mem={gpus * GB_A_GPU or GB_A_GPU // 8}G"]
 
 
 def submit(path: Path) -> str:

@@ -33,6 +33,7 @@ from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.runs.source import Run
 from treadle.research.training.layout import fit_layout
 from treadle.research.training.program import Program, State
+from treadle.research.training.shrinking import for_hosts_left
 from treadle.storage import Location
 from treadle.terminal import say
 
@@ -103,7 +104,7 @@ def open_run(
     start(asked.cluster, deterministic=asked.deterministic)
     group.agree({"config": asked.to_dict(), "extend": extend})
     experiment = resolve(asked, folder.path, base)
-    asked, origin = experiment.config, experiment.origin
+    asked, origin = for_hosts_left(experiment.config, jax.device_count()), experiment.origin
     fit_layout(asked, jax.device_count(), "cpu")  # A bad mesh is refused before data is read.
     hosts = group.gather(socket.gethostname())
     folder.claim()

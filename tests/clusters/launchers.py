@@ -16,7 +16,7 @@ OUT = "it's a $run"
 SETTINGS = ["steps=300", "optim.lr=1e-3"]
 
 
-def start_slurm():
+def start_slurm(*settings):
     here = Path.cwd()
     Path("/run/munge").mkdir(mode=0o755)
     run("mungekey", "--create", f"--keyfile={here}/munge.key")
@@ -37,7 +37,8 @@ def start_slurm():
         AuthInfo=cred_expire=5
         SchedulerParameters=batch_sched_delay=0,sched_interval=1
         MailProg=/bin/true
-        NodeName=node[1-2] CPUs=2 RealMemory=1000
+        {chr(10).join(settings)}
+        NodeName={",".join(NODES)} CPUs=4 RealMemory=16000
         PartitionName=all Nodes=ALL Default=YES State=UP
     """)
     os.environ["SLURM_CONF"] = str(here / "slurm.conf")
@@ -45,7 +46,10 @@ def start_slurm():
     for node in NODES:
         daemon(f"slurmd-{node}", *on(node), "slurmd", "-D")
     idle = ["sinfo", "--noheader", "--format=%D %T"]
-    until(lambda: subprocess.run(idle, capture_output=True, text=True).stdout == "2 idle\n", pause=0.5)
+    until(
+        lambda: subprocess.run(idle, capture_output=True, text=True).stdout == f"{len(NODES)} idle\n",
+        pause=0.5,
+    )
 
 
 def mpirun():

@@ -1,13 +1,15 @@
-"""A cluster of two nodes on one machine, each with its own network, name and sshd. It needs root on Linux.
+"""A cluster of two or three nodes on one machine, each with its own network, name and sshd. It needs root.
 
 Everything runs in namespaces of the script's own. Nothing outside can be reached from them, and when the
 script ends, the kernel ends every process in them.
 """
 
+import contextlib
 import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -16,8 +18,8 @@ from pathlib import Path
 
 import psutil
 
-ADDRESSES = {"login": "192.0.2.1", "node1": "192.0.2.11", "node2": "192.0.2.12"}
-NODES = ("node1", "node2")
+ADDRESSES = {"login": "192.0.2.1", "node1": "192.0.2.11", "node2": "192.0.2.12", "node3": "192.0.2.13"}
+NODES = ["node1", "node2"]
 TREADLE = [sys.executable, "-m", "treadle"]
 MODEL = [
     "model.layers=1",
@@ -30,7 +32,7 @@ MODEL = [
 PACKAGES = "slurmctld slurmd slurm-client munge openssh-server openssh-client openmpi-bin iproute2"
 
 
-def enter(*programs):
+def enter(*programs, nodes=2):
     """Runs this script again inside new namespaces. There, it returns, in an empty folder."""
     os.environ["PATH"] += ":/usr/sbin:/sbin"
     if os.getpid() != 1 or "TESTBED" not in os.environ:
@@ -45,6 +47,7 @@ def enter(*programs):
         shutil.rmtree(folder)
         sys.exit()
     os.chdir(os.environ["TESTBED"])
+    NODES[:] = list(ADDRESSES)[1 : 1 + nodes]
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="1")
     os.environ.setdefault("TREADLE_CACHE", str(Path("cache").absolute()))
     words = random.Random(0).choices(["the", "cat", "sat", "on", "a", "red", "mat"], k=4000)
@@ -81,6 +84,21 @@ def until(condition, seconds=300, pause=0.05):
 
 def set_link(node, state):
     run("ip", "link", "set", f"to-{node}", state)
+
+
+def power_off(node):
+    """Cuts the link first, so that nothing hears of it, and then ends every process on the node."""
+    set_link(node, "down")
+    for pid in run("ip", "netns", "pids", node).split():
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(int(pid), signal.SIGKILL)
+
+
+def power_on(node):
+    set_link(node, "up")
+    daemon(f"sshd-{node}", *on(node), shutil.which("sshd"), "-D", "-e", "-f", Path("sshd_config").absolute())
+    probe = ["ssh", "-o", "BatchMode=yes", node, "true"]
+    until(lambda: subprocess.run(probe, capture_output=True).returncode == 0, 60, 0.1)
 
 
 def train(out, *settings):
@@ -143,7 +161,4 @@ def _start_sshd():
     os.environ["PATH"] = f"{here}/bin:{os.environ['PATH']}"
     Path("/run/sshd").mkdir()
     for node in NODES:
-        daemon(f"sshd-{node}", *on(node), shutil.which("sshd"), "-D", "-e", "-f", here / "sshd_config")
-    for node in NODES:
-        probe = ["ssh", "-o", "BatchMode=yes", node, "true"]
-        until(lambda probe=probe: subprocess.run(probe, capture_output=True).returncode == 0, 60, 0.3)
+        power_on(node)

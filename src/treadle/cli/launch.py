@@ -8,20 +8,25 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from treadle.cli import branch, train
+from treadle.cli import branch, sweep, train
 from treadle.cli._shared import Devices
 from treadle.errors import InputError, suggest
 from treadle.parallel.cluster.environment import split_address
 from treadle.parallel.launch import ranks, slurm
+from treadle.parallel.launch.job import Job
 from treadle.parallel.launch.supervisor import supervise
+from treadle.parallel.launch.workers import share_hosts, supervise_workers
 from treadle.research.runs.secrets import secret_in
 from treadle.storage import cache_folder, is_url
 from treadle.storage.outputs import check_outside_checkpoints
-from treadle.terminal import say
+from treadle.terminal import plural, say
+
+if TYPE_CHECKING:
+    from treadle.experiments.ablation.placing import Place
 
 _FETCHING = ("train", "branch", "prepare", "eval", "sample", "export")
 _VERBS = (*_FETCHING, "sweep", "doctor", "bench")
@@ -39,6 +44,15 @@ def command(
     processes: Annotated[int, _option("Ranks on each host. They split its GPUs.", min=1)] = 1,
     devices: Devices = None,
     restarts: Annotated[int, _option("Run again after a crash, this many times at most.", min=0)] = 0,
+    min_hosts: Annotated[
+        int | None, _option("With --restarts: go on without hosts that fail, down to this many.", min=1)
+    ] = None,
+    spares: Annotated[
+        int | None, _option("With --restarts: hosts that stand by, beside --nodes or last in --hosts.", min=1)
+    ] = None,
+    workers: Annotated[
+        int | None, _option("For a sweep: trials at once, each a job of its own.", min=1)
+    ] = None,
     logs: Annotated[
         Path | None, _option("Folder for logs. Default: in the cache; for --slurm, here.")
     ] = None,
@@ -47,7 +61,7 @@ def command(
     ssh: Annotated[str | None, _option("With --hosts: the ssh command, such as 'ssh -p 2222'.")] = None,
     coordinator: Annotated[str | None, _option("With --hosts: HOST:PORT at which rank 0 is reached.")] = None,
     use_slurm: Annotated[bool, _option("Write an sbatch script and submit it.", "--slurm")] = False,
-    nodes: Annotated[int | None, _option("With --slurm: whole nodes. Default: 1.", min=1)] = None,
+    nodes: Annotated[int | None, _option("With --slurm: nodes, of each worker. Default: 1.", min=1)] = None,
     gpus: Annotated[int | None, _option("With --slurm: GPUs a node. Default: 8.", min=0)] = None,
     limit: Annotated[str | None, _option("With --slurm: time limit. Default: 4:00:00.", "--time")] = None,
     partition: Annotated[str | None, _option("With --slurm: the partition.")] = None,
@@ -63,6 +77,18 @@ def command(
     _only_with("--container", bool(container), mount=mount)
     if use_slurm and hosts is not None:
         raise InputError("--slurm and --hosts each choose the hosts. Give one of them.")
+    is_remote = use_slurm or hosts is not None
+    _only_with("--hosts or --slurm", is_remote, min_hosts=min_hosts, spares=spares, workers=workers)
+    _only_with("--restarts", restarts > 0, min_hosts=min_hosts, spares=spares)
+    if workers and arguments[0] != "sweep":
+        raise InputError("--workers take the trials of a sweep. Leave it out, or launch `sweep`.")
+    if workers and (min_hosts or spares or coordinator):
+        raise InputError(
+            "Workers choose their own coordinators, and a sweep goes on without any that is lost. Leave out "
+            "--min-hosts, --spares and --coordinator."
+        )
+    if coordinator:
+        split_address(coordinator)
     for argument in (*arguments, *(sbatch or []), container or ""):
         if secret := secret_in(argument):
             raise InputError(
@@ -74,13 +100,23 @@ def command(
     environment = {"TREADLE_CACHE": cache}
     if devices:
         environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    if hosts is not None or use_slurm:
-        several = (nodes or 1) > 1 or (hosts is not None and len(ranks.read_hosts(hosts)) > 1)
-        if arguments[0] in _FETCHING:
-            out = _get_ready(context, arguments, several_hosts=several, dry_run=dry_run)
-            # Compute nodes may be offline, and thousands should not ask at once. But hosts that write to a
-            # bucket may not share this cache.
-            environment |= {} if is_url(out) else {"HF_HUB_OFFLINE": "1"}
+    remote = [] if hosts is None else ranks.read_hosts(hosts)
+    most = len(remote) - (spares or 0) if remote else nodes or 1
+    sizes = _sizes(arguments[0], min_hosts, most) if min_hosts or spares else None
+    job = Job(program, environment, processes, restarts, remote, _ssh_command(ssh), coordinator, sizes=sizes)
+    gpus = gpus if gpus is not None else 0 if devices else slurm.NODE_GPUS
+    if is_remote and arguments[0] in _FETCHING:
+        out = _get_ready(_options_of(context, arguments), arguments[0], most > 1, dry_run)
+        # Compute nodes may be offline, and thousands should not ask at once. But hosts that write to a
+        # bucket may not share this cache.
+        environment |= {} if is_url(out) else {"HF_HUB_OFFLINE": "1"}
+    jobs = share_hosts(job, workers) if workers and remote else [job]
+    if is_remote and arguments[0] == "sweep":
+        options = _options_of(context, arguments)
+        if workers and remote and options["workers"] > 1:
+            raise InputError("--workers is given twice. Keep the one before --, which counts all hosts.")
+        place = _place_of_trials(options, jobs[0], most // len(jobs), devices, gpus if use_slurm else None)
+        place.check(sweep.configure(**options), options["out"], options["trunk"], fetch=not dry_run)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     logs = (logs or (Path() if use_slurm else cache_folder("launches") / stamp)).absolute()
     check_outside_checkpoints(logs, "--logs")
@@ -88,13 +124,16 @@ def command(
     if use_slurm:
         named = {"partition": partition, "account": account}
         allocation = slurm.Allocation(
-            nodes=nodes or 1,
+            nodes=most,
             processes=processes,
-            gpus=gpus if gpus is not None else 0 if devices else slurm.Allocation.gpus,
+            gpus=gpus,
             time=limit or slurm.Allocation.time,
             options=[f"--{name}={value}" for name, value in named.items() if value] + (sbatch or []),
             container=container,
             mounts=[str(Path.cwd()), cache, *(mount or [])],
+            min_nodes=sizes[0] if sizes else None,
+            spares=spares or 0,
+            workers=workers,
         )
         text = slurm.script(
             program, environment, allocation, logs, restarts, in_step=arguments[0] != "prepare"
@@ -106,35 +145,65 @@ def command(
         with _writing_in(logs):
             script.touch(mode=0o600)  # A script's arguments may be private.
             script.write_bytes(os.fsencode(text))
-        job = slurm.submit(script)
-        say(f"Submitted {script} as job {job}. Its log is {logs / f'treadle-{job}.log'}")
-        print(job)
+        number = slurm.submit(script)
+        log = f"logs are {logs}/treadle-{number}_*.log" if workers else f"log is {logs}/treadle-{number}.log"
+        say(f"Submitted {script} as job {number}. Its {log}")
+        print(number)
         return
-
-    remote = None if hosts is None else ranks.read_hosts(hosts)
-    if coordinator:
-        split_address(coordinator)
-
-    def make_ranks() -> list[ranks.Rank]:
-        if remote:
-            return ranks.over_ssh(program, environment, processes, remote, _ssh_command(ssh), coordinator)
-        return ranks.here(program, environment, processes)
 
     if dry_run:
-        print(*make_ranks(), sep="\n")
+        print(*(rank for job in jobs for rank in job.ranks(job.hosts[:most])), sep="\n")
         return
-    if remote and not shutil.which(_ssh_command(ssh)[0]):
-        raise InputError(f"There is no {_ssh_command(ssh)[0]} here. Install it, or name another with --ssh.")
+    if remote and not shutil.which(job.ssh[0]):
+        raise InputError(f"There is no {job.ssh[0]} here. Install it, or name another with --ssh.")
     with _writing_in(logs):
-        (logs / "rank-0.log").touch()
-    raise typer.Exit(supervise(make_ranks, logs, restarts))
+        first = logs / "worker-0" if len(jobs) > 1 else logs
+        first.mkdir(exist_ok=True)
+        (first / "rank-0.log").touch()
+    raise typer.Exit(supervise_workers(jobs, logs) if len(jobs) > 1 else supervise(jobs[0], logs))
 
 
-def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: bool, dry_run: bool) -> Any:
-    """Meets a command's mistakes before the queue does, and downloads what it names. Returns its --out."""
+def _sizes(verb: str, min_hosts: int | None, most: int) -> tuple[int, int]:
+    """The fewest and the most hosts that the job runs on."""
+    if most < 1:
+        raise InputError(
+            "--spares leaves no host to run on. Name the spares in --hosts too, after the others."
+        )
+    if (fewest := min_hosts or most) > most:
+        raise InputError(f"--min-hosts {fewest} is more than the job's {plural(most, 'host')}. Lower it.")
+    if fewest < most and verb in _VERBS and verb not in ("train", "branch"):
+        other = "--workers" if verb == "sweep" else "--spares"
+        raise InputError(
+            f"Only train, branch and scripts can go on with fewer hosts. For {verb}, use {other}."
+        )
+    return fewest, most
+
+
+def _options_of(context: typer.Context, arguments: list[str]) -> dict[str, Any]:
+    """As the verb's own command would get them."""
     verb, *rest = arguments
     root: Any = context.find_root()
-    options = root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
+    return root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
+
+
+def _place_of_trials(
+    options: dict[str, Any], job: Job, hosts: int, devices: int | None, gpus: int | None
+) -> "Place":
+    """What each trial of a sweep gets, on so many `hosts`. Over ssh, their `gpus` are not known."""
+    from treadle.experiments.ablation.placing import Place
+
+    size, sharers = hosts * job.processes, options["workers"]
+    if size > 1 and sharers > 1:
+        raise InputError("In a job of several ranks, each trial spans them all. Move --workers before --.")
+    if simulated := options["devices"] or devices or int(gpus == 0):
+        return Place(hosts, size * simulated, "cpu")
+    if gpus and gpus % sharers:
+        raise InputError(f"{sharers} workers cannot share {plural(gpus, 'GPU')} evenly. Change one of them.")
+    return Place(hosts, gpus and hosts * gpus // sharers, "gpu")
+
+
+def _get_ready(options: dict[str, Any], verb: str, several_hosts: bool, dry_run: bool) -> Any:
+    """Meets a command's mistakes before the queue does, and downloads what it names. Returns its --out."""
     config, out = train.configure(**options) if verb == "train" else (None, None)
     changes = branch.configure(**options) if verb == "branch" else {}
     if dry_run:
@@ -159,7 +228,9 @@ def _get_ready(context: typer.Context, arguments: list[str], *, several_hosts: b
 def _only_with(needed: str, given: bool, **options: Any) -> None:
     for name, value in options.items():
         if value is not None and not given:
-            raise InputError(f"--{name} applies only with {needed}. Add {needed}, or leave it out.")
+            raise InputError(
+                f"--{name.replace('_', '-')} applies only with {needed}. Add {needed}, or leave it out."
+            )
 
 
 def _python_arguments(arguments: list[str]) -> list[str]:
