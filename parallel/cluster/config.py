@@ -17,5 +17,7 @@ class ClusterConfig:
     memory_fraction: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of each GPU's memory that XLA takes. NCCL and DALI need the rest.
     `XLA_CLIENT_MEM_FRACTION` overrules it."""
+    time_devices: bool = True
+    """Time each device and link early on, and when the steps slow down, and name any that is slow."""
     require_gdr: bool = False
     """Stop a job on several nodes unless NCCL uses GPUDirect RDMA between them."""

@@ -8,7 +8,7 @@ import socket
 import statistics
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -185,7 +185,7 @@ def _times(compiled: Any, x: jax.Array, repeats: int) -> list[float]:
 
 
 # A link is slow below this share of the good ones. CPU processes also wait for cores, so they get more room.
-_SLOW_SHARE = {"gpu": 0.7, "cpu": 0.25}
+SLOW_SHARE = {"gpu": 0.7, "cpu": 0.25}
 _WRITER = "treadle bench collectives"
 _FILES = ("collectives.json", "collectives.png", "cluster.toml")
 _REPORT = Output(_WRITER, rb'\{\n  "format": \d+,\n  "devices": ".*",\n  "nodes": ')
@@ -205,9 +205,8 @@ def bench(
         raise InputError(
             "One device has no collectives. Use `treadle launch`, or simulate some with --devices 4."
         )
-    platform, names = devices[0].platform, gather(socket.gethostname())
-    # CPU processes reach each other through sockets even on one host, so each counts as a node.
-    hosts = [f"rank {rank} ({name})" for rank, name in enumerate(names)] if platform == "cpu" else names
+    platform = devices[0].platform
+    hosts = nodes_of(gather(socket.gethostname()), platform)
     widths = set(Counter(hosts[device.process_index] for device in devices).values())
     if len(widths) > 1:
         raise InputError(f"The nodes hold unlike numbers of devices: {sorted(widths)}. Give each the same.")
@@ -223,7 +222,7 @@ def bench(
         say(f"Timing {axis}, {mesh.shape[axis]} ways, up to {_size(largest)} ...")
         timings += [time_collective(op, mesh, axis, size, hosts, repeats) for op in OPS for size in sizes]
     pairs = time_pairs(mesh, hosts, min(largest, 1 << 28), repeats)
-    slow_nodes, slow_links = find_slow(pairs, _SLOW_SHARE.get(platform, 0.7))
+    slow_nodes, slow_links = find_slow(pairs, SLOW_SHARE.get(platform, 0.7))
     report: dict[str, Any] = {
         "format": 1,
         "devices": f"{len(devices)} x {devices[0].device_kind}",
@@ -240,12 +239,22 @@ def bench(
     return report
 
 
+def nodes_of(hosts: list[str], platform: str) -> list[str]:
+    """Each rank's node. CPU processes talk through sockets even on one host, so each counts as one."""
+    return [f"rank {rank} ({name})" for rank, name in enumerate(hosts)] if platform == "cpu" else hosts
+
+
+def usual_speed(speeds: Iterable[float]) -> float:
+    """The upper quartile, since one slow node of three spoils most pairs."""
+    ordered = sorted(speeds)
+    return ordered[math.ceil(0.75 * (len(ordered) - 1))]
+
+
 def find_slow(speeds: dict[tuple[Any, Any], float], share: float) -> tuple[list[Any], list[tuple[Any, Any]]]:
     """The nodes that are slow with every partner, and the slow pairs that no such node explains."""
     if not speeds:
         return [], []
-    # One slow node of three spoils most pairs, so the yardstick is the upper quartile.
-    good = sorted(speeds.values())[math.ceil(0.75 * (len(speeds) - 1))]
+    good = usual_speed(speeds.values())
     slow = [pair for pair, speed in speeds.items() if speed < share * good]
     met = Counter(node for pair in speeds for node in pair)
     met_slowly = Counter(node for pair in slow for node in pair)

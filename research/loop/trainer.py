@@ -23,6 +23,7 @@ from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
 from treadle.research.loop.rewind import Rewound
 from treadle.research.loop.sinks import standard_callbacks
+from treadle.research.loop.stragglers import Stragglers
 from treadle.research.loop.tasks import Tasks, check_new_tasks
 from treadle.research.loop.writes import Writes
 from treadle.research.objectives.objective import Batch
@@ -141,6 +142,7 @@ class Trainer(Inspectable):
             self._save = Save(self, self._review, self._validation)
             # In this order, a failed evaluation loses nothing.
             self._actions: list[Action] = [self._save, self._validation, Samples(self), Tasks(self)]
+            self._actions.append(Stragglers(self, self._review.meter))
             self._first_step, self._needs_restore = self.step + 1, False
             self.mark_saved()
             self._resources = resources.pop_all()
