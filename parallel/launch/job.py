@@ -5,12 +5,15 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from treadle.parallel.cluster import notes
 from treadle.parallel.launch import ranks
 
 _ASKED_AT_ONCE = 64
+_PATIENCE = 30  # Seconds for a host to answer.
+_PATIENCE_IN_DOUBT = 2  # For one that has just failed: seconds after the others have answered.
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Job:
     """On each host."""
     restarts: int = 0
     hosts: list[str] = field(default_factory=list)
-    """With the spares last. None means this machine."""
+    """With the spares last. Empty for this machine."""
     ssh: list[str] = field(default_factory=list)
     coordinator: str | None = None
     srun: list[str] = field(default_factory=list)
@@ -42,22 +45,23 @@ class Job:
             coordinator = f"{hosts[0].rpartition('@')[2]}:{coordinator.rpartition(':')[2]}"
         return ranks.over_ssh(self.program, environment, self.processes, hosts, self.ssh, coordinator)
 
-    def silent(self, patience: dict[str, float]) -> dict[str, str]:
-        """Those of the hosts that do not run a command within their seconds of `patience`, and why not."""
+    def silent(self, in_doubt: Collection[str]) -> dict[str, str]:
+        """The hosts that do not run a command, and why not. Those `in_doubt` are hardly waited for."""
         reasons = {}
-        for first in range(0, len(patience), _ASKED_AT_ONCE):
-            began = time.monotonic()
-            asked = {host: self._ask(host) for host in list(patience)[first : first + _ASKED_AT_ONCE]}
+        hosts = sorted(self.hosts, key=lambda host: host in in_doubt)
+        for first in range(0, len(hosts), _ASKED_AT_ONCE):
+            began = answered = time.monotonic()
+            asked = {host: self._ask(host) for host in hosts[first : first + _ASKED_AT_ONCE]}
             for host, process in asked.items():
+                deadline = answered + _PATIENCE_IN_DOUBT if host in in_doubt else began + _PATIENCE
                 with process:
                     try:
-                        status = process.wait(max(0, began + patience[host] - time.monotonic()))
+                        if status := process.wait(max(0, deadline - time.monotonic())):
+                            reasons[host] = f"{(self.srun or self.ssh)[0]} exited with status {status}"
+                        answered = time.monotonic()
                     except subprocess.TimeoutExpired:
                         process.kill()
-                        reasons[host] = f"it did not answer in {patience[host]:g} s"
-                        continue
-                    if status:
-                        reasons[host] = f"{process.args[0]} exited with status {status}"  # type: ignore[index,str-bytes-safe]
+                        reasons[host] = "it does not answer"
         return reasons
 
     def command(self, logs: str) -> list[str]:

@@ -19,7 +19,7 @@ class Roster:
             self.strikes[host] += strikes
 
     def choose(self, answering: Collection[str]) -> list[str]:
-        """As many sound hosts as the run can use, in the order given. None, if too few answer.
+        """As many sound hosts as the run can use, in the order given. Empty if too few answer.
 
         A spare is taken before a host that has failed at all. One that keeps failing is taken only if the job
         could not run without it.

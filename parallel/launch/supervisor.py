@@ -26,7 +26,6 @@ _FINAL = (0, InputError.exit_status, Diverged.exit_status, Preempted.exit_status
 """Exit statuses that a restart would not change, or that someone asked for."""
 _GRACE = 5  # Seconds that the other ranks get to end by themselves, once one has failed.
 _LAST_WORDS = 0.5  # The same, once the job is known to be beyond saving.
-_PATIENCE, _PATIENCE_IN_DOUBT = 30, 5  # Seconds to answer, for any host and for one that has just failed.
 _STALE_LOCK = 180  # Seconds for which a dead host may seem to hold the run. NFS frees its locks after 90.
 _SSH_FAILED = 255
 # From such a line on, JAX is aborting because it lost another rank: pages of symptoms, kept for the log.
@@ -108,9 +107,7 @@ class _Hosts:
         job, roster = self._job, self._roster
         if not roster:
             return job.hosts
-        silent = job.silent(
-            {host: _PATIENCE_IN_DOUBT if host in self._in_doubt else _PATIENCE for host in job.hosts}
-        )
+        silent = job.silent(self._in_doubt)
         self._in_doubt = set(silent)
         for host, reason in silent.items():
             warn(f"Leaving out {host}: {reason}.")

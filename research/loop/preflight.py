@@ -27,15 +27,19 @@ def get_ready(config: Config, out: Location, *, several_hosts: bool) -> None:
     check_outside_checkpoints(out)
     experiment = resolve(resume.as_begun(config, RunFolder(out)), out)
     config, tokenizer = experiment.config, experiment.tokenizer
-    if experiment.origin:
-        experiment.origin.source.fetch()
-    for source in open_frozen(config).values():
-        source.fetch()
+    fetch_models(experiment)
     if several_hosts:
         refuse_unprepared_for(experiment)
     else:
         # It also finds each path and loads the tokenizer.
         unprepared_bytes(whole_data(config), tokenizer, **data_options(config))
+
+
+def fetch_models(experiment: Experiment) -> None:
+    if experiment.origin:
+        experiment.origin.source.fetch()
+    for source in open_frozen(experiment.config).values():
+        source.fetch()
 
 
 def get_branch_ready(checkpoint: str, changes: dict[str, Any], out: Location, *, several_hosts: bool) -> None:

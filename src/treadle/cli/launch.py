@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
@@ -24,9 +24,6 @@ from treadle.research.runs.secrets import secret_in
 from treadle.storage import cache_folder, is_url
 from treadle.storage.outputs import check_outside_checkpoints
 from treadle.terminal import plural, say
-
-if TYPE_CHECKING:
-    from treadle.experiments.ablation.placing import Place
 
 _FETCHING = ("train", "branch", "prepare", "eval", "sample", "export")
 _VERBS = (*_FETCHING, "sweep", "doctor", "bench")
@@ -115,8 +112,17 @@ def command(
         options = _options_of(context, arguments)
         if workers and remote and options["workers"] > 1:
             raise InputError("--workers is given twice. Keep the one before --, which counts all hosts.")
-        place = _place_of_trials(options, jobs[0], most // len(jobs), devices, gpus if use_slurm else None)
-        place.check(sweep.configure(**options), options["out"], options["trunk"], fetch=not dry_run)
+        configs = sweep.configure(**options)
+        hosts_each = most // len(jobs)
+        count, platform = _devices_of_trials(
+            options, hosts_each, processes, devices, gpus if use_slurm else None
+        )
+        if use_slurm or dry_run:  # Over ssh there is no queue, and the workers refuse as soon as this would.
+            from treadle.experiments.ablation import placing
+
+            trunks = placing.trunks_of(configs, options["out"], options["trunk"], options["cooldowns"])
+            place = placing.Place(hosts_each, count, platform)
+            placing.check_sweep(configs, trunks, options["out"], place, fetch=not dry_run)
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
     logs = (logs or (Path() if use_slurm else cache_folder("launches") / stamp)).absolute()
     check_outside_checkpoints(logs, "--logs")
@@ -186,20 +192,18 @@ def _options_of(context: typer.Context, arguments: list[str]) -> dict[str, Any]:
     return root.command.get_command(root, verb).make_context(verb, rest, parent=root).params
 
 
-def _place_of_trials(
-    options: dict[str, Any], job: Job, hosts: int, devices: int | None, gpus: int | None
-) -> "Place":
-    """What each trial of a sweep gets, on so many `hosts`. Over ssh, their `gpus` are not known."""
-    from treadle.experiments.ablation.placing import Place
-
-    size, sharers = hosts * job.processes, options["workers"]
+def _devices_of_trials(
+    options: dict[str, Any], hosts: int, processes: int, devices: int | None, gpus: int | None
+) -> tuple[int | None, str]:
+    """How many devices each trial of a sweep gets, and their platform. Over ssh, `gpus` is not known."""
+    size, sharers = hosts * processes, options["workers"]
     if size > 1 and sharers > 1:
         raise InputError("In a job of several ranks, each trial spans them all. Move --workers before --.")
     if simulated := options["devices"] or devices or int(gpus == 0):
-        return Place(hosts, size * simulated, "cpu")
+        return size * simulated, "cpu"
     if gpus and gpus % sharers:
         raise InputError(f"{sharers} workers cannot share {plural(gpus, 'GPU')} evenly. Change one of them.")
-    return Place(hosts, gpus and hosts * gpus // sharers, "gpu")
+    return gpus and hosts * gpus // sharers, "gpu"
 
 
 def _get_ready(options: dict[str, Any], verb: str, several_hosts: bool, dry_run: bool) -> Any:
