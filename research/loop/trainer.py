@@ -10,7 +10,7 @@ from typing import Any, Self
 from treadle import imports
 from treadle.data.feed import DALI
 from treadle.data.sampling.batches import Halted
-from treadle.errors import InputError, Interrupted, Preempted
+from treadle.errors import InputError, Interrupted, Preempted, Pruned
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.compiled.audit import memory_advice
@@ -95,8 +95,12 @@ class Trainer(Inspectable):
 
     def log(self, row: dict[str, Any]) -> None:
         """Gives a row of metrics to the callbacks, and then stores it."""
-        for callback in self.callbacks:
-            callback.on_log(self, row)
+        try:
+            for callback in self.callbacks:
+                callback.on_log(self, row)
+        except Pruned:  # The row is its reason.
+            self.attempt.metrics.write(row)
+            raise
         self.attempt.metrics.write(row)
 
     def close(self) -> None:

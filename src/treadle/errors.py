@@ -40,6 +40,10 @@ class Diverged(TreadleError):
     exit_status = 3
 
 
+class Pruned(TreadleError):
+    """A callback raises it to end a sweep's trial that is not worth finishing."""
+
+
 class Preempted(TreadleError):
     """A signal stopped the run after it saved. Repeating the command resumes it."""
 
