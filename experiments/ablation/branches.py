@@ -102,6 +102,23 @@ class Branches:
         return open_trunk(path / "checkpoints" / str(usable[-1]))
 
 
+def describe(trunk: Trunk) -> str:
+    """How a sweep's index names a variant's trunk."""
+    return f"step {trunk.step} of {trunk.path}"
+
+
+def kept_trunk(sweep: Location, description: str | None) -> Trunk | None:
+    """The trunk that `describe` named, as that sweep keeps it. None for a variant that is no branch."""
+    if description is None:
+        return None
+    for kept in sorted((sweep / ".trunk").glob("*")):
+        if begun := RunFolder(kept).stored_branch():
+            trunk = replace(open_trunk(begun["trunk"], kept), copy=kept)
+            if describe(trunk) == description:
+                return trunk
+    raise InputError(f"{sweep / '.trunk'} has lost {description}. Repeat the sweep, which keeps it again.")
+
+
 def _decay_start(config: Config) -> int:
     ours = isinstance(config.schedule, ScheduleConfig)
     return config.steps - (config.schedule.decay_length(config.steps) if ours else 0)

@@ -5,15 +5,20 @@ import math
 import os
 import re
 import statistics
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.findings import Effect, Findings, Variant, index_of
+from treadle.experiments.ablation.folder import UNFINISHED, Goal, SweepFolder
 from treadle.experiments.ablation.items import TaskMetric
+from treadle.experiments.ablation.pruning import SCALES
 from treadle.experiments.ablation.results import RunResult, Source, VariantResults, is_seed, read_groups
 from treadle.experiments.ablation.scaling import PowerLaw, fit_power_law
+from treadle.experiments.ablation.space import axes_of
 from treadle.research.config.sections import flatten
 from treadle.research.display.table import DisplayTable, escape_markdown
 from treadle.research.loop.changes import differences, under
@@ -21,12 +26,10 @@ from treadle.storage import Location, locate
 from treadle.storage.outputs import Output
 from treadle.terminal import count
 
+if TYPE_CHECKING:
+    import pandas
+
 HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "margin", "reward")  # Held out too.
-# For each objective, the keys that set the scale of its loss, and a metric that does not depend on them.
-_SCALES = {
-    "dpo": (("loss", "beta", "gamma"), "eval_accuracy"),
-    "grpo": (("rewards", "reward_weights"), "one reward, as eval_reward/NAME"),
-}
 _NO_VERDICT = "no verdict, as it also differs in "
 SIZES = ("flops", "parameters", "tokens")
 # How each format begins. A table is matched to its end, since people add their own text to one.
@@ -55,6 +58,36 @@ class Comparison(Findings):
 
         return draw_curves(self, against)
 
+    def plot_keys(self) -> Any:
+        """The metric against each key that the variants differ in."""
+        from treadle.experiments.ablation.report import draw_keys
+
+        if not self.axes:
+            raise InputError("The variants differ in no key. `plot` draws their curves.")
+        return draw_keys(self)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """A row for each trial, with the best variant's first: its keys, status, step and last metrics."""
+        try:
+            import pandas
+        except ImportError:
+            raise InputError('A DataFrame needs pandas. Install it: pip install ".[notebook]".') from None
+        groups, rows = {group.name: group for group in self.groups}, []
+        for variant in self.ranked():
+            keys = {axis.key: axis.values.get(variant.name) for axis in self.axes}
+            for seed, run in sorted(groups[variant.name].runs.items()):
+                status = run.record.status if run.record else run.failure or "waiting"
+                if not run.record and seed in variant.values:
+                    status = "done"
+                row = {"variant": variant.name, "seed": seed, "status": status, "rank": variant.rank} | keys
+                row |= {"step": run.reached, self.metric: variant.values.get(seed, math.nan)}
+                scores = run.record.scores if run.record else ()
+                row |= {f"rung_{number}": score.value for number, score in enumerate(scores, 1)}
+                for logged in run.last_rows if seed in variant.values else ():
+                    row |= {name: value for name, value in logged.items() if name not in row}
+                rows.append(row | {"path": str(run.path)})
+        return pandas.DataFrame(rows).astype({"rank": "Int64"})
+
     def fit(self, against: str = "flops") -> PowerLaw:
         """A power law through the best variant of each size, in flops, parameters or tokens."""
         if against not in SIZES:
@@ -65,7 +98,7 @@ class Comparison(Findings):
         usable = [pair for pair in zip(self.variants, self.groups, strict=True) if pair[0].values]
         for variant, group in sorted(usable, key=lambda pair: -(pair[0].mean or 0)):
             size = group.runs[next(iter(variant.values))].size(against)
-            if variant.verdict != "failed" and size > 0:
+            if variant.rank and size > 0:
                 points[size] = variant.values
         return fit_power_law(points, self.metric, against)
 
@@ -78,7 +111,8 @@ class Comparison(Findings):
 
             text = report_html(self, fit)
         elif kind == ".md":
-            notes = [self.caption, *self.differences, *(f"Warning: {warning}" for warning in self.warnings)]
+            summary = " ".join([self.caption, *self.conclusions])
+            notes = [summary, *self.differences, *(f"Warning: {warning}" for warning in self.warnings)]
             text = self.table().markdown() + "".join(f"\n{escape_markdown(note)}\n" for note in notes)
         else:
             columns = ("name", "seeds", "mean", "difference", "low", "high", "verdict", "more_seeds", "note")
@@ -107,21 +141,27 @@ def format_of(path: Location) -> str:
 
 def compare(
     *runs: Source | Iterable[Source],
-    metric: str = "eval_loss",
+    metric: str | None = None,
     baseline: str | None = None,
     higher_is_better: bool | None = None,
 ) -> Comparison:
-    """Compares each variant's `metric` after the last step with the `baseline`'s, by default the first.
+    """Ranks the variants by `metric` after the last step, and compares each with the `baseline`.
 
+    By default, those are the first variant, and the sweep's own metric or else eval_loss.
     `runs` are what `sweep` returned, or folders of sweeps and runs. Runs that differ only in seed are one
     variant. Lower is better, except for speeds, accuracies, margins, rewards and scores that should rise,
     or if `higher_is_better` says so. A task's scores, such as `eval_acc/piqa`, are paired by item too.
     """
     groups = read_groups(runs)
+    homes = {group.home if group.swept else None for group in groups}
+    sweep = SweepFolder(home) if len(homes) == 1 and (home := homes.pop()) else None
+    goal = (sweep and sweep.goal()) or Goal()
+    metric = metric or goal.metric
+    if higher_is_better is None and metric == goal.metric:
+        higher_is_better = goal.higher_is_better or None
     _check_metric(groups, metric)
     task = TaskMetric(metric, [run for group in groups for run in group.runs.values()])
-    rises = metric.partition("/")[0].removeprefix("eval_") in HIGHER_IS_BETTER or task.higher_is_better
-    higher = rises if higher_is_better is None else higher_is_better
+    higher = rises(metric, task) if higher_is_better is None else higher_is_better
     first = 0 if baseline is None else index_of(baseline, [group.name for group in groups])
     outcomes = [_outcomes(group, metric) for group in groups]
     reference, reference_failures = outcomes[first]
@@ -139,6 +179,8 @@ def compare(
             seed, how = next(iter(failures.items()))
             effect = Effect(note=f"{len(failures)} of {len(group.runs)} failed; seed {seed} {how}")
             verdict = "failed"
+        elif pruned := [run for run in group.runs.values() if run.is_pruned]:
+            effect, verdict = Effect(note=_how_pruned(group, pruned[0], goal.metric)), "pruned"
         elif index == first:
             effect, verdict = Effect(0.0, (0.0, 0.0)) if values else Effect(), "baseline"
         elif in_one_sweep and hidden and changes:  # Its name would get the credit for something else.
@@ -167,7 +209,8 @@ def compare(
     warnings = [*_unlike(groups, of_losses=not task), *task.warnings()]
     if metric.removeprefix("eval_") in ("loss", "margin", "reward"):
         warnings += _other_scales(groups)
-    if missing := sum(len(group.runs) for group in groups) - sum(len(a) + len(b) for a, b in outcomes):
+    running = sum(not run.is_pruned for group in groups for run in group.runs.values())
+    if missing := running - sum(len(a) + len(b) for a, b in outcomes):
         warnings.append(f"{missing} run(s) have no final {metric} yet, and are left out.")
     if unknown := [x.name for x in groups if any(run.is_unidentified for run in x.runs.values())]:
         warnings.append(
@@ -178,7 +221,51 @@ def compare(
         warnings.append(
             "The baseline failed, so only its finished seeds count. Choose another with --baseline."
         )
-    return Comparison(metric, higher, groups[first].name, variants, warnings, groups, task.by_item)
+    variants = _with_ranks(variants, higher)
+    stored = sweep.configs() if sweep else {}
+    configs = {group.name: _config(group) or stored.get(group.name, {}) for group in groups}
+    axes = axes_of(configs, {variant.name: variant.changes for variant in variants})
+    found = Comparison(metric, higher, groups[first].name, variants, warnings, groups, task.by_item, axes)
+    if not sweep or sweep.is_confirmation():
+        return replace(found, axes=[]) if sweep else found
+    confirmation = _confirmation(sweep, found)
+    return replace(found, search=sweep.path if axes else None, confirmation=confirmation)
+
+
+def _how_pruned(group: VariantResults, run: RunResult, metric: str) -> str:
+    assert run.record
+    where = f"at step {run.reached:,}"
+    if run.record.rung is None:
+        reason = textwrap.shorten(run.record.error or "", 60, placeholder="…")
+        return f"{where}, by a callback{f': {reason}' if reason else ''}"
+    rungs, score = group.standing()
+    return f"{where}, where its cooldown gave {metric} {score:.5g}" if rungs else where
+
+
+def _with_ranks(variants: list[Variant], higher: bool) -> list[Variant]:
+    """While some have finished fewer seeds than others, the paired differences rank them more fairly."""
+    finished = [x for x in variants if x.mean is not None and x.verdict not in ("failed", "pruned")]
+    are_paired = all(variant.difference is not None for variant in finished)
+    finished.sort(key=lambda x: ((x.difference if are_paired else x.mean) or 0) * (-1 if higher else 1))
+    ranks = {variant.name: rank for rank, variant in enumerate(finished, 1)}
+    return [replace(variant, rank=ranks.get(variant.name)) for variant in variants]
+
+
+def _confirmation(sweep: SweepFolder, search: Comparison) -> Comparison | None:
+    """None unless it is finished, and has the search's baseline and its present leader."""
+    names = {variant.name for variant in search.variants}
+    trials = [trial for trial in sweep.confirming_trials() if trial.variant in names]
+    needed = {search.baseline, search.best}
+    if needed - {trial.variant for trial in trials} or any(trial.status in UNFINISHED for trial in trials):
+        return None
+    return compare(
+        trials, metric=search.metric, baseline=search.baseline, higher_is_better=search.higher_is_better
+    )
+
+
+def rises(metric: str, task: TaskMetric) -> bool:
+    """Whether higher is better, as far as the metric's name or its task tells."""
+    return metric.partition("/")[0].removeprefix("eval_") in HIGHER_IS_BETTER or task.higher_is_better
 
 
 def _is_news(key: str, changed: Mapping[str, Any], config: dict[str, Any]) -> bool:
@@ -196,6 +283,10 @@ def _config(group: VariantResults) -> dict[str, Any]:
 
 def _check_metric(groups: list[VariantResults], metric: str) -> None:
     runs = [run for group in groups for run in group.runs.values()]
+    if any(metric in row for run in runs for row in run.last_rows):
+        return
+    if metric == "eval_loss" and any(run.facts.get("data", {}).get("validation") for run in runs):
+        return
     logged = {name for run in runs for row in run.rows for name in row}
     if metric in logged or not logged:
         return
@@ -209,7 +300,7 @@ def _outcomes(group: VariantResults, metric: str) -> tuple[dict[int, float], dic
     """The finished runs' values and the failed runs' reasons, by seed."""
     values, failures = {}, {}
     for seed, run in sorted(group.runs.items()):
-        value = run.final(metric)
+        value = None if run.is_pruned else run.final(metric)
         if run.failure or (value is not None and math.isnan(value)):
             failures[seed] = run.failure or f"ended with no finite {metric}"
         elif value is not None:
@@ -219,7 +310,7 @@ def _outcomes(group: VariantResults, metric: str) -> tuple[dict[int, float], dic
 
 def _other_scales(groups: list[VariantResults]) -> Iterator[str]:
     objectives = [_config(group).get("objective") for group in groups]
-    for name, (keys, instead) in _SCALES.items():
+    for name, (keys, instead) in SCALES.items():
         ours = [
             objective
             for objective in objectives

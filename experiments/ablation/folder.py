@@ -1,9 +1,11 @@
 """A sweep's folder, which several workers share.
 
 sweep.json              the variants in order: each one's name, folder, seeds, config, data and identity; and
-                        what the sweep keeps in place of defaults that are newer than it is
+                        what the sweep keeps in place of defaults that are newer than it is; and its `Goal`
 VARIANT/seed-N/         an ordinary run
-VARIANT/seed-N.json     that trial's status, once a worker has taken it
+VARIANT/seed-N/cooldowns/STEP/   the branch that judged it at a rung, less its checkpoints
+VARIANT/seed-N.json     that trial's `Record`, once a worker has taken it
+confirmation/           a sweep of the leaders and the baseline, on fresh seeds
 .trunk/                 for a sweep of branches, the checkpoints that they start from
 .base/                  the same for the runs that `init_from` names
 """
@@ -15,10 +17,11 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from treadle.errors import Held, InputError
+from treadle.experiments.ablation.pruning import Score
 from treadle.experiments.ablation.variants import comparable
 from treadle.migrations import missing, released_values, upgraded
 from treadle.research.config.run import Config, with_rate_chosen
@@ -28,6 +31,7 @@ from treadle.research.loop.changes import differences, left_at_default
 from treadle.research.loop.metrics import Metrics
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder, write_record, writing
+from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_metrics
 from treadle.research.runs.secrets import redacted
 from treadle.storage import Location, first_entry, locate, read_json, write_json
@@ -36,7 +40,45 @@ from treadle.storage.outputs import check_outside_checkpoints
 FORMAT = 1
 INDEX = "sweep.json"
 REPORT = "report.html"
+CONFIRMATION = "confirmation"
 FAILURES = ("diverged", "crashed")
+UNFINISHED = ("waiting", "started")
+MOST_DEATHS = 3
+"""A trial is taken to kill its own process once that has died so often with no checkpoint in between."""
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a sweep's variants are ranked by, and whether the worse ones stop early."""
+
+    metric: str = "eval_loss"
+    higher_is_better: bool = False
+    """True if the user said so. Otherwise the metric's name decides."""
+    prune: bool = False
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a trial's status file holds."""
+
+    status: str = "waiting"
+    error: str | None = None
+    worker: str | None = None
+    time: float | None = None
+    """When it was written."""
+    step: int | None = None
+    """Where its run stood when a worker last put it down."""
+    seconds: float = 0.0
+    """For which workers have had it, up to then."""
+    devices: int = 1
+    scores: tuple[Score, ...] = ()
+    rung: int | None = None
+    """The number of the rung that pruned it, from 1. None if a callback did."""
+    deaths: tuple[int, ...] = ()
+    """The step of its newest checkpoint, each time that its process was killed."""
+
+    def score_at(self, step: int) -> Score | None:
+        return next((score for score in self.scores if score.step == step), None)
 
 
 @dataclass(frozen=True)
@@ -62,38 +104,80 @@ class Trial:
 
     @property
     def status(self) -> str:
-        """One of waiting, started, done, diverged and crashed."""
-        status = self._stored().get("status", "waiting")
-        return "waiting" if status == "done" and not self.path.exists() else status
+        """One of waiting, started, done, pruned, diverged and crashed."""
+        return self.read().status
 
     @property
     def error(self) -> str | None:
-        """Why it diverged or crashed, with a traceback's files and lines if there was one."""
-        return self._stored().get("error")
+        """Why it failed, with a traceback's files and lines if there was one, or why a callback pruned it."""
+        return self.read().error
+
+    @property
+    def scores(self) -> dict[int, float]:
+        """The sweep's metric after each cooldown, by the step of its rung."""
+        return {score.step: score.value for score in self.read().scores if score.value is not None}
+
+    def cooldown(self, step: int) -> Location:
+        return self.path / "cooldowns" / str(step)
+
+    def read(self) -> Record:
+        if not (file := self.path.with_suffix(".json")).exists():
+            return Record()
+        stored = read_json(file, newest_format=FORMAT)
+        try:
+            stored["scores"] = tuple(Score(**score) for score in stored.get("scores", ()))
+            record = Record(**{key: value for key, value in stored.items() if key in Record.__annotations__})
+            if record.status not in (*UNFINISHED, *FAILURES, "done", "pruned"):
+                raise TypeError
+        except TypeError:
+            raise InputError(f"{file} is not a trial's status. Restore it, or delete it.") from None
+        if record.status == "done" and not self.path.exists():
+            return replace(record, status="waiting", step=None)
+        return record
 
     def started_by(self, pid: int) -> bool:
         """Whether that process of this host took the trial and recorded no end."""
-        return self.status == "started" and self._stored().get("worker") == _worker(pid)
+        record = self.read()
+        return record.status == "started" and record.worker == _worker(pid)
 
-    def record(self, status: str, error: str | None = None) -> None:
-        error = error and redacted(error)
+    def record(
+        self,
+        status: str,
+        error: str | None = None,
+        *,
+        seconds: float = 0,
+        score: Score | None = None,
+        rung: int | None = None,
+        **changes: Any,
+    ) -> None:
+        """`seconds` and `score` add to what is stored, and `changes` replace other fields of the `Record`."""
+        old = self.read()
+        changes |= {"status": status, "error": error and redacted(error), "rung": rung}
+        changes |= {"worker": _worker(os.getpid()), "time": time.time(), "seconds": old.seconds + seconds}
+        new = replace(old, scores=(*old.scores, score) if score else old.scores, **changes)
         with writing(self.path.parent):
-            content = {"format": FORMAT, "status": status, "error": error, "worker": _worker(os.getpid())}
-            write_json(self.path.with_suffix(".json"), content)
+            write_json(self.path.with_suffix(".json"), {"format": FORMAT} | asdict(new))
 
-    def claim(self) -> lock.Claim | None:
-        """The lock that makes this trial ours, or None if a live worker has it."""
-        place = self.path.with_name(f".{self.path.name}")
-        with writing(place):
-            place.mkdir(parents=True, exist_ok=True)
+    def record_death(self, error: str) -> None:
+        """For an end that may have come from outside, such as SIGKILL. The trial is tried again."""
+        deaths = (*self.read().deaths, max(saved_steps(self.path), default=0))
+        if deaths.count(deaths[-1]) < MOST_DEATHS:
+            self.record("waiting", deaths=deaths, step=None)
+        else:
+            self.record("crashed", error, deaths=(), step=None)
+
+    @property
+    def claim_folder(self) -> Location:
+        return self.path.with_name(f".{self.path.name}")
+
+    def claim(self, *, wait: bool = True) -> lock.Claim | None:
+        """The lock that makes this trial ours, or None if a live worker has it. `wait` is that of `Lease`."""
+        with writing(self.claim_folder):
+            self.claim_folder.mkdir(parents=True, exist_ok=True)
             try:
-                return lock.take(place)
+                return lock.take(self.claim_folder, wait=wait)
             except Held:
                 return None
-
-    def _stored(self) -> dict[str, Any]:
-        file = self.path.with_suffix(".json")
-        return read_json(file, newest_format=FORMAT) if file.exists() else {}
 
 
 class SweepFolder:
@@ -109,6 +193,27 @@ class SweepFolder:
     def configs(self) -> dict[str, dict[str, Any]]:
         """Each stored variant's config, by its name."""
         return {entry["name"]: entry["config"] for entry in self._entries()}
+
+    def is_confirmation(self) -> bool:
+        return self.path.name == CONFIRMATION and SweepFolder(self.path.parent).exists()
+
+    def confirming_trials(self) -> list[Trial]:
+        """The confirmation's, if their variants are still this sweep's and their seeds still fresh."""
+        confirmation = SweepFolder(self.path / CONFIRMATION)
+        if not confirmation.exists():
+            return []
+        ours, used = self.configs(), {trial.seed for trial in self.trials()}
+        theirs = confirmation.configs().items()
+        same = {name for name, config in theirs if name in ours and not differences(ours[name], config)}
+        return [trial for trial in confirmation.trials() if trial.variant in same and trial.seed not in used]
+
+    def facts(self) -> dict[str, dict[str, Any]]:
+        """For each stored variant: its data's hashes, and its trunk if it is a branch."""
+        return {entry["name"]: entry["facts"] for entry in self._entries()}
+
+    def trunk_steps(self) -> dict[str, int]:
+        """The step at which each stored variant leaves its trunk, or 0."""
+        return {name: int(facts.get("trunk", "step 0").split()[1]) for name, facts in self.facts().items()}
 
     def models(self) -> list[dict[str, Any]]:
         """What is stored of the trained models that the variants read."""
@@ -130,10 +235,35 @@ class SweepFolder:
             settled[name] = with_rate_chosen(config) if config.init_from else config
         return settled
 
-    def forget_failures(self) -> None:
-        for trial in self.trials():
-            if trial.status in FAILURES:
-                trial.record("waiting")
+    def goal(self) -> Goal | None:
+        """None for a sweep that has not stored one."""
+        stored = self._index().get("goal")
+        try:
+            return None if stored is None else Goal(**stored)
+        except TypeError:
+            raise InputError(f"In {self.path / INDEX}, `goal` is damaged. Fix or restore the file.") from None
+
+    def forget_failures(self, *, and_rungs: bool = False) -> None:
+        """Lets the trials that failed run again, and with `and_rungs` those that a rung pruned."""
+
+        def is_forgotten(trial: Trial) -> bool:
+            record = trial.read()
+            return record.status in FAILURES or (and_rungs and record.rung is not None)
+
+        for trial in filter(is_forgotten, self.trials()):
+            if claim := trial.claim():
+                try:
+                    if is_forgotten(trial):
+                        trial.record("waiting")
+                finally:
+                    claim.release()
+
+    def check_goal(self, goal: Goal) -> None:
+        old = self.goal()
+        is_other = old and (old.metric, old.higher_is_better) != (goal.metric, goal.higher_is_better)
+        if old and is_other and any(trial.scores for trial in self.trials()):
+            flags = f"--metric {old.metric}{' --higher-is-better' if old.higher_is_better else ''}"
+            raise InputError(f"{self.path} was pruned by {flags}. Keep to that, or choose another --out.")
 
     def check_usable(self) -> None:
         check_outside_checkpoints(self.path)
@@ -152,6 +282,7 @@ class SweepFolder:
         seeds: list[int],
         prepare: Callable[[], None] = lambda: None,
         identities: Mapping[str, Any] = {},
+        goal: Goal | None = None,
     ) -> None:
         """Adds what is new. `facts` holds what each variant's config does not say of its experiment.
 
@@ -159,7 +290,9 @@ class SweepFolder:
         """
         with self._locked():
             stored = {entry["name"]: entry for entry in self._entries()}
-            taken = {INDEX, REPORT, *(entry["folder"].casefold() for entry in stored.values())}
+            if goal:
+                self.check_goal(goal)
+            taken = {INDEX, REPORT, CONFIRMATION, *(entry["folder"].casefold() for entry in stored.values())}
             # A variant that was swept under another name, as before a second key was varied, keeps its runs.
             unnamed = [entry for name, entry in stored.items() if name not in variants]
             asked = {}
@@ -182,7 +315,7 @@ class SweepFolder:
             earlier = {entry["folder"]: entry for entry in stored.values()} if unnamed else {}
             prepare()
             index = {"format": FORMAT, "variants": [*(earlier | asked).values()], "kept": self._kept()}
-            write_record(self.path / INDEX, index)
+            write_record(self.path / INDEX, index | ({"goal": asdict(goal)} if goal else {}))
 
     def _has_trials(self, entry: dict[str, Any]) -> bool:
         """One that stopped before its first step leaves nothing that could go stale."""
@@ -279,6 +412,27 @@ class SweepFolder:
                 yield
         finally:
             held.release()
+
+
+def goal_of(
+    folder: SweepFolder,
+    configs: Mapping[str, Config],
+    metric: str | None,
+    higher_is_better: bool,
+    prune: bool,
+) -> Goal:
+    """Without a `metric`, that of the sweep so far. A new one goes by its loss, or for GRPO by its reward."""
+    if metric is None and (old := folder.goal()):
+        metric, higher_is_better = old.metric, higher_is_better or old.higher_is_better
+    if metric is None:
+        first = next(iter(configs.values()))
+        is_rewarded = flatten(first.to_dict()).get("objective.name") == "grpo"
+        metric = "reward" if is_rewarded else "loss"
+        if first.data.validation or first.data.holdout:
+            metric = f"eval_{metric}"
+    goal = Goal(metric, higher_is_better, prune)
+    folder.check_goal(goal)
+    return goal
 
 
 def _models(entry: dict[str, Any]) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class TaskMetric:
             if result and self._metric in result.higher_is_better
         }
         error = f"eval_{results.stderr_of(self._metric)}/{task}"
-        self._logged = any(error in row for run in runs for row in run.rows)
+        self._logged = any(error in row for run in runs for row in run.last_rows)
 
     def __bool__(self) -> bool:
         return self._logged

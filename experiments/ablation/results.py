@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import statistics
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -22,7 +23,7 @@ from treadle.research.config.sections import flatten
 from treadle.research.loop import identity
 from treadle.research.loop.changes import settings
 from treadle.research.runs.folder import RunFolder
-from treadle.research.runs.metrics import read_all_metrics
+from treadle.research.runs.metrics import read_all_metrics, read_last_metrics
 from treadle.storage import Location, is_url, locate
 
 Source = str | os.PathLike[str]
@@ -30,36 +31,58 @@ Source = str | os.PathLike[str]
 
 class RunResult:
     def __init__(self, path: Location, trial: Trial | None = None):
-        self.path, self._trial = path, trial
+        self.path, self.record = path, trial.read() if trial else None
         self.config = RunFolder(path).stored_config() or {}
         self.facts = RunFolder(path).stored_facts() or {}
         self.seed = trial.seed if trial else self.config.get("seed", 0)
-        self.rows = read_all_metrics(path)
+
+    @functools.cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        return read_all_metrics(self.path)
+
+    @functools.cached_property
+    def last_rows(self) -> list[dict[str, Any]]:
+        """Those of the last step that it logged, which cost no more to read in a long run."""
+        return read_last_metrics(self.path)
+
+    @property
+    def reached(self) -> int:
+        """The steps that it has done. A trial that stopped between two rows of metrics knows its own."""
+        if self.record and self.record.step and self.record.status != "started":
+            return self.record.step
+        return self.last_rows[-1]["step"] if self.last_rows else 0
+
+    @property
+    def is_pruned(self) -> bool:
+        """A pruned trial that was then trained to its end by hand is finished."""
+        if not self.record or self.record.status != "pruned":
+            return False
+        return self.record.rung is None or not any(row["step"] >= self.steps for row in self.last_rows)
 
     @functools.cached_property
     def steps(self) -> int:
-        return self.config.get("steps") or max((row["step"] for row in self.rows), default=0)
+        return self.config.get("steps") or max((row["step"] for row in self.last_rows), default=0)
 
     @functools.cached_property
     def failure(self) -> str | None:
         """How the run failed, if it did."""
-        if self._trial and self._trial.status in FAILURES:
-            cause = textwrap.shorten((self._trial.error or "").partition("\n")[0], 80, placeholder="…")
-            return f"crashed: {cause}" if self._trial.status == "crashed" else "diverged"
+        if self.record and self.record.status in FAILURES:
+            cause = textwrap.shorten((self.record.error or "").partition("\n")[0], 80, placeholder="…")
+            return f"crashed: {cause}" if self.record.status == "crashed" else "diverged"
+        if self.record or self.final("eval_loss"):
+            return None
         # A run outside a sweep has no record of its end, so its last rows are judged as the trainer did.
         limit, updates = self.config.get("max_skips", 5), [row for row in self.rows if "loss" in row]
         last = updates[-1]["step"] if updates else 0
         limit = min(limit, 2) if last == self.steps else limit
         skipped = {row["step"] for row in updates if row.get("skipped")}
-        if any(all(end - back in skipped for back in range(limit)) for end in skipped) and not self.final(
-            "eval_loss"
-        ):
+        if any(all(end - back in skipped for back in range(limit)) for end in skipped):
             return "diverged"
         return None
 
     def final(self, metric: str) -> float | None:
         """The metric after the last step: NaN if it was not finite, and None if it is not there."""
-        for row in reversed(self.rows):
+        for row in reversed(self.last_rows):
             if row["step"] >= self.steps and metric in row:
                 return number(row[metric])
         return None
@@ -132,6 +155,13 @@ class VariantResults:
     def admits(self, run: RunResult) -> bool:
         """Whether `run`, which has the same config, is one more seed."""
         return run.seed not in self.runs and not any(own.unlike(run) for own in self.runs.values())
+
+    def standing(self) -> tuple[int, float]:
+        """The rungs at which all its trials were judged, and their mean score at the last of those."""
+        records = (run.record for run in self.runs.values())
+        scores = [[x.value for x in own.scores if x.value is not None] if own else [] for own in records]
+        rungs = min(map(len, scores))
+        return rungs, statistics.fmean(own[rungs - 1] for own in scores) if rungs else 0.0
 
     def unlike(self, other: "VariantResults") -> dict[str, bool]:
         """As `RunResult.unlike`, for any of their runs."""

@@ -1,44 +1,52 @@
-"""Runs the trials of a sweep that no other worker has."""
+"""`treadle.sweep` and `treadle.confirm`: each checks its variants, registers them, and trains them."""
 
-import contextlib
 import os
-import signal
-import threading
-import traceback
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 
 from treadle.data.corpus import Corpus
-from treadle.errors import Diverged, InputError, Lost, Preempted, TreadleError
+from treadle.errors import InputError
 from treadle.experiments.ablation.bases import Bases
-from treadle.experiments.ablation.branches import Branches
-from treadle.experiments.ablation.folder import FAILURES, SweepFolder, Trial
+from treadle.experiments.ablation.branches import Branches, describe, kept_trunk
+from treadle.experiments.ablation.comparison import Comparison, compare
+from treadle.experiments.ablation.confirmation import finalists, fresh_seeds
+from treadle.experiments.ablation.folder import CONFIRMATION, Goal, SweepFolder, Trial, goal_of
+from treadle.experiments.ablation.pruning import check_no_sizes, check_prunable, check_same_validation
+from treadle.experiments.ablation.taking import Signals, Worker, tell_of_earlier
 from treadle.experiments.ablation.variants import Changes, expand
-from treadle.experiments.ablation.workers import WORKER
 from treadle.keys import FREE, marked
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.start import start
 from treadle.research.config.run import Config
 from treadle.research.evaluation.suite import open_tasks
-from treadle.research.loop import identity, report
+from treadle.research.loop import identity
 from treadle.research.loop.callback import Callback
-from treadle.research.loop.changes import continued
 from treadle.research.loop.corpus import whole_data
 from treadle.research.loop.experiment import Experiment, resolve
 from treadle.research.loop.growing import Course
 from treadle.research.loop.sinks import standard_callbacks
-from treadle.research.loop.trainer import Trainer
-from treadle.research.loop.trunk import Trunk, check_changes, check_same_data, forked
+from treadle.research.loop.trunk import Trunk, check_changes, check_same_data
 from treadle.research.model.config import vision_of
 from treadle.research.objectives.config import source_of
 from treadle.research.runs.folder import RunFolder
 from treadle.research.training.layout import fit_layout
 from treadle.storage import locate
-from treadle.terminal import say, warn
+from treadle.terminal import say
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class Trials(list[Trial]):
+    """What `sweep` returns."""
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """As `Comparison.to_pandas`."""
+        return compare(self).to_pandas()
 
 
 def sweep(
@@ -54,7 +62,11 @@ def sweep(
     retry: bool = False,
     changes: Changes | None = None,
     cooldowns: Iterable[int] | None = None,
-) -> list[Trial]:
+    prune: bool = False,
+    metric: str | None = None,
+    higher_is_better: bool = False,
+    _waits: bool = False,
+) -> Trials:
     """Trains each variant of `config` with each seed in the folder `out`, and returns the trials.
 
     `grid` gives each dotted key a list of values. With `samples`, that many points are drawn instead, and a
@@ -64,12 +76,17 @@ def sweep(
     If `config` is the path of a checkpoint or a run, each trial is a branch of it, and its seed orders the
     data still to come. `cooldowns` then lists lengths in steps, each of which ends in a decay.
 
+    With `prune`, the worse half of the variants stops at each of four rungs, by `metric` after a short
+    cooldown. A callback may end a trial too, by raising `treadle.Pruned`.
+
     Only what is missing runs, and other processes may work on the same folder. A trial that diverges or
     crashes is recorded as such; `retry` runs those again.
     """
     folder, callbacks = SweepFolder(out), list(callbacks)
     design: dict[str, Any] = {"variants": variants, "samples": samples, "ladder": ladder, "seeds": seeds}
     branches = None
+    if prune:
+        check_no_sizes(ladder, cooldowns)
     if isinstance(config, str | os.PathLike):
         branches = Branches(config, changes or {}, cooldowns, folder.path)
         configs, seeds = branches.expand(grid, **design)
@@ -87,36 +104,86 @@ def sweep(
     configs = folder.as_accepted(configs)
     for name in sorted(trunks.keys() - folder.configs().keys()):
         check_changes(trunks[name], configs[name])
+    goal = goal_of(folder, configs, metric, higher_is_better, prune)
+    if prune:
+        check_prunable(configs, {name: trunk.step for name, trunk in trunks.items()}, goal.metric)
+    plan = _Plan(folder, configs, seeds, trunks, Bases(folder.path), goal, branches)
+    return _train(plan, callbacks, retry=retry, waits=prune or _waits)
+
+
+def confirm(
+    out: str | os.PathLike[str],
+    leaders: int = 3,
+    *,
+    seeds: int = 3,
+    callbacks: Iterable[Callback] = (),
+    retry: bool = False,
+) -> Comparison:
+    """Trains the `leaders` of the sweep in `out`, and its baseline, on fresh seeds, and compares those runs.
+
+    The best of many variants owes part of its lead to its seeds. It owes none of it to these.
+    """
+    search = SweepFolder(out)
+    configs = finalists(search, leaders, seeds)
+    start(next(iter(configs.values())).cluster, deterministic=any(x.deterministic for x in configs.values()))
+    group.agree({"leaders": list(configs)})
+    facts = search.facts()
+    plan = _Plan(
+        SweepFolder(search.path / CONFIRMATION),
+        configs,
+        fresh_seeds(search, seeds),
+        {name: trunk for name in configs if (trunk := kept_trunk(search.path, facts[name].get("trunk")))},
+        Bases(search.path),
+        replace(search.goal() or Goal(), prune=False),
+    )
+    plan.folder.check_usable()
+    _train(plan, list(callbacks), retry=retry, waits=False)
+    return compare(search.confirming_trials(), baseline=next(iter(configs)))
+
+
+@dataclass(frozen=True)
+class _Plan:
+    folder: SweepFolder
+    configs: dict[str, Config]
+    seeds: list[int]
+    trunks: dict[str, Trunk]
+    bases: Bases
+    goal: Goal
+    branches: Branches | None = None
+
+
+def _train(plan: _Plan, callbacks: list[Callback], *, retry: bool, waits: bool) -> Trials:
+    folder, configs, branches, bases, goal = plan.folder, plan.configs, plan.branches, plan.bases, plan.goal
     first = branches.base if branches else next(iter(configs.values()))
     start(first.cluster, deterministic=any(variant.deterministic for variant in configs.values()))
-    with _stopping_on_sigterm():
-        bases = Bases(folder.path)
-        facts, identities = _examine(configs, trunks, bases, folder.models())
+    with Signals() as signals:
+        facts, identities = _examine(configs, plan.trunks, bases, folder.models())
+        if goal.prune:
+            check_same_validation(facts, goal.metric)
         if branches:
             group.once(lambda: branches.check(configs.values()))
-            keep = partial(branches.keep, configs.values())
-        else:
+        elif not plan.trunks:
             group.once(lambda: bases.check(configs.values()))
-            keep = partial(bases.keep, configs, identities)
-        group.once(lambda: folder.register(configs, facts, seeds, keep, identities))
+
+        def keep() -> None:
+            if branches:
+                branches.keep(configs.values())
+            elif not plan.trunks:
+                bases.keep(configs, identities)
+
+        group.once(lambda: folder.register(configs, facts, plan.seeds, keep, identities, goal))
         if retry:
-            group.once(folder.forget_failures)
+            group.once(lambda: folder.forget_failures(and_rungs=not goal.prune))
         places = group.once(
             lambda: [(trial.variant, trial.seed, str(trial.path)) for trial in folder.trials()]
         )
         paths = {(name, seed): locate(path) for name, seed, path in places}
-        trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in seeds]
-        order = group.once(lambda: _missing(trials))
-        say(f"{len(configs)} variant(s) × {len(seeds)} seed(s) in {out}: {len(order)} trial(s) to run.")
-        # If a fellow worker takes one of these and dies, it is left for their parent to record.
-        untouched = {index for index in order if WORKER in os.environ and trials[index].status == "waiting"}
-        for index in order:
-            statuses = ("waiting",) if index in untouched else ("waiting", "started")
-            with _claimed(trials[index], statuses) as ours:
-                if ours:
-                    name = trials[index].variant
-                    _run(trials[index], configs[name], trunks.get(name), bases.kept(configs[name]), callbacks)
-    return trials
+        trials = [Trial(name, seed, paths[name, seed]) for name in configs for seed in plan.seeds]
+        missing = group.once(lambda: tell_of_earlier(trials, goal))
+        size = f"{len(configs)} variant(s) × {len(plan.seeds)} seed(s)"
+        say(f"{size} in {folder.path}: {missing} trial(s) to run.")
+        Worker(configs, plan.trunks, bases, callbacks, goal, signals, waits).run(trials)
+    return Trials(trials)
 
 
 def _examine(
@@ -146,7 +213,7 @@ def _examine(
             facts[name] = {f"data.{part}": content for part, content in corpus.identity.items()}
             if trunk:
                 check_same_data(trunk, config, course.identities)
-                facts[name]["trunk"] = f"step {trunk.step} of {trunk.path}"
+                facts[name]["trunk"] = describe(trunk)
             frozen = experiment.frozen
             # A resume lets these move, but trials still to come must not get other ones.
             moving = frozen.keys() & marked(type(config.objective), FREE) if frozen else ()
@@ -181,94 +248,3 @@ def _build(experiment: Experiment) -> None:
         raise
     except Exception:  # The user's own code failed. Its trials will fail in the same way, and record that.
         return
-
-
-def _missing(trials: list[Trial]) -> list[int]:
-    """Seed by seed, so that a sweep can be compared before it is whole."""
-    statuses = [trial.status for trial in trials]
-    if failed := sum(status in FAILURES for status in statuses):
-        say(f"{failed} trial(s) failed earlier. To run them again, add --retry (in Python, retry=True).")
-    order = [index for index, status in enumerate(statuses) if status in ("waiting", "started")]
-    order.sort(key=lambda index: trials[index].seed)
-    # The tasks of a Slurm array start at different trials, so that they do not all ask for one lock.
-    task = os.environ.get("SLURM_ARRAY_TASK_ID", "")
-    first = int(task) % len(order) if task.isdecimal() and order else 0
-    # One that was started goes last: another worker has it, or it took its whole process down.
-    return sorted(order[first:] + order[:first], key=lambda index: statuses[index] == "started")
-
-
-@contextlib.contextmanager
-def _claimed(trial: Trial, statuses: tuple[str, ...]) -> Iterator[bool]:
-    with contextlib.ExitStack() as held:
-
-        def take() -> bool:
-            if trial.status in statuses and (lock := trial.claim()):
-                held.callback(lock.release)
-                return trial.status in statuses
-            return False
-
-        yield group.once(take)
-
-
-def _run(
-    trial: Trial, config: Config, trunk: Trunk | None, base: str | None, callbacks: list[Callback]
-) -> None:
-    def record(status: str, error: str | None = None) -> None:
-        if group.rank() == 0:
-            trial.record(status, error)
-
-    record("started")
-    label = report.TRIAL.set(str(trial))
-    try:
-        seed = {"seed": trial.seed}
-        config = continued(config, trunk.step, seed) if trunk else config.override(seed)
-        with forked(trunk, config, trial.path) if trunk else contextlib.nullcontext():
-            trainer = Trainer(config, trial.path, callbacks=callbacks, _base=base)
-        with trainer:
-            trainer.train()
-    except Diverged as error:
-        record("diverged", str(error))
-        warn(f"{trial}: {error}")
-    except Lost:  # The trial is another worker's now, and so is its status.
-        raise
-    except (Preempted, KeyboardInterrupt, InputError):  # None of these says anything about the variant.
-        record("waiting")
-        raise
-    except Exception as error:
-        cause = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
-        record("crashed", f"{cause}\n\n{traceback.format_exc()}")
-        if group.size() > 1:  # The other ranks may be waiting in a collective, so the job must end.
-            raise
-        traceback.print_exc()  # The sweep stores neither its message nor its lines of code.
-        warn(f"{trial} crashed: {cause.splitlines()[0]}")
-    else:
-        record("done")
-        if group.rank() == 0:
-            name = "eval_loss" if trial.metrics["eval_loss"] else "loss"
-            say(f"{trial}: {name} {[*trial.metrics[name].values()][-1] or 0:.4f}")
-    finally:
-        report.TRIAL.reset(label)
-
-
-@contextlib.contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    """Between one trial's training and the next there is nothing to save, so the sweep just stops."""
-
-    def stop(*_: Any) -> None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # Slurm and the parent process may each send one.
-        raise _Stop
-
-    if group.size() > 1 or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    previous = signal.signal(signal.SIGTERM, stop)
-    try:
-        yield
-    except _Stop:
-        raise Preempted("Stopped by a signal. Repeat the sweep to go on.") from None
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL if previous is None else previous)
-
-
-class _Stop(KeyboardInterrupt):
-    """It passes through any `except Exception` that the signal lands in."""

@@ -6,7 +6,7 @@ import subprocess
 import time
 
 from treadle.errors import InputError, Preempted
-from treadle.experiments.ablation.folder import SweepFolder
+from treadle.experiments.ablation.folder import CONFIRMATION, MOST_DEATHS, SweepFolder
 from treadle.parallel.cluster import gpus
 from treadle.parallel.launch.supervisor import die_with_parent
 from treadle.terminal import warn
@@ -35,6 +35,7 @@ def run_workers(command: list[str], count: int, folder: SweepFolder, *, cpu_only
     """Runs `command` in `count` processes until all have ended, and returns the sweep's exit status."""
     running: dict[subprocess.Popen[bytes], dict[str, str]] = {}
     statuses: list[int] = []
+    idle_deaths = 0
 
     def start(settings: dict[str, str]) -> None:
         # In a session of its own, a worker hears of Ctrl-C once: from here.
@@ -63,6 +64,9 @@ def run_workers(command: list[str], count: int, folder: SweepFolder, *, cpu_only
                     stop(signal.SIGTERM, Preempted.exit_status)
                 elif _record_death(folder, worker):
                     start(settings)
+                elif status == -signal.SIGKILL and (idle_deaths := idle_deaths + 1) < MOST_DEATHS * count:
+                    warn(f"A worker {_ending(status)}, outside any trial. Another takes its place.")
+                    start(settings)
                 else:
                     if status < 0:
                         warn(f"A worker {_ending(status)}, outside any trial.")
@@ -74,11 +78,22 @@ def run_workers(command: list[str], count: int, folder: SweepFolder, *, cpu_only
 
 
 def _record_death(folder: SweepFolder, worker: subprocess.Popen[bytes]) -> bool:
-    """Whether the worker died in a trial, which is then recorded as crashed."""
-    lost = [trial for trial in folder.trials() if trial.started_by(worker.pid)]
+    """Whether the worker died in a trial. SIGKILL may have come from outside; any other end is a crash."""
+    trials = [*folder.trials(), *SweepFolder(folder.path / CONFIRMATION).trials()]
+    lost = [trial for trial in trials if trial.started_by(worker.pid)]
+    ending = _ending(worker.returncode)
     for trial in lost:
-        trial.record("crashed", f"Its process {_ending(worker.returncode)}.")
-        warn(f"{trial} crashed: its process {_ending(worker.returncode)}.")
+        if claim := trial.claim():  # Or else another worker has taken over already.
+            try:
+                if trial.started_by(worker.pid):
+                    if worker.returncode == -signal.SIGKILL:
+                        trial.record_death(f"Its process {ending}.")
+                    else:
+                        trial.record("crashed", f"Its process {ending}.", step=None)
+                    outcome = "crashed" if trial.status == "crashed" else "will be tried again"
+                    warn(f"{trial} {outcome}: its process {ending}.")
+            finally:
+                claim.release()
     return bool(lost)
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from treadle.errors import Lost, TreadleError
 from treadle.storage import Location, write_whole
-from treadle.storage.lease import Lease, holder
+from treadle.storage.lease import Lease, holder, seems_held
 from treadle.terminal import warn
 
 NAME = ".lock"
@@ -27,9 +27,9 @@ RATE = 1e5
 _held: dict[Location, "Claim"] = {}
 
 
-def take(folder: Location) -> "Claim":
-    """For rank 0. Raises Held if a live job has the folder."""
-    return Claim(folder, Lease(folder / NAME))
+def take(folder: Location, *, wait: bool = True) -> "Claim":
+    """For rank 0. Raises Held if a live job has the folder. `wait` is that of `Lease`."""
+    return Claim(folder, Lease(folder / NAME, wait=wait))
 
 
 def join(folder: Location) -> "Claim":
@@ -40,6 +40,11 @@ def join(folder: Location) -> "Claim":
 def is_taken(folder: Location) -> bool:
     """By a job that may have died since."""
     return bool(holder(folder / NAME))
+
+
+def is_alive(folder: Location) -> bool:
+    """Whether a job has the folder, and is not known to have died. It waits for nothing."""
+    return seems_held(folder / NAME)
 
 
 def check(path: Location) -> None:

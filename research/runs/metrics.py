@@ -1,5 +1,6 @@
 """A run's metrics: metrics.jsonl, which is the record, and the same numbers for TensorBoard."""
 
+import contextlib
 import json
 import math
 import os
@@ -52,6 +53,20 @@ def read_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
     if damaged:
         warn(f"Leaving out {len(damaged)} damaged line(s) of {path}, the first at line {damaged[0]}.")
     return rows
+
+
+def read_last_metrics(run_path: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """Those of `read_all_metrics` that are of the last step. On a disk, it reads only the file's end."""
+    path, rows = locate(run_path), []
+    if isinstance(path, Path) and not (path / TASKS / NAME).exists():
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError), (path / NAME).open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 2**16))
+            for line in file.read().splitlines()[:0:-1]:  # The first may not be whole.
+                rows.append(json.loads(line))
+                if rows[-1]["step"] < rows[0]["step"]:
+                    return rows[-2::-1]
+    rows = read_all_metrics(path)  # It knows what to make of a line that is damaged or unfinished.
+    return [row for row in rows if row["step"] == rows[-1]["step"]]
 
 
 def last_loss(run_path: str | os.PathLike[str], step: int) -> list[float] | None:

@@ -3,11 +3,13 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import Diverged, InputError, Preempted, TreadleError
+from treadle.errors import Diverged, InputError, Preempted, Pruned, TreadleError
 from treadle.keys import FREE, RUNNING
 
 if TYPE_CHECKING:
     from treadle.experiments.ablation.comparison import compare as compare
+    from treadle.experiments.ablation.status import status as status
+    from treadle.experiments.ablation.trials import confirm as confirm
     from treadle.experiments.ablation.trials import sweep as sweep
     from treadle.experiments.coordinates import coordinate_check as coordinate_check
     from treadle.experiments.plan.planner import plan as plan
@@ -56,6 +58,7 @@ _HOMES = {
     "Trainer": "research.loop.trainer",
     "branch": "research.loop.branching",
     "compare": "experiments.ablation.comparison",
+    "confirm": "experiments.ablation.trials",
     "constrain": "parallel.sharding",
     "evaluate_tasks": "research.evaluation.suite",
     "expose": "research.model.recording",
@@ -69,9 +72,10 @@ _HOMES = {
     "recipe": "experiments.recipes",
     "replay": "research.analysis.replay",
     "simulate_devices": "parallel.cluster.start",
+    "status": "experiments.ablation.status",
     "sweep": "experiments.ablation.trials",
 }
-__all__ = ["FREE", "RUNNING", "Diverged", "InputError", "Preempted", "TreadleError", *_HOMES]
+__all__ = ["FREE", "RUNNING", "Diverged", "InputError", "Preempted", "Pruned", "TreadleError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

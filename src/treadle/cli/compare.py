@@ -17,8 +17,9 @@ if TYPE_CHECKING:
 def command(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Sweeps, runs, or folders of runs.")],
     metric: Annotated[
-        str, typer.Option(help="What to compare, after the last step. For a task: eval_acc/NAME.")
-    ] = "eval_loss",
+        str | None,
+        typer.Option(help="What to compare, such as eval_acc/TASK. Default: the sweep's own, or eval_loss."),
+    ] = None,
     baseline: Annotated[str | None, typer.Option(help="A variant's name. Default: the first.")] = None,
     higher_is_better: Annotated[
         bool, typer.Option("--higher-is-better", help="For a metric of your own that should rise.")
@@ -31,7 +32,7 @@ def command(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say which variants differ from the baseline by more than the noise between seeds."""
+    """Rank variants, and say which differ from the baseline by more than noise."""
     from treadle.experiments.ablation.comparison import FORMATS, compare, format_of
 
     files = [locate(path) for path in out or []]
@@ -45,13 +46,7 @@ def show(comparison: "Comparison", fit: "PowerLaw | None", files: list[Location]
     if as_json:
         print_json(comparison.to_dict() | ({"fit": dataclasses.asdict(fit)} if fit else {}))
     else:
-        lines = [
-            repr(comparison.table()),
-            comparison.caption,
-            *comparison.differences,
-            *([repr(fit)] if fit else []),
-        ]
-        print(printable("\n".join(lines)), flush=True)
+        print(comparison.text(), *([printable(repr(fit))] if fit else []), sep="\n", flush=True)
         if not comparison.by_item and (scores := _task_scores(comparison)):
             some = ", ".join(scores[:6]) + (", …" if scores[6:] else "")
             say(f"The runs have benchmark scores too. Give --metric {some}")
@@ -64,6 +59,6 @@ def show(comparison: "Comparison", fit: "PowerLaw | None", files: list[Location]
 
 def _task_scores(comparison: "Comparison") -> list[str]:
     """Only a task's metrics come with a standard error."""
-    rows = (row for group in comparison.groups for run in group.runs.values() for row in run.rows)
+    rows = (row for group in comparison.groups for run in group.runs.values() for row in run.last_rows)
     names = (name.replace("_stderr", "", 1) for row in rows for name in row if "_stderr" in name)
     return [name for name in dict.fromkeys(names) if name.startswith("eval_") and name != comparison.metric]

@@ -11,7 +11,7 @@ import typer
 
 from treadle.cli._shared import Code, Devices, Json, changes_from, config_from, import_code
 from treadle.cli.compare import show
-from treadle.errors import InputError, Interrupted
+from treadle.errors import InputError, Interrupted, TreadleError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.environment import detect
 from treadle.storage import locate
@@ -57,6 +57,24 @@ def command(
     init_from: Annotated[
         str | None, typer.Option(help="Start each trial from a run's or Hugging Face model's weights.")
     ] = None,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Stop the worse half of the variants at each of four rungs.")
+    ] = False,
+    metric: Annotated[
+        str | None, typer.Option(help="What to rank and prune by. Default: eval_loss, or GRPO's eval_reward.")
+    ] = None,
+    higher_is_better: Annotated[
+        bool, typer.Option("--higher-is-better", help="For a metric of your own that should rise.")
+    ] = False,
+    confirm: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="LEADERS",
+            help="Then train this many leaders and the baseline on fresh seeds. For a finished sweep, --out "
+            "is all else that it needs.",
+        ),
+    ] = None,
     workers: Annotated[int, typer.Option(min=1, help="Trials at once. They split this host's GPUs.")] = 1,
     retry: Annotated[bool, typer.Option("--retry", help="Run the trials that failed again.")] = False,
     devices: Devices = None,
@@ -64,47 +82,60 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Train variants of a recipe with shared seeds, and compare them."""
-    from treadle.experiments.ablation.folder import REPORT, SweepFolder
+    request = _request(**locals())
+    from treadle.experiments.ablation.folder import CONFIRMATION, SweepFolder
     from treadle.experiments.ablation.workers import WORKER, run_workers
 
-    request = _request(
-        out, arguments, seeds, variant, samples, ladder, trunk, cooldowns, data, val_data, init_from, code
-    )
-    folder, config, grid, design = SweepFolder(out), request.base, request.grid, request.design
-
+    folder = SweepFolder(out)
     is_worker, has_ranks = WORKER in os.environ, detect().size > 1
     if has_ranks and workers > 1:
         raise InputError("In a job of several ranks, each trial spans them all. Leave out --workers.")
     if is_worker or has_ranks:
-        from treadle.parallel.cluster.start import simulate_devices
-
-        if devices:
-            simulate_devices(devices)
-        from treadle.experiments.ablation.trials import sweep
-
-        try:
-            sweep(trunk or config, grid, out=out, retry=retry and not is_worker, **design)
-        except KeyboardInterrupt:
-            raise Interrupted("Stopped by a signal. Repeat the sweep to go on.") from None
+        _work(request, out, confirm, devices, retry=retry and not is_worker)
         if is_worker or group.rank():
             return
     else:
-        if retry:
-            folder.forget_failures()
+        if retry and request.base:
+            folder.forget_failures(and_rungs=not prune)
+        if retry and confirm:
+            SweepFolder(folder.path / CONFIRMATION).forget_failures()
         same = [sys.executable, "-P", "-m", "treadle", *sys.argv[1:]]
         cpu_only = bool(devices) or os.environ.get("JAX_PLATFORMS") == "cpu"
         if status := run_workers(same, workers, folder, cpu_only=cpu_only):
             raise typer.Exit(status)
+    _conclude(out, "tokens" if cooldowns else "flops" if ladder else None, as_json)
 
-    from treadle.experiments.ablation.comparison import compare
 
-    validates = config.data.validation or config.data.holdout
-    comparison, fit = compare(out, metric="eval_loss" if validates else "loss"), None
+def _work(request: "_Request", out: str, leaders: int | None, devices: int | None, *, retry: bool) -> None:
+    from treadle.parallel.cluster.start import simulate_devices
+
+    if devices:
+        simulate_devices(devices)
+    from treadle.experiments.ablation.taking import STOPPED
+    from treadle.experiments.ablation.trials import confirm, sweep
+
     try:
-        fit = comparison.fit("tokens" if cooldowns else "flops") if ladder or cooldowns else None
+        if request.base:
+            sweep(request.base, request.grid, out=out, retry=retry, _waits=bool(leaders), **request.design)
+        if leaders:
+            confirm(out, leaders, seeds=request.fresh_seeds, retry=retry)
+    except KeyboardInterrupt:
+        raise Interrupted(STOPPED) from None
+
+
+def _conclude(out: str, size: str | None, as_json: bool) -> None:
+    """Prints the comparison, with a fit against `size`, and writes the report."""
+    from treadle.experiments.ablation.comparison import compare
+    from treadle.experiments.ablation.folder import FAILURES, REPORT, SweepFolder
+
+    comparison, fit = compare(out), None
+    try:
+        fit = comparison.fit(size) if size else None
     except InputError as error:
         warn(str(error))
     show(comparison, fit, [locate(out) / REPORT], as_json)
+    if all(trial.status in FAILURES for trial in SweepFolder(out).trials()):
+        raise TreadleError("Every trial failed. Mend the cause, and repeat the command with --retry.")
 
 
 def configure(**options: Any) -> dict[str, "Config"]:
@@ -117,11 +148,13 @@ def configure(**options: Any) -> dict[str, "Config"]:
 
 @dataclass(frozen=True)
 class _Request:
-    base: "Config"
+    base: "Config | str | None"
+    """The config or the trunk to vary. None if the command only confirms."""
     grid: dict[str, Any]
     design: dict[str, Any]
     """The other arguments of `treadle.sweep`."""
     configs: dict[str, "Config"]
+    fresh_seeds: int
 
 
 def _request(
@@ -137,19 +170,35 @@ def _request(
     val_data: str | None,
     init_from: str | None,
     code: list[Path] | None,
+    prune: bool = False,
+    metric: str | None = None,
+    higher_is_better: bool = False,
+    confirm: int | None = None,
     **others: object,
 ) -> _Request:
-    from treadle.experiments.ablation.folder import SweepFolder
+    from treadle.experiments.ablation.folder import SweepFolder, goal_of
+    from treadle.experiments.ablation.pruning import check_no_sizes, check_prunable
     from treadle.experiments.ablation.variants import expand, split_values
     from treadle.research.config.run import RATE, with_rate_chosen
 
+    if confirm and not any(
+        (arguments, variant, samples, ladder, trunk, cooldowns, data, val_data, init_from)
+    ):
+        from treadle.experiments.ablation.confirmation import finalists
+
+        if prune or metric or higher_is_better:
+            raise InputError("--confirm alone takes only --seeds. Drop --prune and the metric's options.")
+        import_code(code)
+        return _Request(None, {}, {}, finalists(SweepFolder(out), confirm, seeds), seeds)
+    if prune:
+        check_no_sizes(ladder, cooldowns)
     fixed, grid = _split(arguments or [])
     flags = {"data.train": data, "data.validation": val_data, "init_from": init_from}
     if both := [key for key, value in flags.items() if value is not None and key in grid]:
         raise InputError(f"{both[0]} is swept, and also set by a flag. Drop the flag.")
     design: dict[str, Any] = {"seeds": seeds, "samples": samples, "variants": _variants(variant or [])}
     design["ladder"] = None if ladder is None else [width.strip() for width in ladder.split(",")]
-    folder = SweepFolder(out)
+    folder, starts = SweepFolder(out), {}
     if trunk is not None:
         from treadle.experiments.ablation.branches import Branches
 
@@ -159,7 +208,8 @@ def _request(
         changes, lengths = changes_from(fixed, flags), None if cooldowns is None else split_values(cooldowns)
         branches = Branches(trunk, changes, lengths, folder.path)
         configs, _ = branches.expand(grid, **design)
-        config, design = branches.base, design | {"changes": changes, "cooldowns": lengths}
+        starts = {name: branches.trunk(branch).step for name, branch in configs.items()}
+        design |= {"changes": changes, "cooldowns": lengths}
     elif cooldowns is not None:
         raise InputError("--cooldowns are branches of a run. Name it with --from.")
     else:
@@ -170,7 +220,13 @@ def _request(
             config = with_rate_chosen(config)
         configs, _ = expand(config, grid, **design)
     folder.check_usable()
-    return _Request(config, grid, design, configs)
+    goal = goal_of(folder, configs, metric, higher_is_better, prune)
+    if prune:
+        check_prunable(configs, starts, goal.metric)
+    if confirm and len(configs) < 2:
+        raise InputError("--confirm sets leaders against the baseline, and there is one variant. Add more.")
+    design |= {"prune": prune, "metric": metric, "higher_is_better": higher_is_better}
+    return _Request(config if trunk is None else trunk, grid, design, configs, max(seeds, 3))
 
 
 def _split(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:

@@ -201,6 +201,22 @@ def holder(path: Location) -> str | None:
     return None if record.get("released") else record.get("holder")
 
 
+def seems_held(path: Location) -> bool:
+    """For display only: unlike a takeover, it trusts this host's clock to tell a lease that has run out."""
+    file = storage_of(path).lease_file(path)
+    record, version = _read(file)
+    if version is None or record.get("released"):
+        return False
+    if (lives := file.holder_lives(record)) is not None:
+        return lives
+    if not isinstance(path, Path):
+        return True
+    try:
+        return time.time() - path.stat().st_mtime < record.get("seconds", 0) + 60
+    except FileNotFoundError:
+        return False
+
+
 def this_system() -> str | None:
     """On Linux, it names the processes whose ids mean the same as ours. A host's name would not."""
     try:
