@@ -7,7 +7,6 @@ score, and from those scores alone, so every worker comes to the same decision w
 
 import math
 import statistics
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -67,7 +66,7 @@ def cooldown_changes(config: Config, rung: Rung, metric: str) -> dict[str, Any]:
     """What makes a branch take the rate that the trial has at `rung` down to zero, in a straight line."""
     changes: dict[str, Any] = {
         "steps": rung.step + rung.cooldown,
-        "optim.lr": max(float(config.learning_rate(rung.step)), sys.float_info.min),
+        "optim.lr": float(config.learning_rate(rung.step)),
         "schedule": ScheduleConfig("linear", warmup_steps=0, decay_steps=rung.cooldown),
     }
     # Only its last step is of interest.

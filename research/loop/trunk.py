@@ -239,7 +239,7 @@ def _warn_of_rates(trunk: Config, branch: Config, step: int) -> None:
     old, new = trunk.at(step - 1), branch.at(step)
     before, planned = (old.schedule.factor(done, old.steps) for done in (step - 1, min(step, old.steps - 1)))
     after, later = (new.schedule.factor(done, new.steps) for done in (step, min(step + 1, new.steps - 1)))
-    makes_up_for_it = math.isclose(branch.learning_rate(step), trunk.learning_rate(step), abs_tol=1e-300)
+    makes_up_for_it = math.isclose(branch.learning_rate(step), trunk.learning_rate(step))
     jump = abs(after - before) > 2 * max(abs(planned - before), abs(later - after), 0.01 * before)
     if jump and not (makes_up_for_it and step < old.steps):
         warn(

@@ -343,6 +343,30 @@ def prepare(
 
 
 @command.command()
+def search(
+    out: Annotated[Path, typer.Option(help="The sweeps' folder. Repeating the command goes on.")],
+    steps: Annotated[int, typer.Option(min=27, help="Of each trial.")] = 540,
+    workers: Annotated[int, typer.Option(min=1, help="Processes, which share one device.")] = 3,
+    json: Json = False,
+) -> None:
+    """Set `sweep --prune` beside the full search and Optuna's Hyperband, on three spaces."""
+    from treadle.experiments.benchmarks.search import bench
+
+    report = bench(out, steps, workers)
+    if json:
+        print_json(report)
+        return
+    print("| Space | Search | Steps | Share | Loss of what it found | Above the best |\n" + "|---" * 6 + "|")
+    for name, space in report["spaces"].items():
+        for search in ("full", "prune", "hyperband"):
+            own, full = space[search], space["full"]
+            cost = f"{own['steps']:,.0f} | {own['steps'] / full['steps']:.1%}"
+            print(
+                f"| {name} | {search} | {cost} | {own['loss']:.4f} | {own['loss'] / full['loss'] - 1:.2%} |"
+            )
+
+
+@command.command()
 def speedrun(
     data: Annotated[Path, typer.Option(help="A plain text file. The recipe is tuned for Tiny Shakespeare.")],
     seeds: Annotated[int, typer.Option(min=1, help="Runs of speedrun-cpu.")] = 3,
