@@ -71,7 +71,7 @@ def train(out: Path, steps: int, workers: int) -> None:
 
 def _work(out: Path, steps: int) -> None:
     config = treadle.recipe("tiny").override(
-        {"steps": steps, "batch_size": 64, "seq_len": 128, "data.holdout": 0.01, "data.feed": "numpy"}
+        {"steps": steps, "batch_size": 32, "seq_len": 128, "data.holdout": 0.03, "data.feed": "numpy"}
     )
     treadle.sweep(
         config.override({"eval.every": 0}), out=out / "pruned", seeds=1, prune=True, **SPACES[out.name]
