@@ -21,7 +21,7 @@ _FORWARDED = re.compile(
 )
 _SSH_OPTIONS = ("BatchMode=yes", "ConnectTimeout=30", "ServerAliveInterval=15")
 # Steps overlap, as a node's ranks share its GPUs, and as Slurm is slow to give up those on a dead node.
-_STEP_OPTIONS = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--whole", "--cpu-bind=none")
+_STEP_OPTIONS = ("--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--whole")
 # A command line is public, so the remote shell reads its variables from its input, up to an empty line.
 # ssh passes on no signals, and leaves its command running when it dies. So the shell then takes the names
 # of signals from that input, and at its end kills all that it started.

@@ -92,7 +92,6 @@ def script(
     directives = [
         "--job-name=treadle",
         *_resources(allocation),
-        f"--ntasks-per-node={allocation.processes}",
         *([f"--gpus-per-node={allocation.gpus}"] if allocation.gpus else []),
         f"--time={allocation.time}",
         f"--signal=TERM@{min(WARNING, seconds(allocation.time) // 4)}",
@@ -101,7 +100,7 @@ def script(
         f"--output={str(logs).replace('%', '%%')}/treadle-{'%A_%a' if allocation.workers else '%j'}.log",
         *allocation.options,
     ]
-    options = ["--export=ALL"]
+    options = ["--export=ALL", "--cpu-bind=none"]
     if allocation.container:
         if bad := [mount for mount in allocation.mounts if "," in mount]:
             raise InputError(f"Pyxis cannot mount {bad[0]}, as its name holds a comma. Use another folder.")
@@ -127,7 +126,7 @@ def script(
         run = _ON_ALL_NODES.format(
             restarts=restarts,
             key=tls.KEY,
-            options=shlex.join(["--label", "--cpu-bind=none", *ending, *options]),
+            options=shlex.join(["--label", *ending, *options]),
             processes=allocation.processes,
             # sbatch refuses a script that holds a DOS line break.
             command=shlex.join(command).replace("\r", "'$'\\r''"),
@@ -145,12 +144,14 @@ def _resources(allocation: Allocation) -> list[str]:
     nodes, gpus = allocation.nodes + allocation.spares, allocation.gpus
     if allocation.min_nodes:
         # If the node that runs the script is lost, Slurm requeues the job, and may then have fewer to give.
+        # With --ntasks-per-node, it would never give more than the fewest.
         return [f"--nodes={allocation.min_nodes}-{nodes}", "--no-kill", "--exclusive", "--mem=0"]
     array = [f"--array=0-{allocation.workers - 1}"] if allocation.workers else []
+    shape = [*array, f"--nodes={nodes}", f"--ntasks-per-node={allocation.processes}"]
     if not array or nodes > 1 or gpus >= NODE_GPUS:
-        return [*array, f"--nodes={nodes}", "--exclusive", "--mem=0"]
+        return [*shape, "--exclusive", "--mem=0"]
     cores = gpus * CORES_A_GPU // allocation.processes or CORES_A_GPU // 2
-    return [*array, "--nodes=1", f"--cpus-per-task={cores}", f"--mem={gpus * GB_A_GPU or GB_A_GPU // 8}G"]
+    return [*shape, f"--cpus-per-task={cores}", f"--mem={gpus * GB_A_GPU or GB_A_GPU // 8}G"]
 
 
 def submit(path: Path) -> str:

@@ -146,7 +146,7 @@ class _Process:
         self.log = logs / f"rank-{rank.number}.log"
         self.name = f"Rank {rank.number}" + (f" on {rank.host}" if rank.host else "")
         self.notes: dict[str, Any] = {}
-        self.lost_a_peer = False
+        self.lost_a_peer = self._node_failed = False
         self._file = self.log.open("ab", buffering=0)
         self._log_start = self._file.tell()
         self._popen = subprocess.Popen(
@@ -174,13 +174,18 @@ class _Process:
     def status(self) -> int | None:
         """None while it runs; minus the signal's number if one killed it."""
         status = self._popen.poll()
+        if status == 0 and self.rank.via == "srun":  # It is 0 also when Slurm gives up on the node.
+            if any(copier.is_alive() for copier in self._copiers):
+                return None
+            return 1 if self._node_failed else 0
         return 128 - status if self.rank.host and status and 128 < status < 160 else status
 
     @property
     def is_lost(self) -> bool:
         """Whether it was killed, or its connection broke. JAX's own abort is only a symptom."""
         status = self.status or 0
-        return (status < 0 and status != -signal.SIGABRT) or (self.rank.via, status) == ("ssh", _SSH_FAILED)
+        is_cut_off = self._node_failed or (self.rank.via, status) == ("ssh", _SSH_FAILED)
+        return is_cut_off or (status < 0 and status != -signal.SIGABRT)
 
     def ask_to_stop(self) -> None:
         with contextlib.suppress(OSError):
@@ -217,6 +222,7 @@ class _Process:
                 if facts := notes.read(line):
                     self.notes |= facts
                     continue
+                self._node_failed |= line.startswith(b"srun: error: Node failure on")
                 if _LOST_A_PEER.match(line):
                     self.lost_a_peer, aloud = True, False
                 # Neither a full disk nor a closed terminal may block the rank.

@@ -8,6 +8,7 @@ import pytest
 from jobs import results, run_ranks
 
 from treadle.errors import InputError
+from treadle.parallel.cluster import notes
 from treadle.parallel.cluster.start import join, simulate_devices, start
 
 
@@ -78,10 +79,63 @@ def test_ranks_that_differ_all_exit_2_and_rank_0_names_the_rank_and_key():
 
 @pytest.mark.slow
 def test_one_ranks_exception_ends_the_others_and_rank_0_shows_it():
-    done = run_ranks("start(); 1 / (1 - rank); group.barrier()")
+    done = run_ranks("start(); 1 / (1 - rank); group.barrier()", env={notes.LISTENING: "1"})
     assert [rank.returncode for rank in done] == [1, 1]
+    assert '{"suspects": [1]}' in done[0].stderr
     assert "On rank 1" in done[0].stderr
     assert "ZeroDivisionError" in done[0].stderr
+
+
+@pytest.mark.slow
+def test_corruption_that_every_rank_raises_points_to_the_hosts_that_it_names():
+    code = """
+        import socket
+        from treadle.errors import Corrupted
+        socket.gethostname = lambda: f"host{rank}"
+        start()
+        def compare():
+            raise Corrupted("A bit differs.", ["host1"])
+        group.once(compare)
+    """
+    done = run_ranks(code, env={notes.LISTENING: "1"})
+    assert [(rank.returncode, '{"suspects": [1]}' in rank.stderr) for rank in done] == [(1, True)] * 2
+
+
+@pytest.mark.soak
+def test_a_rank_with_fewer_devices_is_named_as_unfit():
+    code = "import jax; jax.config.update('jax_num_cpu_devices', 2 - (rank == 0)); start()"
+    done = run_ranks(code, env={notes.LISTENING: "1"})
+    assert [(rank.returncode, '{"unfit": [0]}' in rank.stderr) for rank in done] == [(2, True)] * 2
+
+
+@pytest.mark.soak
+def test_the_survivor_of_a_step_holds_neither_the_old_state_nor_the_new():
+    """It is why nothing is saved when a rank dies. If JAX changes this, a save may become possible."""
+    code = """
+        start()
+        import jax, numpy as np
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        mesh = Mesh(jax.devices(), ["data"])
+        def ones(*axes):
+            sharding = NamedSharding(mesh, PartitionSpec(*axes))
+            return jax.make_array_from_callback((8,), sharding, lambda at: np.ones(8, np.float32)[at])
+        step = jax.jit(lambda state, batch: state + batch.sum(), donate_argnums=0)
+        old = step(step(ones(), ones("data")), ones("data")).block_until_ready()
+        group.barrier()
+        if rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        try:
+            new = np.asarray(step(old, ones("data")).addressable_data(0))
+        except Exception:
+            new = None
+        try:
+            old = np.asarray(old.addressable_data(0))
+        except Exception:
+            old = None
+        print("RESULT", old, new, flush=True)
+        os._exit(0)
+    """
+    assert results(run_ranks(code, wait_for=[0])) == ["None None"]
 
 
 @pytest.mark.slow

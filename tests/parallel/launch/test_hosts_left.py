@@ -13,6 +13,9 @@ while [ $# -gt 2 ]; do shift; done
 [ -e "down-$1" ] && exit 255
 HOST=$1 exec setsid -w sh -c "$2"
 """
+SRUN = """#!/bin/sh
+case "$*" in *--nodelist=a\\ sh*) echo "srun: error: Node failure on a" >&2 ;; esac
+"""
 RANK = """
 note() { echo "treadle-note: $1" >&2; }
 [ $TREADLE_RANK = 0 ] && echo $TREADLE_HOSTS $TREADLE_COORDINATOR >> starts
@@ -82,6 +85,12 @@ def test_a_host_that_has_lost_a_gpu_is_replaced_if_it_can_be(run):
     )
     assert run(code, (2, 2), restarts=0) == (0, ["ab", "ac"])
     assert run("""note '{"unfit": [1]}'; exit 2""", (2, 2), "ab") == (2, ["ab"])
+
+
+def test_a_step_whose_node_failed_is_no_success_though_srun_exits_0(run, tmp_path):
+    (tmp_path / "srun").write_text(SRUN)
+    (tmp_path / "srun").chmod(0o755)
+    assert run("", (1, 1), "ab", srun=["./srun"]) == (0, ["a", "b"])
 
 
 def test_with_too_few_hosts_the_job_fails_and_says_why(run, tmp_path):
