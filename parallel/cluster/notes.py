@@ -13,7 +13,7 @@ from typing import Any
 
 LISTENING = "TREADLE_NOTES"
 """Set for a rank whose launcher reads its output."""
-HOSTS = "TREADLE_HOSTS"
+HOSTS = "TREADLE_JOB_SIZES"
 """FEWEST,NOW,MOST: the hosts of a job that may shrink."""
 
 _MARK = b"treadle-note: "

@@ -38,7 +38,7 @@ class _Outcome:
 
     status: int
     suspects: set[str] = field(default_factory=set)
-    """The hosts that a failure is held against. Never all of them."""
+    """The hosts that a failure is held against. If it points to all of several, none."""
     unfit: set[str] = field(default_factory=set)
     fits: list[int] | None = None
     held: bool = False
@@ -260,7 +260,7 @@ def _attempt(ranks: list[Rank], logs: Path, signals: list[int]) -> _Outcome:
 
     def hosts_of(numbers: list[int]) -> set[str]:
         hosts = {rank.host for rank in ranks if rank.host and rank.number in numbers}
-        return set() if hosts == {rank.host for rank in ranks} else hosts
+        return set() if len(hosts) > 1 and hosts == {rank.host for rank in ranks} else hosts
 
     suspects = _suspects(failed, unended, processes)
     return _Outcome(

@@ -4,6 +4,7 @@ sudo .venv/bin/python tests/clusters/throttling.py
 """
 
 import json
+import shlex
 from pathlib import Path
 
 import testbed
@@ -25,9 +26,7 @@ def main():
     step = losses("run")[-1][0]
     until(lambda: losses("run")[-1][0] > step + 2 * stragglers.WINDOWS * stragglers.STEPS, pause=0.5)
     assert not any(timing["slow"] for timing in timings()), timings()
-    run(
-        "tc", "qdisc", "add", "dev", "to-node3", "root", "tbf", *["rate", "15mbit", "burst", "16k", "latency", "400ms"]
-    )
+    run(*shlex.split("tc qdisc add dev to-node3 root tbf rate 15mbit burst 16k latency 400ms"))
     slow = until(lambda: timings()[-1]["slow"], 600, pause=0.5)
     launcher.terminate()
     assert launcher.wait(300) == 75

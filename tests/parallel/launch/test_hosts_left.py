@@ -18,7 +18,7 @@ case "$*" in *--nodelist=a\\ sh*) echo "srun: error: Node failure on a" >&2 ;; e
 """
 RANK = """
 note() { echo "treadle-note: $1" >&2; }
-[ $TREADLE_RANK = 0 ] && echo $TREADLE_HOSTS $TREADLE_COORDINATOR >> starts
+[ $TREADLE_RANK = 0 ] && echo $TREADLE_JOB_SIZES $TREADLE_COORDINATOR >> starts
 """
 
 
