@@ -48,6 +48,15 @@ for ((restart = 0; restart <= {restarts}; restart++)); do
 done"""
 
 _ON_THE_NODES_LEFT = """\
+# If this node is lost, Slurm 22.05 leaves a --no-kill job running without its script. So every node watches
+# for that, seldom enough to spare the controller, and requeues the job.
+srun --overlap --no-kill --ntasks-per-node=1 bash -c '
+    while sleep $((10 + RANDOM % SLURM_JOB_NUM_NODES)); do
+        left=$(squeue --noheader --jobs="$SLURM_JOB_ID" --states=RUNNING --format=%N) && [[ $left ]] &&
+            left=$(scontrol show hostnames "$left") && ! grep -qFx "$0" <<< "$left" &&
+            scontrol requeue "$SLURM_JOB_ID"
+    done' "$SLURMD_NODENAME" &> /dev/null &
+
 # This chooses the nodes for each start, and restarts the ranks.
 {supervisor}"$SLURM_JOB_ID" $(scontrol show hostnames)
 status=$?"""
@@ -143,7 +152,7 @@ def script(
 def _resources(allocation: Allocation) -> list[str]:
     nodes, gpus = allocation.nodes + allocation.spares, allocation.gpus
     if allocation.min_nodes:
-        # If the node that runs the script is lost, Slurm requeues the job, and may then have fewer to give.
+        # After a requeue, Slurm may have fewer nodes to give.
         # With --ntasks-per-node, it would never give more than the fewest.
         return [f"--nodes={allocation.min_nodes}-{nodes}", "--no-kill", "--exclusive", "--mem=0"]
     array = [f"--array=0-{allocation.workers - 1}"] if allocation.workers else []
