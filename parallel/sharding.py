@@ -29,6 +29,8 @@ RULES: dict[str, tuple[str, ...]] = {
 # Between uses, a matrix is also split over these, along "embed" where that divides.
 STORAGE = ("fsdp", "expert", "context")
 BATCH = PartitionSpec(("data", *RULES["batch"]))
+ISLAND = "island"
+"""A further axis, of a mesh whose replicas work in groups that never meet. No logical axis lies on it."""
 _REPLICA = "replica"
 
 
@@ -72,6 +74,16 @@ def spec(axes: Axes, shape: Sequence[int], spread: Sequence[str] = ()) -> Partit
 def constrain(x: jax.Array, *axes: str | None, spread: Sequence[str] = ()) -> jax.Array:
     """`x`, laid out by a logical axis (or None) for each dimension. It never changes a value."""
     return jax.lax.with_sharding_constraint(x, spec(axes, x.shape, spread)) if sharded() else x
+
+
+def relabelled(arrays: Any, like: Any) -> Any:
+    """The same buffers under the shardings of `like`, which place them alike on another view of the mesh."""
+
+    def relabel(x: jax.Array, model: Any) -> jax.Array:
+        shards = [shard.data for shard in x.addressable_shards]
+        return jax.make_array_from_single_device_arrays(x.shape, model.sharding, shards)
+
+    return jax.tree.map(relabel, arrays, like)
 
 
 def sharded() -> bool:

@@ -75,6 +75,8 @@ class Slowdown:
 class Stragglers(Action):
     """It runs only at steps that are logged, when the host has waited for the devices anyway."""
 
+    activity = "checking"
+
     def __init__(self, trainer: "Trainer", meter: Meter) -> None:
         config, program = trainer.config, trainer.program
         self._meter, self._slowdown = meter, Slowdown(trainer.step, meter.seconds)

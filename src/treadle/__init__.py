@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from treadle.errors import Diverged, InputError, Preempted, Pruned, TreadleError
+from treadle.errors import Corrupted, Diverged, InputError, Preempted, Pruned, TreadleError
 from treadle.keys import FREE, RUNNING
 
 if TYPE_CHECKING:
@@ -75,7 +75,8 @@ _HOMES = {
     "status": "experiments.ablation.status",
     "sweep": "experiments.ablation.trials",
 }
-__all__ = ["FREE", "RUNNING", "Diverged", "InputError", "Preempted", "Pruned", "TreadleError", *_HOMES]
+__all__ = ["FREE", "RUNNING", "Corrupted", "Diverged", "InputError", "Preempted", "Pruned", "TreadleError"]
+__all__ += _HOMES
 
 
 def __getattr__(name: str) -> Any:

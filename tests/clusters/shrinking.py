@@ -17,6 +17,12 @@ SETTINGS = [f"steps={STEPS}", "batch_size=6", "model.width=48", "optim.name=adam
 SETTINGS += ["checkpoint.every=10", "data.feed=numpy"]
 SPLIT = ["mesh.fsdp=3", "microbatches=2"]  # Neither fits two hosts.
 SHRINKING = ["--devices=1", "--restarts=2", "--min-hosts=2"]
+WAIT = """
+import signal, sys, time
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
+print(file=open("ready", "a"), flush=True)
+time.sleep(1000)
+"""
 
 
 def hosts_by_attempt(out):
@@ -54,8 +60,21 @@ def over_ssh(unbroken):
         power_on(victim)
 
 
+def check_signals():
+    """The warning before the time limit requeues such a job too, and a cancellation does not."""
+    Path("wait.py").write_text(WAIT)
+    job = run(*TREADLE, "launch", "--slurm", "--nodes=2", "--spares=1", *SHRINKING, "--", "wait.py").strip()
+    until(lambda: Path("ready").exists() and Path("ready").read_text() == "\n" * 2)
+    run("scancel", "--signal=TERM", job)
+    until(lambda: Path("ready").read_text() == "\n" * 4)
+    run("scancel", job)
+    until(lambda: job_field(job, "JobState") == "CANCELLED", pause=0.5)
+    assert job_field(job, "Restarts") == "1"
+
+
 def under_slurm(unbroken):
     start_slurm("SlurmdTimeout=45", "ReturnToService=2")
+    check_signals()
     for victim in ("node2", "node1"):  # The second runs the batch script, so Slurm must requeue the job.
         out = f"slurm-{victim}"
         until(lambda: run("sinfo", "--noheader", "--format=%D %T") == "3 idle\n", 600, pause=1)
