@@ -73,7 +73,9 @@ def supervise_workers(jobs: list[Job], logs: Path) -> int:
             warn(f"The worker on {', '.join(job.hosts)} ended with status {status}.")
     say("Finishing whatever is left.")
     (logs / "last").mkdir(exist_ok=True)
-    return supervise(jobs[statuses.index(0)], logs / "last")
+    last = jobs[statuses.index(0)]
+    program = [word for word in last.program if word != "--retry"]  # Failed trials have had their second try.
+    return supervise(replace(last, program=program), logs / "last")
 
 
 def _copy(source: IO[bytes], host: str) -> None:

@@ -7,6 +7,7 @@ import pytest
 from treadle.parallel.launch import supervisor
 from treadle.parallel.launch.job import Job
 from treadle.parallel.launch.supervisor import supervise
+from treadle.parallel.launch.workers import share_hosts, supervise_workers
 
 SSH = """#!/bin/sh
 while [ $# -gt 2 ]; do shift; done
@@ -107,3 +108,14 @@ def test_a_lock_that_outlives_a_crash_is_waited_for_and_another_jobs_is_not(run)
     """
     assert run(code, (1, 1), "a", restarts=1) == (0, ["a"] * 4)
     assert run(code, (1, 1), "a", restarts=1) == (2, ["a"])
+
+
+def test_workers_outlive_one_of_them_and_one_runs_last_and_gives_the_result(run, tmp_path, capfd):
+    code = 'echo $HOST "$@" >> ran; echo result; [ $HOST != a ]'
+    job = Job(["sh", "-c", code, "sweep", "--retry"], {}, 1, 1, list("abc"), ["./ssh"])
+    assert supervise_workers(share_hosts(job, 3), tmp_path) == 0
+    *together, last = (tmp_path / "ran").read_text().splitlines()
+    assert (sorted(together), last) == ([f"{host} --retry" for host in "aabc"], "b")
+    printed = capfd.readouterr()
+    assert printed.out == "result\n"
+    assert "The worker on a ended with status 1" in printed.err
