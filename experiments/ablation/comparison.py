@@ -81,8 +81,7 @@ class Comparison(Findings):
                     status = "done"
                 row = {"variant": variant.name, "seed": seed, "status": status, "rank": variant.rank} | keys
                 row |= {"step": run.reached, self.metric: variant.values.get(seed, math.nan)}
-                scores = run.record.scores if run.record else ()
-                row |= {f"rung_{number}": score.value for number, score in enumerate(scores, 1)}
+                row |= {f"rung_{number}": score for number, score in enumerate(run.scores.values(), 1)}
                 for logged in run.last_rows if seed in variant.values else ():
                     row |= {name: value for name, value in logged.items() if name not in row}
                 rows.append(row | {"path": str(run.path)})
@@ -225,7 +224,9 @@ def compare(
     stored = sweep.configs() if sweep else {}
     configs = {group.name: _config(group) or stored.get(group.name, {}) for group in groups}
     axes = axes_of(configs, {variant.name: variant.changes for variant in variants})
-    found = Comparison(metric, higher, groups[first].name, variants, warnings, groups, task.by_item, axes)
+    found = Comparison(
+        metric, higher, groups[first].name, variants, warnings, groups, task.by_item, axes, goal.metric
+    )
     if not sweep or sweep.is_confirmation():
         return replace(found, axes=[]) if sweep else found
     confirmation = _confirmation(sweep, found)
@@ -239,7 +240,7 @@ def _how_pruned(group: VariantResults, run: RunResult, metric: str) -> str:
         reason = textwrap.shorten(run.record.error or "", 60, placeholder="…")
         return f"{where}, by a callback{f': {reason}' if reason else ''}"
     rungs, score = group.standing()
-    return f"{where}, where its cooldown gave {metric} {score:.5g}" if rungs else where
+    return f"{where}, cooled to {metric} {score:#.5g}" if rungs else where
 
 
 def _with_ranks(variants: list[Variant], higher: bool) -> list[Variant]:

@@ -119,6 +119,8 @@ class Findings:
     """Whether the intervals count the noise of a benchmark's items."""
     axes: list[Axis] = field(default_factory=list)
     """The keys that the variants differ in."""
+    scored_by: str | None = None
+    """The metric of the rungs' scores."""
     search: Location | None = None
     """The sweep's folder, if all the variants are of one whose leaders can be confirmed."""
     confirmation: "Findings | None" = None
@@ -133,7 +135,7 @@ class Findings:
     def text(self) -> str:
         """The head of the table and what follows from it, without the warnings."""
         shown = self.ranked(MOST_ROWS)
-        lines = [repr(self.table(shown)), *self.left_out(shown), self.caption, *self._differences(shown)]
+        lines = [repr(self.table(shown)), *self.left_out(shown), self.caption, *self.differences_of(shown)]
         if self.confirmation:
             lines += ["", "On fresh seeds:", repr(self.confirmation.table()), ""]
         return printable("\n".join([*lines, *self.conclusions]))
@@ -207,9 +209,9 @@ class Findings:
     @property
     def differences(self) -> list[str]:
         """A sentence for each variant that differs from the baseline in more than its name says."""
-        return self._differences(self.variants)
+        return self.differences_of(self.variants)
 
-    def _differences(self, variants: list[Variant]) -> list[str]:
+    def differences_of(self, variants: list[Variant]) -> list[str]:
         sentences = []
         for variant in variants:
             named = [word.partition("=")[0] for word in variant.name.split() if "=" in word]
@@ -243,7 +245,7 @@ class Findings:
             rows.append(
                 (
                     variant.name,
-                    len(variant.values),
+                    "" if variant.verdict == "pruned" else len(variant.values),
                     self.show(variant.mean, ""),
                     self.show(variant.difference) if is_other else "",
                     " to ".join(map(self.show, variant.interval or ())) if is_other else "",

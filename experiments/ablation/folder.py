@@ -77,6 +77,11 @@ class Record:
     deaths: tuple[int, ...] = ()
     """The step of its newest checkpoint, each time that its process was killed."""
 
+    @property
+    def values(self) -> dict[int, float]:
+        """Those of the scores, by the step of their rungs."""
+        return dict(sorted((score.step, score.value) for score in self.scores if score.value is not None))
+
     def score_at(self, step: int) -> Score | None:
         return next((score for score in self.scores if score.step == step), None)
 
@@ -115,7 +120,7 @@ class Trial:
     @property
     def scores(self) -> dict[int, float]:
         """The sweep's metric after each cooldown, by the step of its rung."""
-        return {score.step: score.value for score in self.read().scores if score.value is not None}
+        return self.read().values
 
     def cooldown(self, step: int) -> Location:
         return self.path / "cooldowns" / str(step)

@@ -53,6 +53,10 @@ class RunResult:
         return self.last_rows[-1]["step"] if self.last_rows else 0
 
     @property
+    def scores(self) -> dict[int, float]:
+        return self.record.values if self.record else {}
+
+    @property
     def is_pruned(self) -> bool:
         """A pruned trial that was then trained to its end by hand is finished."""
         if not self.record or self.record.status != "pruned":
@@ -158,8 +162,7 @@ class VariantResults:
 
     def standing(self) -> tuple[int, float]:
         """The rungs at which all its trials were judged, and their mean score at the last of those."""
-        records = (run.record for run in self.runs.values())
-        scores = [[x.value for x in own.scores if x.value is not None] if own else [] for own in records]
+        scores = [list(run.scores.values()) for run in self.runs.values()]
         rungs = min(map(len, scores))
         return rungs, statistics.fmean(own[rungs - 1] for own in scores) if rungs else 0.0
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from treadle.cli._shared import Json, print_json
+from treadle.cli._shared import Json, lasting, print_json
 from treadle.storage import Location, locate
 from treadle.terminal import printable, say, warn
 
@@ -33,7 +33,8 @@ def command(
     as_json: Json = False,
 ) -> None:
     """Rank variants, and say which differ from the baseline by more than noise."""
-    from treadle.experiments.ablation.comparison import FORMATS, compare, format_of
+    with lasting():
+        from treadle.experiments.ablation.comparison import FORMATS, compare, format_of
 
     files = [locate(path) for path in out or []]
     for path in files:
