@@ -221,7 +221,7 @@ def compare(
             "The baseline failed, so only its finished seeds count. Choose another with --baseline."
         )
     variants = _with_ranks(variants, higher)
-    stored = sweep.configs() if sweep else {}
+    stored = sweep.configs() if sweep and not all(map(_config, groups)) else {}
     configs = {group.name: _config(group) or stored.get(group.name, {}) for group in groups}
     axes = axes_of(configs, {variant.name: variant.changes for variant in variants})
     found = Comparison(

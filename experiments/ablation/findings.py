@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.results import VariantResults
@@ -69,14 +68,20 @@ def paired_effect(baseline: Sequence[float], variant: Sequence[float], compariso
     return Effect(mean, interval, more_seeds=more, note=f"about {plural(more, 'more seed')} would settle it")
 
 
+def t_quantile(degrees: Any, share: Any) -> Any:
+    from scipy import special  # It is slow to import, and a search with one seed has no use for it.
+
+    return special.stdtrit(degrees, share)
+
+
 def _critical(seeds: int, comparisons: int) -> float:
-    return float(special.stdtrit(seeds - 1, 1 - ALPHA / 2 / comparisons))
+    return float(t_quantile(seeds - 1, 1 - ALPHA / 2 / comparisons))
 
 
 @functools.cache
 def _detectable(seeds: int, comparisons: int) -> float:
     """The smallest difference, in deviations of a pair's, that is found with a chance of POWER."""
-    return (_critical(seeds, comparisons) + float(special.stdtrit(seeds - 1, POWER))) / seeds**0.5
+    return (_critical(seeds, comparisons) + float(t_quantile(seeds - 1, POWER))) / seeds**0.5
 
 
 @dataclass(frozen=True)

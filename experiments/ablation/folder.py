@@ -193,7 +193,7 @@ class SweepFolder:
         return (self.path / INDEX).is_file()
 
     def trials(self) -> list[Trial]:
-        return [self._trial(entry, seed) for entry in self._entries() for seed in entry["seeds"]]
+        return [self._trial(entry, seed) for entry in self._index()["variants"] for seed in entry["seeds"]]
 
     def configs(self) -> dict[str, dict[str, Any]]:
         """Each stored variant's config, by its name."""
@@ -214,11 +214,16 @@ class SweepFolder:
 
     def facts(self) -> dict[str, dict[str, Any]]:
         """For each stored variant: its data's hashes, and its trunk if it is a branch."""
-        return {entry["name"]: entry["facts"] for entry in self._entries()}
+        return {entry["name"]: entry["facts"] for entry in self._index()["variants"]}
 
-    def trunk_steps(self) -> dict[str, int]:
-        """The step at which each stored variant leaves its trunk, or 0."""
-        return {name: int(facts.get("trunk", "step 0").split()[1]) for name, facts in self.facts().items()}
+    def spans(self) -> dict[str, range]:
+        """The steps that each stored variant trains. A branch's begin at its trunk's."""
+        return {
+            entry["name"]: range(
+                int(entry["facts"].get("trunk", "step 0").split()[1]), entry["config"]["steps"]
+            )
+            for entry in self._index()["variants"]
+        }
 
     def models(self) -> list[dict[str, Any]]:
         """What is stored of the trained models that the variants read."""

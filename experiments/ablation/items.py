@@ -4,9 +4,16 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import special
 
-from treadle.experiments.ablation.findings import ALPHA, MOST_SEEDS, POWER, ROUNDING, Effect, paired_effect
+from treadle.experiments.ablation.findings import (
+    ALPHA,
+    MOST_SEEDS,
+    POWER,
+    ROUNDING,
+    Effect,
+    paired_effect,
+    t_quantile,
+)
 from treadle.experiments.ablation.results import RunResult
 from treadle.research.evaluation import results
 from treadle.research.evaluation.results import Result
@@ -100,7 +107,7 @@ def crossed_effect(baseline_SxN: np.ndarray, variant_SxN: np.ndarray, comparison
 
     def reach(seeds: int, power: float = 0.5) -> float:
         """The smallest difference that is found with a chance of `power`."""
-        quantiles = special.stdtrit([[max(seeds - 1, 1)], [items - 1]], [1 - ALPHA / 2 / comparisons, power])
+        quantiles = t_quantile([[max(seeds - 1, 1)], [items - 1]], [1 - ALPHA / 2 / comparisons, power])
         return math.hypot(*quantiles.sum(1) * np.sqrt([of_seed / seeds, of_items]))
 
     half = reach(seeds)

@@ -32,9 +32,15 @@ Source = str | os.PathLike[str]
 class RunResult:
     def __init__(self, path: Location, trial: Trial | None = None):
         self.path, self.record = path, trial.read() if trial else None
-        self.config = RunFolder(path).stored_config() or {}
-        self.facts = RunFolder(path).stored_facts() or {}
         self.seed = trial.seed if trial else self.config.get("seed", 0)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return RunFolder(self.path).stored_config() or {}
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        return RunFolder(self.path).stored_facts() or {}
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
@@ -107,7 +113,10 @@ class RunResult:
 
     @functools.cached_property
     def _shape(self) -> Config | None:
-        return batch_shape(self.config) if self.config.keys() >= {"batch_size", "seq_len"} else None
+        if not self.config.keys() >= {"batch_size", "seq_len"}:
+            return None
+        sizes = ("steps", "batch_size", "seq_len", "skip_batches", "rewinds", "history")
+        return _batch_shape(json.dumps({key: self.config[key] for key in sizes if key in self.config}))
 
     @functools.cached_property
     def is_unidentified(self) -> bool:
@@ -144,6 +153,12 @@ class RunResult:
         for change in (change for change in (*ours, *theirs) if (change in ours) != (change in theirs)):
             differences[f"a change after step {change['step']:,} to {', '.join(change['what'])}"] = True
         return differences
+
+
+@functools.lru_cache
+def _batch_shape(keys: str) -> Config:
+    """Most of a sweep's trials have the same."""
+    return batch_shape(json.loads(keys))
 
 
 @dataclass

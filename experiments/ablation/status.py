@@ -152,6 +152,7 @@ class _Progress:
 
 def _progress(trial: Trial, start: int, steps: int) -> _Progress:
     run = RunResult(trial.path, trial)
+    run.steps = steps  # Its config is then never read.
     assert run.record
     record, state = run.record, "failed" if run.record.status in FAILURES else run.record.status
     if state == "started":
@@ -176,14 +177,13 @@ def _cooldown_steps(trial: Trial, record: Record) -> int:
 
 
 def _sweep_status(folder: SweepFolder) -> Status:
-    goal, configs = folder.goal() or Goal(), folder.configs()
-    starts = folder.trunk_steps()
-    trials = [_progress(x, starts[x.variant], configs[x.variant]["steps"]) for x in folder.trials()]
+    goal, spans = folder.goal() or Goal(), folder.spans()
+    trials = [_progress(x, spans[x.variant].start, spans[x.variant].stop) for x in folder.trials()]
     among = {state: [trial for trial in trials if trial.state == state] for state in STATES}
     trained = sum(trial.step - trial.start + trial.cooldown_steps for trial in trials)
     in_full = sum(trial.steps - trial.start for trial in trials)
     device_seconds = sum(trial.seconds * trial.record.devices for trial in trials)
-    to_come = _steps_to_come([*among["waiting"], *among["running"]], len(configs) if goal.prune else 0)
+    to_come = _steps_to_come([*among["waiting"], *among["running"]], len(spans) if goal.prune else 0)
     left = None
     if among["running"] and trained:
         pace = sum(trial.seconds for trial in trials) / trained

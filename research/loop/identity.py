@@ -20,7 +20,6 @@ from treadle.research.config import user_code
 from treadle.research.config.declared import DeclaredObjective
 from treadle.research.config.run import Config
 from treadle.research.evaluation.suite import check_tasks
-from treadle.research.inference.origin import open_origin
 from treadle.research.runs.source import Run
 from treadle.research.source import ModelSource
 from treadle.terminal import say
@@ -72,6 +71,8 @@ def other_start(config: Config, start: Facts | None, copy: str | None = None) ->
     """Whether `init_from` names other weights than `start`. One that is gone, or has trained on, does not."""
     if not start or any(str(name).startswith("hf:") for name in (config.init_from, config.encoder_from)):
         return []  # The Hub is not asked again.
+    from treadle.research.inference.origin import open_origin  # It would slow `compare` and `status` by half.
+
     try:
         source = open_origin(config, copy)
         if start_of(source, [start])["fingerprint"] == start["fingerprint"]:
