@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from treadle.errors import InputError, suggest
 from treadle.experiments.ablation.results import VariantResults
@@ -69,14 +68,20 @@ def paired_effect(baseline: Sequence[float], variant: Sequence[float], compariso
     return Effect(mean, interval, more_seeds=more, note=f"about {plural(more, 'more seed')} would settle it")
 
 
+def t_quantile(degrees: Any, share: Any) -> Any:
+    from scipy import special  # It is slow to import, and a search with one seed has no use for it.
+
+    return special.stdtrit(degrees, share)
+
+
 def _critical(seeds: int, comparisons: int) -> float:
-    return float(special.stdtrit(seeds - 1, 1 - ALPHA / 2 / comparisons))
+    return float(t_quantile(seeds - 1, 1 - ALPHA / 2 / comparisons))
 
 
 @functools.cache
 def _detectable(seeds: int, comparisons: int) -> float:
     """The smallest difference, in deviations of a pair's, that is found with a chance of POWER."""
-    return (_critical(seeds, comparisons) + float(special.stdtrit(seeds - 1, POWER))) / seeds**0.5
+    return (_critical(seeds, comparisons) + float(t_quantile(seeds - 1, POWER))) / seeds**0.5
 
 
 @dataclass(frozen=True)
@@ -119,6 +124,8 @@ class Findings:
     """Whether the intervals count the noise of a benchmark's items."""
     axes: list[Axis] = field(default_factory=list)
     """The keys that the variants differ in."""
+    scored_by: str | None = None
+    """The metric of the rungs' scores."""
     search: Location | None = None
     """The sweep's folder, if all the variants are of one whose leaders can be confirmed."""
     confirmation: "Findings | None" = None
@@ -133,7 +140,7 @@ class Findings:
     def text(self) -> str:
         """The head of the table and what follows from it, without the warnings."""
         shown = self.ranked(MOST_ROWS)
-        lines = [repr(self.table(shown)), *self.left_out(shown), self.caption, *self._differences(shown)]
+        lines = [repr(self.table(shown)), *self.left_out(shown), self.caption, *self.differences_of(shown)]
         if self.confirmation:
             lines += ["", "On fresh seeds:", repr(self.confirmation.table()), ""]
         return printable("\n".join([*lines, *self.conclusions]))
@@ -207,9 +214,9 @@ class Findings:
     @property
     def differences(self) -> list[str]:
         """A sentence for each variant that differs from the baseline in more than its name says."""
-        return self._differences(self.variants)
+        return self.differences_of(self.variants)
 
-    def _differences(self, variants: list[Variant]) -> list[str]:
+    def differences_of(self, variants: list[Variant]) -> list[str]:
         sentences = []
         for variant in variants:
             named = [word.partition("=")[0] for word in variant.name.split() if "=" in word]
@@ -243,7 +250,7 @@ class Findings:
             rows.append(
                 (
                     variant.name,
-                    len(variant.values),
+                    "" if variant.verdict == "pruned" else len(variant.values),
                     self.show(variant.mean, ""),
                     self.show(variant.difference) if is_other else "",
                     " to ".join(map(self.show, variant.interval or ())) if is_other else "",

@@ -32,9 +32,15 @@ Source = str | os.PathLike[str]
 class RunResult:
     def __init__(self, path: Location, trial: Trial | None = None):
         self.path, self.record = path, trial.read() if trial else None
-        self.config = RunFolder(path).stored_config() or {}
-        self.facts = RunFolder(path).stored_facts() or {}
         self.seed = trial.seed if trial else self.config.get("seed", 0)
+
+    @functools.cached_property
+    def config(self) -> dict[str, Any]:
+        return RunFolder(self.path).stored_config() or {}
+
+    @functools.cached_property
+    def facts(self) -> dict[str, Any]:
+        return RunFolder(self.path).stored_facts() or {}
 
     @functools.cached_property
     def rows(self) -> list[dict[str, Any]]:
@@ -51,6 +57,10 @@ class RunResult:
         if self.record and self.record.step and self.record.status != "started":
             return self.record.step
         return self.last_rows[-1]["step"] if self.last_rows else 0
+
+    @property
+    def scores(self) -> dict[int, float]:
+        return self.record.values if self.record else {}
 
     @property
     def is_pruned(self) -> bool:
@@ -103,7 +113,10 @@ class RunResult:
 
     @functools.cached_property
     def _shape(self) -> Config | None:
-        return batch_shape(self.config) if self.config.keys() >= {"batch_size", "seq_len"} else None
+        if not self.config.keys() >= {"batch_size", "seq_len"}:
+            return None
+        sizes = ("steps", "batch_size", "seq_len", "skip_batches", "rewinds", "history")
+        return _batch_shape(json.dumps({key: self.config[key] for key in sizes if key in self.config}))
 
     @functools.cached_property
     def is_unidentified(self) -> bool:
@@ -142,6 +155,12 @@ class RunResult:
         return differences
 
 
+@functools.lru_cache
+def _batch_shape(keys: str) -> Config:
+    """Most of a sweep's trials have the same."""
+    return batch_shape(json.loads(keys))
+
+
 @dataclass
 class VariantResults:
     """The runs of one variant, by seed."""
@@ -158,8 +177,7 @@ class VariantResults:
 
     def standing(self) -> tuple[int, float]:
         """The rungs at which all its trials were judged, and their mean score at the last of those."""
-        records = (run.record for run in self.runs.values())
-        scores = [[x.value for x in own.scores if x.value is not None] if own else [] for own in records]
+        scores = [list(run.scores.values()) for run in self.runs.values()]
         rungs = min(map(len, scores))
         return rungs, statistics.fmean(own[rungs - 1] for own in scores) if rungs else 0.0
 
