@@ -57,8 +57,13 @@ class Signals(Callback):
     def __exit__(self, kind: object, *error: object) -> None:
         if self._is_main:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
-        if kind is _Stop:
+        if kind and self.has_stopped:
             raise Preempted(STOPPED) from None
+
+    @property
+    def has_stopped(self) -> bool:
+        """Whether it has raised. If that was in a native module's import, it came out as an ImportError."""
+        return self._caught and group.size() == 1
 
     def check(self) -> None:
         if any(group.gather(self._caught)):
@@ -207,6 +212,9 @@ class Worker:
             end("waiting")
             raise
         except Exception as error:
+            if self.signals.has_stopped:
+                end("waiting")
+                raise
             cause = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
             details = f"{cause}\n\n{traceback.format_exc()}"
             if group.size() > 1 and _may_be_a_lost_rank(error):
