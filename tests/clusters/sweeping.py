@@ -5,6 +5,7 @@ sudo .venv/bin/python tests/clusters/sweeping.py [array] [pairs] [ssh]
 
 import contextlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def result(out):
     trials = SweepFolder(out).trials()
     best = json.loads(run(*TREADLE, "compare", out, "--json"))["best"]
     decided = [(trial.variant, trial.status, trial.read().rung, len(trial.scores)) for trial in trials]
-    numbers = [score.value for trial in trials for score in trial.scores]
+    numbers = [score for trial in trials for score in trial.scores.values()]
     return [best, decided], numbers + [x for trial in trials for x in trial.metrics["eval_loss"].values()]
 
 
@@ -61,7 +62,7 @@ def in_a_trial(out, **variables):
         ]
         records = [json.loads(file.read_text()) for file in Path(out).glob("*/seed-*.json")]
         workers = [str(record.get("worker")) for record in records if record["status"] == "started"]
-        return any(str(process.pid) in worker for process in found for worker in workers) and found
+        return any(str(process.pid) in re.findall(r"\d+", worker) for process in found for worker in workers) and found
 
     return until(processes, 900, pause=0.02)
 
