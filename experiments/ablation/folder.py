@@ -15,7 +15,7 @@ import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -253,12 +253,12 @@ class SweepFolder:
         except TypeError:
             raise InputError(f"In {self.path / INDEX}, `goal` is damaged. Fix or restore the file.") from None
 
-    def forget_failures(self, *, and_rungs: bool = False) -> None:
-        """Lets the trials that failed run again, and with `and_rungs` those that a rung pruned."""
+    def forget_failures(self, and_pruned: Container[str] = ()) -> None:
+        """Lets failed trials run again, and those that a rung pruned of the variants `and_pruned`."""
 
         def is_forgotten(trial: Trial) -> bool:
             record = trial.read()
-            return record.status in FAILURES or (and_rungs and record.rung is not None)
+            return record.status in FAILURES or (trial.variant in and_pruned and record.rung is not None)
 
         for trial in filter(is_forgotten, self.trials()):
             if claim := trial.claim():

@@ -173,7 +173,7 @@ def _train(plan: _Plan, callbacks: list[Callback], *, retry: bool, waits: bool) 
 
         group.once(lambda: folder.register(configs, facts, plan.seeds, keep, identities, goal))
         if retry:
-            group.once(lambda: folder.forget_failures(and_rungs=not goal.prune))
+            group.once(lambda: folder.forget_failures(() if goal.prune else configs))
         places = group.once(
             lambda: [(trial.variant, trial.seed, str(trial.path)) for trial in folder.trials()]
         )

@@ -96,7 +96,7 @@ def command(
             return
     else:
         if retry and request.base:
-            folder.forget_failures(and_rungs=not prune)
+            folder.forget_failures(() if prune else request.configs)
         if retry and confirm:
             SweepFolder(folder.path / CONFIRMATION).forget_failures()
         same = [sys.executable, "-P", "-m", "treadle", *sys.argv[1:]]

@@ -6,21 +6,38 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
+from types import SimpleNamespace
 
+import bigram
 import pytest
-from ablations import small_arguments, small_config
-from bigram import Bigram
+from ablations import example, small_config
 
 import treadle
-from treadle.experiments.ablation import pruning
+from treadle.experiments.ablation import pruning, taking
 from treadle.experiments.ablation.folder import MOST_DEATHS, SweepFolder, Trial
 from treadle.experiments.ablation.pruning import Rung, Score
+from treadle.research.runs.index import saved_steps
 
 RATES = [1e-4, 1e-3, 1e-2, 3e-2, 1e-1]
 
 
+@dataclass(frozen=True)
+class Listed:
+    shares: tuple[float, ...]
+
+    def factor(self, done, steps):
+        return self.shares[min(done, len(self.shares) - 1)]
+
+
 def bigram_config(folder, changes=None):
-    settings = {"model": Bigram(), "steps": 50, "schedule.kind": "cosine", "log_every": 3, "eval.every": 0}
+    settings = {
+        "model": bigram.Bigram(),
+        "steps": 50,
+        "schedule.kind": "cosine",
+        "log_every": 3,
+        "eval.every": 0,
+    }
     return small_config(folder).override(settings | (changes or {}))
 
 
@@ -68,14 +85,12 @@ def test_variants_whose_schedules_have_not_parted_yet_are_not_told_apart_by_roun
 
 @pytest.mark.parametrize("steps", [240, 1000, 100_000])
 def test_27_variants_or_more_cost_under_a_third(steps):
-    for variants in range(27, 300):
+    for variants in [*range(27, 70), 200]:
         field, done, cost = variants, 0, 0
         for rung in pruning.rungs_of(0, steps):
             cost += field * (rung.step - done + rung.cooldown)
             field, done = len(survivors({str(n): scored(n) for n in range(field)})), rung.step
         assert cost + field * (steps - done) <= variants * steps / 3, variants
-        if variants > 70:
-            break
 
 
 @pytest.mark.parametrize(
@@ -128,3 +143,188 @@ def test_a_trial_that_goes_on_equals_the_same_run_alone(pruned, tmp_path):
     for name in ("loss", "lr", "grad_norm_max", "eval_loss"):
         assert trials[-1].metrics[name] == alone[name]
     assert treadle.status(out)["steps_trained"] == steps == 5 * (4 + 1) + 3 * (4 + 2) + 2 * 42
+
+
+@pytest.mark.slow
+def test_a_rung_is_judged_on_a_run_that_follows_the_schedule_and_then_decays_to_zero(pruned, tmp_path):
+    config, _, trials, _ = pruned
+    config = config.override({"optim.lr": RATES[-1]})
+    shares = [config.schedule.factor(done, 50) for done in range(9)]
+    by_hand = config.override({"steps": 10, "schedule": Listed((*shares, shares[-1] / 2))})
+    with treadle.Trainer(by_hand, tmp_path) as trainer:
+        assert trials[-1].scores[8] == pytest.approx(trainer.train()["eval_loss"][10], rel=1e-6)
+    assert not saved_steps(trials[-1].cooldown(8))
+
+
+@pytest.mark.slow
+def test_a_worker_waits_for_a_rung_and_takes_over_from_one_that_died(pruned, tmp_path, monkeypatch):
+    config, out, whole, _ = pruned
+    out = shutil.copytree(out, tmp_path / "out")
+    # The third was pruned at the second rung. Here its worker has yet to score it there.
+    held = SweepFolder(out).trials()[2]
+    shutil.rmtree(held.cooldown(8))
+    file = held.path.with_suffix(".json")
+    stored = json.loads(file.read_text())
+    file.write_text(json.dumps(stored | {"status": "started", "rung": None, "scores": stored["scores"][:1]}))
+    claim, seen = held.claim(), []
+
+    def die(seconds):
+        seen.append(treadle.status(out)["trials"]["running"])
+        claim.release()
+
+    monkeypatch.setattr(taking, "time", SimpleNamespace(sleep=die, monotonic=time.monotonic))
+    trials = treadle.sweep(config, {"optim.lr": RATES}, seeds=1, out=out, prune=True)
+    assert seen == [1]
+    assert outcome(trials) == outcome(whole)
+
+
+@pytest.mark.slow
+def test_a_pruned_trial_goes_on_if_the_field_grows_or_the_user_asks(pruned, tmp_path):
+    config, out, _, _ = pruned
+    options = {"seeds": 1, "out": shutil.copytree(out, tmp_path / "out")}
+    trials = treadle.sweep(config, {"optim.lr": [*RATES, 1e-5, 1e-6]}, prune=True, **options)
+    assert [len(trial.scores) for trial in trials] == [1, 2, 2, 2, 2, 1, 1]
+    with pytest.raises(treadle.InputError, match="was pruned by --metric eval_loss"):
+        treadle.sweep(config, {"optim.lr": RATES}, prune=True, metric="loss", **options)
+    (first,) = treadle.sweep(config, {"optim.lr": RATES[:1]}, **options)
+    assert first.status == "pruned"
+    treadle.sweep(config, {"optim.lr": RATES[:1]}, retry=True, **options)
+    assert [trial.status for trial in trials[:2]] == ["done", "pruned"]
+
+
+@pytest.mark.slow
+def test_the_verdict_comes_from_fresh_seeds_alone(pruned, tmp_path):
+    out = shutil.copytree(pruned[1], tmp_path / "out")
+    verdict = treadle.confirm(out, 1, seeds=2)
+    assert {x.name: list(x.values) for x in verdict.variants} == {
+        "optim.lr=0.0001": [1000, 1001],
+        "optim.lr=0.1": [1000, 1001],
+    }
+    assert treadle.compare(out).confirmation.variants == verdict.variants
+    assert treadle.status(out)["steps_trained"] == pruned[3] + 4 * 50
+
+
+@pytest.mark.slow
+def test_a_callback_prunes_and_the_row_that_it_saw_is_kept(tmp_path):
+    class GiveUp(treadle.Callback):
+        def on_log(self, trainer, row):
+            if row["step"] == 6 and trainer.config.optim.lr < 1e-3:
+                raise treadle.Pruned("too slow")
+
+    config, out = bigram_config(tmp_path, {"steps": 9}), tmp_path / "out"
+    trials = treadle.sweep(config, {"optim.lr": [0.1, 1e-4]}, seeds=1, out=out, callbacks=[GiveUp()])
+    assert [(trial.status, trial.error) for trial in trials] == [("done", None), ("pruned", "too slow")]
+    assert list(trials[1].metrics["loss"]) == [1, 3, 6]
+    result = treadle.compare(out)
+    assert (result.variants[1].verdict, result.warnings) == ("pruned", [])
+    assert [treadle.status(path)["steps_trained"] for path in (out, trials[1])] == [15, 6]
+
+
+@pytest.mark.soak
+def test_branches_with_several_seeds_are_pruned_and_confirmed_after_their_trunk_is_gone(tmp_path):
+    config = bigram_config(tmp_path, {"steps": 10, "schedule.kind": "constant"})
+    with treadle.Trainer(config, tmp_path / "trunk") as trainer:
+        trainer.train()
+    out, count = tmp_path / "out", Count()
+    options = {"changes": {"steps": 60}, "seeds": 2, "prune": True, "callbacks": [count]}
+    trials = treadle.sweep(tmp_path / "trunk", {"optim.lr": RATES[2:]}, out=out, **options)
+    assert [(x.status, list(x.scores)) for x in trials] == [("pruned", [14])] * 2 + [("done", [14])] * 4
+    assert treadle.status(out)["steps_trained"] == count.steps
+    shutil.rmtree(tmp_path / "trunk")
+    assert treadle.confirm(out, 1, seeds=2).best == "optim.lr=0.1"
+    for trial in SweepFolder(out / "confirmation").trials():
+        assert trial.metrics["loss"][9] == trials[0].metrics["loss"][9]
+
+
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"batch_size": {"0": 8, "5": 16, "30": 24}, "optim.ema": 0.9, "rewind.times": 1},
+        {"schedule": Listed(tuple(1 - n / 50 for n in range(50))), "data.holdout": 0},
+        {"seq_len": {"0": 8, "4": 12, "30": 16}, "skip_batches": {"30": 1}},
+        {"history": {"20": {"clip_norm": 0.5}}, "checkpoint.keep": 1},
+    ],
+)
+def test_pruning_works_with_what_changes_in_mid_run(tmp_path, changes):
+    config = bigram_config(tmp_path, changes)
+    trials = treadle.sweep(config, {"optim.lr": RATES[2:]}, seeds=1, out=tmp_path / "out", prune=True)
+    assert [trial.status for trial in trials] == ["pruned", "done", "done"]
+    with treadle.Trainer(config.override({"optim.lr": RATES[-1]}), tmp_path / "alone") as trainer:
+        assert trainer.train()["loss"] == trials[-1].metrics["loss"]
+
+
+@pytest.mark.soak
+def test_fine_tunings_of_a_run_are_pruned_and_confirmed(tmp_path):
+    config = small_config(tmp_path)
+    with treadle.Trainer(config, tmp_path / "base") as trainer:
+        trainer.train()
+    config = config.override({"init_from": tmp_path / "base", "lora.rank": 2, "steps": 25})
+    trials = treadle.sweep(
+        config, {"optim.lr": [1e-6, 1e-3, 1e-2]}, seeds=1, out=tmp_path / "out", prune=True
+    )
+    assert [trial.status for trial in trials] == ["pruned", "done", "done"]
+    assert treadle.confirm(tmp_path / "out", 1, seeds=2).best == "optim.lr=0.01"
+
+
+def command_in(folder):
+    with treadle.Trainer(bigram_config(folder), folder / "recipe"):
+        pass  # For its config.json.
+    rates = ",".join(map(str, RATES))
+    return [
+        "sweep",
+        "recipe/config.json",
+        "--code",
+        bigram.__file__,
+        f"optim.lr={rates}",
+        "--seeds",
+        "1",
+        "--prune",
+        "--devices",
+        "1",
+    ]
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(1500)
+def test_workers_that_are_killed_and_stopped_at_any_moment_give_the_result_of_one(tmp_path):
+    command, rng = [sys.executable, "-m", "treadle", *command_in(tmp_path)], random.Random(0)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}}
+    subprocess.run([*command, "--out", "one"], check=True, **options)
+
+    def marks():
+        return [trial.read().time for trial in SweepFolder(tmp_path / "many").trials()]
+
+    workers, blows = [subprocess.Popen([*command, "--out", "many"], **options) for _ in range(2)], 0
+    try:
+        for kind in [signal.SIGKILL, signal.SIGTERM] * 3:
+            before = marks()
+            while (marks() == before or not any(marks())) and all(x.poll() is None for x in workers):
+                time.sleep(0.1)
+            time.sleep(rng.uniform(0, 1))
+            if (victim := workers.pop(0)).poll() is None:
+                victim.send_signal(kind)
+                blows += 1
+            assert victim.wait(200) in (0, 75, -kind)
+            workers.append(subprocess.Popen([*command, "--out", "many"], **options))
+        assert [worker.wait(600) for worker in workers] == [0, 0]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert blows >= 3
+    one, many = (SweepFolder(tmp_path / out).trials() for out in ("one", "many"))
+    assert outcome(many) == outcome(one)
+    assert len({treadle.status(tmp_path / out)["steps_trained"] for out in ("one", "many")}) == 1
+
+
+@pytest.mark.soak
+def test_optuna_drives_a_sweep_as_the_guide_shows(tmp_path, monkeypatch, capsys):
+    pytest.importorskip("optuna")
+    monkeypatch.chdir(tmp_path)
+    config = bigram_config(tmp_path, {"steps": 10, "optim.lr": 1e-4})
+    monkeypatch.setattr(treadle, "recipe", lambda name: config, raising=False)
+    names = {}
+    exec(example("searches.md", "Adaptive sampling").replace("range(20)", "range(3)"), names)
+    result = treadle.compare("runs/optuna")
+    assert len(result.variants) == 4 and result.confirmation.baseline == "baseline"
+    assert result.ranked()[0].mean == names["study"].best_value

@@ -17,7 +17,7 @@ import dataclasses, os, signal
 @dataclasses.dataclass(frozen=True)
 class Fatal:
     def build(self):
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), signal.SIGUSR1)
 """
 
 
@@ -52,7 +52,7 @@ def test_two_workers_run_each_trial_once_as_train_would_and_outlive_a_killed_one
     ]
     trials = SweepFolder(tmp_path / "sweep").trials()
     assert [trial.status for trial in trials] == ["done"] * 4 + ["crashed"] * 2
-    assert "signal 9" in trials[-1].error
+    assert f"signal {signal.SIGUSR1:d}" in trials[-1].error
     assert all(len(list((trial.path / "attempts").iterdir())) == 1 for trial in trials[:4])
     assert (tmp_path / "sweep/report.html").exists()
 
