@@ -15,6 +15,7 @@ from typing import Any
 import treadle
 from treadle.errors import InputError
 from treadle.experiments.benchmarks.harness import python, run_process
+from treadle.research.config.run import Config, parse_overrides
 
 EVALUATIONS = 27
 """In each trial. Hyperband then has rungs after 1, 3 and 9 of them, and four brackets."""
@@ -37,10 +38,10 @@ SPACES: dict[str, dict[str, Any]] = {
             "optim.beta1": [0.8, 0.9, 0.97],
         }
     },
-    "depth": {
+    "width": {
         "changes": {"optim.name": "adamw"},
         "grid": {
-            "model.layers": [1, 2, 4],
+            "model.width": [32, 64, 128],
             "optim.lr": [1e-3, 3e-3, 1e-2],
             "schedule.kind": ["cosine", "linear", "constant"],
         },
@@ -48,36 +49,34 @@ SPACES: dict[str, dict[str, Any]] = {
 }
 
 
-def bench(out: Path, steps: int, workers: int) -> dict[str, Any]:
+def bench(out: Path, changes: list[str], workers: int) -> dict[str, Any]:
+    """`changes` are KEY=VALUE, for the config that all the spaces vary."""
     if importlib.util.find_spec("optuna") is None:
         raise InputError("This benchmark needs Optuna. Run pip install optuna.")
-    if steps % EVALUATIONS:
-        raise InputError(f"--steps must be a multiple of {EVALUATIONS}, the evaluations in each trial.")
-    train(out, steps, workers)
+    if (steps := _config(changes).steps) % EVALUATIONS:
+        raise InputError(f"steps must be a multiple of {EVALUATIONS}, the evaluations in each trial.")
+
+    def work(space: str) -> None:
+        command = python("-m", "treadle.experiments.benchmarks.search", out / space, *changes)
+        run_process(command, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})  # They share one device.
+
+    # Each process keeps to one space, so that it compiles few models.
+    shares = [[*SPACES][number % len(SPACES)] for number in range(max(workers, len(SPACES)))]
+    with ThreadPoolExecutor(workers) as pool:
+        list(pool.map(work, shares))
     return {"steps": steps, "spaces": {name: judge(out / name) for name in SPACES}}
 
 
-def train(out: Path, steps: int, workers: int) -> None:
-    """Each process keeps to one space, so that it compiles few models. They share one device."""
-    shares = [[*SPACES][number % len(SPACES)] for number in range(max(workers, len(SPACES)))]
-
-    def work(space: str) -> None:
-        command = python("-m", "treadle.experiments.benchmarks.search", out / space, steps)
-        run_process(command, {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-
-    with ThreadPoolExecutor(workers) as pool:
-        list(pool.map(work, shares))
+def _config(changes: list[str]) -> Config:
+    size = {"steps": 540, "batch_size": 32, "seq_len": 128, "model.layers": 2}
+    data = {"data.holdout": 0.02, "data.feed": "numpy"}
+    return treadle.recipe("tiny").override(size | data).override(parse_overrides(changes))
 
 
-def _work(out: Path, steps: int) -> None:
-    config = treadle.recipe("tiny").override(
-        {"steps": steps, "batch_size": 32, "seq_len": 128, "data.holdout": 0.03, "data.feed": "numpy"}
-    )
-    treadle.sweep(
-        config.override({"eval.every": 0}), out=out / "pruned", seeds=1, prune=True, **SPACES[out.name]
-    )
-    config = config.override({"eval.every": steps // EVALUATIONS})
-    treadle.sweep(config, out=out / "full", seeds=1, **SPACES[out.name])
+def _work(out: Path, config: Config) -> None:
+    for name, every in (("full", config.steps // EVALUATIONS), ("pruned", 0)):
+        evaluated = config.override({"eval.every": every})
+        treadle.sweep(evaluated, out=out / name, seeds=1, prune=name == "pruned", **SPACES[out.name])
 
 
 def judge(out: Path) -> dict[str, Any]:
@@ -132,4 +131,4 @@ def hyperband(curves: dict[str, dict[int, float | None]], name: str) -> tuple[st
 
 
 if __name__ == "__main__":
-    _work(Path(sys.argv[1]), int(sys.argv[2]))
+    _work(Path(sys.argv[1]), _config(sys.argv[2:]))

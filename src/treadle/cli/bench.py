@@ -345,14 +345,16 @@ def prepare(
 @command.command()
 def search(
     out: Annotated[Path, typer.Option(help="The sweeps' folder. Repeating the command goes on.")],
-    steps: Annotated[int, typer.Option(min=27, help="Of each trial.")] = 540,
+    changes: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="For all trials, such as steps=270.")
+    ] = None,
     workers: Annotated[int, typer.Option(min=1, help="Processes, which share one device.")] = 3,
     json: Json = False,
 ) -> None:
     """Set `sweep --prune` beside the full search and Optuna's Hyperband, on three spaces."""
     from treadle.experiments.benchmarks.search import bench
 
-    report = bench(out, steps, workers)
+    report = bench(out, changes or [], workers)
     if json:
         print_json(report)
         return
