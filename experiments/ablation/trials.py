@@ -128,16 +128,19 @@ def confirm(
     start(next(iter(configs.values())).cluster, deterministic=any(x.deterministic for x in configs.values()))
     group.agree({"leaders": list(configs)})
     facts = search.facts()
+    trunks = {name: trunk for name in configs if (trunk := kept_trunk(search.path, facts[name].get("trunk")))}
+    for name, trunk in trunks.items():  # The index stores no seed, and a branch's past has its trunk's.
+        configs[name] = configs[name].override({"seed": trunk.config.at(trunk.step).seed})
     plan = _Plan(
         SweepFolder(search.path / CONFIRMATION),
         configs,
         fresh_seeds(search, seeds),
-        {name: trunk for name in configs if (trunk := kept_trunk(search.path, facts[name].get("trunk")))},
+        trunks,
         Bases(search.path),
         replace(search.goal() or Goal(), prune=False),
     )
     plan.folder.check_usable()
-    _train(plan, list(callbacks), retry=retry, waits=False)
+    _train(plan, list(callbacks), retry=retry, waits=True)
     return compare(search.confirming_trials(), baseline=next(iter(configs)))
 
 

@@ -60,7 +60,7 @@ def run_workers(command: list[str], count: int, folder: SweepFolder, *, cpu_only
                 settings, status = running.pop(worker), worker.returncode
                 if not status or statuses:
                     continue
-                if status == -signal.SIGTERM:
+                if status in (-signal.SIGTERM, Preempted.exit_status):
                     stop(signal.SIGTERM, Preempted.exit_status)
                 elif _record_death(folder, worker):
                     start(settings)

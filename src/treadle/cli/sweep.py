@@ -134,7 +134,8 @@ def _conclude(out: str, size: str | None, as_json: bool) -> None:
     except InputError as error:
         warn(str(error))
     show(comparison, fit, [locate(out) / REPORT], as_json)
-    if all(trial.status in FAILURES for trial in SweepFolder(out).trials()):
+    # A rung prunes the other seeds of a variant that has failed.
+    if (statuses := {x.status for x in SweepFolder(out).trials()} - {"pruned"}) and statuses <= {*FAILURES}:
         raise TreadleError("Every trial failed. Mend the cause, and repeat the command with --retry.")
 
 

@@ -178,7 +178,7 @@ def test_a_worker_waits_for_a_rung_and_takes_over_from_one_that_died(pruned, tmp
     assert outcome(trials) == outcome(whole)
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_pruned_trial_goes_on_if_the_field_grows_or_the_user_asks(pruned, tmp_path):
     config, out, _, _ = pruned
     options = {"seeds": 1, "out": shutil.copytree(out, tmp_path / "out")}
@@ -222,7 +222,7 @@ def test_a_callback_prunes_and_the_row_that_it_saw_is_kept(tmp_path):
 
 @pytest.mark.soak
 def test_branches_with_several_seeds_are_pruned_and_confirmed_after_their_trunk_is_gone(tmp_path):
-    config = bigram_config(tmp_path, {"steps": 10, "schedule.kind": "constant"})
+    config = bigram_config(tmp_path, {"steps": 10, "seed": 7, "schedule.kind": "constant"})
     with treadle.Trainer(config, tmp_path / "trunk") as trainer:
         trainer.train()
     out, count = tmp_path / "out", Count()
