@@ -18,7 +18,17 @@ from typing import Any
 
 import jax
 
-from treadle.errors import Diverged, InputError, Lost, Preempted, Pruned, TreadleError, out_of_memory, suggest
+from treadle.errors import (
+    Diverged,
+    InputError,
+    Interrupted,
+    Lost,
+    Preempted,
+    Pruned,
+    TreadleError,
+    out_of_memory,
+    suggest,
+)
 from treadle.experiments.ablation import pruning
 from treadle.experiments.ablation.bases import Bases
 from treadle.experiments.ablation.comparison import rises
@@ -57,8 +67,14 @@ class Signals(Callback):
     def __exit__(self, kind: object, *error: object) -> None:
         if self._is_main:
             signal.signal(signal.SIGTERM, signal.SIG_DFL if self._previous is None else self._previous)
-        if kind is _Stop:
+        if kind and self._caught and group.size() == 1:
             raise Preempted(STOPPED) from None
+
+    def explains(self, error: BaseException | None) -> bool:
+        """Whether a signal is behind `error`. JAX wraps what a handler raises in the midst of a trace."""
+        while error and not isinstance(error, KeyboardInterrupt):
+            error = error.__cause__ or error.__context__
+        return self._caught or error is not None
 
     def check(self) -> None:
         if any(group.gather(self._caught)):
@@ -207,6 +223,9 @@ class Worker:
             end("waiting")
             raise
         except Exception as error:
+            if self.signals.explains(error):
+                end("waiting")
+                raise Interrupted(STOPPED) from None
             cause = str(error) if isinstance(error, TreadleError) else f"{type(error).__name__}: {error}"
             details = f"{cause}\n\n{traceback.format_exc()}"
             if group.size() > 1 and _may_be_a_lost_rank(error):

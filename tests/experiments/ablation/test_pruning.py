@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import bigram
 import pytest
 from ablations import example, small_config
+from jobs import run_ranks
 
 import treadle
 from treadle.experiments.ablation import pruning, taking
@@ -38,7 +39,7 @@ def bigram_config(folder, changes=None):
         "log_every": 3,
         "eval.every": 0,
     }
-    return small_config(folder).override(settings | (changes or {}))
+    return small_config(folder).override(settings).override(changes or {})
 
 
 def outcome(trials):
@@ -116,6 +117,19 @@ def test_a_trial_is_taken_to_kill_its_process_only_if_it_never_gets_further(tmp_
             assert trial.status == "waiting"
     trial.record_death("killed")
     assert (trial.status, trial.error) == ("crashed", "killed")
+
+
+def test_a_signal_that_surfaces_as_another_error_is_no_crash(tmp_path, monkeypatch):
+    def wrap(*arguments, **options):
+        try:
+            signal.raise_signal(signal.SIGTERM)
+        except BaseException:
+            raise ValueError("as JAX does") from None
+
+    monkeypatch.setattr(taking, "Trainer", wrap)
+    with pytest.raises(treadle.Preempted):
+        treadle.sweep(bigram_config(tmp_path), seeds=1, out=tmp_path / "out")
+    assert [trial.status for trial in SweepFolder(tmp_path / "out").trials()] == ["waiting"]
 
 
 class Count(treadle.Callback):
@@ -328,3 +342,37 @@ def test_optuna_drives_a_sweep_as_the_guide_shows(tmp_path, monkeypatch, capsys)
     result = treadle.compare("runs/optuna")
     assert len(result.variants) == 4 and result.confirmation.baseline == "baseline"
     assert result.ranked()[0].mean == names["study"].best_value
+
+
+ON_RANKS = """
+import treadle
+from treadle.research.config.run import load_config
+import bigram
+
+class Blow(treadle.Callback):
+    def on_{hook}(self, trainer):
+        if rank == 1 and trainer.config.optim.lr == 0.1 and trainer.step == {step}:
+            os.kill(os.getpid(), {kind})
+
+config = load_config("recipe/config.json")
+treadle.sweep(config, {{"optim.lr": [0.01, 0.03, 0.1]}}, seeds=1, prune=True, out="out", callbacks=[Blow()])
+"""
+
+
+@pytest.mark.soak
+def test_trials_that_span_ranks_outlive_a_killed_rank_and_a_signal(tmp_path):
+    command_in(tmp_path)
+
+    def job(hook, step, kind):
+        code, env = (
+            ON_RANKS.format(hook=hook, step=step, kind=kind),
+            {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+        return [rank.returncode for rank in run_ranks(code, cwd=tmp_path, env=env)]
+
+    assert job("step", 2, "signal.SIGKILL")[1] == -signal.SIGKILL
+    assert SweepFolder(tmp_path / "out").trials()[2].status in ("waiting", "started")
+    assert job("end", 4, "signal.SIGTERM") == [75, 75]
+    assert job("step", -1, 0) == [0, 0]
+    assert [trial.status for trial in SweepFolder(tmp_path / "out").trials()] == ["pruned", "done", "done"]
+    assert treadle.status(tmp_path / "out")["steps_trained"] == 3 * 5 + 2 * 46

@@ -118,6 +118,15 @@ def test_a_sweep_in_a_bucket_runs_only_what_is_missing(twins, bucket):
     assert b"<table" in (locate(bucket) / "report.html").read_bytes()
 
 
+@pytest.mark.soak
+def test_a_sweep_in_a_bucket_is_pruned_and_watched(twins, bucket):
+    text, local, _ = twins
+    trials = treadle.sweep(config(text), {"optim.lr": [1e-4, 1e-3, 0.05]}, seeds=1, out=bucket, prune=True)
+    assert [trial.status for trial in trials] == ["pruned", "done", "done"]
+    assert losses(trials[-1]) == losses(local)
+    assert [treadle.status(path)["steps_trained"] for path in (bucket, trials[0])] == [3 * 2 + 2 * 11, 2]
+
+
 @slow
 def test_metrics_reach_the_bucket_between_saves_and_a_second_job_is_refused(twins, bucket, monkeypatch):
     monkeypatch.setattr(lock, "EVERY", 0.05)
