@@ -1,9 +1,11 @@
 import json
+import shutil
 import signal
 import subprocess
 import sys
 import time
 
+import bigram
 import pytest
 from ablations import small_arguments
 
@@ -84,3 +86,33 @@ def test_ctrl_c_saves_the_trial_and_exits_with_75(tmp_path):
             sweep.kill()
     assert [trial.status for trial in SweepFolder(tmp_path / "out").trials()] == ["waiting"] * 3
     assert list((run / "checkpoints").glob("[0-9]*"))
+
+
+KILLED = """
+import dataclasses, os, pathlib, signal
+import bigram
+
+@dataclasses.dataclass(frozen=True)
+class Killed(bigram.Bigram):
+    times: int = 0
+
+    def build(self, rngs):
+        count = pathlib.Path(f"killed-{self.times}")
+        started = any('"started"' in file.read_text() for file in pathlib.Path("out").glob("*/*.json"))
+        count.touch()
+        if started and len(count.read_text()) < self.times and count.write_text(count.read_text() + "x"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().build(rngs)
+"""
+
+
+@pytest.mark.soak
+def test_sigkill_fails_a_trial_only_if_it_comes_every_time(tmp_path, cli):
+    (tmp_path / "mine.py").write_text(KILLED)
+    shutil.copy(bigram.__file__, tmp_path)
+    arguments = small_arguments(tmp_path, ["model.layers", "model.width"])
+    killed = ["model.type=mine:Killed", "model.times=1,9", "--code=bigram.py", "--code=mine.py"]
+    cli("sweep", *arguments, *killed, "--seeds", 1, "--devices", 1, "--out", "out", cwd=tmp_path)
+    once, always = SweepFolder(tmp_path / "out").trials()
+    assert (once.status, always.status, "signal 9" in always.error) == ("done", "crashed", True)
+    assert [(tmp_path / f"killed-{times}").read_text() for times in (1, 9)] == ["x", "xxx"]
