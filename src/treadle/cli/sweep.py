@@ -96,7 +96,7 @@ def command(
             return
     else:
         if retry and request.base:
-            folder.forget_failures(and_rungs=not prune)
+            folder.forget_failures(() if prune else request.configs)
         if retry and confirm:
             SweepFolder(folder.path / CONFIRMATION).forget_failures()
         same = [sys.executable, "-P", "-m", "treadle", *sys.argv[1:]]
@@ -134,7 +134,8 @@ def _conclude(out: str, size: str | None, as_json: bool) -> None:
     except InputError as error:
         warn(str(error))
     show(comparison, fit, [locate(out) / REPORT], as_json)
-    if all(trial.status in FAILURES for trial in SweepFolder(out).trials()):
+    # A rung prunes the other seeds of a variant that has failed.
+    if (statuses := {x.status for x in SweepFolder(out).trials()} - {"pruned"}) and statuses <= {*FAILURES}:
         raise TreadleError("Every trial failed. Mend the cause, and repeat the command with --retry.")
 
 
