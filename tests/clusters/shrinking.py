@@ -50,6 +50,7 @@ def check(out, unbroken, victim):
 
 
 def over_ssh(unbroken):
+    check_subset()
     for victim in ("node2", "node1"):  # The second has the coordinator and the lease.
         out = f"ssh-{victim}"
         launch = [*TREADLE, "launch", "--hosts", ",".join(NODES), *SHRINKING, "--logs", f"logs-{out}"]
@@ -58,6 +59,15 @@ def over_ssh(unbroken):
         assert launcher.wait(600) == 0
         check(out, unbroken, victim)
         power_on(victim)
+
+
+def check_subset():
+    """A batch of three does not divide between the two hosts that are left, so one of them takes it."""
+    power_off("node1")
+    launch = [*TREADLE, "launch", "--hosts", ",".join(NODES), "--ssh", "ssh -o ConnectTimeout=5"]
+    run(*launch, "--restarts=1", "--min-hosts=1", "--", *train("subset", "steps=2", "batch_size=3"))
+    assert hosts_by_attempt("subset") == [["node2"]]
+    power_on("node1")
 
 
 def check_signals():

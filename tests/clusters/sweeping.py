@@ -62,7 +62,10 @@ def in_a_trial(out, **variables):
         ]
         records = [json.loads(file.read_text()) for file in Path(out).glob("*/seed-*.json")]
         workers = [str(record.get("worker")) for record in records if record["status"] == "started"]
-        return any(str(process.pid) in re.findall(r"\d+", worker) for process in found for worker in workers) and found
+        return (
+            any(str(process.pid) in re.findall(r"\d+", worker) for process in found for worker in workers)
+            and found
+        )
 
     return until(processes, 900, pause=0.02)
 

@@ -6,6 +6,7 @@ import socket
 import jax
 import pytest
 from jobs import results, run_ranks
+from soaks import in_ci
 
 from treadle.errors import InputError
 from treadle.parallel.cluster import notes
@@ -160,7 +161,9 @@ def test_a_stuck_rank_is_named_with_its_stack_and_a_slow_compile_is_not():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("victim", "kind"), [(1, "SIGKILL"), (0, "SIGKILL"), (1, "SIGSTOP"), (0, "SIGSTOP")])
+@pytest.mark.parametrize(
+    ("victim", "kind"), in_ci([(1, "SIGKILL"), (0, "SIGKILL"), (1, "SIGSTOP"), (0, "SIGSTOP")], 1, 2)
+)
 def test_the_survivor_of_a_dead_or_frozen_rank_exits_by_itself_with_its_stack(victim, kind):
     code = f"""
         start(ClusterConfig(heartbeat_timeout=3))

@@ -45,6 +45,7 @@ from bigram import Bigram
 from treadle.research.loop import stragglers
 
 stragglers.FIRST_AFTER = stragglers.SECONDS = 0
+stragglers.BUDGET = 1e9
 matmul_seconds, is_slow = stragglers.matmul_seconds, False
 stragglers.matmul_seconds = lambda *matmul: matmul_seconds(*matmul) * (1000 if is_slow else 1)
 
@@ -52,7 +53,7 @@ class Throttle(treadle.Callback):
     def on_step(self, trainer):
         global is_slow
         if is_slow := trainer.step > 70 and jax.process_index() == 1:
-            time.sleep(0.2)
+            time.sleep(0.4)
 
 config = treadle.recipe("tiny").override(json.loads(sys.argv[1]) | {"model": Bigram()})
 with treadle.Trainer(config, "run", callbacks=[Throttle()]) as trainer:
