@@ -10,7 +10,7 @@ from typing import Any, Self
 from treadle import imports
 from treadle.data.feed import DALI
 from treadle.data.sampling.batches import Halted
-from treadle.errors import InputError, Interrupted, Preempted
+from treadle.errors import InputError, Interrupted, Preempted, Pruned
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.signals import StopRequest
 from treadle.parallel.compiled.audit import memory_advice
@@ -24,6 +24,7 @@ from treadle.research.loop.metrics import Metrics
 from treadle.research.loop.opening import open_run
 from treadle.research.loop.rewind import Rewound
 from treadle.research.loop.sinks import standard_callbacks
+from treadle.research.loop.stragglers import Stragglers
 from treadle.research.loop.tasks import Tasks, check_new_tasks
 from treadle.research.loop.writes import Writes
 from treadle.research.objectives.objective import Batch
@@ -96,8 +97,12 @@ class Trainer(Inspectable):
 
     def log(self, row: dict[str, Any]) -> None:
         """Gives a row of metrics to the callbacks, and then stores it."""
-        for callback in self.callbacks:
-            callback.on_log(self, row)
+        try:
+            for callback in self.callbacks:
+                callback.on_log(self, row)
+        except Pruned:  # The row is its reason.
+            self.attempt.metrics.write(row)
+            raise
         self.attempt.metrics.write(row)
 
     def close(self) -> None:
@@ -144,7 +149,7 @@ class Trainer(Inspectable):
                 self._save = Save(self, self._review, self._validation, integrity)
                 # In this order, a failed evaluation loses nothing.
                 self._actions: list[Action] = [integrity, self._save, self._validation]
-                self._actions += [Samples(self), Tasks(self)]
+                self._actions += [Samples(self), Tasks(self), Stragglers(self, self._review.meter)]
             self._first_step, self._needs_restore = self.step + 1, False
             self.mark_saved()
             self._resources = resources.pop_all()
