@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import small
 from ablations import written_run
+from soaks import in_ci
 
 import treadle
 from treadle.experiments.ablation.variants import expand
@@ -106,7 +107,7 @@ def moved(width, changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["adamw", "muon"])
+@pytest.mark.parametrize("name", in_ci(["adamw", "muon"], 1))  # test_coordinates.py checks muP too.
 def test_mup_keeps_the_size_of_updates_at_eight_times_the_width(name):
     mup = {"optim.name": name, "optim.mup_width": 32}
     narrow = moved(32, mup)

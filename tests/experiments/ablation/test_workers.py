@@ -63,7 +63,7 @@ def test_two_workers_run_each_trial_once_as_train_would_and_outlive_a_killed_one
         assert treadle.Metrics(tmp_path / "alone")[name] == trials[3].metrics[name]
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_ctrl_c_saves_the_trial_and_exits_with_75(tmp_path):
     arguments = [
         "sweep",
