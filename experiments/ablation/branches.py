@@ -111,7 +111,7 @@ def kept_trunk(sweep: Location, description: str | None) -> Trunk | None:
     """The trunk that `describe` named, as that sweep keeps it. None for a variant that is no branch."""
     if description is None:
         return None
-    for kept in sorted((sweep / ".trunk").glob("*")):
+    for kept in (sweep / ".trunk").glob("*"):
         if begun := RunFolder(kept).stored_branch():
             trunk = replace(open_trunk(begun["trunk"], kept), copy=kept)
             if describe(trunk) == description:

@@ -27,9 +27,13 @@ class Mark(enum.Enum):
 FREE, RUNNING, INFERENCE, OPTIONS = Mark.FREE, Mark.RUNNING, Mark.INFERENCE, Mark.OPTIONS
 
 
-@functools.cache
 def marked(cls: type, mark: Mark) -> tuple[str, ...]:
     """The names of a dataclass's fields that have `mark`, whatever they hold."""
+    return _marked(cls, mark)
+
+
+@functools.cache
+def _marked(cls: type, mark: Mark) -> tuple[str, ...]:
     sections = [field_types(base) for base in cls.__mro__ if dataclasses.is_dataclass(base)]
 
     def has(kind: Any) -> bool:

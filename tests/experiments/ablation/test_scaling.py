@@ -107,7 +107,7 @@ def moved(width, changes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", in_ci(["adamw", "muon"], 1))  # test_coordinates.py checks muP too.
+@pytest.mark.parametrize("name", in_ci(["adamw", "muon"], 0))  # test_coordinates.py checks Muon too.
 def test_mup_keeps_the_size_of_updates_at_eight_times_the_width(name):
     mup = {"optim.name": name, "optim.mup_width": 32}
     narrow = moved(32, mup)
