@@ -179,7 +179,7 @@ def compare(
             effect = Effect(note=f"{len(failures)} of {len(group.runs)} failed; seed {seed} {how}")
             verdict = "failed"
         elif pruned := [run for run in group.runs.values() if run.is_pruned]:
-            effect, verdict = Effect(note=_how_pruned(group, pruned[0], goal.metric)), "pruned"
+            effect, verdict = Effect(note=_how_pruned(group, pruned[0], metric == goal.metric)), "pruned"
         elif index == first:
             effect, verdict = Effect(0.0, (0.0, 0.0)) if values else Effect(), "baseline"
         elif in_one_sweep and hidden and changes:  # Its name would get the credit for something else.
@@ -233,14 +233,14 @@ def compare(
     return replace(found, search=sweep.path if axes else None, confirmation=confirmation)
 
 
-def _how_pruned(group: VariantResults, run: RunResult, metric: str) -> str:
+def _how_pruned(group: VariantResults, run: RunResult, with_score: bool) -> str:
     assert run.record
     where = f"at step {run.reached:,}"
     if run.record.rung is None:
         reason = textwrap.shorten(run.record.error or "", 60, placeholder="…")
         return f"{where}, by a callback{f': {reason}' if reason else ''}"
     rungs, score = group.standing()
-    return f"{where}, cooled to {metric} {score:#.5g}" if rungs else where
+    return f"{where}, cooled to {score:#.5g}" if rungs and with_score else where
 
 
 def _with_ranks(variants: list[Variant], higher: bool) -> list[Variant]:

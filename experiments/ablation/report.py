@@ -62,9 +62,7 @@ def draw_curves(comparison: Findings, against: str) -> Figure:
         axes.grid(alpha=0.3)
     labels = [plain_label(comparison.variants[index].name) for index in chosen]
     others = sum(variant.verdict != "pruned" for variant in comparison.variants)
-    title = (
-        f"{len(chosen)} of {others} variants: the best, and the baseline" if len(chosen) < others else None
-    )
+    title = f"{len(chosen)} of {others} variants, best first" if len(chosen) < others else None
     if pruned:
         lines, labels = [*lines, Line2D([], [], color=_GREY)], [*labels, f"{len(pruned)} pruned"]
     columns = max(1, min(5, 125 // (max(map(len, labels)) + 6)))
@@ -150,6 +148,7 @@ def _places(panel: Any, axis: Axis) -> dict[str, float]:
         return {name: ticks.index(texts[name]) + shift for name, shift in zip(texts, spread, strict=True)}
     if axis.is_logarithmic:
         panel.set_xscale("log")
+        panel.tick_params(axis="x", which="minor", labelbottom=False)
     if len(values := sorted(set(axis.values.values()))) <= 6:
         panel.set_xticks(values, [f"{value:g}" for value in values])
         panel.minorticks_off()
@@ -189,10 +188,11 @@ def draw_differences(comparison: Findings) -> Figure | None:
 
 
 def _chosen(comparison: Findings) -> list[int]:
-    """The indices of the baseline and the best of the rest, in their order. The pruned are drawn apart."""
+    """The indices of the baseline and the best of the rest, best first. The pruned are drawn apart."""
     ranked = [variant.name for variant in comparison.ranked() if variant.verdict != "pruned"]
     names = sorted(ranked, key=lambda name: name != comparison.baseline)[:MOST_CURVES]
-    return [index for index, variant in enumerate(comparison.variants) if variant.name in names]
+    indices = {variant.name: index for index, variant in enumerate(comparison.variants)}
+    return [indices[name] for name in ranked if name in names]
 
 
 def _curves(
@@ -273,9 +273,10 @@ def report_html(comparison: Findings, fit: PowerLaw | None = None) -> str:
             )
         parts.append(_image(draw_keys(comparison), "The metric against each key"))
 
-    parts.append(
-        '<h2>Curves</h2><p>The mean, in a band from the lowest seed to the highest.</p><div class="tabs">'
-    )
+    caption = "The mean, in a band from the lowest seed to the highest."
+    if any(variant.verdict == "pruned" for variant in comparison.variants):
+        caption += " A pruned trial is grey. If it was never evaluated, it shows its cooldowns' scores."
+    parts.append(f'<h2>Curves</h2><p>{caption}</p><div class="tabs">')
     for axis, label in AXES.items():
         checked = " checked" if axis == "steps" else ""
         parts.append(

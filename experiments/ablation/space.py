@@ -35,6 +35,8 @@ class Axis:
         """Whether the values lie more evenly on that scale."""
         if not self.is_numeric or len(self.tried) < 3 or min(self.values.values()) <= 0:
             return False
+        if len(self.tried) > MANY and self.tried[-1] < 20 * self.tried[0]:  # Random draws could say either.
+            return False
         linear = statistics.fmean(self._place(x, False) for x in self.tried)
         logarithmic = statistics.fmean(self._place(x, True) for x in self.tried)
         return abs(logarithmic - 0.5) < abs(linear - 0.5)

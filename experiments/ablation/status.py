@@ -213,7 +213,7 @@ def _sweep_status(folder: SweepFolder) -> Status:
         rows = [
             (leader["name"], f"{leader['value']:.5g}", leader["seeds"], _when(leader)) for leader in leaders
         ]
-        parts.append(DisplayTable(("leaders", goal.metric, "seeds", "after"), rows))
+        parts.append(DisplayTable(("leaders", goal.metric, "seeds", "at"), rows))
     running, failed = among["running"], among["failed"]
     parts += _listing(("running", "step"), [(x.trial, f"{x.step:,} of {x.steps:,}") for x in running])
     parts += _listing(("failed", "how"), [(x.trial, x.run.failure) for x in failed])
@@ -281,7 +281,7 @@ def _leaders(trials: list[_Progress], goal: Goal) -> list[dict[str, Any]]:
 
 
 def _when(leader: dict[str, Any]) -> str:
-    return f"the cooldown at rung {leader['rung']}" if leader["rung"] else "the last step"
+    return f"rung {leader['rung']}" if leader["rung"] else "the end"
 
 
 def _listing(columns: tuple[str, str], rows: list[tuple[Any, Any]]) -> list[DisplayTable]:
