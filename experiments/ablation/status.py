@@ -5,7 +5,7 @@ import math
 import os
 import statistics
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from rich.live import Live
@@ -20,6 +20,7 @@ from treadle.experiments.ablation.results import RunResult, VariantResults, numb
 from treadle.research.display.table import DisplayTable, LiveDisplay, escape_html, in_notebook
 from treadle.research.runs import lock
 from treadle.research.runs.folder import RunFolder
+from treadle.research.runs.goodput import KINDS, Goodput, read_goodput
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_last_metrics
 from treadle.storage import Location, first_entry, locate
@@ -112,6 +113,7 @@ def _run_status(path: Location) -> Status:
         left = pace * (run.steps - step)
     shown = ("loss", "reward", "eval_loss", "eval_reward", "tokens_per_second", "mfu")
     metrics = {name: number(latest[name]) for name in shown if name in latest}
+    goodput = read_goodput(path)
     figures = {
         "kind": "run",
         "state": state,
@@ -122,6 +124,8 @@ def _run_status(path: Location) -> Status:
         "seconds_left": left,
         "metrics": metrics,
         "error": run.failure,
+        "goodput": goodput
+        and asdict(goodput) | {"wall_seconds": goodput.wall_seconds, "share": goodput.share},
     }
     how = run.failure or ("not running" if state == "waiting" else state)
     lines = [f"{path}: step {step:,} of {run.steps:,}, {how}"]
@@ -131,7 +135,18 @@ def _run_status(path: Location) -> Status:
     lines.append("No checkpoint yet" if saved is None else f"Newest checkpoint: step {saved:,}")
     if left is not None:
         lines.append(f"Time left: about {_duration(left)}")
-    return Status(path, figures, [*lines])
+    return Status(path, figures, [*lines, *(_account(goodput) if goodput else ())])
+
+
+def _account(goodput: Goodput) -> list[str | DisplayTable]:
+    wall = goodput.wall_seconds
+    rows = [
+        (kind, _duration(seconds), f"{seconds / wall:.1%}", KINDS[kind])
+        for kind, seconds in goodput.seconds.items()
+        if seconds >= wall / 2000
+    ]
+    summary = f"Goodput: {goodput.share:.0%} of {_duration(wall)}, over {plural(goodput.attempts, 'attempt')}"
+    return [summary, DisplayTable(("time for", "took", "share", "which is"), rows)]
 
 
 @dataclass(frozen=True)

@@ -65,3 +65,6 @@ def test_a_run_that_crashed_accounts_for_its_whole_time(tmp_path):
     found = read_goodput(tmp_path / "run")
     assert trained - opened < found.wall_seconds < time.time() - before
     assert found.attempts == 2 and all(found.seconds.values()), found
+    status = treadle.status(tmp_path / "run")
+    assert status["goodput"]["seconds"] == found.seconds
+    assert f"Goodput: {found.share:.0%} of " in repr(status)
