@@ -27,7 +27,7 @@ def axes(layout, devices):
         ({"mesh__fsdp": 24}, {"fsdp": 16}),
         ({"mesh__fsdp": 6, "mesh__tensor": 2}, {"fsdp": 8, "tensor": 2}),
         ({"mesh__stage": 3, "mesh__fsdp": 8}, {"stage": 2, "fsdp": 8}),
-        ({"diloco__workers": 3, "mesh__fsdp": 8}, {"fsdp": 16}),
+        ({"diloco__workers": 3, "mesh__fsdp": 8}, {"data": 2, "fsdp": 8}),
         ({"mesh__expert": 24, "model__experts": 48}, {"expert": 16}),
     ],
 )
