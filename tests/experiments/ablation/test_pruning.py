@@ -133,10 +133,12 @@ def test_a_signal_that_surfaces_as_another_error_is_no_crash(tmp_path, monkeypat
 
 
 class Count(treadle.Callback):
-    steps = 0
+    def __init__(self):
+        self.steps, self.compiled = 0, []
 
     def on_step(self, trainer):
         self.steps += 1
+        self.compiled.append(trainer.program.latest_step)
 
 
 @pytest.fixture(scope="module")
@@ -144,19 +146,24 @@ def pruned(tmp_path_factory):
     folder, count = tmp_path_factory.mktemp("pruned"), Count()
     config, out = bigram_config(folder), folder / "out"
     trials = treadle.sweep(config, {"optim.lr": RATES}, seeds=1, out=out, prune=True, callbacks=[count])
-    return config, out, trials, count.steps
+    return config, out, trials, count
 
 
 @pytest.mark.slow
 def test_a_trial_that_goes_on_equals_the_same_run_alone(pruned, tmp_path):
-    config, out, trials, steps = pruned
+    config, out, trials, count = pruned
     assert [trial.status for trial in trials] == ["pruned"] * 3 + ["done"] * 2
     assert [list(trial.scores) for trial in trials] == [[4], [4], [4, 8], [4, 8], [4, 8]]
     with treadle.Trainer(config.override({"optim.lr": RATES[-1]}), tmp_path) as trainer:
         alone = trainer.train()
     for name in ("loss", "lr", "grad_norm_max", "eval_loss"):
         assert trials[-1].metrics[name] == alone[name]
-    assert treadle.status(out)["steps_trained"] == steps == 5 * (4 + 1) + 3 * (4 + 2) + 2 * 42
+    assert treadle.status(out)["steps_trained"] == count.steps == 5 * (4 + 1) + 3 * (4 + 2) + 2 * 42
+
+
+@pytest.mark.slow
+def test_all_trials_and_cooldowns_share_one_compiled_step(pruned):
+    assert len(set(map(id, pruned[3].compiled))) == 1
 
 
 @pytest.mark.slow
@@ -215,7 +222,7 @@ def test_the_verdict_comes_from_fresh_seeds_alone(pruned, tmp_path):
         "optim.lr=0.1": [1000, 1001],
     }
     assert treadle.compare(out).confirmation.variants == verdict.variants
-    assert treadle.status(out)["steps_trained"] == pruned[3] + 4 * 50
+    assert treadle.status(out)["steps_trained"] == pruned[3].steps + 4 * 50
 
 
 @pytest.mark.slow
