@@ -71,19 +71,27 @@ class Heads(nnx.Module):
     def _remember(self, new: list[jax.Array], context: Any) -> tuple[list[jax.Array], jax.Array]:
         """Adds to the cache. Gives its arrays, and which slots each new token attends to."""
         *held, filled = context.cache[self]
-        held = [
-            jax.lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2).astype(old.dtype), filled, axis=2)
-            for old, x in zip(held, new, strict=True)
-        ]
+
+        def add(old: jax.Array, x_BxHxTxK: jax.Array) -> jax.Array:
+            if context.ragged:
+                return jax.vmap(jax.vmap(_put, (0, 0, None)))(old, x_BxHxTxK, context.positions)
+            return jax.lax.dynamic_update_slice_in_dim(old, x_BxHxTxK, filled, axis=2)
+
+        held = [add(old, x.swapaxes(1, 2).astype(old.dtype)) for old, x in zip(held, new, strict=True)]
         held = jax.lax.optimization_barrier(held)  # Or XLA may update a second copy for the matmul to read.
         context.cache[self] = (*held, filled + new[0].shape[1])
         slots = jnp.arange(held[0].shape[2])
-        distance = filled + jnp.arange(new[0].shape[1])[:, None] - slots
+        own = context.positions[:, None] if context.ragged else filled + jnp.arange(new[0].shape[1])
+        distance = own[..., None] - slots
         near = (distance >= 0) & (distance < (self.config.window or len(slots)))
         return [array.swapaxes(1, 2) for array in held], near & (slots >= context.segments[:, None, :, None])
 
     def _recall(self, q: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
         return xla_attention(q, keys, values, mask, False, **self._scoring)
+
+
+def _put(held_SxK: jax.Array, x_TxK: jax.Array, slots_T: jax.Array) -> jax.Array:
+    return held_SxK.at[slots_T].set(x_TxK)
 
 
 class Attention(Heads):

@@ -113,6 +113,8 @@ class Context:
     """The updates done so far: a traced scalar."""
     prefix: jax.Array | None = None
     """For `model.mask=prefix`: the place in the row where each token's prefix ends."""
+    ragged: bool = _static(False)
+    """In generation, whether each row goes at its own pace. A token's slot is then its position."""
 
     @property
     def keys(self) -> jax.Array:
