@@ -103,9 +103,12 @@ class Records(Reader):
             else:
                 yield from parts(document) if isinstance(document, str) else [document]
 
-    def read_prompts(self, text_field: str | None) -> Iterator[tuple[Document, dict[str, Any]] | Fault]:
+    def read_prompts(
+        self, text_field: str | None, *, as_chats: bool = False
+    ) -> Iterator[tuple[Document, dict[str, Any]] | Fault]:
         """Each record's prompt, which is text or a chat, and the whole record."""
         documents = self._begin(text_field, prompts=True)
+        documents.as_chats = as_chats
         for item in self._unwrapped(self._blocks, None):
             if isinstance(item, Fault):
                 yield item

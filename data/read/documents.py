@@ -30,6 +30,9 @@ _MESSAGES = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|from|content|value)\1\s*:"
 class DocumentReader:
     """Makes each record of one file a document, and judges it."""
 
+    as_chats = False
+    """Whether a prompt that is text becomes the user's message."""
+
     def __init__(
         self,
         fields: Fields,
@@ -182,6 +185,9 @@ class DocumentReader:
         prompt = document(record, (name,), columnar=self._columnar)
         if not (prompt.messages if isinstance(prompt, Chat) else prompt):
             raise ValueError(f"{field!r} is empty")
+        if self.as_chats and isinstance(prompt, str):
+            asked = record | {name: [{"role": "user", "content": prompt}]}
+            prompt = document(asked, (name,), columnar=self._columnar)
         if isinstance(prompt, Chat) and record.get(CONTINUE) not in (None, ""):
             return prompt._replace(variables={CONTINUE: record[CONTINUE]} | (prompt.variables or {}))
         return prompt
