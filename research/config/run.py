@@ -174,8 +174,7 @@ class Config:
             named |= {RATE} & given.keys()
             tree["init_overrides"] = sorted({*tree["init_overrides"], *named})
         config = sections.from_tree(Config, tree)
-        if "objective.rewards" in given:
-            user_code.allow(DeclaredObjective(config.objective).functions())
+        user_code.allow(DeclaredObjective(config.objective).functions(), given)
         return config
 
     def to_dict(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import importlib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,8 @@ class FunctionName(str):
     """`FILE.py:FUNCTION` or `MODULE:FUNCTION`, as a config stores it. It holds the function, if given one."""
 
     function: Callable[..., Any] | None = None
+    key = ""
+    """The config's key that holds it."""
 
 
 def was_imported() -> bool:
@@ -48,24 +50,26 @@ def function_name(given: Any, key: str) -> FunctionName:
     if callable(given):
         inner = getattr(given, "func", given)  # Of a partial.
         name = FunctionName(f"{inner.__module__}:{getattr(inner, '__name__', type(inner).__name__)}")
-        name.function = given
+        name.function, name.key = given, key
         return name
     if not (isinstance(given, str) and all(given.rpartition(":"))):
         raise InputError(f"{key} cannot hold {given!r}. Name a function, as FILE.py:FUNCTION.")
-    return FunctionName(given)
+    name = FunctionName(given)
+    name.key = key
+    return name
 
 
-def allow(names: Iterable[Any]) -> None:
-    """Lets `find_function` import these, which the user has just named."""
-    _named.update(name for name in names if isinstance(name, FunctionName))
+def allow(names: Iterable[Any], keys: Container[str]) -> None:
+    """Lets `find_function` import those that are under `keys`, which the user has just set."""
+    _named.update(name for name in names if isinstance(name, FunctionName) and name.key in keys)
 
 
-def find_function(name: FunctionName, key: str) -> Callable[..., Any]:
+def find_function(name: FunctionName) -> Callable[..., Any]:
     """One that only a stored config names must be defined in a file of the user's that has already run."""
     if name.function:
         return name.function
     place, _, attribute = name.rpartition(":")
-    is_file = place.endswith(".py")
+    is_file, key = place.endswith(".py"), name.key
     if name not in _named:
         stem = Path(place).stem if is_file else place
         files = [module for path, module in named_files.items() if stem in (path.stem, "__main__")]

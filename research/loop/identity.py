@@ -48,7 +48,7 @@ def functions_of(config: Config) -> dict[str, Any]:
     named = (
         x for x in DeclaredObjective(config.objective).functions() if isinstance(x, user_code.FunctionName)
     )
-    return {name.rpartition(":")[2]: user_code.find_function(name, "objective.rewards") for name in named}
+    return {name.rpartition(":")[2]: user_code.find_function(name) for name in named}
 
 
 def edits(before: Facts, now: Facts, *, besides: Iterable[str] = ()) -> list[str]:
