@@ -267,6 +267,35 @@ def inference(
 
 
 @command.command()
+def grpo(
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe grpo, such as batch_size=64."),
+    ] = None,
+    model: Annotated[
+        str, typer.Option(help="A Hugging Face folder, or hf:NAME, which is downloaded.")
+    ] = "hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+    turns: Annotated[int, typer.Option(min=1, help="Timed steps for each side.")] = 6,
+    json: Json = False,
+) -> None:
+    """Time a whole GRPO step turn about with TRL's, on the CPU or on one GPU."""
+    from treadle.experiments.benchmarks.grpo import bench
+    from treadle.research.config.run import parse_overrides
+
+    report = bench(model, parse_overrides(overrides or []), turns=turns)
+    if json:
+        print_json(report)
+        return
+    print("| | Step, s | Of which rollouts, s | CPU seconds | Tokens in a completion |\n" + "|---" * 5 + "|")
+    for name, side in (("Treadle", report["treadle"]), ("TRL", report["trl"])):
+        print("| {} | {wall:.2f} | {rollouts:.2f} | {cpu:.2f} | {length:.1f} |".format(name, **side))
+    ends = report["wall_ratio_interval"]
+    spread = " (95% interval: {:.2f} to {:.2f})".format(*ends) if ends else ""
+    ratios = f"{report['wall_ratio']:.2f}× as long{spread}, and {report['cpu_ratio']:.2f}× the CPU time"
+    print(f"\nTRL's step takes {ratios}.")
+
+
+@command.command()
 def lora(
     overrides: Annotated[
         list[str] | None,
