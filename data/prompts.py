@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from treadle.data.chat.encode import encode_chat_prompt, turn_ends
-from treadle.data.chat.forms import CONTINUE, NAMES, Chat, strings
+from treadle.data.chat.forms import CONTINUE, NAMES, Chat, Message, strings
 from treadle.data.chat.options import VARIABLES
 from treadle.data.config import DataConfig
 from treadle.data.prepare.account import some, warn_of_splits
@@ -31,12 +31,42 @@ MOST_BYTES = 10**9
 MOST_HELD = 1000  # Prompts held out of a source. Each costs a completion at every evaluation.
 
 
+class Posing(NamedTuple):
+    """How a record's prompt is put to the model."""
+
+    chat: bool = False
+    """Whether text becomes the user's message."""
+    system: str | None = None
+    """For a chat that has no system message."""
+
+
+AS_GIVEN = Posing()
+
+
 class Prompt(NamedTuple):
     ids: np.ndarray
     chat: bool
     record: dict[str, Any]
     place: str
     """Its file and line."""
+    asked: Chat | str = ""
+    """What the ids stand for."""
+
+    @property
+    def messages(self) -> list[Message]:
+        """A new list. Text is the user's message."""
+        return (
+            [{"role": "user", "content": self.asked}]
+            if isinstance(self.asked, str)
+            else [*self.asked.messages]
+        )
+
+    @property
+    def is_begun(self) -> bool:
+        """Whether it ends with the start of the reply."""
+        if isinstance(self.asked, str) or self.asked.messages[-1]["role"] != "assistant":
+            return False
+        return (self.asked.variables or {}).get(CONTINUE) is True
 
     @property
     def key(self) -> bytes:
@@ -97,14 +127,16 @@ def text_prompt(text: str, tokenizer: Tokenizer) -> list[int]:
 
 
 def open_prompts(
-    config: DataConfig, tokenizer: Tokenizer, seq_len: int, room: int
+    config: DataConfig, tokenizer: Tokenizer, seq_len: int, room: int, posing: Posing = AS_GIVEN
 ) -> tuple[dict[str, Prompts], dict[str, Prompts]]:
     """The sources and the validation sets, by name. A completion may want `room` tokens of a row."""
 
     def read(given: Any) -> dict[str, Prompts]:
         named = sorted(given.items()) if isinstance(given, dict) else [("", given)]
         paths: dict[str, Any] = {name: getattr(source, "path", source) for name, source in named}
-        return {name: read_prompts(path, config, tokenizer, seq_len, room) for name, path in paths.items()}
+        return {
+            name: read_prompts(path, config, tokenizer, seq_len, room, posing) for name, path in paths.items()
+        }
 
     train, held = read(config.train), read(config.validation or {})
     if config.validation is None and config.holdout:
@@ -137,9 +169,11 @@ def _without_leaks(held: Prompts, trained: set[bytes], config: DataConfig) -> Pr
     return replace(held, unscored=unscored) if len(leaked) < held.count else None
 
 
-def read_prompts(path: str, config: DataConfig, tokenizer: Tokenizer, seq_len: int, room: int) -> Prompts:
+def read_prompts(
+    path: str, config: DataConfig, tokenizer: Tokenizer, seq_len: int, room: int, posing: Posing = AS_GIVEN
+) -> Prompts:
     """It leaves out those that fill a row, and warns of those that leave less than `room` tokens of it."""
-    prompts = list(_read(find_sources([path]), config, tokenizer))
+    prompts = list(_read(find_sources([path]), config, tokenizer, posing))
     if not prompts:
         raise InputError(f'{path} has no prompt. Give records such as {{"prompt": "2+2=", "answer": "4"}}.')
     fitting = [prompt for prompt in prompts if len(prompt.ids) <= seq_len]
@@ -159,16 +193,17 @@ def read_prompts(path: str, config: DataConfig, tokenizer: Tokenizer, seq_len: i
     return Prompts(fitting)
 
 
-def _read(sources: Sources, config: DataConfig, tokenizer: Tokenizer) -> Iterator[Prompt]:
+def _read(sources: Sources, config: DataConfig, tokenizer: Tokenizer, posing: Posing) -> Iterator[Prompt]:
     warn_of_splits(sources, strict=config.strict)
     readers = _open_readers(sources, config)
     skipped, spelled, answered = [], 0, 0
     for reader in readers:
-        for item in reader.read_prompts(config.text_field):
+        for item in reader.read_prompts(config.text_field, as_chats=posing.chat):
             if not isinstance(item, Fault):
                 prompt, record = item
                 try:
-                    ids, chat = _encoded(prompt, reader.fields[0], tokenizer, strict=config.strict)
+                    asked = _asked(prompt, reader.fields[0], tokenizer, posing.system, strict=config.strict)
+                    ids, chat = _encoded(asked, tokenizer, strict=config.strict)
                 except InputError:
                     raise
                 except ValueError as error:
@@ -177,7 +212,7 @@ def _read(sources: Sources, config: DataConfig, tokenizer: Tokenizer) -> Iterato
                     spelled += tokenizer.count_special(list(strings(prompt)))
                     answered += isinstance(prompt, Chat) and prompt.messages[-1]["role"] == "assistant"
                     place = f"{reader.piece.path}, {reader.unit} {reader.line}"
-                    yield Prompt(np.array(ids, "<u4"), chat, record, place)
+                    yield Prompt(np.array(ids, "<u4"), chat, record, place, asked)
                     continue
             item.refuse(reader.piece, reader.unit, skip_bad=config.skip_bad)
             hidden = ", which hides the records after it" if item.hides else ""
@@ -215,12 +250,22 @@ def _open_readers(sources: Sources, config: DataConfig) -> list[Records]:
     return readers
 
 
-def _encoded(prompt: Document, field: str, tokenizer: Tokenizer, *, strict: bool) -> tuple[list[int], bool]:
+def _asked(
+    prompt: Document, field: str, tokenizer: Tokenizer, system: str | None, *, strict: bool
+) -> Chat | str:
+    if isinstance(prompt, str):
+        return prompt
+    assert isinstance(prompt, Chat)
+    chat = _unanswered(prompt, field, tokenizer) if strict else _as_it_stands(prompt)
+    if not system or chat.messages[0]["role"] in ("system", "developer"):
+        return chat
+    return chat._replace(messages=[{"role": "system", "content": system}, *chat.messages])
+
+
+def _encoded(prompt: Chat | str, tokenizer: Tokenizer, *, strict: bool) -> tuple[list[int], bool]:
     """The ids, and whether they open a chat's turn. Raises ValueError with a reason for a person."""
     if isinstance(prompt, Chat):
-        chat = _unanswered(prompt, field, tokenizer) if strict else _as_it_stands(prompt)
-        return encode_chat_prompt(chat, tokenizer, today=False, strict=strict), True
-    assert isinstance(prompt, str)
+        return encode_chat_prompt(prompt, tokenizer, today=False, strict=strict), True
     ids = text_prompt(prompt, tokenizer)
     if not strict:
         return ids, False

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any
 
+from treadle.data.chat.encode import STOPS
 from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.keys import RUNNING, marked
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
 
-STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
-GENERATION = "source_generation_config"  # And the generation_config.json that came with it.
+GENERATION = "source_generation_config"  # Among a tokenizer's settings: its model's generation_config.json.
 SIDE_FOLDER = "tokenizer/source"  # In a run: the side files of the model that it started from.
 
 

@@ -22,6 +22,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.terminal import warn
 
 Result = TypeVar("Result")
+STOPS = "stop_token_ids"  # Among a tokenizer's settings: the ids other than its own that end a model's text.
 _OTHER_TEMPLATE = "Give a template that writes it to --chat-template (data.chat.template in a config)."
 _GOES_ON = "TreadleGoesOnHere"  # Marks where an unfinished reply ends.
 
@@ -120,6 +121,22 @@ def render_chat(chat: Chat, tokenizer: Tokenizer, *, new_turn: bool) -> str:
     return job.attempt(lambda messages: job.template.render(messages, asked)).replace(job._cut, "")
 
 
+def rest_after(chat: Chat, mark: str, times: int, tokenizer: Tokenizer) -> list[int]:
+    """The ids of what follows `mark`, once it has come so many `times`, with the generation prompt."""
+    job = _Job(chat, tokenizer)
+    asked = job.variables | {"add_generation_prompt": True}
+    *before, rest = job.attempt(lambda messages: job.template.render(messages, asked)).split(mark, times)
+    if len(before) < times:
+        raise ValueError("the chat template writes a reply otherwise for what follows it")
+    ends = [token for token in tokenizer.special if mark.endswith(token)]
+    return job.encode(max(ends, key=len) + rest)[1:] if ends else job.encode(rest, goes_on=True)
+
+
+def ends_of(tokenizer: Tokenizer, *, chat: bool) -> set[int]:
+    """The ids that end what the model writes."""
+    return {tokenizer.eos_id, *tokenizer.settings.get(STOPS, []), *(turn_ends(tokenizer) if chat else ())}
+
+
 @functools.lru_cache(maxsize=4)
 def turn_ends(tokenizer: Tokenizer) -> frozenset[int]:
     """The special tokens with which a model that was tuned on the template ends a reply. It only warns."""
@@ -209,9 +226,11 @@ class _Job:
         if rendering and (lost := rendering.lost()):
             raise Doubt(f"the chat template leaves out {lost}", f"{_OTHER_TEMPLATE} {OR_LENIENT}")
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, *, goes_on: bool = False) -> list[int]:
         first, *rest = text.split(self._cut) if self._cut else [text]
         later = [i for part in rest for i in self._tokenizer.encode_rest(part, special=True).tolist()]
+        if goes_on:
+            return self._tokenizer.encode_rest(first, special=True).tolist() + later
         return self._tokenizer.encode(first, special=True) + later
 
     def _cut_special(self, text: str) -> str:

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -200,6 +200,8 @@ class RolloutRequest(NamedTuple):
     limit: int
     key: np.ndarray
     """uint32[2], which fixes every draw."""
+    on_end: Callable[["Rollout"], None] | None = None
+    """It may be given the rollout while others are still being written."""
 
 
 class Rollout(NamedTuple):
@@ -213,8 +215,26 @@ class Rollout(NamedTuple):
     """Of each token's distribution, likewise."""
 
 
-Write = Callable[[Sequence[RolloutRequest], float], list[Rollout]]
-"""Completes the requests at a temperature. Every rank asks the same, and gets all of it."""
+class NextTurn(NamedTuple):
+    tokens: list[int]
+    """What the model reads after its reply."""
+    limit: int
+
+
+class Dialogue(Protocol):
+    """The other side of episodes that have several turns. Each is known by the number of its request."""
+
+    def hear(self, number: int, reply: Rollout) -> None: ...
+
+    def answers(self, *, wait: bool) -> dict[int, NextTurn | None]:
+        """Those that are ready, alike on every rank, or with `wait` at least one. None ends an episode."""
+
+
+class Write(Protocol):
+    def __call__(
+        self, requests: Sequence[RolloutRequest], temperature: float, dialogue: Dialogue | None = None
+    ) -> list[Rollout]:
+        """Each request's last reply. Every rank asks the same, and gets all of it."""
 
 
 class Drawn(NamedTuple):
@@ -254,5 +274,5 @@ class LiveTraining(ABC):
 
 class LiveEvaluation(ABC):
     @abstractmethod
-    def score(self, write: Write, objective: Any, limit: int | None) -> dict[str, float]:
-        """A `loss` and other means, over all of it or its first `limit` batches."""
+    def score(self, write: Write, objective: Any, limit: int | None) -> dict[str, float] | Evaluation:
+        """For all of it or its first `limit` batches: a `loss` and other means, or rows for the objective."""

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.code.digests import digest
+from treadle.data.chat.encode import STOPS
 from treadle.data.download import download
 from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
 from treadle.errors import InputError
@@ -24,7 +25,7 @@ from treadle.research.huggingface.table import SMOLVLM, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import ModelConfig
-from treadle.research.source import GENERATION, STOPS, ModelSource, for_inference
+from treadle.research.source import GENERATION, ModelSource, for_inference
 from treadle.storage import Location, locate, read_json
 from treadle.terminal import say
 

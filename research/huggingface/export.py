@@ -14,7 +14,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from treadle.data.chat.encode import turn_ends
+from treadle.data.chat.encode import STOPS, turn_ends
 from treadle.data.chat.options import VARIABLES
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
@@ -25,7 +25,7 @@ from treadle.research.huggingface.families import family_of, to_settings
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.traits import Settings
 from treadle.research.model.config import vision_of
-from treadle.research.source import GENERATION, STOPS, ModelSource
+from treadle.research.source import GENERATION, ModelSource
 from treadle.storage import Location, read_json, storage_of, write_json, write_whole
 from treadle.storage.outputs import check_outside_checkpoints
 

@@ -158,10 +158,13 @@ class Passes:
         slots_T = filled + jnp.arange(tokens_BxT.shape[1])
         segments = jnp.where(slots_T < first_B[:, None], 0, first_B[:, None])
         positions = jnp.clip(slots_T - first_B[:, None], 0, self.context - 1)
-        bound = self.network.bind(joined(weights))
-        caches = {bound.module: cache}
-        context = Context(positions, segments, cache=caches, compute=self.network.compute)
+        context = Context(positions, segments, compute=self.network.compute)
         context.lengths = (filled + 1 if end is None else end) - first_B[:, None]
+        return self._through(weights, cache, tokens_BxT, context)
+
+    def _through(self, weights: Any, cache: Any, tokens_BxT: jax.Array, context: Context) -> tuple[Any, Any]:
+        bound = self.network.bind(joined(weights))
+        context.cache = caches = {bound.module: cache}
         context.arrays = weights.get(ARRAYS, {})
         prediction = self.network.predict(bound, tokens_BxT, context)
         return jax.tree.map(
@@ -197,14 +200,37 @@ class Passes:
         return self.on_replicas(read, cache, tokens_BxT, first_B)
 
     def _forked(self, cache: Any, layout: Any, sources_B: jax.Array) -> Any:
+        return _laid_out(self.rows_of(cache, sources_B), layout)
+
+    def rows_of(self, cache: Any, rows_B: jax.Array) -> Any:
+        """A cache of these rows. Each shard has as many, and names them by their numbers within it."""
+
         def copied(x: jax.Array, axis: int | None) -> jax.Array:
             if axis is None:
                 return x
             take = jax.vmap(lambda own, rows: own.take(rows, axis, mode="clip"), (axis, 0), axis)
-            return _merged(take(_split(x, axis, self.shards), sources_B.reshape(self.shards, -1)), axis)
+            return _merged(take(_split(x, axis, self.shards), rows_B.reshape(self.shards, -1)), axis)
 
         leaves, structure = jax.tree.flatten(cache)
-        return _laid_out(jax.tree.unflatten(structure, map(copied, leaves, self._row_axes)), layout)
+        return jax.tree.unflatten(structure, map(copied, leaves, self._row_axes))
+
+    def with_rows(self, cache: Any, rows_B: jax.Array, new: Any) -> Any:
+        """`cache` with the rows of `new` in those places. One whose number is past the last is left out."""
+
+        def replaced(x: jax.Array, given: jax.Array, axis: int | None) -> jax.Array:
+            if axis is None:
+                return x
+
+            def put(own: jax.Array, given: jax.Array, rows: jax.Array) -> jax.Array:
+                return own.at[(*[slice(None)] * axis, rows)].set(given, mode="drop")
+
+            parts = (_split(array, axis, self.shards) for array in (x, given))
+            return _merged(
+                jax.vmap(put, (axis, axis, 0), axis)(*parts, rows_B.reshape(self.shards, -1)), axis
+            )
+
+        leaves, structure = jax.tree.flatten(cache)
+        return jax.tree.unflatten(structure, map(replaced, leaves, jax.tree.leaves(new), self._row_axes))
 
     @cached_property
     def _row_axes(self) -> list[int | None]:

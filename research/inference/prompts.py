@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.chat.encode import encode_chat_prompt, turn_ends
+from treadle.data.chat.encode import encode_chat_prompt, ends_of
 from treadle.data.chat.forms import Chat, read_messages
 from treadle.data.prompts import text_prompt
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.source import STOPS
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Ids = Sequence[int]
@@ -40,11 +39,6 @@ def encode_prompt(prompt: Prompt | Ids, tokenizer: Tokenizer) -> tuple[list[int]
     except ValueError as error:
         raise InputError(f"Cannot prompt with these messages: {error}. Change them.") from None
     return ids or [tokenizer.eos_id], ends_of(tokenizer, chat=True)
-
-
-def ends_of(tokenizer: Tokenizer, *, chat: bool) -> set[int]:
-    """The ids that end what the model writes."""
-    return {tokenizer.eos_id, *tokenizer.settings.get(STOPS, []), *(turn_ends(tokenizer) if chat else ())}
 
 
 def text_after(prompt: list[int], new: list[int], tokenizer: Tokenizer) -> str:

@@ -59,15 +59,15 @@ def keys_for(prompts: Iterable[Sequence[int]], seed: int) -> list[np.ndarray]:
 def choose(
     logits_BxV: jax.Array, keys_Bx2: jax.Array, step: jax.Array | int, settings: Settings
 ) -> jax.Array:
-    """An id for each row, which depends on that row's logits and key, and on the step."""
+    """An id for each row, which depends on that row's logits and key, and on the step, or its own."""
     temperature, top_k, top_p = settings
 
     def draw() -> jax.Array:
         gaps = jnp.abs((logits_BxV.max(-1, keepdims=True) - logits_BxV) / temperature)
         gaps = jax.lax.cond(top_k < gaps.shape[-1], lambda: _best(gaps, jnp.ones(()), top_k), lambda: gaps)
         gaps = jax.lax.cond(top_p < 1, lambda: _best(gaps, jax.nn.softmax(-gaps), top_p), lambda: gaps)
-        keys = jax.vmap(jax.random.fold_in, (0, None))(
-            jax.random.wrap_key_data(keys_Bx2, impl="threefry2x32"), step
+        keys = jax.vmap(jax.random.fold_in)(
+            jax.random.wrap_key_data(keys_Bx2, impl="threefry2x32"), jnp.broadcast_to(step, len(keys_Bx2))
         )
         return jax.vmap(jax.random.categorical)(keys, -gaps)
 

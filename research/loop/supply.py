@@ -104,9 +104,10 @@ class LiveSupply(Supply):
     def score(self, done: int, weights: Weights, data: Any, limit: int | None, **options: Any) -> Score:
         assert isinstance(data, LiveEvaluation)
         with self._watchdog.patient("writing"):
-            return Score(
-                data.score(self._write(done, weights), self._objective(max(done - 1, 0)), limit), 0, 0
-            )
+            written = data.score(self._write(done, weights), self._objective(max(done - 1, 0)), limit)
+            if isinstance(written, dict):
+                return Score(written, 0, 0)
+            return super().score(done, weights, written, limit, **options)
 
     def _next(self, done: int, weights: Weights) -> Batch:
         if done % self._source.span:

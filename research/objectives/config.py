@@ -16,6 +16,7 @@ from treadle.errors import InputError
 from treadle.keys import FREE
 from treadle.research.config.declared import DeclaredObjective
 from treadle.research.objectives.grpo.config import Grpo
+from treadle.research.objectives.rollouts.config import RolloutOptions
 
 if TYPE_CHECKING:
     import jax
@@ -47,7 +48,7 @@ class CrossEntropy:
 
 
 @dataclass(frozen=True)
-class Distill:
+class Distill(RolloutOptions):
     """Learns a teacher's distribution over the next token."""
 
     name: Literal["distill"] = "distill"
@@ -60,6 +61,29 @@ class Distill:
     """Divides both models' logits in the KL term, which is multiplied by its square."""
     cross_entropy: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of the loss that is the cross-entropy with the text. The rest is the KL term."""
+    on_policy: bool = False
+    """The data is prompts, and the student learns on what it writes for them."""
+    rollout_temperature: NonNegativeFloat = 1.0
+    """At which the student writes in training. 0 is greedy."""
+
+    def check(self) -> None:
+        if self.on_policy and self.cross_entropy:
+            raise InputError(
+                "With objective.on_policy, the text is the student's own, and its cross-entropy teaches "
+                "nothing. Set objective.cross_entropy=0."
+            )
+        for name in ("max_tokens", "chat", "system", "environment", "rollout_temperature"):
+            if not self.on_policy and getattr(self, name) != getattr(Distill, name):
+                raise InputError(
+                    f"objective.{name} is for what the student writes. Set objective.on_policy=true."
+                )
+
+    def source(self) -> BatchSource:
+        if not self.on_policy:
+            return source_of(None)
+        from treadle.research.objectives.on_policy import StudentSource
+
+        return StudentSource(self)
 
     def models(self) -> dict[str, str]:
         if not self.teacher:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -17,12 +18,23 @@ if TYPE_CHECKING:
 
 def distill(options: Distill, model: Model, batch: Batch, teacher: Model) -> tuple[Mean, dict[str, Mean]]:
     """Held out, `loss` is the cross-entropy, so that any two students compare, with a teacher or without."""
+    if options.on_policy:
+        return _on_policy(options, model, batch, teacher)
     inputs, targets, weights = batch["inputs"], batch["targets"], batch["weights"]
     kl_BxT, nats_BxT = token_terms(options, model(inputs, targets, weights), teacher(inputs))
     share = options.cross_entropy
     loss = mean((1 - share) * options.temperature**2 * kl_BxT + share * nats_BxT, weights)
     logged = {"kl": mean(kl_BxT, weights), "cross_entropy": mean(nats_BxT, weights)}
     return loss if model.training else logged["cross_entropy"], logged
+
+
+def _on_policy(options: Distill, model: Model, batch: Batch, teacher: Model) -> tuple[Mean, dict[str, Mean]]:
+    """Held out, `loss` is KL(student ‖ teacher) at temperature 1, whatever the run minimizes."""
+    inputs, targets, weights = batch["inputs"], batch["targets"], batch["weights"]
+    options = options if model.training else replace(options, kl="reverse", temperature=1.0)
+    kl_BxT, _ = token_terms(options, model(inputs, targets, weights), teacher(inputs))
+    logged = {"kl": mean(kl_BxT, weights)} | {name: mean(batch[name]) for name in options.row_metrics}
+    return mean(options.temperature**2 * kl_BxT, weights), logged
 
 
 def token_terms(options: Distill, student: Prediction, teacher: Prediction) -> tuple[jax.Array, jax.Array]:

@@ -12,6 +12,7 @@ from treadle.errors import InputError, suggest
 from treadle.keys import FREE
 from treadle.limits import Size
 from treadle.research.config.user_code import function_name
+from treadle.research.objectives.rollouts.config import RolloutOptions
 
 if TYPE_CHECKING:
     from treadle.data.corpus import BatchSource
@@ -20,7 +21,7 @@ Functions = Annotated[tuple[Any, ...], BeforeValidator(lambda given: [given] if 
 
 
 @dataclass(frozen=True)
-class Grpo:
+class Grpo(RolloutOptions):
     """Reinforcement learning from rewards. `batch_size` counts completions, and `data` holds the prompts."""
 
     name: Literal["grpo"] = "grpo"
@@ -31,8 +32,6 @@ class Grpo:
     """By the function's name. The reward is the weighted sum, and a weight that is left out is 1."""
     group_size: Annotated[int, Field(ge=2, le=2**14)] = 8
     """Completions of each prompt."""
-    max_tokens: Size | None = None
-    """The longest completion. By default, what its prompt leaves of `seq_len`."""
     temperature: PositiveFloat = 1.0
     """Of the rollouts, and of the policy in the loss."""
     normalize: Literal["dapo", "grpo", "dr_grpo"] = "dapo"
@@ -55,18 +54,21 @@ class Grpo:
     """A run or Hugging Face model. By default, the model that the run starts from."""
     eval_temperature: Annotated[NonNegativeFloat, FREE] = 0.0
     """For the one completion of each held-out prompt. 0 is greedy."""
-    completions_every: Annotated[NonNegativeInt, FREE] = 100
-    """Steps between groups of completions that are logged with their rewards; 0 for never."""
-    cache_tokens: Annotated[Size, FREE] = 65_536
-    """Bounds the cache: each shard of the batch writes this many, over `seq_len`, rows at once."""
     exact_policy: bool = True
     """Score the policy that wrote the rollouts. With `false`, the loss runs the model as pretraining does."""
     auxiliary: bool = False
     """Also minimize the model's own terms, such as the balance loss, and let its statistics move."""
     max_ties: Annotated[NonNegativeInt, FREE] = 20
     """Stop once every group has tied in this many new batches in a row; 0 for never."""
+    mask_truncated: bool = False
+    """Leave completions that were cut off out of the loss. Their rewards still count in their groups."""
+    skip_unscored: Annotated[bool, FREE] = False
+    """A completion for which every reward returns None gets no advantage. By default, it stops the run."""
+    timeout_reward: Annotated[float | None, FREE] = None
+    """What a reward that passes `timeout` counts as. By default, it stops the run."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         given = self.rewards if isinstance(self.rewards, list | tuple) else [self.rewards]
         object.__setattr__(
             self, "rewards", tuple(function_name(reward, "objective.rewards") for reward in given)
@@ -83,12 +85,13 @@ class Grpo:
 
     @property
     def row_metrics(self) -> list[str]:
-        """What a batch tells of each completion, only to be logged."""
         parts = [f"reward/{name}" for name in self.reward_names if len(self.rewards) > 1]
-        return ["reward", *parts, "length", "truncated", "reward_std", "tied_groups"]
+        return ["reward", *parts, *super().row_metrics, "reward_std", "tied_groups"]
 
     def check(self) -> None:
         names = self.reward_names
+        if self.environment and (name := self.environment.rpartition(":")[2]) in names:
+            raise InputError(f"The environment and a reward are both called {name}. Give each its own name.")
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise InputError(f"objective.rewards has two functions called {twice}. Give each its own name.")
         for name in (self.reward_weights or {}).keys() - set(names):
@@ -98,7 +101,7 @@ class Grpo:
         return {"reference": self.reference} if self.beta else {}
 
     def functions(self) -> tuple[Any, ...]:
-        return self.rewards
+        return (*self.rewards, *super().functions())
 
     def source(self) -> BatchSource:
         from treadle.research.objectives.grpo.rollouts import RolloutSource

@@ -20,12 +20,21 @@ if TYPE_CHECKING:
     from treadle.research.objectives.grpo.config import Grpo
 
 
+def deviations(rewards_PxG: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each reward less its group's mean, and each group's standard deviation. NaN counts in neither."""
+    scored_PxG = ~np.isnan(rewards_PxG)
+    count_P = scored_PxG.sum(1)
+    differ_P = np.fmax.reduce(rewards_PxG, 1) > np.fmin.reduce(rewards_PxG, 1)
+    centered_PxG = rewards_PxG - (np.nansum(rewards_PxG, 1) / count_P.clip(1))[:, None]
+    centered_PxG[~(scored_PxG & differ_P[:, None])] = 0  # The mean of equal numbers may be rounded off them.
+    return centered_PxG, np.sqrt((centered_PxG**2).sum(1) / (count_P - 1).clip(1))
+
+
 def advantages(rewards_PxG: np.ndarray, config: Grpo) -> np.ndarray:
     """How much better each completion is than the others of its prompt."""
-    centered_PxG = rewards_PxG - rewards_PxG.mean(1, keepdims=True)
-    centered_PxG[np.ptp(rewards_PxG, axis=1) == 0] = 0  # The mean of equal numbers may be rounded off them.
+    centered_PxG, spread_P = deviations(rewards_PxG)
     scaled = config.normalize != "dr_grpo" if config.scale_rewards is None else config.scale_rewards
-    return centered_PxG / (rewards_PxG.std(1, ddof=1, keepdims=True) + 1e-4) if scaled else centered_PxG
+    return centered_PxG / (spread_P[:, None] + 1e-4) if scaled else centered_PxG
 
 
 def grpo(config: Grpo) -> Callable[..., Any]:
@@ -60,7 +69,9 @@ def grpo(config: Grpo) -> Callable[..., Any]:
             "dapo": mean(loss_BxT, weights_BxT),
             "dr_grpo": mean(sums_B / (config.max_tokens or weights_BxT.shape[1])),
         }[config.normalize]
-        logged |= {name: mean(batch[name]) for name in config.row_metrics}
+        logged |= {
+            name: mean(jnp.nan_to_num(batch[name]), ~jnp.isnan(batch[name])) for name in config.row_metrics
+        }
         return loss, logged | {"entropy": mean(batch["entropy"], lengths_B)}
 
     return objective
