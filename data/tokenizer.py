@@ -294,7 +294,7 @@ def load_tokenizer(name: str | Location) -> Tokenizer:
         raise InputError(
             f"There is no tokenizer.json at {name}. Give one, its folder, a Hugging Face name or `byte`."
         )
-    parsed, settings = read_json(file), _read_settings(file.parent)
+    parsed, settings = read_json(file), read_settings(file.parent)
     definition = orjson.dumps(parsed)
     if definition == _byte_definition():
         return ByteTokenizer("byte", definition, load_tokenizer("byte").settings | settings)
@@ -308,7 +308,7 @@ def load_tokenizer(name: str | Location) -> Tokenizer:
         raise InputError(f"{file} is not a usable tokenizer.json ({error!r}). Save it again.") from None
 
 
-def _read_settings(folder: Location) -> dict[str, Any]:
+def read_settings(folder: Location) -> dict[str, Any]:
     """All that transformers keeps beside a tokenizer.json, as one tokenizer_config.json."""
     settings: dict[str, Any] = {"tokenizer_class": "PreTrainedTokenizerFast"}
     for name in ("special_tokens_map.json", "tokenizer_config.json"):

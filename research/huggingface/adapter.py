@@ -12,6 +12,7 @@ from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.research.huggingface.export import new_folder, save_tensors, write_tokenizer
 from treadle.research.huggingface.families import family_of, to_settings
+from treadle.research.huggingface.peft import CONFIG, TENSORS
 from treadle.research.huggingface.table import FAMILIES, WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor, tensors_of
 from treadle.research.huggingface.vision import smolvlm_settings, smolvlm_tensors
@@ -19,7 +20,6 @@ from treadle.research.model.config import vision_of
 from treadle.research.model.lora.adapted import AdaptedNetwork, factors
 from treadle.storage import Location, write_json
 
-CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE = "Export without --adapter, which merges it."
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from treadle.code.digests import digest
 from treadle.data.chat.encode import STOPS
 from treadle.data.download import download
-from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer
+from treadle.data.tokenizer import FILES, Tokenizer, load_tokenizer, read_settings
 from treadle.errors import InputError
 from treadle.research.config.run import Config
 from treadle.research.huggingface import side_files
@@ -37,11 +37,12 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 EVALUATION_LENGTH = 2048  # Papers' usual window. A model's full length is often far too much for memory.
 _SETTINGS = ["config.json", "preprocessor_config.json", "processor_config.json"]
 _TEMPLATE = "chat_template.json"  # Where a processor keeps it.
+_OF_CHATS = ("chat_template", "added_tokens_decoder")
 _QUANTIZED = "it describes a quantization that Treadle does not read. Use the model as it was before that."
 # Files by which other programs change the model, and what to say of each.
 _REFUSED = {
-    "adapter_config.json": "it is a peft adapter, which Treadle does not read. Merge it with peft's "
-    "merge_and_unload, or to use the model without it, move that file away.",
+    "adapter_config.json": "it holds both a whole model and a peft adapter, which may be merged in already. "
+    "Move the adapter's files to a folder of their own, and name the one that you mean.",
     "hf_quant_config.json": _QUANTIZED,
     "quantize_config.json": _QUANTIZED,
     "quant_config.json": _QUANTIZED,
@@ -50,6 +51,11 @@ _SMALL_FILES = [*_SETTINGS, "generation_config.json", INDEX, *FILES, *_REFUSED]
 # Older versions saved these.
 _BUFFERS = re.compile(r".*\.(rotary_emb\.inv_freq|(attn|attention)\.(masked_)?bias)")
 HEAD = "lm_head.weight"
+NOT_TEXT = {
+    "multi-token prediction": r"mtp\..*",
+    "vision": r"(visual|vision_tower|multi_modal_projector)\..*",
+}
+"""The tensors of parts that the logits of text do not depend on."""
 _MISMATCH = "Check that config.json and the weights belong together."
 
 
@@ -71,7 +77,7 @@ def _model_of(settings: Settings, folder: Location) -> tuple[ModelConfig, int]:
     return model, context
 
 
-def _download(name: str) -> Path:
+def download_settings(name: str) -> Path:
     """All but the weights."""
     try:
         return download(name, [*_SMALL_FILES, _TEMPLATE, *side_files.PATTERNS])
@@ -79,7 +85,7 @@ def _download(name: str) -> Path:
         return download(name, _SMALL_FILES)
 
 
-def _version(file: Location) -> list[Any]:
+def version_of(file: Location) -> list[Any]:
     if isinstance(file, Path):
         stat = file.stat()
         return [file.name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
@@ -97,11 +103,11 @@ def reading(name: str) -> Iterator[None]:
 
 
 class Repository:
-    """`folder` is None for a name on the Hub, whose weights are downloaded only when they are needed."""
+    """A model on the Hub is `remote`, or has no `folder` yet. Its weights are downloaded late."""
 
-    def __init__(self, name: str, folder: Location | None):
-        self.name, self._remote = name, folder is None
-        self.folder = folder or _download(name)
+    def __init__(self, name: str, folder: Location | None, *, remote: bool = False):
+        self.name, self._remote = name, remote or folder is None
+        self.folder = folder or download_settings(name)
         for file, reason in _REFUSED.items():
             if (self.folder / file).is_file():
                 raise InputError(f"Cannot load {name}, which has the file {file}: {reason}")
@@ -112,7 +118,7 @@ class Repository:
         """Of the tensors that have been read."""
 
     def stamp(self) -> str:
-        return digest([_version(file) for file in self.fetch()])
+        return digest([version_of(file) for file in self.fetch()])
 
     def fingerprint(self) -> str:
         return digest(StoredTensors(self.fetch(), {}, self.checksums).all_checksums())
@@ -178,8 +184,8 @@ class Repository:
 class Checkpoint(Repository, ModelSource):
     """A language model."""
 
-    def __init__(self, name: str, folder: Location | None):
-        super().__init__(name, folder)
+    def __init__(self, name: str, folder: Location | None, *, remote: bool = False):
+        super().__init__(name, folder, remote=remote)
         with reading(name):
             self._settings = text_settings(self.given)
             model, self.context = _model_of(self.given, self.folder)
@@ -190,12 +196,20 @@ class Checkpoint(Repository, ModelSource):
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
-        if not (self.folder / "tokenizer.json").is_file():
+        return self.tokenizer_in(self.folder)
+
+    def tokenizer_in(self, other: Location) -> Tokenizer | None:
+        """That of the `other` folder, such as an adapter's. What that folder lacks is the model's own."""
+        folder = other if (other / "tokenizer.json").is_file() else self.folder
+        if not (folder / "tokenizer.json").is_file():
             return None
-        tokenizer, generation = load_tokenizer(self.folder), self.folder / "generation_config.json"
-        if self._remote:
+        tokenizer, generation = load_tokenizer(folder), self.folder / "generation_config.json"
+        if self._remote and folder == self.folder:
             tokenizer.name = self.name.removeprefix("hf:")
-        self._check_added_tokens(tokenizer)
+        if folder != other:  # Older versions saved a tokenizer without a tokenizer.json.
+            theirs = read_settings(other)
+            tokenizer.settings |= {key: theirs[key] for key in _OF_CHATS if key in theirs}
+        self._check_added_tokens(tokenizer, other)
         if not tokenizer.chat_templates and (self.folder / _TEMPLATE).is_file():
             tokenizer.settings["chat_template"] = read_json(self.folder / _TEMPLATE).get("chat_template")
         if generation.is_file():
@@ -208,10 +222,10 @@ class Checkpoint(Repository, ModelSource):
     def side_files(self) -> dict[str, Location]:
         return side_files.in_folder(self.folder)
 
-    def _check_added_tokens(self, tokenizer: Tokenizer) -> None:
+    def _check_added_tokens(self, tokenizer: Tokenizer, folder: Location) -> None:
         """transformers adds to tokenizer.json the tokens that its settings list, or else an older file."""
         listed = tokenizer.settings.get("added_tokens_decoder")
-        file = self.folder / ("added_tokens.json" if listed is None else "tokenizer_config.json")
+        file = folder / ("added_tokens.json" if listed is None else "tokenizer_config.json")
         if listed is None:
             tokens = list(read_json(file)) if file.is_file() else []
         else:
@@ -222,21 +236,21 @@ class Checkpoint(Repository, ModelSource):
                 "transformers and save it again, which puts it there."
             )
 
+    def tensors(self, network: Network, *, stacked: bool) -> list[Tensor]:
+        """Where the weights of `network` lie in this family. `stacked` experts share tensors."""
+        tensors = tensors_of(family_of(self._settings), network, stacked=stacked)
+        if not self.config.model.vision:
+            return tensors
+        from treadle.research.huggingface.vision import smolvlm_tensors
+
+        return smolvlm_tensors(tensors, network)
+
     def _read(self, network: Network) -> Weights:
         from treadle.research.huggingface.transfer import Assembly
 
-        stored, family = (
-            StoredTensors(self.fetch(), self._settings, self.checksums),
-            family_of(self._settings),
-        )
+        stored = StoredTensors(self.fetch(), self._settings, self.checksums)
         unused = stored.keys
-        tensors = tensors_of(
-            family, network, stacked=any(name.endswith("experts.gate_up_proj") for name in unused)
-        )
-        if self.config.model.vision:
-            from treadle.research.huggingface.vision import smolvlm_tensors
-
-            tensors = smolvlm_tensors(tensors, network)
+        tensors = self.tensors(network, stacked=any(name.endswith("experts.gate_up_proj") for name in unused))
         if "head" not in network.weights and unused.pop(HEAD, ""):
             table = tensors[0].name
             if bare(table) not in unused:
@@ -260,10 +274,7 @@ class Checkpoint(Repository, ModelSource):
     def _pass_over(self, unused: dict[str, str]) -> None:
         """Refuses any tensor that is left over, but for parts that the logits of text do not depend on."""
         further = rf"|layers\.{self.config.model.layers}\..*" if self.model_type == "deepseek_v3" else ""
-        parts = {
-            "multi-token prediction": r"mtp\..*" + further,
-            "vision": r"(visual|vision_tower|multi_modal_projector)\..*",
-        }
+        parts = NOT_TEXT | {"multi-token prediction": NOT_TEXT["multi-token prediction"] + further}
         left_out = set()
         for name, key in sorted(unused.items()):
             left_out |= (passed := {part for part, names in parts.items() if re.fullmatch(names, name)})

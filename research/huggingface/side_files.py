@@ -37,6 +37,10 @@ def in_folder(folder: Location) -> dict[str, Location]:
     }
 
 
+def without_tokenizer(files: Mapping[str, Location]) -> dict[str, Location]:
+    return {name: file for name, file in files.items() if not any(fnmatch(name, x) for x in _OF_TOKENIZER)}
+
+
 def keep(source: ModelSource, run: Location) -> None:
     """Gives a new run its source's, so that it can be exported when the source is gone."""
     remove_tree(run / SIDE_FOLDER)

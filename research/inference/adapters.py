@@ -19,6 +19,7 @@ from treadle.research.huggingface.table import WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor
 from treadle.research.huggingface.traits import Settings
 from treadle.research.huggingface.transfer import take
+from treadle.research.inference.loading import base_and_adapter, cached_folder
 from treadle.research.model.lora.adapted import AdaptedNetwork, factors
 from treadle.research.model.weights import Weights
 from treadle.research.runs.source import Run
@@ -83,13 +84,9 @@ def _published_base(run: Run) -> Settings | None:
 
 def _folder_of(name: str) -> Location | None:
     """Where the model that `init_from` names is. Of one on the Hub, only the cache is asked."""
-    if not name.startswith("hf:"):
-        return locate(name).resolve()
-    from huggingface_hub import try_to_load_from_cache
-
-    repository, _, revision = name.removeprefix("hf:").partition("@")
-    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-    return Path(cached).parent if isinstance(cached, str) else None
+    if base_and_adapter(name):
+        return None
+    return cached_folder(name) if name.startswith("hf:") else locate(name).resolve()
 
 
 def _verified_name(run: Run, published: Settings, live: Weights | None) -> str | None:

@@ -5,16 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.code.digests import digest
+from treadle.data.download import is_hub_name
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
 from treadle.keys import INFERENCE, patterns
 from treadle.research.config import sections
 from treadle.research.config.run import Config
 from treadle.research.config.user_code import import_file
-from treadle.research.huggingface.checkpoint import Checkpoint
+from treadle.research.huggingface import peft
+from treadle.research.huggingface.checkpoint import INDEX, SINGLE, Checkpoint, download_settings
 from treadle.research.runs.source import Run
 from treadle.research.source import ModelSource
 from treadle.storage import Location, is_url, locate, read_json
@@ -86,7 +89,8 @@ def load(
 ) -> LanguageModel:
     """Loads a run's folder, one of its `checkpoints/STEP`, a Hugging Face folder, or `hf:NAME[@REVISION]`.
 
-    A list of them gives the mean of their weights.
+    A peft adapter is merged into the base that it names, or into another, as in `BASE+ADAPTER`. A list of
+    models gives the mean of their weights.
     `overrides` are config keys, such as `{"mesh.tensor": 2, "precision": "fp32"}`. `code` names the Python
     files that define a run's own classes. `devices` simulates that many CPU devices.
     """
@@ -115,20 +119,77 @@ def open_source(model: Models) -> ModelSource:
     if not isinstance(model, str | os.PathLike):
         return MeanOf([open_source(name) for name in model])
     name = str(locate(model)) if is_url(model) else os.fspath(model)
-    if name.startswith("hf:"):
-        return Checkpoint(name, None)
-    folder = locate(name).absolute()
+    if parts := base_and_adapter(name):
+        return _open_adapter(name, parts[1], _folder_of(parts[1]), parts[0])
+    folder, is_remote = _folder_of(name), name.startswith("hf:")
+    if (folder / peft.CONFIG).is_file() and not any((folder / file).is_file() for file in (SINGLE, INDEX)):
+        return _open_adapter(name, name, folder, None)
+    if is_remote:
+        return Checkpoint(name, folder, remote=True)
     saved = folder.parent if folder.name in ("weights", "average") else folder
     raw = folder.name == "weights"  # A checkpoint that was saved in a bucket has no folder of that name.
     if saved.parent.name == "checkpoints" and saved.name.isdecimal() and (saved if raw else folder).is_dir():
         return Run(name, saved.parent.parent, int(saved.name), raw=raw)
     if not (folder / "config.json").is_file():
-        if (folder / "adapter_config.json").is_file():
-            raise InputError(
-                f"{name} is a peft adapter, which Treadle does not read. Give the run that it came from, or "
-                "merge it into its base with peft's merge_and_unload."
-            )
         problem = f"{name} has no config.json" if folder.is_dir() else f"There is no folder {name}"
         raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")
     is_run = {"format", "model"} <= read_json(folder / "config.json").keys()
     return Run(name, folder) if is_run else Checkpoint(name, folder)
+
+
+def base_and_adapter(name: str) -> tuple[str, str] | None:
+    """The two parts of `BASE+ADAPTER`. A plus that no adapter follows is part of a path."""
+    for at in (at for at, letter in enumerate(name) if letter == "+"):
+        base, adapter = name[:at], name[at + 1 :]
+        is_adapter = (
+            adapter.startswith("hf:") or base.startswith("hf:") or (locate(adapter) / peft.CONFIG).is_file()
+        )
+        if is_adapter and (name.startswith("hf:") or not locate(name).is_dir()):
+            return base, adapter
+    return None
+
+
+def _folder_of(name: str) -> Location:
+    return download_settings(name) if name.startswith("hf:") else locate(name).absolute()
+
+
+def _open_adapter(name: str, own_name: str, folder: Location, base_name: str | None) -> ModelSource:
+    """Without a `base_name`, the adapter's config names its base."""
+    settings = peft.AdapterSettings.of(own_name, folder)
+    peft.fetch_tensors(own_name, folder)
+    try:
+        base = open_source(base_name) if base_name else _named_base(own_name, settings)
+        if not isinstance(base, Checkpoint):
+            raise InputError(f"{base.name} is no Hugging Face model. Export it, and use that.")
+        if not base_name:
+            base.fetch()
+    except InputError as error:
+        other = "" if base_name else f" To put it on another model, give BASE+{own_name}."
+        raise InputError(f"Cannot open the base of {own_name}. {error}{other}") from None
+    return peft.PeftAdapter(name, folder, settings, base)
+
+
+def _named_base(adapter: str, settings: peft.AdapterSettings) -> ModelSource:
+    """Someone else's file starts no download, unless the user asked for that file from the same place."""
+    path = settings.base_model_name_or_path
+    if not path:
+        raise InputError(f"Its {peft.CONFIG} names none.")
+    if is_url(path) and not is_url(adapter):
+        raise InputError(f"It is in a bucket, {path}, which Treadle reads only if you name it.")
+    if path.startswith("hf:") or not is_hub_name(path):
+        return Checkpoint(path, locate(path).absolute())
+    name = f"hf:{path}" + (f"@{settings.revision}" if settings.revision else "")
+    if adapter.startswith("hf:"):
+        return Checkpoint(name, None)
+    if not (folder := cached_folder(name)):
+        raise InputError(f"{path} is not on this machine. To download it, give {name}+{adapter}.")
+    return Checkpoint(name, folder)
+
+
+def cached_folder(name: str) -> Path | None:
+    """Of `hf:NAME[@REVISION]`, without asking the Hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, _, revision = name.removeprefix("hf:").partition("@")
+    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    return Path(cached).parent if isinstance(cached, str) else None

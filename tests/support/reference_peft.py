@@ -3,11 +3,12 @@
 import json
 import sys
 import warnings
+from pathlib import Path
 
 import numpy as np
 import reference_transformers as variants
 import torch
-from peft import PeftModel, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -49,6 +50,27 @@ def run(base, adapter, ids):
     found = get_peft_model_state_dict(model, save_embedding_layers=False)
     assert found.keys() == load_file(f"{adapter}/adapter_model.safetensors").keys()
     np.savez(f"{adapter}.npz", logits=logits.detach(), loss=loss.detach(), **found)
+
+
+def write(base, adapter, options, ids):
+    """Saves an adapter in which all that trains has moved, and its logits once it is loaded again."""
+
+    def load():
+        if "idefics3" in (Path(base) / "config.json").read_text():
+            return AutoModelForImageTextToText.from_pretrained(base)
+        model = variants.load(base)
+        if size:
+            model.resize_token_embeddings(size, mean_resizing=False)
+        return model
+
+    size = options.pop("vocab_size", None)
+    model = get_peft_model(load(), LoraConfig(**{"r": 3, "lora_alpha": 5} | options))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    model.save_pretrained(adapter)
+    model = PeftModel.from_pretrained(load(), adapter).eval()
+    np.savez(f"{adapter}.npz", logits=model(torch.tensor(ids), use_cache=False).logits.detach())
 
 
 def merge(base, adapter, out):

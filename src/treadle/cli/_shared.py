@@ -109,7 +109,8 @@ def print_json(value: dict[str, Any]) -> None:
 Model = Annotated[
     str,
     typer.Argument(
-        metavar="MODEL", help="A run's folder, its checkpoints/STEP, a Hugging Face folder, or hf:NAME."
+        metavar="MODEL",
+        help="A run's folder, its checkpoints/STEP, a Hugging Face or peft folder, or hf:NAME.",
     ),
 ]
 Overrides = Annotated[

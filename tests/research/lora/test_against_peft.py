@@ -1,4 +1,4 @@
-"""peft loads our adapters onto transformers' models, and gives our logits, loss and gradients."""
+"""peft loads our adapters, and gives our logits, loss and gradients. We load peft's, and give its logits."""
 
 import json
 import os
@@ -13,6 +13,7 @@ import optax
 import pytest
 import small
 from safetensors.numpy import load_file
+from soaks import in_ci
 
 import treadle
 from treadle.experiments.benchmarks.harness import answering
@@ -77,6 +78,42 @@ def test_logits_loss_and_gradients_are_pefts(peft, name, tmp_path):
     held = load_file(tmp_path / "adapter" / TENSORS)  # A fused layer's B has zeros that peft would train.
     for key, ours in load_file(tmp_path / "gradients" / TENSORS).items():
         assert small.relative_error(ours, expected[key] * (held[key] != 0)) < 1e-4, key
+
+
+ALL = {"target_modules": "all-linear"}
+EXPERTS = {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]}
+PATTERNS = {"rank_pattern": {"v_proj": 5, r"1\.mlp\.up_proj": 2}, "alpha_pattern": {"down_proj": 11}}
+WRITTEN = [
+    ("llama", ALL | PATTERNS | {"use_rslora": True, "lora_dropout": 0.1}),
+    ("gpt2", {"target_modules": ["c_attn", "c_proj", "wte"], "bias": "all", "fan_in_fan_out": True}),
+    ("qwen3-moe", EXPERTS | {"target_modules": ["q_proj"], "alpha_pattern": {"experts.down_proj": 9}}),
+    ("gemma3", ALL | {"modules_to_save": ["embed_tokens", "lm_head", "model.norm"]}),
+    ("gemma2", {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}),
+    ("gemma2", {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
+    ("gemma2", {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    ("gemma2", {"modules_to_save": ["lm_head"]}),
+    ("gemma2", {"modules_to_save": ["embed_tokens"]}),
+    ("gemma2", {"vocab_size": 310}),
+    ("llama", {"vocab_size": 310, "target_modules": ["k_proj"], "layers_to_transform": [1]}),
+    ("llama-bias", ALL | {"bias": "lora_only", "init_lora_weights": "gaussian", "task_type": "CAUSAL_LM"}),
+    ("gpt-neox", {"target_modules": ["query_key_value", "dense", "embed_in", "lm_head"]}),
+    ("mixtral", {"target_modules": ["q_proj", "w1", "w2", "w3", "gate"]}),
+    ("mixtral", {"target_modules": [], "target_parameters": ["mlp.experts.down_proj", "mlp.gate.weight"]}),
+    ("gpt-oss", EXPERTS | {"target_modules": ["v_proj"]}),
+    *((name, ALL) for name in ("qwen2", "qwen3", "mistral", "phi3", "olmo2", "smollm3", "qwen2-moe")),
+    *((name, ALL) for name in ("deepseek-v3", "qwen3-next", "qwen3.5", "gemma3-images", "smolvlm")),
+]
+
+
+@pytest.mark.parametrize(("name", "options"), in_ci(WRITTEN, 0, 1, 2))
+def test_an_adapter_that_peft_wrote_gives_its_logits(peft, name, options, tmp_path):
+    ids = np.where(IDS == 9, 0, IDS)  # SmolVLM's image.
+    peft("build", name, tmp_path / "base")
+    peft("write", tmp_path / "base", tmp_path / "adapter", options, ids.tolist())
+    expected = np.load(tmp_path / "adapter.npz")["logits"]
+    with models.devices(1):
+        logits = treadle.load(tmp_path / "adapter").logits(ids)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
 
 
 def test_peft_merges_a_vision_models_adapters_as_we_do(peft, tmp_path):
