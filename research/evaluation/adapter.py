@@ -9,16 +9,16 @@ from treadle.data.chat.options import template_source
 from treadle.data.chat.template import PLAIN
 from treadle.research.evaluation import questions
 from treadle.research.evaluation.harness import request_of
-from treadle.research.evaluation.task import chat_prompt, identify
+from treadle.research.evaluation.task import TaskSettings, chat_prompt, identify
 from treadle.research.inference.language_model import LanguageModel
 
 
 class HarnessModel(LM):
     """To the harness it is one process: every rank of a job runs the whole of it, and they share the work."""
 
-    def __init__(self, lm: LanguageModel):
+    def __init__(self, lm: LanguageModel, settings: TaskSettings):
         super().__init__()
-        self._lm = lm
+        self._lm, self._settings = lm, settings
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
         return self._answer(requests)
@@ -44,6 +44,7 @@ class HarnessModel(LM):
 
     def _answer(self, instances: list[Any]) -> list[Any]:
         lm = self._lm
-        asked = questions.encode([*map(request_of, instances)], lm.tokenizer, lm.context, "The evaluation")
+        requests = [request_of(instance, (), self._settings) for instance in instances]
+        asked = questions.encode(requests, lm.tokenizer, lm.context, "The evaluation")
         parts = questions.parts(asked, jax.device_count())
         return [answer for part in parts for answer in questions.ask(lm, part)]

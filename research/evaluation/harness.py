@@ -37,6 +37,7 @@ from treadle.research.evaluation.task import (
     Task,
     TaskGroup,
     TaskSettings,
+    Unfinished,
     chat_prompt,
     identify,
 )
@@ -59,6 +60,7 @@ class HarnessTask(Task):
 
     def pose(self, settings: TaskSettings, tokenizer: Tokenizer) -> list[Request]:
         task, self._chat, self._shots = self._task, settings.chat, settings.shots
+        self._settings = settings
         if self._shots and self._own_shots == 0:
             warn(f"{self.name} is defined with no shots, so it gets none.")
         if self._shots is None or self._own_shots == 0:
@@ -86,7 +88,9 @@ class HarnessTask(Task):
             ends = turn_ends(tokenizer) if settings.chat else ()
             stops = [tokenizer.decode([end]) for end in sorted(ends)]
             asked = [
-                request_of(instance, stops) for instance in task.instances for _ in range(instance.repeats)
+                request_of(instance, stops, settings)
+                for instance in task.instances
+                for _ in range(instance.repeats)
             ]
         self._warn_of_flaws()
         return asked + [answer for answer in self._right if isinstance(answer, Request)]
@@ -105,6 +109,9 @@ class HarnessTask(Task):
             for item in self._items
         ]
         result = Result(self.name, self._shots, self._chat, rows)
+        if task.OUTPUT_TYPE == "generate_until":
+            result.reasoning_end, result.max_tokens = self._settings.reasoning_end, self._settings.max_tokens
+        result.unfinished = sum(any(isinstance(x, Unfinished) for x in row["responses"]) for row in rows)
         with contained(self.name):
             task.apply_filters()
             values: dict[tuple[str, str], list[Any]] = defaultdict(list)
@@ -185,7 +192,7 @@ class HarnessTask(Task):
                 warn(f"{self.name} has {plural(len(places), 'item')} with {flaw}. The first is {first}.")
 
 
-def request_of(instance: Any, stops: Sequence[str] = ()) -> Request:
+def request_of(instance: Any, stops: Sequence[str], settings: TaskSettings) -> Request:
     """Generation ends at `stops` as well as at the task's own."""
     first, place = instance.args[0], _place(instance)
     if instance.request_type == "loglikelihood_rolling":
@@ -203,6 +210,10 @@ def request_of(instance: Any, stops: Sequence[str] = ()) -> Request:
         "top_k": given.pop("top_k", None) or None,
         "top_p": given.pop("top_p", None),
     }
+    if settings.max_tokens:
+        options["max_tokens"] = settings.max_tokens
+    if settings.reasoning_end:
+        options["reasoning_end"] = settings.reasoning_end
     neutral = {"num_beams": 1, "repetition_penalty": 1}
     if ignored := [key for key, value in given.items() if value != neutral.get(key)]:
         _say_once(f"{instance.task_name} sets {', '.join(ignored)}, which Treadle's generation does not use.")

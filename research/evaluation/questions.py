@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError, TreadleError
-from treadle.research.evaluation.task import Request
+from treadle.research.evaluation.task import Request, Unfinished
 from treadle.research.inference.prompts import encode_pair, framed, start_of
 from treadle.terminal import plural, warn
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel
+    from treadle.research.inference.samples import Sample
 
 # The size of a part, between two of which there is time to show progress or to stop.
 TOKENS = 2**15  # For each device.
@@ -66,8 +67,8 @@ def ask(
     pairs = [(context.tolist(), rest.tolist()) for question in part for context, rest in question.windows]
     if part[0].request.kind == "generate":
         prompts, options = [context for context, _ in pairs], part[0].request.options
-        texts = lm.generate(prompts, on_progress=lambda *_: on_batch(), **options)
-        return [lm.tokenizer.special_text.sub("", text) for text in texts]  # As the harness decodes them.
+        samples = lm.sample(prompts, on_progress=lambda *_: on_batch(), **options)
+        return [_answer_in(sample, options, lm.tokenizer) for sample in samples]
     scores, answers = iter(lm.score(pairs, on_progress=lambda *_: on_batch())), []
     for question in part:
         own = [next(scores) for _ in question.windows]
@@ -77,13 +78,25 @@ def ask(
     return answers
 
 
+def _answer_in(sample: Sample, options: Mapping[str, Any], tokenizer: Tokenizer) -> str:
+    """A reply that ends with no `reasoning_end` did not reason, and all of it is the answer."""
+    text = sample.text
+    if end := options.get("reasoning_end"):
+        if end in text:
+            text = text.partition(end)[2].lstrip()
+        elif sample.finish == "length":
+            return Unfinished()
+        text = text[: min((text.index(stop) for stop in options["stop"] if stop in text), default=None)]
+    return tokenizer.special_text.sub("", text)  # As the harness decodes them.
+
+
 def _question(request: Request, tokenizer: Tokenizer, size: int) -> Question:
     if request.kind == "generate":
         most = request.options["max_tokens"]
         if most >= size:
             raise InputError(
                 f"{request.item} may write {most:,} tokens, which leaves no room for a prompt in the model's "
-                f"context of {size:,}. Raise seq_len, or lower the task's max_gen_toks."
+                f"context of {size:,}. Raise seq_len, or lower max_tokens or the task's max_gen_toks."
             )
         prompt = np.array(framed(request.context, tokenizer) or [start_of(tokenizer)], np.int32)
         return Question(request, [(prompt[most - size :], prompt[:0])], len(prompt) + most > size)

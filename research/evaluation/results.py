@@ -67,6 +67,11 @@ class Result:
     """It has every metric."""
     terms: dict[str, list[float]] = field(default_factory=dict)
     """For each metric that has them, as in `TaskScore`."""
+    reasoning_end: str | None = None
+    max_tokens: int | None = None
+    """These two are the settings, if the task has the model write."""
+    unfinished: int = 0
+    """Items with a reply that was cut off before its reasoning ended, and so gave no answer."""
 
     def add(self, metric: str, estimate: TaskScore, *, higher_is_better: bool) -> None:
         self.scores |= {metric: estimate.value, stderr_of(metric): estimate.stderr}
@@ -75,12 +80,20 @@ class Result:
             self.terms[metric] = estimate.terms
 
     def summary(self) -> dict[str, Any]:
-        return self.scores | {"items": len(self.items), "shots": self.shots, "truncated": self.truncated}
+        counts = {"items": len(self.items), "shots": self.shots, "truncated": self.truncated}
+        return self.scores | counts | ({"unfinished": self.unfinished} if self.reasoning_end else {})
 
     def is_like(self, other: "Result") -> bool:
         """Whether both asked the same questions in the same way."""
         asked = [
-            (result.shots, result.chat, [item["id"] for item in result.items]) for result in (self, other)
+            (
+                result.shots,
+                result.chat,
+                result.reasoning_end,
+                result.max_tokens,
+                [item["id"] for item in result.items],
+            )
+            for result in (self, other)
         ]
         return asked[0] == asked[1]
 
@@ -124,6 +137,7 @@ def read(folder: Location, task: str) -> Result | None:
         return None
     stored = read_json(file, newest_format=FORMAT)
     try:
+        stored = {"reasoning_end": None, "max_tokens": None, "unfinished": 0} | stored
         result = Result(**{member.name: stored[member.name] for member in fields(Result)})
         ids = [item["id"] for item in result.items]
         if all(len(terms) == len(ids) for terms in result.terms.values()):

@@ -23,6 +23,7 @@ from treadle.research.evaluation.questions import Question
 from treadle.research.evaluation.results import BITS_PER_BYTE, Result, TaskScore
 from treadle.research.evaluation.task import YAML, Task, TaskGroup, TaskSettings
 from treadle.storage import Location, locate
+from treadle.terminal import plural, warn
 
 if TYPE_CHECKING:
     from treadle.research.inference.language_model import LanguageModel
@@ -152,6 +153,11 @@ class Suite:
             judged[task.name].truncated = len(
                 {question.request.item for question in own if question.truncated}
             )
+        for result in (result for result in judged.values() if result.unfinished):
+            warn(
+                f"{result.name} has {plural(result.unfinished, 'item')} whose reply was cut off before "
+                f"{result.reasoning_end}, and so gave no answer. To let the model finish, raise max_tokens."
+            )
         groups = [
             _averaged(averaged, [judged[name] for name in averaged.members])
             for averaged in self._opened.groups
@@ -177,16 +183,19 @@ def evaluate_tasks(
     limit: int | None = None,
     chat: bool = False,
     delimiter: str | None = None,
+    reasoning_end: str | None = None,
+    max_tokens: int | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Scores a model on benchmarks: `{"piqa": {"acc": 0.63, "acc_stderr": 0.011, ...}}`.
 
     `tasks` are lm-evaluation-harness's names or YAML files, or files of `context`, `choices` and `answer`.
     `shots` overrules each task's number of solved examples, `limit` keeps its first items, and `chat` uses
-    the chat template. `delimiter` goes before each choice in such a file. The folder `out` gets each item's
-    result. Every rank of a job must call it.
+    the chat template. `delimiter` goes before each choice in such a file. A reply has up to `max_tokens`, and
+    what it has up to `reasoning_end` is skipped. The folder `out` gets each item's result. Every rank
+    of a job must call it.
     """
-    settings = TaskSettings(shots, limit, chat, delimiter)
+    settings = TaskSettings(shots, limit, chat, delimiter, reasoning_end, max_tokens)
     opened = open_tasks(tasks)
     if out is not None:
         results.check_outputs(opened.names, locate(out))
@@ -199,12 +208,12 @@ def evaluate_tasks(
     return {result.name: result.summary() for result in scored}
 
 
-def harness_model(lm: LanguageModel) -> Any:
+def harness_model(lm: LanguageModel, *, reasoning_end: str | None = None) -> Any:
     """`lm` as a model of lm-evaluation-harness, for `lm_eval.simple_evaluate(model=...)`."""
     require_harness("harness_model")
     from treadle.research.evaluation.adapter import HarnessModel
 
-    return HarnessModel(lm)
+    return HarnessModel(lm, TaskSettings(reasoning_end=reasoning_end))
 
 
 def make_folder(folder: Location) -> None:
@@ -230,6 +239,9 @@ def _averaged(tasks: TaskGroup, members: list[Result]) -> Result:
     items = [{"id": item["id"], "task": member.name} for member in members for item in member.items]
     shots = members[0].shots if len({member.shots for member in members}) == 1 else None
     result = Result(tasks.name, shots, members[0].chat, items, sum(member.truncated for member in members))
+    result.reasoning_end = next(filter(None, (member.reasoning_end for member in members)), None)
+    result.max_tokens = next(filter(None, (member.max_tokens for member in members)), None)
+    result.unfinished = sum(member.unfinished for member in members)
     for metric, by_size in ({BITS_PER_BYTE: any(tasks.by_size.values())} | tasks.by_size).items():
         having = [member for member in members if metric in member.scores]
         if not having or (having != members and metric not in tasks.by_size):

@@ -25,10 +25,20 @@ class TaskSettings:
     chat: bool = False
     delimiter: str | None = None
     """What goes before each choice in a file of choices. None is nothing, unless words would run together."""
+    reasoning_end: str | None = None
+    """What ends a reply's reasoning. Stop strings and answers are looked for only after it."""
+    max_tokens: int | None = None
+    """The longest reply. None leaves that to the task."""
 
     def __post_init__(self) -> None:
+        if self.reasoning_end == "" or (self.max_tokens is not None and self.max_tokens < 1):
+            raise InputError("reasoning_end must be text, such as </think>, and max_tokens 1 or more.")
         if (self.shots or 0) < 0 or (self.limit is not None and self.limit < 1):
             raise InputError(f"shots={self.shots} must be 0 or more, and limit={self.limit} 1 or more.")
+
+
+class Unfinished(str):
+    """The empty answer of a reply that was cut off before its reasoning ended."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +55,7 @@ class Request:
     context: str
     continuation: str = ""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """For generation: `max_tokens`, `stop`, `temperature`, `top_k` and `top_p`."""
+    """For generation: `max_tokens`, `stop`, `temperature`, `top_k`, `top_p` and perhaps `reasoning_end`."""
 
 
 class Task(ABC):

@@ -30,7 +30,7 @@ from treadle.research.inference.passes import Passes, bucket, round_up
 from treadle.research.inference.prompts import (
     Ids,
     Prompt,
-    checked_ids,
+    checked_rows,
     encode_prompt,
     encode_requests,
     is_one_prompt,
@@ -166,7 +166,7 @@ class LanguageModel:
 
         `images` are normalized pixels, [batch, image, height, width, 3], in the order of the placeholders.
         """
-        tokens = _checked_rows(ids, self._ids + (images is not None))
+        tokens = checked_rows(ids, self._ids + (images is not None))
         arrays = {} if images is None else self._sight.arrays(tokens, images)
         length = tokens.shape[1]
         self._check_length(length)
@@ -186,7 +186,7 @@ class LanguageModel:
             (encoded,), arrays = self._encode([prompt], None if images is None else [images])
             ids = encoded.read
         else:
-            ids, arrays = _checked_rows([prompt], self.config.model.vocab_size or 0)[0].tolist(), {}
+            ids, arrays = checked_rows([prompt], self.config.model.vocab_size or 0)[0].tolist(), {}
         self._check_length(len(ids))
 
         def forward(network: Any, weights: Weights, tokens_BxT: jax.Array, arrays: Any) -> None:
@@ -235,6 +235,7 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int = 0,
         stop: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
+        reasoning_end: str | None = None,
         samples: int | None = None,
         images: Any = None,
         truncate: bool = False,
@@ -250,6 +251,7 @@ class LanguageModel:
             top_p=top_p,
             seed=seed,
             stop=stop,
+            reasoning_end=reasoning_end,
             samples=samples,
             images=images,
             truncate=truncate,
@@ -268,6 +270,7 @@ class LanguageModel:
         top_p: float | None = None,
         seed: int = 0,
         stop: str | Sequence[str] | Sequence[Sequence[str]] | None = None,
+        reasoning_end: str | None = None,
         samples: int | None = None,
         images: Any = None,
         truncate: bool = False,
@@ -279,6 +282,7 @@ class LanguageModel:
         A prompt is text, a chat's messages or, in a list of prompts, token ids. Temperature 0 is greedy. A
         sample depends on the seed and its prompt, and a prompt that is repeated gets another each time.
         `max_tokens` may be a list, and `stop` a list of lists, with an entry for each prompt.
+        With `reasoning_end`, such as `</think>`, stop strings count only in what follows that.
         A prompt that is longer than the context is refused, or with `truncate` loses its start.
 
         `images` is an image or a list of them, or for a list of prompts, has such an entry for each. An image
@@ -312,6 +316,7 @@ class LanguageModel:
                 ids=prompt.ids,
                 tokenizer=self.tokenizer,
                 stops=stops,
+                reasoning_end=reasoning_end,
                 on_text=on_text and partial(on_text, at),
             )
             for at, (prompt, limit, stops) in enumerate(rows)
@@ -532,14 +537,3 @@ def _shorter_window(batches: Evaluation) -> int | None:
         if longest > rows.seq_len // 2:
             return None
     return longest
-
-
-def _checked_rows(ids: Any, vocab_size: int) -> np.ndarray:
-    try:
-        tokens = np.asarray(ids)
-    except ValueError:
-        raise InputError("The rows of ids differ in length. Pad the shorter ones at the end.") from None
-    if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
-        raise InputError("logits takes rows of token ids, such as [lm.tokenizer.encode(text)].")
-    checked_ids([tokens.min(), tokens.max()], vocab_size)
-    return tokens.astype(np.int32)

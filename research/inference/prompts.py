@@ -70,6 +70,17 @@ def checked_ids(ids: Any, vocab_size: int) -> list[int]:
     return [*map(int, given)]
 
 
+def checked_rows(ids: Any, vocab_size: int) -> np.ndarray:
+    try:
+        tokens = np.asarray(ids)
+    except ValueError:
+        raise InputError("The rows of ids differ in length. Pad the shorter ones at the end.") from None
+    if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
+        raise InputError("logits takes rows of token ids, such as [lm.tokenizer.encode(text)].")
+    checked_ids([tokens.min(), tokens.max()], vocab_size)
+    return tokens.astype(np.int32)
+
+
 def _is_message(one: Any) -> bool:
     return isinstance(one, Mapping) and "role" in one and ("content" in one or "tool_calls" in one)
 

@@ -52,6 +52,8 @@ class TextContinuation(Continuation):
     tokenizer: Tokenizer
     stops: Sequence[str]
     on_text: Callable[[str], None] | None
+    reasoning_end: str | None = None
+    """Up to this, and the white space after it, only a stop string that is a special token counts."""
     _told: int = 0
 
     def add(self, tokens: list[int], log_probabilities: list[float]) -> None:
@@ -85,13 +87,21 @@ class TextContinuation(Continuation):
         return text_after(self._before, self.tokens[:count], self.tokenizer)
 
     def _stop_in(self, text: str) -> int | None:
-        return min((text.index(stop) for stop in self.stops if stop in text), default=None)
+        start = self._answer_start(text)
+        places = (text.find(stop, 0 if stop in self.tokenizer.special else start) for stop in self.stops)
+        return min((place for place in places if place >= 0), default=None)
+
+    def _answer_start(self, text: str) -> int:
+        if not self.reasoning_end:
+            return 0
+        return len(text) - len(text.partition(self.reasoning_end)[2].lstrip())
 
     def _may_stop(self, before: int) -> bool:
         """Looks only at the end, so that a long text is not decoded again and again."""
         reach = len(self.tokens) - before + max(len(stop.encode()) for stop in self.stops) + LEAD
         end = self.tokenizer.decode((self._before[-LEAD:] + self.tokens)[-reach:])
-        return "\ufffd" in end or self._stop_in(end) is not None  # A character cut in two can garble others.
+        # A character cut in two can garble others.
+        return "\ufffd" in end or any(stop in end for stop in self.stops)
 
     def _settled(self) -> str:
         """The text, less an end that may yet become another character or a stop string."""

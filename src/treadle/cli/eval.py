@@ -30,7 +30,8 @@ def command(
     model: Annotated[
         str | None,
         typer.Argument(
-            metavar="MODEL", help="A run's folder, its checkpoints/STEP, a Hugging Face folder, or hf:NAME."
+            metavar="MODEL",
+            help="A run's folder, its checkpoints/STEP, a Hugging Face or peft folder, or hf:NAME.",
         ),
     ] = None,
     data: Annotated[
@@ -64,6 +65,13 @@ def command(
     delimiter: Annotated[
         str | None, typer.Option(help="What goes before each choice in your own files, such as ' '.")
     ] = None,
+    reasoning_end: Annotated[
+        str | None, typer.Option(help="Skip what a reply has up to this, such as '</think>'.")
+    ] = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The longest reply, with its reasoning. Default: the task's own."),
+    ] = None,
     out: Annotated[str | None, typer.Option(help="A folder or URL for each item's result.")] = None,
     follow: Annotated[
         bool, typer.Option("--follow", help="Score each checkpoint of a run as it appears, into its metrics.")
@@ -90,7 +98,7 @@ def command(
 
     flags: dict[str, Any] = {"data": data, "stride": stride, "tasks": tasks, "shots": shots, "limit": limit}
     flags |= {"chat": chat, "out": out, "follow": follow, "wait": wait, "download": download}
-    flags["delimiter"] = delimiter
+    flags |= {"delimiter": delimiter, "reasoning-end": reasoning_end, "max-tokens": max_tokens}
     _check_flags({name for name, value in flags.items() if value is not None and value is not False})
     if download:
         names = open_tasks(tasks or []).names
@@ -117,7 +125,7 @@ def command(
     scores: dict[str, Any] = {}
     lines = []
     if opened:
-        pose = partial(Suite, opened, TaskSettings(shots, limit, chat, delimiter))
+        pose = partial(Suite, opened, TaskSettings(shots, limit, chat, delimiter, reasoning_end, max_tokens))
         suite = pose(lm.tokenizer, lm.context)
         suite.agree()
         if follow:
@@ -143,7 +151,8 @@ def command(
 def _check_flags(given: set[str]) -> None:
     if not given & {"data", "tasks"}:
         raise InputError("Give --tasks for benchmarks, or --data for the loss on some text.")
-    needs = dict.fromkeys(("shots", "limit", "chat", "delimiter", "out", "follow", "download"), "tasks")
+    posing = ("shots", "limit", "chat", "delimiter", "reasoning-end", "max-tokens")
+    needs = dict.fromkeys((*posing, "out", "follow", "download"), "tasks")
     for flag, needed in (needs | {"stride": "data", "wait": "follow"}).items():
         if flag in given and needed not in given:
             raise InputError(f"--{flag} has no effect without --{needed}. Add that, or leave --{flag} out.")

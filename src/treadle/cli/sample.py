@@ -59,6 +59,9 @@ def command(
     stop: Annotated[
         list[str] | None, typer.Option(help="End the text before this string. Repeat it for several.")
     ] = None,
+    reasoning_end: Annotated[
+        str | None, typer.Option(help="Look for --stop only after this, such as '</think>'.")
+    ] = None,
     samples: Annotated[int, typer.Option(min=1, help="How many to write for each prompt.")] = 1,
     logprobs: Annotated[
         bool, typer.Option("--logprobs", help="With --json, add each token and its log-probability.")
@@ -85,6 +88,7 @@ def command(
         top_p=top_p,
         seed=seed,
         stop=stop,
+        reasoning_end=reasoning_end,
         images=[image] * len(prompts) if image else None,
         **shown,
     )

@@ -150,6 +150,32 @@ def test_bits_per_byte_are_the_right_answers_and_a_local_task_opens_no_connectio
     assert not attempts
 
 
+def test_reasoning_is_skipped_as_the_harness_skips_it_and_counts_for_nothing_if_cut_off(
+    folder, lm, tmp_path, monkeypatch, capsys
+):
+    from lm_eval.models.utils import postprocess_generated_text
+
+    replies = ["1.\n\n2 <t>\n\n1\n\n9", "<t>1", "1\n\nNo thought.", "1\n\n" + "hm " * 20]
+
+    def write(weights, drafts, *_, **__):
+        for draft, reply in zip(drafts, replies, strict=False):
+            for token in [*reply.encode(), 256]:
+                if not draft.finish:
+                    draft.add([token], [0.0])
+
+    monkeypatch.setattr(lm._generator, "write", write)
+    keys = WRITE | {"doc_to_target": "{{answer}}", "generation_kwargs": {"until": ["\n\n"]}}
+    task = quizzes.write_task(tmp_path, "think", [x | {"answer": "1"} for x in quizzes.items(4)], **keys)
+    found = treadle.evaluate_tasks(lm, task, reasoning_end="<t>", max_tokens=30, out=tmp_path / "out")[
+        "think"
+    ]
+    result = results.read(tmp_path / "out", "think")
+    expected = [postprocess_generated_text(reply, ["\n\n"], "<t>") for reply in replies[:3]]
+    assert [item["responses"][0] for item in result.items] == [*expected, ""] == ["1", "1", "1", ""]
+    assert (found["exact_match,first"], found["unfinished"], result.reasoning_end) == (0.75, 1, "<t>")
+    assert "1 item whose reply was cut off before <t>" in capsys.readouterr().err
+
+
 def test_flawed_items_are_counted(folder, lm, tmp_path, capsys):
     first, *rest = quizzes.items(4)
     records = [first, rest[0] | {"answer": 7}, rest[1] | {"answer": 7}, rest[2] | {"choices": ["a", ""]}]
@@ -174,6 +200,6 @@ def test_a_mistake_in_a_yaml_file_is_found_before_the_model_is_asked(
     keys, said, folder, lm, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(lm, "score", None)
-    monkeypatch.setattr(lm, "generate", None)
+    monkeypatch.setattr(lm, "sample", None)
     with pytest.raises(treadle.InputError, match=said):
         treadle.evaluate_tasks(lm, quizzes.write_task(tmp_path, "wrong", quizzes.items(), **keys))

@@ -13,7 +13,7 @@ BYTES = load_tokenizer("byte")
 LETTERS = "ab é語"
 
 
-def written(tokenizer, prompt, tokens, stops, stretch):
+def written(tokenizer, prompt, tokens, stops, stretch, reasoning_end=None):
     pieces = []
     draft = TextContinuation(
         prompt,
@@ -23,6 +23,7 @@ def written(tokenizer, prompt, tokens, stops, stretch):
         tokenizer=tokenizer,
         stops=stops,
         on_text=pieces.append,
+        reasoning_end=reasoning_end,
     )
     for at in range(0, len(tokens), stretch):
         if not draft.finish:
@@ -45,6 +46,19 @@ def test_text_ends_where_a_reader_of_each_token_would_stop_and_streams_whole(pro
         assert (sample.text, sample.finish) == (read[: min(read.find(s) for s in stops if s in read)], "stop")
     assert sample.tokens == BYTES.encode(read or text) and len(sample.log_probabilities) == len(sample.tokens)
     assert "".join(pieces) == sample.text and all(pieces)
+
+
+@given(
+    st.text("ab \n", max_size=12),
+    st.text("ab \n", max_size=12),
+    st.sampled_from(["\n", "ab"]),
+    st.integers(1, 9),
+)
+def test_stop_strings_count_only_after_the_reasoning_and_its_white_space(thought, answer, stop, stretch):
+    sample, pieces = written(BYTES, [97], BYTES.encode(f"{thought}</t>\n{answer}"), [stop], stretch, "</t>")
+    space = answer[: len(answer) - len(answer.lstrip())]
+    assert sample.text == f"{thought}</t>\n{space}{answer.lstrip().partition(stop)[0]}" == "".join(pieces)
+    assert sample.finish == ("stop" if stop in answer.lstrip() else "length")
 
 
 def test_the_end_token_is_among_the_tokens_and_not_in_the_text():
