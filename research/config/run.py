@@ -68,6 +68,10 @@ class EvalConfig:
     """Pose the tasks in the chat template."""
     delimiter: str | None = None
     """What goes before each choice in a file of choices. By default nothing, but joined words are refused."""
+    reasoning_end: Annotated[str, Field(min_length=1)] | None = None
+    """In a task's replies, skip what comes up to this, such as `</think>`."""
+    max_tokens: Size | None = None
+    """The longest such reply. By default, the task's own limit."""
 
 
 @dataclass(frozen=True)

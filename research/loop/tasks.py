@@ -44,12 +44,12 @@ class Tasks(Action):
         config, self._attempt = trainer.config, trainer.attempt
         self._config, self._watchdog = config, trainer.attempt.watchdog
         self._folder, self._record = trainer.path / TASKS, trainer.path / TASKS / "state.json"
-        self._settings = TaskSettings(
-            config.eval.shots, config.eval.limit, config.eval.chat, config.eval.delimiter
-        )
+        names = (field.name for field in dataclasses.fields(TaskSettings))
+        self._settings = TaskSettings(**{name: getattr(config.eval, name) for name in names})
         self._asked = {"tasks": list(config.eval.tasks)} | dataclasses.asdict(self._settings)
-        if not config.eval.delimiter:  # Without one, the same is asked as by a run that has no such key.
-            del self._asked["delimiter"]
+        for name in ("delimiter", "reasoning_end", "max_tokens"):
+            if not self._asked[name]:  # Then the same is asked as by a run that has no such key.
+                del self._asked[name]
         if group.rank() == 0:  # As with the rows of metrics, what came after the checkpoint is dropped.
             for folder in self._folder.glob("*"):
                 if folder.name.isdecimal() and int(folder.name) > trainer.step:
