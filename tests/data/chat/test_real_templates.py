@@ -3,6 +3,7 @@
 Replies are written in Greek and all other messages in Cyrillic, so each character shows whose it is.
 """
 
+import copy
 import json
 import random
 import re
@@ -14,9 +15,10 @@ from chats import reply, user
 from reference import reference
 from texts import byte_level_tokenizer
 
-from treadle.data.chat.encode import encode_chat, encode_chat_prompt, turn_ends
+from treadle.data.chat.encode import STOPS, encode_chat, encode_chat_prompt, ends_of, turn_ends
 from treadle.data.chat.forms import read_chat
 from treadle.data.chat.options import ChatConfig, configure
+from treadle.data.chat.turns import tokens_between
 from treadle.data.tokenizer import load_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -129,3 +131,34 @@ def test_tokens_are_transformers_and_the_loss_is_on_the_replies_alone(compared):
         if name in ("qwen3", "llama3_1", "gemma3", "gptoss", "glm4moe"):
             ends = {"qwe": "<|im_end|>", "lla": "<|eot_id|>", "gem": "<end_of_turn>", "gpt": "<|return|>"}
             assert tokenizer.decode(turn_ends(tokenizer)) == ends.get(name[:3], "<|user|>")
+
+
+def test_what_follows_a_reply_is_the_end_of_transformers_prompt(compared):
+    checked = set()
+    for name, tokenizer, results in compared:
+        tokenizer = copy.copy(tokenizer)  # With the ends that these models' generation_config.json lists.
+        ends = ("<|call|>", "<|observation|>", "<|tool_response>", "<|eom_id|>", "<|eom|>")
+        tokenizer.settings = tokenizer.settings | {
+            STOPS: [tokenizer.special[x] for x in ends if x in tokenizer.special]
+        }
+        for record, expected in zip(CHATS, results, strict=True):
+            if expected is None:
+                continue
+            chat, whole = read_chat(record, ("messages",)), tokenizer.decode(expected[2])
+            *_, answer, _ = chat.messages
+            first = chat._replace(messages=chat.messages[: 1 + (chat.messages[0]["role"] == "system")])
+            case, text = (name, answer["role"]), letters(answer["content"], THEIRS)
+            if letters(whole, THEIRS)[-len(text) :] != text:  # The template has no such role.
+                with pytest.raises(ValueError, match="leaves out"):
+                    tokens_between(first, [answer], tokenizer, is_closed=True)
+                continue
+            ids = tokens_between(first, [answer], tokenizer, is_closed=True)
+            assert letters(tokenizer.decode(ids), THEIRS) == text, case
+            if name.startswith("deepseek") and answer["role"] == "tool":  # Some open only the first result.
+                continue
+            assert expected[2][-len(ids) :] == ids, case
+            # These close an earlier reply with another token than the model's end.
+            if not name.startswith(("gptoss", "laguna", "olmo3")):
+                assert expected[2][-len(ids) - 1] in ends_of(tokenizer, chat=True), case
+            checked.add(case)
+    assert len(checked) > 300
