@@ -45,7 +45,10 @@ class Heads(nnx.Module):
             context, (q, k, v), config.window, scale=config.score_scale, cap=config.score_cap, **seen
         )
         kernel = partial(kernels().attention, asked=config.attention)
-        return attend(q, k, v, context.segments, config.window, kernel, **seen, **self._scoring)
+        if sharing := context.sharing:
+            q, k, v = map(sharing.unpack, (q, k, v))
+        out = attend(q, k, v, context.segments, config.window, kernel, **seen, **self._scoring)
+        return sharing.pack(out) if sharing else out
 
     def _seen(self, context: Context) -> dict[str, Any]:
         """What `attend` takes of `model.mask`. Without a prefix, no token sees ahead."""

@@ -12,6 +12,7 @@ from treadle.errors import InputError
 from treadle.parallel.schedule import laps_of
 from treadle.parallel.sharding import ways
 from treadle.research.kernels.plain import Kernels
+from treadle.research.model.sharing import Sharing
 
 ARRAYS = "context.arrays"
 """In generation, a context's `arrays` travel to the compiled loop among the weights, under this name."""
@@ -115,6 +116,8 @@ class Context:
     """For `model.mask=prefix`: the place in the row where each token's prefix ends."""
     ragged: bool = _static(False)
     """In generation, whether each row goes at its own pace. A token's slot is then its position."""
+    sharing: Sharing | None = None
+    """If the rows are packed so that they share their starts: how attention gets the whole rows back."""
 
     @property
     def keys(self) -> jax.Array:
