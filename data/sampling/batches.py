@@ -259,6 +259,8 @@ class LiveTraining(ABC):
     """The steps for which those take turns."""
     cache_tokens: int
     """The most that a shard of the batch should write at once."""
+    longest: int | None = None
+    """If no row needs more than so many positions, the step may be given only those."""
 
     @abstractmethod
     def epochs(self, steps: int) -> dict[str, float]: ...

@@ -1,6 +1,7 @@
 """Where the loop gets its batches and held-out scores: from the data alone, or with the model's help."""
 
 import itertools
+import math
 import textwrap
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +20,7 @@ from treadle.errors import InputError
 from treadle.parallel.cluster import group
 from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config.run import Config
+from treadle.research.inference.passes import round_up
 from treadle.research.inference.writer import RolloutWriter
 from treadle.research.loop.report import TRIAL
 from treadle.research.model.context import STEP
@@ -82,6 +84,7 @@ class LiveSupply(Supply):
             RolloutWriter(program, corpus.text_tokenizer, source.cache_tokens),
         )
         self._like = program.abstract_batch(source.arrays)
+        self._trim = _trimmer(program, self._like, source.longest)
         if source.span > 1:
             if change := _change_of_batches(program.config):
                 raise InputError(source.why_not(change))
@@ -92,7 +95,7 @@ class LiveSupply(Supply):
         self.state = {KEPT: state.pop(KEPT)} if KEPT in state else {}
 
     def feed(self, done: int, weights: Callable[[], Weights]) -> AbstractContextManager[Iterator[Batch]]:
-        return nullcontext(self._next(step, weights()) for step in itertools.count(done))
+        return nullcontext(self._trim(self._next(step, weights())) for step in itertools.count(done))
 
     def host_batch(self, index: int, done: int, weights: Weights) -> dict[str, np.ndarray]:
         if index != done:
@@ -156,6 +159,18 @@ def supply_for(program: Program, corpus: Corpus) -> Supply:
     if isinstance(corpus.train, LiveTraining):
         return LiveSupply(program, corpus, corpus.train)
     return Supply(program, corpus)
+
+
+def _trimmer(program: Program, like: Batch, longest: int | None) -> Callable[[Batch], Batch]:
+    """Cuts off the positions that are padding in every row of the run, for a model that need not see them."""
+    config = program.config
+    length = longest and round_up(longest, math.lcm(16, config.mesh.tensor))
+    if not length or length >= config.seq_len or not program.network.can_share:
+        return lambda batch: batch
+    return jax.jit(
+        lambda batch: {name: x[:, :length] if x.ndim > 1 else x for name, x in batch.items()},
+        out_shardings={name: x.sharding for name, x in like.items()},
+    )
 
 
 def _change_of_batches(config: Config) -> str | None:

@@ -16,6 +16,7 @@ from treadle.research.model.context import Context, Ledger, context_for, each_to
 from treadle.research.model.options import groups_of, masks_of, rope_limits
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.runtime.network import Network
+from treadle.research.model.sharing import Sharing
 from treadle.research.model.tokenless import RowContext
 from treadle.research.model.weights import Weights
 
@@ -148,13 +149,14 @@ class Model:
         exact: bool = False,
         auxiliary: bool = True,
         prefix: jax.Array | None = None,
+        sharing: Sharing | None = None,
     ) -> Prediction:
         """`weights` marks the tokens under the loss, over which `context.add_loss` takes its mean.
 
         An `exact` call computes what generation does: it has no dropout, and its experts drop no token.
         Without `auxiliary`, what the model's parts add to the loss or record does not count. Under
         `model.mask=prefix`, a row's first `prefix` tokens see each other, [B]. By default, those do that
-        come before the first target under the loss.
+        come before the first target under the loss. With a `sharing`, all the arrays are packed by it.
         """
         if tokens_BxT.ndim != 2 or len(tokens_BxT) != len(self._rows):
             raise InputError(
@@ -163,6 +165,9 @@ class Model:
             )
         context = context_for(tokens_BxT, self._network.compute, self.separator if self._packed else None)
         context.arrays, context.exact, context.step = dict(self._batch), exact, self.step
+        if sharing:
+            whole = jnp.indices((len(tokens_BxT), sharing.places.size // len(tokens_BxT)))[1]
+            context.sharing, context.positions = sharing, sharing.pack(whole)
         if own_classes(self._network.model):  # Ours draw nothing by row, and a pipeline would carry the keys.
             context.key_data = self._for_rows().key_data
         ones = jnp.ones(tokens_BxT.shape)
@@ -180,6 +185,10 @@ class Model:
         if context.ledger and auxiliary:
             self._count(context.ledger, weights, ones * ~padding)
         return prediction
+
+    @property
+    def can_share(self) -> bool:
+        return self._network.can_share
 
     def rope_switch(self, length: int) -> int:
         """The last length below `length` at which LongRoPE changes its factors, or 0 if there is none."""

@@ -20,7 +20,7 @@ ADDED: dict[str, Any] = {
 ADDED_TO_OBJECTIVES: dict[str, dict[str, Any]] = {
     "dpo": {"exact_policy": False, "auxiliary": True},
     "grpo": {"exact_policy": False, "auxiliary": True, "max_ties": 0}
-    | {"chat": False, "concurrency": 0, "mask_truncated": False},
+    | {"chat": False, "concurrency": 0, "mask_truncated": False, "share_prompts": False},
     "distill": {"chat": False, "on_policy": False, "rollout_temperature": 1.0},
 }
 """The same for the keys of each built-in objective, by its name."""

@@ -66,6 +66,8 @@ class Grpo(RolloutOptions):
     """A completion for which every reward returns None gets no advantage. By default, it stops the run."""
     timeout_reward: Annotated[float | None, FREE] = None
     """What a reward that passes `timeout` counts as. By default, it stops the run."""
+    share_prompts: Annotated[bool, FREE] = True
+    """Under `max_tokens`, the update reads a group's prompt once, and less padding. Only rounding differs."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,6 +80,11 @@ class Grpo(RolloutOptions):
     def span(self) -> int:
         """The steps that one set of rollouts serves."""
         return self.minibatches * self.iterations
+
+    @property
+    def shares_prompts(self) -> bool:
+        """Where nothing that is trained depends on a row's layout, and a row is a prompt and one reply."""
+        return self.share_prompts and self.exact_policy and not (self.auxiliary or self.environment)
 
     @property
     def reward_names(self) -> list[str]:

@@ -5,6 +5,7 @@ B batch, T position, P prompts, G completions of a prompt.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from treadle.errors import InputError
+from treadle.parallel.sharding import RULES, ways
+from treadle.research.model.sharing import Sharing
 from treadle.research.objectives import policy
 from treadle.research.objectives.objective import Batch, Mean, Model, mean
 
@@ -42,9 +45,16 @@ def grpo(config: Grpo) -> Callable[..., Any]:
 
     def log_probabilities(model: Model, batch: Batch) -> jax.Array:
         """At the temperature of the rollouts, and 0 outside the completions."""
-        prediction = policy.predict(config, model, batch["inputs"], batch["targets"], batch["weights"])
+        rows = [batch[name] for name in ("inputs", "targets", "weights")]
+        if sharing := _sharing(config, model, *rows):
+            prediction = model(*map(sharing.pack, rows), exact=True, auxiliary=False, sharing=sharing)
+        else:
+            prediction = policy.predict(config, model, *rows)
         ids = (config.exact_policy and model.written_ids) or prediction.vocab_size
-        return policy.log_probabilities(prediction, config.temperature, ids) * batch["weights"]
+        logs_BxT = policy.log_probabilities(prediction, config.temperature, ids)
+        if sharing:  # Rows that are no group's would not fit, and must not pass for right.
+            logs_BxT = sharing.unpack(logs_BxT) + jnp.where(sharing.fits, 0, jnp.nan)
+        return logs_BxT * batch["weights"]
 
     def objective(model: Model, batch: Batch, reference: Model | None = None) -> tuple[Mean, dict[str, Mean]]:
         weights_BxT, advantage_Bx1 = batch["weights"], batch["advantages"][:, None]
@@ -75,3 +85,17 @@ def grpo(config: Grpo) -> Callable[..., Any]:
         return loss, logged | {"entropy": mean(batch["entropy"], lengths_B)}
 
     return objective
+
+
+def _sharing(
+    config: Grpo, model: Model, inputs_BxT: jax.Array, targets_BxT: jax.Array, weights_BxT: jax.Array
+) -> Sharing | None:
+    """Among those completions of a prompt that a device takes at once, if that leaves shorter rows."""
+    if not (config.shares_prompts and config.max_tokens and model.can_share):
+        return None
+    rows, length = math.gcd(config.group_size, len(inputs_BxT) // ways(RULES["batch"])), inputs_BxT.shape[1]
+    unit = math.lcm(4, ways(["tensor"]))
+    packed = unit * math.ceil((length + (rows - 1) * config.max_tokens) / rows / unit)
+    if packed >= length:
+        return None
+    return Sharing.of(jnp.stack([inputs_BxT, targets_BxT], -1), weights_BxT > 0, rows, packed)

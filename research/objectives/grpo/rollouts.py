@@ -96,8 +96,14 @@ class Groups(Rollouts):
         super().__init__(source, play)
         own, self._rewarded = source.own, RewardedPlayer(source.own, play)
         self.group_size, self.held, self.span = own.group_size, own.minibatches, own.span
+        self._most = own.max_tokens if own.shares_prompts else None
         self._idle: set[int] = set()
         """The draws since the last that had something to learn from, by the steps before each."""
+
+    @property
+    def longest(self) -> int | None:  # type: ignore[override]
+        prompts = (prompt for source in self.sources.values() for prompt in source.items)
+        return self._most and max(len(prompt.ids) for prompt in prompts) + self._most - 1
 
     def draw(self, done: int, write: Write, objective: Grpo) -> Drawn:
         own, size = objective, self.group_size
