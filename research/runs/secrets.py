@@ -69,7 +69,8 @@ def settings() -> dict[str, str]:
 def redacted(text: str) -> str:
     """`text` as a run may store it."""
     # What `explain` quotes may be of a class with any name, and have several lines.
-    text = re.sub(r"(?s)(The reward [^\n]+? raised \w+|does not import: \w+): .+", rf"\1: {HIDDEN}", text)
+    of_users_code = r"(?s)(The (?:reward [^\n]+?|environment) raised \w+|does not import: \w+): .+"
+    text = re.sub(of_users_code, rf"\1: {HIDDEN}", text)
     text = _QUOTED_ERROR.sub(rf"\1: {HIDDEN}", "\n".join(_without_source(text.split("\n"))))
     for value in sorted(_given_values(), key=len, reverse=True):
         if value in text and not os.path.exists(value):  # noqa: PTH110 (It takes any length.)

@@ -114,6 +114,7 @@ def test_a_variable_that_only_sounds_secret_refuses_nothing(value, monkeypatch):
     assert secret_in(f"data.end={value}") is None
 
 
-def test_a_rewards_exception_keeps_only_its_class_whatever_that_is_called():
-    text = f"Error: The reward judge raised Unauthorized: 401\nfor {SECRET} (job.py, line 5) for the record"
-    assert redacted(text) == "Error: The reward judge raised Unauthorized: [hidden]"
+@pytest.mark.parametrize("who", ["reward judge", "environment"])
+def test_a_rewards_exception_keeps_only_its_class_whatever_that_is_called(who):
+    text = f"Error: The {who} raised Unauthorized: 401\nfor {SECRET} (job.py, line 5) for the record"
+    assert redacted(text) == f"Error: The {who} raised Unauthorized: [hidden]"
