@@ -25,6 +25,7 @@ HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "accuracy", "margin", "reward") 
 # For each objective, the keys that set the scale of its loss, and a metric that does not depend on them.
 _SCALES = {
     "dpo": (("loss", "beta", "gamma"), "eval_accuracy"),
+    "distill": (("on_policy",), "a task's score"),
     "grpo": (("rewards", "reward_weights"), "one reward, as eval_reward/NAME"),
 }
 _NO_VERDICT = "no verdict, as it also differs in "
