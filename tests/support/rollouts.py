@@ -8,6 +8,7 @@ import treadle
 from treadle.research.runs.metrics import read_metrics
 
 REWARDS = '''
+import asyncio
 import os
 
 def low(completion, record):
@@ -18,7 +19,20 @@ def low(completion, record):
 
 def short(completion, record):
     return len(completion) < 4
+
+def odd(completion, record):
+    return len(completion) if record["number"] % 2 else None
+
+async def tool(messages, record, truncated):
+    """The same answers in every run, and at other times."""
+    await asyncio.sleep(int.from_bytes(os.urandom(1)) / 10_000)
+    if not truncated and len(messages) < 6 and len(messages[-1]["content"]) % 3:
+        return [{"role": "tool", "name": "count", "content": "xyz" * (len(messages[-1]["content"]) % 5)}]
 '''
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}{{ eos_token }}\n{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 MODEL = models.LLAMA | {"num_hidden_layers": 1, "architectures": ["LlamaForCausalLM"]}
 SETTINGS = {
     "steps": 8,
@@ -51,6 +65,25 @@ def prepare(folder):
         "objective.rewards": ",".join(f"{folder}/rewards.py:{name}" for name in ("low", "short")),
         "objective.reward_weights.short": 0.5,
     }
+
+
+def with_turns(folder):
+    """As `prepare`, with an environment."""
+    files = prepare(folder)
+    (folder / "model/chat_template.jinja").write_text(TEMPLATE)
+    objective = {
+        "environment": f"{folder}/rewards.py:tool",
+        "system": "S",
+        "max_tokens": 12,
+        "mask_truncated": True,
+    }
+    rewards = f"{folder}/rewards.py:low,{folder}/rewards.py:odd"
+    del files["objective.reward_weights.short"]
+    return (
+        files
+        | {f"objective.{key}": x for key, x in (objective | {"rewards": rewards}).items()}
+        | {"seq_len": 96}
+    )
 
 
 def config(files, changes=None):
