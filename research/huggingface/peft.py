@@ -116,8 +116,8 @@ class PeftAdapter(ModelSource):
         for key in self._stored.keys.values():
             if match := _FACTOR.fullmatch(key):
                 self._factors.setdefault(match[1], {})[match[2] or match[3]] = key
-            else:
-                self._whole[_plain(key)] = key
+            elif ".original_module." not in key:  # Older versions saved that beside the trained copy.
+                self._whole[_plain(key.replace(".modules_to_save.", "."))] = key
         if not self._factors:
             raise InputError(f"{folder / TENSORS} has no lora_A or lora_B. Save the adapter again with peft.")
         self.config = replace(base.config, model=self._model())
