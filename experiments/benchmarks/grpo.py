@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 
+from treadle.errors import InputError
 from treadle.experiments.benchmarks.harness import (
     CLOCKS,
     PAUSE,
@@ -23,6 +24,7 @@ from treadle.parallel.cluster.watchdog import Watchdog
 from treadle.research.config.run import Config
 from treadle.research.loop.experiment import resolve
 from treadle.research.loop.supply import supply_for
+from treadle.research.objectives.grpo.config import Grpo
 from treadle.research.runs.metrics import MetricsWriter
 
 SETTINGS = {"batch_size": 16, "objective.max_tokens": 64, "objective.completions_every": 0, "data.holdout": 0}
@@ -97,6 +99,10 @@ class _OurTurn:
 def _job(config: Config, folder: Path) -> dict[str, Any]:
     """What the twin needs to take the same step."""
     own, has_gpu = config.objective, jax.default_backend() == "gpu"
+    if not isinstance(own, Grpo) or not own.max_tokens or own.environment or own.span > 1:
+        raise InputError(
+            "This benchmark is for GRPO with max_tokens, one turn, and new rollouts at each step."
+        )
     return {
         "model": str(config.init_from).removeprefix("hf:"),
         "prompts": str(folder / "prompts.jsonl"),

@@ -85,6 +85,15 @@ def download_settings(name: str) -> Path:
         return download(name, _SMALL_FILES)
 
 
+def cached_folder(name: str) -> Path | None:
+    """Of `hf:NAME[@REVISION]`, without asking the Hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, _, revision = name.removeprefix("hf:").partition("@")
+    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
 def version_of(file: Location) -> list[Any]:
     if isinstance(file, Path):
         stat = file.stat()

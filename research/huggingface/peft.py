@@ -20,7 +20,7 @@ from treadle.research.huggingface.checkpoint import HEAD, NOT_TEXT, Checkpoint, 
 from treadle.research.huggingface.stored import StoredTensors, bare
 from treadle.research.huggingface.tensors import Tensor
 from treadle.research.source import ModelSource
-from treadle.storage import Location, read_json
+from treadle.storage import Location, locate, read_json
 from treadle.terminal import say
 
 if TYPE_CHECKING:
@@ -189,7 +189,7 @@ class PeftAdapter(ModelSource):
             elif is_same or tensor.weights[0] not in base:
                 value = take(assembly.weights, tensor, np.float32)
             else:
-                value = take(base, replace(tensor, shape=(own.vocab_size, own.width)), np.float32)
+                value = take(base, replace(tensor, shape=base["embed"].shape), np.float32)
             if value.shape != tensor.shape:
                 raise self._misfit(
                     f"{tensor.name} has shape {list(value.shape)}, and not {list(tensor.shape)}"
@@ -258,6 +258,18 @@ class PeftAdapter(ModelSource):
             f"{self.name} does not fit {self._base.name}: {how}. Name the model that it was trained on, as "
             "in BASE+ADAPTER."
         )
+
+
+def base_and_adapter(name: str) -> tuple[str, str] | None:
+    """The two parts of `BASE+ADAPTER`. A plus that no adapter follows is part of a path."""
+    for at in (at for at, letter in enumerate(name) if letter == "+"):
+        base, adapter = name[:at], name[at + 1 :]
+        is_adapter = (
+            adapter.startswith("hf:") or base.startswith("hf:") or (locate(adapter) / CONFIG).is_file()
+        )
+        if is_adapter and (name.startswith("hf:") or not locate(name).is_dir()):
+            return base, adapter
+    return None
 
 
 def fetch_tensors(name: str, folder: Location) -> None:

@@ -13,13 +13,13 @@ from treadle.parallel.cluster import group
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.huggingface import export, side_files
 from treadle.research.huggingface.adapter import Adapter
-from treadle.research.huggingface.checkpoint import Checkpoint
+from treadle.research.huggingface.checkpoint import Checkpoint, cached_folder
 from treadle.research.huggingface.families import differing, from_settings, kind_of
+from treadle.research.huggingface.peft import base_and_adapter
 from treadle.research.huggingface.table import WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor
 from treadle.research.huggingface.traits import Settings
 from treadle.research.huggingface.transfer import take
-from treadle.research.inference.loading import base_and_adapter, cached_folder
 from treadle.research.model.lora.adapted import AdaptedNetwork, factors
 from treadle.research.model.weights import Weights
 from treadle.research.runs.source import Run

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatch
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from treadle.code.digests import digest
@@ -17,7 +16,13 @@ from treadle.research.config import sections
 from treadle.research.config.run import Config
 from treadle.research.config.user_code import import_file
 from treadle.research.huggingface import peft
-from treadle.research.huggingface.checkpoint import INDEX, SINGLE, Checkpoint, download_settings
+from treadle.research.huggingface.checkpoint import (
+    INDEX,
+    SINGLE,
+    Checkpoint,
+    cached_folder,
+    download_settings,
+)
 from treadle.research.runs.source import Run
 from treadle.research.source import ModelSource
 from treadle.storage import Location, is_url, locate, read_json
@@ -119,7 +124,7 @@ def open_source(model: Models) -> ModelSource:
     if not isinstance(model, str | os.PathLike):
         return MeanOf([open_source(name) for name in model])
     name = str(locate(model)) if is_url(model) else os.fspath(model)
-    if parts := base_and_adapter(name):
+    if parts := peft.base_and_adapter(name):
         return _open_adapter(name, parts[1], _folder_of(parts[1]), parts[0])
     folder, is_remote = _folder_of(name), name.startswith("hf:")
     if (folder / peft.CONFIG).is_file() and not any((folder / file).is_file() for file in (SINGLE, INDEX)):
@@ -135,18 +140,6 @@ def open_source(model: Models) -> ModelSource:
         raise InputError(f"{problem}. Give a run's folder, a Hugging Face folder, or hf:NAME for a download.")
     is_run = {"format", "model"} <= read_json(folder / "config.json").keys()
     return Run(name, folder) if is_run else Checkpoint(name, folder)
-
-
-def base_and_adapter(name: str) -> tuple[str, str] | None:
-    """The two parts of `BASE+ADAPTER`. A plus that no adapter follows is part of a path."""
-    for at in (at for at, letter in enumerate(name) if letter == "+"):
-        base, adapter = name[:at], name[at + 1 :]
-        is_adapter = (
-            adapter.startswith("hf:") or base.startswith("hf:") or (locate(adapter) / peft.CONFIG).is_file()
-        )
-        if is_adapter and (name.startswith("hf:") or not locate(name).is_dir()):
-            return base, adapter
-    return None
 
 
 def _folder_of(name: str) -> Location:
@@ -184,12 +177,3 @@ def _named_base(adapter: str, settings: peft.AdapterSettings) -> ModelSource:
     if not (folder := cached_folder(name)):
         raise InputError(f"{path} is not on this machine. To download it, give {name}+{adapter}.")
     return Checkpoint(name, folder)
-
-
-def cached_folder(name: str) -> Path | None:
-    """Of `hf:NAME[@REVISION]`, without asking the Hub."""
-    from huggingface_hub import try_to_load_from_cache
-
-    repository, _, revision = name.removeprefix("hf:").partition("@")
-    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-    return Path(cached).parent if isinstance(cached, str) else None

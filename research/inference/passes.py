@@ -224,9 +224,9 @@ class Passes:
             def put(own: jax.Array, given: jax.Array, rows: jax.Array) -> jax.Array:
                 return own.at[(*[slice(None)] * axis, rows)].set(given, mode="drop")
 
-            parts = (_split(array, axis, self.shards) for array in (x, given))
+            x, given = (_split(array, axis, self.shards) for array in (x, given))
             return _merged(
-                jax.vmap(put, (axis, axis, 0), axis)(*parts, rows_B.reshape(self.shards, -1)), axis
+                jax.vmap(put, (axis, axis, 0), axis)(x, given, rows_B.reshape(self.shards, -1)), axis
             )
 
         leaves, structure = jax.tree.flatten(cache)

@@ -156,12 +156,10 @@ class _Table:
     def write(self, sampling: Sampling) -> list[_Episode]:
         """Takes a stretch of tokens in each row that has a turn. Gives the episodes whose turns it ended."""
         writing, count = self.writing(), len(self.rows)
-        rows = _Rows(
-            np.zeros((count, STRETCH), np.int32),
-            *np.zeros((4, count), np.int32),
-            np.zeros((count, 2), np.uint32),
-            np.full((count, self._ends), -1, np.int32),
-        )
+        start_B, lengths_B, left_B, drawn_B = np.zeros((4, count), np.int32)
+        known_BxN, keys_Bx2 = np.zeros((count, STRETCH), np.int32), np.zeros((count, 2), np.uint32)
+        ends_BxE = np.full((count, self._ends), -1, np.int32)
+        rows = _Rows(known_BxN, start_B, lengths_B, left_B, drawn_B, keys_Bx2, ends_BxE)
         for row, episode in enumerate(self.rows):
             rows.start_B[row] = episode.read if episode else 0
         for row, episode in writing.items():
@@ -220,7 +218,8 @@ class _Compiled:
 
     def __init__(self, passes: RaggedPasses, vocab_size: int, measure: Callable[..., jax.Array]):
         self.passes, self._vocab_size, self._measure = passes, vocab_size, measure
-        self.read, self.copy, self.loop = map(passes.updating, (self._read, self._copy, self._loop))
+        self.read, self.copy = passes.updating(self._read), passes.updating(self._copy)
+        self.loop = passes.updating(self._loop)
 
     def _read(self, weights: Any, cache: Any, rows_B: jax.Array, *given: jax.Array) -> Any:
         passes = self.passes

@@ -25,7 +25,7 @@ from treadle.research.inference.writer import RolloutWriter
 from treadle.research.loop.report import TRIAL
 from treadle.research.model.context import STEP
 from treadle.research.model.weights import Weights
-from treadle.research.objectives.objective import Batch
+from treadle.research.objectives.objective import Batch, can_share
 from treadle.research.runs.folder import writing
 from treadle.research.runs.metrics import MetricsWriter
 from treadle.research.training import evaluation
@@ -165,7 +165,7 @@ def _trimmer(program: Program, like: Batch, longest: int | None) -> Callable[[Ba
     """Cuts off the positions that are padding in every row of the run, for a model that need not see them."""
     config = program.config
     length = longest and round_up(longest, math.lcm(16, config.mesh.tensor))
-    if not length or length >= config.seq_len or not program.network.can_share:
+    if not length or length >= config.seq_len or not can_share(program.network):
         return lambda batch: batch
     return jax.jit(
         lambda batch: {name: x[:, :length] if x.ndim > 1 else x for name, x in batch.items()},

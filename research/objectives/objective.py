@@ -86,6 +86,16 @@ AT_THE_START = Occasion()
 Batch = dict[str, jax.Array]  # Named arrays, each [row, ...].
 
 
+def can_share(network: Network) -> bool:
+    """Whether it takes a `Sharing`: only our causal attention mixes its tokens, and along whole rows."""
+    layers = [group.options for group in groups_of(network.model)]
+    is_plain = all(x.mixer != "delta" and x.mask == "causal" and not x.longrope for x in layers)
+    is_split = network.mesh.shape["context"] * network.mesh.shape["stage"] > 1
+    if network.needs_whole_rows or is_split or own_classes(network.model):
+        return False
+    return bool(layers) and is_plain
+
+
 class Model:
     """A model as an objective holds it. With a random `key`, it is in training."""
 
@@ -188,7 +198,7 @@ class Model:
 
     @property
     def can_share(self) -> bool:
-        return self._network.can_share
+        return can_share(self._network)
 
     def rope_switch(self, length: int) -> int:
         """The last length below `length` at which LongRoPE changes its factors, or 0 if there is none."""

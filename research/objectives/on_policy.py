@@ -62,7 +62,7 @@ class _HeldOut(LiveEvaluation):
 
 class _Rows(Source):
     def __init__(self, values: Arrays, arrays: dict[str, Array]) -> None:
-        self._values = {name: values[name].astype(array.dtype) for name, array in arrays.items()}
+        self._values: Arrays = {name: values[name].astype(array.dtype) for name, array in arrays.items()}
         self.count, self.stages = len(values["inputs"]), [Copy(arrays)]
 
     def read(self, places: Sequence[int]) -> Arrays:

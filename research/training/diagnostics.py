@@ -26,7 +26,7 @@ KINDS = ("grad_norm", "update_norm", "activation_rms", "attention_logit_max")
 class _Watched:
     """A network that keeps what the layers tell in each forward pass."""
 
-    can_share = False  # The means are over every row's tokens, whichever rows a device has.
+    needs_whole_rows = True  # The means are over every row's tokens, whichever rows a device has.
 
     def __init__(self, network: Network):
         self._network = network

@@ -14,9 +14,7 @@ from treadle.errors import InputError
 from treadle.parallel.sharding import STORAGE, spec
 from treadle.research.config.declared import DeclaredModel
 from treadle.research.kernels.plain import using
-from treadle.research.model.config import own_classes
 from treadle.research.model.context import STEP, Compute, Context, Statistic
-from treadle.research.model.options import groups_of
 from treadle.research.model.prediction import Prediction
 from treadle.research.model.runtime.binding import Bound, attributes, name_of
 from treadle.research.model.runtime.convolutions import keep_whole
@@ -29,6 +27,8 @@ class Network:
 
     step = 0
     """The updates behind its weights, for a call that does not say."""
+    needs_whole_rows = False
+    """Whether it must run each row's own tokens, even where rows start alike."""
 
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
@@ -55,14 +55,6 @@ class Network:
     def fixed(self) -> dict[str, jax.ShapeDtypeStruct]:
         """As `abstract`, for the weights that no step changes. With any, `base` stays as it starts."""
         return {name: array for name, array in self.abstract.items() if self.weights[name].fixed}
-
-    @property
-    def can_share(self) -> bool:
-        """Whether it takes a `Sharing`: our causal attention alone mixes its tokens, and along whole rows."""
-        layers = [group.options for group in groups_of(self.model)]
-        is_plain = all(x.mixer != "delta" and x.mask == "causal" and not x.longrope for x in layers)
-        is_split = self.mesh.shape["context"] * self.mesh.shape["stage"] > 1
-        return bool(layers) and is_plain and not is_split and not own_classes(self.model)
 
     def remarks(self) -> list[str]:
         """Lines to add where a run announces its model."""

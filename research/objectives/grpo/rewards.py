@@ -95,9 +95,14 @@ class Scoring:
             values = plain if takes_group and plain is not None else [plain] * len(numbers)
             if isinstance(values, list | tuple) and len(values) == len(numbers):
                 values = [x.item() if getattr(x, "shape", None) == () else x for x in values]
-                if all(x is None or (isinstance(x, Real) and -LARGEST <= x <= LARGEST) for x in values):
+                if all(x is None or _is_finite(x) for x in values):
                     return [math.nan if x is None else float(x) for x in values]
             wanted = f"a finite number for each of the {len(numbers)}" if takes_group else "a finite number"
             fault = f"returned {value!r:.60}, not {wanted},"
         shown = self._episodes[numbers[0]].shown
         raise Halted(f"The reward {name} {fault} for {shown}. {fix}, and repeat the command.")
+
+
+def _is_finite(value: Any) -> bool:
+    """In float32, as a batch holds it."""
+    return issubclass(type(value), Real) and abs(value) <= LARGEST

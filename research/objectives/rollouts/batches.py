@@ -110,7 +110,7 @@ class Rollouts(LiveTraining):
 
     def split(self, arrays: Arrays) -> list[Arrays]:
         """Into batches, with the arrays that those hold."""
-        parts = {
+        parts: dict[str, list[np.ndarray]] = {
             name: np.split(arrays[name].astype(array.dtype), self.held) for name, array in self.arrays.items()
         }
         return [{name: part[at] for name, part in parts.items()} for at in range(self.held)]
@@ -123,7 +123,10 @@ class Rollouts(LiveTraining):
             return []
         decode, samples = self.play.tokenizer.decode, []
         for at, episode in enumerate(episodes[: self.group_size]):
-            sample = {"prompt": decode(episode.prompt.ids.tolist()), "completion": episode.text}
+            sample: dict[str, Any] = {
+                "prompt": decode(episode.prompt.ids.tolist()),
+                "completion": episode.text,
+            }
             if self.play.environment:
                 sample |= {"completion": decode(episode.tokens), "messages": episode.messages}
             known = (name for name, x in numbers.items() if name in self.arrays and not np.isnan(x[at]))
