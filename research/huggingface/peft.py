@@ -39,7 +39,14 @@ _PASSED_OVER = {
     *("eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),  # For initializing.
     "unsloth_fixed",
 }
-_KNOWN_AS = {"use_dora": "DoRA", "use_qalora": "QA-LoRA", "alora_invocation_tokens": "Activated LoRA"}
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "use_qalora": "QA-LoRA",
+    "alora_invocation_tokens": "Activated LoRA",
+    "lora_bias": "a bias on B",
+    "layer_replication": "repeated layers",
+    "trainable_token_indices": "trainable tokens",
+}
 _PLAIN_STARTS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
 """The others, such as PiSSA's, take a part out of the base, which the adapter does not hold."""
 _Rank = Annotated[int, pydantic.Field(gt=0)]
@@ -72,7 +79,7 @@ class AdapterSettings(pydantic.BaseModel, extra="allow", allow_inf_nan=False):
             ) from None
         if settings.peft_type != "LORA":
             raise InputError(
-                f"{name} is a {settings.peft_type} adapter, and Treadle reads only LORA. {_MERGE}"
+                f"{name} has the peft_type {settings.peft_type!r}, and Treadle reads only 'LORA'. {_MERGE}"
             )
         if settings.task_type not in (None, "CAUSAL_LM"):
             raise InputError(f"{name} is for the task {settings.task_type}. Give an adapter for CAUSAL_LM.")
@@ -82,9 +89,16 @@ class AdapterSettings(pydantic.BaseModel, extra="allow", allow_inf_nan=False):
                 f"peft has altered. {_MERGE}"
             )
         for key, value in (settings.model_extra or {}).items():
-            if value and key not in _PASSED_OVER:
-                what = f"{_KNOWN_AS[key]} ({key})" if key in _KNOWN_AS else key
-                raise InputError(f"{name} uses {what}, which Treadle does not compute. {_MERGE}")
+            if not value or key in _PASSED_OVER:
+                continue
+            if key in _VARIANTS:
+                raise InputError(
+                    f"{name} uses {_VARIANTS[key]} ({key}), which Treadle does not compute. {_MERGE}"
+                )
+            raise InputError(
+                f"{name} sets {key}, which Treadle does not know. If it is only a note, take it out of "
+                f"{CONFIG}. If not: {_MERGE}"
+            )
         return settings
 
     def rank_and_scale(self, *names: str) -> tuple[int, float]:
