@@ -144,7 +144,7 @@ def test_a_token_is_read_once_and_a_groups_prompt_once(play, monkeypatch):
     assert once - 2 * 29 - 2 * 69 <= sum(counted) <= once - 2 * 29
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_first_turn_is_what_plain_generation_writes(play):
     generator, drafts = Generator(play.network, **play.how), play.first_turns()
     generator.write(generator.prepare(play.weights), drafts, Sampling())

@@ -116,6 +116,7 @@ def test_an_adapter_that_peft_wrote_gives_its_logits(peft, name, options, tmp_pa
     np.testing.assert_allclose(logits, expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.soak
 def test_peft_merges_a_vision_models_adapters_as_we_do(peft, tmp_path):
     network, base, values, _ = exported(peft, "smolvlm", "*", tmp_path)
     peft("merge", tmp_path / "base", tmp_path / "adapter", tmp_path / "merged")
@@ -134,6 +135,7 @@ def test_a_runs_adapter_fits_the_family_that_its_base_came_in(peft, lora_run, tm
     np.testing.assert_allclose(logits, np.load(tmp_path / "adapter.npz")["logits"], rtol=0, atol=1e-4)
 
 
+@pytest.mark.soak
 def test_an_adapter_on_another_run_brings_the_base_that_it_began_from(peft, lora_run, tmp_path):
     trunk = shutil.copytree(lora_run.path, tmp_path / "trunk")
     config = lora_run.config.override({"init_from": str(trunk), "steps": 2})

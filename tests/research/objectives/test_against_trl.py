@@ -13,6 +13,7 @@ import pytest
 import small
 from chats import call, reply, user
 from safetensors.numpy import load_file
+from soaks import in_ci
 from texts import prose, write_jsonl
 
 import treadle
@@ -119,7 +120,7 @@ def test_each_form_of_pair_has_trls_tokens(folder, form):
     assert sorted(found) == sorted(json.loads((folder / "found.json").read_text())["ids"][form])
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", in_ci(CASES, 0, 2, 3))
 def test_the_loss_and_its_gradients_are_trls(folder, case):
     (objective, layout), other = CASES[case], str(folder / "other")
     objective |= (

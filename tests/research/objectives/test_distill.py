@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import small
 from jax.nn import log_softmax, logsumexp
+from soaks import in_ci
 from texts import byte_level_tokenizer
 
 import treadle
@@ -24,7 +25,8 @@ def on_mesh(**sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("kl", "theirs", "whole"), [("forward", 41, False), ("reverse", 17, False), ("forward", 30, True)]
+    ("kl", "theirs", "whole"),
+    in_ci([("forward", 41, False), ("reverse", 17, False), ("forward", 30, True)], 1),
 )
 def test_vocabularies_that_are_split_and_padded_unalike_give_the_plain_formula(
     kl, theirs, whole, monkeypatch

@@ -110,6 +110,7 @@ def test_a_run_logs_rewards_and_completions_and_clips_only_old_rollouts(whole):
     assert [each["reward/short"] for each in group] == [len(each["completion"]) < 4 for each in group]
 
 
+@pytest.mark.soak
 def test_two_processes_with_microbatches_give_the_same_run_through_a_bad_reward_and_a_kill(
     files, whole, tmp_path
 ):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import signal
 from pathlib import Path
 
@@ -16,6 +17,7 @@ import small
 from scipy.special import log_softmax
 
 import treadle
+from treadle.experiments.examples import calculator
 from treadle.research.objectives.grpo import rollouts as groups
 from treadle.research.runs.index import saved_steps
 from treadle.research.training.program import Program
@@ -73,7 +75,7 @@ def test_on_the_same_episodes_the_loss_and_its_gradient_are_trls(files, tmp_path
         assert max(small.relative_error(actual[key], x) for key, x in gradients.items()) < 1e-4
 
 
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.soak)])
+@pytest.mark.parametrize("ranks", [2, pytest.param(1, marks=pytest.mark.soak)])
 def test_losses_are_the_same_across_a_kill_though_answers_come_at_other_times(files, ranks, tmp_path):
     """There are fewer rows of the cache than episodes. Step 4 uses episodes that the checkpoint holds."""
     keys = rollouts.SETTINGS | files | {"steps": 6, "checkpoint.every": 3, "eval.every": 0, "data.holdout": 0}
@@ -135,3 +137,12 @@ def test_a_student_learns_its_teachers_logits_on_what_it_wrote_itself(files, tur
     assert (max(stretches) > 1) == turns and (batch["length"] == batch["weights"].sum(1)).all()
     assert metrics["eval_loss"][40] < 0.9 * before["eval_loss"] and 1 < before["eval_length"] <= 27
     assert rollouts.numbers(tmp_path / "run") == rollouts.numbers(tmp_path / "whole")
+
+
+@pytest.mark.soak
+def test_the_example_learns_to_call_its_calculator(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with models.devices(1):
+        calculator.main({})
+    before, after = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert before < 30 and after > 90 and treadle.Metrics("runs/calculator/grpo")["eval_turns"][40] > 1.9
