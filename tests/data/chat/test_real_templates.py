@@ -158,7 +158,7 @@ def test_what_follows_a_reply_is_the_end_of_transformers_prompt(compared):
                 continue
             assert expected[2][-len(ids) :] == ids, case
             # These close an earlier reply with another token than the model's end.
-            if not name.startswith(("gptoss", "laguna", "olmo3")):
+            if not re.match("gptoss|laguna|olmo3|phi.*_training", name):
                 assert expected[2][-len(ids) - 1] in ends_of(tokenizer, chat=True), case
             checked.add(case)
     assert len(checked) > 300
