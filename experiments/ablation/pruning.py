@@ -27,6 +27,7 @@ FEWEST_STEPS = 10
 """With fewer, two rungs would fall on one step."""
 SCALES = {
     "dpo": (("loss", "beta", "gamma"), "eval_accuracy"),
+    "distill": (("on_policy",), "a task's score"),
     "grpo": (("rewards", "reward_weights"), "one reward, as eval_reward/NAME"),
 }
 """For each objective, the keys that set the scale of its loss, and a metric that does not depend on them."""

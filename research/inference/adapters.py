@@ -13,8 +13,9 @@ from treadle.parallel.cluster import group
 from treadle.parallel.mesh import MeshConfig, build_mesh
 from treadle.research.huggingface import export, side_files
 from treadle.research.huggingface.adapter import Adapter
-from treadle.research.huggingface.checkpoint import Checkpoint
+from treadle.research.huggingface.checkpoint import Checkpoint, cached_folder
 from treadle.research.huggingface.families import differing, from_settings, kind_of
+from treadle.research.huggingface.peft import base_and_adapter
 from treadle.research.huggingface.table import WITH_IMAGES
 from treadle.research.huggingface.tensors import Tensor
 from treadle.research.huggingface.traits import Settings
@@ -83,13 +84,9 @@ def _published_base(run: Run) -> Settings | None:
 
 def _folder_of(name: str) -> Location | None:
     """Where the model that `init_from` names is. Of one on the Hub, only the cache is asked."""
-    if not name.startswith("hf:"):
-        return locate(name).resolve()
-    from huggingface_hub import try_to_load_from_cache
-
-    repository, _, revision = name.removeprefix("hf:").partition("@")
-    cached = try_to_load_from_cache(repository, "config.json", revision=revision or None)
-    return Path(cached).parent if isinstance(cached, str) else None
+    if base_and_adapter(name):
+        return None
+    return cached_folder(name) if name.startswith("hf:") else locate(name).resolve()
 
 
 def _verified_name(run: Run, published: Settings, live: Weights | None) -> str | None:

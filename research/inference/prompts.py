@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from treadle.data.chat.encode import encode_chat_prompt, turn_ends
+from treadle.data.chat.encode import encode_chat_prompt, ends_of
 from treadle.data.chat.forms import Chat, read_messages
 from treadle.data.prompts import text_prompt
 from treadle.data.tokenizer import Tokenizer
 from treadle.errors import InputError
-from treadle.research.source import STOPS
 
 Prompt = str | Sequence[Mapping[str, Any]]
 Ids = Sequence[int]
@@ -42,11 +41,6 @@ def encode_prompt(prompt: Prompt | Ids, tokenizer: Tokenizer) -> tuple[list[int]
     return ids or [tokenizer.eos_id], ends_of(tokenizer, chat=True)
 
 
-def ends_of(tokenizer: Tokenizer, *, chat: bool) -> set[int]:
-    """The ids that end what the model writes."""
-    return {tokenizer.eos_id, *tokenizer.settings.get(STOPS, []), *(turn_ends(tokenizer) if chat else ())}
-
-
 def text_after(prompt: list[int], new: list[int], tokenizer: Tokenizer) -> str:
     """Decoded with the prompt, since some tokenizers drop a space from the start of what they decode."""
     before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
@@ -74,6 +68,17 @@ def checked_ids(ids: Any, vocab_size: int) -> list[int]:
     if wrong := [token for token in given if not 0 <= token < vocab_size]:
         raise InputError(f"The id {wrong[0]} is outside the vocabulary. Use ids from 0 to {vocab_size - 1}.")
     return [*map(int, given)]
+
+
+def checked_rows(ids: Any, vocab_size: int) -> np.ndarray:
+    try:
+        tokens = np.asarray(ids)
+    except ValueError:
+        raise InputError("The rows of ids differ in length. Pad the shorter ones at the end.") from None
+    if tokens.ndim != 2 or tokens.dtype.kind not in "iu" or not tokens.size:
+        raise InputError("logits takes rows of token ids, such as [lm.tokenizer.encode(text)].")
+    checked_ids([tokens.min(), tokens.max()], vocab_size)
+    return tokens.astype(np.int32)
 
 
 def _is_message(one: Any) -> bool:

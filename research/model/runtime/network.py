@@ -27,6 +27,8 @@ class Network:
 
     step = 0
     """The updates behind its weights, for a call that does not say."""
+    needs_whole_rows = False
+    """Whether it must run each row's own tokens, even where rows start alike."""
 
     def __init__(self, model: Any, mesh: Mesh, compute: Compute | None = None, freeze: Iterable[str] = ()):
         self.model, self.mesh, self.compute = model, mesh, compute or Compute()
