@@ -163,7 +163,7 @@ def sharding_table(weights: dict[str, Weight]) -> DisplayTable:
 
 
 def collective_table(sent_all: list[Collective]) -> DisplayTable:
-    totals: dict[tuple[str, str], tuple[int, float]] = {}
+    totals: dict[tuple[str, str], tuple[float, float]] = {}
     for collective in (
         sent for sent in sent_all if sent.axes
     ):  # XLA leaves some in whose groups are one device.

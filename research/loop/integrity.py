@@ -11,6 +11,7 @@ from treadle.parallel.mesh import AXES
 from treadle.parallel.replicas import Mismatch, mismatches
 from treadle.parallel.sharding import ISLAND, relabelled
 from treadle.research.loop.actions import Action
+from treadle.research.objectives.objective import Batch
 from treadle.research.training.program import Program, State
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Integrity(Action):
         """Every replica works out the gradient of the same rows by itself."""
         program, done = self._replica, max(step - 1, self._attempt.steps.start)
         rows = self._attempt.corpus.readable.read_arrays(done, range(program.config.largest_batch))
-        batch = {
+        batch: Batch = {
             name: jax.make_array_from_callback(x.shape, program.batch_sharding, x.__getitem__)
             for name, x in rows.items()
         }

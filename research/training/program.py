@@ -113,7 +113,7 @@ class Program(Placement):
         config, sizes = self.config, self.config.mesh.sizes()
         sizes["data"] //= islands
         grid = self.mesh.devices.reshape(sizes["stage"], islands, *list(sizes.values())[1:])
-        options = self._given | {"mesh": Mesh(grid, (AXES[0], ISLAND, *AXES[1:]))}
+        options: dict[str, Any] = self._given | {"mesh": Mesh(grid, (AXES[0], ISLAND, *AXES[1:]))}
         if deterministic and not config.deterministic:
             config, options["kernels"] = replace(config, deterministic=True), None
         parts = math.gcd(self.microbatches, rows // math.prod(sizes[axis] for axis in BATCH[0]))

@@ -30,8 +30,8 @@ def divide(weights: Mapping[str, Weight], count: int) -> list[Part]:
     for unit in sorted(units, key=lambda unit: -sizes[unit]):
         lightest = loads.index(min(loads))
         loads[lightest] += sizes[unit]
-        for name, place in units[unit]:
-            places[lightest][name].append(place)
+        for name, at in units[unit]:
+            places[lightest][name].append(at)
     return [
         {name: sorted(at) if len(at) < len(weights[name].layers or ()) else None for name, at in part.items()}
         for part in places

@@ -43,8 +43,8 @@ class DilocoProgram(Program):
         assert config.diloco
         self._diloco, workers = config.diloco, config.diloco.workers
         islands = math.gcd(workers, config.mesh.fit(len(devices)).data or 1)
-        mesh = _islands_outermost(config, devices, options.get("hosts"), islands)
-        super().__init__(config, devices, **options | {"mesh": mesh})
+        options["mesh"] = _islands_outermost(config, devices, options.get("hosts"), islands)
+        super().__init__(config, devices, **options)
         self._refuse_others()
         self._worker = self.island(islands, self.config.largest_batch // workers)
         self._own = {
