@@ -180,7 +180,7 @@ def open_run(
         metrics = MetricsWriter(folder.path, step)
         resources.callback(metrics.close)
     if 0 < step < config.steps:
-        say(f"Resuming from step {step:,}.")
+        report.tell(f"Resuming from step {step:,}.")
         if earlier_steps < config.steps:
             report.announce_extension(experiment.config, step, earlier_steps)
     watchdog = Watchdog(config.cluster)

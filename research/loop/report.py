@@ -22,6 +22,11 @@ TRIAL = ContextVar("trial", default="")
 """The name of the sweep's trial that is running. Only warnings and a long trial's progress are shown."""
 
 
+def tell(line: str) -> None:
+    """Says it, or in a sweep only logs it."""
+    (logging.getLogger("treadle").info if TRIAL.get() else say)(line)
+
+
 def announce(program: Program, epochs: dict[str, float], hosts: list[str]) -> None:
     config, mesh, network = program.config, program.mesh, program.network
     tokens = config.tokens(config.steps)
@@ -31,7 +36,6 @@ def announce(program: Program, epochs: dict[str, float], hosts: list[str]) -> No
     )
     axes = " × ".join(f"{axis}={size}" for axis, size in mesh.shape.items() if size > 1)
     parts = f", {program.microbatches} microbatches" if program.microbatches > 1 else ""
-    tell = logging.getLogger("treadle").info if TRIAL.get() else say
     frozen = network.parameters - sum(weight.size for weight in network.weights.values() if weight.trained)
     of_which = f" ({count(frozen)} frozen)" if frozen else ""
     tell(f"Model    {count(network.parameters)} parameters{of_which}, {config.precision}")
@@ -72,8 +76,8 @@ def announce_extension(config: Config, step: int, earlier_steps: int) -> None:
     schedule, last, following = config.schedule, config.learning_rate(step - 1), config.learning_rate(step)
     say(f"Extending from {earlier_steps:,} to {config.steps:,} steps. The warm-up stays as it was.")
     if step == earlier_steps or schedule.factor(step, earlier_steps) != schedule.factor(step, config.steps):
-        tell = say if following == last else warn
-        tell(f"The learning rate goes from {last:.3g} at step {step:,} to {following:.3g} at the next.")
+        speak = say if following == last else warn
+        speak(f"The learning rate goes from {last:.3g} at step {step:,} to {following:.3g} at the next.")
 
 
 class Progress(Callback):
