@@ -55,6 +55,13 @@ def test_each_family_in_bf16_on_a_gpu_follows_fp32_on_a_cpu(cli, one_gpu, tmp_pa
         assert found[name] == pytest.approx(expected[name], rel=0.005)
 
 
+def test_diloco_on_a_gpu_follows_a_cpu(train):
+    diloco = ["diloco.workers=2", "diloco.every=4", "diloco.parts=2", "diloco.precision=bf16"]
+    assert train("gpu", "precision=bf16", *diloco) == pytest.approx(
+        train("cpu", "--devices", 2, *diloco), rel=0.005
+    )
+
+
 @pytest.mark.parametrize("more", [[], ["data.pack=true", "model.remat=light", "model.scan=true"]], ids=str)
 def test_cudnn_attention_follows_plain_attention(train, more, gpu_platform):
     plain = train("plain", "model.attention=xla", *more)

@@ -16,6 +16,7 @@ from treadle.research.inference.generation import Continuation, Generator
 from treadle.research.inference.passes import Passes
 from treadle.research.inference.sampling import Sampling
 from treadle.research.inference.scoring import Scorer
+from treadle.research.training.diloco.program import program_for
 from treadle.research.training.placement import Placement
 from treadle.research.training.program import Program
 
@@ -49,7 +50,7 @@ def compiled_step(config, card):
     count = math.prod(config.mesh.sizes().values())
     devices = absent_gpus.gpus(card, max(1, count // 8), min(count, 8))
     teachers = {"teacher": config.model} if getattr(config.objective, "name", "") == "distill" else {}
-    program = Program(config, devices, frozen=teachers)
+    program = program_for(config, devices, frozen=teachers)
     with absent_gpus.lowering_for(devices):
         lowered = program.lower()
     return program, targets(absent_gpus.compiled(lowered, program.options))
@@ -98,6 +99,9 @@ def test_the_default_run_compiles_in_fp32_for_a_card_without_bf16(card):
         ("h100", "llama3-8b", {"data.pack": True, "mesh.context": 2, "mesh.tensor": 2, "mesh.fsdp": 2}),
         ("h100", "llama3-8b", {"model.score_cap": 50, "model.layers": 2, "mesh.stage": 2, "mesh.fsdp": 4}),
         ("h100", "qwen3-30b-a3b", {"lora.rank": 8, "diagnostics_every": 1}),
+        ("h100", "llama3-8b", {"diloco.workers": 2, "data.pack": True, "mesh.data": 4, "mesh.fsdp": 4}),
+        ("h100", "qwen3-30b-a3b", {"diloco.workers": 2, "mesh.data": 2}),
+        ("h100", "moe-tiny", {"diloco.workers": 2, "model.mlp_width": 192, "reduce_precision": "bf16"}),
         ("b200", "llama3-8b", {"model.fp8": True, "data.pack": True, "deterministic": True}),
     ],
     ids=str,
