@@ -13,6 +13,7 @@ from treadle.experiments.ablation.bases import Bases
 from treadle.experiments.ablation.branches import Branches
 from treadle.experiments.ablation.folder import SweepFolder
 from treadle.experiments.ablation.variants import split_values
+from treadle.parallel.cluster.config import ClusterConfig
 from treadle.parallel.cluster.start import simulate_devices
 from treadle.parallel.mesh import MeshConfig
 from treadle.research.config.run import Config
@@ -25,8 +26,8 @@ from treadle.research.loop.experiment import Experiment, resolve
 from treadle.research.loop.growing import Course
 from treadle.research.loop.sinks import standard_callbacks
 from treadle.research.loop.trunk import Trunk, check_changes, check_same_data
+from treadle.research.training.diloco.program import program_for
 from treadle.research.training.layout import fit_layout
-from treadle.research.training.program import Program
 
 RAW_TEXT_LIMIT = 10**8
 """Bytes of raw text that the login node prepares, into the cache, to see what is in it."""
@@ -110,8 +111,10 @@ def _check_model(experiment: Experiment, place: Place) -> None:
     config = experiment.sized()
     precision = "bf16" if (config.precision, place.platform) == ("auto", "gpu") else config.precision
     try:
-        Program(
-            replace(config, mesh=MeshConfig(), microbatches=None, precision=precision),
+        program_for(
+            replace(
+                config, mesh=MeshConfig(), microbatches=None, precision=precision, cluster=ClusterConfig()
+            ),
             jax.devices(),
             frozen={name: source.config.model for name, source in open_frozen(config).items()},
             kernels=_AbsentGpu() if place.platform == "gpu" else None,

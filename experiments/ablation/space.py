@@ -52,9 +52,10 @@ class Axis:
         return "high" if place >= 1 - margin else None
 
     def advice(self, name: str) -> str:
-        side, tried = self.edge(name), f"{spell(self.tried[0])} to {spell(self.tried[-1])}"
+        side, best = self.edge(name), self.values[name]
+        tried = f"{spell(min(best, self.tried[0]))} to {spell(max(best, self.tried[-1]))}"
         return (
-            f"The best {self.key}, {spell(self.values[name])}, is at the {side} edge of its range, {tried}. "
+            f"The best {self.key}, {spell(best)}, is at the {side} edge of what was tried, {tried}. "
             f"Try {side}er values."
         )
 

@@ -23,6 +23,7 @@ from treadle.research.runs.folder import RunFolder
 from treadle.research.runs.goodput import KINDS, Goodput, read_goodput
 from treadle.research.runs.index import saved_steps
 from treadle.research.runs.metrics import read_last_metrics
+from treadle.research.runs.secrets import HIDDEN
 from treadle.storage import Location, first_entry, locate
 from treadle.terminal import count, plural, printable, results
 
@@ -201,7 +202,11 @@ def _sweep_status(folder: SweepFolder) -> Status:
     to_come = _steps_to_come([*among["waiting"], *among["running"]], len(spans) if goal.prune else 0)
     left = None
     if among["running"] and trained:
-        pace = sum(trial.seconds for trial in trials) / trained
+        spent = sum(trial.seconds for trial in trials)
+        if not any(x.record.seconds if x.state == "running" else x.seconds for x in trials):
+            # So far, that is mostly the first compilation.
+            spent = sum(max((row.get("seconds") or 0 for row in x.run.last_rows), default=0) for x in trials)
+        pace = spent / trained
         left = pace * max(sum(to_come) / len(among["running"]), *to_come)
     state = "running" if among["running"] else "waiting" if among["waiting"] else "done"
     if len(among["failed"]) == len(trials):
@@ -233,8 +238,12 @@ def _sweep_status(folder: SweepFolder) -> Status:
     parts += _listing(("running", "step"), [(x.trial, f"{x.step:,} of {x.steps:,}") for x in running])
     parts += _listing(("failed", "how"), [(x.trial, x.run.failure) for x in failed])
 
+    if any(HIDDEN in (x.run.failure or "") for x in failed):
+        parts.append("A message may hold secrets, so it went only to its worker's standard error.")
+
     if confirmation:
         trained += confirmation["steps_trained"]
+        in_full += confirmation["steps_in_full"]
         device_seconds += confirmation["device_seconds"]
         parts += ["", *confirmation.parts]
         if state == "done":
@@ -306,6 +315,6 @@ def _listing(columns: tuple[str, str], rows: list[tuple[Any, Any]]) -> list[Disp
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 100:
+    if seconds < 180:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"

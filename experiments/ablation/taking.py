@@ -279,7 +279,10 @@ class Worker:
             run = RunResult(out)
             if (value := run.final(metric)) is None:
                 logged = sorted({name for row in run.rows if row["step"] == config.steps for name in row})
-                raise InputError(f"{trial} has not logged {metric} to prune by. {suggest(metric, logged)}")
+                raise InputError(
+                    f"{trial} has not logged {metric}, the sweep's metric. Name another with --metric. "
+                    f"{suggest(metric, logged)}"
+                )
             if math.isnan(value):
                 raise Diverged(f"Its cooldown from step {rung.step:,} ended with no finite {metric}.")
             higher = self.goal.higher_is_better or rises(metric, TaskMetric(metric, [run]))

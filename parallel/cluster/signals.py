@@ -11,6 +11,20 @@ from typing import Any
 from treadle.parallel.cluster import group
 
 _numbers = itertools.count()
+_caught: list[int] = []
+"""The signals that the StopRequest which is entered has caught on this rank."""
+
+
+class Abandoned(Exception):
+    """A signal came while the ranks waited between two steps, so what they waited for is given up."""
+
+
+def any_waits(is_waiting: bool) -> bool:
+    """Whether any rank is. If so, and any has been asked to stop, every rank raises Abandoned."""
+    waiting, asked = map(any, zip(*group.gather([is_waiting, bool(_caught)]), strict=True))
+    if waiting and asked:
+        raise Abandoned
+    return waiting
 
 
 class Appointment:
@@ -84,6 +98,7 @@ class StopRequest:
         self._appointment.close()
         for kind, handler in self._previous.items():
             signal.signal(kind, signal.SIG_DFL if handler is None else handler)
+        _caught.clear()
 
     def reached(self, step: int) -> bool:
         """Whether to stop after `step`. It does not wait for a device."""
@@ -100,3 +115,4 @@ class StopRequest:
                 raise KeyboardInterrupt
             self._interrupted = True
         self._appointment.request(kind)
+        _caught.append(kind)

@@ -325,6 +325,10 @@ def _section(cls: Any, tree: dict[str, Any], key: str) -> Any:
         values[name] = tuple(
             _options(cls, entry, f"{prefix}{name}.{at}") for at, entry in enumerate(values[name])
         )
+    for field in dataclasses.fields(cls):
+        is_needed = field.init and field.default is field.default_factory is dataclasses.MISSING
+        if is_needed and field.name not in values:
+            raise InputError(f"{key} is incomplete. Set {prefix}{field.name}.")
     try:
         section = cls(**values)
     except TypeError as error:

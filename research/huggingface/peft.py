@@ -101,6 +101,14 @@ class AdapterSettings(pydantic.BaseModel, extra="allow", allow_inf_nan=False):
             )
         return settings
 
+    def targets(self, module: str) -> bool:
+        """Whether a list of `target_modules` could mean it. peft renames experts and adds tied layers."""
+        listed, own = (self.model_extra or {}).get("target_modules"), _plain(module)
+        if not isinstance(listed, list) or (self.model_extra or {}).get("target_parameters"):
+            return True
+        is_implied = f"{own}.weight" in (*_TABLES, HEAD) or own.endswith((".experts", ".gate"))
+        return is_implied or own.rpartition(".")[2] in {str(name).rpartition(".")[2] for name in listed}
+
     def rank_and_scale(self, *names: str) -> tuple[int, float]:
         """For a matrix that peft knows by one of these names. The first pattern that fits counts."""
 
@@ -134,6 +142,11 @@ class PeftAdapter(ModelSource):
                 self._whole[_plain(key.replace(".modules_to_save.", "."))] = key
         if not self._factors:
             raise InputError(f"{folder / TENSORS} has no lora_A or lora_B. Save the adapter again with peft.")
+        for module in (module for module in self._factors if not settings.targets(module)):
+            raise InputError(
+                f"{name} has factors for {module}, which target_modules in its {CONFIG} leaves out. "
+                "Check that the two files belong together."
+            )
         self.config = replace(base.config, model=self._model())
 
     @cached_property

@@ -12,7 +12,7 @@ from treadle.data.feed import DALI
 from treadle.data.sampling.batches import Halted
 from treadle.errors import InputError, Interrupted, Preempted, Pruned
 from treadle.parallel.cluster import group
-from treadle.parallel.cluster.signals import StopRequest
+from treadle.parallel.cluster.signals import Abandoned, StopRequest
 from treadle.parallel.compiled.audit import memory_advice
 from treadle.research.config.run import Config
 from treadle.research.loop import identity, resume
@@ -222,6 +222,8 @@ class Trainer(Inspectable):
                 with self.attempt.timesheet.doing("saving"):
                     self.attempt.checkpoints.wait()
                 self._needs_restore = False
+            except Abandoned:
+                self._rescue()
             except Halted:
                 if group.rank() == 0:
                     RunFolder(self.path).amend({identity.HALTED: True}, "facts.json")

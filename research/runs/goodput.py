@@ -25,7 +25,7 @@ KINDS = {
     "saving": "waiting for checkpoints",
     "evaluating": "validation, tasks and samples",
     "checking": "checks of the devices",
-    "idle": "open, between calls to train",
+    "idle": "open, and not training",
     "stopped": "between attempts: queued, or starting Python",
 }
 

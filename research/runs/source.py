@@ -12,6 +12,7 @@ from treadle.data.tokenizer import Tokenizer, load_tokenizer
 from treadle.errors import InputError
 from treadle.research.config.records import CONFIG, FORMAT, read_record
 from treadle.research.config.run import batch_shape, stored_model, stored_wrapper
+from treadle.research.config.sections import flatten
 from treadle.research.runs import checksums, tokenizers
 from treadle.research.runs.folder import RunFolder, writing
 from treadle.research.runs.index import BASE, index_of, saved_steps
@@ -19,10 +20,22 @@ from treadle.research.runs.metrics import copy_metrics, last_loss
 from treadle.research.runs.stored import DamagedCheckpoint
 from treadle.research.source import SIDE_FOLDER, ModelSource, for_inference
 from treadle.storage import Location, copy_tree, remove_tree, write_json
+from treadle.terminal import plural, warn
 
 if TYPE_CHECKING:
     from treadle.research.model.runtime.network import Network
     from treadle.research.model.weights import Weights
+
+
+def _steps_apart(stored: dict[str, Any], step: int) -> int:
+    """The steps of a DiLoCo run since its last round ended, as of `step`."""
+    if not stored.get("diloco"):
+        return 0
+    then = {"steps": stored["steps"], "diloco.every": stored["diloco"]["every"]}
+    for last, entry in sorted((stored.get("history") or {}).items(), key=lambda item: -int(item[0])):
+        if step <= int(last):
+            then |= flatten(entry)
+    return 0 if step == then["steps"] else step % then["diloco.every"]
 
 
 class Run(ModelSource):
@@ -125,6 +138,11 @@ class Run(ModelSource):
         from treadle.research.runs.checkpoints import read_weights
 
         self._step, weights = read_weights(self._folder, like, self._step, raw=self._raw)
+        if apart := _steps_apart(self.stored, self._step):
+            warn(
+                f"Step {self._step:,} of {self._folder} is in mid-round. This is DiLoCo's joined model, "
+                f"which lacks the workers' last {plural(apart, 'step')}."
+            )
         return weights
 
     def _read(self, network: Network) -> Weights:

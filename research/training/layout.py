@@ -9,6 +9,7 @@ from treadle.parallel.mesh import MeshConfig, divisors, nearest
 from treadle.parallel.schedule import Schedule, schedule
 from treadle.research.config.run import Config
 from treadle.research.model.options import EXPERT_GROUP, ModelOptions, groups_of
+from treadle.terminal import plural
 
 
 def fit_layout(config: Config, devices: int, platform: str, *, whole: bool = True) -> Config:
@@ -20,7 +21,7 @@ def fit_layout(config: Config, devices: int, platform: str, *, whole: bool = Tru
     if config.diloco:
         workers = config.diloco.workers
         shares = shards * workers // math.gcd(workers, mesh.data or 1)
-        _require_batch(config, shares, f"diloco.workers={workers} on {shards} devices")
+        _require_batch(config, shares, f"diloco.workers={workers} on {plural(shards, 'device')}")
     if config.cluster.replay_every and mesh.data == 1:
         raise InputError(
             "cluster.replay_every has replicas check one another, and this mesh has one. Use mesh.data=2 or "

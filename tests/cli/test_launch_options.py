@@ -47,6 +47,8 @@ def dry_run(tmp_path, monkeypatch):
         ("--slurm --workers=2 --nodes=2 -- sweep optim.lr=1,2", "batch_size=8 does not divide among 16"),
         ("--hosts=a,b --workers=2 --devices=3 -- sweep optim.lr=1,2", "does not divide among 3"),
         ("--slurm --workers=2 -- sweep optim.lr=1,2 --val-data missing.txt", "missing.txt"),
+        ("--slurm --workers=2 -- sweep optim.lr=1,2 --metric eval_los", "Did you mean eval_loss"),
+        ("--slurm --workers=2 --gpus=1 -- sweep diloco.workers=1,2 optim.ema=0.9", "diloco does not work"),
         ("--slurm --workers=2 -- sweep seq_len=16,65536", "seq_len=65536"),
         ("--slurm --workers=2 -- sweep optim.lr=1,2 freeze=nothing", "nothing"),
         ("--slurm --workers=2 --gpus=0 -- sweep model.attention=xla,cudnn", "attention=cudnn needs"),

@@ -1,5 +1,6 @@
 """Calls GRPO's rewards, each as soon as its completion or its group is whole."""
 
+import concurrent.futures
 import copy
 import math
 from collections.abc import Callable, Mapping
@@ -11,14 +12,18 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from treadle.data.sampling.batches import Halted
+from treadle.errors import InputError
 from treadle.parallel.cluster import group
+from treadle.parallel.cluster.signals import any_waits
 from treadle.research.objectives.rollouts.calls import Calls, Outcome, parameters_of
 from treadle.research.objectives.rollouts.episodes import Episode
+from treadle.terminal import plural, warn
 
 if TYPE_CHECKING:
     from treadle.research.objectives.grpo.config import Grpo
 
 LARGEST = float(np.finfo(np.float32).max)
+MOMENT = 0.5  # Seconds between two looks for a signal, while rewards are awaited.
 
 
 class Reward:
@@ -26,6 +31,11 @@ class Reward:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         names = parameters_of(function)
+        if names[:1] in (["record"], ["prompts"]) or names[1:2] in (["completion"], ["completions"]):
+            raise InputError(
+                f"A reward takes ({', '.join(names[:2])}). Give it the parameters (completion, record), or "
+                "(completions, record) for a whole group."
+            )
         self._function, self._asked, self.takes_group = function, names[2:], names[:1] == ["completions"]
 
     def call_for(self, episodes: list[Episode], *, keeps_state: bool) -> Callable[[], Any]:
@@ -61,6 +71,9 @@ class Scoring:
 
     def scores(self) -> np.ndarray:
         """float64[episode, reward], with NaN for None. It waits for them."""
+        futures = [future for _, future in self._started.values()]
+        while any_waits(self._is_still_waiting(futures)):
+            pass
         names, entries, fault = list(self._rewards), [], None
         for (first, column), (numbers, future) in sorted(self._started.items()):
             try:
@@ -69,9 +82,15 @@ class Scoring:
                 fault = (first, column, str(error))
                 break
             entries += [(at, column, value) for at, value in zip(numbers, values, strict=True)]
-        shares, faults = zip(*group.gather((entries, fault)), strict=True)
+        late = 0 if fault else sum(future.result().timed_out for future in futures)
+        shares, faults, lates = zip(*group.gather((entries, fault, late)), strict=True)
         if any(faults):
             raise Halted(min(filter(None, faults))[2])
+        if any(lates):
+            warn(
+                f"{plural(sum(lates), 'call')} of the rewards took over {self._own.timeout:g} s, and counted "
+                f"as objective.timeout_reward={self._own.timeout_reward:g}."
+            )
         scores = np.empty((len(self._episodes), len(names)))
         for at, column, value in (entry for share in shares for entry in share):
             scores[at, column] = value
@@ -82,6 +101,13 @@ class Scoring:
                 "objective.skip_unscored=true to give such a completion no advantage."
             )
         return scores
+
+    def _is_still_waiting(self, futures: list[Future[Outcome]]) -> bool:
+        """After a moment. A call that will stop the run ends the wait for the others."""
+        done, pending = concurrent.futures.wait(futures, MOMENT)
+        is_excused = self._own.timeout_reward is not None
+        outcomes = (future.result() for future in done)
+        return bool(pending) and not any(one.fault and not (one.timed_out and is_excused) for one in outcomes)
 
     def _numbers(self, name: str, outcome: Outcome, numbers: range) -> list[float]:
         value, fault, fix, timed_out = outcome

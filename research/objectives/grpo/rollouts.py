@@ -149,7 +149,12 @@ class HeldOut(LiveEvaluation):
     def score(self, write: Write, objective: Grpo, limit: int | None) -> dict[str, float]:
         prompts = self._prompts[: limit and limit * self.batch_size]
         _, numbers = self._play(prompts, write, objective, objective.eval_temperature, [0, 0], 1)
-        means = {name: _mean(number) for name, number in numbers.items()}
+        means = {name: _mean(number) for name, number in numbers.items() if not np.isnan(number).all()}
+        if "reward" not in means:
+            raise Halted(
+                f"Every reward returned None for all {len(prompts):,} held-out prompts. Return a number for "
+                "some, or give --val-data that the rewards score."
+            )
         means["entropy"] = float(np.average(numbers["entropy"], weights=numbers["length"]))
         if objective.skip_unscored:
             means["unscored"] = float(np.isnan(numbers["reward"]).mean())

@@ -4,12 +4,16 @@ import asyncio
 import concurrent.futures
 import functools
 import inspect
+import math
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Self
 
 from treadle.errors import explain
+
+TICK, BLOCKED = 0.02, 0.2  # Seconds between two beats of an event loop, and those from which it was blocked.
 
 
 class Outcome(NamedTuple):
@@ -29,6 +33,7 @@ class Calls:
     def __init__(self, limit: int, timeout: float | None) -> None:
         self._limit, self._timeout, self._places = limit, timeout, asyncio.Semaphore(limit)
         self._started: list[Future[Outcome]] = []
+        self._pulse: _Pulse | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -36,6 +41,8 @@ class Calls:
     def __exit__(self, *error: object) -> None:
         for future in reversed(self._started):  # The last first, or each would make room for the next.
             future.cancel()
+        if self._pulse:
+            self._pulse.beating.cancel()
 
     def start(self, call: Callable[[], Any]) -> Future[Outcome]:
         if self._limit:
@@ -47,14 +54,42 @@ class Calls:
 
     async def _watched(self, call: Callable[[], Any]) -> Outcome:
         async with self._places:
+            blocked_before = math.inf
             try:
                 async with asyncio.timeout(self._timeout):
                     outcome = await asyncio.wrap_future(_on_a_thread(call))
-                    if inspect.isawaitable(outcome.value):
-                        return await asyncio.wrap_future(_awaiting(outcome.value))
-                    return outcome
+                    if not inspect.isawaitable(outcome.value):
+                        return outcome
+                    self._pulse = self._pulse or _Pulse()
+                    blocked_before = self._pulse.blocked
+                    return await asyncio.wrap_future(_awaiting(outcome.value))
             except TimeoutError:
-                return Outcome(None, f"took over {self._timeout:g} s", "Raise objective.timeout", True)
+                assert self._timeout
+                late = f"took over {self._timeout:g} s"
+                # The time may have gone to other calls, and then this one must not count as slow.
+                if self._pulse and self._pulse.blocked - blocked_before > self._timeout / 2:
+                    fix = "Make what blocks a plain function, which runs on a thread"
+                    return Outcome(None, f"{late} while an async function blocked the event loop,", fix)
+                return Outcome(None, late, "Raise objective.timeout", True)
+
+
+class _Pulse:
+    """Counts the seconds for which the coroutines' loop does not turn."""
+
+    def __init__(self) -> None:
+        self._last_beat = time.monotonic(), 0.0
+        self.beating = asyncio.run_coroutine_threadsafe(self._beat(), _loop("coroutines"))
+
+    @property
+    def blocked(self) -> float:
+        then, so_far = self._last_beat
+        gap = time.monotonic() - then
+        return so_far + (gap if gap > BLOCKED else 0)
+
+    async def _beat(self) -> None:
+        while True:
+            self._last_beat = time.monotonic(), self.blocked
+            await asyncio.sleep(TICK)
 
 
 def parameters_of(function: Callable[..., Any]) -> list[str]:

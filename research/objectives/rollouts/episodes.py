@@ -17,6 +17,7 @@ from treadle.data.prompts import Prompt
 from treadle.data.sampling.batches import Halted, NextTurn, Rollout, RolloutRequest, Write
 from treadle.data.tokenizer import Tokenizer
 from treadle.parallel.cluster import group
+from treadle.parallel.cluster.signals import any_waits
 from treadle.research.config.user_code import find_function
 from treadle.research.objectives.rollouts.calls import Calls, Outcome, first_done, parameters_of
 from treadle.research.objectives.rollouts.config import RolloutOptions
@@ -156,6 +157,8 @@ class _Dialogue:
                 self._unanswered -= 1
             if not wait:
                 break
+            if not turns:
+                any_waits(True)
         return turns
 
     def _read(self, number: int) -> dict[str, Any]:
@@ -163,7 +166,7 @@ class _Dialogue:
         episode, (value, fault, fix, _) = self._episodes[number], self._own.pop(number).result()
         if not fault:
             try:
-                messages = _messages_in(value)
+                messages = _messages_in(value, episode.messages)
                 return {"messages": messages, "tokens": messages and self._tokens(episode, messages)}
             except (ValueError, TypeError) as error:
                 fault = f"returned {value!r:.100} ({error})"
@@ -187,11 +190,15 @@ class _Dialogue:
         return None
 
 
-def _messages_in(value: Any) -> list[Message]:
+def _messages_in(value: Any, so_far: list[Message]) -> list[Message]:
     """An episode's end has none. Raises ValueError or TypeError with a reason for a person."""
     listed = [value] if isinstance(value, dict) else list(value) if isinstance(value, tuple) else value
     if not isinstance(listed, list | None):
         raise ValueError('give None, or messages such as [{"role": "user", "content": "4"}]')
+    if listed and listed[: len(so_far)] == so_far:
+        raise ValueError("give only the new messages, without the chat so far")
+    if any(isinstance(one, dict) and "role" in one and one.get("content") is None for one in listed or ()):
+        raise ValueError("give each message a `content`")
     messages = read_messages(json.loads(json.dumps(listed or [])), "it")
     if messages and messages[-1]["role"] == "assistant":
         raise ValueError("the assistant's next message is the model's to write")

@@ -1,5 +1,6 @@
 """`treadle sweep`."""
 
+import difflib
 import os
 import shlex
 import sys
@@ -221,6 +222,8 @@ def _request(
             config = with_rate_chosen(config)
         configs, _ = expand(config, grid, **design)
     folder.check_usable()
+    if metric and not any(variant.own_parts() for variant in configs.values()):
+        _refuse_misspelt(metric)
     goal = goal_of(folder, configs, metric, higher_is_better, prune)
     if prune:
         check_prunable(configs, starts, goal.metric)
@@ -228,6 +231,14 @@ def _request(
         raise InputError("--confirm sets leaders against the baseline, and there is one variant. Add more.")
     design |= {"prune": prune, "metric": metric, "higher_is_better": higher_is_better}
     return _Request(config if trunk is None else trunk, grid, design, configs, max(seeds, 3))
+
+
+def _refuse_misspelt(metric: str) -> None:
+    """Only a trial can tell all that it logs. A near miss of a usual name need not wait for one."""
+    usual = ("loss", "eval_loss", "eval_bits_per_byte", "eval_accuracy", "eval_reward")
+    near = difflib.get_close_matches(metric, usual, 1, 0.92)
+    if near and metric not in usual and "/" not in metric:
+        raise InputError(f"There is no metric {metric}. Did you mean {near[0]}?")
 
 
 def _split(arguments: list[str]) -> tuple[list[str], dict[str, Any]]:

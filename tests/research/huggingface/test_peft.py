@@ -50,6 +50,7 @@ def adapter(base, tmp_path):
         ({"trainable_token_indices": [0]}, "trainable tokens .trainable_token_indices"),
         ({"use_something_newer": True}, "sets use_something_newer"),
         ({"task_type": "SEQ_CLS"}, "the task SEQ_CLS"),
+        ({"target_modules": ["q_proj"]}, "up_proj, which target_modules .* leaves out"),
         ({"r": 0}, "malformed .r:"),
         ({"alpha_pattern": {"(": 1}}, "malformed .alpha_pattern:"),
         ({"base_model_name_or_path": None}, r"names none.*BASE\+"),

@@ -36,12 +36,15 @@ def test_it_resumes_in_mid_round_bit_for_bit(text, trunk, tmp_path):
     assert runs.losses(tmp_path) == runs.losses(trunk[0])
 
 
-def test_what_is_evaluated_and_loaded_is_the_joined_model(trunk):
+def test_what_is_evaluated_and_loaded_is_the_joined_model(trunk, capsys):
     scores = treadle.Metrics(trunk[0])["eval_loss"]
     assert [step for step in range(2, 11) if scores[step] != scores[step - 1]] == [2, 4, 6, 8, 10]
     for name, x in treadle.load(trunk[0]).weights.items():
         np.testing.assert_array_equal(x, trunk[1]["weights"][name])
         assert (trunk[1]["workers"][name] == x).all()
+    assert "mid-round" not in capsys.readouterr().err
+    treadle.load(trunk[0] / "checkpoints/5")
+    assert "lacks the workers' last 1 step." in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.slow

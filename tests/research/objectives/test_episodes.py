@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import math
+import os
 import signal
 import threading
 import time
@@ -15,8 +16,10 @@ import texts
 import treadle
 from treadle.data.sampling.batches import Halted, Rollout
 from treadle.data.tokenizer import load_tokenizer
+from treadle.parallel.cluster.signals import Abandoned, StopRequest
 from treadle.research.config.run import unstored
 from treadle.research.loop.corpus import open_data
+from treadle.research.objectives.rollouts import calls
 
 RECORDS = [{"prompt": f"{n}?", "number": n} for n in range(2)]
 PATIENCE = 20  # Seconds, which only a failing test waits.
@@ -155,12 +158,18 @@ def test_a_text_prompt_gets_its_records_system_message_before_the_objectives(dra
         (lambda: "4", "returned '4' .give None, or messages"),
         (lambda: [{"content": "4"}], "each with a role"),
         (lambda: [{"role": "tool", "content": 4}], "is int, not text"),
+        (lambda: [{"role": "tool", "contents": "4"}], "each message a `content`"),
         (lambda: [chats.reply("4")], "the model's to write"),
     ],
 )
 def test_an_environment_that_fails_names_its_record(draw, answer, said):
     with pytest.raises(Halted, match=rf"The environment .*{said}.* record at .*prompts.jsonl, line \d"):
         draw({"environment": lambda messages, record: answer()})
+
+
+def test_an_environment_that_returns_the_whole_chat_is_refused(draw):
+    with pytest.raises(Halted, match="only the new messages"):
+        draw({"environment": lambda messages, record: [*messages, {"role": "user", "content": "4"}]})
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
@@ -197,22 +206,58 @@ def test_a_reward_that_needs_the_main_thread_is_told_how_to_get_it(draw):
 
 
 @pytest.mark.parametrize("kind", ["plain", "async"])
-def test_a_reward_that_hangs_stops_the_run_or_counts_as_asked(draw, kind):
+def test_a_reward_that_hangs_stops_the_run_or_counts_as_asked(draw, kind, monkeypatch, capsys):
     over = threading.Event()
 
     def plain(completion, record):
         return over.wait(PATIENCE)
 
-    async def blocking(completion, record):
-        return over.wait(PATIENCE)
+    async def waiting(completion, record):
+        await asyncio.sleep(PATIENCE)
 
-    keys = {"rewards": plain if kind == "plain" else blocking, "timeout": 0.05}
+    monkeypatch.setattr(calls, "BLOCKED", PATIENCE)  # A busy machine is no blocked loop.
+    keys = {"rewards": plain if kind == "plain" else waiting, "timeout": 0.05}
     try:
         with pytest.raises(Halted, match=r"took over 0.05 s .* or set objective\.timeout_reward"):
             draw(keys)
         assert draw(keys | {"timeout_reward": -1})["reward"].tolist() == [-1] * 6
+        assert "6 calls of the rewards took over 0.05 s" in capsys.readouterr().err
     finally:
         over.set()
+
+
+def test_a_coroutine_that_blocks_the_others_does_not_make_them_count_as_slow(draw):
+    over = threading.Event()
+
+    async def blocking(completion, record):
+        return completion[0] != "0" or over.wait(PATIENCE)
+
+    try:
+        with pytest.raises(Halted, match=r"blocked the event loop.* a plain function"):
+            draw({"rewards": blocking, "timeout": 0.5, "timeout_reward": -1})
+    finally:
+        over.set()
+
+
+@pytest.mark.parametrize("key", ["rewards", "environment"])
+def test_a_signal_ends_the_wait_for_a_slow_function(draw, key):
+    over = threading.Event()
+
+    def slow(given, record):
+        os.kill(os.getpid(), signal.SIGTERM)
+        over.wait(PATIENCE)
+
+    with StopRequest(), pytest.raises(Abandoned):
+        try:
+            draw({key: slow, "concurrency": 1})
+        finally:
+            time.sleep(0.1)  # For the calls in the queue to be cancelled, before this one makes room.
+            over.set()
+
+
+def test_a_reward_whose_parameters_are_in_another_order_is_refused(draw):
+    with pytest.raises(treadle.InputError, match=r"takes \(record, completion\)"):
+        draw({"rewards": lambda record, completion: 1})
 
 
 def test_a_reward_may_take_a_whole_group(draw):

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+import os
 import re
 import signal
+import threading
 from pathlib import Path
 
 import jax
@@ -146,3 +148,32 @@ def test_the_example_learns_to_call_its_calculator(tmp_path, monkeypatch, capsys
         calculator.main({})
     before, after = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert before < 30 and after > 90 and treadle.Metrics("runs/calculator/grpo")["eval_turns"][40] > 1.9
+
+
+@pytest.mark.soak
+def test_a_signal_during_a_slow_reward_saves_the_steps_so_far_and_no_score_is_made_up(tmp_path):
+    over, calls = threading.Event(), itertools.count(1)
+
+    def judge(completion, record):
+        if next(calls) == 9:  # The first of the second step.
+            os.kill(os.getpid(), signal.SIGTERM)
+            over.wait(60)
+        return len(completion)
+
+    files = {key: x for key, x in rollouts.prepare(tmp_path).items() if "reward" not in key}
+    config = rollouts.config(files, {"objective.rewards": [judge]})
+    with models.devices(1), treadle.Trainer(config, tmp_path / "run") as trainer:
+        with pytest.raises(treadle.Preempted, match="saved step 1"):
+            trainer.train()
+        over.set()
+    assert saved_steps(tmp_path / "run") == [1]
+
+    config = config.override(
+        {"objective.rewards": [lambda text, record: None], "objective.skip_unscored": True}
+    )
+    with (
+        models.devices(1),
+        treadle.Trainer(config, tmp_path / "unscored") as trainer,
+        pytest.raises(treadle.InputError, match="None for all 8 held-out prompts"),
+    ):
+        trainer.evaluate()
