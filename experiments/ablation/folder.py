@@ -76,6 +76,8 @@ class Record:
     """The number of the rung that pruned it, from 1. None if a callback did."""
     deaths: tuple[int, ...] = ()
     """The step of its newest checkpoint, each time that its process was killed."""
+    taken_from: tuple[str, ...] = ()
+    """The latest workers that died with it, and whose end no one had recorded when another took over."""
 
     @property
     def values(self) -> dict[int, float]:
@@ -145,6 +147,10 @@ class Trial:
         record = self.read()
         return record.status == "started" and record.worker == _worker(pid)
 
+    def was_taken_from(self, pid: int) -> bool:
+        """Whether that process of this host died with the trial, and another worker has had it since."""
+        return _worker(pid) in self.read().taken_from
+
     def record(
         self,
         status: str,
@@ -159,6 +165,8 @@ class Trial:
         old = self.read()
         changes |= {"status": status, "error": error and redacted(error), "rung": rung}
         changes |= {"worker": _worker(os.getpid()), "time": time.time(), "seconds": old.seconds + seconds}
+        if old.status == status == "started" and old.worker:
+            changes["taken_from"] = (*old.taken_from[-7:], old.worker)
         new = replace(old, scores=(*old.scores, score) if score else old.scores, **changes)
         with writing(self.path.parent):
             write_json(self.path.with_suffix(".json"), {"format": FORMAT} | asdict(new))

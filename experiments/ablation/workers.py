@@ -94,7 +94,7 @@ def _record_death(folder: SweepFolder, worker: subprocess.Popen[bytes]) -> bool:
                     warn(f"{trial} {outcome}: its process {ending}.")
             finally:
                 claim.release()
-    return bool(lost)
+    return bool(lost) or any(trial.was_taken_from(worker.pid) for trial in trials)
 
 
 def _ending(status: int) -> str:

@@ -83,16 +83,9 @@ def _advice(plan: Figures) -> Section:
 def _fewer_meetings(plan: Figures) -> list[Section]:
     if not (suggested := plan.diloco_suggestion):
         return []
-    lines = [
-        _overrides(suggested),
-        "With these keys, nodes meet once a round. That changes the experiment, and needs 8 more bytes for "
-        "each weight that a GPU stores (docs/guides/diloco.md).",
-    ]
-    return [
-        Section(
-            f"The network takes {plan.network_share:.0%} of the step, and DiLoCo would cut that", lines=lines
-        )
-    ]
+    title = f"The network takes {plan.network_share:.0%} of the step, and DiLoCo would cut that"
+    line = f"Add {_overrides(suggested)}. That changes the experiment: see docs/guides/diloco.md."
+    return [Section(title, lines=[line])]
 
 
 def _notes(plan: Figures, details: bool) -> Section:

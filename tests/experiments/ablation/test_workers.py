@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ import pytest
 from ablations import small_arguments
 
 import treadle
-from treadle.experiments.ablation.folder import SweepFolder
+from treadle.experiments.ablation.folder import SweepFolder, Trial
 from treadle.experiments.ablation.workers import environments
 
 FATAL = """
@@ -28,6 +29,18 @@ def test_each_worker_gets_gpus_of_its_own():
     assert [each["CUDA_VISIBLE_DEVICES"] for each in environments(2, given)] == ["GPU-a,GPU-b", "GPU-c,GPU-d"]
     with pytest.raises(treadle.InputError, match="3 workers cannot share 4"):
         environments(3, given)
+
+
+def test_a_death_in_a_trial_is_known_though_another_worker_took_over_first(tmp_path, monkeypatch):
+    trial = Trial("variant", 0, tmp_path / "seed-0")
+    for pid in (101, 102):
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "getpid", lambda pid=pid: pid)
+            trial.record("started")
+    assert [(trial.started_by(pid), trial.was_taken_from(pid)) for pid in (101, 102)] == [
+        (False, True),
+        (True, False),
+    ]
 
 
 def test_the_command_refuses_a_misspelt_key(tmp_path, cli):
