@@ -39,7 +39,7 @@ def test_a_plan_splits_memory_and_its_figures_follow_from_one_another():
     assert (links["all-gather", "fsdp"], links["all-reduce", "data"]) == ("nvlink", "network")
 
 
-@pytest.mark.slow
+@pytest.mark.soak
 def test_a_slow_network_suggests_diloco_whose_traffic_is_one_exchange_a_round():
     slow, config = dataclasses.replace(H100, network_gb_per_s=0.1), treadle.recipe("tiny").override(SMALL)
     plain = plan(config, slow, 2)

@@ -7,6 +7,7 @@ import re
 
 import pytest
 from ablations import ROOT, SETTINGS, text_in
+from soaks import in_ci
 
 import treadle
 
@@ -52,14 +53,7 @@ def small(folder, **changes):
     return f'treadle.recipe("tiny").override({SETTINGS | {"data.train": str(text_in(folder))} | changes})'
 
 
-@pytest.mark.parametrize(
-    "path",
-    [
-        pytest.param(path, marks=[pytest.mark.soak] if path.stem in ("4-plan", "8-digits") else [])
-        for path in NOTEBOOKS
-    ],
-    ids=lambda path: path.stem,
-)
+@pytest.mark.parametrize("path", in_ci(NOTEBOOKS, 0, 1, 2), ids=lambda path: path.stem)
 def test_a_notebook_runs_from_top_to_bottom(kernel, path):
     cells = [cell for cell in json.loads(path.read_text("utf-8"))["cells"] if cell["cell_type"] == "code"]
     assert not any(cell["outputs"] for cell in cells), "commit notebooks without their outputs"
