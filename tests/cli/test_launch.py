@@ -40,6 +40,7 @@ def test_a_dry_run_prints_each_ranks_command_and_starts_nothing(cli, tmp_path):
         ("--slurm -- train --data missing.txt", "missing.txt"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_is_met_before_anything_is_queued(cli, tmp_path, words, said):
     assert said in cli("launch", *words.split(), status=2, cwd=tmp_path).stderr
     assert list(tmp_path.iterdir()) == []

@@ -79,6 +79,7 @@ def test_entries_are_chosen_by_name_or_by_their_last_use(tmp_path):
         (lambda _: next(cache.folder().glob(f"*/{cache.NOTE}")).unlink(), "does not record"),
     ],
 )
+@pytest.mark.slow
 def test_the_last_copy_of_some_tokens_goes_only_by_force(tmp_path, monkeypatch, change, reason):
     (raw := tmp_path / "raw").mkdir()
     write_jsonl(raw / "a.jsonl", [prose(99)])

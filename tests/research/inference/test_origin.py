@@ -51,6 +51,7 @@ def tuned(tmp_path_factory):
     return SimpleNamespace(run=folder / "run", base=base, before=before, after=after, paths=paths)
 
 
+@pytest.mark.slow
 def test_a_run_starts_from_the_source_s_weights_and_counts_only_completions(tuned):
     rows = [[*b"2+2=four", 256], [*b"1+0=one", 256, 256]]
     losses = models.losses(tuned.base, rows)
@@ -58,6 +59,7 @@ def test_a_run_starts_from_the_source_s_weights_and_counts_only_completions(tune
     assert tuned.before["eval_loss/pairs"] == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_fine_tuning_teaches_the_completions_and_not_the_prompts(tuned):
     lm = treadle.load(tuned.run)
     assert lm.generate(["2+2=", "1+0=", CHAT[:1]], temperature=0, max_tokens=9) == ["four", "one", "down"]

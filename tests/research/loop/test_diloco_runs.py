@@ -10,6 +10,7 @@ from jobs import results, run_ranks
 import treadle
 from treadle.errors import InputError
 
+pytestmark = pytest.mark.slow
 DILOCO = {"steps": 10, "diloco": {"workers": 2, "every": 4, "parts": 2}, "schedule.warmup_steps": 2}
 SMALL = DILOCO | {"model": Bigram(), "checkpoint.keep": 0, "checkpoint.every": 5, "eval.every": 1}
 
@@ -47,7 +48,6 @@ def test_what_is_evaluated_and_loaded_is_the_joined_model(trunk, capsys):
     assert "lacks the workers' last 1 step." in " ".join(capsys.readouterr().err.split())
 
 
-@pytest.mark.slow
 def test_a_branch_from_mid_round_on_another_mesh_equals_its_config_from_the_start(trunk, tmp_path):
     changes = {"diloco.every": 3, "diloco.lr": 0.5, "steps": 12, "batch_size": 16, "mesh.fsdp": 4}
     branch = treadle.branch(trunk[0] / "checkpoints/5", changes, out=tmp_path / "branch")
@@ -60,7 +60,6 @@ def test_a_branch_from_mid_round_on_another_mesh_equals_its_config_from_the_star
         treadle.branch(trunk[0] / "checkpoints/5", {"diloco.workers": 4}, out=tmp_path / "other")
 
 
-@pytest.mark.slow
 def test_an_extension_keeps_the_join_at_the_old_end(text, tmp_path):
     config = runs.config(text, SMALL | {"steps": 5, "schedule.kind": "constant"})
     runs.trained(treadle.Trainer(config, tmp_path / "run"))

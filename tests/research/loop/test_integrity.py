@@ -65,6 +65,7 @@ def test_a_flipped_bit_is_placed_in_50_trials_of_50_and_no_intact_copy_is_blamed
 
 
 @pytest.mark.parametrize("trials", [1, pytest.param(50, marks=pytest.mark.soak)])
+@pytest.mark.slow
 def test_a_corrupted_state_is_never_saved_and_the_run_goes_back(text, tmp_path, trials):
     config, chance = runs.config(text, SMALL), random.Random(0)
     expected = runs.trained(treadle.Trainer(config, tmp_path / "unbroken"))
@@ -83,6 +84,7 @@ def test_a_corrupted_state_is_never_saved_and_the_run_goes_back(text, tmp_path, 
 
 
 @pytest.mark.parametrize("changes", [{"max_skips": 1}, {"rewind.times": 1}], ids=str)
+@pytest.mark.slow
 def test_a_fault_is_not_taken_for_a_divergence_or_a_spike(text, tmp_path, changes):
     def spoil(trainer):
         x = trainer.state["weights"]["out.bias"]

@@ -45,6 +45,7 @@ def test_each_step_counts_once_however_attempts_end_and_go_back(tmp_path_factory
     assert (found.wall_seconds, found.attempts) == (now[0], len(attempts))
 
 
+@pytest.mark.slow
 def test_a_run_that_crashed_accounts_for_its_whole_time(tmp_path):
     class Crash(treadle.Callback):
         calls = itertools.count(1)

@@ -42,6 +42,7 @@ def assert_close(weights, expected, within):
         assert np.abs(weights[name] - x).max() <= within, name
 
 
+@pytest.mark.slow
 def test_one_worker_at_a_rate_of_one_without_momentum_is_plain_training():
     model = {"model": Bigram(small.VOCAB), "steps": 8, "clip_norm": 0.5}  # It has dropout.
     plain, plain_rows = train(model)

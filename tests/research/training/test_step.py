@@ -51,6 +51,7 @@ def test_the_gradient_equals_a_plain_shard_map_with_an_explicit_psum():
         assert small.relative_error(found[name], expected[name]) < 1e-5, name
 
 
+@pytest.mark.slow
 def test_weights_and_moments_are_born_sharded_and_the_step_takes_their_buffers():
     program = small.program(ONE_LAYER | {"mesh": {"data": 2, "fsdp": 4, "shard_optimizer": True}})
     state = program.initialize()
