@@ -81,7 +81,9 @@ class Integrity(Action):
     def _corrupted(self, what: str, found: list[Mismatch]) -> Corrupted:
         placed = [mismatch for mismatch in found if mismatch.outvoted]
         devices = sorted({device for one in placed or found for device in one.devices}, key=lambda x: x.id)
-        names = [self._name(device) for device in devices[:SHOWN]] + ["more"] * (len(devices) > SHOWN)
+        names = [self._name(device) for device in devices[:SHOWN]]
+        if len(devices) > SHOWN:
+            names.append("more")
         who = f"The others outvote {' and '.join(names)}."
         if not placed:
             who = f"There is no majority, so the fault is in {' or '.join(names)}."

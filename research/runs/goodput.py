@@ -65,9 +65,8 @@ class Timesheet:
         def keep() -> None:
             is_last = False
             while True:
-                with contextlib.suppress(
-                    OSError, TreadleError
-                ):  # A full disk is for the next save to report.
+                # A full disk is for the next save to report.
+                with contextlib.suppress(OSError, TreadleError):
                     write_json(attempt / NAME, self._as_json())
                 if is_last:
                     return
@@ -116,7 +115,7 @@ def read_goodput(run_path: str | os.PathLike[str]) -> Goodput | None:
         return None
     total: Counter[str] = Counter()
     kept_until, next_began = None, None
-    for sheet in reversed(list(sheets)):
+    for sheet in reversed(sheets):
         seconds = dict(sheet["seconds"])
         if kept_until is not None:
             trained = seconds.get("training", 0)
